@@ -1,0 +1,51 @@
+# Targets: all (the default), run, test, test-sanitized, test-avx512-emulated, lint, format, clean.
+BUILD ?= build
+CFLAGS ?= -O2 -g
+PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit
+
+.PHONY: all binaries test clean
+# System packages come first, so the build proper is a second make that can ask pkg-config about them.
+all:
+	@scripts/install-packages build
+	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) binaries
+
+test: all
+	@scripts/install-packages test
+	$(BUILD)/rille test
+
+clean:
+	rm -rf $(BUILD)
+
+# Bit-exact results need each a * b + c to round as written, so contraction stays off.
+RILLE_CFLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fopenmp -ffp-contract=off -fno-math-errno \
+	-I. -Ihost/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
+# luv's pkg-config file is broken on Debian, and its header folder also holds the headers of plain Lua 5.1.
+PACKAGE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) \
+	-idirafter /usr/include/lua5.1
+LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -llua5.1-luv -llua5.1-lpeg -lm -ldl
+
+LIBRARY_SOURCES := $(filter-out host/cli/main.c,$(wildcard host/*/*.c kernels/*.c kernels/reference/*.c))
+LIBRARY_OBJECTS := $(LIBRARY_SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/embedded_files.o
+ARGPARSE ?= /usr/share/lua/5.1/argparse.lua
+EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h) $(ARGPARSE))
+
+binaries: $(BUILD)/rille
+
+$(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
+	$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
+
+$(BUILD)/librille.so: $(LIBRARY_OBJECTS) host/exports.map
+	$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,--version-script=host/exports.map -o $@ \
+		$(LIBRARY_OBJECTS) $(LIBRARIES)
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "cc $<"
+	@$(CC) $(RILLE_CFLAGS) -MMD -MP -c -o $@ $<
+
+# The folders are prerequisites so that removing a file counts as a change.
+$(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua recipes -type d)
+	@mkdir -p $(@D)
+	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ -
+
+-include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

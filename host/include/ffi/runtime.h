@@ -1,0 +1,11 @@
+// Lua's FFI reads the headers in this folder with their preprocessor lines removed, so they hold plain declarations.
+// They are private to Rille's own Lua modules.
+#pragma once
+
+typedef struct rille_host rille_host;
+
+// The message that the last failed call left. Valid until the next failure.
+const char *rille_host_error(const rille_host *host);
+
+int rille_interrupt_pending(rille_host *host);
+void rille_interrupt_clear(rille_host *host);

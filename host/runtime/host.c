@@ -1,0 +1,98 @@
+#include "host/runtime/host.h"
+
+#include <lauxlib.h>
+#include <lualib.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "host/runtime/modules.h"
+#include "rille.h"
+
+const char *rille_version(void) {
+    return "0.1.0";
+}
+
+int host_fail(rille_host *host, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    vsnprintf(host->error, sizeof host->error, format, values);
+    va_end(values);
+    return -1;
+}
+
+const char *rille_host_error(const rille_host *host) {
+    return host->error;
+}
+
+int rille_host_interrupt(rille_host *host) {
+    int pending = atomic_fetch_add(&host->interrupts, 1) + 1;
+    uv_async_send(&host->wake);
+    return pending;
+}
+
+int rille_interrupt_pending(rille_host *host) {
+    return atomic_load(&host->interrupts);
+}
+
+void rille_interrupt_clear(rille_host *host) {
+    atomic_store(&host->interrupts, 0);
+}
+
+rille_host *rille_host_create(void) {
+    rille_host *host = calloc(1, sizeof *host);
+    if (!host)
+        return NULL;
+    if (uv_loop_init(&host->loop) != 0) {
+        free(host);
+        return NULL;
+    }
+    // The handle only wakes a sleeping loop; it must not keep the loop alive.
+    uv_async_init(&host->loop, &host->wake, NULL);
+    uv_unref((uv_handle_t *)&host->wake);
+
+    host->lua = luaL_newstate();
+    if (host->lua)
+        luaL_openlibs(host->lua);
+    if (!host->lua || lua_cpcall(host->lua, modules_install, host) != 0) {
+        rille_host_destroy(host);
+        return NULL;
+    }
+    return host;
+}
+
+// Lua's handles close through luv, which then releases their callbacks. `uv.walk` sees only those by now.
+static const char close_lua_handles[] = "local uv = package.loaded.luv\n"
+                                        "if uv then\n"
+                                        "  uv.walk(function(h) if not h:is_closing() then h:close() end end)\n"
+                                        "end";
+
+void rille_host_destroy(rille_host *host) {
+    if (!host)
+        return;
+    uv_close((uv_handle_t *)&host->wake, NULL);
+    uv_run(&host->loop, UV_RUN_NOWAIT);
+    if (host->lua) {
+        (void)luaL_dostring(host->lua, close_lua_handles);
+        uv_run(&host->loop, UV_RUN_DEFAULT);
+        lua_close(host->lua);
+    }
+    uv_loop_close(&host->loop);
+    free(host);
+}
+
+int rille_host_command(rille_host *host, int argc, char *const *argv) {
+    lua_State *lua = host->lua;
+    lua_settop(lua, 0);
+    if (luaL_loadstring(lua, "return require('rille.cli').main(...)") == 0) {
+        lua_newtable(lua);
+        for (int i = 1; i < argc; i++) {
+            lua_pushstring(lua, argv[i]);
+            lua_rawseti(lua, -2, i);
+        }
+        if (lua_pcall(lua, 1, 1, 0) == 0)
+            return (int)lua_tointeger(lua, -1);
+    }
+    fprintf(stderr, "rille: %s\n", lua_tostring(lua, -1));
+    return 1;
+}

@@ -1,0 +1,18 @@
+// What one host owns. The library keeps no state outside it.
+#pragma once
+
+#include <stdatomic.h>
+#include <uv.h>
+
+#include "ffi/runtime.h"
+
+struct rille_host {
+    struct lua_State *lua;
+    uv_loop_t loop;
+    uv_async_t wake;
+    atomic_int interrupts;
+    char error[1024];
+};
+
+// Leaves a message for rille_host_error and returns the failure status, -1.
+int host_fail(rille_host *host, const char *format, ...) __attribute__((format(printf, 2, 3)));

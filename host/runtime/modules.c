@@ -1,0 +1,90 @@
+#include "host/runtime/modules.h"
+
+#include <dlfcn.h>
+#include <lauxlib.h>
+#include <luv/luv.h>
+#include <string.h>
+
+#include "host/runtime/embedded.h"
+#include "host/runtime/host.h"
+#include "rille.h"
+
+int luaopen_lpeg(lua_State *lua);
+
+static const luaL_Reg c_modules[] = {
+    {"lpeg", luaopen_lpeg},
+    {"luv", luaopen_luv},
+    {NULL, NULL},
+};
+
+static const char *embedded_text(const char *path) {
+    for (const embedded_file *file = embedded_files; file->path; file++) {
+        if (strcmp(file->path, path) == 0)
+            return file->text;
+    }
+    return NULL;
+}
+
+static int search_embedded(lua_State *lua) {
+    const char *stem = luaL_gsub(lua, luaL_checkstring(lua, 1), ".", "/");
+    const char *patterns[] = {"lua/%s.lua", "lua/%s/init.lua"};
+    for (int i = 0; i < 2; i++) {
+        const char *path = lua_pushfstring(lua, patterns[i], stem);
+        const char *text = embedded_text(path);
+        if (!text)
+            continue;
+        // rille.errors tells our frames from the user's by this prefix.
+        if (luaL_loadbuffer(lua, text, strlen(text), lua_pushfstring(lua, "=[rille] %s", path)) != 0)
+            return lua_error(lua);
+        return 1;
+    }
+    return 0;
+}
+
+// Ahead of the file searchers, so that no file in the working folder can shadow a built-in module.
+static void install_searcher(lua_State *lua) {
+    lua_getfield(lua, -1, "loaders");
+    for (int i = (int)lua_objlen(lua, -1); i >= 2; i--) {
+        lua_rawgeti(lua, -1, i);
+        lua_rawseti(lua, -2, i + 1);
+    }
+    lua_pushcfunction(lua, search_embedded);
+    lua_rawseti(lua, -2, 2);
+    lua_pop(lua, 1);
+}
+
+// The module `rille.host`: the host's pointer, this library's path and the embedded files by path.
+static void push_host_module(lua_State *lua, rille_host *host) {
+    lua_newtable(lua);
+    lua_pushlightuserdata(lua, host);
+    lua_setfield(lua, -2, "pointer");
+    lua_pushstring(lua, rille_version());
+    lua_setfield(lua, -2, "version");
+
+    Dl_info library;
+    if (!dladdr(embedded_files, &library))
+        luaL_error(lua, "cannot find librille's own path");
+    lua_pushstring(lua, library.dli_fname);
+    lua_setfield(lua, -2, "library");
+
+    lua_newtable(lua);
+    for (const embedded_file *file = embedded_files; file->path; file++) {
+        lua_pushstring(lua, file->text);
+        lua_setfield(lua, -2, file->path);
+    }
+    lua_setfield(lua, -2, "files");
+}
+
+int modules_install(lua_State *lua) {
+    rille_host *host = lua_touserdata(lua, 1);
+    luv_set_loop(lua, &host->loop);
+
+    lua_getglobal(lua, "package");
+    install_searcher(lua);
+    lua_getfield(lua, -1, "preload");
+    luaL_register(lua, NULL, c_modules);
+    lua_getfield(lua, -2, "loaded");
+    push_host_module(lua, host);
+    lua_setfield(lua, -2, "rille.host");
+    return 0;
+}

@@ -1,0 +1,243 @@
+--- Tasks: coroutines on the host's libuv loop. Loop callbacks only mark tasks as ready, and tasks resume outside
+--- `uv.run`. So where a yield is impossible (inside `require`, a sort, or a user's own coroutine), a wait can turn
+--- the loop itself.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local native = require("rille.native")
+local uv = require("luv")
+
+local async = {}
+
+---@class rille.Task
+---@field state table values that belong to this task alone, such as the no-grad flag and the scope
+---@field package thread? thread
+---@field package outcome? table what xpcall returned, with its count in `n`
+---@field package watchers function[]
+---@field package cancelled? boolean
+---@field package wake? function ends the wait that the task is in
+local Task = { __name = "task" }
+Task.__index = Task
+
+local CANCELLED = "task cancelled"
+local BREATH_NANOSECONDS = 20e6
+
+---@type rille.Task
+local current = setmetatable({ state = {}, watchers = {} }, Task)
+---@type rille.Task[]
+local ready = {}
+local next_ready, last_ready = 1, 0
+--- Failed tasks that nobody has awaited yet.
+---@type rille.Task[]
+local unobserved = {}
+local interrupts_deferred = false
+local last_turn = uv.hrtime()
+
+---@param ... any
+---@return table
+local function pack(...)
+  return { n = select("#", ...), ... }
+end
+
+---@param task rille.Task
+local function make_ready(task)
+  last_ready = last_ready + 1
+  ready[last_ready] = task
+end
+
+---@param task rille.Task
+local function resume(task)
+  local previous = current
+  current = task
+  assert(coroutine.resume(task.thread))
+  current = previous
+  if coroutine.status(task.thread) == "suspended" and not task.wake then
+    make_ready(task) -- a bare coroutine.yield gives way to other tasks
+  end
+end
+
+--- Whether Ctrl-C was pressed and has not been raised yet.
+---@return boolean
+function async.interrupt_pending()
+  return native.C.rille_interrupt_pending(native.host) > 0
+end
+
+--- Raises a pending Ctrl-C. Kernels and waits call this.
+function async.check_interrupt()
+  if not interrupts_deferred and async.interrupt_pending() then
+    native.C.rille_interrupt_clear(native.host)
+    errors.interrupted()
+  end
+end
+
+--- While deferred, Ctrl-C raises nothing: the caller polls `interrupt_pending` and stops at a point of its choice.
+---@param deferred boolean
+function async.defer_interrupts(deferred)
+  interrupts_deferred = deferred
+end
+
+--- Runs tasks and the loop until `is_done()`.
+---@param is_done fun(): any
+local function turn_until(is_done)
+  while not is_done() do
+    local round_end = last_ready
+    while next_ready <= round_end do
+      local task = ready[next_ready]
+      ready[next_ready], next_ready = nil, next_ready + 1
+      resume(task)
+    end
+    async.check_interrupt()
+    local idle = next_ready > last_ready and not is_done()
+    if idle and not uv.loop_alive() then
+      errors.raise("deadlock: every task waits, and nothing is left that could wake one")
+    end
+    uv.run(idle and "once" or "nowait")
+    last_turn = uv.hrtime()
+  end
+end
+
+--- Suspends the calling task until `done` is called, and returns the values given to it. `start` begins the work. It
+--- may return a function that abandons the work, which is called if the task is cancelled first.
+--- Loop callbacks should do no more than call `done`: an error inside one ends the process.
+---@param start fun(done: fun(...)): function?
+---@return any ...
+function async.wait(start)
+  local task = current
+  if task.cancelled then
+    error(CANCELLED, 0)
+  end
+  local results, woken, suspended = nil, false, false
+  local function wake()
+    if suspended and not woken then
+      make_ready(task)
+    end
+    woken = true
+  end
+  local abandon = start(function(...)
+    results = results or pack(...)
+    wake()
+  end)
+  local ok, err = true, nil
+  task.wake = wake
+  ---@diagnostic disable-next-line: deprecated
+  if coroutine.running() == task.thread and coroutine.isyieldable() then
+    suspended = true
+    if not woken then
+      coroutine.yield()
+    end
+  else
+    ok, err = pcall(turn_until, function()
+      return woken
+    end)
+  end
+  task.wake = nil
+  if results and ok and not task.cancelled then
+    return unpack(results, 1, results.n)
+  end
+  if abandon and not results then
+    abandon()
+  end
+  error(err or CANCELLED, 0)
+end
+
+---@param seconds number
+function async.sleep(seconds)
+  check.number(seconds, "sleep: seconds", 0)
+  async.wait(function(done)
+    local timer = assert(uv.new_timer())
+    uv.update_time() -- the loop's clock stands still while Lua computes
+    timer:start(math.ceil(seconds * 1000), 0, function()
+      timer:close()
+      done()
+    end)
+    return function()
+      timer:close()
+    end
+  end)
+end
+
+--- Lets other tasks, timers and sockets run if they have not for a while. Long computations call this often.
+function async.breathe()
+  if uv.hrtime() - last_turn > BREATH_NANOSECONDS then
+    async.sleep(0)
+  end
+end
+
+--- The running task's own values.
+---@return table
+function async.state()
+  return current.state
+end
+
+--- Starts `fn(...)` as a task. It first runs when the caller next waits.
+---@param fn function
+---@param ... any
+---@return rille.Task
+function async.spawn(fn, ...)
+  check.type(fn, "function", "spawn: the task")
+  local arguments = pack(...)
+  local task = setmetatable({ state = {}, watchers = {} }, Task)
+  task.thread = coroutine.create(function()
+    task.outcome = task.cancelled and pack(false, CANCELLED)
+      or pack(xpcall(fn, errors.trace, unpack(arguments, 1, arguments.n)))
+    if not task.outcome[1] and not task.cancelled then
+      unobserved[#unobserved + 1] = task
+    end
+    for _, done in ipairs(task.watchers) do
+      done()
+    end
+  end)
+  make_ready(task)
+  return task
+end
+
+--- Waits for the task, and returns its results or raises its error.
+---@return any ...
+function Task:await()
+  if not self.outcome then
+    async.wait(function(done)
+      self.watchers[#self.watchers + 1] = done
+    end)
+  end
+  local outcome = assert(self.outcome)
+  if outcome[1] then
+    return unpack(outcome, 2, outcome.n)
+  end
+  for i = #unobserved, 1, -1 do
+    if unobserved[i] == self then
+      table.remove(unobserved, i)
+    end
+  end
+  error(self.cancelled and CANCELLED or outcome[2], 0)
+end
+
+--- Makes the task's current wait, and any later one, raise "task cancelled". Does nothing to a finished task.
+function Task:cancel()
+  if not self.outcome then
+    self.cancelled = true
+    if self.wake then
+      self.wake()
+    end
+  end
+end
+
+--- Runs `fn` as a task to its end. An error in a task that nobody awaited is raised here, so none is lost.
+---@param fn function
+---@param ... any
+---@return any ...
+function async.run(fn, ...)
+  local task = async.spawn(fn, ...)
+  local ok, err = pcall(turn_until, function()
+    return task.outcome
+  end)
+  if not ok then
+    task:cancel()
+    error(err, 0)
+  end
+  local results = pack(task:await())
+  if unobserved[1] then
+    unobserved[1]:await()
+  end
+  return unpack(results, 1, results.n)
+end
+
+return async

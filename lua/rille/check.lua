@@ -1,0 +1,143 @@
+--- Argument checks for public functions. `what` names the function and the argument, as in "narrow: count".
+local errors = require("rille.errors")
+
+local check = {}
+
+--- A short description of any value, for messages.
+---@param value any
+---@return string
+function check.describe(value)
+  if type(value) == "string" then
+    return ("%q"):format(#value > 60 and value:sub(1, 57) .. "..." or value):gsub("\\\n", "\\n") .. ""
+  elseif type(value) == "number" or type(value) == "boolean" or value == nil then
+    return tostring(value)
+  end
+  local metatable = getmetatable(value)
+  return "a " .. (type(metatable) == "table" and metatable.__name or type(value))
+end
+
+---@generic T
+---@param value T
+---@param expected type
+---@param what string
+---@return T
+function check.type(value, expected, what)
+  if type(value) ~= expected then
+    errors.raise("%s must be a %s, got %s", what, expected, check.describe(value))
+  end
+  return value
+end
+
+---@param low? number
+---@param high? number
+---@return string
+local function range_text(low, high)
+  if low and high then
+    return (" from %.17g to %.17g"):format(low, high)
+  end
+  return low and (" of at least %.17g"):format(low) or ""
+end
+
+---@param value any
+---@param low? number
+---@param high? number
+---@return boolean
+local function is_within(value, low, high)
+  return type(value) == "number" and value - value == 0 and value >= (low or value) and value <= (high or value)
+end
+
+--- A finite number, within the bounds if any are given.
+---@param value any
+---@param what string
+---@param low? number
+---@param high? number
+---@return number
+function check.number(value, what, low, high)
+  if not is_within(value, low, high) then
+    errors.raise("%s must be a number%s, got %s", what, range_text(low, high), check.describe(value))
+  end
+  return value
+end
+
+---@param value any
+---@param what string
+---@param low? number
+---@param high? number
+---@return integer
+function check.integer(value, what, low, high)
+  if not is_within(value, low, high) or value % 1 ~= 0 or math.abs(value) > 2 ^ 53 then
+    errors.raise("%s must be an integer%s, got %s", what, range_text(low, high), check.describe(value))
+  end
+  return value
+end
+
+---@param a string
+---@param b string
+---@return integer
+local function edit_distance(a, b)
+  local previous = {}
+  for j = 0, #b do
+    previous[j] = j
+  end
+  for i = 1, #a do
+    local current = { [0] = i }
+    for j = 1, #b do
+      local change = a:byte(i) == b:byte(j) and 0 or 1
+      current[j] = math.min(previous[j] + 1, current[j - 1] + 1, previous[j - 1] + change)
+    end
+    previous = current
+  end
+  return previous[#b]
+end
+
+--- The candidate that is spelled most like `word`; of equals, the first.
+---@param word string
+---@param candidates string[]
+---@return string?
+function check.nearest(word, candidates)
+  local best, best_distance = nil, math.huge
+  for _, candidate in ipairs(candidates) do
+    local distance = candidate:find(word, 1, true) and 1.5 or edit_distance(word, candidate)
+    if distance < best_distance then
+      best, best_distance = candidate, distance
+    end
+  end
+  return best
+end
+
+---@param value any
+---@param choices string[]
+---@param what string
+---@return string
+function check.one_of(value, choices, what)
+  for _, choice in ipairs(choices) do
+    if value == choice then
+      return value
+    end
+  end
+  errors.raise("%s must be one of %s; got %s", what, table.concat(choices, ", "), check.describe(value))
+  return value
+end
+
+--- An options table (nil counts as empty) in which every key is known.
+---@param options any
+---@param known string[]
+---@param what string the function's name
+---@return table
+function check.options(options, known, what)
+  if options == nil then
+    return {}
+  end
+  for key in pairs(check.type(options, "table", what .. ": options")) do
+    local is_known = false
+    for _, name in ipairs(known) do
+      is_known = is_known or name == key
+    end
+    if not is_known then
+      errors.raise('%s: unknown option "%s"; did you mean "%s"?', what, key, check.nearest(tostring(key), known))
+    end
+  end
+  return options
+end
+
+return check

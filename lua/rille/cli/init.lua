@@ -1,0 +1,72 @@
+--- The `rille` command: picks the subcommand, runs it as a task, and turns its outcome into an exit status.
+local async = require("rille.async")
+local check = require("rille.check")
+local errors = require("rille.errors")
+
+local cli = {}
+
+local USAGE = [[
+Usage:
+  rille                         start the REPL
+  rille -e CODE                 run a chunk of Lua
+  rille run RECIPE [options]    run a Lua file, or a built-in recipe (add --help for its options)
+  rille new RECIPE FILE         copy a built-in recipe for editing
+  rille test [busted options]   run busted inside the host
+  rille doctor                  show the kernels, threads and devices found
+  rille --version]]
+
+---@param module string
+---@param name string
+---@return fun(arguments: string[]): integer?
+local function lazily(module, name)
+  return function(arguments)
+    return require(module)[name](arguments)
+  end
+end
+
+local function show_usage()
+  print(USAGE)
+end
+
+---@type table<string, fun(arguments: string[]): integer?>
+local COMMANDS = {
+  ["-e"] = lazily("rille.cli.script", "evaluate"),
+  run = lazily("rille.cli.script", "run"),
+  new = lazily("rille.cli.script", "new"),
+  test = lazily("rille.cli.test", "run"),
+  doctor = lazily("rille.cli.doctor", "run"),
+  ["--version"] = function()
+    print("rille " .. require("rille.host").version)
+  end,
+  ["--help"] = show_usage,
+  ["-h"] = show_usage,
+  help = show_usage,
+}
+
+---@param arguments string[]
+---@return integer?
+local function dispatch(arguments)
+  local name = table.remove(arguments, 1)
+  if not name then
+    return require("rille.cli.repl").run()
+  end
+  if not COMMANDS[name] then
+    local nearest = check.nearest(name, { "run", "new", "test", "doctor", "-e", "--version", "--help" })
+    errors.usage('unknown command "%s"; did you mean "%s"?\n%s', name, nearest, USAGE)
+  end
+  return async.run(COMMANDS[name], arguments)
+end
+
+---@param arguments string[]
+---@return integer status
+function cli.main(arguments)
+  local ok, result = xpcall(dispatch, errors.trace, arguments)
+  io.stdout:flush()
+  if ok then
+    return result or 0
+  end
+  io.stderr:write("rille: ", errors.describe(result), "\n")
+  return errors.status(result) or 1
+end
+
+return cli

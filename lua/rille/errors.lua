@@ -1,0 +1,112 @@
+--- Errors for bad input. They are plain strings that point at the caller's line. The command prints them without a
+--- traceback, which is kept for faults in code.
+local errors = {}
+
+---@alias rille.ExitStatus 1|2|130
+---@alias rille.ErrorNote { status: rille.ExitStatus?, traceback: string? }
+
+-- Strings carry no tag, so recent messages are remembered in two generations.
+local GENERATION_SIZE = 256
+---@type table<string, rille.ErrorNote>, table<string, rille.ErrorNote>
+local recent, older = {}, {}
+local recent_count = 0
+
+---@param message string
+---@param note rille.ErrorNote
+local function remember(message, note)
+  if recent_count == GENERATION_SIZE then
+    recent, older, recent_count = {}, recent, 0
+  end
+  recent[message], recent_count = note, recent_count + 1
+end
+
+---@param err any
+---@return rille.ErrorNote
+local function recall(err)
+  return recent[err] or older[err] or {}
+end
+
+---@param message string
+---@param status rille.ExitStatus
+local function throw(message, status)
+  remember(message, { status = status })
+  error(message, 0)
+end
+
+--- "file:line: " of the nearest frame outside Rille's own Lua.
+---@return string
+local function caller_position()
+  local level = 3
+  local frame = debug.getinfo(level, "Sl")
+  while frame do
+    if frame.currentline > 0 and frame.source:sub(1, 8) ~= "=[rille]" then
+      return ("%s:%d: "):format(frame.short_src, frame.currentline)
+    end
+    level = level + 1
+    frame = debug.getinfo(level, "Sl")
+  end
+  return ""
+end
+
+--- Raises a message that names the place and the cause, and if possible what to do.
+---@param format string
+---@param ... any
+function errors.raise(format, ...)
+  throw(caller_position() .. format:format(...), 1)
+end
+
+--- Raises a wrong use of the command line.
+---@param format string
+---@param ... any
+function errors.usage(format, ...)
+  throw(format:format(...), 2)
+end
+
+--- Raises the end of work that Ctrl-C asked for.
+---@param message? string
+function errors.interrupted(message)
+  throw(message or "interrupted", 130)
+end
+
+--- The exit status for an error raised by this module; nil for a fault in code.
+---@param err any
+---@return rille.ExitStatus?
+function errors.status(err)
+  return recall(err).status
+end
+
+--- Calls `fn`. If that raises bad input, raises it again with `place` in front of the cause.
+---@param place string
+---@param fn function
+---@param ... any
+---@return any result the first result of `fn`
+function errors.at(place, fn, ...)
+  local ok, result = xpcall(fn, errors.trace, ...)
+  if ok then
+    return result
+  end
+  if errors.status(result) ~= 1 then
+    error(result, 0)
+  end
+  local position = caller_position()
+  errors.raise("%s: %s", place, result:sub(1, #position) == position and result:sub(#position + 1) or result)
+end
+
+--- A message handler for xpcall. It leaves the error as it is, and notes where a fault in code was first raised.
+---@param err any
+---@return any
+function errors.trace(err)
+  if type(err) == "string" and next(recall(err)) == nil then
+    remember(err, { traceback = debug.traceback("", 2) })
+  end
+  return err
+end
+
+--- The error as people should see it: with its traceback if it is a fault in code.
+---@param err any
+---@return string
+function errors.describe(err)
+  return tostring(err) .. (recall(err).traceback or "")
+end
+
+return errors

@@ -1,0 +1,123 @@
+--- Files and folders. Every failure raises a message with the path and the cause.
+local errors = require("rille.errors")
+local uv = require("luv")
+
+local fs = {}
+
+--- Returns `result`, or raises libuv's or the C library's message in our form.
+---@generic T
+---@param action string
+---@param path string
+---@param result T?
+---@param message? string
+---@return T
+local function need(action, path, result, message)
+  if not result then
+    local cause = tostring(message)
+    errors.raise("cannot %s %s: %s", action, path, cause:match("^%u+: ([^:]+)") or cause:match("([^: ][^:]*)$"))
+  end
+  return result
+end
+
+--- "file", "directory", another of libuv's kinds, or nil where nothing is. Follows links.
+---@param path string
+---@return string?
+function fs.kind(path)
+  local status = uv.fs_stat(path)
+  return status and status.type
+end
+
+---@param path string
+---@return string
+function fs.read(path)
+  local file = need("read", path, io.open(path, "rb"))
+  local text, message = file:read("*a")
+  file:close()
+  return need("read", path, text, message)
+end
+
+--- Forces a file's bytes, or a folder's entries, to the disk.
+---@param path string
+function fs.sync(path)
+  local descriptor = need("open", path, uv.fs_open(path, "r", 0))
+  local ok, message = uv.fs_fsync(descriptor)
+  uv.fs_close(descriptor)
+  need("write", path, ok, message)
+end
+
+---@param path string
+---@param mode "wb"|"ab"
+---@param text string
+local function put(path, mode, text)
+  local file = need("write", path, io.open(path, mode))
+  local written, message = file:write(text)
+  local closed, close_message = file:close()
+  need("write", path, written and closed, message or close_message)
+end
+
+---@param path string
+---@param text string
+function fs.append(path, text)
+  put(path, "ab", text)
+end
+
+---@param from string
+---@param to string
+function fs.rename(from, to)
+  need("rename", from, uv.fs_rename(from, to))
+end
+
+--- Replaces the file in one step: a reader sees the old text or the new, never a part.
+---@param path string
+---@param text string
+function fs.write(path, text)
+  local partial = path .. ".partial"
+  put(partial, "wb", text)
+  fs.sync(partial)
+  fs.rename(partial, path)
+end
+
+--- Makes the folder and any missing parents.
+---@param path string
+function fs.make_folder(path)
+  if fs.kind(path) == "directory" then
+    return
+  end
+  local parent = path:match("^(.*[^/])/+[^/]+/*$")
+  if parent then
+    fs.make_folder(parent)
+  end
+  local ok, message = uv.fs_mkdir(path, tonumber("777", 8))
+  need("make the folder", path, ok or fs.kind(path) == "directory", message)
+end
+
+--- The names in a folder, sorted.
+---@param path string
+---@return string[]
+function fs.list(path)
+  local names = {}
+  for name in uv.fs_scandir_next, need("list", path, uv.fs_scandir(path)) do
+    names[#names + 1] = name
+  end
+  table.sort(names)
+  return names
+end
+
+--- Removes a file or a whole folder, if it is there. Does not follow links.
+---@param path string
+function fs.remove(path)
+  local status = uv.fs_lstat(path)
+  if not status then
+    return
+  end
+  if status.type == "directory" then
+    for _, name in ipairs(fs.list(path)) do
+      fs.remove(path .. "/" .. name)
+    end
+    need("remove", path, uv.fs_rmdir(path))
+  else
+    need("remove", path, uv.fs_unlink(path))
+  end
+end
+
+return fs

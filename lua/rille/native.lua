@@ -1,0 +1,42 @@
+--- The way into C: librille through the FFI, declared by the headers in host/include/ffi.
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local host = require("rille.host")
+
+local native = {}
+
+---@type any
+native.C = ffi.load(host.library)
+
+---@type table<string, boolean>
+local declared = {}
+
+--- Declares host/include/ffi/NAME.h and the FFI headers that it includes, each once.
+---@param name string
+---@return any C the library's namespace
+function native.declare(name)
+  if not declared[name] then
+    declared[name] = true
+    local text = host.files["host/include/ffi/" .. name .. ".h"]
+    for included in text:gmatch('#include "ffi/([%w_]+)%.h"') do
+      native.declare(included)
+    end
+    ffi.cdef((text:gsub("\n#[^\n]*", "")))
+  end
+  return native.C
+end
+
+native.declare("runtime")
+native.host = ffi.cast("rille_host *", host.pointer)
+
+--- Raises the message that C left if `status` is negative; otherwise returns it as a Lua number.
+---@param status integer|ffi.cdata*
+---@return integer
+function native.check(status)
+  if status < 0 then
+    errors.raise("%s", ffi.string(native.C.rille_host_error(native.host)))
+  end
+  return tonumber(status) --[[@as integer]]
+end
+
+return native

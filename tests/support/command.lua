@@ -1,0 +1,76 @@
+-- Runs the `rille` command under test as a child process.
+local async = require("rille.async")
+local uv = require("luv")
+
+local command = {}
+
+local function environment(overrides)
+  local variables = uv.os_environ()
+  for name, value in pairs(overrides or {}) do
+    variables[name] = value or nil
+  end
+  local list = {}
+  for name, value in pairs(variables) do
+    list[#list + 1] = name .. "=" .. value
+  end
+  return list
+end
+
+-- Options: env (false removes a variable), cwd, input.
+-- The child has stdout and stderr so far, kill(signal), and wait(), after which it has status and signal.
+function command.start(arguments, options)
+  options = options or {}
+  local child = { stdout = "", stderr = "" }
+  local stdin, stdout, stderr = uv.new_pipe(), uv.new_pipe(), uv.new_pipe()
+  local open, on_end = 3, nil
+  local function close(handle)
+    handle:close()
+    open = open - 1
+    if open == 0 and on_end then
+      on_end()
+    end
+  end
+  local process
+  process = assert(uv.spawn(uv.exepath(), {
+    args = arguments,
+    env = environment(options.env),
+    cwd = options.cwd,
+    stdio = { stdin, stdout, stderr },
+  }, function(status, signal)
+    child.status, child.signal = signal == 0 and status or 128 + signal, signal
+    close(process)
+  end))
+  for name, pipe in pairs({ stdout = stdout, stderr = stderr }) do
+    pipe:read_start(function(_, text)
+      if text then
+        child[name] = child[name] .. text
+      else
+        close(pipe)
+      end
+    end)
+  end
+  stdin:write(options.input or "", function()
+    stdin:close()
+  end)
+
+  function child.kill(signal)
+    if not child.status then
+      process:kill(signal)
+    end
+  end
+  function child.wait()
+    if open > 0 then
+      async.wait(function(done)
+        on_end = done
+      end)
+    end
+    return child
+  end
+  return child
+end
+
+function command.run(arguments, options)
+  return command.start(arguments, options).wait()
+end
+
+return command
