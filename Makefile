@@ -48,4 +48,5 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 	@mkdir -p $(@D)
 	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ -
 
+include mk/lint.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

@@ -1,0 +1,73 @@
+# `make lint` runs every linter, and goes on after a failure; each is a target too. `make format` rewrites files.
+LINTERS = lint-clang-format lint-stylua lint-luacheck lint-shellcheck lint-ruff lint-lua-types lint-warnings \
+	lint-clang-tidy
+.PHONY: lint format lint-packages tidy-files $(LINTERS)
+
+LINT_BUILD = $(BUILD)/lint
+LINT_JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+files_named = $(sort $(shell find $(wildcard examples host kernels lua recipes tests types) -name '$(1)'))
+C_SOURCES := $(call files_named,*.c)
+C_HEADERS := $(call files_named,*.h)
+LUA_FILES = $(call files_named,*.lua) .busted .luacheckrc
+SHELL_FILES = $(shell grep -rlE '^#!.*[/ ](ba)?sh$$' .ci scripts)
+
+lint:
+	@$(MAKE) --no-print-directory --keep-going $(LINTERS)
+
+format: lint-packages
+	@clang-format -i $(C_SOURCES) $(C_HEADERS)
+	@scripts/lint-tool stylua $(LUA_FILES)
+	@scripts/lint-tool ruff check --quiet --select I --fix .
+	@scripts/lint-tool ruff format --quiet .
+
+$(LINTERS): lint-packages
+lint-packages:
+	@scripts/install-packages build lint
+
+lint-clang-format:
+	@echo clang-format
+	@clang-format --dry-run --Werror $(C_SOURCES) $(C_HEADERS)
+
+lint-stylua:
+	@echo stylua
+	@scripts/lint-tool stylua --check $(LUA_FILES)
+
+lint-luacheck:
+	@echo luacheck
+	@luacheck --quiet --no-color $(LUA_FILES)
+
+lint-shellcheck:
+	@echo shellcheck
+	@shellcheck $(SHELL_FILES)
+
+lint-ruff:
+	@echo ruff
+	@scripts/lint-tool ruff check --quiet .
+	@scripts/lint-tool ruff format --quiet --diff .
+
+# The server would otherwise write its logs and generated stubs where it is installed.
+lint-lua-types:
+	@echo lua-language-server
+	@mkdir -p $(LINT_BUILD)
+	@scripts/lint-tool lua-language-server --check=. --checklevel=Warning \
+		--logpath=$(abspath $(LINT_BUILD))/luals/log --metapath=$(abspath $(LINT_BUILD))/luals/meta \
+		>$(LINT_BUILD)/lua-types.txt || { sed 's/.*\r//' $(LINT_BUILD)/lua-types.txt; exit 1; }
+
+# This and clang-tidy run in a second make, which can ask pkg-config about packages that were installed just now.
+lint-warnings:
+	@echo "$(CC) -Werror"
+	@$(MAKE) --no-print-directory $(LINT_JOBS) --keep-going --silent BUILD=$(LINT_BUILD) WERROR=-Werror binaries
+
+lint-clang-tidy:
+	@echo clang-tidy
+	@$(MAKE) --no-print-directory $(LINT_JOBS) --keep-going --silent --output-sync tidy-files
+
+tidy-files: $(C_SOURCES:%=$(LINT_BUILD)/%.tidy)
+
+# These files are compiled once per ISA; one of them stands for all.
+$(LINT_BUILD)/kernels/cpu/%.tidy: TIDY_ISA = -mavx2 -mfma -DRILLE_ISA=avx2
+
+$(LINT_BUILD)/%.tidy: % $(C_HEADERS) .clang-tidy
+	@mkdir -p $(@D)
+	@clang-tidy --quiet $< -- $(RILLE_CFLAGS) $(TIDY_ISA) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@mv $@.log $@

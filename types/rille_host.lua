@@ -1,0 +1,11 @@
+---@meta rille.host
+--- Built by host/runtime/modules.c.
+
+---@class rille.HostModule
+---@field pointer lightuserdata the `rille_host *` that owns this Lua state
+---@field version string
+---@field library string the path of librille
+---@field files table<string, string> the text of each embedded file, by its path in the source tree
+local host = {}
+
+return host
