@@ -5,6 +5,7 @@
 #include <luv/luv.h>
 #include <string.h>
 
+#include "host/io/json_module.h"
 #include "host/runtime/embedded.h"
 #include "host/runtime/host.h"
 #include "rille.h"
@@ -14,6 +15,7 @@ int luaopen_lpeg(lua_State *lua);
 static const luaL_Reg c_modules[] = {
     {"lpeg", luaopen_lpeg},
     {"luv", luaopen_luv},
+    {"rille.json.parse", luaopen_json_parse},
     {NULL, NULL},
 };
 

@@ -1,0 +1,52 @@
+--- JSON. Decoded tables index plainly, and remember enough to be encoded as they were read.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local number = require("rille.json.number")
+local parse = require("rille.json.parse")
+local shape = require("rille.json.shape")
+local utf8 = require("rille.utf8")
+
+local json = {
+  null = shape.null,
+  encode = require("rille.json.encode"),
+  array = shape.array,
+  object = shape.object,
+  is_array = shape.is_array,
+  keys = shape.keys,
+}
+
+local BOM = "\239\187\191"
+
+--- The value of a JSON text. Of a repeated key, the last value counts.
+---@param text string
+---@param name? string what messages call the text, such as its file's path
+---@return any
+function json.decode(text, name)
+  check.type(text, "string", "json.decode: the text")
+  local value, line, column, cause = parse(text:sub(1, 3) == BOM and text:sub(4) or text, shape.null, shape.ARRAY)
+  if value == nil then
+    if text:match("^\255\254") or text:match("^\254\255") then
+      cause = "the text is UTF-16; save it as UTF-8"
+    end
+    errors.raise("%s:%d:%d: invalid JSON: %s", name or "json.decode", line, column, utf8.repair(cause))
+  end
+  return value
+end
+
+--- The value of a JSON file.
+---@param path string
+---@return any
+function json.read(path)
+  return json.decode(fs.read(check.type(path, "string", "json.read: the path")), path)
+end
+
+--- Whether `t[key]` is a number that has a fraction or was written as a float (1.0, 1e3).
+---@param t table
+---@param key any
+---@return boolean
+function json.is_float(t, key)
+  return number.is_float(check.type(t, "table", "json.is_float: the table"), key)
+end
+
+return json
