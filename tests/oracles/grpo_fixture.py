@@ -1,0 +1,154 @@
+"""Writes tests/fixtures/grpo_update: one update of TRL's GRPOTrainer on the llama fixture, from fixed samples."""
+
+import json
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+MODEL = FIXTURES / "models" / "llama"
+FOLDER = FIXTURES / "grpo_update"
+
+# Under GRPOConfig's names.
+SETTINGS = {
+    "loss_type": "dapo",
+    "scale_rewards": "group",
+    "beta": 0.0,
+    "epsilon": 0.2,
+    "temperature": 0.8,
+    "num_generations": 4,
+    "max_completion_length": 12,
+    "learning_rate": 1e-3,
+    "lr_scheduler_type": "constant",
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "weight_decay": 0.0,
+    "max_grad_norm": 0.5,
+}
+
+
+@dataclass
+class Group:
+    prompt: list[int]
+    completions: list[list[int]]
+    rewards: list[float]
+
+
+def make_groups(eos: int, vocabulary_size: int) -> list[Group]:
+    generator = random.Random(0)
+
+    def ids(count: int) -> list[int]:
+        return [generator.randrange(eos + 1, vocabulary_size) for _ in range(count)]
+
+    def ended(length: int) -> list[int]:
+        return ids(length - 1) + [eos]
+
+    def cut_off() -> list[int]:
+        return ids(SETTINGS["max_completion_length"])
+
+    twin = ended(6)
+    return [
+        Group(ids(7), [ended(3), cut_off(), ended(1), ended(9)], [1.0, 0.0, 0.25, -0.5]),
+        # Equal rewards: no gradient, but its tokens count in the divisor.
+        Group(ids(13), [ended(5), ended(2), cut_off(), ended(8)], [1.0, 1.0, 1.0, 1.0]),
+        Group(ids(22), [twin, ended(12), twin, cut_off()], [1.0, 0.0, 1.0, 0.5]),
+    ]
+
+
+class RecordingTrainer(GRPOTrainer):
+    """Keeps the advantages while they are still in the order of the samples."""
+
+    advantages: torch.Tensor
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        batch = super()._generate_and_score_completions(inputs)
+        self.advantages = batch["advantages"].clone()
+        return batch
+
+
+class GradientRecorder(TrainerCallback):
+    """Keeps the gradients that the optimizer is given, which are clipped already."""
+
+    gradients: dict[str, torch.Tensor]
+
+    def on_pre_optimizer_step(self, *_: Any, model: PreTrainedModel, **__: Any) -> None:
+        self.gradients = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str) -> RecordingTrainer:
+    size = SETTINGS["num_generations"]
+    labels = [f"group {index}" for index in range(len(groups))]
+
+    def rollout(prompts: list[str], _: GRPOTrainer) -> dict[str, Any]:
+        assert prompts == [label for label in labels for _ in range(size)]
+        return {
+            "prompt_ids": [group.prompt for group in groups for _ in range(size)],
+            "completion_ids": [completion for group in groups for completion in group.completions],
+            "logprobs": None,
+        }
+
+    def reward(**_: Any) -> list[float]:
+        return [value for group in groups for value in group.rewards]
+
+    config = GRPOConfig(
+        output_dir=output_dir,
+        max_steps=1,
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=len(groups),
+        shuffle_dataset=False,
+        optim="adamw_torch",
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **SETTINGS,
+    )
+    return RecordingTrainer(
+        model=model,
+        processing_class=AutoTokenizer.from_pretrained(MODEL),
+        reward_funcs=reward,
+        rollout_func=rollout,
+        train_dataset=Dataset.from_dict({"prompt": labels}),
+        args=config,
+    )
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    groups = make_groups(model.config.eos_token_id, model.config.vocab_size)
+    recorder = GradientRecorder()
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = make_trainer(model, groups, output_dir)
+        trainer.add_callback(recorder)
+        loss = trainer.train().training_loss
+    grad_norm = trainer.state.log_history[0]["grad_norm"]
+    assert grad_norm > 2 * SETTINGS["max_grad_norm"], "clipping must be at work"
+
+    advantages = trainer.advantages.view(len(groups), -1).tolist()
+    update = {
+        "settings": SETTINGS,
+        "groups": [vars(group) | {"advantages": row} for group, row in zip(groups, advantages, strict=True)],
+        "loss": loss,
+        "grad_norm": grad_norm,
+    }
+    FOLDER.mkdir(exist_ok=True)
+    (FOLDER / "update.json").write_text(json.dumps(update) + "\n")
+    save_file(recorder.gradients, FOLDER / "gradients.safetensors")
+    save_file(dict(model.named_parameters()), FOLDER / "weights.safetensors")
+
+
+if __name__ == "__main__":
+    main()
