@@ -1,0 +1,51 @@
+// Byte-level BPE. C reads the vocabulary and the merges; Lua reads the rest of tokenizer.json and adds the stages.
+// Text is given with its size and may hold NUL. A result lies in the tokenizer and is valid until the next call on it.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "ffi/runtime.h"
+
+typedef struct rille_tokenizer rille_tokenizer;
+
+enum {
+    RILLE_TOKEN_SPECIAL = 1,
+    RILLE_TOKEN_NORMALIZED = 2,
+    RILLE_TOKEN_SINGLE_WORD = 4,
+    RILLE_TOKEN_LSTRIP = 8,
+    RILLE_TOKEN_RSTRIP = 16,
+};
+
+int rille_tokenizer_create(rille_host *host, rille_tokenizer **result, const char *json, size_t size);
+void rille_tokenizer_destroy(rille_tokenizer *tokenizer);
+
+// The JSON that the tokenizer was made from, less the vocabulary and the merges. Valid as long as the tokenizer.
+const char *rille_tokenizer_outline(const rille_tokenizer *tokenizer);
+
+// Comes before any added token, because those are normalized too.
+void rille_tokenizer_use_nfc(rille_tokenizer *tokenizer);
+
+// Appends a stage that cuts each piece before and after every match of a PCRE2 pattern.
+int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size);
+
+// Appends a stage that puts a space before each piece that does not start with one.
+int rille_tokenizer_add_prefix_space(rille_host *host, rille_tokenizer *tokenizer);
+
+// Makes `text` a token that is never split; once per text. Returns its id: the vocabulary's, or else the next free one.
+int rille_tokenizer_add_token(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size, int flags);
+
+// One more than the highest id.
+int rille_tokenizer_size(const rille_tokenizer *tokenizer);
+
+// Sets `result` to the id of the token that stands for this text, or to -1.
+int rille_tokenizer_find(rille_host *host, int32_t *result, rille_tokenizer *tokenizer, const char *text, size_t size);
+
+// Returns the number of ids.
+int64_t rille_tokenizer_encode(rille_host *host, const int32_t **result, rille_tokenizer *tokenizer, const char *text,
+                               size_t size);
+
+// Returns the number of bytes, which need not be valid UTF-8. An id without a token gives none.
+int64_t rille_tokenizer_decode(rille_host *host, const char **result, rille_tokenizer *tokenizer, const int32_t *ids,
+                               size_t count, bool skip_special);

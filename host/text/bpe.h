@@ -1,0 +1,25 @@
+// The "model" of tokenizer.json: it turns one word into ids by merging neighbours, lowest rank first.
+#pragma once
+
+#include <jansson.h>
+
+#include "host/text/pair_map.h"
+#include "host/text/vocabulary.h"
+
+typedef struct {
+    vocabulary vocab;
+    int32_t size;          // higher ids were added later, and the model never gives them
+    pair_map ranks;        // (left id, right id) -> rank
+    int32_t *merged_ids;   // by rank
+    int32_t byte_ids[256]; // -1 for a byte that the vocabulary lacks
+    int32_t unknown_id;    // stands in for such a byte; with -1 the byte is left out
+    bool fuse_unknown;     // a run of such bytes gives one id
+    bool ignore_merges;    // a word that is a token is taken whole
+} bpe_model;
+
+// Fills a zeroed model, which needs bpe_free even if this fails.
+int bpe_read(rille_host *host, bpe_model *model, const json_t *description);
+void bpe_free(bpe_model *model);
+
+// Appends the word's ids, as int32_t, in O(n log n) time. False if memory has run out.
+bool bpe_encode(text_buffer *ids, const bpe_model *model, text_span word, text_buffer *scratch);

@@ -1,0 +1,70 @@
+#include "host/text/split.h"
+
+// One search may pass over a long run a few times. A pattern that backtracks far more than that is stopped.
+enum { BASE_STEPS = 1000000, STEPS_PER_BYTE = 16 };
+
+static int fail_with_code(rille_host *host, const char *what, int code) {
+    PCRE2_UCHAR cause[256];
+    pcre2_get_error_message(code, cause, sizeof cause);
+    return host_fail(host, "%s: %s", what, (const char *)cause);
+}
+
+int split_compile(rille_host *host, split_pattern *result, text_span source) {
+    int code;
+    PCRE2_SIZE offset;
+    *result = (split_pattern){
+        .code = pcre2_compile((PCRE2_SPTR)source.data, source.size, PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C,
+                              &code, &offset, NULL),
+    };
+    if (!result->code)
+        return fail_with_code(host, "invalid pattern", code);
+    // Where the system allows no JIT, PCRE2 interprets the pattern instead.
+    (void)pcre2_jit_compile(result->code, PCRE2_JIT_COMPLETE);
+    result->match = pcre2_match_data_create(1, NULL);
+    result->context = pcre2_match_context_create(NULL);
+    if (!result->match || !result->context) {
+        split_free(result);
+        return text_no_memory(host);
+    }
+    return 0;
+}
+
+void split_free(split_pattern *pattern) {
+    pcre2_match_context_free(pattern->context);
+    pcre2_match_data_free(pattern->match);
+    pcre2_code_free(pattern->code);
+}
+
+// With no match left, reports an empty one at the end of the text.
+static int search(rille_host *host, split_walk *walk, split_pattern *pattern) {
+    text_span text = walk->text;
+    pcre2_set_match_limit(pattern->context, (uint32_t)(BASE_STEPS + STEPS_PER_BYTE * text.size));
+    // Checking the UTF-8 again at every search would take quadratic time.
+    int code = pcre2_match(pattern->code, (PCRE2_SPTR)text.data, text.size, walk->searched, PCRE2_NO_UTF_CHECK,
+                           pattern->match, pattern->context);
+    if (code == PCRE2_ERROR_NOMATCH) {
+        walk->match_start = walk->match_end = text.size;
+        return 0;
+    }
+    if (code < 0)
+        return fail_with_code(host, "the tokenizer's Split pattern failed on this text", code);
+    const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(pattern->match);
+    walk->match_start = bounds[0];
+    walk->match_end = walk->searched = bounds[1];
+    if (bounds[0] == bounds[1] && walk->searched < text.size)
+        text_next(text, &walk->searched);
+    return 0;
+}
+
+int split_next(rille_host *host, text_span *piece, split_walk *walk, split_pattern *pattern) {
+    if (walk->taken == walk->text.size)
+        return 0;
+    while (walk->taken == walk->match_end) {
+        if (search(host, walk, pattern) < 0)
+            return -1;
+    }
+    size_t end = walk->taken < walk->match_start ? walk->match_start : walk->match_end;
+    *piece = text_slice(walk->text, walk->taken, end);
+    walk->taken = end;
+    return 1;
+}

@@ -1,0 +1,89 @@
+--- Conversations as text: what transformers does around a chat template.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local json = require("rille.json")
+
+local chat = {}
+
+-- Arguments of apply_chat_template that are no template variables, and would otherwise be dropped in silence.
+local UNSUPPORTED = { "chat_template", "continue_final_message", "max_length", "padding", "tokenize", "truncation" }
+
+--- A copy without null fields, in which reasoning stands under each name that templates look for.
+---@param message table
+---@return table
+local function normalize(message)
+  local copy, keys = {}, json.keys(message)
+  for _, key in ipairs(keys) do
+    if message[key] ~= json.null then
+      copy[key] = message[key]
+    end
+  end
+  local reasoning = copy.reasoning_content or copy.thinking or copy.reasoning
+  if reasoning then
+    copy.reasoning_content, copy.thinking = reasoning, copy.thinking or reasoning
+    table.insert(keys, 1, "thinking")
+  end
+  return json.object(copy, keys)
+end
+
+---@param names table<string, string>
+---@param messages any
+---@param options table
+---@return table
+local function variables_of(names, messages, options)
+  if not json.is_array(messages) or #messages == 0 then
+    errors.raise('chat: messages must be a list of one or more, such as { { role = "user", content = "Hello" } }')
+  end
+  for _, key in ipairs(UNSUPPORTED) do
+    if options[key] then
+      errors.raise('chat: unsupported option "%s"', key)
+    end
+  end
+  local variables = { add_generation_prompt = false, tools = json.null, documents = json.null }
+  for _, group in ipairs({ names, options }) do
+    for key, value in pairs(group) do
+      variables[key] = value
+    end
+  end
+  check.type(variables.add_generation_prompt, "boolean", "chat: add_generation_prompt")
+  for _, key in ipairs({ "tools", "documents" }) do
+    local list = variables[key]
+    if type(list) == "table" and next(list) == nil then
+      variables[key] = json.array()
+    elseif list ~= json.null and not json.is_array(list) then
+      errors.raise("chat: %s must be a list, got %s", key, check.describe(list))
+    end
+  end
+  variables.messages = json.array()
+  for i, message in ipairs(messages) do
+    variables.messages[i] = normalize(check.type(message, "table", "chat: message " .. i))
+  end
+  return variables
+end
+
+---@param config rille.tokenizer.Config
+---@param name string what messages call the tokenizer
+---@param messages any
+---@param options any
+---@return string
+function chat.render(config, name, messages, options)
+  local templates = config.templates
+  if next(templates) == nil then
+    errors.raise("chat: %s has no chat template; use plain text, or an instruction-tuned model", name)
+  end
+  options = options == nil and {} or check.type(options, "table", "chat: options")
+  local variables = variables_of(config.names, messages, options)
+  local chosen = variables.tools ~= json.null and templates.tool_use or templates.default
+  if not chosen then
+    errors.raise(
+      'chat: %s has no chat template named "default", only %s',
+      name,
+      table.concat(json.keys(templates), ", ")
+    )
+  end
+  -- Compiled on first use, so that a template that Rille cannot read does not stand in the way of plain text.
+  chosen.compiled = chosen.compiled or require("rille.template").compile(chosen.source, chosen.origin)
+  return chosen.compiled:render(variables)
+end
+
+return chat

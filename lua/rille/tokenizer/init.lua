@@ -1,0 +1,209 @@
+--- Byte-level BPE tokenizers from Hugging Face's files: GPT-2, SmolLM2, Llama 3, Qwen2 and their kin.
+local added = require("rille.tokenizer.added")
+local chat = require("rille.tokenizer.chat")
+local check = require("rille.check")
+local config = require("rille.tokenizer.config")
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local fs = require("rille.fs")
+local hub = require("rille.hub")
+local native = require("rille.native")
+local new_table = require("table.new")
+local pipeline = require("rille.tokenizer.pipeline")
+local utf8 = require("rille.utf8")
+
+local C = native.declare("tokenizer")
+
+local tokenizer = {}
+
+---@class rille.Tokenizer
+---@field bos_id integer? the token that the files name as the start of a text, whether or not `encode` adds it
+---@field eos_id integer? the token that the files name as the end of a text or a turn
+---@field package _name string
+---@field package _source string the text of tokenizer.json, kept for `save`
+---@field package _pipeline rille.tokenizer.Pipeline
+---@field package _config rille.tokenizer.Config
+---@field package _added rille.tokenizer.AddedToken[]
+local Tokenizer = { __name = "tokenizer" }
+Tokenizer.__index = Tokenizer
+
+local LARGEST_ID = 2 ^ 31 - 1
+local id_array = ffi.typeof("int32_t[?]")
+local id_result, ids_result, bytes_result =
+  ffi.new("int32_t[1]"), ffi.new("const int32_t *[1]"), ffi.new("const char *[1]")
+
+---@param self any
+---@param method string
+---@return ffi.cdata*
+local function handle_of(self, method)
+  if getmetatable(self) ~= Tokenizer then
+    errors.raise("%s: call it with a colon, as in tok:%s(...)", method, method)
+  end
+  return self._pipeline.handle
+end
+
+---@param options any
+---@param key string
+---@param default boolean
+---@param method string
+---@return boolean
+local function only_option(options, key, default, method)
+  local value = check.options(options, { key }, method)[key]
+  if value == nil then
+    return default
+  end
+  return check.type(value, "boolean", method .. ": " .. key)
+end
+
+--- The text's token ids, with BOS or whatever else tokenizer.json says to add.
+---@param text string valid UTF-8
+---@param options? { add_special_tokens: boolean? } default: true
+---@return integer[]
+function Tokenizer:encode(text, options)
+  local handle = handle_of(self, "encode")
+  check.type(text, "string", "encode: the text")
+  local adds_special = only_option(options, "add_special_tokens", true, "encode")
+  local before, after = adds_special and self._pipeline.before or {}, adds_special and self._pipeline.after or {}
+  local count = native.check(C.rille_tokenizer_encode(native.host, ids_result, handle, text, #text))
+  local found, ids = ids_result[0], new_table(#before + count + #after, 0)
+  table.move(before, 1, #before, 1, ids)
+  for i = 1, count do
+    ids[#before + i] = found[i - 1]
+  end
+  return table.move(after, 1, #after, #before + count + 1, ids)
+end
+
+--- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
+---@param ids integer[]
+---@param options? { skip_special_tokens: boolean? } default: false
+---@return string
+function Tokenizer:decode(ids, options)
+  local handle = handle_of(self, "decode")
+  local skips_special = only_option(options, "skip_special_tokens", false, "decode")
+  if type(ids) ~= "table" or (ids[1] == nil and next(ids) ~= nil) then
+    errors.raise("decode: the ids must be a list of integers, got %s", check.describe(ids))
+  end
+  local array = id_array(#ids)
+  for i = 1, #ids do
+    local id = ids[i]
+    if type(id) ~= "number" or id < 0 or id % 1 ~= 0 then
+      errors.raise("decode: ids[%d] must be an integer of at least 0, got %s", i, check.describe(id))
+    end
+    array[i - 1] = math.min(id, LARGEST_ID)
+  end
+  local size = native.check(C.rille_tokenizer_decode(native.host, bytes_result, handle, array, #ids, skips_special))
+  return utf8.repair(ffi.string(bytes_result[0], size))
+end
+
+--- The conversation as the model's chat template writes it. Every option is a variable of the template.
+---@param messages table[] such as { { role = "user", content = "Hello" } }
+---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
+---@return string
+function Tokenizer:chat(messages, options)
+  handle_of(self, "chat")
+  return chat.render(self._config, self._name, messages, options)
+end
+
+--- The ids of `chat(messages, options)`. If the tokenizer adds BOS, they start with one, whether or not the template
+--- writes it.
+---@param messages table[]
+---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
+---@return integer[]
+function Tokenizer:encode_chat(messages, options)
+  handle_of(self, "encode_chat")
+  local ids = self:encode(self:chat(messages, options), { add_special_tokens = false })
+  local bos = self._pipeline.before[1]
+  if bos and ids[1] ~= bos then
+    table.insert(ids, 1, bos)
+  end
+  return ids
+end
+
+---@return boolean
+function Tokenizer:has_chat_template()
+  handle_of(self, "has_chat_template")
+  return next(self._config.templates) ~= nil
+end
+
+--- The id of the one token that stands for this text, such as "<|im_end|>" or " the"; nil if there is none.
+---@param text string
+---@return integer?
+function Tokenizer:token_id(text)
+  local handle = handle_of(self, "token_id")
+  check.type(text, "string", "token_id: the text")
+  native.check(C.rille_tokenizer_find(native.host, id_result, handle, text, #text))
+  return id_result[0] >= 0 and id_result[0] or nil
+end
+
+--- One more than the highest id, added tokens included. A model's embedding may have more rows.
+---@return integer
+function Tokenizer:vocab_size()
+  return C.rille_tokenizer_size(handle_of(self, "vocab_size"))
+end
+
+--- Writes the tokenizer and its chat template into a folder, from which Rille and transformers load the same.
+---@param folder string made if it is missing
+function Tokenizer:save(folder)
+  handle_of(self, "save")
+  fs.make_folder(check.type(folder, "string", "save: the folder"))
+  fs.write(folder .. "/tokenizer.json", self._source)
+  config.write(self._config, folder, self._added)
+end
+
+---@return string
+function Tokenizer:__tostring()
+  return ("tokenizer %s (%d tokens)"):format(self._name, self:vocab_size())
+end
+
+--- Joins what tokenizer.json and the files beside it say, and checks that they agree.
+---@param self rille.Tokenizer
+local function combine(self)
+  local stages, beside = self._pipeline, self._config
+  local asks_space = beside.settings.add_prefix_space
+  if beside.has_own_class and type(asks_space) == "boolean" and asks_space ~= stages.adds_prefix_space then
+    errors.raise(
+      "add_prefix_space is %s here and %s in tokenizer_config.json; make them agree",
+      not asks_space,
+      asks_space
+    )
+  end
+  local listed = {}
+  for i, token in ipairs(stages.added_tokens) do
+    listed[i] = errors.at("added_tokens", added.read, token)
+  end
+  table.move(beside.listed, 1, #beside.listed, #listed + 1, listed)
+  self._added = added.register(stages.handle, listed, beside.mentioned)
+  for _, ids in ipairs({ stages.before, stages.after }) do
+    for _, id in ipairs(ids) do
+      check.integer(id, "an id that the post_processor adds", 0, self:vocab_size() - 1)
+    end
+  end
+  self.bos_id = beside.names.bos_token and self:token_id(beside.names.bos_token)
+  self.eos_id = beside.names.eos_token and self:token_id(beside.names.eos_token)
+end
+
+--- Loads the tokenizer of a model.
+---@param name string a folder, or a name on the Hugging Face hub
+---@return rille.Tokenizer
+function tokenizer.load(name)
+  check.type(name, "string", "tokenizer.load: the name")
+  local folder = hub.folder(name, { "tokenizer.json", unpack(config.FILES) })
+  local path = folder .. "/tokenizer.json"
+  if not fs.kind(path) then
+    errors.raise(
+      "%s has no tokenizer.json; load its tokenizer in transformers and call save_pretrained to make one",
+      name
+    )
+  end
+  local source = fs.read(path)
+  local self = setmetatable({
+    _name = name,
+    _source = source,
+    _pipeline = errors.at(path, pipeline.read, source),
+    _config = config.read(folder),
+  }, Tokenizer)
+  errors.at(path, combine, self)
+  return self
+end
+
+return tokenizer
