@@ -1,13 +1,6 @@
-local errors = require("rille.errors")
 local files = require("support.files")
 local json = require("rille.json")
-
-local function refuses(expected, fn, ...)
-  local ok, message = pcall(fn, ...)
-  assert.is_false(ok)
-  assert.matches(expected, message, 1, true)
-  assert.equal(1, errors.status(message))
-end
+local refuses = require("support.refuses")
 
 local function repeats(text)
   assert.equal(text, json.encode(json.decode(text)))

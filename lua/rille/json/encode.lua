@@ -64,16 +64,16 @@ function Encoder:table(t)
   elseif is_array and not shape.is_sequence(t) then
     self:fail("is an array with gaps or named keys; use json.null for a gap")
   end
-  local keys = not is_array and shape.keys(t) or nil
-  local count = #(keys or t)
+  local keys = is_array and t or shape.keys(t)
+  local count = #keys
   self.open[t] = true
   self:put(is_array and "[" or "{")
   for i = 1, count do
-    local key = keys == nil and i or keys[i]
+    local key = is_array and i or keys[i]
     self.path[depth] = key
     self:put(i > 1 and "," or "")
     self:new_line()
-    if keys then
+    if not is_array then
       if type(key) ~= "string" then
         self:fail("has a key that is not a string, in a table that is not a list from 1 without gaps")
       end

@@ -14,7 +14,7 @@ local function shortest(value)
     local text = ("%." .. digits .. "g"):format(value)
     -- Doubles are sparser above a power of two, so there the next decimal up may fit where the nearest does not.
     if tonumber(text) ~= value and digits == 16 then
-      text = text:gsub("([0-8])e", function(last)
+      text = ("%.15e"):format(value):gsub("([0-8])e", function(last)
         return (last + 1) .. "e"
       end)
     end

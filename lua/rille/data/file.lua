@@ -1,0 +1,116 @@
+--- A data file whose text is held in C, and the files that are refused on sight.
+local async = require("rille.async")
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local native = require("rille.native")
+local utf8 = require("rille.utf8")
+
+local C = native.declare("data")
+
+local CHUNK_SIZE = 2 ^ 20
+local AS_LINES = '(FILE).to_json("data.jsonl", orient="records", lines=True)'
+local PICKLE = "a Python pickle; if you trust it, convert it with pandas.read_pickle" .. AS_LINES
+
+--- A pattern for a file's first bytes, and what to say of such a file.
+local FOREIGN = {
+  ["^PAR1[^,;\t]"] = "a Parquet file; convert it with pandas.read_parquet" .. AS_LINES,
+  ["^ARROW1%z"] = "an Arrow file; convert it with pandas.read_feather" .. AS_LINES,
+  ["^\xFF\xFF\xFF\xFF"] = "an Arrow file; convert it with datasets.Dataset.from_file" .. AS_LINES,
+  ["^\x80[\2-\5]"] = PICKLE,
+  ["^%([ld]p%d+\n"] = PICKLE,
+  ["^GGUF[^,;\t]"] = "a GGUF model, which cannot be converted to data; data is JSON Lines, JSON, CSV or TSV",
+  ["^\x1F\x8B"] = "compressed with gzip; unpack it with gunzip",
+  ["^%(\xB5/\xFD"] = "compressed with Zstandard; unpack it with unzstd",
+  ["^BZh%d1AY"] = "compressed with bzip2; unpack it with bunzip2",
+  ["^\xFD7zXZ"] = "compressed with xz; unpack it with unxz",
+  ["^PK\3\4"] = "an Excel workbook (xlsx) or another zip archive; save the sheet as CSV UTF-8, or unzip the archive",
+  ["^\xD0\xCF\x11\xE0"] = "an Excel workbook (xls); save the sheet as CSV UTF-8",
+  ["^SQLite format 3%z"] = "an SQLite database; export a table with sqlite3 -header -csv",
+  ["^version https://git%-lfs"] = "a Git LFS pointer; fetch the data itself with git lfs pull",
+  ["^%s*<!%a+ [Hh][Tt][Mm][Ll]"] = "a web page; download the raw file instead",
+}
+
+---@class rille.data.File
+---@field path string
+---@field extension string in lower case, without the dot
+---@field handle ffi.cdata*
+---@field size integer
+---@field notes string[] what was assumed in reading it
+local File = {}
+File.__index = File
+
+--- Raises C's message, which may quote a part of a character.
+---@param status integer
+---@return integer status
+function File.check(status)
+  if status < 0 then
+    errors.raise("%s", utf8.repair(ffi.string(C.rille_host_error(native.host))))
+  end
+  return status
+end
+
+---@param start integer from 0
+---@param size integer
+---@return string
+function File:text(start, size)
+  return ffi.string(C.rille_data_text(self.handle) + start, math.min(tonumber(size), self.size - tonumber(start)))
+end
+
+---@return integer
+function File:count()
+  return tonumber(C.rille_data_count(self.handle)) --[[@as integer]]
+end
+
+---@param i integer from 1
+---@return { start: integer, size: integer, line: integer, has_new_column: boolean }
+function File:row(i)
+  return C.rille_data_row_at(self.handle, i - 1)
+end
+
+---@param self rille.data.File
+---@param stream file*
+local function fill(self, stream)
+  local chunk, message = stream:read(CHUNK_SIZE)
+  for pattern, description in pairs(FOREIGN) do
+    if chunk and chunk:match(pattern) then
+      errors.raise("%s is %s", self.path, description)
+    end
+  end
+  while chunk do
+    File.check(C.rille_data_append(native.host, self.handle, chunk, #chunk))
+    async.breathe()
+    chunk, message = stream:read(CHUNK_SIZE)
+  end
+  if message then
+    errors.raise("cannot read %s: %s", self.path, message)
+  end
+end
+
+---@param path string
+---@return rille.data.File
+function File.read(path)
+  local result = ffi.new("rille_data *[1]")
+  File.check(C.rille_data_create(native.host, result, path))
+  local handle = ffi.gc(result[0], C.rille_data_free)
+  local extension = (path:match("%.(%w+)$") or ""):lower()
+  local self = setmetatable({ path = path, extension = extension, handle = handle, size = 0, notes = {} }, File)
+
+  local stream, message = io.open(path, "rb")
+  if not stream then
+    errors.raise("cannot read %s", message)
+  end
+  ---@cast stream file*
+  local ok, err = xpcall(fill, errors.trace, self, stream)
+  stream:close()
+  if not ok then
+    error(err, 0)
+  end
+  if File.check(C.rille_data_normalize(native.host, handle)) == 1 then
+    self.notes[1] = path .. " is not UTF-8, and was read as Windows-1252"
+  end
+  self.size = tonumber(C.rille_data_size(handle)) --[[@as integer]]
+  collectgarbage("step", self.size / 1024) -- the collector cannot see these bytes, and must free earlier files
+  return self
+end
+
+return File

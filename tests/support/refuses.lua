@@ -1,0 +1,11 @@
+-- refuses(text, fn, ...): the call must raise bad input, not a fault in code, with `text` in its message.
+local assert = require("luassert")
+local errors = require("rille.errors")
+
+return function(expected, fn, ...)
+  local ok, message = pcall(fn, ...)
+  assert.is_false(ok, "nothing was raised; expected: " .. expected)
+  assert.matches(expected, message, 1, true)
+  assert.equal(1, errors.status(message))
+  return message
+end
