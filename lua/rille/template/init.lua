@@ -1,0 +1,47 @@
+--- Chat templates: the part of Jinja that they use, rendered as transformers renders it. See docs/chat-templates.md.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local globals = require("rille.template.globals")
+local inputs = require("rille.template.inputs")
+local lexer = require("rille.template.lexer")
+local limits = require("rille.template.limits")
+local parser = require("rille.template.parser")
+local statements = require("rille.template.statements")
+
+local template = {}
+
+---@class rille.Template
+---@field package name string
+---@field package run rille.template.Run
+local Template = { __name = "template" }
+Template.__index = Template
+
+--- Compiles a template, which need not be trusted.
+---@param source string
+---@param name? string what messages call it, such as its file's path
+---@return rille.Template
+function template.compile(source, name)
+  check.type(source, "string", "template.compile: the source")
+  name = name == nil and "template" or check.type(name, "string", "template.compile: the name") --[[@as string]]
+  limits.begin(name)
+  if #source > limits.SOURCE_BYTES then
+    limits.fail("the template is longer than %d MiB", limits.SOURCE_BYTES / 2 ^ 20)
+  end
+  return setmetatable({ name = name, run = statements.compile(parser.parse(lexer.tokens(source))) }, Template)
+end
+
+--- The template's text for these variables, which it leaves unchanged.
+---@param variables? table<string, any> whatever `json.encode` takes; `json.null` is none
+---@return string
+function Template:render(variables)
+  if getmetatable(self) ~= Template then
+    errors.raise("render is a method: write template:render(variables)")
+  end
+  variables = variables == nil and {} or check.type(variables, "table", "render: the variables") --[[@as table]]
+  limits.begin(self.name)
+  local out = limits.buffer()
+  self.run(inputs.scope(variables, globals), out)
+  return table.concat(out)
+end
+
+return template
