@@ -1,21 +1,177 @@
---- Model folders.
+--- Model folders: local ones, and those of the Hugging Face hub, fetched into its standard cache.
+local Cache = require("rille.hub.cache")
+local Remote = require("rille.hub.remote")
 local check = require("rille.check")
+local download = require("rille.hub.download")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local progress = require("rille.hub.progress")
+local settings = require("rille.hub.settings")
 
 local hub = {}
 
---- The local folder for `name`. Callers check which of `files` it holds.
+local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass their folder: --model /path/to/folder"
+
+--- "no folder X", with the nearest name where the path first goes wrong.
+---@param path string
+---@return string
+local function no_folder(path)
+  local parent, wrong, rest = "", nil, ""
+  for position, part, after in path:gmatch("()([^/]+)()") do
+    if not wrong and fs.kind(path:sub(1, after - 1)) ~= "directory" then
+      parent, wrong, rest = path:sub(1, position - 1), part, path:sub(after)
+    end
+  end
+  local readable, names = pcall(fs.list, parent == "" and "." or parent)
+  local candidates = {}
+  for _, name in ipairs(readable and names or {}) do
+    candidates[#candidates + 1] = fs.kind(parent .. name .. rest) == "directory" and name or nil
+  end
+  local nearest = wrong and check.nearest(wrong, candidates)
+  local hint = nearest and (" (did you mean %s?)"):format(parent .. nearest .. rest) or ""
+  return "there is no folder " .. path .. hint
+end
+
+--- Raises `message`. "runs/final" could be a hub name, but is more likely a mistyped path if "runs" is here.
+---@param name string
+---@param message string
+local function give_up(name, message)
+  local is_local = fs.kind(name:match("^(.*)/") or "") == "directory"
+  errors.raise("%s", is_local and no_folder(name) .. ", and " .. message or message)
+end
+
+---@param remote rille.hub.Remote
+---@param cache rille.hub.Cache
+---@param file string
+---@param failure rille.hub.Failure
+---@return string
+local function explain(remote, cache, file, failure)
+  local name, hub_address = remote.name, remote.shown
+  local token_advice = remote.token and "check that your token is valid and may read it" or "set HF_TOKEN"
+  if failure.kind == "gated" then
+    return ("%s is gated: ask for access at %s/%s, and %s"):format(name, hub_address, name, token_advice)
+  elseif failure.kind == "unknown" then
+    local text = "%s has no model named %s. Check the spelling, or pass a folder; if the model is private, %s"
+    return text:format(hub_address, name, token_advice)
+  elseif failure.kind == "gone" then
+    return ("the cached version of %s is not on the hub; remove %s/refs/main to get the newest"):format(
+      name,
+      cache.folder
+    )
+  end
+  return ("cannot fetch %s/%s from %s: %s. %s"):format(name, file, hub_address, failure.message, PASS_A_FOLDER)
+end
+
+--- Whether the server knows the model at all. Some mirrors answer alike for a missing file and a missing model, and a
+--- wrong HF_ENDPOINT must not leave the cache believing that files do not exist.
+---@param remote rille.hub.Remote
+---@param cache rille.hub.Cache
+---@return rille.hub.Failure?
+local function confirm_model(remote, cache)
+  local entry, failure = remote:look_up(cache:any_file() or "config.json", cache.commit)
+  if entry and entry.commit and not cache.commit then
+    cache:set_commit(entry.commit)
+  end
+  if entry and not entry.commit then
+    return { kind = entry.revision == "main" and "unknown" or "gone", message = "the model is not there" }
+  end
+  return failure
+end
+
+--- Brings each file into the cache, or marks it as absent. Returns the file at which the hub gave no answer, and why.
+---@param remote rille.hub.Remote
+---@param cache rille.hub.Cache
+---@param files string[]
+---@return string?
+---@return rille.hub.Failure?
+local function fetch(remote, cache, files)
+  local absent, confirmed = {}, false
+  for _, file in ipairs(files) do
+    local entry, failure = remote:look_up(file, cache.commit)
+    if not entry then
+      return file, failure
+    end
+    if entry.commit and not cache.commit then
+      cache:set_commit(entry.commit)
+    end
+    confirmed = confirmed or entry.commit ~= nil
+    if entry.etag then
+      cache:with_lock(entry.etag, remote.name .. "/" .. file, function()
+        failure = download(remote, file, entry, cache:blob(entry.etag))
+        if failure then
+          errors.raise("%s", explain(remote, cache, file, failure))
+        end
+        cache:link(file, entry.etag)
+      end)
+    else
+      absent[#absent + 1] = file
+    end
+  end
+  local failure = not confirmed and confirm_model(remote, cache)
+  if failure then
+    return files[1] or "config.json", failure
+  end
+  for _, file in ipairs(absent) do
+    cache:mark_absent(file)
+  end
+end
+
 ---@param name string
 ---@param files string[]
 ---@return string
-function hub.folder(name, files)
-  check.type(name, "string", "hub.folder: the name")
-  check.type(files, "table", "hub.folder: files")
-  if fs.kind(name) ~= "directory" then
-    errors.raise("%s is not a folder", name)
+local function cached_folder(name, files)
+  local cache, wanted = Cache.open(settings.cache(), name), {}
+  for _, file in ipairs(files) do
+    wanted[#wanted + 1] = not cache:knows(file) and file or nil
   end
-  return name
+  if #wanted == 0 and cache.commit then
+    return cache:snapshot()
+  elseif settings.is_offline() then
+    if not cache:any_file() then
+      give_up(
+        name,
+        ("%s is not cached in %s, and HF_HUB_OFFLINE is set. %s"):format(name, settings.cache(), PASS_A_FOLDER)
+      )
+    end
+    return cache:snapshot()
+  end
+  local remote = Remote.new(name)
+  local file, failure = fetch(remote, cache, wanted)
+  if file and failure then
+    -- A cache that another tool filled need not say which files the model lacks, and may well be complete.
+    if failure.kind ~= "unreachable" or remote.has_answered or not cache:any_file() then
+      give_up(name, explain(remote, cache, file, failure))
+    end
+    progress.say("Cannot reach %s to ask for %s; going on with the cached files of %s", remote.shown, file, name)
+  end
+  return cache:snapshot()
+end
+
+--- The local folder for a folder or a hub name, after fetching those of `files` that the model has. The caller checks
+--- which of them exist.
+---@param name string
+---@param files string[] paths within the model
+---@return string
+function hub.folder(name, files)
+  if check.type(name, "string", "hub.folder: the name") == "" or name:find("%c") then
+    errors.raise("a model is a folder or a hub name such as ORG/NAME, got %s", check.describe(name))
+  end
+  for _, file in ipairs(check.type(files, "table", "hub.folder: files")) do
+    if not Cache.is_file_name(file) then
+      errors.raise("%s: %s is not the name of a file inside the model's folder", name, check.describe(file))
+    end
+  end
+  local kind = fs.kind(name)
+  if kind == "directory" then
+    return name
+  elseif kind then
+    errors.raise("%s is a file; pass the model's folder, which holds config.json and the weights", name)
+  elseif name:match("^https?://") then
+    errors.raise("%s is an address; pass just the model's name, as in ORG/NAME", name)
+  elseif not Cache.is_model_name(name) then
+    errors.raise("%s", no_folder(name))
+  end
+  return cached_folder(name, files)
 end
 
 return hub

@@ -1,0 +1,7 @@
+// Advisory locks between processes, which the system releases when a process dies.
+#pragma once
+
+#include "ffi/runtime.h"
+
+// Locks `file`, a FILE that is open on `path`, until it is closed. Returns 1, or 0 if it must be opened and tried again.
+int rille_lock_try(rille_host *host, void *file, const char *path);

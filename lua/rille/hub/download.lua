@@ -1,0 +1,123 @@
+--- One file from the hub into a blob, going on from whatever an earlier attempt or process left.
+local Remote = require("rille.hub.remote")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local progress = require("rille.hub.progress")
+local uv = require("luv")
+
+---@class rille.hub.Download
+---@field remote rille.hub.Remote
+---@field file string
+---@field entry rille.hub.Entry
+---@field partial string the path that grows
+---@field show fun(bytes: integer)
+---@field furthest integer
+
+---@param path string
+---@return integer?
+local function size_of(path)
+  local status = uv.fs_stat(path)
+  return status and status.size
+end
+
+---@param message string
+---@return rille.hub.Failure
+local function broken(message)
+  return { kind = "broken", message = message }
+end
+
+--- Makes one request for what is missing. A failure that is raised means that the bytes so far cannot be trusted.
+---@param self rille.hub.Download
+---@return rille.hub.Failure?
+local function transfer(self)
+  local entry, first = self.entry, size_of(self.partial) or 0
+  local have, began = first, false
+  ---@param reply rille.http.Reply
+  local function check_commit(reply)
+    if (reply.headers["x-repo-commit"] or entry.commit) ~= entry.commit then
+      entry.revision = entry.commit
+      error(broken("the model changed during the download"))
+    end
+  end
+  ---@param reply rille.http.Reply
+  ---@param bytes string
+  local function receive(reply, bytes)
+    if reply.status ~= 200 and reply.status ~= 206 then
+      return
+    elseif not began then
+      check_commit(reply)
+      if reply.status == 200 then -- the whole file, whatever was asked for
+        fs.remove(self.partial)
+        have = 0
+      elseif tonumber((reply.headers["content-range"] or ""):match("^bytes (%d+)%-")) ~= first then
+        error(broken("the server sent another part of the file than was asked for"))
+      end
+    end
+    began, have = true, have + #bytes
+    if have > (entry.size or have) then
+      error(broken(("the server sent more than the %.0f bytes that it announced"):format(entry.size)))
+    end
+    fs.append(self.partial, bytes)
+    self.show(have)
+  end
+
+  local options = { headers = { range = first > 0 and ("bytes=%.0f-"):format(first) or nil }, receive = receive }
+  local reply, failure = self.remote:request(entry.revision, self.file, options, check_commit)
+  if not reply then
+    return failure
+  elseif reply.status == 416 then
+    error(broken("the server cannot resume the download"))
+  elseif reply.status ~= 200 and reply.status ~= 206 then
+    return Remote.failure_of(reply)
+  elseif have ~= (entry.size or have) then
+    return broken(("the server sent %.0f of the %.0f bytes that it announced"):format(have, entry.size))
+  end
+end
+
+---@param self rille.hub.Download
+---@return rille.hub.Failure?
+local function attempt(self)
+  if (size_of(self.partial) or 0) == self.entry.size then
+    return nil
+  end
+  local ok, failure = xpcall(transfer, errors.trace, self)
+  progress.clear()
+  if not ok and type(failure) ~= "table" then
+    error(failure, 0)
+  elseif not ok then
+    fs.remove(self.partial)
+  end
+  local have = size_of(self.partial) or 0
+  if failure and have > self.furthest then
+    failure.advanced, self.furthest = true, have
+  end
+  return failure
+end
+
+--- Fills `blob`, unless it is whole already. The caller holds its lock.
+---@param remote rille.hub.Remote
+---@param file string
+---@param entry rille.hub.Entry
+---@param blob string
+---@return rille.hub.Failure?
+return function(remote, file, entry, blob)
+  if size_of(blob) and size_of(blob) == (entry.size or size_of(blob)) then
+    return nil
+  end
+  local partial = blob .. ".incomplete"
+  if (size_of(partial) or 0) > (entry.size or 0) then
+    fs.remove(partial)
+  end
+  local first = size_of(partial) or 0
+  local show = progress.start(remote.name .. "/" .. file, first, entry.size)
+  local download = { remote = remote, file = file, entry = entry, partial = partial, show = show, furthest = first }
+  local _, failure = remote:retry(function()
+    return nil, attempt(download)
+  end)
+  if not failure then
+    fs.append(partial, "") -- an empty file has had no bytes to make it
+    fs.sync(partial)
+    fs.rename(partial, blob)
+  end
+  return failure
+end

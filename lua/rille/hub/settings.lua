@@ -1,0 +1,72 @@
+--- The environment variables that Hugging Face's own tools read. They are read at each use.
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local http = require("rille.http")
+local uv = require("luv")
+
+local settings = {}
+
+local TRUE = { ["1"] = true, on = true, yes = true, ["true"] = true }
+local STALL_SECONDS = 30
+
+---@return string
+local function user_home()
+  return uv.os_homedir() or "."
+end
+
+--- The first of these variables that is set, with a leading ~ expanded.
+---@param ... string
+---@return string?
+local function path_variable(...)
+  local path = http.variable(...)
+  return path and (path == "~" or path:sub(1, 2) == "~/") and user_home() .. path:sub(2) or path
+end
+
+---@return string
+local function home()
+  return path_variable("HF_HOME") or (path_variable("XDG_CACHE_HOME") or user_home() .. "/.cache") .. "/huggingface"
+end
+
+---@return string
+function settings.cache()
+  return path_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home() .. "/hub"
+end
+
+---@return boolean
+function settings.is_offline()
+  return TRUE[(http.variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") or ""):lower()] == true
+end
+
+--- Without a closing slash.
+---@return string
+function settings.endpoint()
+  local endpoint = (http.variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
+  if not http.origin(endpoint) then
+    errors.raise("HF_ENDPOINT must start with https:// or http://")
+  end
+  return endpoint
+end
+
+---@return string?
+function settings.token()
+  local path = path_variable("HF_TOKEN_PATH") or home() .. "/token"
+  local given = http.variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+  local text = given or fs.kind(path) == "file" and fs.read(path) or ""
+  local token = text:match("^%s*([!-~]*)%s*$")
+  if not token then
+    errors.raise("%s must hold just the token, with no spaces or line breaks in it", given and "HF_TOKEN" or path)
+  end
+  return token ~= "" and token or nil
+end
+
+--- How many seconds a request may go without a byte. A slow mirror may need more than the default.
+---@return number
+function settings.stall()
+  local longest = STALL_SECONDS
+  for _, name in ipairs({ "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT" }) do
+    longest = math.max(longest, tonumber(os.getenv(name) or "") or 0)
+  end
+  return longest
+end
+
+return settings

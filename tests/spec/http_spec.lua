@@ -1,0 +1,136 @@
+local async = require("rille.async")
+local command = require("support.command")
+local http = require("rille.http")
+local http_server = require("support.http_server")
+local refuses = require("support.refuses")
+local uv = require("luv")
+
+describe("http.request", function()
+  local servers, restore
+
+  local function serve(answer)
+    servers[#servers + 1] = http_server.start(answer)
+    return servers[#servers]
+  end
+
+  local function never() end
+
+  local function wait_until(condition)
+    while not condition() do
+      async.sleep(0.005)
+    end
+  end
+
+  before_each(function()
+    servers, restore = {}, http_server.clean_environment()
+  end)
+
+  after_each(function()
+    restore()
+    for _, server in ipairs(servers) do
+      server.close()
+    end
+  end)
+
+  it("sends a body and headers, and returns the reply whatever its status", function()
+    local server = serve(function(request)
+      local seen = request.method .. request.headers["x-key"]
+      return { status = 418, headers = { ["X-Seen"] = seen }, body = request.body }
+    end)
+    local body = ("a\0b"):rep(300000)
+    local reply = http.request(server.url, { body = body, headers = { ["X-Key"] = "7" } })
+    assert.same({ 418, "POST7" }, { reply.status, reply.headers["x-seen"] })
+    assert.is_true(reply.body == body)
+  end)
+
+  it("runs many requests at once, each with its own reply", function()
+    local held = {}
+    local server = serve(function(request, later)
+      held[#held + 1] = { later, request.path }
+      for i = #held == 64 and 64 or 0, 1, -1 do
+        held[i][1]({ body = held[i][2] })
+      end
+    end)
+    local tasks = {}
+    for i = 1, 64 do
+      tasks[i] = async.spawn(http.request, server.url .. "/" .. i, { timeout = 20 })
+    end
+    for i, task in ipairs(tasks) do
+      assert.equal("/" .. i, task:await().body)
+    end
+  end)
+
+  it("reports a redirect without following it", function()
+    local server = serve(function()
+      return { status = 307, headers = { Location = "../c?d" } }
+    end)
+    assert.equal(server.url .. "/c?d", http.request(server.url .. "/a/b").redirect)
+    assert.equal(1, #server.requests)
+  end)
+
+  it("tells a refused connection, a time-out, a cut and an oversized reply apart", function()
+    local function kind(server, options)
+      local reply, failure = http.request(server.url, options)
+      assert.is_nil(reply)
+      return failure.kind
+    end
+    local function replying(reply)
+      return serve(function()
+        return reply
+      end)
+    end
+    assert.equal("unreachable", kind(serve()))
+    assert.equal("broken", kind(serve(never), { timeout = 0.2 }))
+    assert.equal("broken", kind(replying({ body = "par", length = 7, cut = true })))
+    assert.equal("refused", kind(replying({ body = "12345" }), { limit = 4 }))
+  end)
+
+  it("drops the connection when its task is cancelled", function()
+    local server = serve(never)
+    local task = async.spawn(http.request, server.url)
+    wait_until(function()
+      return #server.requests == 1
+    end)
+    task:cancel()
+    assert.error_matches(function()
+      task:await()
+    end, "cancelled")
+    wait_until(function()
+      return server.open == 0
+    end)
+  end)
+
+  it("goes through the proxy that the environment names, except for no_proxy", function()
+    local function named(body)
+      return serve(function()
+        return { body = body }
+      end)
+    end
+    local origin, proxy = named("origin"), named("proxy")
+    uv.os_setenv("HTTP_PROXY", proxy.url)
+    assert.equal("proxy", http.request(origin.url).body)
+    uv.os_setenv("no_proxy", "127.0.0.1")
+    assert.equal("origin", http.request(origin.url).body)
+  end)
+
+  it("refuses other schemes, and a header that spans lines without showing it", function()
+    refuses("must start with http", http.request, "file:///nothing")
+    local message = refuses("one line of text", http.request, serve().url, { headers = { key = "secret\nx: y" } })
+    assert.not_matches("secret", message)
+  end)
+
+  it("lets the command end while a request is open, and on Ctrl-C", function()
+    local server = serve(never)
+    local request = ("require('rille.http').request, %q"):format(server.url)
+    local ended = command.run({ "-e", "rille.async.spawn(" .. request .. ") rille.async.sleep(0.05)" })
+    assert.same({ 0, "" }, { ended.status, ended.stderr })
+
+    server = serve(never)
+    local child = command.start({ "-e", ("require('rille.http').request(%q)"):format(server.url) })
+    wait_until(function()
+      return #server.requests == 1
+    end)
+    child.kill("sigint")
+    assert.same({ 130, "rille: interrupted\n" }, { child.wait().status, child.stderr })
+  end)
+end)

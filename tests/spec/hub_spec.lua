@@ -1,0 +1,314 @@
+local Remote = require("rille.hub.remote")
+local async = require("rille.async")
+local command = require("support.command")
+local files = require("support.files")
+local fs = require("rille.fs")
+local http_server = require("support.http_server")
+local hub = require("rille.hub")
+local mock_hub = require("support.mock_hub")
+local refuses = require("support.refuses")
+local uv = require("luv")
+
+local numbers = {}
+for i = 1, 5000 do
+  numbers[i] = i
+end
+local WEIGHTS = table.concat(numbers, "\0")
+local MODEL = {
+  ["config.json"] = "{}",
+  ["merges.txt"] = "a b\n",
+  ["model.safetensors"] = WEIGHTS,
+  ["sub/an empty.json"] = "",
+}
+local ALL = { "absent.json", "config.json", "merges.txt", "model.safetensors", "sub/an empty.json" }
+local FETCH_WEIGHTS = { "-e", "io.write(rille.hub.folder('org/model', { 'model.safetensors' }))" }
+
+describe("hub.folder", function()
+  local stderr, first_pause = io.stderr, Remote.first_pause
+  local mock, dead, home, repository, said, restore
+
+  local function fetch_weights()
+    assert.is_true(WEIGHTS == fs.read(hub.folder("org/model", { "model.safetensors" }) .. "/model.safetensors"))
+  end
+
+  local function ranges()
+    local list = {}
+    for i, request in ipairs(mock.store.requests) do
+      list[i] = request.headers.range or "all"
+    end
+    return list
+  end
+
+  -- Changes the store's replies for the weights.
+  local function alter_weights(change)
+    mock.alter = function(request, reply, later)
+      if request.path:match("^/stored") then
+        return change(reply, #mock.store.requests, later)
+      end
+      return reply
+    end
+  end
+
+  local function strip_404s()
+    mock.alter = function(_, reply)
+      return (reply.status == 404 or reply.status == 401) and { status = 404 } or reply
+    end
+  end
+
+  before_each(function()
+    restore, mock, dead = http_server.clean_environment(), mock_hub.start(MODEL), http_server.start()
+    home, said = files.folder(), ""
+    repository = home .. "/hub/models--org--model"
+    uv.os_setenv("HF_ENDPOINT", mock.server.url .. "/")
+    uv.os_setenv("HF_HOME", home)
+    Remote.first_pause = 0.001
+    rawset(io, "stderr", {
+      write = function(_, text)
+        said = said .. text
+      end,
+    })
+  end)
+
+  after_each(function()
+    rawset(io, "stderr", stderr)
+    Remote.first_pause = first_pause
+    restore()
+    mock.close()
+    dead.close()
+  end)
+
+  describe("with a local path", function()
+    it("returns a folder as it is", function()
+      assert.equal(home, hub.folder(home, ALL))
+      assert.same({}, mock.server.requests)
+    end)
+
+    it("says what is wrong with it, without asking the hub", function()
+      fs.make_folder(home .. "/runs/first/final")
+      local typo = home .. "/runs/frist/final"
+      refuses(("no folder %s (did you mean %s/runs/first/final?)"):format(typo, home), hub.folder, typo, ALL)
+      refuses("is a file; pass the model's folder", hub.folder, files.write("model.safetensors", ""), ALL)
+      for _, name in ipairs({ "./nowhere", "org/../model", "org/..", "a/b/c", "org--model" }) do
+        refuses("there is no folder " .. name, hub.folder, name, ALL)
+      end
+      assert.same({}, mock.server.requests)
+    end)
+
+    it("suspects a typo where the name could also be the hub's", function()
+      fs.make_folder(home .. "/runs/final")
+      local child = command.run({ "-e", "rille.hub.folder('runs/finl', { 'config.json' })" }, { cwd = home })
+      assert.equal(1, child.status)
+      assert.matches("no folder runs/finl (did you mean runs/final?)", child.stderr, 1, true)
+    end)
+  end)
+
+  describe("and the cache", function()
+    it("fills the standard layout", function()
+      local folder = hub.folder("org/model", ALL)
+      assert.equal(repository .. "/snapshots/" .. mock_hub.FIRST, folder)
+      assert.equal(mock_hub.FIRST, fs.read(repository .. "/refs/main"))
+      for name, text in pairs(MODEL) do
+        assert.is_true(text == fs.read(folder .. "/" .. name))
+        local up = name:find("/") and "../../../" or "../../"
+        assert.equal(up .. "blobs/" .. mock_hub.etag(text), uv.fs_readlink(folder .. "/" .. name))
+      end
+      assert.equal(4, #fs.list(repository .. "/blobs"))
+      assert.equal("", fs.read(repository .. "/.no_exist/" .. mock_hub.FIRST .. "/absent.json"))
+      assert.matches("Downloading org/model/model.safetensors (23.9 kB)\n", said, 1, true)
+    end)
+
+    it("makes no request for a cached model, even after 404s that carry no commit", function()
+      strip_404s()
+      hub.folder("org/model", { "other.json" })
+      local folder, count = hub.folder("org/model", ALL), #mock.server.requests
+      assert.equal(folder, hub.folder("org/model", { "other.json", unpack(ALL) }))
+      assert.equal(count, #mock.server.requests)
+    end)
+
+    it("does not take a wrong server's 404s to mean that files are absent", function()
+      hub.folder("org/model", { "config.json" })
+      mock.alter = function()
+        return { status = 404 }
+      end
+      refuses("has no model named org/model", hub.folder, "org/model", { "model.safetensors" })
+      mock.alter = nil
+      fetch_weights()
+    end)
+
+    it("takes every file from one commit when the model moves on", function()
+      hub.folder("org/model", { "config.json" })
+      mock.commits[mock_hub.SECOND], mock.main = { ["model.safetensors"] = "new" }, mock_hub.SECOND
+      fetch_weights()
+      mock.commits[mock_hub.FIRST] = nil
+      refuses("refs/main to get the newest", hub.folder, "org/model", { "merges.txt" })
+    end)
+
+    it("keeps to its commit when the model moves between two requests", function()
+      mock.commits[mock_hub.SECOND] = { ["config.json"] = "[]" }
+      mock.alter = function(_, reply)
+        mock.main = mock_hub.SECOND
+        return reply
+      end
+      assert.equal("{}", fs.read(hub.folder("org/model", { "config.json" }) .. "/config.json"))
+    end)
+
+    it("lies where HF_HUB_CACHE, HF_HOME or XDG_CACHE_HOME says", function()
+      local function cache_under(env)
+        return command.run(FETCH_WEIGHTS, { env = env }).stdout:match("^(.*)/models%-%-")
+      end
+      assert.equal(home .. "/own", cache_under({ HF_HUB_CACHE = "~/own", HOME = home }))
+      assert.equal(home .. "/huggingface/hub", cache_under({ HF_HOME = false, XDG_CACHE_HOME = home }))
+      local neither = { HF_HOME = false, XDG_CACHE_HOME = false, HOME = home }
+      assert.equal(home .. "/.cache/huggingface/hub", cache_under(neither))
+    end)
+
+    it("cannot be left through a file name, an etag or a commit", function()
+      for _, name in ipairs({ "../x", "/x", "a/../../x", "" }) do
+        refuses("not the name of a file inside", hub.folder, "org/model", { name })
+      end
+      for _, header in ipairs({ "ETag", "X-Repo-Commit" }) do
+        mock.alter = function(_, reply)
+          reply.headers[header] = "../../../x"
+          return reply
+        end
+        refuses("no valid x-repo-commit and etag", hub.folder, "org/model", { "config.json" })
+      end
+      assert.same({}, fs.list(home))
+    end)
+
+    it("is filled once by two processes", function()
+      local finish
+      alter_weights(function(reply, _, later)
+        finish = function()
+          later(reply)
+        end
+      end)
+      local a, b = command.start(FETCH_WEIGHTS), command.start(FETCH_WEIGHTS)
+      while not (finish and (a.stderr .. b.stderr):find("Waiting for another download")) do
+        assert.is_nil(a.status or b.status)
+        async.sleep(0.005)
+      end
+      finish()
+      assert.same({ 0, 0 }, { a.wait().status, b.wait().status })
+      assert.same({ "all" }, ranges())
+      fetch_weights()
+    end)
+  end)
+
+  describe("on a bad connection", function()
+    it("resumes for as long as each attempt gets further", function()
+      alter_weights(function(reply)
+        reply.length, reply.body, reply.cut = #reply.body, reply.body:sub(1, 2000), true
+        return reply
+      end)
+      fetch_weights()
+      assert.equal(12, #ranges())
+      assert.equal("bytes=22000-", ranges()[12])
+    end)
+
+    it("resumes what an interrupted process left", function()
+      alter_weights(function(reply)
+        reply.length, reply.body = #reply.body, reply.body:sub(1, 999)
+        return reply
+      end)
+      local child, partial =
+        command.start(FETCH_WEIGHTS), repository .. "/blobs/" .. mock_hub.etag(WEIGHTS) .. ".incomplete"
+      while (uv.fs_stat(partial) or {}).size ~= 999 and not child.status do
+        async.sleep(0.005)
+      end
+      child.kill("sigint")
+      assert.equal(130, child.wait().status)
+      mock.alter = nil
+      fetch_weights()
+      assert.same({ "all", "bytes=999-" }, ranges())
+    end)
+
+    it("starts again when the server ignores, refuses or mistakes a range", function()
+      local cut = { body = WEIGHTS:sub(1, 10), length = #WEIGHTS, cut = true }
+      local mistaken = { status = 206, headers = { ["Content-Range"] = "bytes 0-" }, body = WEIGHTS:sub(1, -11) }
+      alter_weights(function(_, count)
+        return ({ cut, { status = 416 }, cut, mistaken, cut, { body = WEIGHTS } })[count]
+      end)
+      fetch_weights()
+      assert.same({ "all", "bytes=10-", "all", "bytes=10-", "all", "bytes=10-" }, ranges())
+    end)
+
+    it("retries server errors with pauses that double, and then gives up", function()
+      alter_weights(function()
+        return { status = 503, body = "busy" }
+      end)
+      refuses("HTTP status 503", fetch_weights)
+      assert.matches("in 0.001 s.*in 0.002 s.*in 0.004 s.*in 0.008 s.*in 0.016 s\n$", said)
+    end)
+
+    it("never takes a file of the wrong size", function()
+      for body, expected in pairs({ [WEIGHTS .. "x"] = "more than the 23892 bytes", short = "5 of the 23892 bytes" }) do
+        alter_weights(function()
+          return { body = body }
+        end)
+        refuses(expected, fetch_weights)
+        assert.same({}, fs.list(repository .. "/snapshots/" .. mock_hub.FIRST))
+      end
+    end)
+
+    it("says how to pass a folder when there is neither network nor cache", function()
+      uv.os_setenv("HF_ENDPOINT", dead.url)
+      refuses("--model /path/to/folder", hub.folder, "org/model", ALL)
+      uv.os_setenv("HF_ENDPOINT", mock.server.url)
+      uv.os_setenv("HF_HUB_OFFLINE", "1")
+      assert.matches("HF_HUB_OFFLINE", refuses("--model /path/to/folder", hub.folder, "org/model", ALL))
+      assert.same({}, mock.server.requests)
+    end)
+
+    it("goes on with a cache that does not say which files are absent", function()
+      local folder = hub.folder("org/model", { "config.json" })
+      uv.os_setenv("HF_ENDPOINT", dead.url)
+      assert.equal(folder, hub.folder("org/model", { "config.json", "absent.json" }))
+      assert.matches("going on with the cached files", said)
+      uv.os_setenv("HF_HUB_OFFLINE", "true")
+      assert.equal(folder, hub.folder("org/model", { "config.json", "absent.json" }))
+    end)
+  end)
+
+  describe("and access", function()
+    it("sends the token to the hub and not to the store", function()
+      fs.append(home .. "/token", "hf_file\n")
+      hub.folder("org/model", { "merges.txt" })
+      local count = #mock.server.requests
+      uv.os_setenv("HF_TOKEN", "hf_variable")
+      fetch_weights()
+      for i, request in ipairs(mock.server.requests) do
+        assert.equal(i <= count and "Bearer hf_file" or "Bearer hf_variable", request.headers.authorization)
+      end
+      assert.is_nil(mock.store.requests[1].headers.authorization)
+    end)
+
+    it("explains a gated model, and does not show the token", function()
+      mock.alter = function(request)
+        return {
+          status = 403,
+          headers = { ["X-Error-Code"] = "GatedRepo", ["X-Error-Message"] = request.headers.authorization },
+        }
+      end
+      assert.matches("set HF_TOKEN", refuses("org/model is gated", hub.folder, "org/model", ALL))
+      for token, expected in pairs({ hf_secret = "check that your token", ["hf_secret\nx"] = "just the token" }) do
+        uv.os_setenv("HF_TOKEN", token)
+        assert.not_matches("hf_secret", refuses(expected, hub.folder, "org/model", ALL) .. said)
+      end
+    end)
+
+    it("explains an unknown model, and caches nothing for it", function()
+      refuses("has no model named org/modle", hub.folder, "org/modle", ALL)
+      strip_404s()
+      refuses("has no model named org/modle", hub.folder, "org/modle", ALL)
+      assert.same({}, fs.list(home))
+    end)
+
+    it("stops at a circle of redirects", function()
+      mock.alter = function(request)
+        return { status = 307, headers = { Location = request.path } }
+      end
+      refuses("redirects in a circle", hub.folder, "org/model", ALL)
+    end)
+  end)
+end)
