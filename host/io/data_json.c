@@ -14,10 +14,10 @@ static size_t object_end(const char *text, size_t at) {
     bool in_string = false;
     for (size_t depth = 0; text[at]; at++) {
         char c = text[at];
+        if (in_string && c == '\n')
+            return at + 1;
         if (c == '"')
             in_string = !in_string;
-        else if (in_string && c == '\n')
-            return at + 1;
         else if (in_string)
             at += c == '\\' && text[at + 1];
         else if (c == '{' || c == '[')

@@ -49,11 +49,13 @@ function File.check(status)
   return status
 end
 
+--- A part of the text, cut at its end.
 ---@param start integer from 0
 ---@param size integer
 ---@return string
 function File:text(start, size)
-  return ffi.string(C.rille_data_text(self.handle) + start, math.min(tonumber(size), self.size - tonumber(start)))
+  local left = self.size - start
+  return ffi.string(C.rille_data_text(self.handle) + start, size < left and size or left)
 end
 
 ---@return integer

@@ -144,6 +144,7 @@ end
 ---@param path string
 ---@return file*?
 local function try_lock(path)
+  ---@diagnostic disable-next-line: param-type-mismatch
   local file, message = io.open(path, "ae") -- e: a child process must not inherit the lock
   if not file then
     return errors.raise("cannot write %s", message)

@@ -59,7 +59,8 @@ local function explain(remote, cache, file, failure)
       cache.folder
     )
   end
-  return ("cannot fetch %s/%s from %s: %s. %s"):format(name, file, hub_address, failure.message, PASS_A_FOLDER)
+  local hint = failure.message:find("certificate") and " (SSL_CERT_FILE names the certificates to trust)" or ""
+  return ("cannot fetch %s/%s from %s: %s%s. %s"):format(name, file, hub_address, failure.message, hint, PASS_A_FOLDER)
 end
 
 --- Whether the server knows the model at all. Some mirrors answer alike for a missing file and a missing model, and a

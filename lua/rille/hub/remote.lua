@@ -62,7 +62,7 @@ function Remote:retry(attempt)
   end
 end
 
---- Requests a file and follows redirects, until a reply is none or `is_enough(reply)` says so.
+--- Requests a file and follows redirects, until a reply is no redirect or `is_enough(reply)` says so.
 --- The token goes only to the endpoint's own scheme, host and port.
 ---@param revision string
 ---@param file string
@@ -75,11 +75,12 @@ function Remote:request(revision, file, options, is_enough)
     return ("%%%02X"):format(character:byte())
   end)
   local url = ("%s/%s/resolve/%s/%s"):format(self.endpoint, self.name, revision, escaped)
+  ---@type table
   local headers = options.headers or {}
   headers["accept-encoding"], options.headers, options.stall = "identity", headers, settings.stall()
   for _ = 0, REDIRECT_LIMIT do
-    headers.authorization = self.token and http.origin(url) == http.origin(self.endpoint) and "Bearer " .. self.token
-      or nil
+    local is_own = http.origin(url) == http.origin(self.endpoint)
+    headers.authorization = is_own and self.token and "Bearer " .. self.token or nil
     local reply, failure = http.request(url, options)
     self.has_answered = self.has_answered or reply ~= nil
     if not reply or is_enough(reply) or not reply.redirect then
