@@ -51,6 +51,8 @@ static bool sort_marks(int32_t *marks, size_t count) {
 static bool flush(text_buffer *result, text_buffer *decomposed) {
     int32_t *points = (int32_t *)decomposed->data;
     size_t count = decomposed->size / sizeof *points;
+    if (count == 0)
+        return true;
     decomposed->size = 0;
     for (size_t start = 0, end = 0; start < count; start = ++end) {
         while (end < count && combining_class(points[end]) != 0)
@@ -59,8 +61,7 @@ static bool flush(text_buffer *result, text_buffer *decomposed) {
             return false;
     }
     count = (size_t)utf8proc_normalize_utf32(points, (utf8proc_ssize_t)count, OPTIONS);
-    uint8_t *room = text_reserve(result, 4 * count);
-    if (!room)
+    if (!text_reserve(result, 4 * count))
         return false;
     for (size_t i = 0; i < count; i++)
         result->size += utf8proc_encode_char(points[i], (uint8_t *)result->data + result->size);

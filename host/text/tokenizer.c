@@ -204,8 +204,7 @@ static int encode_raw(encoding *call, text_span text) {
     return encode_around(call, text, &call->tokenizer->normalized_tokens, encode_normalized);
 }
 
-int64_t rille_tokenizer_encode(rille_host *host, const int32_t **result, rille_tokenizer *tokenizer, const char *text,
-                               size_t size) {
+int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size) {
     if (check_text(host, (text_span){text, size}) < 0)
         return -1;
     encoding call = {.host = host, .tokenizer = tokenizer};
@@ -213,12 +212,11 @@ int64_t rille_tokenizer_encode(rille_host *host, const int32_t **result, rille_t
     int status = encode_around(&call, (text_span){text, size}, &tokenizer->raw_tokens, encode_raw);
     free(call.normalized.data);
     free(call.scratch.data);
-    *result = (const int32_t *)tokenizer->result.data;
-    return status < 0 ? -1 : (int64_t)(tokenizer->result.size / sizeof **result);
+    return status < 0 ? -1 : (int64_t)(tokenizer->result.size / sizeof(int32_t));
 }
 
-int64_t rille_tokenizer_decode(rille_host *host, const char **result, rille_tokenizer *tokenizer, const int32_t *ids,
-                               size_t count, bool skip_special) {
+int64_t rille_tokenizer_decode(rille_host *host, rille_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                               bool skip_special) {
     const vocabulary *vocab = &tokenizer->model.vocab;
     tokenizer->result.size = 0;
     for (size_t i = 0; i < count; i++) {
@@ -228,6 +226,9 @@ int64_t rille_tokenizer_decode(rille_host *host, const char **result, rille_toke
         if (!vocabulary_append_bytes(&tokenizer->result, vocab, token))
             return text_no_memory(host);
     }
-    *result = tokenizer->result.size ? tokenizer->result.data : "";
     return (int64_t)tokenizer->result.size;
+}
+
+const void *rille_tokenizer_result(const rille_tokenizer *tokenizer) {
+    return tokenizer->result.data ? tokenizer->result.data : "";
 }

@@ -1,5 +1,5 @@
 // Byte-level BPE. C reads the vocabulary and the merges; Lua reads the rest of tokenizer.json and adds the stages.
-// Text is given with its size and may hold NUL. A result lies in the tokenizer and is valid until the next call on it.
+// Text is given with its size and may hold NUL.
 #pragma once
 
 #include <stdbool.h>
@@ -42,10 +42,12 @@ int rille_tokenizer_size(const rille_tokenizer *tokenizer);
 // Sets `result` to the id of the token that stands for this text, or to -1.
 int rille_tokenizer_find(rille_host *host, int32_t *result, rille_tokenizer *tokenizer, const char *text, size_t size);
 
-// Returns the number of ids.
-int64_t rille_tokenizer_encode(rille_host *host, const int32_t **result, rille_tokenizer *tokenizer, const char *text,
-                               size_t size);
+// Returns the number of ids, which are left as int32_t in the tokenizer's result.
+int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size);
 
-// Returns the number of bytes, which need not be valid UTF-8. An id without a token gives none.
-int64_t rille_tokenizer_decode(rille_host *host, const char **result, rille_tokenizer *tokenizer, const int32_t *ids,
-                               size_t count, bool skip_special);
+// Returns the number of bytes left in the result, which need not be valid UTF-8. An id without a token gives none.
+int64_t rille_tokenizer_decode(rille_host *host, rille_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                               bool skip_special);
+
+// What the last encode or decode left. Valid until the next call on the tokenizer.
+const void *rille_tokenizer_result(const rille_tokenizer *tokenizer);

@@ -29,8 +29,7 @@ Tokenizer.__index = Tokenizer
 
 local LARGEST_ID = 2 ^ 31 - 1
 local id_array = ffi.typeof("int32_t[?]")
-local id_result, ids_result, bytes_result =
-  ffi.new("int32_t[1]"), ffi.new("const int32_t *[1]"), ffi.new("const char *[1]")
+local id_pointer = ffi.typeof("const int32_t *")
 
 ---@param self any
 ---@param method string
@@ -63,13 +62,15 @@ function Tokenizer:encode(text, options)
   local handle = handle_of(self, "encode")
   check.type(text, "string", "encode: the text")
   local adds_special = only_option(options, "add_special_tokens", true, "encode")
-  local before, after = adds_special and self._pipeline.before or {}, adds_special and self._pipeline.after or {}
-  local count = native.check(C.rille_tokenizer_encode(native.host, ids_result, handle, text, #text))
-  local found, ids = ids_result[0], new_table(#before + count + #after, 0)
-  table.move(before, 1, #before, 1, ids)
+  local count = native.check(C.rille_tokenizer_encode(native.host, handle, text, #text))
+  local before = adds_special and self._pipeline.before or {}
+  local ids = table.move(before, 1, #before, 1, new_table(#before + count, 0))
+  local found = ffi.cast(id_pointer, C.rille_tokenizer_result(handle))
   for i = 1, count do
     ids[#before + i] = found[i - 1]
   end
+  -- Using `self` down here also keeps the collector from freeing what `found` points to.
+  local after = adds_special and self._pipeline.after or {}
   return table.move(after, 1, #after, #before + count + 1, ids)
 end
 
@@ -91,8 +92,8 @@ function Tokenizer:decode(ids, options)
     end
     array[i - 1] = math.min(id, LARGEST_ID)
   end
-  local size = native.check(C.rille_tokenizer_decode(native.host, bytes_result, handle, array, #ids, skips_special))
-  return utf8.repair(ffi.string(bytes_result[0], size))
+  local size = native.check(C.rille_tokenizer_decode(native.host, handle, array, #ids, skips_special))
+  return utf8.repair(ffi.string(C.rille_tokenizer_result(handle), size))
 end
 
 --- The conversation as the model's chat template writes it. Every option is a variable of the template.
@@ -131,8 +132,9 @@ end
 function Tokenizer:token_id(text)
   local handle = handle_of(self, "token_id")
   check.type(text, "string", "token_id: the text")
-  native.check(C.rille_tokenizer_find(native.host, id_result, handle, text, #text))
-  return id_result[0] >= 0 and id_result[0] or nil
+  local id = id_array(1)
+  native.check(C.rille_tokenizer_find(native.host, id, handle, text, #text))
+  return id[0] >= 0 and id[0] or nil
 end
 
 --- One more than the highest id, added tokens included. A model's embedding may have more rows.

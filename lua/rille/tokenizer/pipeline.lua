@@ -36,6 +36,7 @@ local function no_effect() end
 ---@type rille.tokenizer.Stages
 local normalizers = {}
 
+---@param self rille.tokenizer.Pipeline
 function normalizers.NFC(self)
   C.rille_tokenizer_use_nfc(self.handle)
 end
@@ -43,10 +44,14 @@ end
 ---@type rille.tokenizer.Stages
 local pre_tokenizers = {}
 
+---@param self rille.tokenizer.Pipeline
+---@param stage table
 function pre_tokenizers.Digits(self, stage)
   add_split(self, DIGIT .. (field.get(stage, "individual_digits", "boolean") and "" or "+"))
 end
 
+---@param self rille.tokenizer.Pipeline
+---@param stage table
 function pre_tokenizers.Split(self, stage)
   -- "invert" swaps the matches with the text between them, which changes nothing when both are kept apart.
   local behavior = field.need(stage, "behavior", "string")
@@ -58,6 +63,8 @@ function pre_tokenizers.Split(self, stage)
   add_split(self, literal and regex.quote(literal) or field.need(pattern, "Regex", "string"))
 end
 
+---@param self rille.tokenizer.Pipeline
+---@param stage table
 function pre_tokenizers.ByteLevel(self, stage)
   self.adds_prefix_space = field.need(stage, "add_prefix_space", "boolean")
   if self.adds_prefix_space then
@@ -71,6 +78,8 @@ end
 ---@type rille.tokenizer.Stages
 local post_processors = { ByteLevel = no_effect }
 
+---@param self rille.tokenizer.Pipeline
+---@param stage table
 function post_processors.TemplateProcessing(self, stage)
   if #self.before + #self.after > 0 then
     errors.raise("unsupported: a second TemplateProcessing")
