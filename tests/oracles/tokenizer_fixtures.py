@@ -1,0 +1,183 @@
+"""Writes tests/fixtures/tokenizers: small tokenizers with each family's stages, and what transformers gives on them."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tokenizer_cases import AWKWARD, CHATS, answer, load_reference
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
+
+ROOT = Path(__file__).resolve().parents[1] / "fixtures" / "tokenizers"
+END = "<|endoftext|>"
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+TURNS = """\
+{% if tools is not none %}<|im_start|>tools {{ tools | tojson }}{{ eos_token }}
+{% endif %}
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{% if message.reasoning_content is defined %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{% if 'tool_calls' in message %}(calls){% endif %}
+{{ message.content | trim }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% endif %}
+{% endif %}"""
+LINES = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+)
+
+
+def train(missing: str = "", **options: Any) -> Tokenizer:
+    """The texts are not cut into words here, so merges span the places to cut, and a wrong cut changes the ids."""
+    tokenizer = Tokenizer(models.BPE(**options))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    absent = "".join(piece for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(missing))
+    trainer = trainers.BpeTrainer(
+        vocab_size=620,
+        initial_alphabet=[letter for letter in ByteLevel.alphabet() if letter not in absent],
+        special_tokens=[options["unk_token"]] if "unk_token" in options else [],
+        max_token_length=6,
+        show_progress=False,
+    )
+    texts = [text.translate(dict.fromkeys(map(ord, missing))) for text in AWKWARD if "<|" not in text]
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def split_words(number: str) -> Sequence:
+    words = Split(Regex(WORDS.replace("NUMBER", number)), "isolated")
+    return Sequence([words, ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def describe(tokenizer: Tokenizer, merges_as_text: bool = False) -> dict[str, Any]:
+    description = json.loads(tokenizer.to_str())
+    if merges_as_text:
+        description["model"]["merges"] = [" ".join(pair) for pair in description["model"]["merges"]]
+    return description
+
+
+def added_tokens_decoder(description: dict[str, Any]) -> dict[str, Any]:
+    tokens = [dict(token) for token in description["added_tokens"]]
+    return {str(token.pop("id")): token for token in tokens}
+
+
+def gpt2() -> dict[str, Any]:
+    """An early file: the model has no type, and only config.json tells which tokens are special."""
+    tokenizer = train(continuing_subword_prefix="", end_of_word_suffix="")
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.add_special_tokens([AddedToken(END, normalized=True)])
+    description = describe(tokenizer, merges_as_text=True)
+    del description["model"]["type"], description["pre_tokenizer"]["use_regex"]
+    return {"tokenizer.json": description, "config.json": {"model_type": "gpt2"}}
+
+
+def smollm2() -> dict[str, Any]:
+    tokenizer = train(missing="\x04\x06\x13\x14\x16\x1d")
+    tokenizer.pre_tokenizer = Sequence([Digits(individual_digits=True), ByteLevel(add_prefix_space=False)])
+    tokenizer.add_special_tokens([END, "<|im_start|>", "<|im_end|>"])
+    description = describe(tokenizer, merges_as_text=True)
+    settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    settings |= {"added_tokens_decoder": added_tokens_decoder(description), "chat_template": TURNS}
+    return {"tokenizer.json": description, "tokenizer_config.json": settings}
+
+
+def llama3() -> dict[str, Any]:
+    description = describe(train(ignore_merges=True))
+    # No merge leads to this token, so only ignore_merges finds it.
+    description["model"]["vocab"]["\u0120crossed"] = len(description["model"]["vocab"])
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.pre_tokenizer = split_words(r"\p{N}{1,3}")
+    tokenizer.add_special_tokens(["<|begin|>", END])
+    bos = ("<|begin|>", tokenizer.token_to_id("<|begin|>"))
+    add_bos = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[bos])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), add_bos])
+    templates = [{"name": "default", "template": LINES}, {"name": "tool_use", "template": "{{ bos_token }}" + TURNS}]
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": int(1e30), "chat_template": templates}
+    return {
+        "tokenizer.json": describe(tokenizer),
+        "tokenizer_config.json": settings | {"clean_up_tokenization_spaces": True},
+        "special_tokens_map.json": {"bos_token": {"content": "<|begin|>", "normalized": False}, "eos_token": END},
+    }
+
+
+def qwen2() -> dict[str, Any]:
+    tokenizer = train()
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = split_words(r"\p{N}")
+    tokenizer.post_processor = processors.ByteLevel()
+    tokenizer.add_special_tokens([END, "<|im_start|>", "<|im_end|>"])
+    description = describe(tokenizer)
+    # These two are listed in tokenizer_config.json alone.
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ["<think>", "</think>"]])
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "bos_token": None, "eos_token": "<|im_end|>"}
+    settings |= {"added_tokens_decoder": added_tokens_decoder(describe(tokenizer)), "chat_template": "overridden"}
+    settings |= {"add_prefix_space": False}
+    return {"tokenizer.json": description, "tokenizer_config.json": settings, "chat_template.jinja": TURNS}
+
+
+def options() -> dict[str, Any]:
+    """The options that the four families leave off."""
+    tokenizer = train(missing="\x04\x06\x13", unk_token="<unk>", fuse_unk=True)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC()])
+    patterns = [Split(".", "isolated"), Split(Regex(r"(?=[A-Z])|^l|e$|[\S]{9}"), "isolated", invert=True)]
+    tokenizer.pre_tokenizer = Sequence([*patterns, Digits(), ByteLevel(add_prefix_space=True)])
+    tokenizer.add_tokens(
+        [
+            AddedToken("<left>", lstrip=True, normalized=False),
+            AddedToken("<right>", rstrip=True, normalized=False),
+            AddedToken("<right>most", normalized=False),
+            AddedToken("rille", single_word=True, normalized=False),
+            AddedToken("\u0439\u043e\u0434", normalized=True),
+            AddedToken("\u0451\u0436", normalized=False),
+            AddedToken("a<l", normalized=True),
+            AddedToken("two words\0"),
+        ]
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    ends = [(text, tokenizer.token_to_id(text)) for text in ["<s>", "</s>"]]
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    settings |= {"pad_token": "<pad>", "image_token": "<image>", "additional_special_tokens": ["<extra>"]}
+    return {"tokenizer.json": describe(tokenizer), "tokenizer_config.json": settings}
+
+
+OPTION_TEXTS = [
+    "a \t\u3000<left> b<right> \n\u00a0c <right>most <right>  <left>a<left>a<l",
+    "rille rilles _rille \u00e9rille (rille) rille\u0301 2rille \u24b6rille rille",
+    "\u0439\u043e\u0434 \u0438\u0306\u043e\u0434 \u0451\u0436 \u0435\u0308\u0436",
+    "two words\0 two words <pad><image><extra><s>\x04\x06 \x13<unk>",
+]
+
+
+def write(folder: Path, files: dict[str, Any], texts: list[str]) -> None:
+    folder.mkdir(parents=True)
+    for name, content in files.items():
+        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False) + "\n"
+        (folder / name).write_text(text, encoding="utf-8")
+    reference = load_reference(folder)
+    draw = random.Random(0)
+    # Random ids cut characters apart, and some lie past the vocabulary.
+    cases: list[dict[str, Any]] = [{"ids": draw.choices(range(len(reference) + 20), k=40)} for _ in range(3)]
+    cases += [{"text": text} for text in texts] + (CHATS if reference.chat_template else [])
+    head = {"vocab_size": len(reference), "bos_id": reference.bos_token_id, "eos_id": reference.eos_token_id}
+    lines = [head] + [{"given": case, "expected": answer(reference, case)} for case in cases]
+    (folder / "expected.jsonl").write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+
+
+def main() -> None:
+    shutil.rmtree(ROOT, ignore_errors=True)
+    for family in [gpt2, smollm2, llama3, qwen2]:
+        write(ROOT / family.__name__, family(), AWKWARD)
+    write(ROOT / "options", options(), AWKWARD + OPTION_TEXTS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+local errors = require("rille.errors")
+local json = require("rille.json")
+local tokenizer = require("rille.tokenizer")
+local tokenizers = require("support.tokenizers")
+
+local refuses = tokenizers.refuses
+local FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+local PATTERN = "pre_tokenizer.pretokenizers.1.pattern.Regex"
+
+local function load_edited(name, edits)
+  return tokenizer.load(tokenizers.copy(name, edits))
+end
+
+describe("tokenizer.load", function()
+  it("reads both spellings of merges alike", function()
+    local respelled = load_edited("qwen2", {
+      [FILE] = function(file)
+        for i, pair in ipairs(file.model.merges) do
+          file.model.merges[i] = table.concat(pair, " ")
+        end
+      end,
+    })
+    local text = "The rover crossed the rille, and the crew logged the depth."
+    assert.same(tokenizers.load("qwen2"):encode(text), respelled:encode(text))
+    assert.is_true(#respelled:encode(text) < #text)
+  end)
+
+  it("reads a vocabulary with gaps in its ids", function()
+    local tok = load_edited("gpt2", {
+      [FILE] = function(file)
+        file.model.vocab["<|endoftext|>"], file.added_tokens[1].id = 700, 700
+      end,
+    })
+    assert.equal(701, tok:vocab_size())
+    assert.equal("<|endoftext|>", tok:decode({ 699, 700 }))
+  end)
+
+  it("reads an integer past 64 bits in tokenizer.json", function()
+    assert.truthy(tokenizers.load_with("gpt2", FILE, "truncation", json.decode('{"max_length":99999999999999999999}')))
+  end)
+
+  for _, row in ipairs({
+    { "model.type", "Unigram", 'unsupported model "Unigram"' },
+    { "model.byte_fallback", true, 'unsupported model option "byte_fallback"' },
+    { "model.dropout", 0.1, 'unsupported model option "dropout"' },
+    { "model.end_of_word_suffix", "</w>", 'unsupported model option "end_of_word_suffix"' },
+    { "model", nil, 'no "model" object' },
+    { "model.vocab.a", -1, 'the id of token "a" must be an integer' },
+    { "model.vocab.a", 2 ^ 40, 'the id of token "a" must be an integer' },
+    { "model.vocab.a", 0, 'the tokens "!" and "a" both have id 0' },
+    { "model.merges.2", "a b c", "merge 2 must be two tokens" },
+    { "model.merges.2", { "z", "q" }, 'merge 2 needs the token "zq"' },
+    { "normalizer", { type = "NFKC" }, 'unsupported normalizer "NFKC"' },
+    { "pre_tokenizer.pretokenizers.1", { type = "Metaspace" }, 'unsupported pre_tokenizer "Metaspace"' },
+    { "pre_tokenizer.pretokenizers.1.behavior", "Removed", 'pre_tokenizer: unsupported Split behavior "Removed"' },
+    { "pre_tokenizer.pretokenizers.3", { type = "Digits" }, "the pre_tokenizer must have one ByteLevel stage" },
+    { "pre_tokenizer", json.null, "the pre_tokenizer must have one ByteLevel stage" },
+    { "pre_tokenizer.pretokenizers.2.add_prefix_space", true, "add_prefix_space is true here and false in" },
+    { "post_processor", { type = "BertProcessing" }, 'unsupported post_processor "BertProcessing"' },
+    { "decoder", { type = "WordPiece" }, 'unsupported decoder "WordPiece"' },
+    { "added_tokens.1.lstrip", "yes", 'added_tokens: "lstrip" must be a JSON boolean, got "yes"' },
+    { "added_tokens.4", { content = "<x>", id = 900 }, 'the added token "<x>" is listed with id 900' },
+    { "added_tokens.4", { content = ("x"):rep(2000) }, "an added token has 2000 bytes; the limit is 1024" },
+    { PATTERN, "(a", "pre_tokenizer: invalid pattern: missing closing parenthesis" },
+    { PATTERN, "\\h+", "pre_tokenizer: unsupported construct \\h" },
+    { PATTERN, "\\p{N}{1,3}+", "pre_tokenizer: unsupported construct {1,3}+" },
+    { PATTERN, "[a-z&&[^q]]", "pre_tokenizer: unsupported construct &&" },
+    { PATTERN, "(?m).", "pre_tokenizer: unsupported construct (?m" },
+  }) do
+    it("refuses " .. row[3], function()
+      refuses("/tokenizer.json: " .. row[3], tokenizers.load_with, "qwen2", FILE, row[1], row[2])
+    end)
+  end
+
+  it("names a file that is missing or broken", function()
+    refuses("has no tokenizer.json", load_edited, "gpt2", { [FILE] = false })
+    refuses("tokenizer.json: invalid JSON at line 2", load_edited, "gpt2", { [FILE] = '{\n"model": {' })
+    refuses("tokenizer_config.json must be a JSON object", load_edited, "gpt2", { [SETTINGS] = "[]" })
+    refuses("tokenizer_config.json: eos_token: ", tokenizers.load_with, "qwen2", SETTINGS, "eos_token", 2)
+    refuses('"split_special_tokens"', tokenizers.load_with, "qwen2", SETTINGS, "split_special_tokens", true)
+  end)
+
+  it("stops a pattern that backtracks without end", function()
+    local tok = tokenizers.load_with("qwen2", FILE, PATTERN, "(?:a|aa)+$")
+    refuses("Split pattern failed on this text: match limit", tok.encode, tok, ("a"):rep(100) .. "!")
+  end)
+
+  it("works or gives a message, whichever value of its files is of the wrong kind", function()
+    local wrong, count = { json.null, 7, "x", { 7 }, { x = 7 }, true }, 0
+    local function visit(name, file, object, path)
+      for position, key in ipairs(json.keys(object)) do
+        if position > 2 and (json.is_array(object) or path:match("vocab")) then
+          break
+        end
+        count = count + 1
+        local ok, message = pcall(function()
+          local tok = tokenizers.load_with(name, file, path .. key, wrong[count % #wrong + 1])
+          tok:decode(tok:encode("a rille <left> 12"))
+        end)
+        assert.is_true(ok or errors.status(message) == 1, message)
+        if type(object[key]) == "table" and key ~= "added_tokens_decoder" then
+          visit(name, file, object[key], path .. key .. ".")
+        end
+      end
+    end
+    for _, name in ipairs({ "options", "llama3" }) do
+      for _, file in ipairs({ FILE, SETTINGS }) do
+        visit(name, file, json.read("tests/fixtures/tokenizers/" .. name .. "/" .. file), "")
+      end
+    end
+    assert.is_true(count > 100)
+  end)
+end)

@@ -1,0 +1,71 @@
+-- The small tokenizers that tests/oracles/tokenizer_fixtures.py writes, and edited copies of them.
+local files = require("support.files")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local tokenizer = require("rille.tokenizer")
+
+local tokenizers = { NAMES = { "gpt2", "smollm2", "llama3", "qwen2", "options" } }
+
+local ROOT = "tests/fixtures/tokenizers/"
+
+function tokenizers.load(name)
+  return tokenizer.load(ROOT .. name)
+end
+
+-- What transformers gave: vocab_size, bos_id and eos_id, and `cases`, each with `given` and `expected`.
+function tokenizers.expected(name)
+  local lines = io.lines(ROOT .. name .. "/expected.jsonl")
+  local facts = json.decode(lines())
+  facts.cases = {}
+  for line in lines do
+    facts.cases[#facts.cases + 1] = json.decode(line)
+  end
+  return facts
+end
+
+-- A folder with a copy. An edit, by file name, is new text, false to leave the file out, or a function on its JSON.
+function tokenizers.copy(name, edits)
+  local folder = files.folder()
+  for _, file in ipairs(fs.list(ROOT .. name)) do
+    fs.append(folder .. "/" .. file, fs.read(ROOT .. name .. "/" .. file))
+  end
+  for file, edit in pairs(edits or {}) do
+    local path = folder .. "/" .. file
+    local text = edit
+    if type(edit) == "function" then
+      local value = json.read(path)
+      edit(value)
+      text = json.encode(value)
+    end
+    fs.remove(path)
+    if text then
+      fs.make_folder(path:match("(.*)/"))
+      fs.append(path, text)
+    end
+  end
+  return folder
+end
+
+-- A copy in which the value at `path`, such as "model.vocab.a" or "added_tokens.1.id", is replaced, then loaded.
+function tokenizers.load_with(name, file, path, value)
+  return tokenizer.load(tokenizers.copy(name, {
+    [file] = function(object)
+      for key in path:gmatch("([^.]+)%.") do
+        object = object[tonumber(key) or key]
+      end
+      local last = path:match("[^.]+$")
+      object[tonumber(last) or last] = value
+    end,
+  }))
+end
+
+-- Asserts that fn(...) raises bad input, not a fault in code, with `text` in its message.
+function tokenizers.refuses(text, fn, ...)
+  local assert = require("luassert")
+  local ok, message = pcall(fn, ...)
+  assert.is_false(ok, "expected an error with: " .. text)
+  assert.matches(text, message, 1, true)
+  assert.equal(1, require("rille.errors").status(message), message)
+end
+
+return tokenizers
