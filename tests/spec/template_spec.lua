@@ -92,7 +92,6 @@ describe("a refusal names the cause and the line:", function()
     { "{% call m() %}{% endcall %}", 'the tag "call" is not supported' },
     { "{% for x in y recursive %}{% endfor %}", "recursive loops are not supported; use a macro" },
     { "{% macro m() %}{{ varargs }}{% endmacro %}", '"varargs" in a macro is not supported' },
-    { "{{ f(*x) }}", 'unpacking arguments with "*" is not supported' },
     { "{{ 'a' | wordwrap }}", 'the filter "wordwrap" is not supported' },
     { "{% if true %}{{ 1 is filter }}{% endif %}", 'the test "filter" is not supported' },
     { "{{ 'a'.zfill(3) }}", 'the string method "zfill" is not supported' },
@@ -212,6 +211,7 @@ describe("an untrusted template", function()
 
   it("cannot be of any length", function()
     assert.equal("chat.jinja: the template is longer than 1 MiB", refusal(("a"):rep(2 ^ 20 + 1)))
+    assert.equal("chat.jinja:1: the template has more than 100000 tokens", refusal(("{{a}}"):rep(40000)))
   end)
 end)
 

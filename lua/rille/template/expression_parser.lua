@@ -77,23 +77,25 @@ local function primary(input)
   return result
 end
 
---- Adds the arguments in brackets, if any, to a call, a filter or a test. The last operands have `keywords` as names.
+--- Adds the arguments in brackets, if any, to a call, a filter or a test. The last operands have `keywords` as names,
+--- "**" for a dict to unpack. If `has_star`, the operand before them is a list to unpack.
 ---@param input rille.template.Reader
 ---@param call rille.template.Node
 ---@return rille.template.Node call
 local function with_arguments(input, call)
-  local keywords, seen = {}, {}
+  local keywords = {}
   call.keywords = keywords
   if input:accept("(") then
     input:each(")", function()
-      if input:word() == "*" or input:word() == "**" then
-        input:fail('unpacking arguments with "%s" is not supported', input:word())
+      if input:accept("**") then
+        keywords[#keywords + 1] = "**"
       elseif input:word(1) == "=" then
-        local name = input:name()
-        keywords[#keywords + 1] = not seen[name] and name or input:fail('the argument "%s" is repeated', name)
-        seen[name] = input:accept("=")
-      elseif #keywords > 0 then
-        input:fail("a positional argument cannot follow a keyword argument")
+        keywords[#keywords + 1] = input:name()
+        input:take()
+      elseif #keywords > 0 or call.has_star then
+        input:fail('a positional argument cannot follow a keyword argument or "*"')
+      else
+        call.has_star = input:accept("*")
       end
       call[#call + 1] = parser.expression(input)
     end)

@@ -111,22 +111,55 @@ function COMPILERS.slice(node, frame)
   end
 end
 
+---@param keywords rille.template.Dict
+---@param name rille.template.Value
+---@param value rille.template.Value
+local function add_keyword(keywords, name, value)
+  if keywords.map[values.need_string(name, "an argument's name")] ~= nil then
+    limits.fail('the argument "%s" is repeated', values.string(name))
+  end
+  values.store(keywords, values.string(name), value)
+end
+
+---@param node rille.template.Node
+---@param operands rille.template.Evaluate[]
+---@param scope rille.template.Scope
+---@return rille.template.Dict?
+local function evaluate_keywords(node, operands, scope)
+  local keywords = values.dict()
+  for i, name in ipairs(node.keywords) do
+    local value = operands[#operands - #node.keywords + i](scope)
+    if name ~= "**" then
+      add_keyword(keywords, name, value)
+    elseif values.kind(value) ~= "dict" then
+      limits.fail('cannot unpack %s with "**"', values.describe(value))
+    else
+      for _, pair in ipairs(values.pairs(value)) do
+        add_keyword(keywords, pair[1], pair[2])
+      end
+    end
+  end
+  return #keywords.keys > 0 and keywords or nil
+end
+
 --- Compiles the operands from position `first` on to what gives the arguments and keywords of a call.
 ---@param node rille.template.Node
 ---@param operands rille.template.Evaluate[]
 ---@param first integer
 ---@return fun(scope: rille.template.Scope): rille.template.Value[], rille.template.Dict?
 local function arguments_of(node, operands, first)
-  local names, line = node.keywords, node.line
-  local last = #operands - #names
+  local last, line, has_star = #operands - #node.keywords, node.line, node.has_star
   return function(scope)
-    local arguments, keywords = {}, #names > 0 and values.dict() or nil
+    local arguments = {}
     for i = first, last do
       arguments[i - first + 1] = operands[i](scope)
     end
-    for i = 1, #names do
-      values.store(keywords --[[@as rille.template.Dict]], names[i], operands[last + i](scope))
+    if has_star then
+      for _, item in ipairs(values.collect(table.remove(arguments))) do
+        arguments[#arguments + 1] = item
+      end
     end
+    local keywords = last < #operands and evaluate_keywords(node, operands, scope) or nil
     limits.line = line
     return arguments, keywords
   end

@@ -145,6 +145,9 @@ function lexer.tokens(source)
   ---@param token_type string
   ---@param value any
   local function add(token_type, value)
+    if #tokens == limits.TOKENS then
+      limits.fail("the template has more than %d tokens", limits.TOKENS)
+    end
     tokens[#tokens + 1] = { type = token_type, value = value, line = limits.line }
   end
 

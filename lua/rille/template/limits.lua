@@ -4,6 +4,7 @@ local errors = require("rille.errors")
 
 local limits = {
   SOURCE_BYTES = 2 ^ 20,
+  TOKENS = 1e5,
   -- Of tags and expressions within one another.
   NESTING = 200,
   -- Of loops, macros and other scopes within one another.

@@ -36,9 +36,13 @@ local function float_text(number)
   if number - number ~= 0 then
     return number ~= number and "nan" or number > 0 and "inf" or "-inf"
   end
-  limits.spend(4 * STEPS_PER_NUMBER)
+  -- Finding the digits takes longer the further the exponent is from 0.
+  limits.spend(4 * STEPS_PER_NUMBER + 2 * math.abs(select(2, math.frexp(number))))
   -- In a list that remembers it as a float, a whole number keeps its ".0".
-  return json_number.text(setmetatable({ number }, { json = "array", written = { number } }), 1) --[[@as string]]
+  local digits = assert(json_number.text(setmetatable({ number }, { json = "array", written = { number } }), 1))
+  local decimals = digits:match("%.(%d+)$")
+  local even = decimals and is_tie(number, #decimals) and printing.fixed(number, #decimals)
+  return even and tonumber(even) == number and even or digits
 end
 
 local ESCAPES = { ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t" }

@@ -225,7 +225,8 @@ local LINE_BREAKS = set_of({ "\n", "\r", "\v", "\f", "\28", "\29", "\30", "\u{85
 function text.lines(s, keep_ends)
   limits.spend(2 * #s)
   local lines, start = {}, 1
-  for at, character in s:gmatch("()([\n-\r\28-\30\194\226][\128-\191]*)") do
+  for position, character in s:gmatch("()([\n-\r\28-\30\194\226][\128-\191]*)") do
+    local at = position --[[@as integer]]
     if LINE_BREAKS[character] and at >= start then
       local next_start = s:sub(at, at + 1) == "\r\n" and at + 2 or at + #character
       add(lines, s:sub(start, (keep_ends and next_start or at) - 1))
