@@ -18,30 +18,47 @@ clean:
 
 # Bit-exact results need each a * b + c to round as written, so contraction stays off.
 RILLE_CFLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fopenmp -ffp-contract=off -fno-math-errno \
-	-I. -Ihost/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
+	-I. -Ihost/include -Ikernels/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
 # luv's pkg-config file is broken on Debian, and its header folder also holds the headers of plain Lua 5.1.
 PACKAGE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) \
 	-idirafter /usr/include/lua5.1
 LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -llua5.1-luv -llua5.1-lpeg -lm -ldl
 
+# kernels/cpu is compiled once per ISA; kernels/table.c picks among them at start-up.
+ISAS := generic $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512 avx512bf16)
+FLAGS_avx2 = -mavx2 -mfma
+FLAGS_avx512 = $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+FLAGS_avx512bf16 = $(FLAGS_avx512) -mavx512bf16
+KERNEL_CFLAGS ?= -O3
+
 LIBRARY_SOURCES := $(filter-out host/cli/main.c,$(wildcard host/*/*.c kernels/*.c kernels/reference/*.c))
-LIBRARY_OBJECTS := $(LIBRARY_SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/embedded_files.o
-ARGPARSE ?= /usr/share/lua/5.1/argparse.lua
-EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h) $(ARGPARSE))
+CPU_SOURCES := $(wildcard kernels/cpu/*.c)
+LIBRARY_OBJECTS := $(foreach isa,$(ISAS),$(CPU_SOURCES:kernels/cpu/%.c=$(BUILD)/obj/$(isa)/%.o)) \
+	$(LIBRARY_SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/embedded_files.o
+EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h kernels/include/*.h))
 
 binaries: $(BUILD)/rille
 
 $(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
-	$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
+	@$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
 
 $(BUILD)/librille.so: $(LIBRARY_OBJECTS) host/exports.map
-	$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,--version-script=host/exports.map -o $@ \
+	@echo "link $@"
+	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,--version-script=host/exports.map -o $@ \
 		$(LIBRARY_OBJECTS) $(LIBRARIES)
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@echo "cc $<"
 	@$(CC) $(RILLE_CFLAGS) -MMD -MP -c -o $@ $<
+
+define ISA_RULE
+$(BUILD)/obj/$(1)/%.o: kernels/cpu/%.c
+	@mkdir -p $$(@D)
+	@echo "cc $$< ($(1))"
+	@$$(CC) $$(RILLE_CFLAGS) $$(KERNEL_CFLAGS) $$(FLAGS_$(1)) -DRILLE_ISA=$(1) -MMD -MP -c -o $$@ $$<
+endef
+$(foreach isa,$(ISAS),$(eval $(call ISA_RULE,$(isa))))
 
 # The folders are prerequisites so that removing a file counts as a change.
 $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua recipes -type d)

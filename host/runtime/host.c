@@ -47,6 +47,7 @@ rille_host *rille_host_create(void) {
         free(host);
         return NULL;
     }
+    allocator_init(&host->memory);
     // The handle only wakes a sleeping loop; it must not keep the loop alive.
     uv_async_init(&host->loop, &host->wake, NULL);
     uv_unref((uv_handle_t *)&host->wake);
@@ -77,6 +78,7 @@ void rille_host_destroy(rille_host *host) {
         uv_run(&host->loop, UV_RUN_DEFAULT);
         lua_close(host->lua);
     }
+    allocator_trim(&host->memory, 0);
     uv_loop_close(&host->loop);
     free(host);
 }

@@ -5,12 +5,14 @@
 #include <uv.h>
 
 #include "ffi/runtime.h"
+#include "host/tensor/allocator.h"
 
 struct rille_host {
     struct lua_State *lua;
     uv_loop_t loop;
     uv_async_t wake;
     atomic_int interrupts;
+    allocator memory;
     char error[1024];
 };
 

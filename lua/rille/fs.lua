@@ -36,13 +36,44 @@ function fs.read(path)
   return need("read", path, text, message)
 end
 
+--- Calls `use` with the open file's descriptor, and closes it whatever happens.
+---@param path string
+---@param flags "r"|"r+"|"w"
+---@param use fun(descriptor: integer)
+function fs.with_descriptor(path, flags, use)
+  local descriptor = need(flags == "r" and "read" or "write", path, uv.fs_open(path, flags, tonumber("666", 8)))
+  local ok, err = xpcall(use, errors.trace, descriptor)
+  uv.fs_close(descriptor)
+  if not ok then
+    error(err, 0)
+  end
+end
+
 --- Forces a file's bytes, or a folder's entries, to the disk.
 ---@param path string
 function fs.sync(path)
-  local descriptor = need("open", path, uv.fs_open(path, "r", 0))
-  local ok, message = uv.fs_fsync(descriptor)
-  uv.fs_close(descriptor)
-  need("write", path, ok, message)
+  fs.with_descriptor(path, "r", function(descriptor)
+    need("write", path, uv.fs_fsync(descriptor))
+  end)
+end
+
+--- 0 where nothing is.
+---@param path string
+---@return integer
+function fs.size(path)
+  local status = uv.fs_stat(path)
+  return status and status.size or 0
+end
+
+--- Cuts a file down to `size` bytes, if it has more.
+---@param path string
+---@param size integer
+function fs.truncate(path, size)
+  if fs.size(path) > size then
+    fs.with_descriptor(path, "r+", function(descriptor)
+      need("write", path, uv.fs_ftruncate(descriptor, size))
+    end)
+  end
 end
 
 ---@param path string
@@ -67,14 +98,47 @@ function fs.rename(from, to)
   need("rename", from, uv.fs_rename(from, to))
 end
 
---- Replaces the file in one step: a reader sees the old text or the new, never a part.
+--- Has `make` write a file or a folder under another name, and then gives it this one: a reader sees the old or the
+--- new, never a part. If `make` fails, the old one stays.
+---@param path string
+---@param make fun(partial: string)
+function fs.replace(path, make)
+  local folder, name = path:match("^(.-)([^/]*)$")
+  local partial = ("%s.%s.partial"):format(folder, name)
+  fs.remove(partial)
+  local ok, err = xpcall(function()
+    make(partial)
+    fs.sync(partial)
+    if fs.kind(partial) == "directory" then
+      fs.discard(path) -- a folder cannot be renamed over another
+    end
+    fs.rename(partial, path)
+  end, errors.trace)
+  if not ok then
+    pcall(fs.remove, partial)
+    error(err, 0)
+  end
+  fs.sync(folder == "" and "." or folder)
+end
+
+--- Removes a folder so that, whenever the process dies, no part of it is left under its name.
+---@param path string
+function fs.discard(path)
+  if fs.kind(path) then
+    local doomed = path:gsub("[^/]+$", ".discarded")
+    fs.remove(doomed)
+    fs.rename(path, doomed)
+    fs.remove(doomed)
+  end
+end
+
+--- Replaces a file's text in one step.
 ---@param path string
 ---@param text string
 function fs.write(path, text)
-  local partial = path .. ".partial"
-  put(partial, "wb", text)
-  fs.sync(partial)
-  fs.rename(partial, path)
+  fs.replace(path, function(partial)
+    put(partial, "wb", text)
+  end)
 end
 
 --- Makes the folder and any missing parents.

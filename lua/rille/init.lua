@@ -1,9 +1,28 @@
---- `require "rille"`: every public name. Submodules load on first use, which keeps start-up short.
----@class rille
-local rille = { version = require("rille.host").version }
+--- `require "rille"`: every public name.
+local autograd = require("rille.autograd")
+local device = require("rille.device")
+local tensors = require("rille.tensor")
 
-local SUBMODULES = { async = true, data = true, hub = true, json = true, template = true, tokenizer = true }
+--- Submodules load on first use, which keeps start-up short.
+-- stylua: ignore
+local SUBMODULES = {
+  async = true, autograd = true, data = true, hub = true, json = true, kernels = true, models = true, nn = true,
+  ops = true, optim = true, options = true, rl = true, rollout = true, run = true, safetensors = true, template = true,
+  tokenizer = true,
+}
 
+local rille = {
+  version = require("rille.host").version,
+  isa = device.isa,
+  threads = device.threads,
+  scope = require("rille.scope"),
+  no_grad = autograd.no_grad,
+}
+for name, fn in pairs(tensors) do
+  rille[name] = fn
+end
+
+---@type table<string, any>
 return setmetatable(rille, {
   __index = function(_, name)
     if SUBMODULES[name] then

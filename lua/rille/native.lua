@@ -11,18 +11,24 @@ native.C = ffi.load(host.library)
 ---@type table<string, boolean>
 local declared = {}
 
---- Declares host/include/ffi/NAME.h and the FFI headers that it includes, each once.
----@param name string
----@return any C the library's namespace
-function native.declare(name)
-  if not declared[name] then
-    declared[name] = true
-    local text = host.files["host/include/ffi/" .. name .. ".h"]
-    for included in text:gmatch('#include "ffi/([%w_]+)%.h"') do
-      native.declare(included)
+--- Declares a header and those of ours that it includes, each once.
+---@param header string as an #include names it
+local function include(header)
+  if not declared[header] then
+    declared[header] = true
+    local text = host.files["host/include/" .. header] or host.files["kernels/include/" .. header]
+    for included in text:gmatch('#include "([^"]+)"') do
+      include(included)
     end
     ffi.cdef((text:gsub("\n#[^\n]*", "")))
   end
+end
+
+--- Declares host/include/ffi/NAME.h.
+---@param name string
+---@return any C the library's namespace
+function native.declare(name)
+  include("ffi/" .. name .. ".h")
   return native.C
 end
 

@@ -1,0 +1,102 @@
+// The built-in kernels' entries, with the rules that their signatures cannot express. Bodies rely on both.
+#include "ffi/kernels.h"
+#include "kernels/formulas.h"
+#include "kernels/segments.h"
+#include "kernels/table.h"
+
+#define CHECK(name) KERNEL_BODY(check, name)
+
+CHECK(binary) {
+    bool needs_floats = args->op == OP_DIV || args->op == OP_POW;
+    return needs_floats && is_integer_binary(args) ? "div and pow need a floating operand or result" : NULL;
+}
+
+static bool has_adjacent_lines(tensor t) {
+    int last = t->rank - 1;
+    return t->count == 0 || t->shape[last] == 1 || t->shape[last - 1] == 1 || t->strides[last] == 1 ||
+           t->strides[last - 1] == 1;
+}
+
+static const char *check_packed(tensor packed, tensor b) {
+    if (!has_adjacent_lines(b))
+        return "b must have a stride of 1 along its rows or its columns";
+    if (packed && packed->count != round_up(b->shape[b->rank - 2], 2) * round_up(last_size(b), 64))
+        return "packed must hold K rounded up to 2, times N rounded up to 64";
+    return (uintptr_t)(packed ? packed->data : NULL) % 64 ? "packed must start at the start of its storage" : NULL;
+}
+
+CHECK(pack_matrix) {
+    return check_packed(args->packed, args->b);
+}
+
+CHECK(matmul) {
+    if (!has_adjacent_lines(args->a))
+        return "a must have a stride of 1 along its rows or its columns";
+    if (args->packed && args->b->shape[0] > 1 && args->b->strides[0] != 0)
+        return "packed stands for one matrix, but b holds several";
+    return check_packed(args->packed, args->b);
+}
+
+CHECK(rope) {
+    return args->x->shape[2] == 2 * args->cos->shape[1] ? NULL : "a head must be twice as wide as cos and sin";
+}
+
+static const char *check_attention_inputs(const attention_inputs *in) {
+    int64_t heads = in->q->shape[2], kv_heads = in->k->shape[2], next_query = 0;
+    if (kv_heads == 0 || heads % kv_heads != 0)
+        return "the number of query heads must be a multiple of the number of key heads";
+    for (int64_t i = 0; i < in->segments->shape[0]; i++) {
+        const segment *part = segment_at(in, i);
+        if (part->first_query != next_query || part->queries < 0)
+            return "each segment's queries must follow those of the one before";
+        next_query += part->queries;
+        int64_t available = in->key_rows ? in->key_rows->count : in->k->shape[1];
+        if (part->first_key < 0 || part->keys < 0 || (int64_t)part->first_key + part->keys > available)
+            return "a segment's keys lie outside the keys given";
+        if (part->queries > 0 && visible_keys(in, part, 0) < 1)
+            return "a query has no key to attend to";
+    }
+    return next_query == in->q->shape[1] ? NULL : "the segments must cover all queries";
+}
+
+CHECK(attention) {
+    return check_attention_inputs(&args->in);
+}
+
+CHECK(attention_backward) {
+    return check_attention_inputs(&args->in);
+}
+
+static const rille_kernel_body checks[KERNEL_COUNT] = {
+    [SLOT_binary] = check_binary, [SLOT_pack_matrix] = check_pack_matrix, [SLOT_matmul] = check_matmul,
+    [SLOT_rope] = check_rope, [SLOT_attention] = check_attention, [SLOT_attention_backward] = check_attention_backward,
+};
+
+#define ENTRY(name) {#name, name##_signature, sizeof(name##_args) / sizeof(rille_argument)},
+static const rille_builtin_kernel entries[] = {EACH_KERNEL(ENTRY)};
+
+const rille_builtin_kernel *rille_builtin_kernel_at(int slot) {
+    return slot < KERNEL_COUNT ? &entries[slot] : NULL;
+}
+
+rille_kernel_body rille_builtin_kernel_check(int slot) {
+    return checks[slot];
+}
+
+int rille_index_out_of_range(int32_t *found, const rille_view *indices, int64_t limit) {
+    // A broadcast index need only be read once.
+    rille_view distinct = *indices;
+    for (int d = 0; d < distinct.rank; d++) {
+        if (distinct.strides[d] == 0 && distinct.shape[d] > 1) {
+            distinct.count /= distinct.shape[d];
+            distinct.shape[d] = 1;
+        }
+    }
+    for (int64_t i = 0; i < distinct.count; i++) {
+        int64_t offset = distinct.rank == 1 ? i * distinct.strides[0] : strided_offset(&distinct, i);
+        *found = ((const int32_t *)distinct.data)[offset];
+        if (*found < 0 || *found >= limit)
+            return 1;
+    }
+    return 0;
+}

@@ -1,0 +1,144 @@
+// Attention's gradients, tile by tile, with the weights recomputed from the saved log-sum-exp.
+// One thread takes a whole query head, so sums into keys that segments share have a fixed order.
+#include "kernels/cpu/attention.h"
+
+typedef struct {
+    const segment *part;
+    int64_t batch, head, first, rows;
+} block;
+
+// A name ending in _t is transposed.
+typedef struct {
+    matrix q_left, dout_left, scores, dweights, weights, dscores, transposed, dq, key_grads;
+    panels q_right, dout_right, k_t, v_t, k;
+    float *lse, *expected;
+} scratch;
+
+static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width) {
+    scratch s;
+    s.q_left = take_left(from, dtype, QUERY_BLOCK, width);
+    s.dout_left = take_left(from, dtype, QUERY_BLOCK, width);
+    s.scores = take_matrix(from, RILLE_F32, QUERY_BLOCK, KEY_TILE);
+    s.dweights = take_matrix(from, RILLE_F32, QUERY_BLOCK, KEY_TILE);
+    s.weights = take_left(from, dtype, QUERY_BLOCK, KEY_TILE);
+    s.dscores = take_left(from, dtype, QUERY_BLOCK, KEY_TILE);
+    s.transposed = take_left(from, dtype, KEY_TILE, QUERY_BLOCK);
+    s.dq = take_matrix(from, RILLE_F32, QUERY_BLOCK, width);
+    s.key_grads = take_matrix(from, RILLE_F32, KEY_TILE, width);
+    s.q_right = take_panels(from, dtype, QUERY_BLOCK, width);
+    s.dout_right = take_panels(from, dtype, QUERY_BLOCK, width);
+    s.k_t = take_panels(from, dtype, width, KEY_TILE);
+    s.v_t = take_panels(from, dtype, width, KEY_TILE);
+    s.k = take_panels(from, dtype, KEY_TILE, width);
+    s.lse = arena_take(from, QUERY_BLOCK * sizeof(float));
+    s.expected = arena_take(from, QUERY_BLOCK * sizeof(float));
+    return s;
+}
+
+static int64_t row_offset(tensor t, block b, int64_t row) {
+    return head_offset(t, b.batch, b.part->first_query + b.first + row, b.head);
+}
+
+static lines query_lines(tensor t, block b) {
+    return (lines){element_address(t, row_offset(t, b, 0)), t->dtype, t->strides[1], b.rows, last_size(t), NULL};
+}
+
+static void load_queries(const attention_backward_args *args, const scratch *s, block b) {
+    pack_left_rows(s->q_left, query_lines(args->in.q, b));
+    pack_left_rows(s->dout_left, query_lines(args->dout, b));
+    pack_right_rows(s->q_right, query_lines(args->in.q, b));
+    pack_right_rows(s->dout_right, query_lines(args->dout, b));
+    memset(s->dq.data, 0, (size_t)(b.rows * s->dq.stride) * sizeof(float));
+    int64_t width = last_size(args->out);
+    for (int64_t row = 0; row < b.rows; row++) {
+        int64_t at = row_offset(args->out, b, row);
+        vec sum = vec_of(0);
+        for (int64_t d = 0; d < width; d += LANES)
+            sum = vec_fma(vec_load(args->out, at + d, width - d), vec_load(args->dout, at + d, width - d), sum);
+        s->expected[row] = vec_sum(sum);
+        s->lse[row] = (float)get(args->lse, row_offset(args->lse, b, row));
+    }
+}
+
+static void softmax_backward(const scratch *s, int64_t row, int64_t visible, int64_t keys, float scale) {
+    const float *scores = float_row(s->scores, row), *dweights = float_row(s->dweights, row);
+    const matrix weights = matrix_from(s->weights, row, 0), dscores = matrix_from(s->dscores, row, 0);
+    const float lse = s->lse[row], expected = s->expected[row];
+    for (int64_t j = 0; j < keys; j += LANES) {
+        vec weight = vec_exp(vec_read(scores + j) * scale - lse);
+        if (j + LANES > visible)
+            weight = vec_select(vec_first(visible - j), weight, vec_of(0));
+        vec_store_as(weights.dtype, weights.data, j, LANES, weight);
+        vec_store_as(dscores.dtype, dscores.data, j, LANES, weight * (vec_read(dweights + j) - expected) * scale);
+    }
+}
+
+// grads[key] += factorsᵀ · right, for the keys of a tile.
+static void add_to_keys(const attention_inputs *in, const scratch *s, block b, tensor grads, matrix factors,
+                        panels right, int64_t first_key, int64_t keys) {
+    int64_t width = last_size(grads);
+    pack_left_columns(s->transposed, (lines){factors.data, factors.dtype, factors.stride, b.rows, keys, NULL});
+    multiply(s->key_grads, (matrix){0}, s->transposed, right, keys, width, b.rows);
+    for (int64_t key = 0; key < keys; key++) {
+        float *to = element_address(grads, head_offset(grads, b.batch, key_row(in, b.part, first_key + key), b.head));
+        const float *from = float_row(s->key_grads, key);
+        for (int64_t d = 0; d < width; d++)
+            to[d] += from[d];
+    }
+}
+
+static void block_backward(const attention_backward_args *args, const scratch *s, block b) {
+    const attention_inputs *in = &args->in;
+    int64_t width = last_size(in->q), kv_head = b.head / heads_per_group(in);
+    int64_t all_keys = visible_keys(in, b.part, b.first + b.rows - 1);
+    load_queries(args, s, b);
+    for (int64_t first = 0; first < all_keys; first += KEY_TILE) {
+        int64_t keys = min_i64(KEY_TILE, all_keys - first), padded = round_up(keys, TILE_COLUMNS);
+        lines k = key_lines(in, in->k, b.part, b.batch, kv_head, first, keys);
+        pack_right_columns(s->k_t, k);
+        pack_right_rows(s->k, k);
+        pack_right_columns(s->v_t, key_lines(in, in->v, b.part, b.batch, kv_head, first, keys));
+        multiply(s->scores, (matrix){0}, s->q_left, s->k_t, b.rows, padded, width);
+        multiply(s->dweights, (matrix){0}, s->dout_left, s->v_t, b.rows, padded, width);
+        for (int64_t row = 0; row < b.rows; row++) {
+            int64_t visible = min_i64(keys, visible_keys(in, b.part, b.first + row) - first);
+            softmax_backward(s, row, visible, keys, (float)in->scale);
+        }
+        multiply(s->dq, s->dq, s->dscores, s->k, b.rows, width, keys);
+        add_to_keys(in, s, b, args->dv, s->weights, s->dout_right, first, keys);
+        add_to_keys(in, s, b, args->dk, s->dscores, s->q_right, first, keys);
+    }
+    for (int64_t row = 0; row < b.rows; row++)
+        store_row(args->dq, row_offset(args->dq, b, row), float_row(s->dq, row), 1);
+}
+
+static void head_backward(const attention_backward_args *args, const scratch *s, int64_t batch, int64_t head) {
+    size_t head_bytes = (size_t)last_size(args->dk) * sizeof(float);
+    for (int64_t row = 0; row < args->dk->shape[1]; row++) {
+        memset(element_address(args->dk, head_offset(args->dk, batch, row, head)), 0, head_bytes);
+        memset(element_address(args->dv, head_offset(args->dv, batch, row, head)), 0, head_bytes);
+    }
+    for (int64_t i = 0; i < args->in.segments->shape[0]; i++) {
+        const segment *part = segment_at(&args->in, i);
+        for (int64_t first = 0; first < part->queries; first += QUERY_BLOCK)
+            block_backward(args, s, (block){part, batch, head, first, min_i64(QUERY_BLOCK, part->queries - first)});
+    }
+}
+
+CPU_BODY(attention_backward) {
+    tensor q = args->in.q;
+    int threads = team_size(context, q->count * 32);
+    arena one = {0};
+    take_scratch(&one, q->dtype, last_size(q));
+    char *memory = context->workspace(context, (size_t)threads * one.used);
+    if (!memory)
+        return NO_WORKSPACE;
+#pragma omp parallel num_threads(threads)
+    {
+        scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q));
+#pragma omp for schedule(dynamic)
+        for (int64_t task = 0; task < q->shape[0] * q->shape[2]; task++)
+            head_backward(args, &s, task / q->shape[2], task % q->shape[2]);
+    }
+    return NULL;
+}

@@ -1,0 +1,133 @@
+#include "kernels/cpu/runs.h"
+#include "kernels/formulas.h"
+#include "kernels/philox.h"
+
+static void copy_run(__attribute__((unused)) const void *args, const run *operands, int64_t count) {
+    const run out = operands[0], x = operands[1];
+    if (out.t->dtype == x.t->dtype && out.step == 1 && x.step == 1) {
+        memmove(element_address(out.t, out.first), element_address(x.t, x.first),
+                (size_t)(count * dtype_size(x.t->dtype)));
+    } else if (out.t->dtype == RILLE_F32 && out.step == 1 && x.step == 0) {
+        float *to = element_address(out.t, out.first), value = (float)get(x.t, x.first);
+        for (int64_t i = 0; i < count; i++)
+            to[i] = value;
+    } else if (is_floating(out.t->dtype)) {
+        for (int64_t i = 0; i < count; i += LANES)
+            run_store(&out, i, count - i, run_load(&x, i, count - i));
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            copy_element(out.t, run_offset(&out, i), x.t, run_offset(&x, i));
+    }
+}
+
+CPU_BODY(copy) {
+    for_each_run(context, (tensor[]){args->out, args->x}, 2, copy_run, args);
+    return NULL;
+}
+
+static vec unary_vector(int64_t op, vec x) {
+    switch (op) {
+    case OP_EXP:
+        return vec_exp(x);
+    case OP_SQRT:
+        return vec_sqrt(x);
+    case OP_SIGMOID:
+        return vec_sigmoid(x);
+    case OP_SILU:
+        return x * vec_sigmoid(x);
+    case OP_GELU:
+    case OP_GELU_SLOPE: {
+        const float linear = (float)GELU_LINEAR, cubic = (float)GELU_CUBIC;
+        vec gate = vec_sigmoid(x * (linear + cubic * x * x));
+        return op == OP_GELU ? x * gate : gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x);
+    }
+    default:
+        for (int lane = 0; lane < LANES; lane++)
+            x[lane] = (float)unary_formula(op, x[lane]);
+        return x;
+    }
+}
+
+static void unary_run(const void *args, const run *operands, int64_t count) {
+    int64_t op = ((const unary_args *)args)->op;
+    for (int64_t i = 0; i < count; i += LANES)
+        run_store(&operands[0], i, count - i, unary_vector(op, run_load(&operands[1], i, count - i)));
+}
+
+CPU_BODY(unary) {
+    for_each_run(context, (tensor[]){args->y, args->x}, 2, unary_run, args);
+    return NULL;
+}
+
+ALWAYS_INLINE vec binary_vector(int64_t op, vec a, vec b) {
+    switch (op) {
+    case OP_ADD:
+        return a + b;
+    case OP_SUB:
+        return a - b;
+    case OP_MUL:
+        return a * b;
+    case OP_DIV:
+        return a / b;
+    case OP_MAXIMUM:
+        return vec_select((a > b) | (a != a), a, b);
+    case OP_MINIMUM:
+        return vec_select((a < b) | (a != a), a, b);
+    case OP_POW: {
+        vec power = a;
+        for (int lane = 0; lane < LANES; lane++)
+            power[lane] = powf(a[lane], b[lane]);
+        return power;
+    }
+    default:
+        return vec_select(op == OP_EQ ? a == b : op == OP_NE ? a != b : op == OP_LT ? a < b : a <= b, vec_of(1),
+                          vec_of(0));
+    }
+}
+
+static void binary_run(const void *args, const run *operands, int64_t count) {
+    const run out = operands[0], a = operands[1], b = operands[2];
+    int64_t op = ((const binary_args *)args)->op;
+    if (is_integer_binary(args)) {
+        for (int64_t i = 0; i < count; i++) {
+            int64_t left = get_integer(a.t, run_offset(&a, i)), right = get_integer(b.t, run_offset(&b, i));
+            set_integer(out.t, run_offset(&out, i), integer_formula(op, left, right));
+        }
+        return;
+    }
+    for (int64_t i = 0; i < count; i += LANES)
+        run_store(&out, i, count - i, binary_vector(op, run_load(&a, i, count - i), run_load(&b, i, count - i)));
+}
+
+CPU_BODY(binary) {
+    for_each_run(context, (tensor[]){args->out, args->a, args->b}, 3, binary_run, args);
+    return NULL;
+}
+
+static void where_run(__attribute__((unused)) const void *args, const run *operands, int64_t count) {
+    const run y = operands[0], condition = operands[1], a = operands[2], b = operands[3];
+    if (!is_floating(y.t->dtype)) {
+        for (int64_t i = 0; i < count; i++) {
+            const run *chosen = get_integer(condition.t, run_offset(&condition, i)) ? &a : &b;
+            copy_element(y.t, run_offset(&y, i), chosen->t, run_offset(chosen, i));
+        }
+        return;
+    }
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec_mask holds = run_load(&condition, i, count - i) != 0;
+        run_store(&y, i, count - i, vec_select(holds, run_load(&a, i, count - i), run_load(&b, i, count - i)));
+    }
+}
+
+CPU_BODY(where) {
+    for_each_run(context, (tensor[]){args->y, args->condition, args->a, args->b}, 4, where_run, args);
+    return NULL;
+}
+
+// Scalar on purpose: every ISA then starts from the same random weights.
+CPU_BODY(random) {
+#pragma omp parallel for num_threads(team_size(context, 32 * args->out->count))
+    for (int64_t i = 0; i < args->out->count; i++)
+        set(args->out, i, random_element(args, i));
+    return NULL;
+}

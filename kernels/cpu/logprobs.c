@@ -1,0 +1,62 @@
+#include "kernels/cpu/logits.h"
+
+typedef struct {
+    const float *logits;
+    float largest, coldness;
+    double log_total, entropy;
+} distribution;
+
+static distribution distribution_of(tensor logits, tensor temperature, int64_t row) {
+    int64_t size = logits->shape[1];
+    distribution d = {.logits = element_address(logits, row * size)};
+    d.largest = largest_logit(d.logits, size);
+    d.coldness = (float)(1 / row_value(temperature, row));
+    double total = 0, weighted = 0;
+    for (int64_t block = 0; block < size; block += SUM_BLOCK) {
+        vec weights = vec_of(0), products = vec_of(0);
+        for (int64_t at = block; at < min_i64(size, block + SUM_BLOCK); at += LANES) {
+            vec scaled = scaled_logits(d.logits, at, size, d.largest, d.coldness), weight = vec_exp(scaled);
+            weights += weight;
+            products = vec_fma(weight, scaled, products);
+        }
+        total += vec_sum(weights);
+        weighted += vec_sum(products);
+    }
+    d.log_total = log(total);
+    d.entropy = d.log_total - weighted / total;
+    return d;
+}
+
+static double logprob(const distribution *d, int64_t id) {
+    return (d->logits[id] - d->largest) * d->coldness - d->log_total;
+}
+
+CPU_BODY(token_logprobs) {
+#pragma omp parallel for num_threads(team_size(context, args->logits->count))
+    for (int64_t row = 0; row < args->targets->count; row++) {
+        distribution d = distribution_of(args->logits, args->temperature, row);
+        set(args->logprobs, row, logprob(&d, get_integer(args->targets, row)));
+        set(args->entropy, row, d.entropy);
+    }
+    return NULL;
+}
+
+CPU_BODY(token_logprobs_backward) {
+    int64_t size = args->logits->shape[1];
+#pragma omp parallel for num_threads(team_size(context, args->logits->count))
+    for (int64_t row = 0; row < args->targets->count; row++) {
+        distribution d = distribution_of(args->logits, args->temperature, row);
+        int64_t target = get_integer(args->targets, row);
+        float dlogprob = (float)get(args->dlogprobs, row) * d.coldness;
+        float dentropy = args->dentropy ? (float)get(args->dentropy, row) * d.coldness : 0;
+        for (int64_t at = 0; at < size; at += LANES) {
+            vec logprobs = scaled_logits(d.logits, at, size, d.largest, d.coldness) - (float)d.log_total;
+            vec probabilities = vec_exp(logprobs);
+            vec grad = probabilities * -dlogprob - probabilities * (logprobs + (float)d.entropy) * dentropy;
+            if (target >= at && target < at + LANES)
+                grad[target - at] += dlogprob;
+            vec_store(args->dlogits, row * size + at, size - at, grad);
+        }
+    }
+    return NULL;
+}

@@ -1,0 +1,126 @@
+// Cuts a product into blocks that stay in cache, and shares them among threads.
+#include "kernels/cpu/tile.h"
+
+enum {
+    DEPTH_BLOCK = 2048,      // deeper products go in passes, which carry their sums in f32
+    LEFT_BYTES = 224 * 1024, // a thread's block of the left operand: under half of a small L2 cache
+    LINES_PER_TASK = 64,
+};
+
+// A matrix in which the elements of each row, or else those of each column, are adjacent.
+typedef struct {
+    const char *data;
+    rille_dtype dtype;
+    int64_t stride;
+    bool by_rows;
+} operand;
+
+static operand operand_of(tensor t, int64_t offset) {
+    int64_t row_stride = t->strides[t->rank - 2], column_stride = t->strides[t->rank - 1];
+    bool by_rows = column_stride == 1 || last_size(t) == 1;
+    return (operand){element_address(t, offset), t->dtype, by_rows ? row_stride : column_stride, by_rows};
+}
+
+static lines block_of(operand m, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    int64_t offset = m.by_rows ? row * m.stride + column : column * m.stride + row;
+    return (lines){m.data + offset * dtype_size(m.dtype), m.dtype, m.stride, m.by_rows ? rows : columns,
+                   m.by_rows ? columns : rows,            NULL};
+}
+
+// Call from every thread of a team.
+static void pack_right(panels to, operand b, int64_t first, int64_t depth, int64_t columns) {
+    int64_t count = b.by_rows ? depth : columns;
+#pragma omp for
+    for (int64_t line = 0; line < count; line += LINES_PER_TASK) {
+        int64_t some = min_i64(LINES_PER_TASK, count - line);
+        if (b.by_rows)
+            pack_right_rows(panels_from(to, line, 0), block_of(b, first + line, some, 0, columns));
+        else
+            pack_right_columns(panels_from(to, 0, line), block_of(b, first, depth, line, some));
+    }
+}
+
+static panels whole_panels(tensor packed, int64_t depth) {
+    return (panels){packed->data, packed->dtype, words_in(packed->dtype, depth) * TILE_COLUMNS};
+}
+
+CPU_BODY(pack_matrix) {
+    int64_t depth = args->b->shape[0];
+#pragma omp parallel num_threads(team_size(context, args->b->count))
+    pack_right(whole_panels(args->packed, depth), operand_of(args->b, 0), 0, depth, args->b->shape[1]);
+    return NULL;
+}
+
+typedef struct {
+    int64_t rows, columns, depth, pass_depth, block_rows;
+    matrix left;    // block_rows for each thread
+    panels right;   // one pass, unless it came packed
+    matrix carried; // sums between passes, unless the result is f32 and can hold them
+} plan;
+
+static plan plan_for(const matmul_args *args, int threads, arena *memory) {
+    plan p = {.rows = args->a->shape[1], .columns = args->b->shape[2], .depth = args->a->shape[2]};
+    int64_t passes = max_i64(1, ceil_div(p.depth, DEPTH_BLOCK));
+    p.pass_depth = max_i64(2, round_up(ceil_div(p.depth, passes), 2));
+
+    matrix row = take_left(&(arena){0}, args->a->dtype, 1, p.pass_depth);
+    int64_t blocks = ceil_div(p.rows * row.stride * dtype_size(row.dtype), LEFT_BYTES);
+    p.block_rows = round_up(ceil_div(p.rows, blocks), TILE_ROWS);
+
+    p.left = take_left(memory, args->a->dtype, threads * p.block_rows, p.pass_depth);
+    if (!args->packed)
+        p.right = take_panels(memory, args->b->dtype, p.pass_depth, p.columns);
+    if (passes > 1 && args->out->dtype != RILLE_F32)
+        p.carried = take_matrix(memory, RILLE_F32, p.rows, p.columns);
+    return p;
+}
+
+// Call from every thread of a team. A thread packs a block of `a` when it first needs it.
+static void run_pass(const plan *p, matrix out, matrix addend, operand a, panels right, int64_t first, int64_t depth) {
+    matrix left = matrix_from(p->left, omp_get_thread_num() * p->block_rows, 0);
+    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS), packed_row = -1;
+#pragma omp for schedule(guided)
+    for (int64_t task = 0; task < ceil_div(p->rows, p->block_rows) * panel_count; task++) {
+        int64_t row = task / panel_count * p->block_rows, rows = min_i64(p->block_rows, p->rows - row);
+        int64_t column = task % panel_count * TILE_COLUMNS;
+        if (row != packed_row)
+            (a.by_rows ? pack_left_rows : pack_left_columns)(left, block_of(a, row, rows, first, depth));
+        packed_row = row;
+        multiply(matrix_from(out, row, column), matrix_from(addend, row, column), left, panels_from(right, 0, column),
+                 rows, min_i64(TILE_COLUMNS, p->columns - column), depth);
+    }
+}
+
+static matrix matrix_of(tensor t, int64_t batch) {
+    return t ? (matrix){element_address(t, batch * t->strides[0]), t->dtype, t->strides[1]} : (matrix){0};
+}
+
+static void run_passes(const plan *p, const matmul_args *args, int64_t batch) {
+    operand a = operand_of(args->a, batch * args->a->strides[0]), b = operand_of(args->b, batch * args->b->strides[0]);
+    matrix out = matrix_of(args->out, batch), addend = matrix_of(args->addend, batch);
+    for (int64_t first = 0; first == 0 || first < p->depth; first += p->pass_depth) {
+        int64_t depth = min_i64(p->pass_depth, p->depth - first);
+        panels right = args->packed ? panels_from(whole_panels(args->packed, p->depth), first, 0) : p->right;
+        if (!args->packed)
+            pack_right(right, b, first, depth, p->columns);
+        matrix sums = first + depth < p->depth && p->carried.data ? p->carried : out;
+        run_pass(p, sums, addend, a, right, first, depth);
+        addend = sums;
+    }
+}
+
+CPU_BODY(matmul) {
+    if (args->out->count == 0)
+        return NULL;
+    int threads = team_size(context, args->out->count / args->out->shape[0] * (args->a->shape[2] + 8) / 8);
+    arena memory = {0};
+    plan_for(args, threads, &memory);
+    memory = (arena){context->workspace(context, memory.used), 0};
+    if (!memory.base)
+        return NO_WORKSPACE;
+    plan p = plan_for(args, threads, &memory);
+#pragma omp parallel num_threads(threads)
+    for (int64_t batch = 0; batch < args->out->shape[0]; batch++)
+        run_passes(&p, args, batch);
+    return NULL;
+}

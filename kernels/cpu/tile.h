@@ -1,0 +1,81 @@
+// The one matrix product behind matmul and attention, on one thread: pack the operands, then multiply.
+// Each result is a single running sum in order of depth, so it has the same bits however the work is cut up.
+#pragma once
+
+#include "kernels/cpu/cpu.h"
+
+enum { TILE_COLUMNS = TILE_VECTORS * LANES };
+_Static_assert(64 % TILE_COLUMNS == 0, "pack_matrix pads to 64 columns");
+
+// `count` lines of `length` adjacent elements. Line i starts at element stride · (index ? index[i] : i).
+typedef struct {
+    const void *data;
+    rille_dtype dtype;
+    int64_t stride, count, length;
+    const int32_t *index;
+} lines;
+
+// Rows of adjacent elements.
+typedef struct {
+    void *data;
+    rille_dtype dtype;
+    int64_t stride;
+} matrix;
+
+// The right operand: panels of TILE_COLUMNS columns, `stride` words apart. A panel is rows of 32-bit words, each word
+// one f32 or two bf16 that are adjacent in depth. Missing columns and depth are 0.
+typedef struct {
+    uint32_t *words;
+    rille_dtype dtype;
+    int64_t stride;
+} panels;
+
+static inline int64_t words_in(rille_dtype dtype, int64_t depth) {
+    return dtype == RILLE_BF16 ? (depth + 1) / 2 : depth;
+}
+
+static inline matrix matrix_from(matrix m, int64_t row, int64_t column) {
+    if (m.data)
+        m.data = (char *)m.data + (row * m.stride + column) * dtype_size(m.dtype);
+    return m;
+}
+
+// `depth` is even, and `column` is a multiple of TILE_COLUMNS.
+static inline panels panels_from(panels p, int64_t depth, int64_t column) {
+    p.words += column / TILE_COLUMNS * p.stride + words_in(p.dtype, depth) * TILE_COLUMNS;
+    return p;
+}
+
+static inline panels take_panels(arena *from, rille_dtype dtype, int64_t depth, int64_t columns) {
+    int64_t stride = words_in(dtype, depth) * TILE_COLUMNS;
+    return (panels){arena_take(from, ceil_div(columns, TILE_COLUMNS) * stride * 4), dtype, stride};
+}
+
+// Rows are padded for whole vectors, and one cache line more so that they do not all fall into one cache set.
+static inline matrix take_matrix(arena *from, rille_dtype dtype, int64_t rows, int64_t columns) {
+    int64_t stride = round_up(columns, 32) + 64 / dtype_size(dtype);
+    return (matrix){arena_take(from, rows * stride * dtype_size(dtype)), dtype, stride};
+}
+
+// The left operand of a product in `dtype` is widened beforehand, unless the ISA multiplies bf16 as it is.
+static inline matrix take_left(arena *from, __attribute__((unused)) rille_dtype dtype, int64_t rows, int64_t depth) {
+#ifdef HAS_PAIR_DOT
+    return take_matrix(from, dtype, rows, depth);
+#else
+    return take_matrix(from, RILLE_F32, rows, depth);
+#endif
+}
+
+// Each line is a row, or each line is a column, of the operand.
+#define pack_left_rows JOIN(RILLE_ISA, pack_left_rows)
+#define pack_left_columns JOIN(RILLE_ISA, pack_left_columns)
+#define pack_right_rows JOIN(RILLE_ISA, pack_right_rows)
+#define pack_right_columns JOIN(RILLE_ISA, pack_right_columns)
+void pack_left_rows(matrix to, lines from);
+void pack_left_columns(matrix to, lines from);
+void pack_right_rows(panels to, lines from);
+void pack_right_columns(panels to, lines from);
+
+// out = addend + left · right, where an addend with no data is 0. At an odd depth in bf16, left holds one 0 more.
+#define multiply JOIN(RILLE_ISA, multiply)
+void multiply(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t columns, int64_t depth);

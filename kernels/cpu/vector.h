@@ -1,0 +1,119 @@
+// Vector operations for any ISA. A short last vector goes through the same arithmetic as a full one, so an
+// element's result never depends on its place in a tensor.
+#pragma once
+
+#include "kernels/element.h"
+
+#define QUOTED(text) #text
+// clang-format off
+#define ISA_HEADER(name) QUOTED(kernels/cpu/isa/name.h) // NOLINT(bugprone-macro-parentheses): a path
+// clang-format on
+#include ISA_HEADER(RILLE_ISA)
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+// Subtracting +0 keeps every value as it is, -0 included, and compiles to a bare broadcast.
+static inline vec vec_of(float value) {
+    return value - (vec){0};
+}
+
+// Set in the lanes below `count`.
+static inline vec_mask vec_first(int64_t count) {
+    vec_mask lane = {0};
+    for (int i = 0; i < LANES; i++)
+        lane[i] = i;
+    return lane < (int32_t)min_i64(count, LANES);
+}
+
+// Loads `count` (at most LANES) floating elements from data[offset]; the other lanes are 0.
+ALWAYS_INLINE vec vec_load_as(rille_dtype dtype, const void *data, int64_t offset, int64_t count) {
+    const char *from = (const char *)data + offset * (dtype == RILLE_BF16 ? 2 : 4);
+    uint16_t padded[2 * LANES];
+    if (__builtin_expect(count < LANES, 0)) {
+        memset(padded, 0, sizeof padded);
+        memcpy(padded, from, (size_t)max_i64(count, 0) * (dtype == RILLE_BF16 ? 2 : 4));
+        from = (const char *)padded;
+    }
+    if (dtype == RILLE_BF16)
+        return (vec)(vec_widen((const uint16_t *)from) << 16);
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+ALWAYS_INLINE void vec_store_as(rille_dtype dtype, void *data, int64_t offset, int64_t count, vec value) {
+    char *to = (char *)data + offset * (dtype == RILLE_BF16 ? 2 : 4);
+    uint16_t padded[2 * LANES];
+    uint16_t *whole = __builtin_expect(count < LANES, 0) ? padded : (uint16_t *)to;
+    if (dtype == RILLE_BF16) {
+        vec_bits bits = (vec_bits)vec_select(value == value, value, vec_of(NAN));
+        vec_narrow(whole, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    } else {
+        memcpy(whole, &value, sizeof value);
+    }
+    if (__builtin_expect(count < LANES, 0))
+        memcpy(to, padded, (size_t)max_i64(count, 0) * (dtype == RILLE_BF16 ? 2 : 4));
+}
+
+ALWAYS_INLINE vec vec_load(tensor t, int64_t offset, int64_t count) {
+    return vec_load_as(t->dtype, t->data, offset, count);
+}
+
+ALWAYS_INLINE void vec_store(tensor t, int64_t offset, int64_t count, vec value) {
+    vec_store_as(t->dtype, t->data, offset, count, value);
+}
+
+// A whole vector of 32-bit words, in scratch memory that is padded for it.
+ALWAYS_INLINE vec vec_read(const void *from) {
+    return vec_load_as(RILLE_F32, from, 0, LANES);
+}
+
+ALWAYS_INLINE void vec_write(void *to, vec value) {
+    vec_store_as(RILLE_F32, to, 0, LANES, value);
+}
+
+static inline float vec_sum(vec value) {
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < half; i++)
+            value[i] += value[i + half];
+    }
+    return value[0];
+}
+
+static inline float vec_largest(vec value) {
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < half; i++)
+            value[i] = value[i + half] > value[i] ? value[i + half] : value[i];
+    }
+    return value[0];
+}
+
+// Within 2 ulp. exp(0) is exactly 1, and results below 3e-38 are 0.
+ALWAYS_INLINE vec vec_exp(vec x) {
+    vec_mask underflows = x < -86.5F;
+    x = -vec_max(vec_of(-89.0F), -x);
+    // x = n ln 2 + r. Adding 1.5 · 2^23 rounds n to an integer and leaves it in the low bits.
+    const vec rounder = vec_of(0x1.8p23F);
+    vec shifted = vec_fma(x, vec_of((float)M_LOG2E), rounder), n = shifted - rounder;
+    vec r = vec_fma(n, vec_of(-0x1.62e4p-1F), x);
+    r = vec_fma(n, vec_of((float)(0x1.62e4p-1 - M_LN2)), r);
+    // The Taylor series of 2 e^r, times 2^(n - 1), which unlike 2^n is finite for every finite result.
+    vec series = vec_of(2.0F / 5040);
+    series = vec_fma(series, r, vec_of(2.0F / 720));
+    series = vec_fma(series, r, vec_of(2.0F / 120));
+    series = vec_fma(series, r, vec_of(2.0F / 24));
+    series = vec_fma(series, r, vec_of(2.0F / 6));
+    series = vec_fma(series, r, vec_of(1));
+    series = vec_fma(series, r, vec_of(2));
+    series = vec_fma(series, r, vec_of(2));
+    vec power = (vec)(((vec_bits)shifted + 126) << 23);
+    return vec_select(underflows, vec_of(0), series * power);
+}
+
+ALWAYS_INLINE vec vec_sigmoid(vec x) {
+    return 1 / (1 + vec_exp(-x));
+}

@@ -1,0 +1,42 @@
+// Philox4x32-10 (Salmon et al. 2011): random bits as a pure function of a key and a counter.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#include "kernels/signatures.h"
+
+static inline void philox(uint32_t words[4], uint64_t key) {
+    uint32_t key_low = (uint32_t)key, key_high = (uint32_t)(key >> 32);
+    for (int round = 0; round < 10; round++) {
+        uint64_t first = UINT64_C(0xD2511F53) * words[0], second = UINT64_C(0xCD9E8D57) * words[2];
+        words[0] = (uint32_t)(second >> 32) ^ words[1] ^ key_low;
+        words[1] = (uint32_t)second;
+        words[2] = (uint32_t)(first >> 32) ^ words[3] ^ key_high;
+        words[3] = (uint32_t)first;
+        key_low += 0x9E3779B9;
+        key_high += 0xBB67AE85;
+    }
+}
+
+// In [0, 1), from 53 bits.
+static inline double unit_interval(const uint32_t words[2]) {
+    return (double)(((uint64_t)words[0] << 32 | words[1]) >> 11) * 0x1p-53;
+}
+
+static inline double sampling_uniform(const sample_args *args, int64_t row) {
+    const int64_t *stream = (const int64_t *)args->streams->data + 5 * row;
+    uint32_t words[4] = {(uint32_t)stream[1], (uint32_t)stream[2], (uint32_t)stream[3], (uint32_t)stream[4]};
+    philox(words, (uint64_t)stream[0]);
+    return unit_interval(words);
+}
+
+static inline double random_element(const random_args *args, int64_t index) {
+    uint32_t words[4] = {(uint32_t)index, (uint32_t)(index >> 32), (uint32_t)args->stream,
+                         (uint32_t)(args->stream >> 32)};
+    philox(words, (uint64_t)args->seed);
+    if (args->distribution == DISTRIBUTION_NORMAL)
+        return sqrt(-2 * log(1 - unit_interval(words))) * cos(2 * M_PI * unit_interval(words + 2));
+    // No more bits than the dtype holds, or rounding could give 1.
+    return args->out->dtype == RILLE_F32 ? (words[0] >> 8) * 0x1p-24 : (words[0] >> 24) * 0x1p-8;
+}

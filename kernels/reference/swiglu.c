@@ -1,0 +1,17 @@
+#include "kernels/formulas.h"
+#include "kernels/reference/reference.h"
+
+REFERENCE(swiglu) {
+    for (int64_t i = 0; i < args->y->count; i++)
+        set(args->y, i, get(args->gate, i) * sigmoid(get(args->gate, i)) * get(args->up, i));
+    return NULL;
+}
+
+REFERENCE(swiglu_backward) {
+    for (int64_t i = 0; i < args->dy->count; i++) {
+        double dy = get(args->dy, i), gate = get(args->gate, i), open = sigmoid(gate);
+        set(args->dgate, i, dy * get(args->up, i) * open * (1 + gate * (1 - open)));
+        set(args->dup, i, dy * gate * open);
+    }
+    return NULL;
+}

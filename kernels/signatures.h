@@ -1,0 +1,213 @@
+// Every built-in kernel: its signature, which the checked entry enforces, and the struct that its bodies read.
+// docs/kernels.md explains the notation.
+#pragma once
+
+#include "rille_kernel.h"
+
+typedef const rille_view *tensor;
+
+// ---- Element-wise. Operands have one shape; broadcasting is a stride of 0.
+
+// Floats become integers by truncation and saturate; NaN becomes 0.
+#define copy_signature "out: inout strided any[...], x: strided any[...]"
+typedef struct {
+    tensor out, x;
+} copy_args;
+
+#define unary_signature                                                                                                \
+    "x: strided T[...], op: exp|log|log1p|expm1|sqrt|sin|cos|tanh|erf|floor|ceil|round|sigmoid|silu|gelu|gelu_slope"   \
+    " -> y: T[...]"
+// clang-format off
+enum {
+    OP_EXP, OP_LOG, OP_LOG1P, OP_EXPM1, OP_SQRT, OP_SIN, OP_COS, OP_TANH, OP_ERF, OP_FLOOR, OP_CEIL, OP_ROUND,
+    OP_SIGMOID, OP_SILU, OP_GELU, OP_GELU_SLOPE
+};
+// clang-format on
+typedef struct {
+    tensor x;
+    int64_t op;
+    tensor y;
+} unary_args;
+
+// Computes in f32 if any of the three is floating, and otherwise in i64. Comparisons give 0 or 1.
+#define binary_signature                                                                                               \
+    "out: inout strided any[...], a: strided any[...], b: strided any[...],"                                           \
+    " op: add|sub|mul|div|pow|maximum|minimum|eq|ne|lt|le"
+enum { OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_POW, OP_MAXIMUM, OP_MINIMUM, OP_EQ, OP_NE, OP_LT, OP_LE };
+typedef struct {
+    tensor out, a, b;
+    int64_t op;
+} binary_args;
+
+#define where_signature "condition: strided bool[...], a: strided E[...], b: strided E[...] -> y: E[...]"
+typedef struct {
+    tensor condition, a, b, y;
+} where_args;
+
+// Element i depends on the seed, the stream and i alone.
+#define random_signature "out: inout T[...], seed: integer, stream: integer, distribution: uniform|normal"
+enum { DISTRIBUTION_UNIFORM, DISTRIBUTION_NORMAL };
+typedef struct {
+    tensor out;
+    int64_t seed, stream, distribution;
+} random_args;
+
+// ---- Along one dimension, R, with all dimensions before it folded into A and all after it into B.
+
+// NaN wins max and min; of equal extremes the first counts. Over nothing, max is -inf and argmax is 0.
+#define reduce_signature "out: inout any[A, B], x: any[A, R, B], op: sum|sum_squares|max|min|argmax|argmin"
+enum { OP_SUM, OP_SUM_SQUARES, OP_MAX, OP_MIN, OP_ARGMAX, OP_ARGMIN };
+typedef struct {
+    tensor out, x;
+    int64_t op;
+} reduce_args;
+
+// y[a, n, b] = x[a, index[a, n, b], b]
+#define gather_signature "x: E[A, R, B], index: strided i32[A, N, B] < R -> y: E[A, N, B]"
+typedef struct {
+    tensor x, index, y;
+} gather_args;
+
+// out[a, index[a, n, b], b] = x[a, n, b], or +=, in order of n.
+#define scatter_signature "out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: any[A, N, B], mode: set|add"
+enum { SCATTER_SET, SCATTER_ADD };
+typedef struct {
+    tensor out, index, x;
+    int64_t mode;
+} scatter_args;
+
+// ---- Matrices
+
+// out = addend + a · b. The addend may be `out` itself. `packed` is b as pack_matrix of the same kernel set left it.
+#define matmul_signature                                                                                               \
+    "out: inout rows U[B, M, N], a: strided T[B, M, K], b: strided T[B, K, N], addend: rows V[B, M, N]?,"              \
+    " packed: T[P]?"
+typedef struct {
+    tensor out, a, b, addend, packed;
+} matmul_args;
+
+// P is K rounded up to a multiple of 2, times N rounded up to a multiple of 64.
+#define pack_matrix_signature "packed: inout T[P], b: strided T[K, N]"
+typedef struct {
+    tensor packed, b;
+} pack_matrix_args;
+
+// ---- Layers, on N tokens of width D. Gradients of weights are added to their f32 buffers.
+
+#define rms_norm_signature "x: T[..., D], weight: T[D], eps: number -> y: T[..., D], rstd: f32[...]"
+typedef struct {
+    tensor x, weight;
+    double eps;
+    tensor y, rstd;
+} rms_norm_args;
+
+#define rms_norm_backward_signature                                                                                    \
+    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], rstd: f32[...] -> dx: T[..., D]"
+typedef struct {
+    tensor dweight, dy, x, weight, rstd, dx;
+} rms_norm_backward_args;
+
+#define layer_norm_signature                                                                                           \
+    "x: T[..., D], weight: T[D], bias: T[D], eps: number -> y: T[..., D], mean: f32[...], rstd: f32[...]"
+typedef struct {
+    tensor x, weight, bias;
+    double eps;
+    tensor y, mean, rstd;
+} layer_norm_args;
+
+#define layer_norm_backward_signature                                                                                  \
+    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], mean: f32[...], rstd: f32[...]"                \
+    " -> dx: T[..., D]"
+typedef struct {
+    tensor dweight, dy, x, weight, mean, rstd, dx;
+} layer_norm_backward_args;
+
+// Turns each pair (x[i], x[i + F]) of each head by its angle, where D = 2 F. The inverse is also the backward pass.
+#define rope_signature "x: T[N, H, D], cos: f32[N, F], sin: f32[N, F], inverse: boolean -> y: T[N, H, D]"
+typedef struct {
+    tensor x, cos, sin;
+    int64_t inverse;
+    tensor y;
+} rope_args;
+
+// y = silu(gate) * up
+#define swiglu_signature "gate: T[...], up: T[...] -> y: T[...]"
+typedef struct {
+    tensor gate, up, y;
+} swiglu_args;
+
+#define swiglu_backward_signature "dy: T[...], gate: T[...], up: T[...] -> dgate: T[...], dup: T[...]"
+typedef struct {
+    tensor dy, gate, up, dgate, dup;
+} swiglu_backward_args;
+
+// ---- Attention: S queries with H heads on K key rows with G heads. One kernel serves training, prefill and decode.
+
+// The next `queries` queries attend to `keys` keys. Key j is row first_key + j, or with key_rows, row
+// key_rows[first_key + j]: that is how sequences share a prefix, and how the paged cache is read. When causal, the
+// queries are the last positions of the keys. Segments cover all queries in order, and apply to each of B entries.
+typedef struct {
+    int32_t first_query, queries, first_key, keys;
+} segment;
+
+#define ATTENTION_INPUTS                                                                                               \
+    "q: rows T[B, S, H, D], k: rows T[B, K, G, D], v: rows T[B, K, G, D], segments: i32[N, 4],"                        \
+    " key_rows: i32[R]? < K, scale: number, causal: boolean"
+typedef struct {
+    tensor q, k, v, segments, key_rows;
+    double scale;
+    int64_t causal;
+} attention_inputs;
+
+#define attention_signature ATTENTION_INPUTS " -> out: T[B, S, H, D], lse: f32[B, S, H]"
+typedef struct {
+    attention_inputs in;
+    tensor out, lse;
+} attention_args;
+
+// dk and dv come per query head, so that heads need no shared sums; the caller adds up each group.
+#define attention_backward_signature                                                                                   \
+    ATTENTION_INPUTS ", out: T[B, S, H, D], lse: f32[B, S, H], dout: T[B, S, H, D]"                                    \
+                     " -> dq: T[B, S, H, D], dk: f32[B, K, H, D], dv: f32[B, K, H, D]"
+typedef struct {
+    attention_inputs in;
+    tensor out, lse, dout, dq, dk, dv;
+} attention_backward_args;
+
+// ---- Logits of N tokens over a vocabulary of V
+
+// Of softmax(logits / temperature).
+#define token_logprobs_signature                                                                                       \
+    "logits: f32[N, V], targets: i32[N] < V, temperature: strided f32[N] -> logprobs: f32[N], entropy: f32[N]"
+typedef struct {
+    tensor logits, targets, temperature, logprobs, entropy;
+} token_logprobs_args;
+
+#define token_logprobs_backward_signature                                                                              \
+    "dlogits: inout T[N, V], logits: f32[N, V], targets: i32[N] < V, temperature: strided f32[N],"                     \
+    " dlogprobs: f32[N], dentropy: f32[N]?"
+typedef struct {
+    tensor dlogits, logits, targets, temperature, dlogprobs, dentropy;
+} token_logprobs_backward_args;
+
+// Temperature 0 is greedy, and top_k 0 is no limit; top-k applies before top-p. A row's stream is a Philox seed and
+// four 32-bit counter words. It gives one uniform number, which picks from the kept tokens in order of id.
+#define sample_signature                                                                                               \
+    "logits: f32[N, V], temperature: strided f32[N], top_p: strided f32[N], top_k: strided i32[N],"                    \
+    " streams: i64[N, 5] -> ids: i32[N]"
+typedef struct {
+    tensor logits, temperature, top_p, top_k, streams, ids;
+} sample_args;
+#define NO_FINITE_MAXIMUM "a row of logits holds NaN or +inf, or nothing but -inf"
+
+// ---- Optimizer
+
+// With a master copy, that is what the update applies to, and the weight is its rounding. Steps count from 1.
+#define adamw_signature                                                                                                \
+    "weight: inout T[...], master: inout f32[...]?, mean: inout f32[...], variance: inout f32[...], grad: f32[...],"   \
+    " grad_scale: number, lr: number, beta1: number, beta2: number, eps: number, weight_decay: number, step: integer"
+typedef struct {
+    tensor weight, master, mean, variance, grad;
+    double grad_scale, lr, beta1, beta2, eps, weight_decay;
+    int64_t step;
+} adamw_args;

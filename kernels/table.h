@@ -1,0 +1,45 @@
+// The kernel table: one slot per kernel, filled once by each kernel set (reference, and each ISA).
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/signatures.h"
+
+// clang-format off
+#define EACH_KERNEL(X) \
+    X(copy) X(unary) X(binary) X(where) X(random) \
+    X(reduce) X(gather) X(scatter) \
+    X(matmul) X(pack_matrix) \
+    X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
+    X(attention) X(attention_backward) \
+    X(token_logprobs) X(token_logprobs_backward) X(sample) \
+    X(adamw)
+// clang-format on
+
+#define KERNEL_SLOT(name) SLOT_##name,
+enum { EACH_KERNEL(KERNEL_SLOT) KERNEL_COUNT };
+
+#define JOIN_EXPANDED(set, name) set##_##name
+#define JOIN(set, name) JOIN_EXPANDED(set, name)
+
+// Opens the definition of SET_NAME, a rille_kernel_body. The block that follows sees `context` and typed `args`.
+#define KERNEL_BODY(set, name)                                                                                         \
+    static const char *name##_body(rille_context *context, const name##_args *args);                                   \
+    const char *JOIN(set, name)(rille_context * context, const void *args) {                                           \
+        return name##_body(context, args);                                                                             \
+    }                                                                                                                  \
+    static const char *name##_body(__attribute__((unused)) rille_context *context, const name##_args *args)
+
+#define DECLARE_REFERENCE_BODY(name) const char *reference_##name(rille_context *, const void *);
+EACH_KERNEL(DECLARE_REFERENCE_BODY)
+
+#define NO_WORKSPACE "out of memory for its workspace"
+
+typedef struct {
+    const char *name;
+    const rille_kernel_body *bodies; // by slot
+    bool (*is_supported)(void);
+} kernel_set;
+
+// The reference first, then the ISAs from slowest to fastest. Ends with a NULL name.
+extern const kernel_set kernel_sets[];

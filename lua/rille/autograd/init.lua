@@ -1,0 +1,229 @@
+--- `rille.autograd`: records ops on a tape. `backward.lua` plays it back.
+local async = require("rille.async")
+local check = require("rille.check")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+
+local autograd = {}
+
+--- Where a tensor's gradient goes: into one result of an op, or, for a leaf, into `grad`. The tape holds edges and
+--- never the user's handles, so those can be freed.
+---@class rille.Edge
+---@field shape integer[]
+---@field dtype rille.Dtype
+---@field context? rille.OpContext
+---@field slot? integer
+---@field grad? rille.Tensor
+
+--- One call of an op. Forward may leave any plain value in it for backward; tensors go through `save`.
+---@class rille.OpContext
+---@field _op rille.Op
+---@field _inputs? table<integer, rille.Edge> nil when the call is not recorded
+---@field _results table<integer, rille.Edge>
+---@field _order integer
+---@field _saved? table
+---@field _versions table<integer, number>
+---@field _buffers? table<integer, rille.Tensor>
+---@field _released? boolean
+---@field [string] any
+local Context = {}
+Context.__index = Context
+
+---@class rille.Op
+---@field name string
+---@field forward fun(context: rille.OpContext, ...): ...
+---@field backward fun(context: rille.OpContext, ...): ... gets a gradient per result, and returns one per argument
+
+local recorded = 0
+
+--- Keeps tensors for backward. Other values, nil included, pass through as they are.
+---@param ... any
+function Context:save(...)
+  if self._inputs then
+    self._saved, self._versions = { n = select("#", ...), ... }, {}
+    for i = 1, self._saved.n do
+      local value = self._saved[i]
+      if handle.is_tensor(value) then
+        self._saved[i], self._versions[i] = handle.view(value):keep(), value._storage.version
+      end
+    end
+  end
+end
+
+--- What forward saved.
+---@return any ...
+function Context:saved()
+  local saved = self._saved or { n = 0 }
+  for i = 1, saved.n do
+    if self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
+      errors.raise("backward: a tensor that %s saved (%s) was changed in place", self._op.name, handle.describe(saved[i]))
+    end
+  end
+  return unpack(saved, 1, saved.n)
+end
+
+--- Whether argument number `index` wants a gradient.
+---@param index integer
+---@return boolean
+function Context:needs(index)
+  return self._inputs ~= nil and self._inputs[index] ~= nil
+end
+
+--- A leaf's f32 gradient, which starts as zeros.
+---@param edge rille.Edge
+---@return rille.Tensor
+function autograd.leaf_grad(edge)
+  edge.grad = edge.grad or raw.full(0, edge.shape, "f32"):keep()
+  return edge.grad
+end
+
+--- An f32 tensor that backward adds the argument's gradient to, instead of returning it; nil if none is wanted.
+--- For a weight this is its gradient itself, which saves a temporary of that size.
+---@param index integer
+---@return rille.Tensor?
+function Context:grad_buffer(index)
+  local edge = self._inputs and self._inputs[index]
+  if not edge or not edge.context then
+    return edge and autograd.leaf_grad(edge)
+  end
+  self._buffers = self._buffers or {}
+  self._buffers[index] = self._buffers[index] or raw.full(0, edge.shape, "f32")
+  return self._buffers[index]
+end
+
+---@param state table
+---@param before boolean?
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function restore_mode(state, before, ok, ...)
+  state.no_grad = before
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+---@param no_grad boolean
+---@param fn function
+---@param ... any
+---@return any ...
+local function with_mode(no_grad, fn, ...)
+  local state = async.state()
+  local before = state.no_grad
+  state.no_grad = no_grad
+  return restore_mode(state, before, xpcall(fn, errors.trace, ...))
+end
+
+--- Calls `fn(...)` with recording off in this task.
+---@param fn function
+---@param ... any
+---@return any ...
+function autograd.no_grad(fn, ...)
+  return with_mode(true, check.type(fn, "function", "no_grad: its argument"), ...)
+end
+
+---@return boolean
+function autograd.is_recording()
+  return not async.state().no_grad
+end
+
+--- The edges of the arguments that want gradients, by position; nil if there are none.
+---@param ... any
+---@return table<integer, rille.Edge>?
+local function edges_of(...)
+  local edges, values = nil, { ... }
+  for i = 1, select("#", ...) do
+    if handle.is_tensor(values[i]) and values[i]._edge then
+      edges = edges or {}
+      edges[i] = values[i]._edge
+    end
+  end
+  return edges
+end
+
+--- Gives each floating result a handle of its own, with an edge into the call.
+---@param context rille.OpContext
+---@param ... any
+---@return any ...
+local function attach(context, ...)
+  local results = { ... }
+  recorded = recorded + 1
+  context._order, context._results = recorded, {}
+  for slot = 1, select("#", ...) do
+    local result = results[slot]
+    if handle.is_tensor(result) and dtypes.is_floating(result._dtype) then
+      context._results[slot] = { shape = result._shape, dtype = result._dtype, context = context, slot = slot }
+      results[slot] = handle.view(result)
+      results[slot]._edge = context._results[slot]
+    end
+  end
+  return unpack(results, 1, select("#", ...))
+end
+
+---@param context rille.OpContext
+---@param ... any
+---@return any ...
+local function record(context, ...)
+  return attach(context, with_mode(true, context._op.forward, context, ...))
+end
+
+--- Makes a differentiable function from a forward and a backward. Neither is itself recorded, and their temporaries
+--- are freed when they return.
+---@param op rille.Op
+---@return fun(...): ...
+function autograd.op(op)
+  check.options(check.type(op, "table", "autograd.op: its argument"), { "name", "forward", "backward" }, "autograd.op")
+  check.type(op.name, "string", "autograd.op: name")
+  check.type(op.forward, "function", "autograd.op: forward")
+  check.type(op.backward, "function", "autograd.op: backward")
+  return function(...)
+    local context = setmetatable({ _op = op, _inputs = autograd.is_recording() and edges_of(...) or nil }, Context)
+    if context._inputs then
+      return scope(record, context, ...)
+    end
+    return scope(op.forward, context, ...)
+  end
+end
+
+--- Its backward records `fn` anew, on the arguments' own edges, and hands the gradients to the new results. The pass
+--- that is under way then runs those ops like any others.
+---@type rille.Op
+local recomputation = {
+  name = "recompute",
+  forward = function(context, fn, ...)
+    context.fn = fn
+    context:save(...)
+    return fn(...)
+  end,
+  backward = function(context, ...)
+    local inputs, grads = { context:saved() }, { ... }
+    for index, edge in pairs(context._inputs) do
+      inputs[index - 1]._edge = edge
+    end
+    local results = { with_mode(false, context.fn, unpack(inputs, 1, context._saved.n)) }
+    for slot = 1, select("#", ...) do
+      if grads[slot] and results[slot]._edge then
+        context._pass:add(results[slot]._edge, grads[slot])
+      end
+    end
+  end,
+}
+
+--- Calls `fn(...)` without keeping its activations; backward calls it again. It must give the same results then.
+--- Tensors that it reaches through upvalues get their gradients too, and must not be freed before backward.
+---@param fn function
+---@param ... any
+---@return any ...
+function autograd.recompute(fn, ...)
+  check.type(fn, "function", "recompute: its first argument")
+  if not autograd.is_recording() then
+    return scope(fn, ...)
+  end
+  return scope(record, setmetatable({ _op = recomputation, _inputs = edges_of(fn, ...) or {} }, Context), fn, ...)
+end
+
+return autograd

@@ -1,0 +1,148 @@
+--- Checks the arguments of a kernel call against its signature, and works out the results' dtypes and shapes.
+local check = require("rille.check")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local shapes = require("rille.tensor.shapes")
+
+local arguments = {}
+
+--- What the letters of a signature stand for in one call: sizes by letter, dtypes by lower-case letter, and the
+--- leading sizes under "...".
+---@alias rille.Bindings table<string, any>
+
+local TYPE_LETTERS = { E = "e", T = "t", U = "u", V = "v" }
+
+---@param parameter rille.Parameter
+---@param dtype rille.Dtype
+---@param bound rille.Bindings
+---@return boolean
+local function bind_dtype(parameter, dtype, bound)
+  local letter = TYPE_LETTERS[parameter.dtype]
+  if not letter then
+    return parameter.dtype == dtype or parameter.dtype == "any"
+  elseif not bound[letter] and (letter == "e" or dtypes.is_floating(dtype)) then
+    bound[letter] = dtype
+  end
+  return bound[letter] == dtype
+end
+
+---@param dims (string|integer)[]
+---@param shape integer[]
+---@param bound rille.Bindings
+---@return boolean
+local function bind_shape(dims, shape, bound)
+  local first, skipped = 1, #shape - #dims
+  if dims[1] == "..." and skipped >= -1 then
+    local leading = shapes.copy(shape)
+    for d = #shape, skipped + 2, -1 do
+      leading[d] = nil
+    end
+    bound["..."], first = bound["..."] or leading, 2
+    if not shapes.equal(bound["..."], leading) then
+      return false
+    end
+  elseif skipped ~= 0 then
+    return false
+  end
+  for d = first, #dims do
+    local dim, size = dims[d], shape[d + skipped]
+    if size ~= (type(dim) == "number" and dim or bound[dim] or size) then
+      return false
+    end
+    bound[dim] = size
+  end
+  return true
+end
+
+--- The parameter's type with what is known of its letters, such as "bf16[N, D=576]".
+---@param parameter rille.Parameter
+---@param bound rille.Bindings
+---@return string
+local function expectation(parameter, bound)
+  local dims, letter = {}, TYPE_LETTERS[parameter.dtype]
+  for _, dim in ipairs(parameter.dims) do
+    if dim == "..." and bound[dim] then
+      dims[#dims + 1] = bound[dim][1] and table.concat(bound[dim], ", ")
+    else
+      dims[#dims + 1] = type(dim) == "string" and bound[dim] and dim .. "=" .. bound[dim] or dim
+    end
+  end
+  return (letter and (bound[letter] or letter == "e" and "any" or "f32 or bf16") or parameter.dtype) .. shapes.text(dims)
+end
+
+---@param tensor rille.Tensor
+---@param layout string?
+---@return boolean
+function arguments.has_layout(tensor, layout)
+  if layout == "contiguous" then
+    return tensor:is_contiguous()
+  end
+  local last = #tensor._shape
+  return layout == "strided" or last == 0 or tensor._strides[last] == 1 or tensor._shape[last] <= 1
+end
+
+---@param name string the kernel's
+---@param parameter rille.Parameter
+---@param tensor rille.Tensor
+local function check_writable(name, parameter, tensor)
+  for d, size in ipairs(tensor._shape) do
+    if size > 1 and tensor._strides[d] == 0 and tensor._count > 0 then
+      errors.raise("%s: %s is written to, so it cannot be a broadcast view", name, parameter.name)
+    end
+  end
+  if not arguments.has_layout(tensor, parameter.layout) then
+    errors.raise("%s: %s is written to, so it must be contiguous", name, parameter.name)
+  end
+end
+
+---@param name string the kernel's
+---@param parameter rille.Parameter
+---@param value any
+---@param bound rille.Bindings
+function arguments.check_tensor(name, parameter, value, bound)
+  if not (handle.is_tensor(value) and value._storage) then
+    handle.checked(value, name .. ": " .. parameter.name)
+  end
+  if not (bind_dtype(parameter, value._dtype, bound) and bind_shape(parameter.dims, value._shape, bound)) then
+    errors.raise("%s: %s must be %s, got %s", name, parameter.name, expectation(parameter, bound), handle.describe(value))
+  end
+  if parameter.written then
+    check_writable(name, parameter, value)
+  end
+end
+
+--- A scalar argument as the number that C gets.
+---@param name string the kernel's
+---@param parameter rille.Parameter
+---@param value any
+---@return number
+function arguments.scalar(name, parameter, value)
+  for index, choice in ipairs(parameter.choices or {}) do
+    if value == choice then
+      return index - 1
+    end
+  end
+  local what = name .. ": " .. parameter.name
+  if parameter.kind == "choice" then
+    check.one_of(value, parameter.choices, what)
+  elseif parameter.kind == "boolean" then
+    return check.type(value, "boolean", what) and 1 or 0
+  end
+  return (parameter.kind == "integer" and check.integer or check.number)(value, what)
+end
+
+---@param parameter rille.Parameter
+---@param bound rille.Bindings
+---@return rille.Tensor
+function arguments.new_result(parameter, bound)
+  local shape = parameter.dims[1] == "..." and shapes.copy(bound["..."]) or {}
+  for _, dim in ipairs(parameter.dims) do
+    if dim ~= "..." then
+      shape[#shape + 1] = type(dim) == "number" and dim or bound[dim]
+    end
+  end
+  return handle.empty(shape, bound[TYPE_LETTERS[parameter.dtype]] or parameter.dtype)
+end
+
+return arguments

@@ -1,0 +1,236 @@
+--- `rille.kernels`: kernels as callable objects. A call checks its arguments against the signature, makes the
+--- results, and runs the body for the tensors' device. Kernels know nothing of autograd.
+local arguments = require("rille.kernels.arguments")
+local async = require("rille.async")
+local check = require("rille.check")
+local device = require("rille.device")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local fs = require("rille.fs")
+local handle = require("rille.tensor.handle")
+local native = require("rille.native")
+local signature = require("rille.kernels.signature")
+
+local C = native.declare("kernels")
+ffi.cdef("extern const rille_kernel_plugin rille_plugin;")
+
+local kernels = {}
+
+---@class rille.Kernel
+---@field name string
+---@field signature string
+---@field bodies table<string, function> by name ("reference", an ISA, "cpu", "cuda"), each callable like the kernel
+---@field source string "built in", or the path of its plug-in
+---@field package parsed rille.Signature
+---@field package check any
+---@field package library any keeps a plug-in loaded
+---@overload fun(...): ...
+local Kernel = { __name = "kernel" }
+
+---@type table<string, rille.Kernel>
+local registry = {}
+
+local MAX_ARGUMENTS = 32
+---@type any, any, any
+local views, slots, found =
+  ffi.new("rille_view[?]", MAX_ARGUMENTS), ffi.new("rille_argument[?]", MAX_ARGUMENTS), ffi.new("int32_t[1]")
+
+---@param index integer from 0
+---@param tensor rille.Tensor
+local function pass_tensor(index, tensor)
+  local view, shape, strides = views + index, tensor._shape, tensor._strides
+  view.data, view.dtype = handle.pointer(tensor), dtypes.INFO[tensor._dtype].code
+  view.rank, view.count = #shape, tensor._count
+  for d = 1, #shape do
+    view.shape[d - 1], view.strides[d - 1] = shape[d], strides[d]
+  end
+  slots[index].view = view
+end
+
+---@param kernel rille.Kernel
+---@param values any[]
+---@param bound rille.Bindings
+local function pass_inputs(kernel, values, bound)
+  for i, parameter in ipairs(kernel.parsed.inputs) do
+    local value = values[i]
+    if parameter.kind ~= "tensor" then
+      slots[i - 1][parameter.kind == "number" and "number" or "integer"] = value
+    elseif value == nil then
+      slots[i - 1].view = nil
+    else
+      pass_tensor(i - 1, value)
+      local limit = bound[parameter.below]
+      if limit and C.rille_index_out_of_range(found, views + (i - 1), limit) ~= 0 then
+        errors.raise("%s: %s holds %d, which is not from 0 to %d", kernel.name, parameter.name, found[0], limit - 1)
+      end
+      if parameter.written then
+        value._storage.version = value._storage.version + 1
+      end
+    end
+  end
+end
+
+---@param kernel rille.Kernel
+---@param body any
+---@param ... any
+---@return rille.Tensor ...
+local function launch(kernel, body, ...)
+  async.check_interrupt()
+  local inputs, values, bound, copies, results = kernel.parsed.inputs, { ... }, {}, {}, {}
+  if select("#", ...) > #inputs then
+    errors.raise("%s takes %d arguments, got %d: %s", kernel.name, #inputs, select("#", ...), kernel.signature)
+  end
+  for i, parameter in ipairs(inputs) do
+    local value = values[i]
+    if parameter.kind ~= "tensor" then
+      values[i] = arguments.scalar(kernel.name, parameter, value)
+    elseif value ~= nil or not parameter.optional then
+      arguments.check_tensor(kernel.name, parameter, value, bound)
+      if not arguments.has_layout(value, parameter.layout) then
+        values[i] = kernels.copy_of(value)
+        copies[#copies + 1] = values[i]
+      end
+    end
+  end
+  for i, parameter in ipairs(kernel.parsed.results) do
+    results[i] = arguments.new_result(parameter, bound)
+    pass_tensor(#inputs + i - 1, results[i])
+  end
+  pass_inputs(kernel, values, bound)
+  if C.rille_kernel_launch(native.host, kernel.check, body, slots, device.threads()) < 0 then
+    errors.raise("%s: %s", kernel.name, ffi.string(C.rille_host_error(native.host)))
+  end
+  for _, copy in ipairs(copies) do
+    copy:free()
+  end
+  return unpack(results)
+end
+
+---@param ... any
+---@return rille.Tensor ...
+function Kernel:__call(...)
+  local body = self.bodies[device.isa()] or self.bodies.cpu or self.bodies.reference
+  if not body then
+    errors.raise("%s has no body for the CPU", self.name)
+  end
+  return body(...)
+end
+
+---@return string
+function Kernel:__tostring()
+  return ("kernel %s(%s)"):format(self.name, self.signature)
+end
+
+---@param definition any a C struct with a name and a signature
+---@param source string
+---@return rille.Kernel
+local function new_kernel(definition, source)
+  local name, text = ffi.string(definition.name), ffi.string(definition.signature)
+  local parsed = errors.at(("%s: kernel %s"):format(source, name), signature.parse, text)
+  if #parsed.inputs + #parsed.results > MAX_ARGUMENTS then
+    errors.raise("%s: kernel %s has more than %d arguments", source, name, MAX_ARGUMENTS)
+  end
+  return setmetatable({ name = name, signature = text, bodies = {}, source = source, parsed = parsed }, Kernel --[[@as table]])
+end
+
+---@param kernel rille.Kernel
+---@param name string
+---@param body any
+---@param obstacle? string why it cannot run here
+local function add_body(kernel, name, body, obstacle)
+  if body ~= nil then
+    kernel.bodies[name] = function(...)
+      if obstacle then
+        errors.raise("%s: cannot run its %s body: %s", kernel.name, name, obstacle)
+      end
+      return launch(kernel, body, ...)
+    end
+  end
+end
+
+for slot = 0, math.huge do
+  local entry = C.rille_builtin_kernel_at(slot)
+  if entry == nil then
+    break
+  end
+  local kernel = new_kernel(entry, "built in")
+  assert(#kernel.parsed.inputs + #kernel.parsed.results == entry.argument_count, "signature and struct differ")
+  kernel.check = C.rille_builtin_kernel_check(slot)
+  for index, set in ipairs(device.sets) do
+    add_body(kernel, set.name, C.rille_kernel_set_body(index - 1, slot), not set.supported and "the processor lacks it" or nil)
+  end
+  registry[kernel.name] = kernel
+end
+
+--- The kernels' names, sorted.
+---@return string[]
+function kernels.list()
+  local names = {}
+  for name in pairs(registry) do
+    names[#names + 1] = name
+  end
+  table.sort(names)
+  return names
+end
+
+---@param name string
+---@return rille.Kernel
+function kernels.get(name)
+  if not registry[check.type(name, "string", "kernels.get: the name")] then
+    errors.raise('no kernel named "%s"; did you mean "%s"?', name, check.nearest(name, kernels.list()))
+  end
+  return registry[name]
+end
+
+--- A contiguous copy, outside autograd.
+---@param tensor rille.Tensor
+---@param dtype? rille.Dtype
+---@return rille.Tensor
+function kernels.copy_of(tensor, dtype)
+  local copy = handle.empty(tensor._shape, dtype or tensor._dtype)
+  registry.copy(copy, tensor)
+  return copy
+end
+
+--- Adds the kernels of a shared library that exports `rille_plugin`, and returns their names.
+---@param path string
+---@return string[]
+function kernels.load(path)
+  if fs.kind(check.type(path, "string", "kernels.load: the path")) ~= "file" then
+    errors.raise("cannot load %s: no such file", path)
+  end
+  local opened, library = pcall(ffi.load, path:find("/", 1, true) and path or "./" .. path)
+  if not opened then
+    errors.raise("cannot load %s: %s", path, library)
+  end
+  local exported, plugin = pcall(function()
+    return library.rille_plugin
+  end)
+  if not exported or plugin.abi ~= C.RILLE_KERNEL_ABI then
+    errors.raise("%s is not a kernel plug-in: it must export rille_plugin, with abi = RILLE_KERNEL_ABI", path)
+  end
+  local added, names = {}, {}
+  for i = 0, plugin.count - 1 do
+    local definition = plugin.kernels[i]
+    if definition.name == nil or definition.signature == nil then
+      errors.raise("%s: kernel number %d lacks a name or a signature", path, i + 1)
+    end
+    local kernel = new_kernel(definition, path)
+    local taken = added[kernel.name] or registry[kernel.name]
+    if taken and (added[kernel.name] or taken.source ~= path) then
+      errors.raise("%s: a kernel named %s exists already (%s)", path, kernel.name, taken.source)
+    end
+    kernel.library = library
+    add_body(kernel, "reference", definition.reference)
+    add_body(kernel, "cpu", definition.cpu)
+    add_body(kernel, "cuda", definition.cuda, device.MISSING.cuda)
+    added[kernel.name], names[i + 1] = kernel, kernel.name
+  end
+  for name, kernel in pairs(added) do
+    registry[name] = kernel
+  end
+  return names
+end
+
+return kernels

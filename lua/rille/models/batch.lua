@@ -1,0 +1,73 @@
+--- Packs sequences into rows of tokens, with no padding. Sequences that start alike share the rows of their common
+--- prefix: a group's prompt, a system prompt, or a whole repeated answer is computed once.
+local handle = require("rille.tensor.handle")
+
+---@class rille.Batch
+---@field ids integer[] of each row
+---@field positions integer[] of each row in its sequence, from 0
+---@field package runs { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
+---@field package children table<number, integer> the row that follows a row with a given id
+local Batch = {}
+Batch.__index = Batch
+
+--- Ids are below this, so that a row and an id make one exact table key.
+Batch.ID_LIMIT = 2 ^ 24
+
+---@return rille.Batch
+function Batch.new()
+  return setmetatable({ ids = {}, positions = {}, runs = {}, children = {} }, Batch)
+end
+
+--- Adds the first `count` ids of a sequence, and returns their rows, which count from 0.
+---@param ids integer[]
+---@param count integer
+---@return integer[]
+function Batch:add(ids, count)
+  local rows, first_new, previous = {}, #self.ids, -1
+  for i = 1, count do
+    local key = (previous + 1) * Batch.ID_LIMIT + ids[i]
+    previous = self.children[key]
+    if not previous then
+      previous = #self.ids
+      self.children[key], self.ids[previous + 1], self.positions[previous + 1] = previous, ids[i], i - 1
+    end
+    rows[i] = previous
+  end
+  if #self.ids > first_new then
+    table.insert(self.runs, { first = first_new, count = #self.ids - first_new, keys = rows })
+  end
+  return rows
+end
+
+--- Adds one token that continues a cached sequence, and returns its row.
+---@param id integer
+---@param keys integer[] where the cache holds the sequence, this token last
+---@return integer
+function Batch:add_continuation(id, keys)
+  local row = #self.ids
+  self.ids[row + 1], self.positions[row + 1] = id, #keys - 1
+  table.insert(self.runs, { first = row, count = 1, keys = keys })
+  return row
+end
+
+--- The attention kernel's segments and key rows. Keys are read now, so a caller may first map rows to cache slots.
+---@return rille.Tensor segments
+---@return rille.Tensor key_rows
+function Batch:attention_tables()
+  local total = 0
+  for _, run in ipairs(self.runs) do
+    total = total + #run.keys
+  end
+  local segments, key_rows = handle.empty({ #self.runs, 4 }, "i32"), handle.empty({ total }, "i32")
+  local segment, key_row, used = handle.pointer(segments), handle.pointer(key_rows), 0
+  for _, run in ipairs(self.runs) do
+    segment[0], segment[1], segment[2], segment[3] = run.first, run.count, used, #run.keys
+    for i, key in ipairs(run.keys) do
+      key_row[used + i - 1] = key
+    end
+    segment, used = segment + 4, used + #run.keys
+  end
+  return segments, key_rows
+end
+
+return Batch

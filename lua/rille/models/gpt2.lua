@@ -1,0 +1,54 @@
+--- GPT-2: learned positions, layer norms, one projection for q, k and v, and weights stored as [inputs, outputs].
+local nn = require("rille.nn")
+
+---@param config rille.ModelConfig
+---@param weights rille.Weights
+---@return rille.Network
+return function(config, weights)
+  local vocabulary, width = config:size("vocab_size", 50257), config:size("n_embd", 768)
+  local heads, inner = config:size("n_head", 12), config:size("n_inner", 4 * width)
+  local max_length, eps = config:size("n_positions", 1024), config:number("layer_norm_epsilon", 1e-5)
+  config:require_multiple("n_embd", width, "n_head", heads)
+  config:expect("activation_function", "gelu_new", "gelu_pytorch_tanh")
+  config:expect("scale_attn_weights", true)
+  config:expect("scale_attn_by_inverse_layer_idx", false)
+  config:expect("add_cross_attention", false)
+
+  local function norm(name)
+    local weight, bias = weights:take(name .. ".weight", { width }), weights:take(name .. ".bias", { width })
+    return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = eps })
+  end
+
+  local function linear(name, inputs, outputs)
+    return weights:linear(name, inputs, outputs, true, true)
+  end
+
+  local function block(prefix)
+    local attention_norm, mlp_norm = norm(prefix .. "ln_1"), norm(prefix .. "ln_2")
+    local project = linear(prefix .. "attn.c_attn", width, 3 * width)
+    local output = linear(prefix .. "attn.c_proj", width, width)
+    local up, down = linear(prefix .. "mlp.c_fc", width, inner), linear(prefix .. "mlp.c_proj", inner, width)
+    return function(x, attend)
+      local qkv = project(attention_norm(x)):reshape({ -1, 3, heads, width / heads })
+      x = x + output(attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))
+      return x + down(up(mlp_norm(x)):gelu())
+    end
+  end
+
+  local embedding = weights:take("transformer.wte.weight", { vocabulary, width })
+  local position_embedding, blocks = weights:take("transformer.wpe.weight", { max_length, width }), {}
+  for layer = 1, config:size("n_layer", 12) do
+    blocks[layer] = block(("transformer.h.%d."):format(layer - 1))
+  end
+  return {
+    embed = function(ids, positions)
+      return embedding:index_select(1, ids) + position_embedding:index_select(1, positions)
+    end,
+    blocks = blocks,
+    norm = norm("transformer.ln_f"),
+    head = config:flag("tie_word_embeddings", true) and embedding or weights:take("lm_head.weight", { vocabulary, width }),
+    kv_heads = heads,
+    head_width = width / heads,
+    max_length = max_length,
+  }
+end

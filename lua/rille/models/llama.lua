@@ -1,0 +1,71 @@
+--- Llama and SmolLM2, and their close kin: Qwen2 adds biases to q, k and v; Qwen3 normalises each head of q and k.
+local nn = require("rille.nn")
+local ops = require("rille.ops")
+local rotary = require("rille.models.rotary")
+
+---@param config rille.ModelConfig
+---@param weights rille.Weights
+---@return rille.Network
+return function(config, weights)
+  local family = config:get("model_type")
+  local vocabulary, width = config:size("vocab_size"), config:size("hidden_size")
+  local heads, inner = config:size("num_attention_heads"), config:size("intermediate_size")
+  local kv_heads = config:size("num_key_value_heads", heads)
+  local head_width = config:size("head_dim", family == "qwen3" and 128 or math.floor(width / heads))
+  local eps = config:number("rms_norm_eps", 1e-6)
+  local out_bias, mlp_bias = family ~= "qwen2" and config:flag("attention_bias", false), config:flag("mlp_bias", false)
+  local qkv_bias = out_bias or family == "qwen2"
+  config:require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+  config:expect("hidden_act", "silu")
+  config:expect("use_sliding_window", false)
+  local angles = rotary.angles(config, head_width)
+
+  local function norm(name, size)
+    return nn.wrap.RMSNorm({ weight = weights:take(name .. ".weight", { size }), eps = eps })
+  end
+
+  --- A function from [N, width] to [N, count, head_width].
+  local function head_projection(name, count, norm_name)
+    local project = weights:linear(name, width, count * head_width, qkv_bias)
+    local normalize = family == "qwen3" and norm_name and norm(norm_name, head_width)
+    return function(x)
+      local split = project(x):reshape({ -1, count, head_width })
+      return normalize and normalize(split) or split
+    end
+  end
+
+  local function block(prefix)
+    local attention_norm = norm(prefix .. "input_layernorm", width)
+    local query = head_projection(prefix .. "self_attn.q_proj", heads, prefix .. "self_attn.q_norm")
+    local key = head_projection(prefix .. "self_attn.k_proj", kv_heads, prefix .. "self_attn.k_norm")
+    local value = head_projection(prefix .. "self_attn.v_proj", kv_heads)
+    local output = weights:linear(prefix .. "self_attn.o_proj", heads * head_width, width, out_bias)
+    local mlp_norm = norm(prefix .. "post_attention_layernorm", width)
+    local mlp = nn.wrap.GatedMLP({
+      gate = weights:linear(prefix .. "mlp.gate_proj", width, inner, mlp_bias),
+      up = weights:linear(prefix .. "mlp.up_proj", width, inner, mlp_bias),
+      down = weights:linear(prefix .. "mlp.down_proj", inner, width, mlp_bias),
+    })
+    return function(x, attend, cos, sin)
+      local normed = attention_norm(x)
+      x = x + output(attend(ops.rope(query(normed), cos, sin), ops.rope(key(normed), cos, sin), value(normed)))
+      return x + mlp(mlp_norm(x))
+    end
+  end
+
+  local embedding, blocks = weights:take("model.embed_tokens.weight", { vocabulary, width }), {}
+  for layer = 1, config:size("num_hidden_layers") do
+    blocks[layer] = block(("model.layers.%d."):format(layer - 1))
+  end
+  return {
+    embed = function(ids, positions)
+      return embedding:index_select(1, ids), angles(positions)
+    end,
+    blocks = blocks,
+    norm = norm("model.norm", width),
+    head = config:flag("tie_word_embeddings", false) and embedding or weights:take("lm_head.weight", { vocabulary, width }),
+    kv_heads = kv_heads,
+    head_width = head_width,
+    max_length = config:size("max_position_embeddings", family == "llama" and 2048 or 32768),
+  }
+end

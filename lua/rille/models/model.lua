@@ -1,0 +1,208 @@
+--- What every language model can do, whatever its architecture.
+local Batch = require("rille.models.batch")
+local async = require("rille.async")
+local attention = require("rille.ops.attention")
+local autograd = require("rille.autograd")
+local check = require("rille.check")
+local create = require("rille.tensor.create")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local nn = require("rille.nn")
+local ops = require("rille.ops")
+local safetensors = require("rille.safetensors")
+local scope = require("rille.scope")
+
+--- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
+---@class rille.Network
+---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor, ... x, and more arguments for each block
+---@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
+---@field norm rille.Layer
+---@field head rille.Tensor [vocabulary, width]
+---@field kv_heads integer
+---@field head_width integer
+---@field max_length integer
+
+---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
+
+---@class rille.Model
+---@field config table config.json, as decoded
+---@field dtype rille.Dtype
+---@field vocab_size integer
+---@field max_length integer the most tokens that a sequence may have
+---@field eos_ids integer[]
+---@field _name string
+---@field _folder string
+---@field _generation_config? table
+---@field _network rille.Network
+---@field _weights table<string, rille.Tensor>
+local Model = { __name = "model" }
+Model.__index = Model
+
+--- Iterates over (name, tensor) in name order; tied weights come once.
+---@return fun(): string?, rille.Tensor?
+function Model:parameters()
+  local names, index = json.keys(self._weights), 0
+  return function()
+    index = index + 1
+    return names[index], self._weights[names[index]]
+  end
+end
+
+--- The final hidden state of each row. Training and rollout differ only in `store`.
+---@param batch rille.Batch
+---@param options { recompute: boolean?, store: (fun(layer: integer, k: rille.Tensor, v: rille.Tensor): rille.Tensor, rille.Tensor)? }
+---@return rille.Tensor
+function Model:_hidden(batch, options)
+  local network, scale = self._network, 1 / math.sqrt(self._network.head_width)
+  local segments, key_rows = batch:attention_tables()
+  if options.recompute then
+    segments:keep()
+    key_rows:keep()
+  end
+  local inputs = { scope(function()
+    return network.embed(create.indices(batch.ids, "ids"), create.indices(batch.positions, "positions"))
+  end) }
+  local x = inputs[1]
+  for layer, block in ipairs(network.blocks) do
+    local function attend(q, k, v)
+      if options.store then
+        k, v = options.store(layer, k, v)
+      end
+      local out = attention.segmented(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), segments, key_rows, scale, true)
+      return out:reshape({ q:size(1), -1 })
+    end
+    local before = x
+    x = (options.recompute and autograd.recompute or scope)(block, before, attend, unpack(inputs, 2))
+    before:free()
+    async.breathe()
+  end
+  return network.norm(x)
+end
+
+--- Raises unless `ids` is a list of this model's token ids.
+---@param ids any
+---@param what string
+function Model:_check_ids(ids, what)
+  if type(ids) ~= "table" or ids._storage ~= nil or #ids == 0 and next(ids) then
+    errors.raise("%s must be a list of token ids, got %s", what, check.describe(ids))
+  end
+  for i = 1, #ids do
+    local id = ids[i]
+    if type(id) ~= "number" or not (id >= 0 and id < self.vocab_size and id % 1 == 0) then
+      check.integer(id, ("%s: token %d"):format(what, i), 0, self.vocab_size - 1)
+    end
+  end
+end
+
+---@class rille.ScoringOptions
+---@field temperature? number 1 by default, and when it is 0
+---@field recompute? boolean keep one activation per block, and compute the rest again in backward
+
+--- Scores each sequence's tokens from number `from` on. A token that several share is scored once.
+---@param model rille.Model
+---@param sequences { ids: integer[], from: integer, what: string }[]
+---@param options rille.ScoringOptions
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+local function score(model, sequences, options)
+  local batch, sources, targets, numbered, picks = Batch.new(), {}, {}, {}, {}
+  for _, sequence in ipairs(sequences) do
+    local ids = sequence.ids
+    if #ids > model.max_length then
+      errors.raise("%s has %d tokens, but the model takes at most %d", sequence.what, #ids, model.max_length)
+    end
+    local rows = #ids >= sequence.from and batch:add(ids, #ids - 1) or {}
+    for i = sequence.from, #ids do
+      local key = rows[i - 1] * Batch.ID_LIMIT + ids[i]
+      if not numbered[key] then
+        numbered[key], sources[#sources + 1], targets[#targets + 1] = #targets, rows[i - 1], ids[i]
+      end
+      picks[#picks + 1] = numbered[key]
+    end
+  end
+  if #picks == 0 then
+    return create.zeros({ 0 }), create.zeros({ 0 })
+  end
+  local hidden = model:_hidden(batch, { recompute = options.recompute }):index_select(1, sources)
+  local logprobs, entropy = ops.token_logprobs(hidden, model._network.head, targets, { temperature = options.temperature })
+  return logprobs:index_select(1, picks), entropy:index_select(1, picks)
+end
+
+local SCORING_OPTIONS = { "temperature", "recompute" }
+
+--- The f32 log-probs of all tokens but each sequence's first, one after another, and the entropies there.
+---@param sequences integer[][]
+---@param options? rille.ScoringOptions
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+function Model:logprobs(sequences, options)
+  local list = {}
+  for i, ids in ipairs(check.type(sequences, "table", "logprobs: sequences")) do
+    list[i] = { ids = ids, from = 2, what = "logprobs: sequence " .. i }
+    self:_check_ids(ids, list[i].what)
+    if #ids == 0 then
+      errors.raise("%s is empty", list[i].what)
+    end
+  end
+  return scope(score, self, list, check.options(options, SCORING_OPTIONS, "logprobs"))
+end
+
+--- The f32 log-probs of the completions' tokens, one after another, and the entropies there.
+---@param groups { prompt: integer[], completions: integer[][] }[]
+---@param options? rille.ScoringOptions
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+function Model:completion_logprobs(groups, options)
+  local list = {}
+  if check.type(groups, "table", "completion_logprobs: groups")[1] == nil and next(groups) then
+    errors.raise("completion_logprobs: needs a list of groups, as in { { prompt = ids, completions = { a, b } } }")
+  end
+  for g, group in ipairs(groups) do
+    local what = "completion_logprobs: group " .. g
+    local prompt = check.type(group, "table", what).prompt
+    self:_check_ids(prompt, what .. ": the prompt")
+    if #prompt == 0 then
+      errors.raise("%s: the prompt is empty", what)
+    end
+    for c, completion in ipairs(check.type(group.completions, "table", what .. ": completions")) do
+      self:_check_ids(completion, what .. ": completion " .. c)
+      local ids = table.move(completion, 1, #completion, #prompt + 1, table.move(prompt, 1, #prompt, 1, {}))
+      list[#list + 1] = { ids = ids, from = #prompt + 1, what = what .. ": the prompt with completion " .. c }
+    end
+  end
+  return scope(score, self, list, check.options(options, SCORING_OPTIONS, "completion_logprobs"))
+end
+
+local TOKENIZER_FILES =
+  { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
+
+--- Writes a folder that Rille and transformers load. The tokenizer that came with the model goes along, unless the
+--- folder has one.
+---@param folder string
+function Model:save(folder)
+  fs.make_folder(check.type(folder, "string", "save: the folder"))
+  safetensors.save(folder .. "/model.safetensors", self._weights)
+  local dtype = self.dtype == "f32" and "float32" or "bfloat16"
+  self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
+  fs.write(folder .. "/config.json", json.encode(self.config, { indent = 2 }) .. "\n")
+  if self._generation_config then
+    fs.write(folder .. "/generation_config.json", json.encode(self._generation_config, { indent = 2 }) .. "\n")
+  end
+  for _, name in ipairs(fs.kind(folder .. "/tokenizer.json") and {} or TOKENIZER_FILES) do
+    if fs.kind(self._folder .. "/" .. name) then
+      fs.write(folder .. "/" .. name, fs.read(self._folder .. "/" .. name))
+    end
+  end
+end
+
+---@return string
+function Model:__tostring()
+  local count = 0
+  for _, tensor in nn.parameters(self._weights) do
+    count = count + assert(tensor):numel()
+  end
+  return ("%s (%s, %.4gM trainable parameters, %s)"):format(self._name, self.config.model_type, count / 1e6, self.dtype)
+end
+
+return Model

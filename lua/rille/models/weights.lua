@@ -1,0 +1,109 @@
+--- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took.
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local hub = require("rille.hub")
+local json = require("rille.json")
+local nn = require("rille.nn")
+local raw = require("rille.tensor.raw")
+local safetensors = require("rille.safetensors")
+local shapes = require("rille.tensor.shapes")
+
+local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+---@class rille.Weights
+---@field taken table<string, rille.Tensor>
+---@field package model string
+---@field package dtype rille.Dtype
+---@field package unread table<string, rille.TensorFile> by the name in the file
+local Weights = {}
+Weights.__index = Weights
+
+---@param path string of the index
+---@return string[]
+local function shard_names(path)
+  local index, names, listed = json.read(path), {}, {}
+  if type(index) ~= "table" or type(index.weight_map) ~= "table" then
+    errors.raise("%s has no weight_map", path)
+  end
+  for _, file in pairs(index.weight_map) do
+    if type(file) ~= "string" or file:find("[/%c]") then
+      errors.raise("%s names the shard %s, which is not a file in its folder", path, json.encode(file))
+    end
+    names[#names + 1], listed[file] = not listed[file] and file or nil, true
+  end
+  table.sort(names)
+  return names
+end
+
+---@param model string a folder or a hub name
+---@param dtype rille.Dtype
+---@return rille.Weights
+function Weights.open(model, dtype)
+  local folder, files = hub.folder(model, { SINGLE }), { SINGLE }
+  if not fs.kind(folder .. "/" .. SINGLE) then
+    if not fs.kind(hub.folder(model, { INDEX }) .. "/" .. INDEX) then
+      local advice = "to convert other formats, load the model in transformers and call save_pretrained"
+      errors.raise("%s has neither %s nor %s; %s", model, SINGLE, INDEX, advice)
+    end
+    files = shard_names(folder .. "/" .. INDEX)
+    hub.folder(model, files)
+  end
+  local unread = {}
+  for _, name in ipairs(files) do
+    local file = safetensors.open(folder .. "/" .. name)
+    for tensor in pairs(file.entries) do
+      unread[tensor] = file
+    end
+  end
+  return setmetatable({ model = model, dtype = dtype, unread = unread, taken = {} }, Weights)
+end
+
+--- Checkpoints of a bare backbone, such as GPT-2's own, leave out the first part of each name.
+---@param name string
+---@param shape integer[]
+---@return rille.Tensor
+function Weights:take(name, shape)
+  local stored = not self.unread[name] and name:match("^[^.]+%.(.+%..+)$") or name
+  local file = self.unread[stored]
+  if not file then
+    errors.raise("%s: the weights lack %s, which config.json calls for", self.model, name)
+  elseif not shapes.equal(file.entries[stored].shape, shape) then
+    local got = shapes.text(file.entries[stored].shape)
+    errors.raise("%s: %s is %s, but config.json calls for %s", file.path, stored, got, shapes.text(shape))
+  elseif not file.entries[stored].dtype:match("^B?F%d+$") then
+    errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
+  end
+  local read = assert(file:read(stored))
+  self.taken[name], self.unread[stored] = raw.contiguous(read, self.dtype):requires_grad(true):keep(), nil
+  read:free()
+  return self.taken[name]
+end
+
+---@param name string
+---@param inputs integer
+---@param outputs integer
+---@param has_bias boolean
+---@param in_out? boolean the weight is stored as [inputs, outputs]
+---@return rille.Layer
+function Weights:linear(name, inputs, outputs, has_bias, in_out)
+  return nn.wrap.Linear({
+    weight = self:take(name .. ".weight", in_out and { inputs, outputs } or { outputs, inputs }),
+    bias = has_bias and self:take(name .. ".bias", { outputs }) or nil,
+    in_out = in_out,
+  })
+end
+
+--- Raises if a block's weight was left over: the config then describes another model than the files hold.
+function Weights:check_all_taken()
+  local left = {}
+  for name in pairs(self.unread) do
+    local is_buffer = name:match("%.attn%.bias$") or name:match("%.masked_bias$") or name:match("%.inv_freq$")
+    left[#left + 1] = name:find("%.%d+%.") and not is_buffer and name or nil
+  end
+  table.sort(left)
+  if left[1] then
+    errors.raise("%s holds %s, for which config.json has no place", self.unread[left[1]].path, left[1])
+  end
+end
+
+return Weights

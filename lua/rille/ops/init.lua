@@ -1,0 +1,96 @@
+--- `rille.ops`: the fused ops that models are made of. All but `sample` are differentiable.
+require("rille.tensor")
+local attention = require("rille.ops.attention")
+local autograd = require("rille.autograd")
+local check = require("rille.check")
+local create = require("rille.tensor.create")
+local head = require("rille.ops.head")
+local kernels = require("rille.kernels")
+local linear = require("rille.ops.linear")
+local sampling = require("rille.ops.sampling")
+local scope = require("rille.scope")
+
+local ops = { attention = attention.apply, sample = sampling.sample }
+
+--- x · weightᵀ + bias, over the last dimension of x. The weight is [outputs, inputs], or with `in_out`,
+--- [inputs, outputs].
+---@param x rille.Tensor
+---@param weight rille.Tensor
+---@param bias? rille.Tensor
+---@param options? { in_out: boolean? }
+---@return rille.Tensor
+function ops.linear(x, weight, bias, options)
+  return linear.apply(x, weight, bias, check.options(options, { "in_out" }, "linear").in_out or false)
+end
+
+--- The f32 log-prob of each target under softmax(hidden · weightᵀ / temperature), and that distribution's entropy.
+---@param hidden rille.Tensor [N, D]
+---@param weight rille.Tensor [V, D]
+---@param targets rille.Tensor|integer[] [N]
+---@param options? { temperature: number? }
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+function ops.token_logprobs(hidden, weight, targets, options)
+  local settings = sampling.settings(check.options(options, { "temperature" }, "token_logprobs"), "token_logprobs")
+  return scope(function()
+    return head.logprobs(hidden, weight, create.indices(targets, "token_logprobs: targets"), settings.scoring_temperature)
+  end)
+end
+
+--- Over the last dimension; eps is 1e-6 by default.
+---@type fun(x: rille.Tensor, weight: rille.Tensor, eps?: number): rille.Tensor
+ops.rms_norm = autograd.op({
+  name = "rms_norm",
+  forward = function(context, x, weight, eps)
+    local y, rstd = kernels.get("rms_norm")(x, weight, eps or 1e-6)
+    context:save(x, weight, rstd)
+    return y
+  end,
+  backward = function(context, grad)
+    return kernels.get("rms_norm_backward")(context:grad_buffer(2), grad, context:saved())
+  end,
+})
+
+--- Over the last dimension; eps is 1e-5 by default.
+---@type fun(x: rille.Tensor, weight: rille.Tensor, bias: rille.Tensor, eps?: number): rille.Tensor
+ops.layer_norm = autograd.op({
+  name = "layer_norm",
+  forward = function(context, x, weight, bias, eps)
+    local y, mean, rstd = kernels.get("layer_norm")(x, weight, bias, eps or 1e-5)
+    context:save(x, weight, mean, rstd)
+    return y
+  end,
+  backward = function(context, grad)
+    return kernels.get("layer_norm_backward")(context:grad_buffer(2), grad, context:saved()),
+      nil,
+      context:needs(3) and grad:reshape({ -1, grad:size(-1) }):sum(1, { dtype = "f32" })
+  end,
+})
+
+--- Rotary positions for x [N, H, D]: turns each pair (i, i + D/2) by its angle. cos and sin are constant f32 [N, D/2].
+---@type fun(x: rille.Tensor, cos: rille.Tensor, sin: rille.Tensor): rille.Tensor
+ops.rope = autograd.op({
+  name = "rope",
+  forward = function(context, x, cos, sin)
+    context:save(cos, sin, true)
+    return kernels.get("rope")(x, cos, sin, false)
+  end,
+  backward = function(context, grad)
+    return kernels.get("rope")(grad, context:saved())
+  end,
+})
+
+--- silu(gate) * up: the middle of a gated MLP.
+---@type fun(gate: rille.Tensor, up: rille.Tensor): rille.Tensor
+ops.swiglu = autograd.op({
+  name = "swiglu",
+  forward = function(context, gate, up)
+    context:save(gate, up)
+    return kernels.get("swiglu")(gate, up)
+  end,
+  backward = function(context, grad)
+    return kernels.get("swiglu_backward")(grad, context:saved())
+  end,
+})
+
+return ops

@@ -1,0 +1,115 @@
+--- Products with a weight matrix, which is kept packed for the matmul kernel between calls.
+local autograd = require("rille.autograd")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local shapes = require("rille.tensor.shapes")
+
+local linear = {}
+
+---@class rille.Packed
+---@field tensor rille.Tensor
+---@field version number of the weight's storage when it was packed
+---@field in_out boolean
+
+local matmul, pack_matrix = kernels.get("matmul"), kernels.get("pack_matrix")
+
+--- A matrix, or its transpose, as the kernel's batch of one.
+---@param matrix rille.Tensor
+---@param transposed? boolean
+---@return rille.Tensor
+function linear.operand(matrix, transposed)
+  local rows, columns = transposed and 2 or 1, transposed and 1 or 2
+  local shape, strides = matrix._shape, matrix._strides
+  return handle.view(matrix, { 1, shape[rows], shape[columns] }, { 0, strides[rows], strides[columns] })
+end
+local operand = linear.operand
+
+--- The weight's packed copy, rebuilt at the same address if the weight was written to since.
+---@param weight rille.Tensor
+---@param in_out boolean
+---@return rille.Tensor
+function linear.packed(weight, in_out)
+  local packed = weight._packed
+  if not (packed and packed.in_out == in_out and packed.version == weight._storage.version) then
+    local matrix = in_out and weight or weight:transpose(1, 2)
+    local count = math.ceil(matrix._shape[1] / 2) * 2 * math.ceil(matrix._shape[2] / 64) * 64
+    local tensor = packed and packed.in_out == in_out and packed.tensor or handle.empty({ count }, weight._dtype):keep()
+    pack_matrix(tensor, matrix)
+    packed = { tensor = tensor, version = weight._storage.version, in_out = in_out }
+    weight._packed = packed
+  end
+  return packed.tensor
+end
+
+--- Raises unless the last dimension of `x` is what the weight takes.
+---@param x any
+---@param weight any
+---@param in_out boolean
+---@param what string
+function linear.check(x, weight, in_out, what)
+  local shape = handle.checked(weight, what .. ": weight")._shape
+  local width = handle.checked(x, what .. ": the input")._shape[#x._shape]
+  if #shape ~= 2 or width ~= shape[in_out and 1 or 2] or x._dtype ~= weight._dtype then
+    local layout = in_out and "[inputs, outputs]" or "[outputs, inputs]"
+    errors.raise("%s: the input %s does not fit the weight %s, which is %s", what, handle.describe(x), handle.describe(weight), layout)
+  end
+end
+
+--- x · weightᵀ + bias for rows x [N, K], outside autograd.
+---@param x rille.Tensor
+---@param weight rille.Tensor
+---@param packed rille.Tensor
+---@param dtype rille.Dtype of the result
+---@param in_out? boolean
+---@param bias? rille.Tensor
+---@return rille.Tensor
+function linear.project(x, weight, packed, dtype, in_out, bias)
+  local right = operand(weight, not in_out)
+  local y = handle.empty({ 1, x._shape[1], right._shape[3] }, dtype)
+  matmul(y, operand(x), right, bias and raw.expanded(bias, y._shape, "linear: bias"), packed)
+  return handle.view(y, { y._shape[2], y._shape[3] })
+end
+
+--- Adds leftᵀ · right to an f32 gradient.
+---@param total rille.Tensor
+---@param left rille.Tensor
+---@param right rille.Tensor
+function linear.accumulate(total, left, right)
+  total = operand(total)
+  matmul(total, operand(left, true), operand(right), total)
+end
+
+---@param x rille.Tensor
+---@return rille.Tensor
+local function as_rows(x)
+  return raw.reshaped(x, { shapes.count(x._shape, 1, #x._shape - 1), x._shape[#x._shape] })
+end
+
+---@type fun(x: rille.Tensor, weight: rille.Tensor, bias: rille.Tensor?, in_out: boolean): rille.Tensor
+linear.apply = autograd.op({
+  name = "linear",
+  forward = function(context, x, weight, bias, in_out)
+    linear.check(x, weight, in_out, "linear")
+    local rows = as_rows(x)
+    context:save(context:needs(2) and rows or nil, weight)
+    context.shape, context.in_out = x._shape, in_out
+    local y = linear.project(rows, weight, linear.packed(weight, in_out), x._dtype, in_out, bias)
+    return handle.view(y, shapes.with(x._shape, #x._shape, y._shape[2]))
+  end,
+  backward = function(context, grad)
+    local rows, weight = context:saved()
+    local dy, dweight, dx = as_rows(grad), context:grad_buffer(2), nil
+    if dweight then
+      linear.accumulate(dweight, context.in_out and rows or dy, context.in_out and dy or rows)
+    end
+    if context:needs(1) then
+      dx = handle.empty(context.shape, grad._dtype)
+      matmul(operand(as_rows(dx)), operand(dy), operand(weight, context.in_out))
+    end
+    return dx, nil, context:needs(3) and dy:sum(1, { dtype = "f32" })
+  end,
+})
+
+return linear

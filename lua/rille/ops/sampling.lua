@@ -1,0 +1,73 @@
+--- Drawing tokens from logits.
+local check = require("rille.check")
+local create = require("rille.tensor.create")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+
+local sampling = {}
+
+local GREEDY_BELOW = 1e-6
+
+local sample = kernels.get("sample")
+
+---@class rille.SamplingOptions
+---@field temperature? number 1 by default; below 1e-6 is greedy
+---@field top_p? number
+---@field top_k? integer 0, the default, is no limit
+---@field seed? integer
+
+---@class rille.Sampling
+---@field temperature number 0 when greedy
+---@field scoring_temperature number what log-probs are computed at: 1 when greedy
+---@field top_p number
+---@field top_k integer
+
+--- The checked settings, with their defaults.
+---@param options rille.SamplingOptions
+---@param what string
+---@return rille.Sampling
+function sampling.settings(options, what)
+  local temperature = check.number(options.temperature or 1, what .. ": temperature", 0)
+  local top_p = check.number(options.top_p or 1, what .. ": top_p", 0, 1)
+  if top_p == 0 then
+    errors.raise("%s: top_p must be above 0 (1 keeps every token)", what)
+  end
+  return {
+    temperature = temperature < GREEDY_BELOW and 0 or temperature,
+    scoring_temperature = temperature < GREEDY_BELOW and 1 or temperature,
+    top_p = top_p,
+    top_k = check.integer(options.top_k or 0, what .. ": top_k", 0, 2 ^ 31 - 1),
+  }
+end
+
+--- One id per row of logits: [B, V] gives i32 [B, 1]. Each row has a random stream of its own.
+---@param logits rille.Tensor
+---@param options? rille.SamplingOptions
+---@return rille.Tensor
+function sampling.sample(logits, options)
+  options = check.options(options, { "temperature", "top_p", "top_k", "seed", "stream" }, "sample")
+  local settings = sampling.settings(options, "sample")
+  if #handle.checked(logits, "sample: logits")._shape ~= 2 then
+    errors.raise("sample: logits must be [B, V], got %s", handle.describe(logits))
+  end
+  local seed, stream = create.random_stream(options, "sample")
+  return scope(function()
+    local rows, streams = { logits._shape[1] }, {}
+    for row = 1, rows[1] do
+      streams[row] = { seed, 0, 0, row, stream }
+    end
+    local ids = sample(
+      raw.contiguous(logits, "f32"),
+      raw.full(settings.temperature, rows, "f32"),
+      raw.full(settings.top_p, rows, "f32"),
+      raw.full(settings.top_k, rows, "i32"),
+      create.tensor(streams, { dtype = "i64" }):reshape({ rows[1], 5 })
+    )
+    return handle.view(ids, { rows[1], 1 })
+  end)
+end
+
+return sampling

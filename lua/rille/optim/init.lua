@@ -1,0 +1,188 @@
+--- `rille.optim`: AdamW with f32 master weights and gradient clipping, and learning-rate schedules.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local nn = require("rille.nn")
+local raw = require("rille.tensor.raw")
+local schedules = require("rille.optim.schedules")
+local scope = require("rille.scope")
+local shapes = require("rille.tensor.shapes")
+
+local optim = { schedule = schedules.new }
+
+local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.get("reduce")
+
+---@class rille.AdamWOptions
+---@field lr? number|fun(step: integer): number a rate, or a schedule; 1e-3 by default
+---@field betas? number[] { 0.9, 0.999 } by default
+---@field eps? number 1e-8 by default
+---@field weight_decay? number 0 by default
+---@field max_grad_norm? number gradients are scaled down to this total norm; nil or 0 leaves them
+
+---@class rille.AdamWSlot
+---@field name string
+---@field weight rille.Tensor
+---@field master? rille.Tensor for a bf16 weight
+---@field master_of? number the version of the weight that is the master's rounding
+---@field mean? rille.Tensor
+---@field variance? rille.Tensor
+---@field updates integer
+
+---@class rille.AdamW
+---@field lr number|fun(step: integer): number may be changed between steps
+---@field steps integer how many updates were made
+---@field package settings table
+---@field package slots rille.AdamWSlot[]
+local AdamW = { __name = "optimizer" }
+AdamW.__index = AdamW
+
+--- An optimizer for a model, a table of layers or tensors, or an iterator over (name, tensor).
+---@param parameters table|function
+---@param options? rille.AdamWOptions
+---@return rille.AdamW
+function optim.adamw(parameters, options)
+  options = check.options(options, { "lr", "betas", "eps", "weight_decay", "max_grad_norm" }, "adamw")
+  local betas = check.type(options.betas or { 0.9, 0.999 }, "table", "adamw: betas")
+  local settings = {
+    beta1 = check.number(betas[1], "adamw: betas[1]", 0, 1 - 1e-9),
+    beta2 = check.number(betas[2], "adamw: betas[2]", 0, 1 - 1e-9),
+    eps = check.number(options.eps or 1e-8, "adamw: eps", 1e-30),
+    weight_decay = check.number(options.weight_decay or 0, "adamw: weight_decay", 0),
+    max_grad_norm = check.number(options.max_grad_norm or 0, "adamw: max_grad_norm", 0),
+  }
+  local lr = type(options.lr) == "function" and options.lr or check.number(options.lr or 1e-3, "adamw: lr", 0)
+  if type(parameters) ~= "function" then
+    local has_own = type(parameters) == "table" and type(parameters.parameters) == "function"
+    parameters = has_own and parameters:parameters() or nn.parameters(parameters)
+  end
+  local slots = {}
+  for name, weight in parameters do
+    slots[#slots + 1] = handle.checked(weight, "adamw: " .. name)._edge and { name = name, weight = weight, updates = 0 } or nil
+  end
+  if #slots == 0 then
+    errors.raise("adamw: none of the tensors given requires a gradient")
+  end
+  return setmetatable({ lr = lr, steps = 0, settings = settings, slots = slots }, AdamW)
+end
+
+--- The rate that the next update will use.
+---@return number
+function AdamW:rate()
+  local lr = self.lr
+  return check.number(type(lr) == "function" and lr(self.steps) or lr, "adamw: the learning rate", 0)
+end
+
+---@param slot rille.AdamWSlot
+---@return rille.Tensor?
+local function grad_of(slot)
+  return slot.weight._edge and slot.weight._edge.grad or nil
+end
+
+---@param slots rille.AdamWSlot[]
+---@return number? norm nil if there is no gradient at all
+local function total_norm(slots)
+  local squares, result = nil, handle.empty({ 1, 1 }, "f32")
+  for _, slot in ipairs(slots) do
+    local grad = grad_of(slot)
+    if grad then
+      reduce(result, handle.view(grad, { 1, grad._count, 1 }), "sum_squares")
+      squares = (squares or 0) + result:item()
+    end
+  end
+  return squares and math.sqrt(squares)
+end
+
+--- The weight at full precision. A write from outside the optimizer replaces the master copy.
+---@param slot rille.AdamWSlot
+---@return rille.Tensor
+local function exact_weight(slot)
+  local weight = slot.weight
+  if weight._dtype ~= "f32" and slot.master_of ~= weight._storage.version then
+    slot.master = slot.master or handle.empty(weight._shape, "f32"):keep()
+    copy(slot.master, weight)
+    slot.master_of = weight._storage.version
+  end
+  return slot.master or weight
+end
+
+---@param slot rille.AdamWSlot
+local function start_moments(slot)
+  slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32"):keep()
+  slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32"):keep()
+end
+
+--- Updates the weights that have gradients, and drops the gradients. If there are none, or their norm is not finite,
+--- nothing else changes.
+---@return number norm of all gradients, before clipping
+---@return boolean updated
+function AdamW:step()
+  local settings, norm, lr = self.settings, scope(total_norm, self.slots), self:rate()
+  local usable = norm ~= nil and norm < math.huge
+  if usable then
+    local scale = settings.max_grad_norm > 0 and math.min(1, settings.max_grad_norm / (norm + 1e-6)) or 1
+    for _, slot in ipairs(self.slots) do
+      if grad_of(slot) then
+        exact_weight(slot)
+        start_moments(slot)
+        slot.updates = slot.updates + 1
+        -- stylua: ignore
+        adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
+          settings.beta1, settings.beta2, settings.eps, settings.weight_decay, slot.updates)
+        slot.master_of = slot.weight._storage.version
+        slot.weight:zero_grad()
+      end
+    end
+    self.steps = self.steps + 1
+  end
+  self:zero_grad()
+  return norm or 0, usable
+end
+
+function AdamW:zero_grad()
+  for _, slot in ipairs(self.slots) do
+    slot.weight:zero_grad()
+  end
+end
+
+--- All that is needed to go on with the same bits, weights included, as views by name.
+---@return table<string, rille.Tensor>
+function AdamW:state()
+  local state = { steps = raw.full(self.steps, {}, "i64") }
+  for _, slot in ipairs(self.slots) do
+    state["weight." .. slot.name] = handle.view(exact_weight(slot))
+    state["updates." .. slot.name] = raw.full(slot.updates, {}, "i64")
+    if slot.updates > 0 then
+      state["mean." .. slot.name], state["variance." .. slot.name] = handle.view(slot.mean), handle.view(slot.variance)
+    end
+  end
+  return state
+end
+
+--- Restores what `state` gave, weights included. `source` is such a table, or a function from a name to a new tensor.
+---@param source table<string, rille.Tensor>|fun(name: string): rille.Tensor?
+function AdamW:load_state(source)
+  local function fetch(name, shape)
+    local tensor = type(source) == "function" and source(name) or type(source) == "table" and source[name]
+    if not tensor or not shapes.equal(tensor._shape, shape) then
+      errors.raise("the optimizer's state has no %s of shape %s; was it saved for another model?", name, shapes.text(shape))
+    end
+    return tensor
+  end
+  for _, slot in ipairs(self.slots) do
+    scope(function()
+      local shape = slot.weight._shape
+      local exact = fetch("weight." .. slot.name, shape)
+      copy(slot.weight, exact)
+      copy(exact_weight(slot), exact)
+      slot.updates, slot.mean, slot.variance = fetch("updates." .. slot.name, {}):item(), nil, nil
+      if slot.updates > 0 then
+        slot.mean = kernels.copy_of(fetch("mean." .. slot.name, shape), "f32"):keep()
+        slot.variance = kernels.copy_of(fetch("variance." .. slot.name, shape), "f32"):keep()
+      end
+    end)
+  end
+  self.steps = fetch("steps", {}):item()
+end
+
+return optim

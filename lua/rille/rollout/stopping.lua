@@ -1,0 +1,75 @@
+--- When a sample ends, and what its text is.
+local check = require("rille.check")
+local errors = require("rille.errors")
+
+---@class rille.Stopping
+---@field package tokenizer? rille.Tokenizer
+---@field package ids table<integer, boolean>
+---@field package strings string[]
+---@field package tail integer how many of the last tokens a stop string can span
+local Stopping = {}
+Stopping.__index = Stopping
+
+---@param model rille.Model
+---@param tokenizer? rille.Tokenizer
+---@param options rille.GenerateOptions
+---@return rille.Stopping
+function Stopping.new(model, tokenizer, options)
+  local self = setmetatable({ tokenizer = tokenizer, ids = {}, strings = {}, tail = 0 }, Stopping)
+  if not check.type(options.ignore_eos or false, "boolean", "generate: ignore_eos") then
+    for _, id in ipairs(model.eos_ids) do
+      self.ids[id] = true
+    end
+    self.ids[tokenizer and tokenizer.eos_id or -1] = true
+  end
+  model:_check_ids(options.stop_ids or {}, "generate: stop_ids")
+  for _, id in ipairs(options.stop_ids or {}) do
+    self.ids[id] = true
+  end
+  local strings = type(options.stop) == "string" and { options.stop } or options.stop or {}
+  for i, text in ipairs(check.type(strings, "table", "generate: stop")) do
+    if check.type(text, "string", "generate: a stop string (ids go in stop_ids)") == "" then
+      errors.raise("generate: a stop string is empty")
+    elseif not tokenizer then
+      errors.raise("generate: stop strings need a tokenizer; pass one to rollout.new")
+    end
+    self.strings[i], self.tail = text, math.max(self.tail, #text)
+  end
+  return self
+end
+
+--- Where the first stop string starts in a text.
+---@param text string
+---@return integer?
+function Stopping:find(text)
+  local earliest
+  for _, stop in ipairs(self.strings) do
+    local at = text:find(stop, 1, true)
+    earliest = at and math.min(at, earliest or at) or earliest
+  end
+  return earliest
+end
+
+--- Whether the newest token is a stop token, or completes a stop string.
+---@param tokens integer[]
+---@return boolean
+function Stopping:has_ended(tokens)
+  if self.ids[tokens[#tokens]] or self.tail == 0 then
+    return self.ids[tokens[#tokens]] == true
+  end
+  return self:find(self.tokenizer:decode(table.move(tokens, math.max(1, #tokens - self.tail), #tokens, 1, {}))) ~= nil
+end
+
+--- The text before the stop token or string, without special tokens; nil if there is no tokenizer.
+---@param tokens integer[]
+---@return string?
+function Stopping:text(tokens)
+  if not self.tokenizer then
+    return nil
+  end
+  local spoken = self.ids[tokens[#tokens]] and table.move(tokens, 1, #tokens - 1, 1, {}) or tokens
+  local text = self.tokenizer:decode(spoken, { skip_special_tokens = true })
+  return text:sub(1, (self:find(text) or #text + 1) - 1)
+end
+
+return Stopping

@@ -1,0 +1,175 @@
+--- `rille.safetensors`: files of named tensors. f16 and f64 become f32 when they are read.
+local check = require("rille.check")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local handle = require("rille.tensor.handle")
+local json = require("rille.json")
+local native = require("rille.native")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+local shapes = require("rille.tensor.shapes")
+local uv = require("luv")
+require("rille.tensor")
+
+local C = native.declare("tensor_file")
+
+local safetensors = {}
+
+local MAX_HEADER_BYTES = 100e6
+
+---@type table<string, { dtype: rille.Dtype, size: integer, form: integer }>
+local STORED = {
+  F16 = { dtype = "f32", size = 2, form = C.RILLE_STORED_F16 },
+  F64 = { dtype = "f32", size = 8, form = C.RILLE_STORED_F64 },
+}
+for _, dtype in ipairs(dtypes.NAMES) do
+  STORED[dtype:upper()] = { dtype = dtype, size = dtypes.INFO[dtype].size, form = C.RILLE_STORED_AS_IS }
+end
+
+--- A file whose header has been read and checked; tensors are read one at a time.
+---@class rille.TensorFile
+---@field path string
+---@field entries table<string, { dtype: string, shape: integer[], data_offsets: integer[] }>
+---@field package start integer where the data begins
+local TensorFile = {}
+TensorFile.__index = TensorFile
+
+---@param entry any
+---@param available integer bytes of data in the file
+local function check_entry(entry, available)
+  check.type(check.type(entry, "table", "its entry").dtype, "string", "dtype")
+  local count = shapes.count(shapes.checked(entry.shape, "shape"))
+  local first = check.integer(check.type(entry.data_offsets, "table", "data_offsets")[1], "its first offset", 0)
+  local last, stored = check.integer(entry.data_offsets[2], "its last offset", first), STORED[entry.dtype]
+  if last > available then
+    errors.raise("the file ends %.0f bytes too soon; was its download or copy cut short?", last - available)
+  elseif stored and count * stored.size ~= last - first then
+    errors.raise("%s%s does not take the %.0f bytes given", entry.dtype, shapes.text(entry.shape), last - first)
+  end
+end
+
+---@param file rille.TensorFile
+---@param descriptor integer
+local function read_header(file, descriptor)
+  local size, start = assert(uv.fs_fstat(descriptor)).size, uv.fs_read(descriptor, 24, 0) or ""
+  local length = 0
+  for i = math.min(8, #start), 1, -1 do
+    length = length * 256 + start:byte(i)
+  end
+  if start:match("^version https://git") then
+    errors.raise("%s is a Git LFS pointer, not the weights; run git lfs pull", file.path)
+  elseif start:sub(9, 9) ~= "{" or length > MAX_HEADER_BYTES then
+    errors.raise("%s is not a safetensors file: it does not start with a header's length and its JSON", file.path)
+  elseif 8 + length > size then
+    errors.raise("%s ends inside its header; was its download or copy cut short?", file.path)
+  end
+  file.start = 8 + length
+  file.entries = json.decode(uv.fs_read(descriptor, length, 8) or "", file.path .. " (header)")
+  file.entries.__metadata__ = nil
+  for _, name in ipairs(json.keys(file.entries)) do
+    errors.at(("%s: tensor %s"):format(file.path, name), check_entry, file.entries[name], size - file.start)
+  end
+end
+
+---@param path string
+---@return rille.TensorFile
+function safetensors.open(path)
+  local file = setmetatable({ path = check.type(path, "string", "safetensors: the path") }, TensorFile)
+  fs.with_descriptor(path, "r", function(descriptor)
+    read_header(file, descriptor)
+  end)
+  return file
+end
+
+--- nil if the file has no tensor of that name.
+---@param name string
+---@return rille.Tensor?
+function TensorFile:read(name)
+  local entry = self.entries[name]
+  if not entry then
+    return nil
+  end
+  local stored = STORED[entry.dtype]
+  if not stored then
+    errors.raise("%s: tensor %s has the dtype %s, which Rille does not read", self.path, name, entry.dtype)
+  end
+  local tensor = handle.empty(shapes.copy(entry.shape), stored.dtype)
+  local bytes, offset = tensor._count * dtypes.INFO[stored.dtype].size, self.start + entry.data_offsets[1]
+  fs.with_descriptor(self.path, "r", function(descriptor)
+    local status = C.rille_file_read(native.host, handle.pointer(tensor), bytes, descriptor, offset, stored.form)
+    errors.at("cannot read " .. self.path, native.check, status)
+  end)
+  return tensor
+end
+
+--- Every tensor of a file, by name.
+---@param path string
+---@return table<string, rille.Tensor>
+function safetensors.load(path)
+  local file, tensors = safetensors.open(path), {}
+  for name in pairs(file.entries) do
+    tensors[name] = file:read(name)
+  end
+  return tensors
+end
+
+--- The names with the widest elements first, so that every tensor is aligned, and the header for that order.
+---@param tensors table<string, rille.Tensor>
+---@return string[]
+---@return string
+local function plan(tensors)
+  local names = {}
+  for name, tensor in pairs(tensors) do
+    if check.type(name, "string", "safetensors.save: a name") == "__metadata__" then
+      errors.raise("safetensors.save: the format reserves the name __metadata__")
+    end
+    handle.checked(tensor, "safetensors.save: " .. name)
+    names[#names + 1] = name
+  end
+  table.sort(names, function(a, b)
+    local size_a, size_b = dtypes.INFO[tensors[a]._dtype].size, dtypes.INFO[tensors[b]._dtype].size
+    return size_a > size_b or size_a == size_b and a < b
+  end)
+  -- transformers refuses a file without this metadata.
+  local entries, offset = { __metadata__ = { format = "pt" } }, 0
+  for _, name in ipairs(names) do
+    local tensor = tensors[name]
+    local range = { offset, offset + tensor._count * dtypes.INFO[tensor._dtype].size }
+    entries[name] = { dtype = tensor._dtype:upper(), shape = json.array(tensor:shape()), data_offsets = range }
+    offset = range[2]
+  end
+  local text, length = json.encode(entries), {}
+  text = text .. (" "):rep(-#text % 8)
+  for i = 1, 8 do
+    length[i] = math.floor(#text / 256 ^ (i - 1)) % 256
+  end
+  return names, string.char(unpack(length)) .. text
+end
+
+--- Writes the tensors, and replaces the file only once they are all on the disk.
+---@param path string
+---@param tensors table<string, rille.Tensor>
+function safetensors.save(path, tensors)
+  check.type(path, "string", "safetensors.save: the path")
+  if handle.is_tensor(tensors) then
+    errors.raise("safetensors.save: needs a table from names to tensors, such as { x = x }")
+  end
+  local names, header = plan(check.type(tensors, "table", "safetensors.save: tensors"))
+  fs.replace(path, function(partial)
+    fs.with_descriptor(partial, "w", function(descriptor)
+      local function write(data, bytes)
+        errors.at("cannot write " .. path, native.check, C.rille_file_write(native.host, descriptor, data, bytes))
+      end
+      write(header, #header)
+      for _, name in ipairs(names) do
+        scope(function()
+          local tensor = raw.contiguous(tensors[name])
+          write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
+        end)
+      end
+    end)
+  end)
+end
+
+return safetensors

@@ -1,0 +1,54 @@
+--- `rille.scope`: frees temporaries as soon as a function is done with them, without waiting for the collector.
+local async = require("rille.async")
+local check = require("rille.check")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+
+--- Adds the tensors in `value`, at any depth of tables, to the set `seen`.
+---@param value any
+---@param seen table<table, boolean>
+local function mark(value, seen)
+  if type(value) == "table" and not seen[value] then
+    seen[value] = true
+    if not handle.is_tensor(value) then
+      for _, item in pairs(value) do
+        mark(item, seen)
+      end
+    end
+  end
+end
+
+---@param state table
+---@param outer rille.Tensor[]?
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function leave(state, outer, ok, ...)
+  local made, returned = state.scope, {}
+  state.scope = outer
+  mark({ ... }, returned)
+  for _, tensor in ipairs(made) do
+    if not (returned[tensor] or tensor._kept) then
+      tensor:free()
+    elseif outer then
+      outer[#outer + 1] = tensor
+    end
+  end
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+--- Calls `fn(...)` and frees the tensors that it made, except those that it returns (in tables too) and those marked
+--- with `keep`. The tape holds handles of its own, so backward still works afterwards.
+---@param fn function
+---@param ... any
+---@return any ...
+return function(fn, ...)
+  check.type(fn, "function", "scope: its argument")
+  local state = async.state()
+  local outer = state.scope
+  state.scope = {}
+  return leave(state, outer, xpcall(fn, errors.trace, ...))
+end

@@ -1,0 +1,35 @@
+--- The element types.
+local ffi = require("ffi")
+
+local dtypes = {}
+
+---@alias rille.Dtype "f32"|"bf16"|"i32"|"i64"|"u8"|"bool"
+
+--- In the order of C's rille_dtype.
+dtypes.NAMES = { "f32", "bf16", "i32", "i64", "u8", "bool" }
+
+---@type table<rille.Dtype, { code: integer, size: integer, pointer: ffi.ctype*, rank: integer, low: number?, high: number? }>
+dtypes.INFO = {
+  f32 = { code = 0, size = 4, pointer = ffi.typeof("float *"), rank = 6 },
+  bf16 = { code = 1, size = 2, pointer = ffi.typeof("uint16_t *"), rank = 5 },
+  i32 = { code = 2, size = 4, pointer = ffi.typeof("int32_t *"), rank = 3, low = -2 ^ 31, high = 2 ^ 31 - 1 },
+  i64 = { code = 3, size = 8, pointer = ffi.typeof("int64_t *"), rank = 4, low = -2 ^ 53, high = 2 ^ 53 },
+  u8 = { code = 4, size = 1, pointer = ffi.typeof("uint8_t *"), rank = 2, low = 0, high = 255 },
+  bool = { code = 5, size = 1, pointer = ffi.typeof("uint8_t *"), rank = 1, low = 0, high = 1 },
+}
+
+---@param dtype rille.Dtype
+---@return boolean
+function dtypes.is_floating(dtype)
+  return dtype == "f32" or dtype == "bf16"
+end
+
+--- The dtype of a result that mixes the two.
+---@param a rille.Dtype
+---@param b rille.Dtype
+---@return rille.Dtype
+function dtypes.promote(a, b)
+  return dtypes.INFO[a].rank >= dtypes.INFO[b].rank and a or b
+end
+
+return dtypes

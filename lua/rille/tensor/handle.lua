@@ -1,0 +1,202 @@
+--- A tensor is a Lua table that owns one reference to a storage in C. This file makes and frees them; the other files
+--- in this folder add the methods. Nothing here is recorded for autograd.
+local async = require("rille.async")
+local check = require("rille.check")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local native = require("rille.native")
+local shapes = require("rille.tensor.shapes")
+
+local C = native.declare("tensor")
+
+---@class rille.Tensor
+---@field _storage any false once freed
+---@field _offset integer in elements
+---@field _shape integer[]
+---@field _strides integer[]
+---@field _count integer
+---@field _dtype rille.Dtype
+---@field _edge rille.Edge|false where its gradient goes
+---@field _kept boolean no scope frees it
+---@field _packed rille.Packed|false
+---@operator add(rille.Tensor|number): rille.Tensor
+---@operator sub(rille.Tensor|number): rille.Tensor
+---@operator mul(rille.Tensor|number): rille.Tensor
+---@operator div(rille.Tensor|number): rille.Tensor
+---@operator pow(rille.Tensor|number): rille.Tensor
+---@operator unm: rille.Tensor
+local Tensor = {}
+
+---@type table<string, any>
+local metatable = { __name = "tensor", __index = Tensor }
+
+local handle = { Tensor = Tensor, metatable = metatable, memory = C.rille_host_memory(native.host) }
+
+-- The collector cannot see tensor bytes, so it runs whenever they have grown by a share since it last ran.
+local MINIMUM_GROWTH = 32 * 2 ^ 20
+local collect_above = MINIMUM_GROWTH
+
+---@param bytes integer
+---@return any storage
+local function allocate(bytes)
+  if handle.memory.live + bytes > collect_above then
+    collectgarbage()
+    collect_above = handle.memory.live + bytes + math.max(MINIMUM_GROWTH, handle.memory.live / 8)
+  end
+  local storage = bytes < 2 ^ 53 and C.rille_storage_create(native.host, bytes) or nil
+  if storage == nil then
+    collect_above = MINIMUM_GROWTH
+    errors.raise(
+      "out of memory: cannot add a tensor of %.0f MB to the %.0f MB in use (in a recipe, lower --micro-tokens)",
+      bytes / 1e6,
+      handle.memory.live / 1e6
+    )
+  end
+  return storage
+end
+
+---@param storage any a reference, which the tensor takes over
+---@param offset integer
+---@param shape integer[]
+---@param strides integer[]
+---@param dtype rille.Dtype
+---@return rille.Tensor
+local function wrap(storage, offset, shape, strides, dtype)
+  ffi.gc(storage, C.rille_storage_release)
+  if #shape > shapes.MAX_RANK then
+    errors.raise("a tensor has at most %d dimensions, got %s", shapes.MAX_RANK, shapes.text(shape))
+  end
+  local tensor = setmetatable({
+    _storage = storage,
+    _offset = offset,
+    _shape = shape,
+    _strides = strides,
+    _count = shapes.count(shape),
+    _dtype = dtype,
+    _edge = false,
+    _kept = false,
+    _packed = false,
+  }, metatable)
+  local scope = async.state().scope
+  if scope then
+    scope[#scope + 1] = tensor
+  end
+  return tensor
+end
+
+---@param value any
+---@return boolean
+function handle.is_tensor(value)
+  return getmetatable(value) == metatable
+end
+
+--- Raises unless the value is a tensor that has not been freed.
+---@param value any
+---@param what string
+---@return rille.Tensor
+function handle.checked(value, what)
+  if getmetatable(value) ~= metatable then
+    errors.raise("%s must be a tensor, got %s", what, check.describe(value))
+  elseif not value._storage then
+    errors.raise("%s was freed, by free() or at the end of a scope (return it, or mark it with keep())", what)
+  end
+  return value
+end
+
+--- A contiguous tensor whose elements are undefined.
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@return rille.Tensor
+function handle.empty(shape, dtype)
+  return wrap(allocate(shapes.count(shape) * dtypes.INFO[dtype].size), 0, shape, shapes.strides(shape), dtype)
+end
+
+--- Another handle on the same storage; by default, with the same layout.
+---@param base rille.Tensor
+---@param shape? integer[]
+---@param strides? integer[] contiguous if left out while a shape is given
+---@param offset? integer
+---@return rille.Tensor
+function handle.view(base, shape, strides, offset)
+  local storage = C.rille_storage_retain(handle.checked(base, "the tensor")._storage)
+  strides = strides or shape and shapes.strides(shape) or base._strides
+  return wrap(storage, offset or base._offset, shape or base._shape, strides, base._dtype)
+end
+
+--- A typed pointer to the first element. It keeps nothing alive.
+---@param tensor rille.Tensor
+---@return any
+function handle.pointer(tensor)
+  return ffi.cast(dtypes.INFO[tensor._dtype].pointer, tensor._storage.data) + tensor._offset
+end
+
+--- As messages show it: "f32[2, 3]".
+---@param tensor rille.Tensor
+---@return string
+function handle.describe(tensor)
+  return tensor._dtype .. shapes.text(tensor._shape)
+end
+
+--- Gives up this handle's share of the storage at once. Views stay valid, and freeing twice is harmless.
+function Tensor:free()
+  local storage = self._storage
+  if storage then
+    self._storage = false
+    C.rille_storage_release(ffi.gc(storage, nil --[[@as function]]))
+  end
+  if self._packed then
+    self._packed.tensor:free()
+    self._packed = false
+  end
+end
+
+--- Marks the tensor so that no scope frees it.
+---@return rille.Tensor self
+function Tensor:keep()
+  self._kept = true
+  return self
+end
+
+---@return integer[]
+function Tensor:shape()
+  return shapes.copy(handle.checked(self, "shape: the tensor")._shape)
+end
+
+--- The size along one dimension.
+---@param dim integer
+---@return integer
+function Tensor:size(dim)
+  return self._shape[shapes.position(dim, #handle.checked(self, "size: the tensor")._shape, "size: dim")]
+end
+
+--- The number of elements.
+---@return integer
+function Tensor:numel()
+  return handle.checked(self, "numel: the tensor")._count
+end
+
+---@return rille.Dtype
+function Tensor:dtype()
+  return handle.checked(self, "dtype: the tensor")._dtype
+end
+
+---@return string
+function Tensor:device()
+  handle.checked(self, "device: the tensor")
+  return "cpu"
+end
+
+---@return boolean
+function Tensor:is_contiguous()
+  local shape, strides, expected = self._shape, self._strides, 1
+  for d = #shape, 1, -1 do
+    if shape[d] ~= 1 and strides[d] ~= expected then
+      return self._count == 0
+    end
+    expected = expected * shape[d]
+  end
+  return true
+end
+
+return handle

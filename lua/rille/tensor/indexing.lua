@@ -1,0 +1,245 @@
+--- Picking elements by index, and joining tensors. Indices count from 0; they are integer tensors or Lua lists.
+local autograd = require("rille.autograd")
+local check = require("rille.check")
+local create = require("rille.tensor.create")
+local dtypes = require("rille.tensor.dtypes")
+local elementwise = require("rille.tensor.elementwise")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+local shapes = require("rille.tensor.shapes")
+local views = require("rille.tensor.views")
+
+---@class rille.Tensor
+local Tensor = handle.Tensor
+
+local indexing = {}
+
+local composed = elementwise.composed
+local copy, gather, scatter = kernels.get("copy"), kernels.get("gather"), kernels.get("scatter")
+
+--- Picks along `dim` by an [A, N, B] index, into a result of `shape`.
+local pick = autograd.op({
+  name = "gather",
+  forward = function(context, x, dim, index, shape)
+    context:save(index)
+    context.folded = shapes.around(x._shape, dim)
+    return handle.view(gather(raw.reshaped(x, context.folded), index), shape)
+  end,
+  backward = function(context, grad)
+    local index, total = context:saved(), assert(context:grad_buffer(1))
+    scatter(handle.view(total, context.folded), index, raw.reshaped(grad, index._shape), "add")
+  end,
+})
+
+--- Whole entries along a dimension, which the shape of `indices` replaces.
+---@type fun(self: rille.Tensor, dim: integer, indices: rille.Tensor|table): rille.Tensor
+Tensor.index_select = composed(function(x, dim, indices)
+  dim, indices = views.dimension(x, dim, "index_select"), create.indices(indices, "index_select: indices")
+  local shape = shapes.without(x._shape, dim)
+  for d, size in ipairs(indices._shape) do
+    table.insert(shape, dim + d - 1, size)
+  end
+  local index = handle.view(indices, shapes.with(shapes.around(x._shape, dim), 2, indices._count), { 0, 1, 0 })
+  return pick(x, dim, index, shape)
+end)
+
+--- An index that has the tensor's shape except along `dim`, folded to [A, N, B]; and its own shape.
+---@param x rille.Tensor
+---@param dim integer
+---@param index any
+---@param what string
+---@return rille.Tensor
+---@return integer[]
+local function folded_index(x, dim, index, what)
+  index = create.indices(index, what .. ": index")
+  if #index._shape ~= #x._shape or not shapes.equal(shapes.without(index._shape, dim), shapes.without(x._shape, dim)) then
+    local got, wanted = shapes.text(index._shape), shapes.text(x._shape)
+    errors.raise("%s: the index is %s, but must match %s in every dimension except %d", what, got, wanted, dim)
+  end
+  return handle.view(index, shapes.around(index._shape, dim)), index._shape
+end
+
+--- result[i][j] = t[i][index[i][j]] for dim 2, and likewise for others.
+---@type fun(self: rille.Tensor, dim: integer, index: rille.Tensor|table): rille.Tensor
+Tensor.gather = composed(function(x, dim, index)
+  dim = views.dimension(x, dim, "gather")
+  return pick(x, dim, folded_index(x, dim, index, "gather"))
+end)
+
+--- 1 for each entry of the index that no later one overwrites.
+---@param index rille.Tensor
+---@param folded integer[]
+---@return rille.Tensor
+local function last_writers(index, folded)
+  local count = index._shape[2]
+  local writers = handle.view(create.arange(count, { dtype = "i32" }), index._shape, { 0, 1, 0 })
+  local last = raw.full(0, folded, "i32")
+  scatter(last, index, writers, "set")
+  return gather(last, index):eq(writers)
+end
+
+local place = autograd.op({
+  name = "scatter",
+  forward = function(context, x, source, dim, index, mode)
+    context:save(index)
+    context.folded, context.source_shape, context.mode = shapes.around(x._shape, dim), source._shape, mode
+    local result = kernels.copy_of(x)
+    scatter(handle.view(result, context.folded), index, raw.reshaped(source, index._shape), mode)
+    return result
+  end,
+  backward = function(context, grad)
+    local index = context:saved()
+    local picked = gather(raw.reshaped(grad, context.folded), index)
+    if context.mode == "set" then
+      picked, grad = picked * last_writers(index, context.folded), kernels.copy_of(grad)
+      scatter(handle.view(grad, context.folded), index, raw.constant(0, index._shape, "f32"), "set")
+    end
+    return grad, handle.view(picked, context.source_shape)
+  end,
+})
+
+---@param what string
+---@param mode string
+---@return fun(self: rille.Tensor, dim: integer, index: rille.Tensor|table, source: rille.Operand): rille.Tensor
+local function scatterer(what, mode)
+  return composed(function(x, dim, index, source)
+    dim = views.dimension(x, dim, what)
+    local folded, shape = folded_index(x, dim, index, what)
+    if type(source) == "number" then
+      source = raw.constant(create.element(source, x._dtype, what), {}, x._dtype)
+    end
+    return place(x, handle.checked(source, what .. ": the source"):expand(shape), dim, folded, mode)
+  end)
+end
+
+--- A copy with `source` written where gather would read. Of repeated indices, the last counts.
+Tensor.scatter = scatterer("scatter", "set")
+--- A copy with `source` added where gather would read.
+Tensor.scatter_add = scatterer("scatter_add", "add")
+
+local join = autograd.op({
+  name = "cat",
+  forward = function(context, dim, ...)
+    local parts, size, dtype = { ... }, 0, (...)._dtype
+    context.dim, context.sizes = dim, {}
+    for i, part in ipairs(parts) do
+      context.sizes[i], size, dtype = part._shape[dim], size + part._shape[dim], dtypes.promote(dtype, part._dtype)
+    end
+    local result = handle.empty(shapes.with(parts[1]._shape, dim, size), dtype)
+    for i, slot in ipairs(result:split(context.sizes, dim)) do
+      copy(slot, parts[i])
+    end
+    return result
+  end,
+  backward = function(context, grad)
+    return nil, unpack(grad:split(context.sizes, context.dim))
+  end,
+})
+
+-- An op's arguments go through Lua's stack, so a long list is joined in batches.
+local MOST_AT_ONCE = 1000
+
+---@param tensors rille.Tensor[]
+---@param dim integer
+---@return rille.Tensor
+local function join_all(tensors, dim)
+  local batches = {}
+  for first = 1, #tensors, MOST_AT_ONCE do
+    batches[#batches + 1] = join(dim, unpack(tensors, first, math.min(#tensors, first + MOST_AT_ONCE - 1)))
+  end
+  return batches[2] and join_all(batches, dim) or batches[1]
+end
+
+---@param tensors any
+---@param what string
+---@return rille.Tensor first
+local function check_list(tensors, what)
+  if handle.is_tensor(tensors) or #check.type(tensors, "table", what .. ": its first argument") == 0 then
+    errors.raise("%s: its first argument must be a list of at least one tensor", what)
+  end
+  for i, tensor in ipairs(tensors) do
+    handle.checked(tensor, what .. ": entry " .. i)
+  end
+  return tensors[1]
+end
+
+--- Joins tensors along a dimension that they have; the first by default.
+---@param tensors rille.Tensor[]
+---@param dim? integer
+---@return rille.Tensor
+function indexing.cat(tensors, dim)
+  local first = check_list(tensors, "cat")
+  dim = views.dimension(first, dim or 1, "cat")
+  for i, tensor in ipairs(tensors) do
+    if #tensor._shape ~= #first._shape or not shapes.equal(shapes.with(tensor._shape, dim, first._shape[dim]), first._shape) then
+      local got, wanted = shapes.text(tensor._shape), shapes.text(first._shape)
+      errors.raise("cat: entry %d is %s, but must match %s in every dimension except %d", i, got, wanted, dim)
+    end
+  end
+  return scope(join_all, tensors, dim)
+end
+
+--- Joins tensors of one shape along a new dimension; the first by default.
+---@param tensors rille.Tensor[]
+---@param dim? integer
+---@return rille.Tensor
+function indexing.stack(tensors, dim)
+  local first = check_list(tensors, "stack")
+  dim = shapes.position(dim or 1, #first._shape + 1, "stack: dim")
+  return scope(function()
+    local slices = {}
+    for i, tensor in ipairs(tensors) do
+      if not shapes.equal(tensor._shape, first._shape) then
+        errors.raise("stack: entry %d is %s, but entry 1 is %s", i, shapes.text(tensor._shape), shapes.text(first._shape))
+      end
+      slices[i] = tensor:unsqueeze(dim)
+    end
+    return join_all(slices, dim)
+  end)
+end
+
+--- Views of the given sizes along a dimension; the first by default.
+---@param sizes integer[]
+---@param dim? integer
+---@return rille.Tensor[]
+function Tensor:split(sizes, dim)
+  dim = views.dimension(self, dim or 1, "split")
+  local parts, total = {}, 0
+  for _, size in ipairs(check.type(sizes, "table", "split: sizes")) do
+    total = total + check.integer(size, "split: a size", 0)
+  end
+  if total ~= self._shape[dim] then
+    errors.raise("split: the sizes add up to %d, but dimension %d of %s has %d", total, dim, handle.describe(self), self._shape[dim])
+  end
+  local first = 1
+  for i, size in ipairs(sizes) do
+    parts[i], first = self:narrow(dim, first, size), first + size
+  end
+  return parts
+end
+
+---@param tensor rille.Tensor
+---@param key any
+---@return any
+function handle.metatable.__index(tensor, key)
+  return Tensor[key] or type(key) == "number" and tensor:select(1, key) or nil
+end
+
+---@param tensor rille.Tensor
+---@param key any
+---@param value any
+function handle.metatable.__newindex(tensor, key, value)
+  if type(key) ~= "number" then
+    rawset(tensor, key, value)
+    return
+  end
+  scope(function()
+    local is_list = type(value) == "table" and not handle.is_tensor(value)
+    tensor:select(1, key):copy_(is_list and create.tensor(value, { dtype = tensor._dtype }) or value)
+  end)
+end
+
+return indexing

@@ -1,0 +1,30 @@
+--- Tensors with all their methods, and the functions that make them.
+local create = require("rille.tensor.create")
+local handle = require("rille.tensor.handle")
+local indexing = require("rille.tensor.indexing")
+require("rille.autograd.backward")
+require("rille.tensor.in_place")
+require("rille.tensor.matmul")
+require("rille.tensor.reductions")
+require("rille.tensor.values")
+
+return {
+  tensor = create.tensor,
+  zeros = create.zeros,
+  ones = create.ones,
+  full = create.full,
+  arange = create.arange,
+  rand = create.rand,
+  randn = create.randn,
+  seed = create.seed,
+  cat = indexing.cat,
+  stack = indexing.stack,
+  where = require("rille.tensor.elementwise").where,
+  is_tensor = handle.is_tensor,
+
+  --- Bytes of tensor memory: in use, cached for reuse, and the most that was ever in use.
+  ---@return { live: number, cached: number, peak: number }
+  memory = function()
+    return { live = handle.memory.live, cached = handle.memory.cached, peak = handle.memory.peak }
+  end,
+}

@@ -1,0 +1,230 @@
+--- Views and conversions. Each result is a new handle, and shares its storage with the tensor where it can.
+local autograd = require("rille.autograd")
+local check = require("rille.check")
+local device = require("rille.device")
+local dtypes = require("rille.tensor.dtypes")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local shapes = require("rille.tensor.shapes")
+
+---@class rille.Tensor
+local Tensor = handle.Tensor
+
+local views = {}
+
+local copy = kernels.get("copy")
+
+--- A dimension of a live tensor, from 1.
+---@param tensor rille.Tensor
+---@param dim any
+---@param what string
+---@return integer
+function views.dimension(tensor, dim, what)
+  return shapes.position(dim, #handle.checked(tensor, what .. ": the tensor")._shape, what .. ": dim")
+end
+
+--- Undoes broadcasting in a gradient: sums over the dimensions that `shape` lacks or has as 1.
+---@param grad rille.Tensor
+---@param shape integer[]
+---@return rille.Tensor
+function views.sum_to(grad, shape)
+  local added = #grad._shape - #shape
+  for d = 1, #grad._shape do
+    if grad._shape[d] ~= (shape[d - added] or 1) then
+      grad = grad:sum(d, { keepdim = true, dtype = "f32" })
+    end
+  end
+  return added > 0 and raw.reshaped(grad, shape) or grad
+end
+
+local reshape = autograd.op({
+  name = "reshape",
+  forward = function(context, x, shape, strides)
+    context.shape = x._shape
+    return strides and handle.view(x, shape, strides) or raw.reshaped(x, shape)
+  end,
+  backward = function(context, grad)
+    return raw.reshaped(grad, context.shape)
+  end,
+})
+
+--- The same elements in another shape, in which one size may be -1. Copies if the tensor is not contiguous.
+---@param shape integer[]
+---@return rille.Tensor
+function Tensor:reshape(shape)
+  local sizes, open, known = shapes.checked(shape, "reshape", -1), nil, 1
+  for d, size in ipairs(sizes) do
+    if size == -1 and not open then
+      open = d
+    else
+      known = known * size
+    end
+  end
+  local count = handle.checked(self, "reshape: the tensor")._count
+  if open and known > 0 and count % known == 0 then
+    sizes[open] = count / known
+  elseif open or known ~= count then
+    errors.raise("reshape: %s does not fit the shape %s", handle.describe(self), shapes.text(sizes))
+  end
+  return reshape(self, sizes)
+end
+
+--- Adds a dimension of size 1, which becomes number `dim`.
+---@param dim integer
+---@return rille.Tensor
+function Tensor:unsqueeze(dim)
+  local shape, strides = shapes.copy(handle.checked(self, "unsqueeze: the tensor")._shape), shapes.copy(self._strides)
+  dim = shapes.position(dim, #shape + 1, "unsqueeze: dim")
+  table.insert(shape, dim, 1)
+  table.insert(strides, dim, 1)
+  return reshape(self, shape, strides)
+end
+
+--- Removes a dimension of size 1.
+---@param dim integer
+---@return rille.Tensor
+function Tensor:squeeze(dim)
+  dim = views.dimension(self, dim, "squeeze")
+  if self._shape[dim] ~= 1 then
+    errors.raise("squeeze: dimension %d of %s is not of size 1", dim, handle.describe(self))
+  end
+  return reshape(self, shapes.without(self._shape, dim), shapes.without(self._strides, dim))
+end
+
+local permute = autograd.op({
+  name = "permute",
+  forward = function(context, x, order)
+    local shape, strides = {}, {}
+    context.inverse = {}
+    for d, from in ipairs(order) do
+      shape[d], strides[d], context.inverse[from] = x._shape[from], x._strides[from], d
+    end
+    return handle.view(x, shape, strides)
+  end,
+  backward = function(context, grad)
+    return grad:permute(context.inverse)
+  end,
+})
+
+--- Dimension d of the result is dimension order[d] of the tensor.
+---@param order integer[]
+---@return rille.Tensor
+function Tensor:permute(order)
+  local dims, used, distinct = {}, {}, 0
+  for d, dim in ipairs(check.type(order, "table", "permute: the order")) do
+    dims[d] = views.dimension(self, dim, "permute")
+    distinct, used[dims[d]] = distinct + (used[dims[d]] and 0 or 1), true
+  end
+  if #dims ~= #self._shape or distinct ~= #dims then
+    errors.raise("permute: %s does not name each dimension of %s once", shapes.text(order), handle.describe(self))
+  end
+  return permute(self, dims)
+end
+
+---@param first integer
+---@param second integer
+---@return rille.Tensor
+function Tensor:transpose(first, second)
+  first, second = views.dimension(self, first, "transpose"), views.dimension(self, second, "transpose")
+  local order = {}
+  for d = 1, #self._shape do
+    order[d] = d == first and second or d == second and first or d
+  end
+  return permute(self, order)
+end
+
+local narrow = autograd.op({
+  name = "narrow",
+  forward = function(context, x, dim, first, count)
+    context.shape, context.dim, context.first = x._shape, dim, first
+    return raw.narrowed(x, dim, first, count)
+  end,
+  backward = function(context, grad)
+    local whole = raw.full(0, context.shape, grad._dtype)
+    copy(raw.narrowed(whole, context.dim, context.first, grad._shape[context.dim]), grad)
+    return whole
+  end,
+})
+
+--- `count` entries along a dimension, from number `first`.
+---@param dim integer
+---@param first integer
+---@param count integer
+---@return rille.Tensor
+function Tensor:narrow(dim, first, count)
+  dim = views.dimension(self, dim, "narrow")
+  local size = self._shape[dim]
+  if not (count == 0 and first == size + 1) then
+    first = shapes.position(first, size, "narrow: first")
+  end
+  return narrow(self, dim, first, check.integer(count, "narrow: count", 0, size - first + 1))
+end
+
+--- One entry along a dimension, which the result lacks. `t[i]` is `t:select(1, i)`.
+---@param dim integer
+---@param position integer
+---@return rille.Tensor
+function Tensor:select(dim, position)
+  dim = views.dimension(self, dim, "select")
+  local slice = narrow(self, dim, shapes.position(position, self._shape[dim], "select: the position"), 1)
+  local result = slice:squeeze(dim)
+  slice:free()
+  return result
+end
+
+local expand = autograd.op({
+  name = "expand",
+  forward = function(context, x, shape)
+    context.shape = x._shape
+    return raw.expanded(x, shape, "expand")
+  end,
+  backward = function(context, grad)
+    return views.sum_to(grad, context.shape)
+  end,
+})
+
+--- Broadcasts to a shape without copying.
+---@param shape integer[]
+---@return rille.Tensor
+function Tensor:expand(shape)
+  return expand(handle.checked(self, "expand: the tensor"), shapes.checked(shape, "expand"))
+end
+
+local convert = autograd.op({
+  name = "to",
+  forward = function(_, x, make, dtype)
+    return make(x, dtype)
+  end,
+  backward = function(_, grad)
+    return grad
+  end,
+})
+
+---@return rille.Tensor
+function Tensor:contiguous()
+  return convert(handle.checked(self, "contiguous: the tensor"), raw.contiguous)
+end
+
+--- A copy with storage of its own.
+---@return rille.Tensor
+function Tensor:clone()
+  return convert(handle.checked(self, "clone: the tensor"), kernels.copy_of)
+end
+
+--- The tensor in another dtype, or on another device. Floats become integers by truncation, and saturate.
+---@param target rille.Dtype|"cpu"|"cuda"
+---@return rille.Tensor
+function Tensor:to(target)
+  handle.checked(self, "to: the tensor")
+  if not dtypes.INFO[target] then
+    check.one_of(target, { "f32", "bf16", "i32", "i64", "u8", "bool", "cpu", "cuda" }, "to: its argument")
+    device.require(target, "to: device")
+  elseif target ~= self._dtype then
+    return convert(self, kernels.copy_of, target)
+  end
+  return convert(self, handle.view)
+end
+
+return views
