@@ -25,7 +25,8 @@ static float f16_to_float(uint16_t half) {
     int exponent = half >> 10 & 31, fraction = half & 1023;
     float size = fraction ? NAN : INFINITY;
     if (exponent < 31)
-        size = exponent ? (float)(1024 + fraction) * (float)(1 << (exponent - 1)) * 0x1p-24F : (float)fraction * 0x1p-24F;
+        size =
+            exponent ? (float)(1024 + fraction) * (float)(1 << (exponent - 1)) * 0x1p-24F : (float)fraction * 0x1p-24F;
     return half >> 15 ? -size : size;
 }
 

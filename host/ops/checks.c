@@ -68,8 +68,9 @@ CHECK(attention_backward) {
 }
 
 static const rille_kernel_body checks[KERNEL_COUNT] = {
-    [SLOT_binary] = check_binary, [SLOT_pack_matrix] = check_pack_matrix, [SLOT_matmul] = check_matmul,
-    [SLOT_rope] = check_rope, [SLOT_attention] = check_attention, [SLOT_attention_backward] = check_attention_backward,
+    [SLOT_binary] = check_binary,       [SLOT_pack_matrix] = check_pack_matrix,
+    [SLOT_matmul] = check_matmul,       [SLOT_rope] = check_rope,
+    [SLOT_attention] = check_attention, [SLOT_attention_backward] = check_attention_backward,
 };
 
 #define ENTRY(name) {#name, name##_signature, sizeof(name##_args) / sizeof(rille_argument)},

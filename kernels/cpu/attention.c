@@ -58,7 +58,8 @@ static void softmax_step(const scratch *s, int64_t row, float *scores, matrix we
     s->totals[row] = total;
 }
 
-static void attend_to_tile(const attention_inputs *in, const scratch *s, block b, int64_t first_key, int64_t tile_keys) {
+static void attend_to_tile(const attention_inputs *in, const scratch *s, block b, int64_t first_key,
+                           int64_t tile_keys) {
     int64_t group = heads_per_group(in), width = last_size(in->q);
     for (int64_t row = 0; row < b.rows; row += ROWS_AT_ONCE) {
         int64_t rows = min_i64(ROWS_AT_ONCE, b.rows - row);

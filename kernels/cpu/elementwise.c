@@ -80,8 +80,11 @@ ALWAYS_INLINE vec binary_vector(int64_t op, vec a, vec b) {
         return power;
     }
     default:
-        return vec_select(op == OP_EQ ? a == b : op == OP_NE ? a != b : op == OP_LT ? a < b : a <= b, vec_of(1),
-                          vec_of(0));
+        return vec_select(op == OP_EQ   ? a == b
+                          : op == OP_NE ? a != b
+                          : op == OP_LT ? a < b
+                                        : a <= b,
+                          vec_of(1), vec_of(0));
     }
 }
 

@@ -59,7 +59,11 @@ function Context:saved()
   local saved = self._saved or { n = 0 }
   for i = 1, saved.n do
     if self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
-      errors.raise("backward: a tensor that %s saved (%s) was changed in place", self._op.name, handle.describe(saved[i]))
+      errors.raise(
+        "backward: a tensor that %s saved (%s) was changed in place",
+        self._op.name,
+        handle.describe(saved[i])
+      )
     end
   end
   return unpack(saved, 1, saved.n)

@@ -131,7 +131,10 @@ local function new_kernel(definition, source)
   if #parsed.inputs + #parsed.results > MAX_ARGUMENTS then
     errors.raise("%s: kernel %s has more than %d arguments", source, name, MAX_ARGUMENTS)
   end
-  return setmetatable({ name = name, signature = text, bodies = {}, source = source, parsed = parsed }, Kernel --[[@as table]])
+  return setmetatable(
+    { name = name, signature = text, bodies = {}, source = source, parsed = parsed },
+    Kernel --[[@as table]]
+  )
 end
 
 ---@param kernel rille.Kernel
@@ -158,7 +161,12 @@ for slot = 0, math.huge do
   assert(#kernel.parsed.inputs + #kernel.parsed.results == entry.argument_count, "signature and struct differ")
   kernel.check = C.rille_builtin_kernel_check(slot)
   for index, set in ipairs(device.sets) do
-    add_body(kernel, set.name, C.rille_kernel_set_body(index - 1, slot), not set.supported and "the processor lacks it" or nil)
+    add_body(
+      kernel,
+      set.name,
+      C.rille_kernel_set_body(index - 1, slot),
+      not set.supported and "the processor lacks it" or nil
+    )
   end
   registry[kernel.name] = kernel
 end

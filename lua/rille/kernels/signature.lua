@@ -62,7 +62,9 @@ local function parse_list(text)
       for choice in kind:gmatch("[^|]+") do
         table.insert(parameter.choices, choice)
       end
-    elseif not (kind == "number" or kind == "integer" or kind == "boolean" or name and parse_tensor(parameter, kind)) then
+    elseif
+      not (kind == "number" or kind == "integer" or kind == "boolean" or name and parse_tensor(parameter, kind))
+    then
       errors.raise('cannot read "%s" in its signature', (item:gsub(";", ",")))
     end
     list[#list + 1] = parameter

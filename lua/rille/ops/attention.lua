@@ -53,7 +53,12 @@ local function packed_segments(cu_seqlens, length)
     segments[i - 1] = { bounds[i - 1], size, bounds[i - 1], size }
   end
   if #bounds < 2 or bounds[1] ~= 0 or bounds[#bounds] ~= length then
-    errors.raise("attention: cu_seqlens must run from 0 to the %d tokens, got %s to %s", length, bounds[1], bounds[#bounds])
+    errors.raise(
+      "attention: cu_seqlens must run from 0 to the %d tokens, got %s to %s",
+      length,
+      bounds[1],
+      bounds[#bounds]
+    )
   end
   return segments
 end

@@ -50,7 +50,11 @@ head.logprobs = autograd.op({
     linear.check(hidden, weight, false, "token_logprobs")
     local count = targets._count
     if #hidden._shape ~= 2 or #targets._shape ~= 1 or hidden._shape[1] ~= count then
-      errors.raise("token_logprobs: needs hidden [N, D] and targets [N], got %s and %s", handle.describe(hidden), handle.describe(targets))
+      errors.raise(
+        "token_logprobs: needs hidden [N, D] and targets [N], got %s and %s",
+        handle.describe(hidden),
+        handle.describe(targets)
+      )
     end
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32")
     local packed = linear.packed(weight, false)
@@ -73,7 +77,14 @@ head.logprobs = autograd.op({
     each_chunk(targets._count, weight, function(rows)
       local logits = all_logits or head.logits(rows(hidden), weight, packed)
       local dlogits = handle.empty(logits._shape, weight._dtype)
-      token_logprobs_backward(dlogits, logits, rows(targets), rows(temperature), rows(dlogprobs), dentropy and rows(dentropy))
+      token_logprobs_backward(
+        dlogits,
+        logits,
+        rows(targets),
+        rows(temperature),
+        rows(dlogprobs),
+        dentropy and rows(dentropy)
+      )
       if dhidden then
         matmul(linear.operand(rows(dhidden)), linear.operand(dlogits), linear.operand(weight))
       end

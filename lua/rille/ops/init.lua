@@ -33,7 +33,12 @@ end
 function ops.token_logprobs(hidden, weight, targets, options)
   local settings = sampling.settings(check.options(options, { "temperature" }, "token_logprobs"), "token_logprobs")
   return scope(function()
-    return head.logprobs(hidden, weight, create.indices(targets, "token_logprobs: targets"), settings.scoring_temperature)
+    return head.logprobs(
+      hidden,
+      weight,
+      create.indices(targets, "token_logprobs: targets"),
+      settings.scoring_temperature
+    )
   end)
 end
 

@@ -53,7 +53,13 @@ function linear.check(x, weight, in_out, what)
   local width = handle.checked(x, what .. ": the input")._shape[#x._shape]
   if #shape ~= 2 or width ~= shape[in_out and 1 or 2] or x._dtype ~= weight._dtype then
     local layout = in_out and "[inputs, outputs]" or "[outputs, inputs]"
-    errors.raise("%s: the input %s does not fit the weight %s, which is %s", what, handle.describe(x), handle.describe(weight), layout)
+    errors.raise(
+      "%s: the input %s does not fit the weight %s, which is %s",
+      what,
+      handle.describe(x),
+      handle.describe(weight),
+      layout
+    )
   end
 end
 

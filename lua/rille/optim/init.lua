@@ -58,7 +58,9 @@ function optim.adamw(parameters, options)
   end
   local slots = {}
   for name, weight in parameters do
-    slots[#slots + 1] = handle.checked(weight, "adamw: " .. name)._edge and { name = name, weight = weight, updates = 0 } or nil
+    slots[#slots + 1] = handle.checked(weight, "adamw: " .. name)._edge
+        and { name = name, weight = weight, updates = 0 }
+      or nil
   end
   if #slots == 0 then
     errors.raise("adamw: none of the tensors given requires a gradient")
@@ -165,7 +167,11 @@ function AdamW:load_state(source)
   local function fetch(name, shape)
     local tensor = type(source) == "function" and source(name) or type(source) == "table" and source[name]
     if not tensor or not shapes.equal(tensor._shape, shape) then
-      errors.raise("the optimizer's state has no %s of shape %s; was it saved for another model?", name, shapes.text(shape))
+      errors.raise(
+        "the optimizer's state has no %s of shape %s; was it saved for another model?",
+        name,
+        shapes.text(shape)
+      )
     end
     return tensor
   end

@@ -55,7 +55,9 @@ end)
 ---@return integer[]
 local function folded_index(x, dim, index, what)
   index = create.indices(index, what .. ": index")
-  if #index._shape ~= #x._shape or not shapes.equal(shapes.without(index._shape, dim), shapes.without(x._shape, dim)) then
+  if
+    #index._shape ~= #x._shape or not shapes.equal(shapes.without(index._shape, dim), shapes.without(x._shape, dim))
+  then
     local got, wanted = shapes.text(index._shape), shapes.text(x._shape)
     errors.raise("%s: the index is %s, but must match %s in every dimension except %d", what, got, wanted, dim)
   end
@@ -174,7 +176,10 @@ function indexing.cat(tensors, dim)
   local first = check_list(tensors, "cat")
   dim = views.dimension(first, dim or 1, "cat")
   for i, tensor in ipairs(tensors) do
-    if #tensor._shape ~= #first._shape or not shapes.equal(shapes.with(tensor._shape, dim, first._shape[dim]), first._shape) then
+    if
+      #tensor._shape ~= #first._shape
+      or not shapes.equal(shapes.with(tensor._shape, dim, first._shape[dim]), first._shape)
+    then
       local got, wanted = shapes.text(tensor._shape), shapes.text(first._shape)
       errors.raise("cat: entry %d is %s, but must match %s in every dimension except %d", i, got, wanted, dim)
     end
@@ -193,7 +198,12 @@ function indexing.stack(tensors, dim)
     local slices = {}
     for i, tensor in ipairs(tensors) do
       if not shapes.equal(tensor._shape, first._shape) then
-        errors.raise("stack: entry %d is %s, but entry 1 is %s", i, shapes.text(tensor._shape), shapes.text(first._shape))
+        errors.raise(
+          "stack: entry %d is %s, but entry 1 is %s",
+          i,
+          shapes.text(tensor._shape),
+          shapes.text(first._shape)
+        )
       end
       slices[i] = tensor:unsqueeze(dim)
     end
@@ -212,7 +222,13 @@ function Tensor:split(sizes, dim)
     total = total + check.integer(size, "split: a size", 0)
   end
   if total ~= self._shape[dim] then
-    errors.raise("split: the sizes add up to %d, but dimension %d of %s has %d", total, dim, handle.describe(self), self._shape[dim])
+    errors.raise(
+      "split: the sizes add up to %d, but dimension %d of %s has %d",
+      total,
+      dim,
+      handle.describe(self),
+      self._shape[dim]
+    )
   end
   local first = 1
   for i, size in ipairs(sizes) do
