@@ -2,7 +2,7 @@
 --- traceback, which is kept for faults in code.
 local errors = {}
 
----@alias rille.ExitStatus 1|2|130
+---@alias rille.ExitStatus 0|1|2|130
 ---@alias rille.ErrorNote { status: rille.ExitStatus?, traceback: string? }
 
 -- Strings carry no tag, so recent messages are remembered in two generations.
@@ -68,11 +68,40 @@ function errors.interrupted(message)
   throw(message or "interrupted", 130)
 end
 
+--- Ends the command with success, after it prints `text`. The library never exits, so --help goes this way.
+---@param text string
+function errors.finished(text)
+  throw(text, 0)
+end
+
 --- The exit status for an error raised by this module; nil for a fault in code.
 ---@param err any
 ---@return rille.ExitStatus?
 function errors.status(err)
   return recall(err).status
+end
+
+--- A message without the position that `raise` would give it here.
+---@param message string
+---@return string
+local function cause_of(message)
+  local position = caller_position()
+  return message:sub(1, #position) == position and message:sub(#position + 1) or message
+end
+
+--- The first result of `fn`, or nil and the cause if it raises bad input. Other errors pass through.
+---@param fn function
+---@param ... any
+---@return any
+---@return string?
+local function attempt(fn, ...)
+  local ok, result = xpcall(fn, errors.trace, ...)
+  if ok then
+    return result
+  elseif errors.status(result) ~= 1 then
+    error(result, 0)
+  end
+  return nil, cause_of(result)
 end
 
 --- Calls `fn`. If that raises bad input, raises it again with `place` in front of the cause.
@@ -81,15 +110,17 @@ end
 ---@param ... any
 ---@return any result the first result of `fn`
 function errors.at(place, fn, ...)
-  local ok, result = xpcall(fn, errors.trace, ...)
-  if ok then
-    return result
-  end
-  if errors.status(result) ~= 1 then
-    error(result, 0)
-  end
-  local position = caller_position()
-  errors.raise("%s: %s", place, result:sub(1, #position) == position and result:sub(#position + 1) or result)
+  local result, cause = attempt(fn, ...)
+  return cause and errors.raise("%s: %s", place, cause) or result
+end
+
+--- Calls `fn`. If that raises bad input, raises it again as wrong usage.
+---@param fn function
+---@param ... any
+---@return any result the first result of `fn`
+function errors.as_usage(fn, ...)
+  local result, cause = attempt(fn, ...)
+  return cause and errors.usage("%s", cause) or result
 end
 
 --- A message handler for xpcall. It leaves the error as it is, and notes where a fault in code was first raised.

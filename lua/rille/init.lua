@@ -7,7 +7,7 @@ local tensors = require("rille.tensor")
 -- stylua: ignore
 local SUBMODULES = {
   async = true, autograd = true, data = true, hub = true, json = true, kernels = true, models = true, nn = true,
-  ops = true, optim = true, options = true, rl = true, rollout = true, run = true, safetensors = true, template = true,
+  ops = true, optim = true, rl = true, rollout = true, run = true, safetensors = true, template = true,
   tokenizer = true,
 }
 

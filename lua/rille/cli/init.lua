@@ -2,6 +2,7 @@
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local terminal = require("rille.terminal")
 
 local cli = {}
 
@@ -64,8 +65,11 @@ function cli.main(arguments)
   io.stdout:flush()
   if ok then
     return result or 0
+  elseif errors.status(result) == 0 then
+    print(result)
+    return 0
   end
-  io.stderr:write("rille: ", errors.describe(result), "\n")
+  terminal.say("rille: %s", errors.describe(result))
   return errors.status(result) or 1
 end
 

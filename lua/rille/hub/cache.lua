@@ -8,7 +8,7 @@ local async = require("rille.async")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local native = require("rille.native")
-local progress = require("rille.hub.progress")
+local terminal = require("rille.terminal")
 local uv = require("luv")
 
 local C = native.declare("lock")
@@ -164,7 +164,7 @@ function Cache:with_lock(etag, label, fn)
   local path = with_parent(("%s/%s.lock"):format(self.locks, etag))
   local lock = try_lock(path)
   if not lock then
-    progress.say("Waiting for another download of %s", label)
+    terminal.say("Waiting for another download of %s", label)
   end
   while not lock do
     async.sleep(LOCK_POLL_SECONDS)

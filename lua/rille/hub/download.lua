@@ -3,6 +3,7 @@ local Remote = require("rille.hub.remote")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local progress = require("rille.hub.progress")
+local terminal = require("rille.terminal")
 local uv = require("luv")
 
 ---@class rille.hub.Download
@@ -81,7 +82,7 @@ local function attempt(self)
     return nil
   end
   local ok, failure = xpcall(transfer, errors.trace, self)
-  progress.clear()
+  terminal.clear()
   if not ok and type(failure) ~= "table" then
     error(failure, 0)
   elseif not ok then

@@ -5,8 +5,8 @@ local check = require("rille.check")
 local download = require("rille.hub.download")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
-local progress = require("rille.hub.progress")
 local settings = require("rille.hub.settings")
+local terminal = require("rille.terminal")
 
 local hub = {}
 
@@ -143,7 +143,7 @@ local function cached_folder(name, files)
     if failure.kind ~= "unreachable" or remote.has_answered or not cache:any_file() then
       give_up(name, explain(remote, cache, file, failure))
     end
-    progress.say("Cannot reach %s to ask for %s; going on with the cached files of %s", remote.shown, file, name)
+    terminal.say("Cannot reach %s to ask for %s; going on with the cached files of %s", remote.shown, file, name)
   end
   return cache:snapshot()
 end

@@ -2,8 +2,8 @@
 local Cache = require("rille.hub.cache")
 local async = require("rille.async")
 local http = require("rille.http")
-local progress = require("rille.hub.progress")
 local settings = require("rille.hub.settings")
+local terminal = require("rille.terminal")
 
 local REDIRECT_LIMIT = 10
 local LONGEST_PAUSE = 60
@@ -57,7 +57,7 @@ function Remote:retry(attempt)
       return nil, failure
     end
     local pause = math.min(math.max(failure.pause or 0, self.first_pause * 2 ^ (failures - 1)), LONGEST_PAUSE)
-    progress.say("%s: %s; trying again in %g s", self.name, failure.message, pause)
+    terminal.say("%s: %s; trying again in %g s", self.name, failure.message, pause)
     async.sleep(pause)
   end
 end

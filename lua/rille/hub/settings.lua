@@ -66,7 +66,7 @@ function settings.stall()
   for _, name in ipairs({ "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT" }) do
     longest = math.max(longest, tonumber(os.getenv(name) or "") or 0)
   end
-  return longest
+  return math.min(longest, 24 * 3600) -- people set these to huge values to mean "never"
 end
 
 return settings

@@ -1,0 +1,35 @@
+--- `rille doctor`: what this build can use on this machine, and why it cannot use the rest.
+local device = require("rille.device")
+local errors = require("rille.errors")
+local host = require("rille.host")
+local kernels = require("rille.kernels")
+local uv = require("luv")
+
+local doctor = {}
+
+---@param label string
+---@param format string
+---@param ... any
+local function show(label, format, ...)
+  print(("%-10s%s"):format(label, format:format(...)))
+end
+
+---@param arguments string[]
+function doctor.run(arguments)
+  if arguments[1] then
+    errors.usage('doctor takes no arguments, got "%s"', arguments[1])
+  end
+  show("rille", "%s (%s, libuv %s)", host.version, jit.version, uv.version_string())
+  show("ISA", "%s%s", device.isa(), (os.getenv("RILLE_ISA") or "") ~= "" and " (forced by RILLE_ISA)" or "")
+  for _, set in ipairs(device.sets) do
+    show("", "  %-12s%s", set.name, set.supported and "available" or "missing: the processor lacks it")
+  end
+  show("threads", "%d", device.threads())
+  show("memory", "%.1f GB", uv.get_total_memory() / 1e9)
+  show("devices", "cpu: available")
+  show("", "cuda: missing: %s", device.MISSING.cuda)
+  show("plug-ins", "none; rille.kernels.load adds kernels to the %d built in", #kernels.list())
+  show("busted", "%s", pcall(require, "busted.core") and "available" or "missing: install lua-busted for rille test")
+end
+
+return doctor

@@ -1,0 +1,186 @@
+--- `rille.options`: a recipe's flags and config file, from one declaration. Written here rather than on argparse,
+--- which ends the process, refuses values that start with a dash, and knows nothing of config files.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local utf8 = require("rille.utf8")
+
+local options = {}
+
+--- { "max-new-tokens", "integer", 64, "What it means", min = 1 }: the flag, its kind, its default and its help.
+--- A kind is "integer", "number", "string", "flag", "list" (of strings; repeats add up), or a list of choices.
+---@class rille.Option
+---@field [1] string
+---@field [2] string|string[]
+---@field [3] any
+---@field [4] string
+---@field min? number
+---@field max? number
+---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters
+---@field fixed? boolean a resumed run cannot change it
+
+--- The option's key in the result and in config files.
+---@param flag string
+---@return string
+function options.key(flag)
+  return (flag:gsub("%-", "_"))
+end
+
+local ESCAPES = { n = "\n", t = "\t", ["\\"] = "\\" }
+
+---@param option rille.Option
+---@param value any
+---@param what string
+---@return any
+local function checked(option, value, what)
+  local kind = option[2]
+  if type(kind) == "table" then
+    return check.one_of(value, kind, what)
+  elseif kind == "integer" or kind == "number" then
+    return check[kind](value, what, option.min, option.max)
+  elseif kind == "flag" then
+    return check.type(value, "boolean", what)
+  elseif kind == "list" then
+    local list = json.array()
+    for i, item in ipairs(type(value) == "table" and value or { value }) do
+      list[i] = checked({ option[1], "string" }, item, what)
+    end
+    return list
+  elseif check.type(value, "string", what) == "" or utf8.repair(value) ~= value then
+    errors.raise("%s must be UTF-8 text and not empty", what)
+  end
+  return value
+end
+
+--- The options of several lists by key; of two with one name, the later counts.
+---@class rille.OptionSet
+---@field order string[]
+---@field by_key table<string, rille.Option>
+local Set = {}
+Set.__index = Set
+
+---@param ... rille.Option[]
+---@return rille.OptionSet
+function options.declare(...)
+  local set = setmetatable({ order = {}, by_key = {} }, Set)
+  for _, list in ipairs({ ... }) do
+    for _, option in ipairs(list) do
+      local key = options.key(option[1])
+      set.order[#set.order + 1] = not set.by_key[key] and key or nil
+      set.by_key[key] = option
+    end
+  end
+  return set
+end
+
+---@param name string
+---@return string
+function Set:nearest(name)
+  return self.by_key[check.nearest(options.key(name), self.order)][1]
+end
+
+---@param set rille.OptionSet
+---@param arguments string[]
+---@return table
+local function read_flags(set, arguments)
+  local values, index = {}, 1
+  while arguments[index] do
+    local name, equals, text = arguments[index]:match("^%-%-([^=]+)(=?)(.*)$")
+    local key = options.key(name or "")
+    local option = set.by_key[key]
+    if not option then
+      local nearest = set:nearest(name or arguments[index]:match("^%-*(.*)"))
+      errors.raise('unknown option "%s"; did you mean --%s? (--help lists all)', name and "--" .. name or arguments[index], nearest)
+    end
+    local kind, value = option[2], text
+    if kind == "flag" then
+      value = (text == "" or text == "true") or text ~= "false" and text
+    elseif equals == "" then
+      index, value = index + 1, arguments[index + 1]
+      if not value or set.by_key[options.key(value:match("^%-%-([^=]+)") or "")] then
+        errors.raise("--%s needs a value", name)
+      end
+    end
+    value = (kind == "integer" or kind == "number") and tonumber(value) or value
+    value = checked(option, option.escapes and value:gsub("\\(.)", ESCAPES) or value, "--" .. name)
+    values[key] = kind == "list" and values[key] and table.move(value, 1, 1, #values[key] + 1, values[key]) or value
+    index = index + 1
+  end
+  return values
+end
+
+--- The values that the command line gives, by key. Of a repeated option the last counts; lists add up.
+---@param arguments string[]
+---@return table
+function Set:from_flags(arguments)
+  return errors.as_usage(read_flags, self, arguments)
+end
+
+--- The values in a table whose keys are written with dashes or with underscores. null leaves an option alone.
+---@param given table
+---@param place string
+---@return table
+function Set:from_table(given, place)
+  return errors.as_usage(function()
+    local values = {}
+    if type(given) ~= "table" or given == json.null or given[1] ~= nil then
+      errors.raise("%s must give a table of options, such as { steps = 10 }", place)
+    end
+    for _, name in ipairs(json.keys(given)) do
+      local key = options.key(tostring(name))
+      if not self.by_key[key] then
+        errors.raise('%s: unknown key "%s"; did you mean "%s"?', place, name, options.key(self:nearest(key)))
+      elseif given[name] ~= json.null then
+        values[key] = checked(self.by_key[key], given[name], place .. ": " .. name)
+      end
+    end
+    return values
+  end)
+end
+
+--- What a JSON file holds, or what a Lua file returns or assigns to globals.
+---@param path string
+---@return any
+function options.read_file(path)
+  if not path:match("%.lua$") then
+    return json.read(path)
+  end
+  local assigned = setmetatable({}, { __index = _G })
+  local chunk, message = load(fs.read(path), "@" .. path, "t", assigned)
+  local ok, result = false, message
+  if chunk then
+    ok, result = pcall(chunk)
+  end
+  if not ok then
+    errors.raise("%s", tostring(result))
+  end
+  return result or next(assigned) and setmetatable(assigned, nil)
+end
+
+---@return table
+function Set:defaults()
+  local values = {}
+  for key, option in pairs(self.by_key) do
+    values[key] = option[2] == "list" and checked(option, option[3] or {}, key) or option[3]
+  end
+  return values
+end
+
+local PLACEHOLDERS = { integer = " N", number = " X", string = " TEXT", list = " TEXT", flag = "" }
+
+--- A line for each option.
+---@return string
+function Set:help()
+  local lines = {}
+  for i, key in ipairs(self.order) do
+    local flag, kind, default, help = unpack(self.by_key[key], 1, 4)
+    local usage = "  --" .. flag .. (PLACEHOLDERS[kind] or " " .. table.concat(kind, "|"))
+    default = type(default) == "table" and table.concat(default, ", ") or default
+    local gap = #usage < 28 and (" "):rep(28 - #usage) or "\n" .. (" "):rep(28)
+    lines[i] = usage .. gap .. help .. (default and (" [%s]"):format(default) or "")
+  end
+  return table.concat(lines, "\n")
+end
+
+return options

@@ -1,0 +1,42 @@
+--- Reading a data set's columns by name, with messages that name the row and the way out.
+local errors = require("rille.errors")
+local json = require("rille.json")
+local number = require("rille.json.number")
+
+local columns = {}
+
+--- Raises that a column is missing, and lists those that exist.
+---@param rows rille.Rows
+---@param place string
+---@param wanted string as the message shows it
+---@param flag string the option that names the column
+function columns.missing(rows, place, wanted, flag)
+  local names = {}
+  for i, name in ipairs(rows:columns()) do
+    names[i] = json.encode(name)
+  end
+  errors.raise("%s: no column %s; columns are %s (use %s)", place, wanted, table.concat(names, ", "), flag)
+end
+
+--- The actual name of a column.
+---@param rows rille.Rows
+---@param name string
+---@param flag string
+---@return string
+function columns.find(rows, name, flag)
+  return rows:column(name) or columns.missing(rows, rows:place(1), json.encode(name), flag) or name
+end
+
+--- A row's value as text; numbers stay as the file wrote them, and lists and objects become JSON.
+---@param row table
+---@param column string
+---@return string
+function columns.text(row, column)
+  local value = row[column]
+  if value == nil or value == json.null then
+    errors.raise("this row has no value for %s", json.encode(column))
+  end
+  return type(value) == "string" and value or type(value) == "number" and number.text(row, column) or json.encode(value)
+end
+
+return columns

@@ -1,0 +1,145 @@
+--- Arithmetic on groups of samples: advantages, micro-batches and a step's summary.
+local check = require("rille.check")
+local tensors = require("rille.tensor")
+
+local groups = {}
+
+--- One prompt's samples.
+---@class rille.Group
+---@field prompt integer[]
+---@field samples rille.ScoredSample[]
+---@field rows? rille.Rows the data set that its prompt is from
+
+--- The rewards of the scored samples.
+---@param samples rille.ScoredSample[]
+---@return number[]
+local function rewards_of(samples)
+  local rewards = {}
+  for i, sample in ipairs(samples) do
+    if sample.reward ~= nil then
+      rewards[#rewards + 1] = check.number(sample.reward, "the reward of sample " .. i)
+    end
+  end
+  return rewards
+end
+
+---@param values number[]
+---@return number mean NaN of nothing
+---@return number deviation with n - 1; exactly 0 where all are equal
+local function mean_and_deviation(values)
+  local sum, squares, all_equal = 0, 0, true
+  for _, value in ipairs(values) do
+    sum, all_equal = sum + value, all_equal and value == values[1]
+  end
+  local mean = sum / #values
+  for _, value in ipairs(values) do
+    squares = squares + (value - mean) ^ 2
+  end
+  return mean, all_equal and 0 or math.sqrt(squares / (#values - 1))
+end
+
+--- Sets each sample's `advantage` to (reward - mean) / (deviation + 1e-4) within the list. It is exactly 0 for a
+--- sample that is not scored, and where all rewards are equal.
+---@param samples rille.ScoredSample[]
+---@param options? { scale: boolean? } false leaves out the division
+function groups.advantages(samples, options)
+  local scaled = check.options(options, { "scale" }, "advantages").scale ~= false
+  local mean, deviation = mean_and_deviation(rewards_of(samples))
+  for _, sample in ipairs(samples) do
+    local counts = sample.reward and deviation > 0
+    sample.advantage = counts and (sample.reward - mean) / (scaled and deviation + 1e-4 or 1) or 0
+  end
+end
+
+--- Part of a step, small enough for one forward and backward pass.
+---@class rille.MicroBatch
+---@field groups { prompt: integer[], completions: integer[][] }[] for `model:completion_logprobs`
+---@field samples rille.ScoredSample[] in the same order
+---@field tokens integer of its prompts and completions
+local MicroBatch = {}
+MicroBatch.__index = MicroBatch
+
+--- An f32 tensor with one entry per completion token, from a sample's field or a function of the sample. That gives
+--- a list with an entry per token, or one number for all of them.
+---@param source string|fun(sample: rille.ScoredSample): number|number[]
+---@return rille.Tensor
+function MicroBatch:per_token(source)
+  local values = {}
+  for _, sample in ipairs(self.samples) do
+    local value = type(source) == "function" and source(sample) or sample[source]
+    for i = 1, #sample.tokens do
+      values[#values + 1] = check.type(type(value) == "table" and value[i] or value, "number", "per_token: a value")
+    end
+  end
+  return tensors.tensor(values)
+end
+
+--- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that
+--- share it, and a sample that is too long by itself goes alone.
+---@param list rille.Group[]
+---@param max_tokens integer
+---@param wanted? fun(sample: rille.ScoredSample): boolean which samples to take; all by default
+---@return rille.MicroBatch[]
+function groups.micro_batches(list, max_tokens, wanted)
+  local batches = {}
+  for _, group in ipairs(list) do
+    local part
+    for _, sample in ipairs(group.samples) do
+      if not wanted or wanted(sample) then
+        local batch = batches[#batches]
+        if not batch or batch.tokens + (part and 0 or #group.prompt) + #sample.tokens > max_tokens then
+          batch, part = setmetatable({ groups = {}, samples = {}, tokens = 0 }, MicroBatch), nil
+          batches[#batches + 1] = batch
+        end
+        if not part then
+          part, batch.tokens = { prompt = group.prompt, completions = {} }, batch.tokens + #group.prompt
+          table.insert(batch.groups, part)
+        end
+        table.insert(part.completions, sample.tokens)
+        table.insert(batch.samples, sample)
+        batch.tokens = batch.tokens + #sample.tokens
+      end
+    end
+  end
+  return batches
+end
+
+--- The samples of all groups, in order.
+---@param list rille.Group[]
+---@return rille.ScoredSample[]
+function groups.samples(list)
+  local samples = {}
+  for _, group in ipairs(list) do
+    table.move(group.samples, 1, #group.samples, #samples + 1, samples)
+  end
+  return samples
+end
+
+--- The metrics that follow from the samples alone.
+---@param list rille.Group[]
+---@return table<string, number>
+function groups.summary(list)
+  local samples, tokens, entropy, cut_off, flat = groups.samples(list), 0, 0, 0, 0
+  for _, sample in ipairs(samples) do
+    tokens, entropy = tokens + #sample.tokens, entropy + sample.entropy * #sample.tokens
+    cut_off = cut_off + (sample.finish == "length" and 1 or 0)
+  end
+  for _, group in ipairs(list) do
+    flat = flat + (select(2, mean_and_deviation(rewards_of(group.samples))) == 0 and 1 or 0)
+  end
+  local rewards = rewards_of(samples)
+  local reward, deviation = mean_and_deviation(rewards)
+  return {
+    samples = #samples,
+    tokens = tokens,
+    reward = reward,
+    reward_std = deviation,
+    unscored = #samples - #rewards,
+    equal_groups = flat / #list,
+    completion_length = tokens / #samples,
+    cut_off = cut_off / #samples,
+    entropy = entropy / tokens,
+  }
+end
+
+return groups

@@ -1,0 +1,38 @@
+--- `rille.rl`: the parts that language-model recipes are written with.
+local groups = require("rille.rl.groups")
+
+local rl = {
+  load = require("rille.rl.job").load,
+  report = require("rille.rl.report").new,
+  advantages = groups.advantages,
+  micro_batches = groups.micro_batches,
+  summary = groups.summary,
+}
+
+--- What `rl.load` reads: the model, the data, the rewards and how to sample.
+---@type rille.Option[]
+rl.OPTIONS = {
+  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder" },
+  { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
+  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]" },
+  { "eval-data", "string", nil, "Held-out rows, answered greedily" },
+  { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
+  { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
+  { "chat", { "auto", "on", "off" }, "auto", "Wrap prompts in the chat template; auto: if there is one" },
+  { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },
+  { "skip-long-prompts", "flag", false, "Count and leave out such rows instead" },
+  { "answer", "string", "answer", "The column that built-in rewards compare with" },
+  { "reward", "list", { "exact" }, "exact, number or a Lua file; several add up" },
+  { "reward-concurrency", "integer", 64, "Samples that are scored at once", min = 1 },
+  { "batch-size", "integer", 4, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
+  { "group-size", "integer", 8, "Samples per prompt", min = 1, max = 2 ^ 20 },
+  { "max-new-tokens", "integer", 64, "The longest completion", min = 1 },
+  { "ignore-eos", "flag", false, "Go on past the model's end token" },
+  { "stop", "list", nil, "A string that ends a completion; may be repeated", escapes = true },
+  { "temperature", "number", 1, "0 is greedy", min = 0 },
+  { "top-p", "number", 1, "Sample from the likeliest tokens with this much mass", min = 1e-9, max = 1 },
+  { "top-k", "integer", 0, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
+  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them]", min = 1 },
+}
+
+return rl

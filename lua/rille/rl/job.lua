@@ -1,0 +1,132 @@
+--- A language model with its prompts and rewards, as a recipe's options describe them.
+local Prompts = require("rille.rl.prompts")
+local data = require("rille.data")
+local default_task = require("rille.rl.default_task")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local groups = require("rille.rl.groups")
+local models = require("rille.models")
+local rewards = require("rille.rl.rewards")
+local rollout = require("rille.rollout")
+local terminal = require("rille.terminal")
+local tokenizers = require("rille.tokenizer")
+
+---@class rille.Job
+---@field model rille.Model
+---@field tokenizer rille.Tokenizer
+---@field engine rille.Engine
+---@field prompts rille.Prompts
+---@field held_out? rille.Prompts
+---@field options table<string, any>
+---@field measures table<string, fun(sample: rille.ScoredSample): number> more figures for evaluations, by name
+---@field package rewards table<rille.Rows, rille.Reward[]>
+local Job = {}
+Job.__index = Job
+
+---@param path string
+---@return rille.Rows
+local function load_rows(path)
+  local rows = data.load(path)
+  for _, note in ipairs(rows.notes) do
+    terminal.say("note: %s", note)
+  end
+  if rows:count() == 0 then
+    errors.raise("%s has no rows", path)
+  end
+  return rows
+end
+
+---@param job rille.Job
+---@param rows rille.Rows
+---@return rille.Prompts
+local function prompts_of(job, rows)
+  local options = job.options
+  local limit = math.min(job.model.max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
+  if limit < 1 then
+    errors.usage("--max-new-tokens %d leaves no room for a prompt in the model's %d tokens", options.max_new_tokens, job.model.max_length)
+  end
+  return Prompts.new(rows, job.tokenizer, options, limit, function(row)
+    for _, reward in ipairs(job.rewards[rows]) do
+      if reward.expected then
+        reward.expected(row)
+      end
+    end
+  end)
+end
+
+--- Loads and checks everything. The data and the rewards come first, since the model may need a long download.
+---@param options table<string, any>
+---@return rille.Job
+function Job.load(options)
+  local job = setmetatable({ options = options, rewards = {}, measures = {} }, Job)
+  local rewards_for = rewards.load(options.reward, options.answer)
+  local rows = options.data and load_rows(options.data) or default_task.training()
+  local held_out = options.eval_data and load_rows(options.eval_data)
+  if not (options.data or held_out) then
+    held_out, job.measures.lenient = default_task.held_out(), default_task.lenient
+  end
+  for _, each in ipairs({ rows, held_out }) do
+    job.rewards[each] = rewards_for(each)
+  end
+
+  job.model = models.load(options.model, { dtype = options.dtype, device = options.device })
+  job.tokenizer = tokenizers.load(options.model)
+  if options.chat == "on" and not job.tokenizer:has_chat_template() then
+    errors.usage("--chat on: %s has no chat template", options.model)
+  end
+  job.engine = rollout.new(job.model, job.tokenizer, { cache_tokens = options.cache_tokens })
+  job.prompts, job.held_out = prompts_of(job, rows), held_out and prompts_of(job, held_out)
+  terminal.say("%s on %s with %d threads", tostring(job.model), device.isa(), device.threads())
+  local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
+  terminal.say("%s: %d prompts, %s", options.data or "The default task", job.prompts:count(), evaluated)
+  return job
+end
+
+--- The prompts of a training step.
+---@param step integer
+---@return rille.Prompt[]
+function Job:batch(step)
+  return self.prompts:shuffled_batch(step, self.options.batch_size, self.options.seed)
+end
+
+--- A group of samples for each prompt, not yet scored.
+---@param prompts rille.Prompt[]
+---@param overrides rille.GenerateOptions what differs from the recipe's options, such as `step`
+---@return rille.Group[]
+function Job:sample(prompts, overrides)
+  local options, ids, list = self.options, {}, {}
+  local settings = { n = options.group_size }
+  for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "stop" }) do
+    settings[key] = options[key]
+  end
+  for key, value in pairs(overrides) do
+    settings[key] = value
+  end
+  for i, prompt in ipairs(prompts) do
+    ids[i], list[i] = prompt.ids, { prompt = prompt.ids, samples = {}, rows = prompt.rows }
+  end
+  for i, sample in ipairs(self.engine:generate(ids, settings)) do
+    ---@cast sample rille.ScoredSample
+    local index = math.ceil(i / settings.n)
+    sample.prompt, sample.row, sample.place = prompts[index].text, prompts[index].row, prompts[index].place
+    table.insert(list[index].samples, sample)
+  end
+  return list
+end
+
+--- Sets each sample's `reward`. The groups come from one data set.
+---@param list rille.Group[]
+function Job:score(list)
+  if list[1] then
+    rewards.score(self.rewards[list[1].rows], groups.samples(list), self.options.reward_concurrency)
+  end
+end
+
+--- Writes the model and its tokenizer, as transformers loads them.
+---@param folder string
+function Job:save(folder)
+  self.tokenizer:save(folder)
+  self.model:save(folder)
+end
+
+return Job

@@ -1,0 +1,194 @@
+--- Turns a data set's rows into prompts, and deals them out in batches.
+local columns = require("rille.rl.columns")
+local errors = require("rille.errors")
+local json = require("rille.json")
+local rollout = require("rille.rollout")
+local tensors = require("rille.tensor")
+local terminal = require("rille.terminal")
+
+---@class rille.Prompt
+---@field ids integer[]
+---@field text string before any chat template; for a list of messages, after it
+---@field row table
+---@field place string
+---@field rows rille.Rows the data set that it is from
+
+---@class rille.Prompts
+---@field rows rille.Rows
+---@field package tokenizer rille.Tokenizer
+---@field package content fun(row: table): string|table[]
+---@field package chat string
+---@field package usable integer[] row numbers
+---@field package order? { epoch: integer, seed: integer, positions: integer[] }
+local Prompts = {}
+Prompts.__index = Prompts
+
+-- Llama 3.2's template writes today's date unless it is given one, and a run must not depend on the day. This is the
+-- date that Llama 3.1's template always writes.
+local CHAT_OPTIONS = { add_generation_prompt = true, date_string = "26 Jul 2024" }
+
+--- Fills "{column}" from a row. "{{" and "}}" are plain braces.
+---@param rows rille.Rows
+---@param template string
+---@return fun(row: table): string
+local function compile(rows, template)
+  local parts, at, fields = {}, 1, 0
+  while at <= #template do
+    local name, after = template:match("^{([^{}]+)}()", at)
+    if name then
+      parts[#parts + 1], at, fields = { column = columns.find(rows, name, "--template; {{ is a plain brace") }, after, fields + 1
+    else
+      local doubled = template:match("^{{", at) or template:match("^}}", at)
+      local plain = doubled and doubled:sub(2) or template:match("^.[^{}]*", at)
+      parts[#parts + 1], at = { text = plain }, at + #(doubled or plain)
+    end
+  end
+  if fields == 0 then
+    terminal.say("warning: --template names no {column}, so every prompt is the same")
+  end
+  return function(row)
+    local texts = {}
+    for i, part in ipairs(parts) do
+      texts[i] = part.text or columns.text(row, part.column)
+    end
+    return table.concat(texts)
+  end
+end
+
+---@param rows rille.Rows
+---@return fun(row: table): string|table[]
+local function default_column(rows)
+  local column = rows:column("prompt") or rows:column("messages") or rows:column("question")
+  if not column then
+    columns.missing(rows, rows:place(1), '"prompt", "messages" or "question"', "--template, as in --template 'Q: {text}'")
+  end
+  local holds_messages = column == rows:column("messages")
+  return function(row)
+    local value = row[column]
+    if holds_messages and type(value) == "string" and value:match("^%s*%[") then
+      value = json.decode(value, column) -- a CSV cell
+    end
+    return json.is_array(value) and value or columns.text(row, column --[[@as string]])
+  end
+end
+
+---@param messages table[]
+local function check_messages(messages)
+  for i, message in ipairs(messages) do
+    if type(message) ~= "table" or type(message.role) ~= "string" or not (message.content or message.tool_calls) then
+      errors.raise('message %d must be like {"role": "user", "content": "..."}', i)
+    end
+  end
+end
+
+---@param self rille.Prompts
+---@param row table
+---@return integer[] ids
+---@return string text
+local function encode(self, row)
+  local content, tokenizer = self.content(row), self.tokenizer
+  if #content == 0 then
+    errors.raise("the prompt is empty")
+  elseif type(content) == "table" then
+    check_messages(content)
+    if self.chat == "off" then
+      errors.raise("a list of messages needs the chat template, but --chat is off")
+    end
+    return tokenizer:encode_chat(content, CHAT_OPTIONS), tokenizer:chat(content, CHAT_OPTIONS)
+  elseif self.chat == "on" or self.chat == "auto" and tokenizer:has_chat_template() then
+    return tokenizer:encode_chat({ { role = "user", content = content } }, CHAT_OPTIONS), content
+  end
+  return rollout.encode_prompt(tokenizer, content), content
+end
+
+--- Checks every row now, so that a bad one cannot end a run hours later.
+---@param rows rille.Rows
+---@param tokenizer rille.Tokenizer
+---@param options table<string, any> template, chat and skip_long_prompts
+---@param limit integer the most tokens in a prompt
+---@param check_row fun(row: table) raises if the rewards cannot score this row
+---@return rille.Prompts
+function Prompts.new(rows, tokenizer, options, limit, check_row)
+  local content = options.template and compile(rows, options.template) or default_column(rows)
+  local self = setmetatable({ rows = rows, tokenizer = tokenizer, content = content, chat = options.chat, usable = {} }, Prompts)
+  local function is_usable(row)
+    check_row(row)
+    local length = #encode(self, row)
+    if length > limit and not options.skip_long_prompts then
+      local advice = "the limit is the model's less --max-new-tokens, or --max-prompt-tokens; --skip-long-prompts leaves such rows out"
+      errors.raise("the prompt has %d tokens, which is over the limit of %d (%s)", length, limit, advice)
+    end
+    return length <= limit
+  end
+  for number = 1, rows:count() do
+    self.usable[#self.usable + 1] = errors.at(rows:place(number), is_usable, rows:get(number)) and number or nil
+  end
+  if #self.usable == 0 then
+    errors.raise("%s: this and every other prompt is over the limit of %d tokens", rows:place(1), limit)
+  elseif #self.usable < rows:count() then
+    terminal.say("note: skipped %d of %d rows, whose prompts are over %d tokens", rows:count() - #self.usable, rows:count(), limit)
+  end
+  return self
+end
+
+---@return integer
+function Prompts:count()
+  return #self.usable
+end
+
+---@param position integer from 1 to count
+---@return rille.Prompt
+function Prompts:get(position)
+  local number = self.usable[position]
+  local row = self.rows:get(number)
+  local ids, text = encode(self, row)
+  return { ids = ids, text = text, row = row, place = self.rows:place(number), rows = self.rows }
+end
+
+--- The prompts from one position to another, in the file's order.
+---@param first integer
+---@param last integer
+---@return rille.Prompt[]
+function Prompts:range(first, last)
+  local prompts = {}
+  for position = first, math.min(last, self:count()) do
+    prompts[#prompts + 1] = self:get(position)
+  end
+  return prompts
+end
+
+---@param count integer
+---@param seed integer
+---@param epoch integer
+---@return integer[]
+local function permutation(count, seed, epoch)
+  local positions = {}
+  for i, uniform in ipairs(tensors.rand({ count }, { seed = seed, stream = epoch }):totable()) do
+    local j = math.floor(uniform * i) + 1
+    positions[i] = positions[j] or i
+    positions[j] = i
+  end
+  return positions
+end
+
+--- A step's prompts. Each pass over the data has its own order, which depends on the seed alone, so a checkpoint needs
+--- to hold no position.
+---@param step integer from 1
+---@param size integer
+---@param seed integer
+---@return rille.Prompt[]
+function Prompts:shuffled_batch(step, size, seed)
+  local prompts, count = {}, self:count()
+  for i = 1, size do
+    local dealt = (step - 1) * size + i - 1
+    local epoch, order = math.floor(dealt / count), self.order
+    if not (order and order.epoch == epoch and order.seed == seed) then
+      order = { epoch = epoch, seed = seed, positions = permutation(count, seed, epoch) }
+      self.order = order
+    end
+    prompts[i] = self:get(order.positions[dealt % count + 1])
+  end
+  return prompts
+end
+
+return Prompts

@@ -1,0 +1,156 @@
+--- What a language-model run logs and shows: its steps, its warnings and its evaluations.
+local groups = require("rille.rl.groups")
+local json = require("rille.json")
+local terminal = require("rille.terminal")
+local utf8 = require("rille.utf8")
+
+---@class rille.Report
+---@field package run rille.Run
+---@field package job rille.Job
+---@field package first? rille.Evaluation
+---@field package last? rille.Evaluation
+local Report = {}
+Report.__index = Report
+
+---@alias rille.Evaluation { step: integer, figures: table<string, number>, examples: rille.ScoredSample[] }
+
+local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
+
+---@param run rille.Run
+---@param job rille.Job
+---@return rille.Report
+function Report.new(run, job)
+  return setmetatable({ run = run, job = job }, Report)
+end
+
+---@param run rille.Run
+---@param list rille.Group[]
+---@param is_evaluation? boolean
+local function log_samples(run, list, is_evaluation)
+  local records = {}
+  for i, sample in ipairs(groups.samples(list)) do
+    records[i] = {
+      evaluation = is_evaluation,
+      place = utf8.repair(sample.place),
+      prompt = sample.prompt,
+      completion = sample.text,
+      tokens = sample.tokens,
+      finish = sample.finish,
+      reward = sample.reward or json.null,
+      advantage = sample.advantage,
+    }
+  end
+  run:log_samples(records)
+end
+
+---@param run rille.Run
+---@param metrics table<string, any>
+local function warn(run, metrics)
+  local options = run.options
+  if metrics.cut_off == 1 and not options.ignore_eos then
+    local text = "every completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for a short answer"
+    run:warn(text:format(options.max_new_tokens), "cut off")
+  end
+  if metrics.unscored == metrics.samples then
+    run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
+  elseif metrics.equal_groups == 1 and metrics.grad_norm then
+    local text = "every group has equal rewards (mean %.3g), so this step learns nothing from them. That is normal once "
+      .. "the task is solved; otherwise read samples.jsonl, and try partial credit, a larger --group-size or a higher "
+      .. "--temperature"
+    run:warn(text:format(metrics.reward), "equal rewards")
+  end
+  if metrics.grad_norm and metrics.grad_norm - metrics.grad_norm ~= 0 then
+    run:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
+  end
+end
+
+--- Logs a step's samples, and its metrics: their summary, and those given.
+---@param list rille.Group[]
+---@param extra? table<string, any>
+---@return table<string, any> metrics
+function Report:step(list, extra)
+  local metrics = groups.summary(list)
+  for key, value in pairs(extra or {}) do
+    metrics[key] = value
+  end
+  warn(self.run, metrics)
+  log_samples(self.run, list)
+  self.run:log(metrics)
+  return metrics
+end
+
+--- Greedy answers to the held-out prompts, scored.
+---@param job rille.Job
+---@return rille.Group[]
+local function answer_held_out(job)
+  local prompts, size, list = assert(job.held_out), job.options.eval_size, {}
+  local count = math.min(prompts:count(), size or math.huge)
+  for first = 1, count, PROMPTS_AT_ONCE do
+    if terminal.is_live() then
+      terminal.status("evaluating: %d of %d prompts done", first - 1, count)
+    end
+    local some = {}
+    for i = first, math.min(count, first + PROMPTS_AT_ONCE - 1) do
+      -- Evenly spread, because files are often sorted by their answer.
+      some[#some + 1] = prompts:get(math.floor((i - 1) * prompts:count() / count) + 1)
+    end
+    some = job:sample(some, { n = 1, temperature = 0 })
+    job:score(some)
+    table.move(some, 1, #some, first, list)
+  end
+  return list
+end
+
+--- Evaluates, if there are held-out prompts and an evaluation is due.
+function Report:evaluate_if_due()
+  if not (self.job.held_out and self.run:evaluation_due()) then
+    return
+  end
+  local list = answer_held_out(self.job)
+  local samples, summary, line, shown = groups.samples(list), groups.summary(list), {}, ""
+  for _, key in ipairs({ "reward", "completion_length", "cut_off", "unscored" }) do
+    line["eval_" .. key] = summary[key]
+  end
+  for _, name in ipairs(json.keys(self.job.measures)) do
+    local total = 0
+    for _, sample in ipairs(samples) do
+      total = total + self.job.measures[name](sample)
+    end
+    line["eval_" .. name], shown = total / #samples, ("%s  %s %.3f"):format(shown, name, total / #samples)
+  end
+  log_samples(self.run, list, true)
+  self.run:log_evaluation(line)
+  local text = "step %d  held-out reward %.3f%s  length %.1f  cut off %.0f%%"
+  terminal.print(text, self.run.step, summary.reward, shown, summary.completion_length, 100 * summary.cut_off)
+
+  local examples = {}
+  for i = 1, math.min(EXAMPLES_SHOWN, #samples) do
+    examples[i] = samples[math.floor((i - 1) * #samples / math.min(EXAMPLES_SHOWN, #samples)) + 1]
+  end
+  self.last = { step = self.run.step, figures = line, examples = examples }
+  self.first = self.first or self.last
+end
+
+---@param label string
+---@param sample rille.ScoredSample
+local function show_answer(label, sample)
+  local reward = sample.reward and ("%.3g"):format(sample.reward) or "none"
+  terminal.print("  %-7s %s (reward %s)", label, terminal.quoted(sample.text, 80), reward)
+end
+
+--- Shows some held-out answers from the first evaluation and the last, side by side.
+function Report:show_before_and_after()
+  local first, last = self.first, self.last
+  if not (first and last) or first == last then
+    return
+  end
+  for i, sample in ipairs(last.examples) do
+    terminal.print("\n%s", terminal.quoted(sample.prompt, 200))
+    show_answer("before", first.examples[i])
+    show_answer("after", sample)
+  end
+  local text = "\nHeld-out reward: %.3f at step %d, %.3f at step %d"
+  terminal.print(text, first.figures.eval_reward, first.step, last.figures.eval_reward, last.step)
+end
+
+return Report

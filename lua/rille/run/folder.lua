@@ -1,0 +1,159 @@
+--- The run folder on disk: its logs, its checkpoints and their format. docs/recipes.md describes it.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local native = require("rille.native")
+local safetensors = require("rille.safetensors")
+local scope = require("rille.scope")
+
+local C = native.declare("lock")
+
+---@class rille.RunFolder
+---@field path string
+---@field package lock? file*
+local Folder = { FORMAT_VERSION = 1 }
+Folder.__index = Folder
+
+local LOGS = { "metrics.jsonl", "samples.jsonl" }
+
+--- Whether the folder has anything that a run would write over.
+---@param path string
+---@return boolean
+function Folder.holds_run(path)
+  for _, name in ipairs({ "config.json", "checkpoints", "final", unpack(LOGS) }) do
+    if fs.kind(path .. "/" .. name) then
+      return true
+    end
+  end
+  return false
+end
+
+--- A JSON object that a run wrote, in a format that this version reads.
+---@param path string
+---@return table
+function Folder.read_record(path)
+  local record = json.read(path)
+  if type(record) ~= "table" or record.format_version == nil then
+    errors.raise("%s was not written by a run: it has no format_version", path)
+  elseif record.format_version ~= Folder.FORMAT_VERSION then
+    local found = json.encode(record.format_version)
+    errors.raise("%s has format %s, but this Rille reads format %d; upgrade Rille", path, found, Folder.FORMAT_VERSION)
+  end
+  return record
+end
+
+--- Makes the folder, and keeps other processes out of it until `close`.
+---@param path string
+---@return rille.RunFolder
+function Folder.open(path)
+  fs.make_folder(path)
+  local lock = io.open(path, "re")
+  -- Some network file systems cannot lock a folder; a run there goes without.
+  if lock and C.rille_lock_try(native.host, lock, path) == 0 then
+    lock:close()
+    errors.raise("another run is using %s; choose another --out", path)
+  end
+  return setmetatable({ path = path, lock = lock }, Folder)
+end
+
+function Folder:close()
+  if self.lock then
+    self.lock:close()
+    self.lock = nil
+  end
+end
+
+---@param name string
+---@param record table
+function Folder:write_record(name, record)
+  record.format_version = Folder.FORMAT_VERSION
+  fs.write(self.path .. "/" .. name, json.encode(record, { indent = 2 }) .. "\n")
+end
+
+---@param log "metrics.jsonl"|"samples.jsonl"
+---@param records table[]
+function Folder:append(log, records)
+  local lines = {}
+  for i, record in ipairs(records) do
+    lines[i] = json.encode(record) .. "\n"
+  end
+  fs.append(self.path .. "/" .. log, table.concat(lines))
+end
+
+---@param step integer
+---@return string
+function Folder:checkpoint_path(step)
+  return ("%s/checkpoints/step-%d"):format(self.path, step)
+end
+
+--- The steps that have a checkpoint, oldest first.
+---@return integer[]
+function Folder:checkpoints()
+  local steps, folder = {}, self.path .. "/checkpoints"
+  for _, name in ipairs(fs.kind(folder) and fs.list(folder) or {}) do
+    steps[#steps + 1] = tonumber(name:match("^step%-([1-9]%d*)$") or "")
+  end
+  table.sort(steps)
+  return steps
+end
+
+--- Writes a checkpoint whole or not at all, and only then removes all but the newest `keep`.
+---@param step integer
+---@param optimizer? rille.AdamW
+---@param keep integer
+function Folder:save(step, optimizer, keep)
+  local log_bytes = {}
+  for _, log in ipairs(LOGS) do
+    log_bytes[log] = fs.size(self.path .. "/" .. log)
+    if log_bytes[log] > 0 then
+      fs.sync(self.path .. "/" .. log)
+    end
+  end
+  fs.replace(self:checkpoint_path(step), function(partial)
+    fs.make_folder(partial)
+    if optimizer then
+      scope(function()
+        safetensors.save(partial .. "/optimizer.safetensors", optimizer:state())
+      end)
+    end
+    local state = { format_version = Folder.FORMAT_VERSION, step = step, log_bytes = log_bytes }
+    fs.write(partial .. "/state.json", json.encode(state, { indent = 2 }) .. "\n")
+  end)
+  local steps = self:checkpoints()
+  for i = 1, #steps - keep do
+    fs.discard(self:checkpoint_path(steps[i]))
+  end
+end
+
+--- Loads the newest checkpoint, cuts the logs back to where they were then, and returns its step; 0 if there is none.
+---@param optimizer? rille.AdamW
+---@return integer
+function Folder:restore(optimizer)
+  local step, log_bytes = table.remove(self:checkpoints()) or 0, {}
+  if step > 0 then
+    local path = self:checkpoint_path(step)
+    log_bytes = check.type(Folder.read_record(path .. "/state.json").log_bytes, "table", path .. "/state.json: log_bytes")
+    if optimizer then
+      local file = safetensors.open(path .. "/optimizer.safetensors")
+      errors.at(file.path, optimizer.load_state, optimizer, function(name)
+        return file:read(name)
+      end)
+    end
+  elseif fs.kind(self.path .. "/final") then
+    errors.raise("%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out", self.path, self.path)
+  end
+  for _, log in ipairs(LOGS) do
+    fs.truncate(self.path .. "/" .. log, log_bytes[log] or 0)
+  end
+  -- What a killed process was writing or removing.
+  local folder = self.path .. "/checkpoints"
+  for _, name in ipairs(fs.kind(folder) and fs.list(folder) or {}) do
+    if name:match("^%..*%.partial$") or name == ".discarded" then
+      fs.remove(folder .. "/" .. name)
+    end
+  end
+  return step
+end
+
+return Folder

@@ -1,0 +1,175 @@
+--- `rille.run`: what every recipe needs around its loop: options, the run folder, checkpoints and progress.
+local Folder = require("rille.run.folder")
+local async = require("rille.async")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local settings = require("rille.run.settings")
+local terminal = require("rille.terminal")
+local uv = require("luv")
+
+local run = { options = settings.resolve }
+
+---@class rille.Run
+---@field step integer the current step; before the loop, the last one that is done
+---@field options table<string, any>
+---@field package folder rille.RunFolder
+---@field package optimizer? rille.AdamW
+---@field package first_step integer where this process took over
+---@field package has_config boolean
+---@field package step_started number
+---@field package seconds_per_step? number a running mean
+---@field package warned table<string, boolean>
+local Run = { __name = "run" }
+Run.__index = Run
+
+---@return number
+local function now()
+  return uv.hrtime() / 1e9
+end
+
+--- Opens the run folder. With --resume, restores the optimizer and its weights from the newest checkpoint.
+---@param options table<string, any> from `run.options`
+---@param optimizer? rille.AdamW
+---@return rille.Run
+function run.start(options, optimizer)
+  local folder = Folder.open(options.out)
+  if not options.resume and Folder.holds_run(options.out) then
+    errors.raise("%s holds an earlier run; choose another --out", options.out)
+  end
+  local step = options.resume and folder:restore(optimizer) or 0
+  if step > options.steps then
+    errors.usage("--steps is %d, but the run in %s has done %d already", options.steps, options.out, step)
+  elseif options.resume then
+    terminal.say(step > 0 and "Resuming %s after step %d" or "%s has no checkpoint; starting at step 1", options.out, step)
+  end
+  local fields = { options = options, folder = folder, optimizer = optimizer, step = step, first_step = step }
+  fields.has_config, fields.step_started, fields.warned = false, now(), {}
+  return setmetatable(fields, Run)
+end
+
+--- config.json waits for the first result, so a run that fails at once leaves nothing in the way of the next try.
+---@param self rille.Run
+---@return rille.RunFolder
+local function started_folder(self)
+  if not self.has_config then
+    self.folder:write_record("config.json", settings.record(self.options))
+    self.has_config = true
+  end
+  return self.folder
+end
+
+---@param self rille.Run
+---@param every integer
+---@return boolean
+local function is_due(self, every)
+  return every > 0 and (self.step % every == 0 or self.step == self.options.steps)
+end
+
+--- Whether to evaluate now: before the first step, every --eval-every steps, and after the last. What a checkpoint
+--- holds already is not evaluated again.
+---@return boolean
+function Run:evaluation_due()
+  return is_due(self, self.options.eval_every) and (self.step == 0 or self.step > self.first_step)
+end
+
+--- Iterates over the steps that are left, and writes checkpoints between them. After Ctrl-C or SIGTERM the step under
+--- way is finished and saved, and then the run stops.
+---@return fun(): integer?
+function Run:steps()
+  return function()
+    local options, stopping = self.options, async.interrupt_pending()
+    local saving = self.step > self.first_step and is_due(self, stopping and math.min(1, options.save_every) or options.save_every)
+    if saving then
+      started_folder(self):save(self.step, self.optimizer, options.keep_checkpoints)
+    end
+    async.defer_interrupts(options.save_every > 0)
+    if self.step == options.steps then
+      return nil
+    elseif stopping then
+      local advice = saving and ("; go on with --resume --out %s"):format(options.out) or ""
+      errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
+    end
+    self.step, self.step_started = self.step + 1, now()
+    return self.step
+  end
+end
+
+--- Metrics as a line of the log: the step first, and null for a number that JSON cannot hold.
+---@param step integer
+---@param metrics table<string, any>
+---@return table
+local function line_of(step, metrics)
+  local line = json.object({ step = step }, { "step" })
+  for key, value in pairs(metrics) do
+    line[key] = type(value) == "number" and value - value ~= 0 and json.null or value
+  end
+  return line
+end
+
+--- The metrics that the progress line shows, where a step has them: the key, its format and its scale.
+local SHOWN = {
+  { "reward", "reward %.3f", 1 },
+  { "completion_length", "length %.1f", 1 },
+  { "cut_off", "cut off %.0f%%", 100 },
+  { "tokens_per_second", "%.0f tokens/s", 1 },
+}
+
+--- Ends the step's work: appends its line to metrics.jsonl, with `time_step`, and shows the progress.
+---@param metrics table<string, any>
+function Run:log(metrics)
+  local line, seconds = line_of(self.step, metrics), now() - self.step_started
+  line.time_step, line.tokens_per_second = seconds, metrics.tokens and metrics.tokens / seconds
+  started_folder(self):append("metrics.jsonl", { line })
+
+  self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
+  local parts = { ("step %d/%d"):format(self.step, self.options.steps) }
+  for _, shown in ipairs(SHOWN) do
+    parts[#parts + 1] = type(line[shown[1]]) == "number" and shown[2]:format(line[shown[1]] * shown[3]) or nil
+  end
+  parts[#parts + 1] = terminal.duration((self.options.steps - self.step) * self.seconds_per_step) .. " left"
+  local show = terminal.is_live() and terminal.status or terminal.print
+  show("%s", table.concat(parts, "  "))
+end
+
+--- Appends an evaluation's own line to metrics.jsonl.
+---@param metrics table<string, any>
+function Run:log_evaluation(metrics)
+  started_folder(self):append("metrics.jsonl", { line_of(self.step, metrics) })
+end
+
+--- Appends records to samples.jsonl.
+---@param records table[]
+function Run:log_samples(records)
+  local lines = {}
+  for i, record in ipairs(records) do
+    lines[i] = line_of(self.step, record)
+  end
+  started_folder(self):append("samples.jsonl", lines)
+end
+
+--- Shows a warning; one that names a `kind` is shown only the first time.
+---@param message string
+---@param kind? string
+function Run:warn(message, kind)
+  if not self.warned[kind] then
+    terminal.say("warning: step %d: %s", self.step, message)
+  end
+  if kind then
+    self.warned[kind] = true
+  end
+end
+
+--- Has `save` fill the folder that becomes final/, and closes the run.
+---@param save? fun(folder: string)
+function Run:finish(save)
+  local path = started_folder(self).path
+  if save then
+    fs.replace(path .. "/final", save)
+  end
+  async.defer_interrupts(false)
+  self.folder:close()
+  terminal.print(save and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
+end
+
+return run

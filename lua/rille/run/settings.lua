@@ -1,0 +1,135 @@
+--- Resolves a recipe's options. Flags win over the config file, that over a resumed run's own, and those over defaults.
+local Folder = require("rille.run.folder")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local json = require("rille.json")
+local options = require("rille.options")
+local terminal = require("rille.terminal")
+
+local settings = {}
+
+---@type rille.Option[]
+local COMMON = {
+  { "config", "string", nil, "A Lua or JSON file of options; flags win" },
+  { "out", "string", nil, "The run folder [runs/RECIPE-DATE-TIME]" },
+  { "resume", "flag", false, "Go on from the newest checkpoint in --out, with that run's options" },
+  { "steps", "integer", 100, "Steps in all", min = 0, max = 2 ^ 31 },
+  { "seed", "integer", 1, "Decides the order of the data and every sample", fixed = true },
+  { "lr", "number", 1e-3, "The learning rate", min = 0 },
+  { "device", { "cpu", "cuda" }, "cpu", "Where to compute" },
+  { "dtype", { "bf16", "f32" }, "f32", "Of weights and activations", fixed = true },
+  { "threads", "integer", nil, "CPU threads [one per processor]", min = 1, max = 1024 },
+  { "save-every", "integer", 50, "Steps between checkpoints, and one after the last; 0: never", min = 0 },
+  { "keep-checkpoints", "integer", 2, "How many of the newest checkpoints stay", min = 1 },
+  { "eval-every", "integer", 50, "Steps between evaluations, also first and last; 0: never", min = 0 },
+}
+
+--- A run's config.json may serve as a config file: its options count, but not what describes that one run.
+---@param set rille.OptionSet
+---@param record any
+---@param path string
+---@return table
+local function options_in(set, record, path)
+  if type(record) == "table" and record.format_version then
+    for _, key in ipairs({ "format_version", "rille", "recipe", "isa", "out", "resume", "config" }) do
+      record[key] = nil
+    end
+  end
+  return set:from_table(record, path)
+end
+
+---@param set rille.OptionSet
+---@param out string
+---@param given table
+---@return table
+local function resumed_options(set, out, given)
+  local path = out .. "/config.json"
+  local record = Folder.read_record(path)
+  if record.isa ~= device.isa() then
+    terminal.say("note: the run used the %s kernels, and goes on with %s, which round differently", record.isa, device.isa())
+  end
+  local saved = options_in(set, record, path)
+  for _, key in ipairs(set.order) do
+    local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
+    if given[key] ~= nil and not ({ out = true, resume = true, config = true })[key] and json.encode(given[key]) ~= before then
+      if option.fixed then
+        errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
+      end
+      terminal.say("note: --%s changes from %s to %s", option[1], before, json.encode(given[key]))
+    end
+  end
+  return saved
+end
+
+---@param recipe string
+---@return string
+local function new_folder_name(recipe)
+  local stem = ("runs/%s-%s"):format(recipe, os.date("%Y%m%d-%H%M%S"))
+  local name, count = stem, 1
+  while fs.kind(name) do
+    count = count + 1
+    name = stem .. "-" .. count
+  end
+  return name
+end
+
+---@param under table
+---@param over table
+---@return table under
+local function overlay(under, over)
+  for key, value in pairs(over) do
+    under[key] = value
+  end
+  return under
+end
+
+--- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given.
+--- Sets the thread count. Nothing is written yet.
+---@param arguments string[] the script's `arg`
+---@param description string for --help
+---@param ... rille.Option[]
+---@return table<string, any>
+function settings.resolve(arguments, description, ...)
+  local set, script = options.declare(COMMON, ...), arguments[0] or "recipe"
+  for _, argument in ipairs(arguments) do
+    if argument == "--help" or argument == "-h" then
+      errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
+    end
+  end
+  local given = set:from_flags(arguments)
+  if given.config then
+    given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config), given)
+  end
+
+  local values, recipe = set:defaults(), script:match("([^/]*)$"):gsub("%.lua$", "")
+  given.out = given.out and given.out:gsub("(.)/+$", "%1")
+  if given.resume and not given.out then
+    errors.usage("--resume needs --out, the folder of the run to go on with")
+  elseif given.out and (fs.kind(given.out) or "directory") ~= "directory" then
+    errors.raise("--out %s is a file, not a folder", given.out)
+  elseif given.out and Folder.holds_run(given.out) then
+    if not given.resume then
+      errors.raise("%s holds an earlier run; add --resume to go on with it, or choose another --out", given.out)
+    end
+    overlay(values, resumed_options(set, given.out, given))
+  end
+  overlay(values, given)
+  device.require(values.device, "--device")
+  values.out, values.threads = values.out or new_folder_name(recipe), device.threads(values.threads)
+  return setmetatable(values, { recipe = recipe, order = set.order })
+end
+
+--- What config.json holds: every option, with null for those that have no value.
+---@param values table<string, any>
+---@return table
+function settings.record(values)
+  local declared = getmetatable(values) or { order = json.keys(values) }
+  local record = { rille = require("rille.host").version, recipe = declared.recipe or json.null, isa = device.isa() }
+  for _, key in ipairs(declared.order) do
+    record[key] = values[key] == nil and json.null or values[key]
+  end
+  return json.object(record, { "format_version", "rille", "recipe", "isa", unpack(declared.order) })
+end
+
+return settings

@@ -1,0 +1,77 @@
+--- What people see: results on stdout, and notes and one live status line on stderr. Control characters in model and
+--- user text are shown as escapes, so they cannot steer the terminal.
+local utf8 = require("rille.utf8")
+local uv = require("luv")
+
+local terminal = {}
+
+--- Returns to the start of the line and erases it. Empty while no status is shown.
+local erase = ""
+
+---@param format string
+---@param ... any
+---@return string
+local function harmless(format, ...)
+  local function escape(character)
+    return ("\\x%02x"):format(character:byte(-1))
+  end
+  return (utf8.repair(format:format(...)):gsub("[%z\1-\8\11-\31\127]", escape):gsub("\194[\128-\159]", escape))
+end
+
+--- Whether stderr is a terminal that can redraw a line.
+---@return boolean
+function terminal.is_live()
+  return uv.guess_handle(2) == "tty" and os.getenv("TERM") ~= "dumb"
+end
+
+--- Takes the status line off the screen.
+function terminal.clear()
+  io.stderr:write(erase)
+  erase = ""
+end
+
+--- Replaces the status line. Wrapping is off meanwhile, since a wrapped line could not be erased.
+---@param format string
+---@param ... any
+function terminal.status(format, ...)
+  erase = "\r\27[K"
+  io.stderr:write(erase .. "\27[?7l" .. harmless(format, ...) .. "\27[?7h")
+end
+
+--- A line on stderr.
+---@param format string
+---@param ... any
+function terminal.say(format, ...)
+  terminal.clear()
+  io.stderr:write(harmless(format, ...) .. "\n")
+end
+
+--- A line on stdout.
+---@param format string
+---@param ... any
+function terminal.print(format, ...)
+  terminal.clear()
+  io.stdout:write(harmless(format, ...) .. "\n")
+  io.stdout:flush()
+end
+
+--- "1:05", or "2:01:05".
+---@param seconds number
+---@return string
+function terminal.duration(seconds)
+  seconds = math.ceil(seconds)
+  local minutes = math.floor(seconds / 60)
+  return minutes < 60 and ("%d:%02d"):format(minutes, seconds % 60)
+    or ("%d:%02d:%02d"):format(minutes / 60, minutes % 60, seconds % 60)
+end
+
+--- The text in quotes on one line, cut to about `bytes`.
+---@param text string
+---@param bytes integer
+---@return string
+function terminal.quoted(text, bytes)
+  local shown = #text > bytes and text:sub(1, bytes):gsub("[\192-\255][\128-\191]*$", "") .. "..." or text
+  return '"' .. shown:gsub("\n", "\\n") .. '"'
+end
+
+return terminal

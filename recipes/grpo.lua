@@ -1,0 +1,110 @@
+-- GRPO: sample a group of answers to each prompt, and move the model towards those that score above their group.
+--
+--   rille run grpo                                      learn the default task
+--   rille run grpo --data train.jsonl --reward number   learn yours
+--   rille new grpo mine.lua                             copy this file to change it
+local rille = require("rille")
+local rl = rille.rl
+
+local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.", rl.OPTIONS, {
+  { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
+  { "lr", "number", 2e-5, "AdamW's learning rate", min = 0 },
+  { "lr-schedule", require("rille.optim.schedules").NAMES, "constant", "How the learning rate changes" },
+  { "warmup-steps", "integer", 0, "Updates over which it rises from 0, unless constant", min = 0 },
+  { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
+  { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
+  { "loss", { "dapo", "grpo", "dr_grpo" }, "dapo", "How token losses are averaged" },
+  { "epsilon", "number", 0.2, "The ratio is clipped to within this of 1", min = 0 },
+  { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
+  { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
+  { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
+})
+
+local job = rl.load(options)
+local policy = job.model
+local reference = options.beta > 0 and rille.models.load(options.model, { dtype = options.dtype }) or nil
+local optimizer = rille.optim.adamw(policy, {
+  lr = rille.optim.schedule(options.lr_schedule, { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }),
+  weight_decay = options.weight_decay,
+  max_grad_norm = options.max_grad_norm,
+})
+local scoring = { temperature = options.temperature, recompute = options.recompute }
+
+--- The weight of each of a sample's tokens in the step's loss. Totals are the whole step's, so the loss and its
+--- gradient do not depend on how the step is cut into micro-batches.
+---@param sample rille.ScoredSample
+---@param totals table<string, number>
+---@return number
+local function token_weight(sample, totals)
+  if options.loss == "grpo" then
+    return 1 / (#sample.tokens * totals.samples)
+  elseif options.loss == "dr_grpo" then
+    return 1 / (options.max_new_tokens * totals.samples)
+  end
+  return 1 / totals.tokens
+end
+
+--- One micro-batch's part of the loss. Adds what it measures to `metrics`.
+---@param batch rille.MicroBatch
+---@param totals table<string, number>
+---@param metrics table<string, any>
+---@return rille.Tensor
+local function loss_of(batch, totals, metrics)
+  local logprobs = policy:completion_logprobs(batch.groups, scoring)
+  local log_ratio = logprobs - batch:per_token("logprobs")
+  local ratio, advantage = log_ratio:exp(), batch:per_token("advantage")
+  local clipped = ratio:clamp(1 - options.epsilon, 1 + options.epsilon)
+  local losses = -(ratio * advantage):minimum(clipped * advantage)
+  if reference then
+    local gap = rille.no_grad(reference.completion_logprobs, reference, batch.groups, scoring) - logprobs
+    local kl = gap:expm1() - gap
+    losses = losses + kl * options.beta
+    metrics.kl = (metrics.kl or 0) + kl:sum():item() / totals.tokens
+  end
+  metrics.logprob_mismatch = math.max(metrics.logprob_mismatch, log_ratio:abs():max():item())
+  metrics.trained_tokens = metrics.trained_tokens + logprobs:numel()
+  local weights = batch:per_token(function(sample)
+    return token_weight(sample, totals)
+  end)
+  return (losses * weights):sum()
+end
+
+--- Without a KL term, a sample with no advantage has no gradient. It still counts in the totals.
+---@param sample rille.ScoredSample
+---@return boolean
+local function has_gradient(sample)
+  return reference ~= nil or sample.advantage ~= 0
+end
+
+---@param groups rille.Group[]
+---@return table<string, any> metrics
+local function update(groups)
+  local totals = rl.summary(groups)
+  local metrics = { loss = 0, logprob_mismatch = 0, trained_tokens = 0, lr = optimizer:rate() }
+  for _, batch in ipairs(rl.micro_batches(groups, options.micro_tokens, has_gradient)) do
+    rille.scope(function()
+      local loss = loss_of(batch, totals, metrics)
+      loss:backward()
+      metrics.loss = metrics.loss + loss:item()
+    end)
+  end
+  metrics.grad_norm, metrics.updated = optimizer:step()
+  return metrics
+end
+
+local run = rille.run.start(options, optimizer)
+local report = rl.report(run, job)
+report:evaluate_if_due()
+for step in run:steps() do
+  local groups = job:sample(job:batch(step), { step = step })
+  job:score(groups)
+  for _, group in ipairs(groups) do
+    rl.advantages(group.samples, { scale = options.loss ~= "dr_grpo" })
+  end
+  report:step(groups, update(groups))
+  report:evaluate_if_due()
+end
+report:show_before_and_after()
+run:finish(function(folder)
+  job:save(folder)
+end)
