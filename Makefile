@@ -1,17 +1,21 @@
-# Targets: all (the default), run, test, test-sanitized, test-avx512-emulated, lint, format, clean.
+# Targets: all (the default), run, bench and clean; mk/test.mk and mk/lint.mk have the rest.
 BUILD ?= build
 CFLAGS ?= -O2 -g
+JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit
 
-.PHONY: all binaries test clean
+.PHONY: all binaries run bench clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
 all:
 	@scripts/install-packages build
-	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) binaries
+	@$(MAKE) --no-print-directory --silent $(JOBS) binaries
 
-test: all
-	@scripts/install-packages test
-	$(BUILD)/rille test
+# For example: make run ARGS='--seed 2'
+run: all
+	$(BUILD)/rille run grpo $(ARGS)
+
+bench: all
+	@"$$(scripts/python-env)" tests/bench/step.py --rille $(BUILD)/rille $(ARGS)
 
 clean:
 	rm -rf $(BUILD)
@@ -30,6 +34,8 @@ FLAGS_avx2 = -mavx2 -mfma
 FLAGS_avx512 = $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 FLAGS_avx512bf16 = $(FLAGS_avx512) -mavx512bf16
 KERNEL_CFLAGS ?= -O3
+# GCC's expression replacement reorders the micro-kernel's sums, and they no longer fit in AVX2's registers.
+$(BUILD)/obj/%/tile.o: KERNEL_CFLAGS += $(if $(findstring clang,$(shell $(CC) --version)),,-fno-tree-ter)
 
 LIBRARY_SOURCES := $(filter-out host/cli/main.c,$(wildcard host/*/*.c kernels/*.c kernels/reference/*.c))
 CPU_SOURCES := $(wildcard kernels/cpu/*.c)
@@ -65,5 +71,5 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 	@mkdir -p $(@D)
 	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ -
 
-include mk/lint.mk
+include mk/test.mk mk/lint.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

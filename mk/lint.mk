@@ -4,7 +4,6 @@ LINTERS = lint-clang-format lint-stylua lint-luacheck lint-shellcheck lint-ruff 
 .PHONY: lint format lint-packages tidy-files $(LINTERS)
 
 LINT_BUILD = $(BUILD)/lint
-LINT_JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 files_named = $(sort $(shell find $(wildcard examples host kernels lua recipes tests types) -name '$(1)'))
 C_SOURCES := $(call files_named,*.c)
 C_HEADERS := $(call files_named,*.h)
@@ -56,11 +55,11 @@ lint-lua-types:
 # This and clang-tidy run in a second make, which can ask pkg-config about packages that were installed just now.
 lint-warnings:
 	@echo "$(CC) -Werror"
-	@$(MAKE) --no-print-directory $(LINT_JOBS) --keep-going --silent BUILD=$(LINT_BUILD) WERROR=-Werror binaries
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --silent BUILD=$(LINT_BUILD) WERROR=-Werror binaries
 
 lint-clang-tidy:
 	@echo clang-tidy
-	@$(MAKE) --no-print-directory $(LINT_JOBS) --keep-going --silent --output-sync tidy-files
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --silent --output-sync tidy-files
 
 tidy-files: $(C_SOURCES:%=$(LINT_BUILD)/%.tidy)
 

@@ -1,6 +1,8 @@
 // The `rille` command. Signals are handled here because the library leaves them alone.
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "rille.h"
@@ -14,7 +16,18 @@ static void on_stop_signal(int number) {
         _exit(130);
 }
 
+// By default an idle OpenMP thread spins for milliseconds. Beside one other busy process it then holds the core that
+// its team mate needs, and each kernel takes a whole time slice. OpenMP reads its settings before main, hence the exec.
+static void restart_with_short_spin(char **argv) {
+    char self[PATH_MAX] = {0};
+    if (getenv("GOMP_SPINCOUNT") || getenv("OMP_WAIT_POLICY") || readlink("/proc/self/exe", self, sizeof self - 1) < 0)
+        return;
+    if (setenv("GOMP_SPINCOUNT", "4000", 0) == 0)
+        execv(self, argv);
+}
+
 int main(int argc, char **argv) {
+    restart_with_short_spin(argv);
     rille_host *host = rille_host_create();
     if (!host) {
         fputs("rille: cannot start: out of memory or file descriptors\n", stderr);
