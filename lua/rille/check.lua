@@ -97,7 +97,9 @@ end
 function check.nearest(word, candidates)
   local best, best_distance = nil, math.huge
   for _, candidate in ipairs(candidates) do
-    local distance = candidate:find(word, 1, true) and 1.5 or edit_distance(word, candidate)
+    -- A shortened name is likelier than a slip of as many letters, or of two.
+    local distance = edit_distance(word, candidate)
+    distance = candidate:find(word, 1, true) and math.min(distance, 2) - 0.5 or distance
     if distance < best_distance then
       best, best_distance = candidate, distance
     end

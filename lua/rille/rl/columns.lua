@@ -39,4 +39,30 @@ function columns.text(row, column)
   return type(value) == "string" and value or type(value) == "number" and number.text(row, column) or json.encode(value)
 end
 
+--- Whether a row meets every condition of the form "column=value,value".
+---@param rows rille.Rows
+---@param conditions string[]
+---@return fun(row: table): boolean
+function columns.filter(rows, conditions)
+  local tests = {}
+  for i, condition in ipairs(conditions) do
+    local name, values = condition:match("^([^=]+)=(.+)$")
+    if not name then
+      errors.usage('--where must be like column=value,value; got "%s"', condition)
+    end
+    tests[i] = { column = columns.find(rows, name, "--where"), values = {} }
+    for value in values:gmatch("[^,]+") do
+      tests[i].values[value] = true
+    end
+  end
+  return function(row)
+    for _, test in ipairs(tests) do
+      if not test.values[columns.text(row, test.column)] then
+        return false
+      end
+    end
+    return true
+  end
+end
+
 return columns

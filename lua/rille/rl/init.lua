@@ -17,6 +17,7 @@ rl.OPTIONS = {
   { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]" },
   { "eval-data", "string", nil, "Held-out rows, answered greedily" },
   { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
+  { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
   { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
   { "chat", { "auto", "on", "off" }, "auto", "Wrap prompts in the chat template; auto: if there is one" },
   { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },

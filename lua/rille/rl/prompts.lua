@@ -104,14 +104,19 @@ end
 --- Checks every row now, so that a bad one cannot end a run hours later.
 ---@param rows rille.Rows
 ---@param tokenizer rille.Tokenizer
----@param options table<string, any> template, chat and skip_long_prompts
+---@param options table<string, any> where, template, chat and skip_long_prompts
 ---@param limit integer the most tokens in a prompt
 ---@param check_row fun(row: table) raises if the rewards cannot score this row
 ---@return rille.Prompts
 function Prompts.new(rows, tokenizer, options, limit, check_row)
   local content = options.template and compile(rows, options.template) or default_column(rows)
   local self = setmetatable({ rows = rows, tokenizer = tokenizer, content = content, chat = options.chat, usable = {} }, Prompts)
+  local is_wanted, wanted = columns.filter(rows, options.where), 0
   local function is_usable(row)
+    if not is_wanted(row) then
+      return false
+    end
+    wanted = wanted + 1
     check_row(row)
     local length = #encode(self, row)
     if length > limit and not options.skip_long_prompts then
@@ -123,10 +128,12 @@ function Prompts.new(rows, tokenizer, options, limit, check_row)
   for number = 1, rows:count() do
     self.usable[#self.usable + 1] = errors.at(rows:place(number), is_usable, rows:get(number)) and number or nil
   end
-  if #self.usable == 0 then
+  if wanted == 0 then
+    errors.raise("%s: neither this row nor any other has what --where asks for", rows:place(1))
+  elseif #self.usable == 0 then
     errors.raise("%s: this and every other prompt is over the limit of %d tokens", rows:place(1), limit)
-  elseif #self.usable < rows:count() then
-    terminal.say("note: skipped %d of %d rows, whose prompts are over %d tokens", rows:count() - #self.usable, rows:count(), limit)
+  elseif #self.usable < wanted then
+    terminal.say("note: skipped %d of %d rows, whose prompts are over %d tokens", wanted - #self.usable, wanted, limit)
   end
   return self
 end

@@ -1,0 +1,67 @@
+local errors = require("rille.errors")
+local files = require("support.files")
+local rille = require("rille")
+
+local DECLARED = {
+  { "max-new-tokens", "integer", 64, "The longest", min = 1 },
+  { "template", "string", nil, "Text", escapes = true },
+  { "stop", "list", nil, "Strings" },
+  { "reward", "list", { "exact" }, "Rewards" },
+  { "chat", { "auto", "on", "off" }, "auto", "Choice" },
+  { "ignore-eos", "flag", false, "Flag" },
+}
+
+local function parse(...)
+  return rille.run.options({ ... }, "A test.", DECLARED)
+end
+
+local function misused(expected, ...)
+  local ok, message = pcall(parse, ...)
+  assert.is_false(ok)
+  assert.matches(expected, message, 1, true)
+  assert.equal(2, errors.status(message))
+end
+
+describe("options", function()
+  it("have defaults, and take the last of a repeated flag", function()
+    local options = parse("--lr", "1", "--lr=2e-5", "--ignore-eos")
+    assert.same({ 2e-5, 64, true, { "exact" } }, { options.lr, options.max_new_tokens, options.ignore_eos, options.reward })
+  end)
+
+  it("add up lists, whose values may start with dashes", function()
+    local options = parse("--stop", "---", "--reward", "number", "--stop", "-1")
+    assert.same({ { "---", "-1" }, { "number" } }, { options.stop, options.reward })
+  end)
+
+  it("read escapes where a shell makes line breaks hard to type", function()
+    assert.equal("a\nb\\n \\d", parse("--template", "a\\nb\\\\n \\d").template)
+  end)
+
+  it("come from a JSON or Lua file, under the flags", function()
+    for name, text in pairs({
+      ["a.json"] = '{"max-new-tokens": 5, "chat": "off", "stop": "x", "lr": null}',
+      ["a.lua"] = 'return { max_new_tokens = 2 + 3, chat = "off", stop = { "x" } }',
+      ["b.lua"] = 'max_new_tokens, chat, stop = 5, "off", "x"',
+    }) do
+      local options = parse("--chat", "on", "--config", files.write(name, text))
+      assert.same({ 5, "on", { "x" } }, { options.max_new_tokens, options.chat, options.stop })
+    end
+  end)
+
+  it("suggest the nearest name", function()
+    misused('unknown option "--max-tokens"; did you mean --max-new-tokens?', "--max-tokens", "3")
+    misused('a.json: unknown key "sted"; did you mean "seed"?', "--config", files.write("a.json", '{"sted": 1}'))
+  end)
+
+  it("refuse values of the wrong kind", function()
+    misused('--max-new-tokens must be an integer of at least 1, got "many"', "--max-new-tokens", "many")
+    misused("--lr must be a number of at least 0, got -1", "--lr", "-1")
+    misused("--lr must be a number", "--lr", "nan")
+    misused("--chat must be one of auto, on, off", "--chat", "yes")
+    misused("--template needs a value", "--template", "--chat", "on")
+    misused("--lr needs a value", "--lr")
+    misused("a.json: steps must be an integer", "--config", files.write("a.json", '{"steps": "3"}'))
+    misused("a.json:1:", "--config", files.write("a.json", "{"))
+    misused("--resume needs --out", "--resume")
+  end)
+end)

@@ -1,0 +1,219 @@
+local Prompts = require("rille.rl.prompts")
+local default_task = require("rille.rl.default_task")
+local files = require("support.files")
+local fixtures = require("support.models")
+local refuses = require("support.refuses")
+local rewards = require("rille.rl.rewards")
+local rille = require("rille")
+
+local rl = rille.rl
+
+describe("advantages", function()
+  local function advantages(list, count, options)
+    local samples, result = {}, {}
+    for i = 1, count or #list do
+      samples[i] = { reward = list[i] }
+    end
+    rl.advantages(samples, options)
+    for i, sample in ipairs(samples) do
+      result[i] = sample.advantage
+    end
+    return result
+  end
+
+  it("are exactly 0 for equal rewards and for a group of one", function()
+    for _, r in ipairs({ 0.1, 0.3 }) do
+      assert.same({ 0, 0, 0, 0, 0, 0, 0, 0 }, advantages({ r, r, r, r, r, r, r, r }))
+    end
+    assert.same({ 0 }, advantages({ 5 }))
+    assert.same({ 0, 0 }, advantages({}, 2))
+  end)
+
+  it("leave out samples that are not scored", function()
+    local result = advantages({ 1, 0.5 }, 3)
+    assert.near(0.7069, result[1], 1e-4)
+    assert.near(-0.7069, result[2], 1e-4)
+    assert.equal(0, result[3])
+    assert.same({ 0.25, -0.25, 0 }, advantages({ 1, 0.5 }, 3, { scale = false }))
+  end)
+end)
+
+describe("micro-batches", function()
+  local function sample(length, advantage)
+    return { tokens = rille.ones({ length }):totable(), advantage = advantage }
+  end
+  local groups = {
+    { prompt = { 1, 2, 3 }, samples = { sample(2, 1), sample(3, 0), sample(4, -1) } },
+    { prompt = { 4 }, samples = { sample(1, 2), sample(20, 3) } },
+  }
+
+  it("count a prompt once, keep the order, and give an oversized sample its own", function()
+    local sizes = {}
+    for i, batch in ipairs(rl.micro_batches(groups, 9)) do
+      sizes[i] = { batch.tokens, #batch.groups, #batch.samples }
+    end
+    assert.same({ { 8, 1, 2 }, { 9, 2, 2 }, { 21, 1, 1 } }, sizes)
+  end)
+
+  it("take only the samples wanted, and spread their values over tokens", function()
+    local batch = rl.micro_batches(groups, 11, function(each)
+      return each.advantage ~= 0
+    end)[1]
+    assert.same({ 1, 1, -1, -1, -1, -1, 2 }, batch:per_token("advantage"):totable())
+  end)
+end)
+
+describe("rewards", function()
+  local function score(names, text, answer)
+    local row = { answer = answer }
+    local sample = { text = text, tokens = { 1 }, row = row, place = "train.csv:14" }
+    rewards.score(rewards.load(names, "answer")(rille.data.from_list({ row }, "list")), { sample }, 4)
+    return sample.reward
+  end
+
+  local function file(body)
+    return files.write("reward.lua", "return function(sample) " .. body .. " end")
+  end
+
+  it("exact ignores only outer white space", function()
+    assert.equal(1, score({ "exact" }, " New York\n", "New York"))
+    assert.equal(1, score({ "exact" }, "7", 7))
+    assert.equal(0, score({ "exact" }, "new york", "New York"))
+    assert.equal(0, score({ "exact" }, "7", "007"))
+  end)
+
+  it("number compares the last number, or the one after ####", function()
+    for text, answer in pairs({
+      ["3 and 4 make 7."] = "3 + 4 = <<3+4=7>>7\n#### 7",
+      ["It costs $1,250.50"] = "#### 1,250.5",
+      ["#### 18 eggs, as 9 * 2 shows"] = 18,
+      ["so x = -4"] = "-4",
+      ["a loss of -$4"] = -4,
+      ["10-4"] = "4",
+      ["1,2,3"] = "3",
+      ["about .5"] = "0.50",
+      ["We are done.5"] = "5",
+      ["2,125,000"] = "2125000",
+    }) do
+      assert.equal(1, score({ "number" }, text, answer), text)
+    end
+    assert.equal(0, score({ "number" }, "7, or maybe 17", "7"))
+    assert.equal(0, score({ "number" }, "seven", "7"))
+    refuses('finds no answer in "answer"', score, { "number" }, "7", "seven")
+  end)
+
+  it("add up, and leave a sample unscored only if all return nil", function()
+    assert.equal(1.5, score({ "exact", file("return 0.5"), file("return nil") }, "a", "a"))
+    assert.is_nil(score({ file("return nil") }, "a", "a"))
+  end)
+
+  it("name the reward and the row when they fail", function()
+    for body, cause in pairs({
+      ["return 0 / 0"] = "reward.lua returned NaN",
+      ["return math.huge"] = "reward.lua returned inf",
+      ["return '1'"] = 'reward.lua returned "1"',
+      ["return true"] = "reward.lua returned true",
+      ["error('no luck')"] = "no luck",
+    }) do
+      assert.matches("train.csv:14: the reward ", refuses(cause, score, { file(body) }, "a", "a"), 1, true)
+    end
+    refuses("must end with `return function", score, { files.write("reward.lua", "return 1") }, "a", "a")
+    refuses("does not load", score, { files.write("reward.lua", "return function(") }, "a", "a")
+  end)
+
+  it("wait side by side, up to the limit, and cannot change the tokens", function()
+    local waiting, most, samples = 0, 0, {}
+    for i = 1, 10 do
+      samples[i] = { tokens = { i } }
+    end
+    local function slow(sample)
+      waiting = waiting + 1
+      most = math.max(most, waiting)
+      rille.async.sleep(0.002 * (sample.tokens[1] % 3))
+      waiting = waiting - 1
+      return table.remove(sample.tokens)
+    end
+    rewards.score({ { name = "slow", score = slow } }, samples, 4)
+    assert.equal(4, most)
+    for i, sample in ipairs(samples) do
+      assert.same({ tokens = { i }, reward = i }, sample)
+    end
+  end)
+end)
+
+describe("prompts", function()
+  local tokenizer = rille.tokenizer.load(fixtures.path("llama"))
+
+  local function prompts(name, text, options, limit)
+    options = options or {}
+    options.chat, options.where = options.chat or "off", options.where or {}
+    return Prompts.new(rille.data.load(files.write(name, text)), tokenizer, options, limit or 100, function() end)
+  end
+
+  it("fill a template from columns, whose cells stay text", function()
+    local prompt = prompts("a.csv", "Code,note\n007,{x} 100%\n", { template = "{{{code}}}: {note}" }):get(1)
+    assert.equal("{007}: {x} 100%", prompt.text)
+    assert.same(tokenizer:encode(prompt.text), prompt.ids)
+  end)
+
+  it("wrap text and lists of messages in the chat template", function()
+    local expected = tokenizer:encode_chat({ { role = "user", content = "hi" } }, { add_generation_prompt = true })
+    assert.same(expected, prompts("a.jsonl", '{"question": "hi"}', { chat = "auto" }):get(1).ids)
+    local row = '{"messages": [{"role": "user", "content": "hi"}]}'
+    assert.same(expected, prompts("a.jsonl", row, { chat = "auto" }):get(1).ids)
+  end)
+
+  it("keep only the rows that --where asks for", function()
+    local kept = prompts("a.csv", "prompt,kind\na,x\nb,y\nc,z\n", { where = { "kind=x,z" } })
+    assert.same({ 2, "c" }, { kept:count(), kept:get(2).text })
+    refuses("has what --where asks for", prompts, "a.csv", "prompt,kind\na,x\n", { where = { "kind=q" } })
+  end)
+
+  it("name the row that cannot be used", function()
+    refuses('a.csv:2: no column "question"; columns are "text", "category"', prompts, "a.csv", "text,category\na,b\n", {
+      template = "Q: {question}",
+    })
+    refuses("(use --template", prompts, "a.csv", "text,category\na,b\n")
+    refuses('a.jsonl:2: this row has no value for "prompt"', prompts, "a.jsonl", '{"prompt": "a"}\n{"other": 1}')
+    refuses("a.jsonl:1: the prompt is empty", prompts, "a.jsonl", '{"prompt": ""}')
+    refuses("a.jsonl:1: message 1 must be like", prompts, "a.jsonl", '{"messages": ["hi"]}', { chat = "on" })
+    refuses("a.csv:3: the prompt has 6 tokens, which is over the limit of 5", prompts, "a.csv", "prompt\nq\nqqqqqq\n", {}, 5)
+  end)
+
+  it("deal every row once per pass, in an order that the seed decides", function()
+    local rows = prompts("a.csv", "prompt\na\nb\nc\nd\ne\nf\n")
+    local function dealt(first_step, seed)
+      local texts = {}
+      for step = first_step, first_step + 2 do
+        for _, prompt in ipairs(rows:shuffled_batch(step, 2, seed)) do
+          texts[#texts + 1] = prompt.text
+        end
+      end
+      local order = table.concat(texts)
+      table.sort(texts)
+      assert.equal("abcdef", table.concat(texts))
+      return order
+    end
+    local first = dealt(1, 1)
+    assert.not_equal(first, dealt(4, 1))
+    assert.not_equal(first, dealt(1, 2))
+    assert.equal(first, dealt(1, 1))
+  end)
+end)
+
+describe("the default task", function()
+  it("has its answer among the words shown, and holds out words that training never shows", function()
+    local splits, words = { default_task.training(), default_task.held_out() }, {}
+    assert.same({ 1000, 100 }, { splits[1]:count(), splits[2]:count() })
+    for split, rows in ipairs(splits) do
+      for i = 1, rows:count() do
+        local row, found = rows:get(i), false
+        for word in row.prompt:match("^Words: ([^\n]*)"):gmatch("%a+") do
+          assert.equal(split, words[word] or split)
+          words[word], found = split, found or word == row.answer
+        end
+        assert.is_true(found)
+      end
+    end
+  end)
+end)

@@ -1,0 +1,32 @@
+-- The tiny models, and edited copies of them.
+local files = require("support.files")
+local fs = require("rille.fs")
+local json = require("rille.json")
+
+local models = {}
+
+function models.path(name)
+  return "tests/fixtures/models/" .. name
+end
+
+-- A copy of a fixture. `edits` maps a JSON file's name to a function that changes its value in place.
+function models.copy(name, edits)
+  local folder = files.folder()
+  for _, file in ipairs(fs.list(models.path(name))) do
+    local text = fs.read(models.path(name) .. "/" .. file)
+    if edits and edits[file] then
+      local value = json.decode(text)
+      edits[file](value)
+      text = json.encode(value)
+    end
+    fs.append(folder .. "/" .. file, text)
+  end
+  return folder
+end
+
+-- The largest absolute difference between two tensors.
+function models.gap(a, b)
+  return (a - b):abs():max():item()
+end
+
+return models

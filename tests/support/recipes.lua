@@ -1,0 +1,59 @@
+-- Runs recipes on the tiny Llama, with a reward that it can learn: the share of lower-case letters.
+local command = require("support.command")
+local files = require("support.files")
+local fs = require("rille.fs")
+local json = require("rille.json")
+
+local recipes = {}
+
+recipes.DATA = files.write("train.csv", "prompt,answer\nhello,a\nwide world,b\nthree,c\nfour more,d\nfive,e\n")
+recipes.LETTERS = 'return select(2, sample.text:gsub("%l", "")) / math.max(#sample.text, #sample.tokens)'
+
+function recipes.reward(body)
+  return files.write("reward.lua", "local calls = 0 return function(sample) calls = calls + 1 " .. body .. " end")
+end
+
+local REWARD = recipes.reward(recipes.LETTERS)
+
+-- Starts a recipe. `flags` maps names to values; true is a bare flag, and false leaves a default out.
+function recipes.start(recipe, flags, options)
+  local all = { model = "tests/fixtures/models/llama", data = recipes.DATA, reward = REWARD, steps = 2, lr = 0.01 }
+  all["max-new-tokens"], all["batch-size"], all.out = 6, 2, files.folder() .. "/run"
+  for name, value in pairs(flags or {}) do
+    all[name] = value or nil
+  end
+  local arguments = { "run", recipe }
+  for name, value in pairs(all) do
+    arguments[#arguments + 1] = "--" .. name
+    arguments[#arguments + 1] = value ~= true and tostring(value) or nil
+  end
+  local child = command.start(arguments, options)
+  child.out = all.out
+  return child
+end
+
+function recipes.run(recipe, flags, options)
+  return recipes.start(recipe, flags, options).wait()
+end
+
+-- Runs a recipe that must succeed.
+function recipes.complete(recipe, flags)
+  local child = recipes.run(recipe, flags)
+  assert(child.status == 0, child.stderr)
+  return child
+end
+
+-- The records of a log that have the key, or all of them; timings are dropped unless asked for.
+function recipes.lines(path, key, with_timings)
+  local records = {}
+  for line in fs.read(path):gmatch("[^\n]+") do
+    local record = json.decode(line)
+    if not with_timings then
+      record.time_step, record.tokens_per_second = nil, nil
+    end
+    records[#records + 1] = (not key or record[key] ~= nil) and record or nil
+  end
+  return records
+end
+
+return recipes
