@@ -9,8 +9,8 @@ local rl = rille.rl
 local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.", rl.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "lr", "number", 2e-5, "AdamW's learning rate", min = 0 },
-  { "lr-schedule", require("rille.optim.schedules").NAMES, "constant", "How the learning rate changes" },
-  { "warmup-steps", "integer", 0, "Updates over which it rises from 0, unless constant", min = 0 },
+  { "lr-schedule", require("rille.optim.schedules").NAMES, "constant_with_warmup", "How the learning rate changes" },
+  { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
   { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
   { "loss", { "dapo", "grpo", "dr_grpo" }, "dapo", "How token losses are averaged" },
@@ -23,8 +23,9 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
 local job = rl.load(options)
 local policy = job.model
 local reference = options.beta > 0 and rille.models.load(options.model, { dtype = options.dtype }) or nil
+local schedule = { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }
 local optimizer = rille.optim.adamw(policy, {
-  lr = rille.optim.schedule(options.lr_schedule, { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }),
+  lr = rille.optim.schedule(options.lr_schedule, schedule),
   weight_decay = options.weight_decay,
   max_grad_norm = options.max_grad_norm,
 })

@@ -29,7 +29,8 @@ local next_ready, last_ready = 1, 0
 --- Failed tasks that nobody has awaited yet.
 ---@type rille.Task[]
 local unobserved = {}
-local interrupts_deferred = false
+---@type { notice: function? }?
+local deferral
 local last_turn = uv.hrtime()
 
 ---@param ... any
@@ -63,16 +64,22 @@ end
 
 --- Raises a pending Ctrl-C. Kernels and waits call this.
 function async.check_interrupt()
-  if not interrupts_deferred and async.interrupt_pending() then
+  if not async.interrupt_pending() then
+    return
+  elseif not deferral then
     native.C.rille_interrupt_clear(native.host)
     errors.interrupted()
+  elseif deferral.notice then
+    deferral.notice()
+    deferral.notice = nil
   end
 end
 
---- While deferred, Ctrl-C raises nothing: the caller polls `interrupt_pending` and stops at a point of its choice.
----@param deferred boolean
-function async.defer_interrupts(deferred)
-  interrupts_deferred = deferred
+--- With a function, Ctrl-C calls that once and raises nothing: the caller polls `interrupt_pending`, and stops at a
+--- point of its choice. With nil, it raises again.
+---@param notice? function
+function async.defer_interrupts(notice)
+  deferral = notice and { notice = notice }
 end
 
 --- Runs tasks and the loop until `is_done()`.

@@ -44,7 +44,7 @@ local function checked(option, value, what)
   elseif kind == "list" then
     local list = json.array()
     for i, item in ipairs(type(value) == "table" and value or { value }) do
-      list[i] = checked({ option[1], "string" }, item, what)
+      list[i] = checked({ option[1], "string", nil, option[4] }, item, what)
     end
     return list
   elseif check.type(value, "string", what) == "" or utf8.repair(value) ~= value then
@@ -91,7 +91,11 @@ local function read_flags(set, arguments)
     local option = set.by_key[key]
     if not option then
       local nearest = set:nearest(name or arguments[index]:match("^%-*(.*)"))
-      errors.raise('unknown option "%s"; did you mean --%s? (--help lists all)', name and "--" .. name or arguments[index], nearest)
+      errors.raise(
+        'unknown option "%s"; did you mean --%s? (--help lists all)',
+        name and "--" .. name or arguments[index],
+        nearest
+      )
     end
     local kind, value = option[2], text
     if kind == "flag" then
@@ -175,7 +179,7 @@ function Set:help()
   local lines = {}
   for i, key in ipairs(self.order) do
     local flag, kind, default, help = unpack(self.by_key[key], 1, 4)
-    local usage = "  --" .. flag .. (PLACEHOLDERS[kind] or " " .. table.concat(kind, "|"))
+    local usage = "  --" .. flag .. (PLACEHOLDERS[kind] or (" " .. table.concat(kind, "|")))
     default = type(default) == "table" and table.concat(default, ", ") or default
     local gap = #usage < 28 and (" "):rep(28 - #usage) or "\n" .. (" "):rep(28)
     lines[i] = usage .. gap .. help .. (default and (" [%s]"):format(default) or "")

@@ -9,7 +9,10 @@ local MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 describe("SmolLM2", function()
   it("knows a capital", function()
     local engine = rille.rollout.new(rille.models.load(MODEL), rille.tokenizer.load(MODEL))
-    assert.matches("Paris", engine:generate({ "The capital of France is" }, { temperature = 0, max_new_tokens = 4 })[1].text)
+    assert.matches(
+      "Paris",
+      engine:generate({ "The capital of France is" }, { temperature = 0, max_new_tokens = 4 })[1].text
+    )
   end)
 
   it("gets better at held-out words within a few on-policy steps", function()

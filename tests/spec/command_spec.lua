@@ -61,7 +61,10 @@ describe("the rille command", function()
   it("exits with busted's verdict", function()
     local failing = files.write("a_spec.lua", 'it("fails", function() assert.equal(1, 2) end)')
     assert.equal(1, command.run({ "test", failing }).status)
-    assert.equal(0, command.run({ "test", files.write("b_spec.lua", 'it("holds", function() assert.equal(1, 1) end)') }).status)
+    assert.equal(
+      0,
+      command.run({ "test", files.write("b_spec.lua", 'it("holds", function() assert.equal(1, 1) end)') }).status
+    )
   end)
 
   for name, case in pairs({

@@ -141,11 +141,19 @@ describe("a model", function()
   it("saves the tokenizer and chat template that it came with", function()
     local saved, messages = files.folder(), { { role = "user", content = "hi" } }
     model:save(saved)
-    assert.equal(rille.tokenizer.load(fixtures.path("llama")):chat(messages), rille.tokenizer.load(saved):chat(messages))
+    assert.equal(
+      rille.tokenizer.load(fixtures.path("llama")):chat(messages),
+      rille.tokenizer.load(saved):chat(messages)
+    )
   end)
 
   it("refuses bad sequences by number", function()
-    refuses("sequence 2: token 3 must be an integer from 0 to 271, got 272", model.logprobs, model, { { 1 }, { 1, 2, 272 } })
+    refuses(
+      "sequence 2: token 3 must be an integer from 0 to 271, got 272",
+      model.logprobs,
+      model,
+      { { 1 }, { 1, 2, 272 } }
+    )
     refuses("sequence 1 must be a list of token ids", model.logprobs, model, { 1, 2 })
     refuses("sequence 1 is empty", model.logprobs, model, { {} })
     refuses("the model takes at most", model.logprobs, model, { rille.ones({ model.max_length + 1 }):totable() })
@@ -163,7 +171,10 @@ describe("loading a model", function()
       config.rope_theta, config.rope_scaling, config.rope_parameters, rope.rope_theta = rope.rope_theta, rope, nil, nil
       config.torch_dtype, config.dtype = config.dtype, nil
     end)
-    assert.same(load_f32(fixtures.path("llama3")):logprobs(sequences):totable(), load_f32(older):logprobs(sequences):totable())
+    assert.same(
+      load_f32(fixtures.path("llama3")):logprobs(sequences):totable(),
+      load_f32(older):logprobs(sequences):totable()
+    )
   end)
 
   it("reads GPT-2's own names, which have no prefix and include a mask", function()
@@ -172,7 +183,10 @@ describe("loading a model", function()
       weights[name:match("^transformer%.(.*)")] = tensor
     end
     rille.safetensors.save(folder .. "/model.safetensors", weights)
-    assert.same(load_f32(fixtures.path("gpt2")):logprobs(sequences):totable(), load_f32(folder):logprobs(sequences):totable())
+    assert.same(
+      load_f32(fixtures.path("gpt2")):logprobs(sequences):totable(),
+      load_f32(folder):logprobs(sequences):totable()
+    )
   end)
 
   for expected, changes in pairs({

@@ -25,7 +25,10 @@ end
 describe("options", function()
   it("have defaults, and take the last of a repeated flag", function()
     local options = parse("--lr", "1", "--lr=2e-5", "--ignore-eos")
-    assert.same({ 2e-5, 64, true, { "exact" } }, { options.lr, options.max_new_tokens, options.ignore_eos, options.reward })
+    assert.same(
+      { 2e-5, 64, true, { "exact" } },
+      { options.lr, options.max_new_tokens, options.ignore_eos, options.reward }
+    )
   end)
 
   it("add up lists, whose values may start with dashes", function()

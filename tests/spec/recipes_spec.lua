@@ -14,7 +14,8 @@ describe("GRPO on TRL's samples", function()
 
   local function replay(flags)
     local settings = update.settings
-    flags.dtype, flags.steps, flags.lr, flags.temperature = "f32", flags.steps or 1, settings.learning_rate, settings.temperature
+    flags.dtype, flags.steps, flags.lr, flags.temperature =
+      "f32", flags.steps or 1, settings.learning_rate, settings.temperature
     flags["max-grad-norm"], flags["max-new-tokens"] = settings.max_grad_norm, settings.max_completion_length
     return recipes.complete("tests/support/replayed_grpo.lua", flags)
   end
@@ -25,7 +26,9 @@ describe("GRPO on TRL's samples", function()
       assert.near(update.loss, metrics(child)[1].loss, 1e-6)
       assert.near(update.grad_norm, metrics(child)[1].grad_norm, 1e-5)
       local state = rille.safetensors.load(child.out .. "/checkpoints/step-1/optimizer.safetensors")
-      local ours, theirs = rille.safetensors.load(child.out .. "/final/model.safetensors"), rille.safetensors.load(folder .. "/weights.safetensors")
+      local ours, theirs =
+        rille.safetensors.load(child.out .. "/final/model.safetensors"),
+        rille.safetensors.load(folder .. "/weights.safetensors")
       for name, grad in pairs(rille.safetensors.load(folder .. "/gradients.safetensors")) do
         assert.is_true(fixtures.gap(state["mean." .. name] * 10, grad) < 1e-6, name)
         -- Adam's first step is lr g / (|g| + 1e-8), which magnifies the rounding of a gradient near 0.
@@ -66,7 +69,8 @@ end)
 describe("the GRPO recipe", function()
   it("raises the reward, on policy, and shows answers from before and after", function()
     local child = recipes.complete("grpo", { steps = 15, ["eval-data"] = recipes.DATA, ["eval-every"] = 10 })
-    local steps, evaluations = recipes.lines(child.out .. "/metrics.jsonl", "reward", true), metrics(child, "eval_reward")
+    local steps, evaluations =
+      recipes.lines(child.out .. "/metrics.jsonl", "reward", true), metrics(child, "eval_reward")
     assert.is_true(steps[15].reward > steps[1].reward + 0.3)
     assert.same({ 0, 10, 15 }, { evaluations[1].step, evaluations[2].step, evaluations[3].step })
     assert.is_true(evaluations[3].eval_reward > evaluations[1].eval_reward + 0.3)
@@ -124,13 +128,21 @@ describe("the GRPO recipe", function()
     assert.equal(1, refused.status)
     assert.matches("^rille: [^\n]*long.csv:3: the prompt has %d+ tokens[^\n]*\n$", refused.stderr)
     assert.is_nil(fs.kind(refused.out))
-    assert.matches("skipped 1 of 2 rows", recipes.complete("grpo", { data = data, ["skip-long-prompts"] = true }).stderr)
+    assert.matches(
+      "skipped 1 of 2 rows",
+      recipes.complete("grpo", { data = data, ["skip-long-prompts"] = true }).stderr
+    )
   end)
 
   it("names a missing answer column and those that exist", function()
     local child = recipes.run("grpo", { reward = "exact", data = files.write("train.csv", "prompt,category\na,b\n") })
     assert.equal(1, child.status)
-    assert.matches('train.csv:2: no column "answer"; columns are "prompt", "category" (use --answer)', child.stderr, 1, true)
+    assert.matches(
+      'train.csv:2: no column "answer"; columns are "prompt", "category" (use --answer)',
+      child.stderr,
+      1,
+      true
+    )
   end)
 end)
 

@@ -177,7 +177,14 @@ describe("prompts", function()
     refuses('a.jsonl:2: this row has no value for "prompt"', prompts, "a.jsonl", '{"prompt": "a"}\n{"other": 1}')
     refuses("a.jsonl:1: the prompt is empty", prompts, "a.jsonl", '{"prompt": ""}')
     refuses("a.jsonl:1: message 1 must be like", prompts, "a.jsonl", '{"messages": ["hi"]}', { chat = "on" })
-    refuses("a.csv:3: the prompt has 6 tokens, which is over the limit of 5", prompts, "a.csv", "prompt\nq\nqqqqqq\n", {}, 5)
+    refuses(
+      "a.csv:3: the prompt has 6 tokens, which is over the limit of 5",
+      prompts,
+      "a.csv",
+      "prompt\nq\nqqqqqq\n",
+      {},
+      5
+    )
   end)
 
   it("deal every row once per pass, in an order that the seed decides", function()

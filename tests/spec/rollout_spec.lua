@@ -130,7 +130,10 @@ describe("the rollout engine", function()
     local second = rille.async.spawn(shared.generate, shared, { "b" }, options)
     local endless = rille.async.spawn(shared.generate, shared, { "c" }, { max_new_tokens = 200, ignore_eos = true })
     rille.async.spawn(endless.cancel, endless)
-    assert.same({ engine:generate({ "a" }, options), engine:generate({ "b" }, options) }, { first:await(), (second:await()) })
+    assert.same(
+      { engine:generate({ "a" }, options), engine:generate({ "b" }, options) },
+      { first:await(), (second:await()) }
+    )
     assert.same({ 8, 0 }, { shared:stats().passes, shared:stats().cache_used })
   end)
 

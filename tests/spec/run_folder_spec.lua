@@ -9,7 +9,8 @@ local recipes = require("support.recipes")
 local FLAGS = { steps = 6, ["save-every"] = 3, ["eval-every"] = 2, ["eval-data"] = recipes.DATA }
 
 -- A reward that runs the Lua in the variable AT_STEP_5, once, while step 5 is scored.
-local TRAPPED = recipes.reward('if calls == 4 * 16 + 3 * 5 + 1 then load(os.getenv("AT_STEP_5") or "")() end ' .. recipes.LETTERS)
+local TRAPPED =
+  recipes.reward('if calls == 4 * 16 + 3 * 5 + 1 then load(os.getenv("AT_STEP_5") or "")() end ' .. recipes.LETTERS)
 
 local function run(changes, trap)
   local flags = { reward = TRAPPED }

@@ -34,7 +34,8 @@ local function run(scheduler, ends)
         assert.equal(prompt[i] or sequence.tokens[i - #prompt], cache[slot])
       end
       table.insert(sequence.tokens, math.random(1000))
-      sequence.finish = (#sequence.tokens == sequence.request.max_new_tokens or ends and ends(sequence)) and "stop" or nil
+      sequence.finish = (#sequence.tokens == sequence.request.max_new_tokens or ends and ends(sequence)) and "stop"
+        or nil
     end
     plans[#plans + 1] = { rows = #plan.slots, prefilled = plan.prefilled, sequences = #plan.sequences }
   end

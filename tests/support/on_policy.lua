@@ -17,7 +17,10 @@ for _, name in ipairs({ "llama", "qwen3", "gpt2" }) do
           completions[#completions + 1] = samples[i].tokens
           table.move(samples[i].logprobs, 1, 30, #sampled + 1, sampled)
         end
-        local trained = model:completion_logprobs({ { prompt = prompt, completions = completions } }, { temperature = 0.7 })
+        local trained = model:completion_logprobs(
+          { { prompt = prompt, completions = completions } },
+          { temperature = 0.7 }
+        )
         differing, total = differing + trained:ne(rille.tensor(sampled)):sum():item(), total + #sampled
       end
     end

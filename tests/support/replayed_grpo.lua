@@ -14,7 +14,8 @@ function rille.rl.load(options)
       for i, tokens in ipairs(group.completions) do
         local alone = { { prompt = group.prompt, completions = { tokens } } }
         local logprobs = job.model:completion_logprobs(alone, { temperature = options.temperature }):totable()
-        groups[g].samples[i] = { tokens = tokens, logprobs = logprobs, reward = group.rewards[i], entropy = 0, place = "" }
+        groups[g].samples[i] =
+          { tokens = tokens, logprobs = logprobs, reward = group.rewards[i], entropy = 0, place = "" }
       end
     end
     return groups

@@ -46,7 +46,8 @@ return function(config, weights)
     end,
     blocks = blocks,
     norm = norm("transformer.ln_f"),
-    head = config:flag("tie_word_embeddings", true) and embedding or weights:take("lm_head.weight", { vocabulary, width }),
+    head = config:flag("tie_word_embeddings", true) and embedding
+      or weights:take("lm_head.weight", { vocabulary, width }),
     kv_heads = heads,
     head_width = width / heads,
     max_length = max_length,

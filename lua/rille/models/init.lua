@@ -54,14 +54,15 @@ function models.load(name, options)
   options = check.options(options, { "dtype", "device" }, "models.load")
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
   device.require(options.device, "models.load: device")
-  local folder = hub.folder(check.type(name, "string", "models.load: the name"), { "config.json", "generation_config.json" })
+  local folder =
+    hub.folder(check.type(name, "string", "models.load: the name"), { "config.json", "generation_config.json" })
   local config = read_config(folder .. "/config.json")
   if not config then
-    local hint = fs.kind(folder .. "/final") and ("; a run's model is in %s/final"):format(name) or ""
-    return errors.raise("%s has no config.json%s", name, hint)
+    errors.raise("%s has no config.json", name)
   elseif config:get("format_version") and not config:get("model_type") then
     errors.raise("%s is a run folder; its model is in %s/final", name, name)
   end
+  ---@cast config -nil
   local build, generation = builder_for(config), read_config(folder .. "/generation_config.json")
   local weights = Weights.open(name, dtype)
   local network = build(config, weights)

@@ -63,7 +63,8 @@ return function(config, weights)
     end,
     blocks = blocks,
     norm = norm("model.norm", width),
-    head = config:flag("tie_word_embeddings", false) and embedding or weights:take("lm_head.weight", { vocabulary, width }),
+    head = config:flag("tie_word_embeddings", false) and embedding
+      or weights:take("lm_head.weight", { vocabulary, width }),
     kv_heads = kv_heads,
     head_width = head_width,
     max_length = config:size("max_position_embeddings", family == "llama" and 2048 or 32768),

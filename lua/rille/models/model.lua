@@ -8,7 +8,6 @@ local create = require("rille.tensor.create")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
-local nn = require("rille.nn")
 local ops = require("rille.ops")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
@@ -24,6 +23,9 @@ local scope = require("rille.scope")
 ---@field max_length integer
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
+
+--- Puts a layer's new keys and values into a cache, and returns all that it holds.
+---@alias rille.Store fun(layer: integer, k: rille.Tensor, v: rille.Tensor): rille.Tensor, rille.Tensor
 
 ---@class rille.Model
 ---@field config table config.json, as decoded
@@ -51,7 +53,7 @@ end
 
 --- The final hidden state of each row. Training and rollout differ only in `store`.
 ---@param batch rille.Batch
----@param options { recompute: boolean?, store: (fun(layer: integer, k: rille.Tensor, v: rille.Tensor): rille.Tensor, rille.Tensor)? }
+---@param options { recompute: boolean?, store: rille.Store? }
 ---@return rille.Tensor
 function Model:_hidden(batch, options)
   local network, scale = self._network, 1 / math.sqrt(self._network.head_width)
@@ -60,9 +62,8 @@ function Model:_hidden(batch, options)
     segments:keep()
     key_rows:keep()
   end
-  local inputs = { scope(function()
-    return network.embed(create.indices(batch.ids, "ids"), create.indices(batch.positions, "positions"))
-  end) }
+  local ids, positions = create.indices(batch.ids, "ids"), create.indices(batch.positions, "positions")
+  local inputs = { scope(network.embed, ids, positions) }
   local x = inputs[1]
   for layer, block in ipairs(network.blocks) do
     local function attend(q, k, v)
@@ -125,7 +126,8 @@ local function score(model, sequences, options)
     return create.zeros({ 0 }), create.zeros({ 0 })
   end
   local hidden = model:_hidden(batch, { recompute = options.recompute }):index_select(1, sources)
-  local logprobs, entropy = ops.token_logprobs(hidden, model._network.head, targets, { temperature = options.temperature })
+  local logprobs, entropy =
+    ops.token_logprobs(hidden, model._network.head, targets, { temperature = options.temperature })
   return logprobs:index_select(1, picks), entropy:index_select(1, picks)
 end
 
@@ -174,8 +176,7 @@ function Model:completion_logprobs(groups, options)
   return scope(score, self, list, check.options(options, SCORING_OPTIONS, "completion_logprobs"))
 end
 
-local TOKENIZER_FILES =
-  { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
+local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
 
 --- Writes a folder that Rille and transformers load. The tokenizer that came with the model goes along, unless the
 --- folder has one.
@@ -199,10 +200,10 @@ end
 ---@return string
 function Model:__tostring()
   local count = 0
-  for _, tensor in nn.parameters(self._weights) do
-    count = count + assert(tensor):numel()
+  for _, tensor in pairs(self._weights) do
+    count = count + tensor._count
   end
-  return ("%s (%s, %.4gM trainable parameters, %s)"):format(self._name, self.config.model_type, count / 1e6, self.dtype)
+  return ("%s (%s, %.4gM parameters, %s)"):format(self._name, self.config.model_type, count / 1e6, self.dtype)
 end
 
 return Model

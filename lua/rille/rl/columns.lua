@@ -7,15 +7,14 @@ local columns = {}
 
 --- Raises that a column is missing, and lists those that exist.
 ---@param rows rille.Rows
----@param place string
 ---@param wanted string as the message shows it
 ---@param flag string the option that names the column
-function columns.missing(rows, place, wanted, flag)
+function columns.missing(rows, wanted, flag)
   local names = {}
   for i, name in ipairs(rows:columns()) do
     names[i] = json.encode(name)
   end
-  errors.raise("%s: no column %s; columns are %s (use %s)", place, wanted, table.concat(names, ", "), flag)
+  errors.raise("%s: no column %s; columns are %s (use %s)", rows:place(1), wanted, table.concat(names, ", "), flag)
 end
 
 --- The actual name of a column.
@@ -24,7 +23,7 @@ end
 ---@param flag string
 ---@return string
 function columns.find(rows, name, flag)
-  return rows:column(name) or columns.missing(rows, rows:place(1), json.encode(name), flag) or name
+  return rows:column(name) or columns.missing(rows, json.encode(name), flag) or name
 end
 
 --- A row's value as text; numbers stay as the file wrote them, and lists and objects become JSON.

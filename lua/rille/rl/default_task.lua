@@ -7,9 +7,15 @@ local task = {}
 
 local KINDS = {
   { "animal", "dog cat horse cow sheep lion tiger bear rabbit monkey zebra wolf fox pig goat elephant" },
-  { "fruit", "apple pear banana grape lemon mango peach plum cherry melon strawberry pineapple apricot coconut papaya fig" },
+  {
+    "fruit",
+    "apple pear banana grape lemon mango peach plum cherry melon strawberry pineapple apricot coconut papaya fig",
+  },
   { "color", "red blue green yellow black white pink brown purple gray violet beige crimson silver maroon turquoise" },
-  { "city", "Paris London Rome Berlin Madrid Tokyo Boston Sydney Chicago Moscow Cairo Dublin Vienna Toronto Lisbon Seattle" },
+  {
+    "city",
+    "Paris London Rome Berlin Madrid Tokyo Boston Sydney Chicago Moscow Cairo Dublin Vienna Toronto Lisbon Seattle",
+  },
   { "vehicle", "car bus truck train bike boat van taxi ship tractor airplane scooter tram helicopter motorcycle jeep" },
 }
 local WORDS_SHOWN = 4

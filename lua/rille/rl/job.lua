@@ -43,7 +43,11 @@ local function prompts_of(job, rows)
   local options = job.options
   local limit = math.min(job.model.max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
   if limit < 1 then
-    errors.usage("--max-new-tokens %d leaves no room for a prompt in the model's %d tokens", options.max_new_tokens, job.model.max_length)
+    errors.usage(
+      "--max-new-tokens %d leaves no room for a prompt in the model's %d tokens",
+      options.max_new_tokens,
+      job.model.max_length
+    )
   end
   return Prompts.new(rows, job.tokenizer, options, limit, function(row)
     for _, reward in ipairs(job.rewards[rows]) do

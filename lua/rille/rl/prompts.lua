@@ -36,7 +36,8 @@ local function compile(rows, template)
   while at <= #template do
     local name, after = template:match("^{([^{}]+)}()", at)
     if name then
-      parts[#parts + 1], at, fields = { column = columns.find(rows, name, "--template; {{ is a plain brace") }, after, fields + 1
+      parts[#parts + 1] = { column = columns.find(rows, name, "--template; {{ is a plain brace") }
+      at, fields = after, fields + 1
     else
       local doubled = template:match("^{{", at) or template:match("^}}", at)
       local plain = doubled and doubled:sub(2) or template:match("^.[^{}]*", at)
@@ -60,7 +61,7 @@ end
 local function default_column(rows)
   local column = rows:column("prompt") or rows:column("messages") or rows:column("question")
   if not column then
-    columns.missing(rows, rows:place(1), '"prompt", "messages" or "question"', "--template, as in --template 'Q: {text}'")
+    columns.missing(rows, '"prompt", "messages" or "question"', "--template, as in --template 'Q: {text}'")
   end
   local holds_messages = column == rows:column("messages")
   return function(row)
@@ -95,7 +96,9 @@ local function encode(self, row)
       errors.raise("a list of messages needs the chat template, but --chat is off")
     end
     return tokenizer:encode_chat(content, CHAT_OPTIONS), tokenizer:chat(content, CHAT_OPTIONS)
-  elseif self.chat == "on" or self.chat == "auto" and tokenizer:has_chat_template() then
+  end
+  ---@cast content string
+  if self.chat == "on" or self.chat == "auto" and tokenizer:has_chat_template() then
     return tokenizer:encode_chat({ { role = "user", content = content } }, CHAT_OPTIONS), content
   end
   return rollout.encode_prompt(tokenizer, content), content
@@ -110,7 +113,8 @@ end
 ---@return rille.Prompts
 function Prompts.new(rows, tokenizer, options, limit, check_row)
   local content = options.template and compile(rows, options.template) or default_column(rows)
-  local self = setmetatable({ rows = rows, tokenizer = tokenizer, content = content, chat = options.chat, usable = {} }, Prompts)
+  local self =
+    setmetatable({ rows = rows, tokenizer = tokenizer, content = content, chat = options.chat, usable = {} }, Prompts)
   local is_wanted, wanted = columns.filter(rows, options.where), 0
   local function is_usable(row)
     if not is_wanted(row) then
@@ -120,8 +124,8 @@ function Prompts.new(rows, tokenizer, options, limit, check_row)
     check_row(row)
     local length = #encode(self, row)
     if length > limit and not options.skip_long_prompts then
-      local advice = "the limit is the model's less --max-new-tokens, or --max-prompt-tokens; --skip-long-prompts leaves such rows out"
-      errors.raise("the prompt has %d tokens, which is over the limit of %d (%s)", length, limit, advice)
+      local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
+      errors.raise("the prompt has %d tokens, which is over the limit of %d; %s", length, limit, advice)
     end
     return length <= limit
   end

@@ -48,13 +48,13 @@ end
 local function warn(run, metrics)
   local options = run.options
   if metrics.cut_off == 1 and not options.ignore_eos then
-    local text = "every completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for a short answer"
+    local text = "every completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(options.max_new_tokens), "cut off")
   end
   if metrics.unscored == metrics.samples then
     run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
   elseif metrics.equal_groups == 1 and metrics.grad_norm then
-    local text = "every group has equal rewards (mean %.3g), so this step learns nothing from them. That is normal once "
+    local text = "every group has equal rewards (mean %.3g), so this step learns nothing. That is normal once "
       .. "the task is solved; otherwise read samples.jsonl, and try partial credit, a larger --group-size or a higher "
       .. "--temperature"
     run:warn(text:format(metrics.reward), "equal rewards")

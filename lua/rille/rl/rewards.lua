@@ -17,7 +17,7 @@ local rewards = {}
 
 ---@class rille.Reward
 ---@field name string
----@field score fun(sample: rille.ScoredSample): number?
+---@field score fun(sample: { text: string, tokens: integer[], finish: string, prompt: string, row: table }): number?
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
 ---@param text string
@@ -91,7 +91,11 @@ function rewards.from_file(path)
   if not ok then
     errors.raise("the reward %s does not load: %s", path, tostring(score))
   elseif type(score) ~= "function" then
-    errors.raise("the reward %s must end with `return function(sample) ... end`, but returns %s", path, check.describe(score))
+    errors.raise(
+      "the reward %s must end with `return function(sample) ... end`, but returns %s",
+      path,
+      check.describe(score)
+    )
   end
   return { name = path, score = score }
 end
@@ -132,7 +136,12 @@ local function score_one(reward, sample)
     errors.raise("%s: the reward %s failed: %s", sample.place, reward.name, tostring(value))
   elseif value ~= nil and (type(value) ~= "number" or value - value ~= 0) then
     local got = value ~= value and "NaN" or check.describe(value)
-    errors.raise("%s: the reward %s returned %s; it must return a finite number, or nil for not scored", sample.place, reward.name, got)
+    errors.raise(
+      "%s: the reward %s returned %s; it must return a finite number, or nil for not scored",
+      sample.place,
+      reward.name,
+      got
+    )
   end
   return value
 end

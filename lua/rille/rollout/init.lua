@@ -15,6 +15,12 @@ local rollout = {}
 local CACHE_BYTES = 2 ^ 31
 local LARGEST_WORD = 2 ^ 32 - 1
 
+---@class rille.EngineOptions
+---@field use_graph_capture? boolean
+---@field max_sequences? integer that run at once; 256 by default
+---@field cache_tokens? integer room in the KV cache; 2 GiB of them by default
+---@field prefill_tokens? integer prompt tokens per pass; 2048 by default
+
 ---@class rille.GenerateOptions: rille.SamplingOptions
 ---@field n? integer samples per prompt, 1 by default
 ---@field max_new_tokens? integer 64 by default
@@ -62,13 +68,18 @@ Engine.__index = Engine
 
 ---@param model rille.Model
 ---@param tokenizer? rille.Tokenizer without one, prompts are id lists and samples have no text
----@param options? { use_graph_capture: boolean?, max_sequences: integer?, cache_tokens: integer?, prefill_tokens: integer? }
+---@param options? rille.EngineOptions
 ---@return rille.Engine
 function rollout.new(model, tokenizer, options)
   if check.describe(model) ~= "a model" or tokenizer ~= nil and check.describe(tokenizer) ~= "a tokenizer" then
-    errors.raise("rollout.new needs a model and a tokenizer, got %s and %s", check.describe(model), check.describe(tokenizer))
+    errors.raise(
+      "rollout.new needs a model and a tokenizer, got %s and %s",
+      check.describe(model),
+      check.describe(tokenizer)
+    )
   end
-  options = check.options(options, { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens" }, "rollout.new")
+  options =
+    check.options(options, { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens" }, "rollout.new")
   if options.use_graph_capture then
     errors.raise("rollout.new: this version of Rille has no graph capture; leave use_graph_capture false")
   end
@@ -174,8 +185,8 @@ local function prompt_ids(engine, prompt, max_new_tokens, what)
   if #prompt == 0 then
     errors.raise("%s is empty", what)
   elseif #prompt + max_new_tokens > engine.model.max_length then
-    local limit = engine.model.max_length
-    errors.raise("%s has %d tokens; with %d new ones that is over the model's limit of %d", what, #prompt, max_new_tokens, limit)
+    local text = "%s has %d tokens; with %d new ones that is over the model's limit of %d"
+    errors.raise(text, what, #prompt, max_new_tokens, engine.model.max_length)
   end
   return prompt
 end
@@ -216,6 +227,30 @@ local function requests_for(engine, prompts, options, call)
   return requests
 end
 
+--- Waits until the call's requests are done.
+---@param engine rille.Engine
+---@param call rille.Call
+---@param requests rille.Request[]
+---@return any failure what a pass raised
+local function complete(engine, call, requests)
+  return async.wait(function(done)
+    call.done, engine.calls[call] = done, true
+    for _, request in ipairs(requests) do
+      engine.scheduler:submit(request)
+    end
+    if not engine.driving then
+      engine.driving = true
+      async.spawn(drive, engine)
+    end
+    return function()
+      engine.calls[call] = nil
+      for _, request in ipairs(requests) do
+        request.abandoned = true
+      end
+    end
+  end)
+end
+
 --- Samples `n` completions of each prompt; a prompt's samples are adjacent. What a prompt draws depends on its seed,
 --- step and key, and never on the rest of the batch.
 ---@param prompts (string|integer[])[]
@@ -226,22 +261,7 @@ function Engine:generate(prompts, options)
   options = check.options(options, GENERATE_OPTIONS, "generate")
   local call = { stopping = Stopping.new(self.model, self.tokenizer, options), unfinished = 0 }
   local requests, samples = requests_for(self, prompts, options, call), {}
-  local failure = requests[1] and async.wait(function(done)
-    call.done, self.calls[call] = done, true
-    for _, request in ipairs(requests) do
-      self.scheduler:submit(request)
-    end
-    if not self.driving then
-      self.driving = true
-      async.spawn(drive, self)
-    end
-    return function()
-      self.calls[call] = nil
-      for _, request in ipairs(requests) do
-        request.abandoned = true
-      end
-    end
-  end)
+  local failure = requests[1] and complete(self, call, requests)
   if failure then
     error(failure, 0)
   end

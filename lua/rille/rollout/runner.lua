@@ -55,7 +55,8 @@ end
 local function write(cache, rows, slots)
   local width = rows._shape[2] * rows._shape[3]
   local shape = { 1, slots._count, width }
-  scatter(handle.view(cache, { 1, cache._shape[1], width }), handle.view(slots, shape, { 0, 1, 0 }), raw.reshaped(rows, shape), "set")
+  local index = handle.view(slots, shape, { 0, 1, 0 })
+  scatter(handle.view(cache, { 1, cache._shape[1], width }), index, raw.reshaped(rows, shape), "set")
   return cache
 end
 
@@ -64,7 +65,7 @@ end
 ---@field logprob number
 ---@field entropy number
 
---- Draws for the plan's sequences `first` to `last`. Those that share a row, as a group does at first, share its logits.
+--- Draws for the plan's sequences `first` to `last`. A group's first tokens share one row of logits.
 ---@param weight rille.Tensor
 ---@param hidden rille.Tensor
 ---@param plan rille.Plan
@@ -84,7 +85,13 @@ local function draw(weight, hidden, plan, first, last, draws)
   local logits = head.logits(hidden:index_select(1, rows), weight)
   logits = #rows < #picks and logits:index_select(1, picks) or logits
   local tensor = create.tensor
-  local ids = sample(logits, tensor(temperatures), tensor(top_p), tensor(top_k, { dtype = "i32" }), tensor(streams, { dtype = "i64" }))
+  local ids = sample(
+    logits,
+    tensor(temperatures),
+    tensor(top_p),
+    tensor(top_k, { dtype = "i32" }),
+    tensor(streams, { dtype = "i64" })
+  )
   local logprobs, entropies = token_logprobs(logits, ids, tensor(scoring))
   logprobs, entropies = logprobs:totable(), entropies:totable()
   for i, id in ipairs(ids:totable()) do

@@ -26,6 +26,7 @@ function Stopping.new(model, tokenizer, options)
   for _, id in ipairs(options.stop_ids or {}) do
     self.ids[id] = true
   end
+  ---@type any
   local strings = type(options.stop) == "string" and { options.stop } or options.stop or {}
   for i, text in ipairs(check.type(strings, "table", "generate: stop")) do
     if check.type(text, "string", "generate: a stop string (ids go in stop_ids)") == "" then

@@ -48,7 +48,7 @@ end
 ---@return rille.RunFolder
 function Folder.open(path)
   fs.make_folder(path)
-  local lock = io.open(path, "re")
+  local lock = io.open(path, "re" --[[@as openmode]]) -- e: a child process must not inherit the lock
   -- Some network file systems cannot lock a folder; a run there goes without.
   if lock and C.rille_lock_try(native.host, lock, path) == 0 then
     lock:close()
@@ -126,14 +126,15 @@ function Folder:save(step, optimizer, keep)
   end
 end
 
---- Loads the newest checkpoint, cuts the logs back to where they were then, and returns its step; 0 if there is none.
+--- Loads a step's checkpoint, and cuts the logs back to where they were then. Step 0 is the start.
+---@param step integer
 ---@param optimizer? rille.AdamW
----@return integer
-function Folder:restore(optimizer)
-  local step, log_bytes = table.remove(self:checkpoints()) or 0, {}
+function Folder:restore(step, optimizer)
+  local log_bytes = {}
   if step > 0 then
     local path = self:checkpoint_path(step)
-    log_bytes = check.type(Folder.read_record(path .. "/state.json").log_bytes, "table", path .. "/state.json: log_bytes")
+    log_bytes =
+      check.type(Folder.read_record(path .. "/state.json").log_bytes, "table", path .. "/state.json: log_bytes")
     if optimizer then
       local file = safetensors.open(path .. "/optimizer.safetensors")
       errors.at(file.path, optimizer.load_state, optimizer, function(name)
@@ -141,7 +142,11 @@ function Folder:restore(optimizer)
       end)
     end
   elseif fs.kind(self.path .. "/final") then
-    errors.raise("%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out", self.path, self.path)
+    errors.raise(
+      "%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out",
+      self.path,
+      self.path
+    )
   end
   for _, log in ipairs(LOGS) do
     fs.truncate(self.path .. "/" .. log, log_bytes[log] or 0)
@@ -153,7 +158,6 @@ function Folder:restore(optimizer)
       fs.remove(folder .. "/" .. name)
     end
   end
-  return step
 end
 
 return Folder

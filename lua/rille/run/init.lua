@@ -37,11 +37,13 @@ function run.start(options, optimizer)
   if not options.resume and Folder.holds_run(options.out) then
     errors.raise("%s holds an earlier run; choose another --out", options.out)
   end
-  local step = options.resume and folder:restore(optimizer) or 0
+  local step = options.resume and table.remove(folder:checkpoints()) or 0
   if step > options.steps then
     errors.usage("--steps is %d, but the run in %s has done %d already", options.steps, options.out, step)
   elseif options.resume then
-    terminal.say(step > 0 and "Resuming %s after step %d" or "%s has no checkpoint; starting at step 1", options.out, step)
+    folder:restore(step, optimizer)
+    local text = step > 0 and "Resuming %s after step %d" or "%s has no checkpoint; starting at step 1"
+    terminal.say(text, options.out, step)
   end
   local fields = { options = options, folder = folder, optimizer = optimizer, step = step, first_step = step }
   fields.has_config, fields.step_started, fields.warned = false, now(), {}
@@ -73,17 +75,22 @@ function Run:evaluation_due()
   return is_due(self, self.options.eval_every) and (self.step == 0 or self.step > self.first_step)
 end
 
+local function announce_stop()
+  terminal.say("Stopping after this step, with a checkpoint; press Ctrl-C again to quit now")
+end
+
 --- Iterates over the steps that are left, and writes checkpoints between them. After Ctrl-C or SIGTERM the step under
 --- way is finished and saved, and then the run stops.
 ---@return fun(): integer?
 function Run:steps()
   return function()
     local options, stopping = self.options, async.interrupt_pending()
-    local saving = self.step > self.first_step and is_due(self, stopping and math.min(1, options.save_every) or options.save_every)
+    local every = stopping and math.min(1, options.save_every) or options.save_every
+    local saving = self.step > self.first_step and is_due(self, every)
     if saving then
       started_folder(self):save(self.step, self.optimizer, options.keep_checkpoints)
     end
-    async.defer_interrupts(options.save_every > 0)
+    async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
     if self.step == options.steps then
       return nil
     elseif stopping then
@@ -167,7 +174,7 @@ function Run:finish(save)
   if save then
     fs.replace(path .. "/final", save)
   end
-  async.defer_interrupts(false)
+  async.defer_interrupts(nil)
   self.folder:close()
   terminal.print(save and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
 end

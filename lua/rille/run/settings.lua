@@ -25,6 +25,9 @@ local COMMON = {
   { "eval-every", "integer", 50, "Steps between evaluations, also first and last; 0: never", min = 0 },
 }
 
+local OF_ONE_RUN =
+  { format_version = true, rille = true, recipe = true, isa = true, out = true, resume = true, config = true }
+
 --- A run's config.json may serve as a config file: its options count, but not what describes that one run.
 ---@param set rille.OptionSet
 ---@param record any
@@ -32,7 +35,7 @@ local COMMON = {
 ---@return table
 local function options_in(set, record, path)
   if type(record) == "table" and record.format_version then
-    for _, key in ipairs({ "format_version", "rille", "recipe", "isa", "out", "resume", "config" }) do
+    for key in pairs(OF_ONE_RUN) do
       record[key] = nil
     end
   end
@@ -47,12 +50,16 @@ local function resumed_options(set, out, given)
   local path = out .. "/config.json"
   local record = Folder.read_record(path)
   if record.isa ~= device.isa() then
-    terminal.say("note: the run used the %s kernels, and goes on with %s, which round differently", record.isa, device.isa())
+    terminal.say(
+      "note: the run used the %s kernels, and goes on with %s, which round differently",
+      record.isa,
+      device.isa()
+    )
   end
   local saved = options_in(set, record, path)
   for _, key in ipairs(set.order) do
     local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
-    if given[key] ~= nil and not ({ out = true, resume = true, config = true })[key] and json.encode(given[key]) ~= before then
+    if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before then
       if option.fixed then
         errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
       end
