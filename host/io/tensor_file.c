@@ -23,10 +23,11 @@ static int read_exactly(rille_host *host, char *data, int64_t bytes, int descrip
 
 static float f16_to_float(uint16_t half) {
     int exponent = half >> 10 & 31, fraction = half & 1023;
-    float size = fraction ? NAN : INFINITY;
-    if (exponent < 31)
-        size =
-            exponent ? (float)(1024 + fraction) * (float)(1 << (exponent - 1)) * 0x1p-24F : (float)fraction * 0x1p-24F;
+    float size = (float)fraction * 0x1p-24F;
+    if (exponent == 31)
+        size = fraction ? NAN : INFINITY;
+    else if (exponent > 0)
+        size = (0x1p-14F + size) * (float)(1 << (exponent - 1));
     return half >> 15 ? -size : size;
 }
 

@@ -70,21 +70,19 @@ ALWAYS_INLINE vec binary_vector(int64_t op, vec a, vec b) {
     case OP_DIV:
         return a / b;
     case OP_MAXIMUM:
-        return vec_select((a > b) | (a != a), a, b);
+        return vec_select((a > b) | vec_is_nan(a), a, b);
     case OP_MINIMUM:
-        return vec_select((a < b) | (a != a), a, b);
+        return vec_select((a < b) | vec_is_nan(a), a, b);
     case OP_POW: {
         vec power = a;
         for (int lane = 0; lane < LANES; lane++)
             power[lane] = powf(a[lane], b[lane]);
         return power;
     }
-    default:
-        return vec_select(op == OP_EQ   ? a == b
-                          : op == OP_NE ? a != b
-                          : op == OP_LT ? a < b
-                                        : a <= b,
-                          vec_of(1), vec_of(0));
+    default: {
+        vec_mask holds = op == OP_EQ ? a == b : op == OP_NE ? a != b : op == OP_LT ? a < b : a <= b;
+        return vec_select(holds, vec_of(1), vec_of(0));
+    }
     }
 }
 

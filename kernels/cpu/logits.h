@@ -21,7 +21,7 @@ static inline float largest_logit(const float *row, int64_t size) {
     for (int64_t at = 0; at < size; at += LANES) {
         vec logits = load_logits(row, at, size);
         peak = vec_max(logits, peak);
-        unordered |= logits != logits;
+        unordered |= vec_is_nan(logits);
     }
     return vec_sum(vec_select(unordered, vec_of(1), vec_of(0))) > 0 ? NAN : vec_largest(peak);
 }

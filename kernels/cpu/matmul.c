@@ -23,12 +23,8 @@ static operand operand_of(tensor t, int64_t offset) {
 
 static lines block_of(operand m, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     int64_t offset = m.by_rows ? row * m.stride + column : column * m.stride + row;
-    return (lines){m.data + offset * dtype_size(m.dtype),
-                   m.dtype,
-                   m.stride,
-                   m.by_rows ? rows : columns,
-                   m.by_rows ? columns : rows,
-                   NULL};
+    int64_t count = m.by_rows ? rows : columns, length = m.by_rows ? columns : rows;
+    return (lines){m.data + offset * dtype_size(m.dtype), m.dtype, m.stride, count, length, NULL};
 }
 
 // Call from every thread of a team.

@@ -20,7 +20,7 @@ static double combine(int64_t op, double total, double part) {
 ALWAYS_INLINE vec fold(int64_t op, vec total, vec x) {
     if (is_sum(op))
         return op == OP_SUM ? total + x : vec_fma(x, x, total);
-    return vec_select((total != total) | (op == OP_MAX ? total > x : total < x), total, x);
+    return vec_select(vec_is_nan(total) | (op == OP_MAX ? total > x : total < x), total, x);
 }
 
 static double reduce_piece(tensor x, int64_t op, int64_t first, int64_t count) {

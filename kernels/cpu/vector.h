@@ -17,6 +17,10 @@ static inline vec vec_of(float value) {
     return value - (vec){0};
 }
 
+static inline vec_mask vec_is_nan(vec value) {
+    return value != value; // NOLINT(misc-redundant-expression): only NaN differs from itself
+}
+
 // Set in the lanes below `count`.
 static inline vec_mask vec_first(int64_t count) {
     vec_mask lane = {0};
@@ -46,7 +50,7 @@ ALWAYS_INLINE void vec_store_as(rille_dtype dtype, void *data, int64_t offset, i
     uint16_t padded[2 * LANES];
     uint16_t *whole = __builtin_expect(count < LANES, 0) ? padded : (uint16_t *)to;
     if (dtype == RILLE_BF16) {
-        vec_bits bits = (vec_bits)vec_select(value == value, value, vec_of(NAN));
+        vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_of(NAN), value);
         vec_narrow(whole, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
     } else {
         memcpy(whole, &value, sizeof value);
