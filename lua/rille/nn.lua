@@ -2,6 +2,7 @@
 local autograd = require("rille.autograd")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
 local ops = require("rille.ops")
 local scope = require("rille.scope")
 local tensors = require("rille.tensor")
@@ -30,7 +31,7 @@ end
 ---@return rille.Tensor
 local function parameter(make, dtype)
   local tensor = autograd.no_grad(scope, function()
-    return make():to(dtype or "f32")
+    return make():to(check.one_of(dtype or "f32", { "f32", "bf16" }, "a layer's dtype"))
   end)
   return tensor:requires_grad(true):keep()
 end
@@ -133,9 +134,13 @@ end
 ---@param layers (rille.Layer|function|string)[]
 ---@return rille.Layer
 function nn.Sequential(layers)
-  for i, layer in ipairs(check.type(layers, "table", "Sequential: layers")) do
-    if type(layer) == "string" and not require("rille.tensor.handle").Tensor[layer] then
-      errors.raise('Sequential: entry %d: tensors have no method "%s"', i, layer)
+  if type(layers) ~= "table" or getmetatable(layers) or #layers == 0 and next(layers) then
+    errors.raise("Sequential: needs a list such as { first, second }, got %s", check.describe(layers))
+  end
+  for i, layer in ipairs(layers) do
+    local metatable = getmetatable(layer)
+    if not (type(layer) == "function" or handle.Tensor[layer] or metatable and metatable.__call) then
+      errors.raise("Sequential: entry %d is %s, not a layer, a function or a tensor method", i, check.describe(layer))
     end
   end
   return nn.wrap.Sequential({ unpack(layers) })

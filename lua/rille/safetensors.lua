@@ -7,7 +7,6 @@ local handle = require("rille.tensor.handle")
 local json = require("rille.json")
 local native = require("rille.native")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local uv = require("luv")
 require("rille.tensor")
@@ -94,7 +93,7 @@ function TensorFile:read(name)
   if not stored then
     errors.raise("%s: tensor %s has the dtype %s, which Rille does not read", self.path, name, entry.dtype)
   end
-  local tensor = handle.empty(shapes.copy(entry.shape), stored.dtype)
+  local tensor = errors.at(self.path .. ": tensor " .. name, handle.empty, shapes.copy(entry.shape), stored.dtype)
   local bytes, offset = tensor._count * dtypes.INFO[stored.dtype].size, self.start + entry.data_offsets[1]
   fs.with_descriptor(self.path, "r", function(descriptor)
     local status = C.rille_file_read(native.host, handle.pointer(tensor), bytes, descriptor, offset, stored.form)
@@ -163,10 +162,9 @@ function safetensors.save(path, tensors)
       end
       write(header, #header)
       for _, name in ipairs(names) do
-        scope(function()
-          local tensor = raw.contiguous(tensors[name])
-          write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
-        end)
+        local tensor = raw.contiguous(tensors[name])
+        write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
+        tensor:free()
       end
     end)
   end)

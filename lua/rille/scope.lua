@@ -4,6 +4,9 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
 
+-- A scope lists its tensors weakly, so that a long loop inside one does not hold all that it has dropped.
+local WEAK = { __mode = "v" }
+
 --- Adds the tensors in `value`, at any depth of tables, to the set `seen`.
 ---@param value any
 ---@param seen table<table, boolean>
@@ -19,19 +22,21 @@ local function mark(value, seen)
 end
 
 ---@param state table
----@param outer rille.Tensor[]?
+---@param outer table?
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
 local function leave(state, outer, ok, ...)
-  local made, returned = state.scope, {}
+  local made, returned = assert(state.scope), {}
   state.scope = outer
   mark({ ... }, returned)
-  for _, tensor in ipairs(made) do
-    if not (returned[tensor] or tensor._kept) then
+  for i = 1, made.count do
+    local tensor = made[i]
+    if tensor and not (returned[tensor] or tensor._kept) then
       tensor:free()
-    elseif outer then
-      outer[#outer + 1] = tensor
+    elseif tensor and outer then
+      outer.count = outer.count + 1
+      outer[outer.count] = tensor
     end
   end
   if not ok then
@@ -49,6 +54,6 @@ return function(fn, ...)
   check.type(fn, "function", "scope: its argument")
   local state = async.state()
   local outer = state.scope
-  state.scope = {}
+  state.scope = setmetatable({ count = 0 }, WEAK)
   return leave(state, outer, xpcall(fn, errors.trace, ...))
 end

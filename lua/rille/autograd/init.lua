@@ -59,11 +59,7 @@ function Context:saved()
   local saved = self._saved or { n = 0 }
   for i = 1, saved.n do
     if self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
-      errors.raise(
-        "backward: a tensor that %s saved (%s) was changed in place",
-        self._op.name,
-        handle.describe(saved[i])
-      )
+      errors.raise("backward: the %s that %s saved was changed in place", handle.describe(saved[i]), self._op.name)
     end
   end
   return unpack(saved, 1, saved.n)
@@ -149,6 +145,17 @@ local function edges_of(...)
   return edges
 end
 
+---@param value any
+---@return boolean
+local function holds_tensor(value)
+  for _, item in pairs(type(value) == "table" and not handle.is_tensor(value) and value or {}) do
+    if handle.is_tensor(item) then
+      return true
+    end
+  end
+  return false
+end
+
 --- Gives each floating result a handle of its own, with an edge into the call.
 ---@param context rille.OpContext
 ---@param ... any
@@ -163,6 +170,8 @@ local function attach(context, ...)
       context._results[slot] = { shape = result._shape, dtype = result._dtype, context = context, slot = slot }
       results[slot] = handle.view(result)
       results[slot]._edge = context._results[slot]
+    elseif holds_tensor(result) then
+      errors.raise("%s: no gradient would reach tensors in a table; return them as separate values", context._op.name)
     end
   end
   return unpack(results, 1, select("#", ...))
@@ -188,6 +197,8 @@ function autograd.op(op)
     local context = setmetatable({ _op = op, _inputs = autograd.is_recording() and edges_of(...) or nil }, Context)
     if context._inputs then
       return scope(record, context, ...)
+    elseif autograd.is_recording() then
+      return scope(with_mode, true, op.forward, context, ...)
     end
     return scope(op.forward, context, ...)
   end

@@ -68,8 +68,8 @@ local function expectation(parameter, bound)
       dims[#dims + 1] = type(dim) == "string" and bound[dim] and dim .. "=" .. bound[dim] or dim
     end
   end
-  return (letter and (bound[letter] or letter == "e" and "any" or "f32 or bf16") or parameter.dtype)
-    .. shapes.text(dims)
+  local dtype = letter and (bound[letter] or letter == "e" and "any" or "f32 or bf16") or parameter.dtype
+  return dtype .. shapes.text(dims)
 end
 
 ---@param tensor rille.Tensor
@@ -106,13 +106,8 @@ function arguments.check_tensor(name, parameter, value, bound)
     handle.checked(value, name .. ": " .. parameter.name)
   end
   if not (bind_dtype(parameter, value._dtype, bound) and bind_shape(parameter.dims, value._shape, bound)) then
-    errors.raise(
-      "%s: %s must be %s, got %s",
-      name,
-      parameter.name,
-      expectation(parameter, bound),
-      handle.describe(value)
-    )
+    local expected = expectation(parameter, bound)
+    errors.raise("%s: %s must be %s, got %s", name, parameter.name, expected, handle.describe(value))
   end
   if parameter.written then
     check_writable(name, parameter, value)

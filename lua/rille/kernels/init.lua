@@ -89,7 +89,7 @@ local function launch(kernel, body, ...)
       arguments.check_tensor(kernel.name, parameter, value, bound)
       if not arguments.has_layout(value, parameter.layout) then
         values[i] = kernels.copy_of(value)
-        copies[#copies + 1] = values[i]
+        copies[#copies + 1] = i
       end
     end
   end
@@ -101,8 +101,9 @@ local function launch(kernel, body, ...)
   if C.rille_kernel_launch(native.host, kernel.check, body, slots, device.threads()) < 0 then
     errors.raise("%s: %s", kernel.name, ffi.string(C.rille_host_error(native.host)))
   end
-  for _, copy in ipairs(copies) do
-    copy:free()
+  -- Using `values` here also keeps the collector from the arguments until the body has run.
+  for _, i in ipairs(copies) do
+    values[i]:free()
   end
   return unpack(results)
 end
@@ -131,10 +132,8 @@ local function new_kernel(definition, source)
   if #parsed.inputs + #parsed.results > MAX_ARGUMENTS then
     errors.raise("%s: kernel %s has more than %d arguments", source, name, MAX_ARGUMENTS)
   end
-  return setmetatable(
-    { name = name, signature = text, bodies = {}, source = source, parsed = parsed },
-    Kernel --[[@as table]]
-  )
+  local kernel = { name = name, signature = text, bodies = {}, source = source, parsed = parsed }
+  return setmetatable(kernel, Kernel --[[@as table]])
 end
 
 ---@param kernel rille.Kernel
@@ -161,12 +160,8 @@ for slot = 0, math.huge do
   assert(#kernel.parsed.inputs + #kernel.parsed.results == entry.argument_count, "signature and struct differ")
   kernel.check = C.rille_builtin_kernel_check(slot)
   for index, set in ipairs(device.sets) do
-    add_body(
-      kernel,
-      set.name,
-      C.rille_kernel_set_body(index - 1, slot),
-      not set.supported and "the processor lacks it" or nil
-    )
+    local obstacle = not set.supported and "the processor lacks it" or nil
+    add_body(kernel, set.name, C.rille_kernel_set_body(index - 1, slot), obstacle)
   end
   registry[kernel.name] = kernel
 end

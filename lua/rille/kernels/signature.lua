@@ -19,6 +19,8 @@ local errors = require("rille.errors")
 
 local signature = {}
 
+local SCALARS = { number = true, integer = true, boolean = true }
+
 ---@param parameter table
 ---@param text string
 ---@return boolean understood
@@ -62,9 +64,7 @@ local function parse_list(text)
       for choice in kind:gmatch("[^|]+") do
         table.insert(parameter.choices, choice)
       end
-    elseif
-      not (kind == "number" or kind == "integer" or kind == "boolean" or name and parse_tensor(parameter, kind))
-    then
+    elseif not (name and (SCALARS[kind] or parse_tensor(parameter, kind))) then
       errors.raise('cannot read "%s" in its signature', (item:gsub(";", ",")))
     end
     list[#list + 1] = parameter

@@ -23,8 +23,7 @@ local function sum_groups(grad, like)
   return handle.view(total, like._shape)
 end
 
---- Tensors are [B, S, H, D]. kernels/signatures.h describes segments and key rows.
----@type fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, segments: rille.Tensor, key_rows: rille.Tensor?, scale: number, causal: boolean): rille.Tensor
+--- Takes the arguments of the attention kernel, which kernels/signatures.h describes.
 attention.segmented = autograd.op({
   name = "attention",
   forward = function(context, q, k, v, segments, key_rows, scale, causal)
@@ -43,7 +42,9 @@ attention.segmented = autograd.op({
 ---@param length integer
 ---@return integer[][]
 local function packed_segments(cu_seqlens, length)
-  local offsets = create.indices(cu_seqlens, "attention: cu_seqlens")
+  -- Through a list, so that whole numbers in an f32 tensor will do.
+  local list = handle.is_tensor(cu_seqlens) and cu_seqlens:totable() or cu_seqlens
+  local offsets = create.indices(list, "attention: cu_seqlens")
   local bounds, segments = offsets:reshape({ offsets._count }):totable(), {}
   for i = 2, #bounds do
     local size = bounds[i] - bounds[i - 1]
@@ -53,12 +54,8 @@ local function packed_segments(cu_seqlens, length)
     segments[i - 1] = { bounds[i - 1], size, bounds[i - 1], size }
   end
   if #bounds < 2 or bounds[1] ~= 0 or bounds[#bounds] ~= length then
-    errors.raise(
-      "attention: cu_seqlens must run from 0 to the %d tokens, got %s to %s",
-      length,
-      bounds[1],
-      bounds[#bounds]
-    )
+    local first, last = bounds[1], bounds[#bounds]
+    errors.raise("attention: cu_seqlens must run from 0 to the %d tokens, got %s to %s", length, first, last)
   end
   return segments
 end
@@ -95,7 +92,7 @@ function attention.apply(q, k, v, options)
       errors.raise("attention: packed q and k must be equally long, got %d and %d tokens", queries, keys)
     end
     local segments = options.cu_seqlens and packed_segments(options.cu_seqlens, queries) or { { 0, queries, 0, keys } }
-    local scale = options.scale or 1 / math.sqrt(q._shape[4])
+    local scale = options.scale or (1 / math.sqrt(q._shape[4]))
     return attention.segmented(q, k, v, create.indices(segments, "attention"), nil, scale, options.causal or false)
   end)
 end

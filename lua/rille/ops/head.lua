@@ -43,18 +43,15 @@ local function each_chunk(count, weight, visit)
   end
 end
 
----@type fun(hidden: rille.Tensor, weight: rille.Tensor, targets: rille.Tensor, temperature: number): rille.Tensor, rille.Tensor
+--- `ops.token_logprobs`, for i32 targets and a temperature above 0.
 head.logprobs = autograd.op({
   name = "token_logprobs",
   forward = function(context, hidden, weight, targets, temperature)
     linear.check(hidden, weight, false, "token_logprobs")
     local count = targets._count
     if #hidden._shape ~= 2 or #targets._shape ~= 1 or hidden._shape[1] ~= count then
-      errors.raise(
-        "token_logprobs: needs hidden [N, D] and targets [N], got %s and %s",
-        handle.describe(hidden),
-        handle.describe(targets)
-      )
+      local got = handle.describe(hidden) .. " and " .. handle.describe(targets)
+      errors.raise("token_logprobs: needs hidden [N, D] and targets [N], got %s", got)
     end
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32")
     local packed = linear.packed(weight, false)
@@ -76,15 +73,8 @@ head.logprobs = autograd.op({
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32")
     each_chunk(targets._count, weight, function(rows)
       local logits = all_logits or head.logits(rows(hidden), weight, packed)
-      local dlogits = handle.empty(logits._shape, weight._dtype)
-      token_logprobs_backward(
-        dlogits,
-        logits,
-        rows(targets),
-        rows(temperature),
-        rows(dlogprobs),
-        dentropy and rows(dentropy)
-      )
+      local dlogits, some_dentropy = handle.empty(logits._shape, weight._dtype), dentropy and rows(dentropy)
+      token_logprobs_backward(dlogits, logits, rows(targets), rows(temperature), rows(dlogprobs), some_dentropy)
       if dhidden then
         matmul(linear.operand(rows(dhidden)), linear.operand(dlogits), linear.operand(weight))
       end

@@ -33,12 +33,8 @@ end
 function ops.token_logprobs(hidden, weight, targets, options)
   local settings = sampling.settings(check.options(options, { "temperature" }, "token_logprobs"), "token_logprobs")
   return scope(function()
-    return head.logprobs(
-      hidden,
-      weight,
-      create.indices(targets, "token_logprobs: targets"),
-      settings.scoring_temperature
-    )
+    local ids = create.indices(targets, "token_logprobs: targets")
+    return head.logprobs(hidden, weight, ids, settings.scoring_temperature)
   end)
 end
 

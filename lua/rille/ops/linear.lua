@@ -1,5 +1,6 @@
 --- Products with a weight matrix, which is kept packed for the matmul kernel between calls.
 local autograd = require("rille.autograd")
+local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.kernels")
@@ -52,14 +53,12 @@ function linear.check(x, weight, in_out, what)
   local shape = handle.checked(weight, what .. ": weight")._shape
   local width = handle.checked(x, what .. ": the input")._shape[#x._shape]
   if #shape ~= 2 or width ~= shape[in_out and 1 or 2] or x._dtype ~= weight._dtype then
-    local layout = in_out and "[inputs, outputs]" or "[outputs, inputs]"
-    errors.raise(
-      "%s: the input %s does not fit the weight %s, which is %s",
-      what,
-      handle.describe(x),
-      handle.describe(weight),
-      layout
-    )
+    local layout = handle.describe(weight) .. ", which is " .. (in_out and "[inputs, outputs]" or "[outputs, inputs]")
+    errors.raise("%s: the input %s does not fit the weight %s", what, handle.describe(x), layout)
+  elseif not dtypes.is_floating(x._dtype) then
+    errors.raise("%s: needs f32 or bf16, got %s", what, handle.describe(x))
+  elseif weight._strides[1] ~= 1 and weight._strides[2] ~= 1 and math.min(shape[1], shape[2]) > 1 then
+    errors.raise("%s: the weight is a view with gaps in both dimensions; pass weight:contiguous()", what)
   end
 end
 
@@ -98,11 +97,14 @@ linear.apply = autograd.op({
   name = "linear",
   forward = function(context, x, weight, bias, in_out)
     linear.check(x, weight, in_out, "linear")
-    local rows = as_rows(x)
+    local rows, outputs = as_rows(x), weight._shape[in_out and 2 or 1]
+    if bias ~= nil and not shapes.equal(handle.checked(bias, "linear: bias")._shape, { outputs }) then
+      errors.raise("linear: the bias must be [%d], got %s", outputs, handle.describe(bias))
+    end
     context:save(context:needs(2) and rows or nil, weight)
     context.shape, context.in_out = x._shape, in_out
     local y = linear.project(rows, weight, linear.packed(weight, in_out), x._dtype, in_out, bias)
-    return handle.view(y, shapes.with(x._shape, #x._shape, y._shape[2]))
+    return handle.view(y, shapes.with(x._shape, #x._shape, outputs))
   end,
   backward = function(context, grad)
     local rows, weight = context:saved()

@@ -58,9 +58,13 @@ function optim.adamw(parameters, options)
   end
   local slots = {}
   for name, weight in parameters do
-    slots[#slots + 1] = handle.checked(weight, "adamw: " .. name)._edge
-        and { name = name, weight = weight, updates = 0 }
-      or nil
+    local edge = handle.checked(weight, "adamw: " .. name)._edge
+    if edge and edge.context then
+      errors.raise("adamw: %s is computed from other tensors; make it a leaf: t:detach():requires_grad(true)", name)
+    elseif edge and not weight:is_contiguous() then
+      errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
+    end
+    slots[#slots + 1] = edge and { name = name, weight = weight, updates = 0 } or nil
   end
   if #slots == 0 then
     errors.raise("adamw: none of the tensors given requires a gradient")
@@ -99,7 +103,7 @@ end
 ---@param slot rille.AdamWSlot
 ---@return rille.Tensor
 local function exact_weight(slot)
-  local weight = slot.weight
+  local weight = handle.checked(slot.weight, "adamw: " .. slot.name)
   if weight._dtype ~= "f32" and slot.master_of ~= weight._storage.version then
     slot.master = slot.master or handle.empty(weight._shape, "f32"):keep()
     copy(slot.master, weight)
@@ -108,10 +112,20 @@ local function exact_weight(slot)
   return slot.master or weight
 end
 
----@param slot rille.AdamWSlot
-local function start_moments(slot)
-  slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32"):keep()
-  slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32"):keep()
+--- Calls `write`, which changes weights together with their master copies. Weights may be views of one storage, so a
+--- write to one must not count as a write from outside to the others.
+---@param slots rille.AdamWSlot[]
+---@param write fun(slot: rille.AdamWSlot)
+local function write_each(slots, write)
+  for _, slot in ipairs(slots) do
+    exact_weight(slot)
+  end
+  for _, slot in ipairs(slots) do
+    scope(write, slot)
+  end
+  for _, slot in ipairs(slots) do
+    slot.master_of = slot.weight._storage.version
+  end
 end
 
 --- Updates the weights that have gradients, and drops the gradients. If there are none, or their norm is not finite,
@@ -123,18 +137,17 @@ function AdamW:step()
   local usable = norm ~= nil and norm < math.huge
   if usable then
     local scale = settings.max_grad_norm > 0 and math.min(1, settings.max_grad_norm / (norm + 1e-6)) or 1
-    for _, slot in ipairs(self.slots) do
+    write_each(self.slots, function(slot)
       if grad_of(slot) then
-        exact_weight(slot)
-        start_moments(slot)
+        slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32"):keep()
+        slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32"):keep()
         slot.updates = slot.updates + 1
         -- stylua: ignore
         adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
           settings.beta1, settings.beta2, settings.eps, settings.weight_decay, slot.updates)
-        slot.master_of = slot.weight._storage.version
         slot.weight:zero_grad()
       end
-    end
+    end)
     self.steps = self.steps + 1
   end
   self:zero_grad()
@@ -167,27 +180,23 @@ function AdamW:load_state(source)
   local function fetch(name, shape)
     local tensor = type(source) == "function" and source(name) or type(source) == "table" and source[name]
     if not tensor or not shapes.equal(tensor._shape, shape) then
-      errors.raise(
-        "the optimizer's state has no %s of shape %s; was it saved for another model?",
-        name,
-        shapes.text(shape)
-      )
+      errors.raise("the optimizer's state has no %s%s; was it saved for another model?", name, shapes.text(shape))
     end
-    return tensor
+    return tensor --[[@as rille.Tensor]]
   end
-  for _, slot in ipairs(self.slots) do
-    scope(function()
-      local shape = slot.weight._shape
-      local exact = fetch("weight." .. slot.name, shape)
-      copy(slot.weight, exact)
-      copy(exact_weight(slot), exact)
-      slot.updates, slot.mean, slot.variance = fetch("updates." .. slot.name, {}):item(), nil, nil
-      if slot.updates > 0 then
-        slot.mean = kernels.copy_of(fetch("mean." .. slot.name, shape), "f32"):keep()
-        slot.variance = kernels.copy_of(fetch("variance." .. slot.name, shape), "f32"):keep()
-      end
-    end)
-  end
+  write_each(self.slots, function(slot)
+    local shape = slot.weight._shape
+    local exact = fetch("weight." .. slot.name, shape)
+    copy(slot.weight, exact)
+    if slot.master then
+      copy(slot.master, exact)
+    end
+    slot.updates, slot.mean, slot.variance = fetch("updates." .. slot.name, {}):item(), nil, nil
+    if slot.updates > 0 then
+      slot.mean = kernels.copy_of(fetch("mean." .. slot.name, shape), "f32"):keep()
+      slot.variance = kernels.copy_of(fetch("variance." .. slot.name, shape), "f32"):keep()
+    end
+  end)
   self.steps = fetch("steps", {}):item()
 end
 

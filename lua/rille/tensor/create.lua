@@ -60,6 +60,9 @@ local function from_lists(values, dtype)
   while type(inner) == "table" and not handle.is_tensor(inner) and #shape <= shapes.MAX_RANK do
     shape[#shape + 1], inner = #inner, inner[1]
   end
+  if handle.is_tensor(inner) then
+    errors.raise("tensor: takes numbers, not tensors; use rille.stack for a list of tensors, or t:clone() for a copy")
+  end
   local tensor = handle.empty(shape, dtype == "bf16" and "f32" or dtype)
   local elements, next_index = handle.pointer(tensor), 0
   local function fill(value, dim)
@@ -96,8 +99,9 @@ end
 ---@param options? rille.TensorOptions
 ---@return rille.Tensor
 local function filled(what, shape, value, options)
+  shape = shapes.checked(shape, what)
   return with_options(what, options, OPTIONS, function(dtype)
-    return raw.full(create.element(value, dtype, what), shapes.checked(shape, what), dtype)
+    return raw.full(create.element(value, dtype, what), shape, dtype)
   end)
 end
 
@@ -128,11 +132,14 @@ end
 ---@param options? rille.TensorOptions
 ---@return rille.Tensor
 function create.arange(count, options)
+  if type(options) == "number" then
+    errors.raise("arange: takes a count, not a range; write arange(count) * step + first")
+  end
   local values = {}
   for i = 1, check.integer(count, "arange: count", 0, 2 ^ 26) do
     values[i] = i - 1
   end
-  return create.tensor(values, options)
+  return create.tensor(values, options --[[@as rille.TensorOptions?]])
 end
 
 local default_seed, default_draws = 0, 0
@@ -162,9 +169,10 @@ end
 ---@return fun(shape: integer[], options?: rille.RandomOptions): rille.Tensor
 local function random(what, distribution)
   return function(shape, options)
+    shape = shapes.checked(shape, what)
     return with_options(what, options, RANDOM_OPTIONS, function(dtype)
       check.one_of(dtype, { "f32", "bf16" }, what .. ": dtype")
-      local tensor = handle.empty(shapes.checked(shape, what), dtype)
+      local tensor = handle.empty(shape, dtype)
       local seed, stream = create.random_stream(options or {}, what)
       kernels.get("random")(tensor, seed, stream, distribution)
       return tensor

@@ -8,7 +8,15 @@ local dtypes = {}
 --- In the order of C's rille_dtype.
 dtypes.NAMES = { "f32", "bf16", "i32", "i64", "u8", "bool" }
 
----@type table<rille.Dtype, { code: integer, size: integer, pointer: ffi.ctype*, rank: integer, low: number?, high: number? }>
+---@class rille.DtypeInfo
+---@field code integer
+---@field size integer
+---@field pointer ffi.ctype*
+---@field rank integer of two dtypes, a result takes the higher
+---@field low? number for integers: the range that Lua numbers may give
+---@field high? number
+
+---@type table<rille.Dtype, rille.DtypeInfo>
 dtypes.INFO = {
   f32 = { code = 0, size = 4, pointer = ffi.typeof("float *"), rank = 6 },
   bf16 = { code = 1, size = 2, pointer = ffi.typeof("uint16_t *"), rank = 5 },

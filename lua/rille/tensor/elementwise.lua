@@ -234,4 +234,9 @@ for _, name in ipairs({ "add", "sub", "mul", "div", "pow" }) do
 end
 handle.metatable.__unm = Tensor.neg
 
+--- Lua would turn an element-wise result into plain `true`.
+function handle.metatable.__lt()
+  errors.raise("<, <=, > and >= do not compare tensors; use a:lt(b), le, gt or ge, or compare a:item()")
+end
+
 return elementwise

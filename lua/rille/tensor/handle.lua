@@ -47,11 +47,8 @@ local function allocate(bytes)
   local storage = bytes < 2 ^ 53 and C.rille_storage_create(native.host, bytes) or nil
   if storage == nil then
     collect_above = MINIMUM_GROWTH
-    errors.raise(
-      "out of memory: cannot add a tensor of %.0f MB to the %.0f MB in use (in a recipe, lower --micro-tokens)",
-      bytes / 1e6,
-      handle.memory.live / 1e6
-    )
+    local sizes = ("%.0f MB to the %.0f MB in use"):format(bytes / 1e6, handle.memory.live / 1e6)
+    errors.raise("out of memory: cannot add a tensor of %s (in a recipe, lower --micro-tokens)", sizes)
   end
   return storage
 end
@@ -80,7 +77,8 @@ local function wrap(storage, offset, shape, strides, dtype)
   }, metatable)
   local scope = async.state().scope
   if scope then
-    scope[#scope + 1] = tensor
+    scope.count = scope.count + 1
+    scope[scope.count] = tensor
   end
   return tensor
 end

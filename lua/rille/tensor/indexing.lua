@@ -55,9 +55,7 @@ end)
 ---@return integer[]
 local function folded_index(x, dim, index, what)
   index = create.indices(index, what .. ": index")
-  if
-    #index._shape ~= #x._shape or not shapes.equal(shapes.without(index._shape, dim), shapes.without(x._shape, dim))
-  then
+  if not shapes.equal_except(index._shape, x._shape, dim) then
     local got, wanted = shapes.text(index._shape), shapes.text(x._shape)
     errors.raise("%s: the index is %s, but must match %s in every dimension except %d", what, got, wanted, dim)
   end
@@ -176,10 +174,7 @@ function indexing.cat(tensors, dim)
   local first = check_list(tensors, "cat")
   dim = views.dimension(first, dim or 1, "cat")
   for i, tensor in ipairs(tensors) do
-    if
-      #tensor._shape ~= #first._shape
-      or not shapes.equal(shapes.with(tensor._shape, dim, first._shape[dim]), first._shape)
-    then
+    if not shapes.equal_except(tensor._shape, first._shape, dim) then
       local got, wanted = shapes.text(tensor._shape), shapes.text(first._shape)
       errors.raise("cat: entry %d is %s, but must match %s in every dimension except %d", i, got, wanted, dim)
     end
@@ -198,12 +193,8 @@ function indexing.stack(tensors, dim)
     local slices = {}
     for i, tensor in ipairs(tensors) do
       if not shapes.equal(tensor._shape, first._shape) then
-        errors.raise(
-          "stack: entry %d is %s, but entry 1 is %s",
-          i,
-          shapes.text(tensor._shape),
-          shapes.text(first._shape)
-        )
+        local got, wanted = shapes.text(tensor._shape), shapes.text(first._shape)
+        errors.raise("stack: entry %d is %s, but entry 1 is %s", i, got, wanted)
       end
       slices[i] = tensor:unsqueeze(dim)
     end
@@ -222,13 +213,7 @@ function Tensor:split(sizes, dim)
     total = total + check.integer(size, "split: a size", 0)
   end
   if total ~= self._shape[dim] then
-    errors.raise(
-      "split: the sizes add up to %d, but dimension %d of %s has %d",
-      total,
-      dim,
-      handle.describe(self),
-      self._shape[dim]
-    )
+    errors.raise("split: the sizes add up to %d, which is not dimension %d of %s", total, dim, handle.describe(self))
   end
   local first = 1
   for i, size in ipairs(sizes) do
@@ -237,25 +222,41 @@ function Tensor:split(sizes, dim)
   return parts
 end
 
+--- `t[key]`, for a key that is not a name.
+---@param tensor rille.Tensor
+---@param key any
+---@return rille.Tensor
+local function entry(tensor, key)
+  if type(key) ~= "number" then
+    errors.raise("t[i] takes one position, got %s; use index_select, narrow or masked_fill", check.describe(key))
+  end
+  return tensor:select(1, key)
+end
+
 ---@param tensor rille.Tensor
 ---@param key any
 ---@return any
 function handle.metatable.__index(tensor, key)
-  return Tensor[key] or type(key) == "number" and tensor:select(1, key) or nil
+  if type(key) == "string" then
+    return Tensor[key]
+  end
+  return entry(tensor, key)
 end
 
 ---@param tensor rille.Tensor
 ---@param key any
 ---@param value any
 function handle.metatable.__newindex(tensor, key, value)
-  if type(key) ~= "number" then
+  if type(key) ~= "string" then
+    scope(function()
+      local is_list = type(value) == "table" and not handle.is_tensor(value)
+      entry(tensor, key):copy_(is_list and create.tensor(value, { dtype = tensor._dtype }) or value)
+    end)
+  elseif Tensor[key] then
+    errors.raise("%s is a method of tensors, and cannot be assigned to; call t:%s(...)", key, key)
+  else
     rawset(tensor, key, value)
-    return
   end
-  scope(function()
-    local is_list = type(value) == "table" and not handle.is_tensor(value)
-    tensor:select(1, key):copy_(is_list and create.tensor(value, { dtype = tensor._dtype }) or value)
-  end)
 end
 
 return indexing

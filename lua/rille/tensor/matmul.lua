@@ -37,11 +37,8 @@ end
 ---@param dtype rille.Dtype
 ---@return rille.Tensor
 local function product(a, b, dtype)
-  local shape = shapes.broadcast(
-    { unpack(a._shape, 1, #a._shape - 2) },
-    { unpack(b._shape, 1, #b._shape - 2) },
-    "matmul"
-  )
+  local batch_a, batch_b = { unpack(a._shape, 1, #a._shape - 2) }, { unpack(b._shape, 1, #b._shape - 2) }
+  local shape = shapes.broadcast(batch_a, batch_b, "matmul")
   local left, right = operand(a, shape), operand(b, shape)
   local result = handle.empty({ left._shape[1], left._shape[2], right._shape[3] }, dtype)
   matmul(result, left, right)
@@ -73,8 +70,8 @@ Tensor.matmul = elementwise.composed(function(a, b)
   elseif not dtypes.is_floating(dtype) then
     errors.raise("matmul: needs f32 or bf16, got %s and %s", handle.describe(a), handle.describe(b))
   end
-  local result =
-    multiply((rank_a == 1 and a:unsqueeze(1) or a):to(dtype), (rank_b == 1 and b:unsqueeze(2) or b):to(dtype))
+  local left, right = rank_a == 1 and a:unsqueeze(1) or a, rank_b == 1 and b:unsqueeze(2) or b
+  local result = multiply(left:to(dtype), right:to(dtype))
   result = rank_a == 1 and result:squeeze(-2) or result
   return rank_b == 1 and result:squeeze(-1) or result
 end)

@@ -13,7 +13,8 @@ local views = require("rille.tensor.views")
 ---@class rille.Tensor
 local Tensor = handle.Tensor
 
----@alias rille.Reduction fun(self: rille.Tensor, dim?: integer, options?: { keepdim: boolean?, dtype: rille.Dtype? }): rille.Tensor
+---@alias rille.ReductionOptions { keepdim: boolean?, dtype: rille.Dtype? }
+---@alias rille.Reduction fun(self: rille.Tensor, dim?: integer, options?: rille.ReductionOptions): rille.Tensor
 
 local composed = elementwise.composed
 local reduce = kernels.get("reduce")

@@ -61,6 +61,14 @@ function shapes.equal(a, b)
   return true
 end
 
+---@param a integer[]
+---@param b integer[]
+---@param dim integer the one dimension in which they may differ
+---@return boolean
+function shapes.equal_except(a, b, dim)
+  return #a == #b and shapes.equal(shapes.with(a, dim, b[dim]), b)
+end
+
 ---@param shape (integer|string)[]
 ---@return string
 function shapes.text(shape)
@@ -101,7 +109,9 @@ end
 ---@return integer
 function shapes.position(value, count, what)
   check.integer(value, what)
-  if value == 0 or math.abs(value) > count then
+  if count == 0 then
+    errors.raise("%s is %d, but there are none to choose from", what, value)
+  elseif value == 0 or math.abs(value) > count then
     errors.raise("%s must be from 1 to %d, or from -%d to -1, got %d", what, count, count, value)
   end
   return value < 0 and value + count + 1 or value

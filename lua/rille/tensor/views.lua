@@ -56,10 +56,12 @@ local reshape = autograd.op({
 function Tensor:reshape(shape)
   local sizes, open, known = shapes.checked(shape, "reshape", -1), nil, 1
   for d, size in ipairs(sizes) do
-    if size == -1 and not open then
-      open = d
-    else
+    if size ~= -1 then
       known = known * size
+    elseif open then
+      errors.raise("reshape: only one size may be -1, got %s", shapes.text(sizes))
+    else
+      open = d
     end
   end
   local count = handle.checked(self, "reshape: the tensor")._count
