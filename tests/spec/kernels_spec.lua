@@ -1,0 +1,315 @@
+local command = require("support.command")
+local device = require("rille.device")
+local handle = require("rille.tensor.handle")
+local json = require("rille.json")
+local numbers = require("support.numbers")
+local op_table = require("support.op_table")
+local refuses = require("support.refuses")
+local rille = require("rille")
+
+local kernels = rille.kernels
+
+local ISAS = {}
+for _, set in ipairs(device.sets) do
+  ISAS[#ISAS + 1] = set.supported and set.name ~= "reference" and set.name or nil
+end
+
+-- A kernel set's bodies by name. It remembers which ones were asked for.
+local function bodies_of(set)
+  return setmetatable({}, {
+    __index = function(bodies, name)
+      bodies[name] = kernels.get(name).bodies[set]
+      return bodies[name]
+    end,
+  })
+end
+
+local function i32(values)
+  return rille.tensor(values, { dtype = "i32" })
+end
+
+describe("the op table", function()
+  local threads = rille.threads()
+  teardown(function()
+    rille.threads(threads)
+  end)
+
+  local function results_of(name, set, thread_count, dtype, case)
+    local bodies = bodies_of(set)
+    rille.seed(1)
+    rille.threads(thread_count)
+    local results = { op_table[name].run(bodies, dtype, case) }
+    assert(rawget(bodies, name) and results[1], "the row must call its kernel and return a tensor")
+    return results
+  end
+
+  local function allowance(row, case, units, expected)
+    if not units or not (expected:dtype() == "f32" or expected:dtype() == "bf16") then
+      return 0
+    end
+    local scale = row.floor and row.floor[case.op] or 1e-30
+    for _, value in ipairs(row.pointwise and {} or numbers.flat(expected)) do
+      scale = math.abs(value) < math.huge and math.max(scale, math.abs(value)) or scale
+    end
+    -- Two values that are close in f32 may round to neighbours in bf16.
+    local step = expected:dtype() == "bf16" and 2 ^ -7 or 0
+    return function(value)
+      return units * 2 ^ -24 * math.max(scale, math.abs(value)) + step * math.abs(value)
+    end
+  end
+
+  -- Every result is held to the end, or one might be given memory that has the right answer in it already.
+  local function compare(name, dtype, case)
+    local row, held = op_table[name], {}
+    local expected = results_of(name, "reference", 1, dtype, case)
+    for _, isa in ipairs(ISAS) do
+      local alone, shared = results_of(name, isa, 1, dtype, case), results_of(name, isa, 3, dtype, case)
+      held[isa] = { alone, shared }
+      for i, result in ipairs(expected) do
+        local label = ("%s %s %s, result %d"):format(isa, dtype, json.encode(case), i)
+        local units = isa:match("bf16$") and dtype == "bf16" and row.bf16_units and row.bf16_units[i] or row.units
+        numbers.close(result, alone[i], allowance(row, case, units, result), label)
+        numbers.close(alone[i], shared[i], 0, label .. ", three threads against one")
+      end
+    end
+    return next(held)
+  end
+
+  it("has a row for each built-in kernel", function()
+    local built_in = {}
+    for _, name in ipairs(kernels.list()) do
+      built_in[#built_in + 1] = kernels.get(name).source == "built in" and name or nil
+    end
+    assert.same(built_in, json.keys(op_table))
+  end)
+
+  for _, name in ipairs(json.keys(op_table)) do
+    it(name .. " agrees with its reference on every ISA, and has the same bits on three threads", function()
+      for _, dtype in ipairs(op_table[name].dtypes or { "f32", "bf16" }) do
+        for _, case in ipairs(op_table[name].cases) do
+          rille.scope(compare, name, dtype, case)
+        end
+      end
+    end)
+  end
+end)
+
+describe("a row has the same bits alone and in a batch", function()
+  local ROWS = 131
+
+  local drawn = {}
+  local function randn(shape, dtype, seed)
+    local key = table.concat(shape, " ") .. dtype .. seed
+    drawn[key] = drawn[key] or rille.randn(shape, { dtype = dtype, seed = seed }):keep()
+    return drawn[key]
+  end
+
+  local function linear(depth, packs)
+    return function(k, T, rows)
+      local a, b = rows(randn({ ROWS, depth }, T, 1)):unsqueeze(1), randn({ 1, 19, depth }, T, 2):transpose(2, 3)
+      local out = rille.zeros({ 1, a:size(2), 19 }, { dtype = T })
+      -- Only the batch uses a packed matrix, which must make no difference either.
+      local packed = packs and a:size(2) == ROWS and rille.zeros({ (depth + 1) * 64 }, { dtype = T }) or nil
+      if packed then
+        k.pack_matrix(packed, b[1])
+      end
+      k.matmul(out, a, b, randn({ 19 }, T, 3):expand(out:shape()), packed)
+      return out[1]
+    end
+  end
+
+  local FORWARD = {
+    matmul = linear(37, true),
+    ["matmul in two passes"] = linear(2051, true),
+    rms_norm = function(k, T, rows)
+      return k.rms_norm(rows(randn({ ROWS, 131 }, T, 1)), randn({ 131 }, T, 2), 1e-6)
+    end,
+    layer_norm = function(k, T, rows)
+      return k.layer_norm(rows(randn({ ROWS, 131 }, T, 1)), randn({ 131 }, T, 2), randn({ 131 }, T, 3), 1e-5)
+    end,
+    rope = function(k, T, rows)
+      local angles = rows(randn({ ROWS, 5 }, "f32", 1))
+      return k.rope(rows(randn({ ROWS, 3, 10 }, T, 2)), angles:cos(), angles:sin(), false)
+    end,
+    swiglu = function(k, T, rows)
+      return k.swiglu(rows(randn({ ROWS, 19 }, T, 1)), rows(randn({ ROWS, 19 }, T, 2)))
+    end,
+    gelu = function(k, T, rows)
+      return k.unary(rows(randn({ ROWS, 19 }, T, 1)), "gelu")
+    end,
+    token_logprobs = function(k, _, rows)
+      local targets = rows(rille.arange(ROWS, { dtype = "i32" }))
+      return k.token_logprobs(rows(randn({ ROWS, 531 }, "f32", 1)), targets, rille.full(targets:shape(), 0.7))
+    end,
+    sample = function(k, _, rows)
+      local streams = rows(rille.arange(ROWS * 5, { dtype = "i64" }):reshape({ ROWS, 5 }))
+      local count = { streams:size(1) }
+      local logits, top_k = rows(randn({ ROWS, 531 }, "f32", 1)), i32(50):expand(count)
+      return k.sample(logits, rille.ones(count), rille.full(count, 0.9), top_k, streams)
+    end,
+  }
+
+  local function on_each_isa(check)
+    for _, isa in ipairs(ISAS) do
+      for _, dtype in ipairs({ "f32", "bf16" }) do
+        rille.scope(check, bodies_of(isa), dtype, isa .. " " .. dtype)
+      end
+    end
+  end
+
+  for _, name in ipairs(json.keys(FORWARD)) do
+    it("in " .. name, function()
+      on_each_isa(function(k, T, label)
+        local function part(first, count)
+          return {
+            FORWARD[name](k, T, function(tensor)
+              return tensor:narrow(1, first, count)
+            end),
+          }
+        end
+        local whole = part(1, ROWS)
+        for first, count in pairs({ [ROWS] = 1, [52] = 7 }) do
+          for i, result in ipairs(part(first, count)) do
+            numbers.close(whole[i]:narrow(1, first, count), result, 0, label)
+          end
+        end
+      end)
+    end)
+  end
+
+  it("in attention: decoded from scattered cache rows, prefilled in pieces, or trained beside others", function()
+    on_each_isa(function(k, T, label)
+      local length = 261
+      local q = randn({ 1, length, 4, 9 }, T, 1)
+      local keys, v = randn({ 1, length, 2, 9 }, T, 2), randn({ 1, length, 2, 9 }, T, 3)
+      local out, lse = k.attention(q, keys, v, i32({ { 0, length, 0, length } }), nil, 0.4, true)
+
+      local reversed = length - 1 - rille.arange(length, { dtype = "i32" })
+      local cached_keys, cached_values = keys:index_select(2, reversed), v:index_select(2, reversed)
+      for _, piece in ipairs({ 1, 50 }) do
+        local segments = {}
+        for first = 0, length - 1, piece do
+          local count = math.min(piece, length - first)
+          segments[#segments + 1] = { first, count, 0, first + count }
+        end
+        local piecewise, its_lse = k.attention(q, cached_keys, cached_values, i32(segments), reversed, 0.4, true)
+        numbers.close({ out, lse }, { piecewise, its_lse }, 0, label)
+      end
+
+      local function after_three(tensor)
+        return rille.cat({ tensor:narrow(2, 9, 3), tensor }, 2)
+      end
+      local segments = i32({ { 0, 3, 0, 3 }, { 3, length, 3, length } })
+      local packed = k.attention(after_three(q), after_three(keys), after_three(v), segments, nil, 0.4, true)
+      numbers.close(out, packed:narrow(2, 4, length), 0, label)
+    end)
+  end)
+end)
+
+describe("Philox4x32-10", function()
+  -- Random123's known answers: the key, the counter, and the first word of the result.
+  local VECTORS = {
+    { { 0, 0 }, { 0, 0, 0, 0 }, 0x6627e8d5 },
+    { { 0xffffffff, 0xffffffff }, { 0xffffffff, 0xffffffff, 0xffffffff, 0xffffffff }, 0x408f276d },
+    { { 0xa4093822, 0x299f31d0 }, { 0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344 }, 0xd16cfe09 },
+  }
+
+  it("gives the published bits when it picks among 2^16 equal tokens", function()
+    for _, vector in ipairs(VECTORS) do
+      local streams = rille.tensor({ { vector[1][2], unpack(vector[2]) } }, { dtype = "i64" })
+      handle.pointer(streams)[0] = bit.lshift(handle.pointer(streams)[0], 32) + vector[1][1]
+      local one = rille.ones({ 1 })
+      local id = kernels.get("sample")(rille.zeros({ 1, 2 ^ 16 }), one, one, i32({ 0 }), streams)
+      assert.equal(math.floor(vector[3] / 2 ^ 16), id:item())
+    end
+  end)
+
+  it("gives all four published words to a uniform and a normal number", function()
+    assert.equal(0x6627e8 / 2 ^ 24, rille.rand({}, { seed = 0 }):item())
+    local first, second = (0x6627e8d5 + 0xe169c58d / 2 ^ 32) / 2 ^ 32, (0xbc57ac4c + 0x9b00dbd8 / 2 ^ 32) / 2 ^ 32
+    local normal = math.sqrt(-2 * math.log(1 - first)) * math.cos(2 * math.pi * second)
+    numbers.close(rille.tensor(normal), rille.randn({}, { seed = 0 }))
+  end)
+end)
+
+describe("a kernel", function()
+  local rms_norm, binary, matmul = kernels.get("rms_norm"), kernels.get("binary"), kernels.get("matmul")
+  local x, weight = rille.ones({ 2, 3 }), rille.ones({ 3 })
+
+  it("knows its name, signature and bodies", function()
+    assert.equal("rms_norm", rms_norm.name)
+    assert.matches("^kernel rms_norm%(x: T%[%.%.%., D%], weight", tostring(rms_norm))
+    assert.is_function(rms_norm.bodies.reference)
+    assert.is_function(rms_norm.bodies[rille.isa()])
+    refuses('no kernel named "rmsnorm"; did you mean "rms_norm"?', kernels.get, "rmsnorm")
+  end)
+
+  it("makes its results, and copies an input that has the wrong layout", function()
+    local y, rstd = rms_norm(rille.tensor({ { 3, 6 }, { 4, 8 } }):transpose(1, 2), rille.tensor({ 1, 2 }), 12.5)
+    numbers.close({ 0.6, 1.6 }, y[1], 1e-7)
+    numbers.close({ 0.2, 62.5 ^ -0.5 }, rstd, 1e-7)
+  end)
+
+  it("names the argument that breaks its signature", function()
+    refuses("rms_norm: weight must be f32[D=3], got f32[4]", rms_norm, x, rille.ones({ 4 }), 0)
+    refuses("rms_norm: weight must be f32[D=3], got bf16[3]", rms_norm, x, weight:to("bf16"), 0)
+    refuses("rms_norm: x must be f32 or bf16[..., D], got i32[2, 3]", rms_norm, x:to("i32"), weight, 0)
+    refuses("rms_norm: x must be f32[..., D], got f32[]", rms_norm, rille.ones({}), weight, 0)
+    refuses("rms_norm: weight must be a tensor, got nil", rms_norm, x)
+    refuses('rms_norm: eps must be a number, got "0"', rms_norm, x, weight, "0")
+    refuses("rms_norm takes 3 arguments, got 4", rms_norm, x, weight, 0, 0)
+    refuses("binary: b must be any[2, 3], got f32[3]", binary, x, x, weight, "add")
+    refuses("binary: op must be one of add, sub", binary, x, x, x, "plus")
+    refuses("random: seed must be an integer, got 0.5", kernels.get("random"), x, 0.5, 0, "normal")
+    refuses("binary: out is written to, so it cannot be a broadcast view", binary, weight:expand({ 2, 3 }), x, x, "add")
+    refuses("out is written to, so it must be contiguous", kernels.get("random"), x:transpose(1, 2), 0, 0, "normal")
+    for _, index in ipairs({ -1, 2 }) do
+      local message = ("gather: index holds %d, which is not from 0 to 1"):format(index)
+      refuses(message, kernels.get("gather"), x:unsqueeze(1), i32({ { { 0, 1, index } } }))
+    end
+  end)
+
+  it("refuses what its signature cannot express", function()
+    local square, angles, ids = rille.ones({ 1, 2, 2 }), rille.ones({ 1, 2 }), i32({ 1 })
+    refuses("binary: div and pow need a floating", binary, ids, ids, ids, "div")
+    refuses("matmul: a must have a stride of 1", matmul, square, rille.ones({ 1, 2, 2, 2 }):select(4, 1), square)
+    refuses("matmul: packed must hold", matmul, square:clone(), square, square, nil, rille.ones({ 4 }))
+    refuses("rope: a head must be twice as wide", kernels.get("rope"), square, angles, angles, false)
+
+    local q = rille.ones({ 1, 2, 2, 4 })
+    local function attend(segments)
+      kernels.get("attention")(q, q, q, i32(segments), nil, 1, true)
+    end
+    refuses("attention: the segments must cover all queries", attend, { { 0, 1, 0, 1 } })
+    refuses("attention: each segment's queries must follow", attend, { { 1, 1, 0, 1 }, { 0, 1, 0, 1 } })
+    refuses("attention: a segment's keys lie outside", attend, { { 0, 2, 1, 2 } })
+    refuses("attention: a query has no key", attend, { { 0, 2, 0, 1 } })
+  end)
+end)
+
+describe("RILLE_ISA", function()
+  local function run_with(isa)
+    local code = 'local rille = require("rille") io.write((rille.ones({ 3 }) * 2):sum():item(), " ", rille.isa())'
+    return command.run({ "-e", code }, { env = { RILLE_ISA = isa } })
+  end
+
+  it("forces a kernel set, and the fastest is used without it", function()
+    assert.equal("6 generic", run_with("generic").stdout)
+    assert.equal("6 " .. ISAS[#ISAS], run_with(false).stdout)
+  end)
+
+  it("is an error for a set that the processor lacks", function()
+    local lacking = { jit.arch == "arm64" and "avx2" or "neon" }
+    for _, set in ipairs(device.sets) do
+      lacking[#lacking + 1] = not set.supported and set.name or nil
+      if not set.supported then
+        refuses("the processor lacks it", kernels.get("copy").bodies[set.name])
+      end
+    end
+    for _, isa in ipairs(lacking) do
+      local child = run_with(isa)
+      assert.equal(1, child.status)
+      assert.matches("RILLE_ISA=" .. isa .. ": this processor has no such kernel set; it has", child.stderr, 1, true)
+    end
+  end)
+end)
