@@ -26,7 +26,7 @@ local total, scored = 0, 0
 for step in run:steps() do
   local batch = prompts:range((step - 1) * options.batch_size + 1, step * options.batch_size)
   local groups = job:sample(batch, { step = step })
-  job:score(groups)
+  run:protect(job.score, job, groups)
   local metrics = report:step(groups)
   local count = metrics.samples - metrics.unscored
   total, scored = total + (count > 0 and metrics.reward * count or 0), scored + count

@@ -1,5 +1,6 @@
--- A reply is right if it names its message's topic and none of the other three; each extra word costs 0.01.
+-- A reply is right if it names its message's topic and none of the other three; each extra word costs 0.05.
 -- Sentences must count at first: rewarded only for a bare word, this model settles on one word for every message.
+-- But they must cost: rambling makes a lucky mention likelier.
 local TOPICS = { card_arrival = "card", exchange_rate = "rate", change_pin = "pin", request_refund = "refund" }
 
 return function(sample)
@@ -12,5 +13,5 @@ return function(sample)
       return 0
     end
   end
-  return 1 - 0.01 * (words - 1)
+  return math.max(0, 1 - 0.05 * (words - 1))
 end

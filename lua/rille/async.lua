@@ -82,19 +82,31 @@ function async.defer_interrupts(notice)
   deferral = notice and { notice = notice }
 end
 
+--- Resumes the tasks that are ready now, but not those that they make ready.
+local function run_ready()
+  local round_end = last_ready
+  while next_ready <= round_end do
+    local task = ready[next_ready]
+    ready[next_ready], next_ready = nil, next_ready + 1
+    resume(task)
+  end
+end
+
+local function raise_unobserved()
+  if unobserved[1] then
+    unobserved[1]:await()
+  end
+end
+
 --- Runs tasks and the loop until `is_done()`.
 ---@param is_done fun(): any
 local function turn_until(is_done)
   while not is_done() do
-    local round_end = last_ready
-    while next_ready <= round_end do
-      local task = ready[next_ready]
-      ready[next_ready], next_ready = nil, next_ready + 1
-      resume(task)
-    end
+    run_ready()
     async.check_interrupt()
     local idle = next_ready > last_ready and not is_done()
     if idle and not uv.loop_alive() then
+      raise_unobserved() -- the likelier cause
       errors.raise("deadlock: every task waits, and nothing is left that could wake one")
     end
     uv.run(idle and "once" or "nowait")
@@ -200,6 +212,7 @@ end
 --- Waits for the task, and returns its results or raises its error.
 ---@return any ...
 function Task:await()
+  check.self(self, Task, "await")
   if not self.outcome then
     async.wait(function(done)
       self.watchers[#self.watchers + 1] = done
@@ -219,6 +232,7 @@ end
 
 --- Makes the task's current wait, and any later one, raise "task cancelled". Does nothing to a finished task.
 function Task:cancel()
+  check.self(self, Task, "cancel")
   if not self.outcome then
     self.cancelled = true
     if self.wake then
@@ -227,7 +241,8 @@ function Task:cancel()
   end
 end
 
---- Runs `fn` as a task to its end. An error in a task that nobody awaited is raised here, so none is lost.
+--- Runs `fn` as a task to its end. Tasks that it spawned last still get to start, and an error in a task that nobody
+--- awaited is raised here, so none is lost.
 ---@param fn function
 ---@param ... any
 ---@return any ...
@@ -241,9 +256,8 @@ function async.run(fn, ...)
     error(err, 0)
   end
   local results = pack(task:await())
-  if unobserved[1] then
-    unobserved[1]:await()
-  end
+  run_ready()
+  raise_unobserved()
   return unpack(results, 1, results.n)
 end
 

@@ -28,14 +28,41 @@ function check.type(value, expected, what)
   return value
 end
 
+--- A table with no keys but 1, 2, 3 and so on, which rules out a tensor.
+---@generic T
+---@param value T
+---@param what string
+---@return T
+function check.list(value, what)
+  local count = 0
+  for _ in pairs(type(value) == "table" and value or {}) do
+    count = count + 1
+  end
+  if type(value) ~= "table" or count ~= #value then
+    local got = check.describe(value)
+    errors.raise("%s must be a list, got %s", what, got == "a table" and "a table with other keys or with gaps" or got)
+  end
+  return value
+end
+
+--- Raises unless a method was called on an object of its class.
+---@param self any
+---@param class table
+---@param method string
+function check.self(self, class, method)
+  if getmetatable(self) ~= class then
+    errors.raise("%s: call it with a colon, as in %s:%s(...)", method, class.__name, method)
+  end
+end
+
 ---@param low? number
 ---@param high? number
 ---@return string
 local function range_text(low, high)
   if low and high then
-    return (" from %.17g to %.17g"):format(low, high)
+    return (" from %.16g to %.16g"):format(low, high)
   end
-  return low and (" of at least %.17g"):format(low) or ""
+  return low and (" of at least %.16g"):format(low) or ""
 end
 
 ---@param value any

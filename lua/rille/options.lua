@@ -18,6 +18,7 @@ local options = {}
 ---@field min? number
 ---@field max? number
 ---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters
+---@field file? boolean it names an input file, and a resumed run notes if that has changed
 ---@field fixed? boolean a resumed run cannot change it
 
 --- The option's key in the result and in config files.
@@ -28,6 +29,11 @@ function options.key(flag)
 end
 
 local ESCAPES = { n = "\n", t = "\t", ["\\"] = "\\" }
+--- In a maths prompt, \times is not a tab followed by "imes".
+local LATEX_COMMANDS = {}
+for name in ("times text textbf textit tfrac theta tan tau triangle neq nabla not"):gmatch("%S+") do
+  LATEX_COMMANDS[name] = true
+end
 
 ---@param option rille.Option
 ---@param value any
@@ -43,7 +49,7 @@ local function checked(option, value, what)
     return check.type(value, "boolean", what)
   elseif kind == "list" then
     local list = json.array()
-    for i, item in ipairs(type(value) == "table" and value or { value }) do
+    for i, item in ipairs(type(value) == "table" and check.list(value, what) or { value }) do
       list[i] = checked({ option[1], "string", nil, option[4] }, item, what)
     end
     return list
@@ -67,17 +73,57 @@ function options.declare(...)
   for _, list in ipairs({ ... }) do
     for _, option in ipairs(list) do
       local key = options.key(option[1])
-      set.order[#set.order + 1] = not set.by_key[key] and key or nil
+      if not set.by_key[key] then
+        table.insert(set.order, key)
+      end
       set.by_key[key] = option
     end
   end
   return set
 end
 
+--- TRL's names for our options. They are suggested, not accepted.
+local KNOWN_ELSEWHERE = {
+  learning_rate = "lr",
+  lr_scheduler_type = "lr_schedule",
+  num_generations = "group_size",
+  max_completion_length = "max_new_tokens",
+  max_prompt_length = "max_prompt_tokens",
+  per_device_train_batch_size = "batch_size",
+  gradient_checkpointing = "recompute",
+  max_steps = "steps",
+  save_steps = "save_every",
+  eval_steps = "eval_every",
+  output_dir = "out",
+  loss_type = "loss",
+  model_name_or_path = "model",
+  dataset_name = "data",
+}
+
 ---@param name string
----@return string
+---@return string flag
 function Set:nearest(name)
-  return self.by_key[check.nearest(options.key(name), self.order)][1]
+  local key = options.key(name)
+  return (self.by_key[KNOWN_ELSEWHERE[key]] or self.by_key[check.nearest(key, self.order)])[1]
+end
+
+local BOOLEANS = { [""] = true, ["true"] = true, ["false"] = false }
+
+---@param option rille.Option
+---@param text string
+---@return any
+local function flag_value(option, text)
+  local kind, what = option[2], "--" .. option[1]
+  if kind == "flag" and BOOLEANS[text] ~= nil then
+    return BOOLEANS[text]
+  elseif kind == "integer" or kind == "number" then
+    return checked(option, tonumber(text) or text, what)
+  elseif option.escapes then
+    text = text:gsub("\\(.)(%l*)", function(first, rest)
+      return not LATEX_COMMANDS[first .. rest] and ESCAPES[first] and ESCAPES[first] .. rest
+    end)
+  end
+  return checked(option, text, what)
 end
 
 ---@param set rille.OptionSet
@@ -90,25 +136,23 @@ local function read_flags(set, arguments)
     local key = options.key(name or "")
     local option = set.by_key[key]
     if not option then
-      local nearest = set:nearest(name or arguments[index]:match("^%-*(.*)"))
+      local given = name and "--" .. name or arguments[index]
       errors.raise(
         'unknown option "%s"; did you mean --%s? (--help lists all)',
-        name and "--" .. name or arguments[index],
-        nearest
+        given,
+        set:nearest(given:match("^%-*(.*)"))
       )
-    end
-    local kind, value = option[2], text
-    if kind == "flag" then
-      value = (text == "" or text == "true") or text ~= "false" and text
-    elseif equals == "" then
-      index, value = index + 1, arguments[index + 1]
-      if not value or set.by_key[options.key(value:match("^%-%-([^=]+)") or "")] then
+    elseif equals == "" and option[2] ~= "flag" then
+      index, text = index + 1, arguments[index + 1]
+      if not text or set.by_key[options.key(text:match("^%-%-([^=]+)") or "")] then
         errors.raise("--%s needs a value", name)
       end
     end
-    value = (kind == "integer" or kind == "number") and tonumber(value) or value
-    value = checked(option, option.escapes and value:gsub("\\(.)", ESCAPES) or value, "--" .. name)
-    values[key] = kind == "list" and values[key] and table.move(value, 1, 1, #values[key] + 1, values[key]) or value
+    if option[2] == "list" and values[key] then
+      table.insert(values[key], flag_value(option, text)[1])
+    else
+      values[key] = flag_value(option, text)
+    end
     index = index + 1
   end
   return values

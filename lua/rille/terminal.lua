@@ -30,12 +30,14 @@ function terminal.clear()
   erase = ""
 end
 
---- Replaces the status line. Wrapping is off meanwhile, since a wrapped line could not be erased.
+--- Replaces the status line, on a live terminal only. Wrapping is off, since a wrapped line could not be erased.
 ---@param format string
 ---@param ... any
 function terminal.status(format, ...)
-  erase = "\r\27[K"
-  io.stderr:write(erase .. "\27[?7l" .. harmless(format, ...) .. "\27[?7h")
+  if terminal.is_live() then
+    erase = "\r\27[K"
+    io.stderr:write(erase .. "\27[?7l" .. harmless(format, ...) .. "\27[?7h")
+  end
 end
 
 --- A line on stderr.

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import matplotlib.pyplot as plt
+from trl_banking77 import is_correct, load_rows
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -18,25 +19,26 @@ def series(folder: Path, key: str) -> dict[int, float]:
     return {line["step"]: line[key] for line in read_lines(folder / "metrics.jsonl") if key in line}
 
 
-def rille_accuracy(folder: Path) -> dict[int, float]:
-    """A reply is correct exactly when its reward is above 0."""
-    correct = defaultdict(list)
+def rille_accuracy(folder: Path, topics: list[str]) -> dict[int, float]:
+    """Judged by the function that judges TRL's replies. Evaluations go through the test rows in order."""
+    replies = defaultdict(list)
     for sample in read_lines(folder / "samples.jsonl"):
         if sample.get("evaluation"):
-            correct[sample["step"]].append(sample["reward"] > 0)
-    return {step: fmean(values) for step, values in correct.items()}
+            replies[sample["step"]].append(sample["completion"])
+    return {step: fmean(is_correct(*pair) for pair in zip(texts, topics, strict=True)) for step, texts in replies.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rille", type=Path, required=True, help="Rille's run folder")
     parser.add_argument("--trl", type=Path, required=True, help="the --out folder of trl_banking77.py")
+    parser.add_argument("--test", type=Path, required=True, help="Banking77's test.csv")
     parser.add_argument("--out", type=Path, default=Path("docs/banking77.png"))
     options = parser.parse_args()
 
     figure, axes = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
     runs = [
-        ("Rille", options.rille, rille_accuracy(options.rille)),
+        ("Rille", options.rille, rille_accuracy(options.rille, list(load_rows(options.test)["topic"]))),
         ("TRL", options.trl, series(options.trl, "eval_accuracy")),
     ]
     for name, folder, accuracy in runs:

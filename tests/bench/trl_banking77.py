@@ -63,10 +63,10 @@ def is_correct(reply: str, topic: str) -> bool:
 
 
 def score(reply: str, topic: str) -> float:
-    """0 for a wrong reply; for a right one, 1 less 0.01 for each word after the first."""
+    """0 for a wrong reply; for a right one, 1 less 0.05 for each word after the first."""
     if not is_correct(reply, topic):
         return 0.0
-    return 1 - 0.01 * (len(re.findall("[A-Za-z]+", reply)) - 1)
+    return max(0.0, 1 - 0.05 * (len(re.findall("[A-Za-z]+", reply)) - 1))
 
 
 def reward(completions: list[list[dict[str, str]]], topic: list[str], **_: Any) -> list[float]:

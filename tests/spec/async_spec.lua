@@ -59,7 +59,7 @@ describe("tasks", function()
   end)
 
   it("fail the command when nobody awaits their error", function()
-    local child = command.run({ "-e", "rille.async.spawn(error, 'forgotten') rille.async.sleep(0.01)" })
+    local child = command.run({ "-e", "rille.async.spawn(error, 'forgotten')" })
     assert.equal(1, child.status)
     assert.matches("forgotten", child.stderr)
   end)

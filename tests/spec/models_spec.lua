@@ -154,7 +154,10 @@ describe("a model", function()
       model,
       { { 1 }, { 1, 2, 272 } }
     )
-    refuses("sequence 1 must be a list of token ids", model.logprobs, model, { 1, 2 })
+    refuses("sequence 1 must be a list, got 1", model.logprobs, model, { 1, 2 })
+    refuses("sequences must be a list, got a tensor", model.logprobs, model, rille.ones({ 1, 3 }, { dtype = "i32" }))
+    refuses("groups must be a list", model.completion_logprobs, model, { prompt = { 1 }, completions = { { 2 } } })
+    refuses("call it with a colon", model.logprobs, { { 1, 2 } })
     refuses("sequence 1 is empty", model.logprobs, model, { {} })
     refuses("the model takes at most", model.logprobs, model, { rille.ones({ model.max_length + 1 }):totable() })
     refuses("the prompt is empty", model.completion_logprobs, model, { { prompt = {}, completions = { { 1 } } } })
@@ -223,6 +226,14 @@ describe("loading a model", function()
     folder = fixtures.copy("llama3")
     fs.remove(folder .. "/model-00002-of-00003.safetensors")
     refuses("model-00002-of-00003.safetensors: no such file", rille.models.load, folder)
+  end)
+
+  it("names a weight that is not finite", function()
+    local folder = fixtures.copy("llama")
+    local weights = rille.safetensors.load(folder .. "/model.safetensors")
+    weights["model.norm.weight"][3] = 0 / 0
+    rille.safetensors.save(folder .. "/model.safetensors", weights)
+    refuses("model.norm.weight holds NaN", rille.models.load, folder)
   end)
 
   it("keeps an index from naming files outside its folder", function()

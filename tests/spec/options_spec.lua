@@ -38,6 +38,7 @@ describe("options", function()
 
   it("read escapes where a shell makes line breaks hard to type", function()
     assert.equal("a\nb\\n \\d", parse("--template", "a\\nb\\\\n \\d").template)
+    assert.equal("2 \\times 3\nnext", parse("--template", "2 \\times 3\\nnext").template)
   end)
 
   it("come from a JSON or Lua file, under the flags", function()
@@ -53,12 +54,13 @@ describe("options", function()
 
   it("suggest the nearest name", function()
     misused('unknown option "--max-tokens"; did you mean --max-new-tokens?', "--max-tokens", "3")
+    misused("did you mean --lr?", "--learning-rate", "3")
     misused('a.json: unknown key "sted"; did you mean "seed"?', "--config", files.write("a.json", '{"sted": 1}'))
   end)
 
   it("refuse values of the wrong kind", function()
     misused('--max-new-tokens must be an integer of at least 1, got "many"', "--max-new-tokens", "many")
-    misused("--lr must be a number of at least 0, got -1", "--lr", "-1")
+    misused("--lr must be a number from 0 to 10, got -1", "--lr", "-1")
     misused("--lr must be a number", "--lr", "nan")
     misused("--chat must be one of auto, on, off", "--chat", "yes")
     misused("--template needs a value", "--template", "--chat", "on")

@@ -175,6 +175,8 @@ describe("prompts", function()
     })
     refuses("(use --template", prompts, "a.csv", "text,category\na,b\n")
     refuses('a.jsonl:2: this row has no value for "prompt"', prompts, "a.jsonl", '{"prompt": "a"}\n{"other": 1}')
+    local answered = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    refuses("a.jsonl:1: the conversation ends with the assistant's", prompts, "a.jsonl", answered, { chat = "on" })
     refuses("a.jsonl:1: the prompt is empty", prompts, "a.jsonl", '{"prompt": ""}')
     refuses("a.jsonl:1: message 1 must be like", prompts, "a.jsonl", '{"messages": ["hi"]}', { chat = "on" })
     refuses(

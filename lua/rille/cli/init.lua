@@ -62,8 +62,11 @@ end
 ---@return integer status
 function cli.main(arguments)
   local ok, result = xpcall(dispatch, errors.trace, arguments)
-  io.stdout:flush()
-  if ok then
+  local flushed, cause = io.stdout:flush()
+  if ok and not flushed then
+    terminal.say("rille: cannot write the output: %s", cause)
+    return 1
+  elseif ok then
     return result or 0
   elseif errors.status(result) == 0 then
     print(result)

@@ -53,7 +53,7 @@ local function read_line(prompt)
     return io.stdin:read("*l")
   end
   local line = C.rille_line_read(prompt)
-  C.rille_interrupt_clear(native.host) -- a Ctrl-C at the prompt is not meant for the next entry
+  async.check_interrupt()
   return line ~= nil and ffi.string(line) or nil
 end
 
@@ -83,20 +83,23 @@ function repl.run()
   if is_interactive then
     print(("Rille %s. `rille` is loaded; Ctrl-D leaves."):format(_G.rille.version))
   end
-  local chunk, message = read_entry()
-  while chunk or message do
-    local ok, err = false, message
-    if chunk then
-      ok, err = pcall(async.run, function()
-        print_results(chunk())
-      end)
+  local function evaluate()
+    local chunk, message = read_entry()
+    if message then
+      errors.raise("%s", message)
     end
-    if not ok then
-      terminal.say("%s", errors.describe(err))
-      status = is_interactive and 0 or 1
-    end
-    chunk, message = read_entry()
+    return chunk and async.run(function()
+      print_results(chunk())
+      return true
+    end)
   end
+  repeat
+    local ok, result = xpcall(evaluate, errors.trace)
+    if not ok then
+      terminal.say("%s%s", errors.status(result) == 130 and "\n" or "", errors.describe(result))
+      status = is_interactive and 0 or errors.status(result) == 130 and 130 or 1
+    end
+  until ok and not result or status == 130
   return status
 end
 

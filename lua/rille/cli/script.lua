@@ -34,7 +34,7 @@ local function execute(source, chunk_name, arguments)
   if not chunk then
     return errors.raise("%s", message)
   end
-  _G.arg = arguments
+  _G.rille, _G.arg = require("rille"), arguments
   chunk(unpack(arguments))
 end
 
@@ -44,7 +44,6 @@ function script.evaluate(arguments)
   if not code then
     errors.usage("-e needs a chunk of Lua, as in: rille -e 'print(rille.ones({ 2 }))'")
   end
-  _G.rille = require("rille")
   execute(code, "=(command line)", arguments)
 end
 

@@ -44,6 +44,7 @@ Model.__index = Model
 --- Iterates over (name, tensor) in name order; tied weights come once.
 ---@return fun(): string?, rille.Tensor?
 function Model:parameters()
+  check.self(self, Model, "parameters")
   local names, index = json.keys(self._weights), 0
   return function()
     index = index + 1
@@ -85,10 +86,7 @@ end
 ---@param ids any
 ---@param what string
 function Model:_check_ids(ids, what)
-  if type(ids) ~= "table" or ids._storage ~= nil or #ids == 0 and next(ids) then
-    errors.raise("%s must be a list of token ids, got %s", what, check.describe(ids))
-  end
-  for i = 1, #ids do
+  for i = 1, #check.list(ids, what) do
     local id = ids[i]
     if type(id) ~= "number" or not (id >= 0 and id < self.vocab_size and id % 1 == 0) then
       check.integer(id, ("%s: token %d"):format(what, i), 0, self.vocab_size - 1)
@@ -139,8 +137,9 @@ local SCORING_OPTIONS = { "temperature", "recompute" }
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 function Model:logprobs(sequences, options)
+  check.self(self, Model, "logprobs")
   local list = {}
-  for i, ids in ipairs(check.type(sequences, "table", "logprobs: sequences")) do
+  for i, ids in ipairs(check.list(sequences, "logprobs: sequences")) do
     list[i] = { ids = ids, from = 2, what = "logprobs: sequence " .. i }
     self:_check_ids(ids, list[i].what)
     if #ids == 0 then
@@ -156,18 +155,16 @@ end
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 function Model:completion_logprobs(groups, options)
+  check.self(self, Model, "completion_logprobs")
   local list = {}
-  if check.type(groups, "table", "completion_logprobs: groups")[1] == nil and next(groups) then
-    errors.raise("completion_logprobs: needs a list of groups, as in { { prompt = ids, completions = { a, b } } }")
-  end
-  for g, group in ipairs(groups) do
+  for g, group in ipairs(check.list(groups, "completion_logprobs: groups")) do
     local what = "completion_logprobs: group " .. g
     local prompt = check.type(group, "table", what).prompt
     self:_check_ids(prompt, what .. ": the prompt")
     if #prompt == 0 then
       errors.raise("%s: the prompt is empty", what)
     end
-    for c, completion in ipairs(check.type(group.completions, "table", what .. ": completions")) do
+    for c, completion in ipairs(check.list(group.completions, what .. ": completions")) do
       self:_check_ids(completion, what .. ": completion " .. c)
       local ids = table.move(completion, 1, #completion, #prompt + 1, table.move(prompt, 1, #prompt, 1, {}))
       list[#list + 1] = { ids = ids, from = #prompt + 1, what = what .. ": the prompt with completion " .. c }
@@ -182,6 +179,7 @@ local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_to
 --- folder has one.
 ---@param folder string
 function Model:save(folder)
+  check.self(self, Model, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   safetensors.save(folder .. "/model.safetensors", self._weights)
   local dtype = self.dtype == "f32" and "float32" or "bfloat16"

@@ -21,7 +21,7 @@ Weights.__index = Weights
 ---@param path string of the index
 ---@return string[]
 local function shard_names(path)
-  local index, names, listed = json.read(path), {}, {}
+  local index, listed = json.read(path), {}
   if type(index) ~= "table" or type(index.weight_map) ~= "table" then
     errors.raise("%s has no weight_map", path)
   end
@@ -29,10 +29,9 @@ local function shard_names(path)
     if type(file) ~= "string" or file:find("[/%c]") then
       errors.raise("%s names the shard %s, which is not a file in its folder", path, json.encode(file))
     end
-    names[#names + 1], listed[file] = not listed[file] and file or nil, true
+    listed[file] = true
   end
-  table.sort(names)
-  return names
+  return json.keys(listed)
 end
 
 ---@param model string a folder or a hub name
@@ -74,6 +73,10 @@ function Weights:take(name, shape)
     errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
   end
   local read = assert(file:read(stored))
+  local total = read:sum(nil, { dtype = "f32" }):item()
+  if total - total ~= 0 then
+    errors.raise("%s: %s holds NaN or an infinity", file.path, stored)
+  end
   self.taken[name], self.unread[stored] = raw.contiguous(read, self.dtype):requires_grad(true):keep(), nil
   read:free()
   return self.taken[name]
@@ -95,14 +98,11 @@ end
 
 --- Raises if a block's weight was left over: the config then describes another model than the files hold.
 function Weights:check_all_taken()
-  local left = {}
-  for name in pairs(self.unread) do
+  for _, name in ipairs(json.keys(self.unread)) do
     local is_buffer = name:match("%.attn%.bias$") or name:match("%.masked_bias$") or name:match("%.inv_freq$")
-    left[#left + 1] = name:find("%.%d+%.") and not is_buffer and name or nil
-  end
-  table.sort(left)
-  if left[1] then
-    errors.raise("%s holds %s, for which config.json has no place", self.unread[left[1]].path, left[1])
+    if name:find("%.%d+%.") and not is_buffer then
+      errors.raise("%s holds %s, for which config.json has no place", self.unread[name].path, name)
+    end
   end
 end
 

@@ -14,8 +14,8 @@ local rl = {
 rl.OPTIONS = {
   { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder" },
   { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
-  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]" },
-  { "eval-data", "string", nil, "Held-out rows, answered greedily" },
+  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = true },
+  { "eval-data", "string", nil, "Held-out rows, answered greedily", file = true },
   { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
   { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
   { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },

@@ -4,6 +4,7 @@ local data = require("rille.data")
 local default_task = require("rille.rl.default_task")
 local device = require("rille.device")
 local errors = require("rille.errors")
+local fs = require("rille.fs")
 local groups = require("rille.rl.groups")
 local models = require("rille.models")
 local rewards = require("rille.rl.rewards")
@@ -26,6 +27,9 @@ Job.__index = Job
 ---@param path string
 ---@return rille.Rows
 local function load_rows(path)
+  if not fs.kind(path) and path:match("^[%w-]+/[%w_-]+$") then
+    errors.raise("there is no file %s; a data set on the hub must first be saved as JSON Lines or CSV", path)
+  end
   local rows = data.load(path)
   for _, note in ipairs(rows.notes) do
     terminal.say("note: %s", note)

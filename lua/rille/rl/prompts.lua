@@ -40,6 +40,9 @@ local function compile(rows, template)
       at, fields = after, fields + 1
     else
       local doubled = template:match("^{{", at) or template:match("^}}", at)
+      if not doubled and template:match("^{", at) then
+        errors.usage("--template has a { at character %d that starts no {column}; write {{ for a plain brace", at)
+      end
       local plain = doubled and doubled:sub(2) or template:match("^.[^{}]*", at)
       parts[#parts + 1], at = { text = plain }, at + #(doubled or plain)
     end
@@ -63,11 +66,10 @@ local function default_column(rows)
   if not column then
     columns.missing(rows, '"prompt", "messages" or "question"', "--template, as in --template 'Q: {text}'")
   end
-  local holds_messages = column == rows:column("messages")
   return function(row)
     local value = row[column]
-    if holds_messages and type(value) == "string" and value:match("^%s*%[") then
-      value = json.decode(value, column) -- a CSV cell
+    if type(value) == "string" and value:match('^%s*%[%s*{.*"role"%s*:') then
+      value = json.decode(value, column) -- a conversation in a CSV cell
     end
     return json.is_array(value) and value or columns.text(row, column --[[@as string]])
   end
@@ -76,9 +78,13 @@ end
 ---@param messages table[]
 local function check_messages(messages)
   for i, message in ipairs(messages) do
-    if type(message) ~= "table" or type(message.role) ~= "string" or not (message.content or message.tool_calls) then
-      errors.raise('message %d must be like {"role": "user", "content": "..."}', i)
+    local has_role = type(message) == "table" and type(message.role) == "string"
+    if not (has_role and (type(message.content) == "string" or json.is_array(message.tool_calls))) then
+      errors.raise('message %d must be like {"role": "user", "content": "text"}', i)
     end
+  end
+  if messages[#messages].role == "assistant" then
+    errors.raise("the conversation ends with the assistant's answer; move that to a column of its own")
   end
 end
 
@@ -130,7 +136,9 @@ function Prompts.new(rows, tokenizer, options, limit, check_row)
     return length <= limit
   end
   for number = 1, rows:count() do
-    self.usable[#self.usable + 1] = errors.at(rows:place(number), is_usable, rows:get(number)) and number or nil
+    if errors.at(rows:place(number), is_usable, rows:get(number)) then
+      table.insert(self.usable, number)
+    end
   end
   if wanted == 0 then
     errors.raise("%s: neither this row nor any other has what --where asks for", rows:place(1))

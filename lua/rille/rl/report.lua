@@ -86,9 +86,7 @@ local function answer_held_out(job)
   local prompts, size, list = assert(job.held_out), job.options.eval_size, {}
   local count = math.min(prompts:count(), size or math.huge)
   for first = 1, count, PROMPTS_AT_ONCE do
-    if terminal.is_live() then
-      terminal.status("evaluating: %d of %d prompts done", first - 1, count)
-    end
+    terminal.status("evaluating: %d of %d prompts done", first - 1, count)
     local some = {}
     for i = first, math.min(count, first + PROMPTS_AT_ONCE - 1) do
       -- Evenly spread, because files are often sorted by their answer.

@@ -4,6 +4,7 @@ local check = require("rille.check")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local json = require("rille.json")
 
 local rewards = {}
 
@@ -60,7 +61,7 @@ local function built_in(name, rows, answer)
   local read, column = READERS[name], columns.find(rows, answer, "--answer")
   local function expected(row)
     local value = name == "number" and type(row[column]) == "number" and row[column] or read(columns.text(row, column))
-    if value == nil or value == "" then
+    if value == nil or value == "" or type(row[column]) == "table" then
       errors.raise('the reward "%s" finds no answer in "%s", which is %s', name, column, check.describe(row[column]))
     end
     return value
@@ -105,6 +106,9 @@ end
 ---@param answer string the column that built-in rewards compare with
 ---@return fun(rows: rille.Rows): rille.Reward[]
 function rewards.load(names, answer)
+  if #names == 0 then
+    errors.usage("there is no reward; give --reward exact, number or a Lua file")
+  end
   local files = {}
   for i, name in ipairs(names) do
     files[i] = not READERS[name] and rewards.from_file(name)
@@ -118,11 +122,18 @@ function rewards.load(names, answer)
   end
 end
 
+---@param err any
+---@return string
+local function error_text(err)
+  local encodes, text = pcall(json.encode, err)
+  return type(err) == "table" and not getmetatable(err) and encodes and text or tostring(err)
+end
+
 ---@param reward rille.Reward
 ---@param sample rille.ScoredSample
 ---@return number?
 local function score_one(reward, sample)
-  -- The reward gets a copy, so that nothing it does can change what is trained on.
+  -- The reward gets a table and tokens of its own, so that it cannot change what is trained on.
   local ok, value = pcall(reward.score, {
     text = sample.text,
     tokens = table.move(sample.tokens, 1, #sample.tokens, 1, {}),
@@ -133,7 +144,7 @@ local function score_one(reward, sample)
   if not ok and errors.status(value) == 130 then
     error(value, 0)
   elseif not ok then
-    errors.raise("%s: the reward %s failed: %s", sample.place, reward.name, tostring(value))
+    errors.raise("%s: the reward %s failed: %s", sample.place, reward.name, error_text(value))
   elseif value ~= nil and (type(value) ~= "number" or value - value ~= 0) then
     local got = value ~= value and "NaN" or check.describe(value)
     errors.raise(
@@ -159,7 +170,9 @@ function rewards.score(list, samples, at_once)
       local sample = samples[taken]
       for _, reward in ipairs(list) do
         local value = score_one(reward, sample)
-        sample.reward = value and value + (sample.reward or 0) or sample.reward
+        if value then
+          sample.reward = (sample.reward or 0) + value
+        end
       end
     end
   end
@@ -176,7 +189,9 @@ function rewards.score(list, samples, at_once)
   end
   for _, worker in ipairs(workers) do
     local ok, err = pcall(worker.await, worker)
-    failure = failure or not ok and err or nil
+    if not (ok or failure) then
+      failure = err
+    end
   end
   if failure then
     error(failure, 0)

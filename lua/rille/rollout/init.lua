@@ -109,6 +109,7 @@ function Engine.sync_weights(_, _step) end
 --- Totals since the engine was made, and the cache's use in tokens.
 ---@return table<string, integer>
 function Engine:stats()
+  check.self(self, Engine, "stats")
   return {
     tokens = self.counts.tokens,
     prefill_tokens = self.counts.prefill_tokens,
@@ -205,7 +206,7 @@ local function requests_for(engine, prompts, options, call)
   local settings, requests = sampling.settings(options, "generate"), {}
   local members = check.integer(options.n or 1, "generate: n", 1, 2 ^ 20)
   local max_new_tokens = check.integer(options.max_new_tokens or 64, "generate: max_new_tokens", 1)
-  if options.keys ~= nil and #check.type(options.keys, "table", "generate: keys") ~= #prompts then
+  if options.keys ~= nil and #check.list(options.keys, "generate: keys") ~= #prompts then
     errors.raise("generate: there are %d keys for %d prompts", #options.keys, #prompts)
   end
   for i, prompt in ipairs(prompts) do
@@ -257,7 +258,8 @@ end
 ---@param options? rille.GenerateOptions
 ---@return rille.Sample[]
 function Engine:generate(prompts, options)
-  check.type(prompts, "table", "generate: prompts")
+  check.self(self, Engine, "generate")
+  check.list(prompts, "generate: prompts")
   options = check.options(options, GENERATE_OPTIONS, "generate")
   local call = { stopping = Stopping.new(self.model, self.tokenizer, options), unfinished = 0 }
   local requests, samples = requests_for(self, prompts, options, call), {}

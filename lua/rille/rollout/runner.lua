@@ -77,7 +77,9 @@ local function draw(weight, hidden, plan, first, last, draws)
   for i = 1, last - first + 1 do
     local sequence, row = plan.sequences[first + i - 1], plan.rows[first + i - 1]
     local request = sequence.request
-    rows[#rows + 1] = row ~= rows[#rows] and row or nil
+    if row ~= rows[#rows] then
+      rows[#rows + 1] = row
+    end
     picks[i], top_p[i], top_k[i] = #rows - 1, request.sampling.top_p, request.sampling.top_k
     temperatures[i], scoring[i] = request.sampling.temperature, request.sampling.scoring_temperature
     streams[i] = { request.seed, #sequence.tokens, sequence.member, request.key, request.step }

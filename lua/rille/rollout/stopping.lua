@@ -28,7 +28,7 @@ function Stopping.new(model, tokenizer, options)
   end
   ---@type any
   local strings = type(options.stop) == "string" and { options.stop } or options.stop or {}
-  for i, text in ipairs(check.type(strings, "table", "generate: stop")) do
+  for i, text in ipairs(check.list(strings, "generate: stop")) do
     if check.type(text, "string", "generate: a stop string (ids go in stop_ids)") == "" then
       errors.raise("generate: a stop string is empty")
     elseif not tokenizer then

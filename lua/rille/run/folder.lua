@@ -126,21 +126,29 @@ function Folder:save(step, optimizer, keep)
   end
 end
 
+---@param path string
+---@param optimizer? rille.AdamW
+---@return table<string, integer> log_bytes
+local function load_checkpoint(path, optimizer)
+  local state = Folder.read_record(path .. "/state.json")
+  if optimizer then
+    local file = safetensors.open(path .. "/optimizer.safetensors")
+    optimizer:load_state(function(name)
+      return file:read(name)
+    end)
+  end
+  return check.type(state.log_bytes, "table", "state.json: log_bytes")
+end
+
 --- Loads a step's checkpoint, and cuts the logs back to where they were then. Step 0 is the start.
 ---@param step integer
 ---@param optimizer? rille.AdamW
 function Folder:restore(step, optimizer)
   local log_bytes = {}
   if step > 0 then
-    local path = self:checkpoint_path(step)
-    log_bytes =
-      check.type(Folder.read_record(path .. "/state.json").log_bytes, "table", path .. "/state.json: log_bytes")
-    if optimizer then
-      local file = safetensors.open(path .. "/optimizer.safetensors")
-      errors.at(file.path, optimizer.load_state, optimizer, function(name)
-        return file:read(name)
-      end)
-    end
+    local steps, path = self:checkpoints(), self:checkpoint_path(step)
+    local way_out = steps[2] and (" (without that folder, the run goes on from step %d)"):format(steps[#steps - 1])
+    log_bytes = errors.at("cannot resume from " .. path .. (way_out or ""), load_checkpoint, path, optimizer)
   elseif fs.kind(self.path .. "/final") then
     errors.raise(
       "%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out",

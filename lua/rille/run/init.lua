@@ -16,6 +16,8 @@ local run = { options = settings.resolve }
 ---@field package folder rille.RunFolder
 ---@field package optimizer? rille.AdamW
 ---@field package first_step integer where this process took over
+---@field package saved_step integer of the newest checkpoint
+---@field package progress? string the line of the last step
 ---@field package has_config boolean
 ---@field package step_started number
 ---@field package seconds_per_step? number a running mean
@@ -33,6 +35,9 @@ end
 ---@param optimizer? rille.AdamW
 ---@return rille.Run
 function run.start(options, optimizer)
+  if type(options) ~= "table" or not getmetatable(options) then
+    errors.raise("run.start needs the table that rille.run.options returned")
+  end
   local folder = Folder.open(options.out)
   if not options.resume and Folder.holds_run(options.out) then
     errors.raise("%s holds an earlier run; choose another --out", options.out)
@@ -46,6 +51,7 @@ function run.start(options, optimizer)
     terminal.say(text, options.out, step)
   end
   local fields = { options = options, folder = folder, optimizer = optimizer, step = step, first_step = step }
+  fields.saved_step = step
   fields.has_config, fields.step_started, fields.warned = false, now(), {}
   return setmetatable(fields, Run)
 end
@@ -79,26 +85,54 @@ local function announce_stop()
   terminal.say("Stopping after this step, with a checkpoint; press Ctrl-C again to quit now")
 end
 
+--- Writes the checkpoint of a finished step, unless it is there already, and returns how to go on from it.
+---@param self rille.Run
+---@param step integer
+---@return string advice
+local function save(self, step)
+  if step > self.saved_step then
+    terminal.status("saving step %d", step)
+    started_folder(self):save(step, self.optimizer, self.options.keep_checkpoints)
+    self.saved_step = step
+  end
+  return step > 0 and ("; go on with --resume --out %s"):format(self.options.out) or ""
+end
+
 --- Iterates over the steps that are left, and writes checkpoints between them. After Ctrl-C or SIGTERM the step under
 --- way is finished and saved, and then the run stops.
 ---@return fun(): integer?
 function Run:steps()
+  local options = self.options
   return function()
-    local options, stopping = self.options, async.interrupt_pending()
-    local every = stopping and math.min(1, options.save_every) or options.save_every
-    local saving = self.step > self.first_step and is_due(self, every)
-    if saving then
-      started_folder(self):save(self.step, self.optimizer, options.keep_checkpoints)
+    local is_last = self.step == options.steps
+    -- A run that has checkpoints always ends on one, or a later --resume would replace final/ with an older model.
+    if is_due(self, options.save_every) or is_last and self.saved_step > 0 then
+      save(self, self.step)
     end
-    async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
-    if self.step == options.steps then
+    if is_last then
       return nil
-    elseif stopping then
-      local advice = saving and ("; go on with --resume --out %s"):format(options.out) or ""
+    elseif async.interrupt_pending() then
+      local advice = options.save_every > 0 and save(self, self.step) or ""
       errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
     end
+    async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
     self.step, self.step_started = self.step + 1, now()
+    terminal.status("%s", self.progress or ("step %d/%d is under way"):format(self.step, options.steps))
     return self.step
+  end
+end
+
+--- Calls `fn(...)`, and if that fails, saves the steps before this one. For work that can fail through no fault of the
+--- run, such as a reward. Call it before the step has logged or updated anything.
+---@param fn function
+---@param ... any
+function Run:protect(fn, ...)
+  local ok, err = xpcall(fn, errors.trace, ...)
+  if not ok and self.options.save_every > 0 and self.step > 1 then
+    terminal.say("Step %d is saved%s", self.step - 1, save(self, self.step - 1))
+  end
+  if not ok then
+    error(err, 0)
   end
 end
 
@@ -135,8 +169,9 @@ function Run:log(metrics)
     parts[#parts + 1] = type(line[shown[1]]) == "number" and shown[2]:format(line[shown[1]] * shown[3]) or nil
   end
   parts[#parts + 1] = terminal.duration((self.options.steps - self.step) * self.seconds_per_step) .. " left"
+  self.progress = table.concat(parts, "  ")
   local show = terminal.is_live() and terminal.status or terminal.print
-  show("%s", table.concat(parts, "  "))
+  show("%s", self.progress)
 end
 
 --- Appends an evaluation's own line to metrics.jsonl.
@@ -167,16 +202,16 @@ function Run:warn(message, kind)
   end
 end
 
---- Has `save` fill the folder that becomes final/, and closes the run.
----@param save? fun(folder: string)
-function Run:finish(save)
+--- Has `fill` write the folder that becomes final/, and closes the run.
+---@param fill? fun(folder: string)
+function Run:finish(fill)
   local path = started_folder(self).path
-  if save then
-    fs.replace(path .. "/final", save)
+  if fill then
+    fs.replace(path .. "/final", fill)
   end
   async.defer_interrupts(nil)
   self.folder:close()
-  terminal.print(save and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
+  terminal.print(fill and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
 end
 
 return run

@@ -16,7 +16,7 @@ local COMMON = {
   { "resume", "flag", false, "Go on from the newest checkpoint in --out, with that run's options" },
   { "steps", "integer", 100, "Steps in all", min = 0, max = 2 ^ 31 },
   { "seed", "integer", 1, "Decides the order of the data and every sample", fixed = true },
-  { "lr", "number", 1e-3, "The learning rate", min = 0 },
+  { "lr", "number", 1e-3, "The learning rate", min = 0, max = 10 },
   { "device", { "cpu", "cuda" }, "cpu", "Where to compute" },
   { "dtype", { "bf16", "f32" }, "f32", "Of weights and activations", fixed = true },
   { "threads", "integer", nil, "CPU threads [one per processor]", min = 1, max = 1024 },
@@ -25,8 +25,12 @@ local COMMON = {
   { "eval-every", "integer", 50, "Steps between evaluations, also first and last; 0: never", min = 0 },
 }
 
-local OF_ONE_RUN =
-  { format_version = true, rille = true, recipe = true, isa = true, out = true, resume = true, config = true }
+--- What config.json holds besides the options.
+local FACTS = { "format_version", "rille", "recipe", "isa", "file_bytes" }
+local OF_ONE_RUN = { out = true, resume = true, config = true }
+for _, key in ipairs(FACTS) do
+  OF_ONE_RUN[key] = true
+end
 
 --- A run's config.json may serve as a config file: its options count, but not what describes that one run.
 ---@param set rille.OptionSet
@@ -45,17 +49,17 @@ end
 ---@param set rille.OptionSet
 ---@param out string
 ---@param given table
+---@param recipe string
 ---@return table
-local function resumed_options(set, out, given)
+local function resumed_options(set, out, given, recipe)
   local path = out .. "/config.json"
   local record = Folder.read_record(path)
-  if record.isa ~= device.isa() then
-    terminal.say(
-      "note: the run used the %s kernels, and goes on with %s, which round differently",
-      record.isa,
-      device.isa()
-    )
+  for what, pair in pairs({ recipe = { record.recipe, recipe }, ["kernel set"] = { record.isa, device.isa() } }) do
+    if pair[1] ~= pair[2] then
+      terminal.say("note: the %s changes from %s to %s", what, pair[1], pair[2])
+    end
   end
+  local file_bytes = type(record.file_bytes) == "table" and record.file_bytes or {}
   local saved = options_in(set, record, path)
   for _, key in ipairs(set.order) do
     local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
@@ -63,7 +67,10 @@ local function resumed_options(set, out, given)
       if option.fixed then
         errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
       end
-      terminal.say("note: --%s changes from %s to %s", option[1], before, json.encode(given[key]))
+      local remark = key == "model" and ", but a checkpoint's weights replace that model's" or ""
+      terminal.say("note: --%s changes from %s to %s%s", option[1], before, json.encode(given[key]), remark)
+    elseif file_bytes[key] and saved[key] and file_bytes[key] ~= fs.size(saved[key]) then
+      terminal.say("note: %s has changed or moved since the run read it", saved[key])
     end
   end
   return saved
@@ -119,24 +126,25 @@ function settings.resolve(arguments, description, ...)
     if not given.resume then
       errors.raise("%s holds an earlier run; add --resume to go on with it, or choose another --out", given.out)
     end
-    overlay(values, resumed_options(set, given.out, given))
+    overlay(values, resumed_options(set, given.out, given, recipe))
   end
   overlay(values, given)
   device.require(values.device, "--device")
   values.out, values.threads = values.out or new_folder_name(recipe), device.threads(values.threads)
-  return setmetatable(values, { recipe = recipe, order = set.order })
+  return setmetatable(values, { recipe = recipe, set = set })
 end
 
 --- What config.json holds: every option, with null for those that have no value.
----@param values table<string, any>
+---@param values table<string, any> from `resolve`
 ---@return table
 function settings.record(values)
-  local declared = getmetatable(values) or { order = json.keys(values) }
-  local record = { rille = require("rille.host").version, recipe = declared.recipe or json.null, isa = device.isa() }
-  for _, key in ipairs(declared.order) do
+  local recipe, set = getmetatable(values).recipe, getmetatable(values).set
+  local record = { rille = require("rille.host").version, recipe = recipe, isa = device.isa(), file_bytes = {} }
+  for _, key in ipairs(set.order) do
     record[key] = values[key] == nil and json.null or values[key]
+    record.file_bytes[key] = set.by_key[key].file and values[key] and fs.size(values[key])
   end
-  return json.object(record, { "format_version", "rille", "recipe", "isa", unpack(declared.order) })
+  return json.object(record, table.move(set.order, 1, #set.order, #FACTS + 1, { unpack(FACTS) }))
 end
 
 return settings
