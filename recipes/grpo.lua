@@ -9,7 +9,7 @@ local rl = rille.rl
 local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.", rl.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "lr", "number", 2e-5, "AdamW's learning rate", min = 0, max = 10 },
-  { "lr-schedule", require("rille.optim.schedules").NAMES, "constant_with_warmup", "How the learning rate changes" },
+  { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
   { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
   { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },

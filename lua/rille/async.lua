@@ -14,7 +14,7 @@ local async = {}
 ---@field package outcome? table what xpcall returned, with its count in `n`
 ---@field package watchers function[]
 ---@field package cancelled? boolean
----@field package wake? function ends the wait that the task is in
+---@field package give_up? function abandons the wait that the task is in
 local Task = { __name = "task" }
 Task.__index = Task
 
@@ -51,7 +51,7 @@ local function resume(task)
   current = task
   assert(coroutine.resume(task.thread))
   current = previous
-  if coroutine.status(task.thread) == "suspended" and not task.wake then
+  if coroutine.status(task.thread) == "suspended" and not task.give_up then
     make_ready(task) -- a bare coroutine.yield gives way to other tasks
   end
 end
@@ -135,8 +135,15 @@ function async.wait(start)
     results = results or pack(...)
     wake()
   end)
+  local function give_up()
+    if abandon and not results then
+      abandon()
+    end
+    abandon = nil
+    wake()
+  end
   local ok, err = true, nil
-  task.wake = wake
+  task.give_up = give_up
   ---@diagnostic disable-next-line: deprecated
   if coroutine.running() == task.thread and coroutine.isyieldable() then
     suspended = true
@@ -148,13 +155,11 @@ function async.wait(start)
       return woken
     end)
   end
-  task.wake = nil
+  task.give_up = nil
   if results and ok and not task.cancelled then
     return unpack(results, 1, results.n)
   end
-  if abandon and not results then
-    abandon()
-  end
+  give_up()
   error(err or CANCELLED, 0)
 end
 
@@ -235,8 +240,8 @@ function Task:cancel()
   check.self(self, Task, "cancel")
   if not self.outcome then
     self.cancelled = true
-    if self.wake then
-      self.wake()
+    if self.give_up then
+      self.give_up()
     end
   end
 end

@@ -10,5 +10,5 @@ typedef uint16_t emulated_halves __attribute__((vector_size(32)));
 typedef uint32_t emulated_words __attribute__((vector_size(64)));
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi16
-#define _mm512_cvtepu16_epi32(a) ((__m512i)__builtin_convertvector((emulated_halves)(a), emulated_words))
-#define _mm512_cvtepi32_epi16(a) ((__m256i)__builtin_convertvector((emulated_words)(a), emulated_halves))
+#define _mm512_cvtepu16_epi32(a) ((__m512i) __builtin_convertvector((emulated_halves)(a), emulated_words))
+#define _mm512_cvtepi32_epi16(a) ((__m256i) __builtin_convertvector((emulated_words)(a), emulated_halves))

@@ -25,7 +25,9 @@ def rille_accuracy(folder: Path, topics: list[str]) -> dict[int, float]:
     for sample in read_lines(folder / "samples.jsonl"):
         if sample.get("evaluation"):
             replies[sample["step"]].append(sample["completion"])
-    return {step: fmean(is_correct(*pair) for pair in zip(texts, topics, strict=True)) for step, texts in replies.items()}
+    return {
+        step: fmean(is_correct(*pair) for pair in zip(texts, topics, strict=True)) for step, texts in replies.items()
+    }
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ local schedules = require("rille.optim.schedules")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 
-local optim = { schedule = schedules.new }
+local optim = { schedule = schedules.new, SCHEDULES = schedules.NAMES }
 
 local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.get("reduce")
 

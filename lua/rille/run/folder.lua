@@ -48,7 +48,8 @@ end
 ---@return rille.RunFolder
 function Folder.open(path)
   fs.make_folder(path)
-  local lock = io.open(path, "re" --[[@as openmode]]) -- e: a child process must not inherit the lock
+  ---@diagnostic disable-next-line: param-type-mismatch
+  local lock = io.open(path, "re") -- e: a child process must not inherit the lock
   -- Some network file systems cannot lock a folder; a run there goes without.
   if lock and C.rille_lock_try(native.host, lock, path) == 0 then
     lock:close()
