@@ -25,6 +25,13 @@ local function shortest(value)
   return (math.abs(value) < 1e16 and "%.17g" or "%.16e"):format(value)
 end
 
+--- A finite number as a float, so that a whole one keeps its ".0".
+---@param value number
+---@return string
+function number.float_text(value)
+  return value % 1 == 0 and math.abs(value) < 1e16 and ("%.1f"):format(value) or shortest(value)
+end
+
 --- How the number `t[key]` was written, if that is remembered and the number has not changed since.
 ---@param t table
 ---@param key any
@@ -54,10 +61,8 @@ function number.text(t, key)
     return written
   elseif value - value ~= 0 then
     return nil
-  elseif value % 1 ~= 0 then
-    return shortest(value)
-  elseif written or 1 / value == -math.huge then -- "-0" would read back as the integer 0
-    return math.abs(value) < 1e16 and ("%.1f"):format(value) or shortest(value)
+  elseif value % 1 ~= 0 or written or 1 / value == -math.huge then -- "-0" would read back as the integer 0
+    return number.float_text(value)
   end
   return math.abs(value) < 2 ^ 63 and ("%.0f"):format(value) or shortest(value)
 end

@@ -38,8 +38,7 @@ local function float_text(number)
   end
   -- Finding the digits takes longer the further the exponent is from 0.
   limits.spend(4 * STEPS_PER_NUMBER + 2 * math.abs(select(2, math.frexp(number))))
-  -- In a list that remembers it as a float, a whole number keeps its ".0".
-  local digits = assert(json_number.text(setmetatable({ number }, { json = "array", written = { number } }), 1))
+  local digits = json_number.float_text(number)
   local decimals = digits:match("%.(%d+)$")
   local even = decimals and is_tie(number, #decimals) and printing.fixed(number, #decimals)
   return even and tonumber(even) == number and even or digits
