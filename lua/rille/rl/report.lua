@@ -47,9 +47,9 @@ end
 ---@param metrics table<string, any>
 local function warn(run, metrics)
   local options = run.options
-  if metrics.cut_off == 1 and not options.ignore_eos then
-    local text = "every completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
-    run:warn(text:format(options.max_new_tokens), "cut off")
+  if metrics.cut_off >= 0.9 and not options.ignore_eos then
+    local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
+    run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end
   if metrics.unscored == metrics.samples then
     run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
