@@ -5,6 +5,7 @@ enum {
     DEPTH_BLOCK = 2048,      // deeper products go in passes, which carry their sums in f32
     LEFT_BYTES = 224 * 1024, // a thread's block of the left operand: under half of a small L2 cache
     LINES_PER_TASK = 64,
+    WIDEN_FROM_ROWS = 24, // from here on, widening a bf16 panel once beats widening it in every tile
 };
 
 // A matrix in which the elements of each row, or else those of each column, are adjacent.
@@ -55,6 +56,7 @@ typedef struct {
     int64_t rows, columns, depth, pass_depth, block_rows;
     matrix left;    // block_rows for each thread
     panels right;   // one pass, unless it came packed
+    panels widened; // one for each thread, where that pays
     matrix carried; // sums between passes, unless the result is f32 and can hold them
 } plan;
 
@@ -70,6 +72,8 @@ static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     p.left = take_left(memory, args->a->dtype, threads * p.block_rows, p.pass_depth);
     if (!args->packed)
         p.right = take_panels(memory, args->b->dtype, p.pass_depth, p.columns);
+    if (args->b->dtype != p.left.dtype && p.block_rows >= WIDEN_FROM_ROWS)
+        p.widened = take_panels(memory, RILLE_F32, p.pass_depth, (int64_t)threads * TILE_COLUMNS);
     if (passes > 1 && args->out->dtype != RILLE_F32)
         p.carried = take_matrix(memory, RILLE_F32, p.rows, p.columns);
     return p;
@@ -86,8 +90,14 @@ static void run_pass(const plan *p, matrix out, matrix addend, operand a, panels
         if (row != packed_row)
             (a.by_rows ? pack_left_rows : pack_left_columns)(left, block_of(a, row, rows, first, depth));
         packed_row = row;
-        multiply(matrix_from(out, row, column), matrix_from(addend, row, column), left, panels_from(right, 0, column),
-                 rows, min_i64(TILE_COLUMNS, p->columns - column), depth);
+        panels panel = panels_from(right, 0, column);
+        if (p->widened.words) {
+            panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
+            widen_panel(own, panel, depth);
+            panel = own;
+        }
+        multiply(matrix_from(out, row, column), matrix_from(addend, row, column), left, panel, rows,
+                 min_i64(TILE_COLUMNS, p->columns - column), round_up(depth, right.dtype == RILLE_BF16 ? 2 : 1));
     }
 }
 

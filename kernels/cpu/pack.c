@@ -81,3 +81,13 @@ void pack_right_columns(panels to, lines from) {
         }
     }
 }
+
+void widen_panel(panels to, panels from, int64_t depth) {
+    for (int64_t word = 0; word < words_in(RILLE_BF16, depth); word++) {
+        for (int64_t column = 0; column < TILE_COLUMNS; column += LANES) {
+            vec_bits pairs = (vec_bits)vec_read(panel_word(from, word, column));
+            vec_write(panel_word(to, 2 * word, column), (vec)(pairs << 16));
+            vec_write(panel_word(to, 2 * word + 1, column), (vec)(pairs & 0xffff0000));
+        }
+    }
+}

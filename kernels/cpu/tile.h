@@ -76,6 +76,10 @@ void pack_left_columns(matrix to, lines from);
 void pack_right_rows(panels to, lines from);
 void pack_right_columns(panels to, lines from);
 
+// Copies one bf16 panel as f32. A product with either has the same bits, unless the ISA multiplies bf16 as it is.
+#define widen_panel JOIN(RILLE_ISA, widen_panel)
+void widen_panel(panels to, panels from, int64_t depth);
+
 // out = addend + left · right, where an addend with no data is 0. At an odd depth in bf16, left holds one 0 more.
 #define multiply JOIN(RILLE_ISA, multiply)
 void multiply(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t columns, int64_t depth);
