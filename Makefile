@@ -1,10 +1,10 @@
-# Targets: all (the default), run, bench and clean; mk/test.mk and mk/lint.mk have the rest.
+# Targets: all (the default), run, bench, bench-growth and clean; mk/test.mk and mk/lint.mk have the rest.
 BUILD ?= build
 CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit
 
-.PHONY: all binaries run bench clean
+.PHONY: all binaries run bench bench-growth clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
 all:
 	@scripts/install-packages build
@@ -14,8 +14,13 @@ all:
 run: all
 	$(BUILD)/rille run grpo $(ARGS)
 
+# For example: make bench ARGS='--only step,top-p'
 bench: all
-	@"$$(scripts/python-env)" tests/bench/step.py --rille $(BUILD)/rille $(ARGS)
+	@"$$(scripts/python-env)" tests/bench/compare.py --rille $(BUILD)/rille $(ARGS)
+
+bench-growth: all
+	@command -v python3 >/dev/null || scripts/install-packages python
+	@python3 tests/bench/growth.py --rille $(BUILD)/rille $(ARGS)
 
 clean:
 	rm -rf $(BUILD)

@@ -1,106 +1,92 @@
-"""Times GRPO steps of TRL on the step workload, and prints one JSON line for each.
+"""A worker (see process.py) that takes one GRPO step of TRL at each turn, and times its phases.
 
-The workload: 4 prompts of 96 tokens, 8 samples each, exactly 64 new tokens, rewards that vary in every group, beta 0,
-every weight trained, two threads. The first step includes warm-up, so leave it out of comparisons.
-
-PyTorch frees large buffers at every step, and glibc hands them back to the system, to fault them in again page by
-page. For TRL's best time, tell glibc to keep them, by variables that must be set before Python starts:
-
-    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 "$(scripts/python-env)" tests/bench/trl_step.py
-
-That raises the peak memory, so measure memory without them.
+It is ready when step 1 is about to start. The keys of its answers are those of Rille's metrics.jsonl.
 """
 
 import argparse
 import json
-import random
-import resource
 import tempfile
 import time
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
+from process import answer, wait_for_turn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from workload import STEP
 
-PROMPTS = 4
-GROUP_SIZE = 8
-SAMPLES = PROMPTS * GROUP_SIZE
-PROMPT_TOKENS = 96
-NEW_TOKENS = 64
+MICRO_BATCH = 8  # TRL's default, and also its fastest
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16", help="of the weights (default: bf16)")
-    parser.add_argument("--autocast", action="store_true", help="compute in bf16; with f32 weights, TRL's default")
-    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], default=8, help="default: 8")
+    parser.add_argument("--model", required=True, help="a folder")
+    parser.add_argument("--prompts", required=True, type=Path, help="from write_prompts.lua; sets the number of steps")
+    parser.add_argument("--threads", required=True, type=int)
+    parser.add_argument("--dtype", required=True, choices=["bf16", "f32"], help="of the weights")
+    parser.add_argument("--autocast", action="store_true", help="compute in bf16, as TRL does by default")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations, as TRL does by default")
-    parser.add_argument("--steps", type=int, default=3, help="default: 3")
-    parser.add_argument("--threads", type=int, default=2, help="default: 2")
     return parser.parse_args()
-
-
-def make_prompts(tokenizer: PreTrainedTokenizerBase, count: int) -> list[str]:
-    """Random text of exactly PROMPT_TOKENS tokens, so that prompts share no prefix and need no padding."""
-    generator = random.Random(0)
-    prompts = []
-    while len(prompts) < count:
-        text = " ".join("".join(generator.choices("abcdefghijklmnopqrstuvwxyz", k=4)) for _ in range(PROMPT_TOKENS))
-        prompt = tokenizer.decode(tokenizer(text).input_ids[:PROMPT_TOKENS], skip_special_tokens=True)
-        if len(tokenizer(prompt).input_ids) == PROMPT_TOKENS:
-            prompts.append(prompt)
-    return prompts
 
 
 def alternating_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(index % 2) for index in range(len(completion_ids))]
 
 
-class TimedTrainer(GRPOTrainer):
-    """Times the rollout (tokenizing, prefill, sampling and decoding), and checks that it is the workload's."""
-
-    generation_seconds: float
-
-    def _generate(self, prompts: list[str]) -> tuple[Any, ...]:
-        start = time.perf_counter()
-        result = super()._generate(prompts)
-        self.generation_seconds = time.perf_counter() - start
-        prompt_ids, completion_ids = result[:2]
-        assert [len(ids) for ids in prompt_ids] == [PROMPT_TOKENS] * SAMPLES
-        assert [len(ids) for ids in completion_ids] == [NEW_TOKENS] * SAMPLES
-        return result
+def check_rollout(prompt_ids: list[list[int]], completion_ids: list[list[int]], *_: Any) -> None:
+    assert [len(ids) for ids in prompt_ids] == [STEP.prompt_tokens] * STEP.samples
+    assert [len(ids) for ids in completion_ids] == [STEP.new_tokens] * STEP.samples
 
 
-class StepReporter(TrainerCallback):
-    def __init__(self, trainer: TimedTrainer) -> None:
-        self.trainer = trainer
-        self.start = 0.0
+class StepTimer(TrainerCallback):
+    def __init__(self, trainer: GRPOTrainer) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.step_began = self.phase_ended = 0.0
+        self.time_calls(trainer, "_generate", "time_rollout")
+        self.time_calls(trainer, "_calculate_rewards", "time_reward")
+        self.time_calls(trainer, "compute_loss", "time_forward")
+        self.time_calls(trainer.accelerator, "backward", "time_backward")
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.start = time.perf_counter()
+    def time_calls(self, owner: Any, method_name: str, key: str) -> None:
+        method = getattr(owner, method_name)
+
+        def timed(*arguments: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*arguments, **options)
+            self.phase_ended = time.perf_counter()
+            self.seconds[key] += self.phase_ended - start
+            if key == "time_rollout":
+                check_rollout(*result)
+            return result
+
+        setattr(owner, method_name, timed)
+
+    def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == 0:
+            answer({"ready_at": time.time(), "aten": torch.backends.cpu.get_cpu_capability()})
+        wait_for_turn()
+        self.seconds.clear()
+        self.step_began = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        line = {
-            "step": self.trainer.state.global_step,
-            "seconds": time.perf_counter() - self.start,
-            "generation_seconds": self.trainer.generation_seconds,
-            "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-        }
-        print(json.dumps(line), flush=True)
+        now = time.perf_counter()
+        # After the last backward come clipping, AdamW and dropping the gradients.
+        answer(self.seconds | {"time_optimizer": now - self.phase_ended, "time_step": now - self.step_began})
 
 
-def make_trainer(options: argparse.Namespace, output_dir: str) -> TimedTrainer:
+def make_trainer(options: argparse.Namespace, output_dir: str) -> GRPOTrainer:
+    rows = [json.loads(line) for line in options.prompts.read_text(encoding="utf-8").splitlines()]
     config = GRPOConfig(
         output_dir=output_dir,
-        max_steps=options.steps,
-        num_generations=GROUP_SIZE,
-        per_device_train_batch_size=options.micro_batch,
-        gradient_accumulation_steps=SAMPLES // options.micro_batch,
-        max_completion_length=NEW_TOKENS,
-        generation_kwargs={"min_new_tokens": NEW_TOKENS},
+        max_steps=len(rows) // STEP.prompts,
+        num_generations=STEP.group_size,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=STEP.samples // MICRO_BATCH,
+        max_completion_length=STEP.new_tokens,
+        generation_kwargs={"min_new_tokens": STEP.new_tokens},
         beta=0.0,
         use_cpu=True,
         bf16=options.autocast,
@@ -112,12 +98,11 @@ def make_trainer(options: argparse.Namespace, output_dir: str) -> TimedTrainer:
         disable_tqdm=True,
     )
     dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    return TimedTrainer(
+    return GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype),
-        processing_class=tokenizer,
+        processing_class=AutoTokenizer.from_pretrained(options.model),
         reward_funcs=alternating_reward,
-        train_dataset=Dataset.from_dict({"prompt": make_prompts(tokenizer, PROMPTS * options.steps)}),
+        train_dataset=Dataset.from_list(rows),
         args=config,
     )
 
@@ -127,9 +112,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as output_dir:
         trainer = make_trainer(options, output_dir)
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(StepReporter(trainer))
+        trainer.add_callback(StepTimer(trainer))
         torch.set_num_threads(options.threads)  # last, because accelerate may choose a number of its own
         trainer.train()
+        # Python takes a while to exit, which would fall in the other side's turn.
+        wait_for_turn()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,130 @@
+"""What compare.py and growth.py share: their options, their inputs, and runs of Rille's recipe."""
+
+import argparse
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from process import Process, Record, output_of
+from workload import STEP, Workload
+
+HERE = Path(__file__).parent
+
+
+def option_parser(description: str, names: Iterable[str]) -> argparse.ArgumentParser:
+    names = list(names)
+
+    def chosen(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in names]:
+            raise argparse.ArgumentTypeError(f'no measurement named "{unknown[0]}"; there are {", ".join(names)}')
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", type=chosen, default=names, metavar="NAME,...", help=f"of {', '.join(names)}")
+    parser.add_argument("--rille", default="build/rille", help="the command (default: %(default)s)")
+    parser.add_argument("--rille-args", type=shlex.split, default=[], help="for the recipe: --rille-args='--recompute'")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--threads", type=positive, default=2, help="of every process (default: %(default)s)")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+@dataclass
+class Run:
+    steps: list[Record]  # the lines of metrics.jsonl
+    peak_bytes: int
+    seconds_to_last_step: float  # from spawning the process to that step's start
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        self.model = Path(output_of(self.script("find_model.lua", options.model)))
+        self.config = json.loads((self.model / "config.json").read_text(encoding="utf-8"))
+
+    def script(self, name: str, *arguments: Any) -> list[Any]:
+        return [self.options.rille, "run", HERE / name, *arguments]
+
+    def isa(self, variables: dict[str, str] | None = None) -> str:
+        return output_of([self.options.rille, "-e", "print(rille.isa())"], variables)
+
+    def prompts(self, count: int, shortest: int = STEP.prompt_tokens, longest: int = STEP.prompt_tokens) -> Path:
+        path = self.folder / f"prompts-{count}-{shortest}-{longest}.jsonl"
+        if not path.exists():
+            output_of(self.script("write_prompts.lua", self.model, path, count, shortest, longest))
+        return path
+
+    def recipe(
+        self,
+        flags: dict[str, Any],
+        variables: dict[str, str] | None = None,
+        after_step: Callable[[int], None] | None = None,
+    ) -> Run:
+        """Runs `rille run grpo`. `after_step` is given the process's id whenever it reports a step."""
+        out = self.folder / "run"
+        flags = {
+            "model": self.model,
+            "reward": HERE / "alternating_reward.lua",
+            "out": out,
+            "chat": "off",
+            "threads": self.options.threads,
+            "save-every": 0,
+        } | flags
+        words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in flags.items()]
+        with Process([self.options.rille, "run", "grpo", *words, *self.options.rille_args], variables) as process:
+            for line in process.child.stdout:
+                if after_step and line.startswith("step "):
+                    after_step(process.child.pid)
+                elif not line.startswith(("step ", "The run is in")):
+                    print(line, end="", file=sys.stderr)
+        log = out / "metrics.jsonl"
+        steps = [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()]
+        # A step's line is written as the step ends.
+        last_step_began = log.stat().st_mtime - steps[-1]["time_step"]
+        shutil.rmtree(out)
+        if any(step["logprob_mismatch"] != 0 or not step["updated"] for step in steps):
+            sys.exit("a step of Rille's was off-policy, or updated nothing")
+        return Run(steps, process.peak_bytes, last_step_began - process.spawned_at)
+
+    def train(
+        self,
+        workload: Workload = STEP,
+        steps: int = 2,
+        flags: dict[str, Any] | None = None,
+        variables: dict[str, str] | None = None,
+    ) -> Run:
+        """Runs a workload, and checks that all of it was trained on."""
+        sizes = {
+            "data": self.prompts(workload.prompts * steps, workload.prompt_tokens, workload.prompt_tokens),
+            "batch-size": workload.prompts,
+            "group-size": workload.group_size,
+            "max-prompt-tokens": workload.prompt_tokens,
+            "max-new-tokens": workload.new_tokens,
+            "ignore-eos": True,
+            "steps": steps,
+        }
+        run = self.recipe(sizes | (flags or {}), variables)
+        if any(step["trained_tokens"] != workload.samples * workload.new_tokens for step in run.steps):
+            sys.exit(f"Rille did not train on every token of {workload}")
+        return run
+
+    def describe(self) -> str:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+        cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+        # A virtual machine often hides the name, but not the family.
+        name = (
+            f"{cpu['model name']} (family {cpu['cpu family']}, model {cpu['model']})" if "model" in cpu else "unnamed"
+        )
+        version = output_of([self.options.rille, "-e", "print(rille.version)"])
+        rille = f"Rille {version} on {self.isa()} {shlex.join(self.options.rille_args)}".strip()
+        return f"Processor: {name}, {self.options.threads} threads. Model: {self.options.model}. {rille}."

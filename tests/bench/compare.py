@@ -1,0 +1,213 @@
+"""Times Rille and its peers, turn about and each in a process of its own, and prints a report in Markdown.
+
+Warm-up is left out on both sides, and of the rounds that follow, each side's fastest counts. Progress goes to stderr.
+"""
+
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import peers
+from bench import Bench, option_parser, positive
+from markdown import duration, gigabytes, table, verdict
+from process import Process, Record, alternate, fastest
+from workload import STEP
+
+PACKAGES = ["torch", "transformers", "trl", "accelerate"]
+
+
+@dataclass
+class Report:
+    rows: list[list[str]] = field(default_factory=list)
+    rounds: list[list[str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add_times(self, work: str, rille: list[float], peer_name: str, peer: list[float], target: int) -> None:
+        ratio = min(peer) / min(rille)
+        figures = [duration(min(rille)), f"{peer_name}, {duration(min(peer))}", f"{ratio:.2f}x", f"{target}x"]
+        self.rows.append([work, *figures, verdict(ratio >= target)])
+        self.rounds.append([work, *(", ".join(map(duration, side)) for side in (rille, peer))])
+        print(" | ".join(self.rows[-1]), file=sys.stderr)
+
+
+def column(records: list[Record], key: str) -> list[float]:
+    return [record[key] for record in records]
+
+
+def time_op(bench: Bench, name: str, repeats: int) -> tuple[list[Record], list[Record], Record]:
+    """Rille's records, PyTorch's, and the facts of the inputs. Checking the results is each side's warm-up."""
+    arguments = [name, bench.folder / "op.safetensors", bench.options.threads, repeats]
+    with peers.start(bench, "torch_ops.py", arguments, peers.KEEP_FREED_MEMORY) as peer:
+        facts = peer.read()
+        with Process(bench.script("rille_ops.lua", *arguments)) as rille:
+            rille.read()
+            return *alternate(bench.options.rounds, rille.work, peer.work), facts
+
+
+def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str]) -> tuple[list[list[Record]], str]:
+    """Each side's steps, and TRL's settings in words."""
+    peer_variables = peers.KEEP_FREED_MEMORY | variables
+    settings = f"TRL has {dtype} weights, micro-batches of 8 and no checkpointing, and glibc keeps its freed memory"
+    if dtype == "f32":
+        peer_variables, trial = peers.fastest_blas(bench, peer_variables)
+        settings += f". {trial}"
+    with peers.start_trl(bench, 1 + bench.options.rounds, ["--dtype", dtype], peer_variables) as trl:
+        if trl.read()["aten"] != "AVX2" and variables == peers.AVX2:
+            sys.exit("TRL is not held to AVX2")
+        trl.work()
+        sides = alternate(
+            bench.options.rounds, lambda: bench.train(flags=flags, variables=variables).steps[1], trl.work
+        )
+    return sides, settings
+
+
+def phase_table(rille: Record, trl: Record) -> str:
+    def with_rest(step: Record) -> dict[str, float]:
+        seconds = {key.removeprefix("time_"): value for key, value in step.items() if key.startswith("time_")}
+        total = seconds.pop("step")
+        return seconds | {"other": total - sum(seconds.values()), "all": total}
+
+    sides = [with_rest(rille), with_rest(trl)]
+    shared_order = list(sides[1])
+    phases = shared_order[:-2] + [phase for phase in sides[0] if phase not in shared_order] + shared_order[-2:]
+    rows = [
+        [phase, *(f"{side[phase]:.2f} s ({side[phase] / side['all']:.0%})" if phase in side else "" for side in sides)]
+        for phase in phases
+    ]
+    return table(["Phase", "Rille", "TRL"], rows)
+
+
+def step(bench: Bench, report: Report) -> None:
+    # Before the steps and after them, so that one busy moment does not lower the peak.
+    before = time_op(bench, "matmul", 50)
+    (rille, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, {}, {})
+    after = time_op(bench, "matmul", 50)
+    report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"), 4)
+    best, facts, flops = fastest(rille, "time_step"), after[2], STEP.flops(bench.config)
+    own, peak = (facts["flops"] / min(column(before[side] + after[side], "product")) for side in (0, 1))
+    rate = flops / best["time_step"]
+    report.notes += [
+        f"**The step.** {settings}.",
+        phase_table(best, fastest(trl, "time_step")),
+        f"With each prompt counted once, a rollout, a forward and a backward pass need {flops / 1e12:.2f} TFLOP. "
+        f"Rille's step is then {rate / 1e9:.0f} GFLOP/s, or {rate / peak:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s "
+        f"(oneDNN, {facts['dtype']}, packed weights, {facts['shape']}). "
+        f"On that product Rille reaches {own / 1e9:.0f} GFLOP/s.",
+    ]
+
+
+def avx2(bench: Bench, report: Report) -> None:
+    if " avx2 " not in Path("/proc/cpuinfo").read_text(encoding="utf-8"):
+        report.notes.append("**AVX2** is left out: this processor lacks it.")
+        return
+    if bench.isa(peers.AVX2) != "avx2":
+        sys.exit("Rille is not held to AVX2")
+    (rille, trl), settings = time_steps(bench, "f32", {"dtype": "f32"}, peers.AVX2)
+    report.add_times("The step, held to AVX2, in f32", column(rille, "time_step"), "TRL", column(trl, "time_step"), 2)
+    report.notes += [f"**AVX2.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
+
+
+def memory(bench: Bench, report: Report) -> None:
+    # AdamW's moments appear at the end of step 1, so the peak comes in step 2.
+    steps, target = 2, 0.8
+    rille = bench.train(steps=steps)
+    with peers.start_trl(bench, steps, ["--dtype", "f32", "--autocast", "--checkpointing"], {}) as trl:
+        trl.read()
+        last = [trl.work() for _ in range(steps)][-1]
+    ratio = rille.peak_bytes / trl.peak_bytes
+    figures = [gigabytes(rille.peak_bytes), f"TRL, {gigabytes(trl.peak_bytes)}", f"{ratio:.2f}x", f"{target}x at most"]
+    report.rows.append(["Peak memory of the step", *figures, verdict(ratio <= target)])
+    report.notes.append(
+        f"**Memory** is the peak resident size of the whole process over {steps} steps. TRL has its defaults: f32 "
+        "weights, bf16 autocast, checkpointing, micro-batches of 8, and glibc as it comes. "
+        f"Its last step took {duration(last['time_step'])}."
+    )
+
+
+def rollout(bench: Bench, report: Report) -> None:
+    def rille_rollout() -> Record:
+        line = bench.train().steps[1]
+        if "time_rollout" not in line:
+            sys.exit("the recipe's metrics.jsonl has no time_rollout; leave this row out with --only")
+        return line
+
+    variables, trials = peers.KEEP_FREED_MEMORY, ""
+    if peers.FASTEST_DTYPE == "f32":
+        variables, trial = peers.fastest_blas(bench, variables)
+        trials = f" {trial}."
+    arguments = [bench.model, bench.prompts(STEP.prompts), peers.FASTEST_DTYPE, bench.options.threads]
+    with peers.start(bench, "transformers_rollout.py", arguments, variables) as peer:
+        seconds = peer.read()["trial"]
+        peer.work()
+        rille, generated = alternate(bench.options.rounds, rille_rollout, peer.work)
+    report.add_times(
+        "The step's rollout", column(rille, "time_rollout"), "transformers", column(generated, "seconds"), 7
+    )
+    results = ", ".join(f"{name} {duration(value)}" for name, value in seconds.items())
+    report.notes.append(
+        f"**The rollout.** `generate` runs uncompiled in {peers.FASTEST_DTYPE}, using {min(seconds, key=seconds.get)} "
+        f"(trial on a few layers: {results}).{trials}"
+    )
+
+
+def attention(bench: Bench, report: Report) -> None:
+    rille, torch, facts = time_op(bench, "attention", 1)
+    for key, work in [
+        ("forward", f"Attention, bf16 causal, {facts['shape']}"),
+        ("with_backward", "The same, with backward"),
+    ]:
+        report.add_times(work, column(rille, key), "PyTorch SDPA", column(torch, key), 2)
+
+
+def top_p(bench: Bench, report: Report) -> None:
+    rille, torch, facts = time_op(bench, "top_p", 20)
+    seconds = {method: min(column(torch, method)) for method in torch[0]}
+    best, own = min(seconds, key=seconds.get), column(rille, "sample")
+    report.add_times(f"Top-p {facts['shape']}", own, f"PyTorch by {best}", column(torch, best), 20)
+    results = ", ".join(f"by {method} {duration(value)} ({value / min(own):.1f}x)" for method, value in seconds.items())
+    report.notes.append(f"**Top-p.** The logits are {facts['logits']}. PyTorch's exact versions take: {results}.")
+
+
+def start_up(bench: Bench, report: Report) -> None:
+    def start_rille() -> Record:
+        return {"seconds": bench.train(steps=1).seconds_to_last_step}
+
+    def start_trl() -> Record:
+        with peers.start_trl(bench, 1, ["--dtype", peers.FASTEST_DTYPE], peers.KEEP_FREED_MEMORY) as trl:
+            return {"seconds": trl.read()["ready_at"] - trl.spawned_at}
+
+    rille, trl = (column(side[1:], "seconds") for side in alternate(1 + bench.options.rounds, start_rille, start_trl))
+    report.add_times("Process start to the start of step 1", rille, "TRL", trl, 8)
+
+
+MEASUREMENTS = {
+    "step": step,
+    "avx2": avx2,
+    "memory": memory,
+    "rollout": rollout,
+    "attention": attention,
+    "top-p": top_p,
+    "start-up": start_up,
+}
+
+
+def main() -> None:
+    parser = option_parser(__doc__, MEASUREMENTS)
+    parser.add_argument("--rounds", type=positive, default=2, help="timed turns of each side (default: %(default)s)")
+    options, report = parser.parse_args(), Report()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(options, Path(folder))
+        for name in options.only:
+            print(f"Measuring {name}", file=sys.stderr)
+            MEASUREMENTS[name](bench, report)
+    parts = [table(["Work", "Rille", "Peer", "Ratio", "Target", "Result"], report.rows), *report.notes]
+    if report.rounds:
+        parts.append(table(["Every round", "Rille", "Peer"], report.rounds))
+    versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
+    print(*parts, f"{bench.describe()} Peers: {versions}.", sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Measures how Rille's time and memory grow with the work, and prints a report in Markdown. It needs no peer.
+
+A time is that of the second step, after one of warm-up. Memory is the resident size of the whole process.
+"""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from bench import Bench, Run, option_parser, positive
+from markdown import duration, gigabytes, table, verdict
+from process import output_of
+from workload import STEP, Workload
+
+GROWTH = 10
+MICRO_TOKENS = [256, 512, 1024, 2048, 4096]
+QWEN_HALF_BILLION = {
+    "model_type": "qwen2",
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "rope_theta": 1000000,
+}
+QWEN_MEMORY_LIMIT = 16e9
+
+
+@cache
+def base_run(bench: Bench) -> Run:
+    return bench.train()
+
+
+def beside_the_step(bench: Bench, title: str, workload: Workload) -> str:
+    base_seconds, rows = base_run(bench).steps[1]["time_step"], []
+    for name, each, run in [("The step", STEP, base_run(bench)), (title, workload, bench.train(workload))]:
+        seconds, flops = run.steps[1]["time_step"], each.flops(bench.config)
+        predicted = base_seconds * flops / STEP.flops(bench.config)
+        times = [duration(predicted), duration(seconds), f"{seconds / predicted:.2f}"]
+        memory = [gigabytes(run.peak_bytes), gigabytes(each.cache_bytes(bench.config))]
+        rows.append([name, f"{flops / 1e12:.2f}", *times, *memory])
+    header = ["Work", "TFLOP", "Predicted", "Measured", "Measured / predicted", "Peak memory", "Keys and values"]
+    return table(header, rows)
+
+
+def length(bench: Bench) -> str:
+    return beside_the_step(
+        bench, f"{GROWTH}x the completion length", replace(STEP, new_tokens=GROWTH * STEP.new_tokens)
+    )
+
+
+def batch(bench: Bench) -> str:
+    return beside_the_step(bench, f"{GROWTH}x the batch", replace(STEP, prompts=GROWTH * STEP.prompts))
+
+
+def micro_tokens(bench: Bench) -> str:
+    runs = {size: bench.train(flags={"micro-tokens": size}) for size in MICRO_TOKENS}
+    rows = [[str(size), gigabytes(run.peak_bytes), duration(run.steps[1]["time_step"])] for size, run in runs.items()]
+    tokens = STEP.prompts * STEP.prompt_tokens + STEP.samples * STEP.new_tokens
+    return table([f"`--micro-tokens`, of the step's {tokens}", "Peak memory", "Step"], rows)
+
+
+def qwen(bench: Bench) -> str:
+    model = bench.folder / "qwen"
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps(QWEN_HALF_BILLION), encoding="utf-8")
+    # A model's vocabulary may be larger than its tokenizer's.
+    for path in bench.model.glob("tokenizer*.json"):
+        shutil.copy(path, model)
+    output_of(bench.script("write_random_weights.lua", model))
+    run = bench.train(flags={"model": model})
+    shutil.rmtree(model)
+    flops = STEP.flops(QWEN_HALF_BILLION)
+    predicted = base_run(bench).steps[1]["time_step"] * flops / STEP.flops(bench.config)
+    times = [f"{flops / 1e12:.2f}", duration(predicted), duration(run.steps[1]["time_step"])]
+    memory = [gigabytes(run.peak_bytes), gigabytes(QWEN_MEMORY_LIMIT), verdict(run.peak_bytes <= QWEN_MEMORY_LIMIT)]
+    header = ["Work", "TFLOP", "Predicted", "Measured", "Peak memory", "Limit", "Result"]
+    return table(header, [["The step on Qwen2.5-0.5B's shape", *times, *memory]])
+
+
+def long_run(bench: Bench) -> str:
+    steps, resident, peaks = bench.options.long_steps, [], []
+
+    def sample(process_id: int) -> None:
+        # The run's one further step keeps its end, when it saves the model, out of the samples.
+        if len(resident) < steps:
+            status = Path(f"/proc/{process_id}/status").read_text(encoding="utf-8")
+            for key, values in [("VmRSS", resident), ("VmHWM", peaks)]:
+                values.append(1024 * int(re.search(rf"{key}:\s*(\d+)", status)[1]))
+
+    # Stopping at a common letter makes the completions' lengths vary, as the prompts' do.
+    sizes = {"batch-size": 1, "group-size": 4, "max-new-tokens": 12, "stop": "e", "steps": steps + 1}
+    run = bench.recipe({"data": bench.prompts(steps + 1, 8, 48), "lr": 1e-6, **sizes}, after_step=sample)
+    marks = sorted({max(1, steps * percent // 100) for percent in (0, 2, 10, 20, 40, 60, 80, 100)})
+    rows = [[str(mark), *(f"{values[mark - 1] / 1e6:.0f} MB" for values in (resident, peaks))] for mark in marks]
+    tokens = [step["tokens"] for step in run.steps]
+    mean_seconds = sum(step["time_step"] for step in run.steps) / len(run.steps)
+    note = f"Those steps sampled {min(tokens)} to {max(tokens)} tokens, and took {duration(mean_seconds)} on average."
+    return f"{table(['After step', 'Resident', 'Peak so far'], rows)}\n\n{note}"
+
+
+MEASUREMENTS = {"length": length, "batch": batch, "micro-tokens": micro_tokens, "qwen": qwen, "long-run": long_run}
+
+
+def main() -> None:
+    parser = option_parser(__doc__, MEASUREMENTS)
+    parser.add_argument("--long-steps", type=positive, default=500, help="of the long run (default: %(default)s)")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(options, Path(folder))
+        for name in options.only:
+            print(f"Measuring {name}", file=sys.stderr)
+            print(MEASUREMENTS[name](bench), end="\n\n", flush=True)
+    print(bench.describe())
+
+
+if __name__ == "__main__":
+    main()

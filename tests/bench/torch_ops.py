@@ -1,0 +1,85 @@
+"""Usage: torch_ops.py OP FILE THREADS REPEATS
+
+A worker (see process.py) that times one op in PyTorch. It first writes the op's inputs and results to a safetensors
+file, for rille_ops.lua.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch_top_p
+from peers import FASTEST_DTYPE
+from process import Record, answer, seconds_of, wait_for_turn
+from safetensors.torch import save_file
+from torch.nn.functional import scaled_dot_product_attention
+
+# The tensors for the file, the functions to time by name, and facts for the report.
+Prepared = tuple[dict[str, torch.Tensor], dict[str, Callable[[], Any]], Record]
+
+
+def matmul() -> Prepared:
+    rows, depth, columns = 2048, 576, 3072
+    dtype = torch.bfloat16 if FASTEST_DTYPE == "bf16" else torch.float32
+    x, weight = torch.randn(rows, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    product = partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
+    facts = {
+        "dtype": FASTEST_DTYPE,
+        "shape": f"{rows} x {depth} by {depth} x {columns}",
+        "flops": 2 * rows * depth * columns,
+    }
+    return {"x": x, "weight": weight, "y": product()}, {"product": product}, facts
+
+
+def attention() -> Prepared:
+    batch, length, heads, width = 1, 4096, 32, 128
+    # Heads come first in PyTorch's layout and second in Rille's, and each side has its own contiguous.
+    q, k, v, dout = (torch.randn(batch, heads, length, width, dtype=torch.bfloat16) for _ in range(4))
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+
+    def attend() -> torch.Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def with_backward() -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(attend(), leaves, dout)
+
+    forward = torch.no_grad()(attend)
+    dq, dk, dv = with_backward()
+    tensors = {"q": q, "k": k, "v": v, "dout": dout, "out": forward(), "dq": dq, "dk": dk, "dv": dv}
+    tensors = {name: tensor.detach().transpose(1, 2).contiguous() for name, tensor in tensors.items()}
+    facts = {"shape": f"{batch} x {length} x {heads} x {width}"}
+    return tensors, {"forward": forward, "with_backward": with_backward}, facts
+
+
+def top_p() -> Prepared:
+    rows, vocabulary, spread, mass = 32, 49152, 3, 0.9
+    logits = spread * torch.randn(rows, vocabulary)
+    nucleus = torch_top_p.nucleus(logits, mass)
+    works = {name: partial(sampler, logits, mass) for name, sampler in torch_top_p.SAMPLERS.items()}
+    for name, sample in works.items():
+        assert all(nucleus.gather(1, sample()).all() for _ in range(5)), f"{name}: a token is from outside the nucleus"
+    sizes = nucleus.sum(1)
+    facts = {
+        "shape": f"{mass} on {rows} x {vocabulary:,}",
+        "logits": f"normal with deviation {spread}, so that a nucleus has {sizes.min():,} to {sizes.max():,} tokens",
+    }
+    return {"logits": logits, "top_p": torch.tensor([mass]), "nucleus": nucleus}, works, facts
+
+
+def main() -> None:
+    name, path, threads, repeats = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    torch.manual_seed(0)
+    tensors, works, facts = {"matmul": matmul, "attention": attention, "top_p": top_p}[name]()
+    save_file(tensors, path)
+    answer(facts)
+    while True:
+        wait_for_turn()
+        answer({key: seconds_of(work, int(repeats)) for key, work in works.items()})
+
+
+if __name__ == "__main__":
+    main()
