@@ -130,7 +130,7 @@ def rollout(bench: Bench, report: Report) -> None:
     def rille_rollout() -> Record:
         line = bench.train().steps[1]
         if "time_rollout" not in line:
-            sys.exit("the recipe's metrics.jsonl has no time_rollout; leave this row out with --only")
+            sys.exit("the recipe's metrics.jsonl has no time_rollout")
         return line
 
     variables, trials = peers.KEEP_FREED_MEMORY, ""
@@ -196,17 +196,22 @@ MEASUREMENTS = {
 def main() -> None:
     parser = option_parser(__doc__, MEASUREMENTS)
     parser.add_argument("--rounds", type=positive, default=2, help="timed turns of each side (default: %(default)s)")
-    options, report = parser.parse_args(), Report()
+    options, report, failures = parser.parse_args(), Report(), []
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, Path(folder))
         for name in options.only:
             print(f"Measuring {name}", file=sys.stderr)
-            MEASUREMENTS[name](bench, report)
+            try:
+                MEASUREMENTS[name](bench, report)
+            except SystemExit as failure:  # the other rows took minutes, and still hold
+                failures.append(f"{name}: {failure}")
     parts = [table(["Work", "Rille", "Peer", "Ratio", "Target", "Result"], report.rows), *report.notes]
     if report.rounds:
         parts.append(table(["Every round", "Rille", "Peer"], report.rounds))
     versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
-    print(*parts, f"{bench.describe()} Peers: {versions}.", sep="\n\n")
+    print(*parts, f"{bench.describe()} Peers: {versions}.", sep="\n\n", flush=True)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
