@@ -1,5 +1,3 @@
-local command = require("support.command")
-local device = require("rille.device")
 local fixtures = require("support.models")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -13,16 +11,6 @@ describe("the rollout engine", function()
 
   local function free_run(length)
     return engine:generate({ "once" }, { max_new_tokens = length, ignore_eos = true, seed = 3 })[1]
-  end
-
-  for _, set in ipairs(device.sets) do
-    if set.supported and set.name ~= "reference" then
-      it("samples the very log-probs that training computes, on " .. set.name, function()
-        local child = command.run({ "run", "tests/support/on_policy.lua" }, { env = { RILLE_ISA = set.name } })
-        assert.equal("", child.stderr)
-        assert.equal("0 of 2880 log-probs differ\n", child.stdout)
-      end)
-    end
   end
 
   it("gives a prompt's samples side by side, each from a stream of its own", function()

@@ -1,0 +1,362 @@
+-- A row's bits do not depend on the rest of its batch, on threads, or on whether it is sampled or trained.
+-- Each case is drawn from a seed: RILLE_TEST_SEED is the first, and RILLE_TEST_CASES says how many there are.
+local command = require("support.command")
+local device = require("rille.device")
+local files = require("support.files")
+local fixtures = require("support.models")
+local rille = require("rille")
+
+local json = rille.json
+
+local FIRST_SEED, CASES = tonumber(os.getenv("RILLE_TEST_SEED")) or 1, tonumber(os.getenv("RILLE_TEST_CASES")) or 12
+assert(CASES >= 1, "RILLE_TEST_CASES must be at least 1")
+
+local ISAS, FORCED = {}, (os.getenv("RILLE_ISA") or "") ~= ""
+for _, set in ipairs(device.sets) do
+  local is_wanted = FORCED and set.name == rille.isa() or not FORCED and set.name ~= "reference"
+  ISAS[#ISAS + 1] = set.supported and is_wanted and set.name or nil
+end
+
+local function one_of(choices)
+  return choices[math.random(#choices)]
+end
+
+-- Consecutive seeds take each choice in turn, so that a few cases miss none.
+local function in_turn(choices, seed)
+  return choices[(seed - 1) % #choices + 1]
+end
+
+local function coin()
+  return math.random(2) == 1
+end
+
+-- From 1 to `limit`, and mostly within 1 of the edge of a matmul tile, a vector, a cache page or an attention tile.
+local function size_up_to(limit)
+  local size = one_of({ 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256 }) + math.random(-1, 1)
+  return size >= 1 and size <= limit and math.random(4) > 1 and size or math.random(limit)
+end
+
+local function failure(isa, case, what)
+  local text = "%s, on %s\nRILLE_TEST_SEED=%d RILLE_TEST_CASES=1 repeats this case: %s"
+  return text:format(what, isa, case.seed, json.encode(case))
+end
+
+describe("a token has the same log-prob when sampled and in any training batch, and sharing keeps gradients", function()
+  local MODELS = { "llama", "wide", "gpt2", "qwen3", "qwen2", "llama3" }
+  local LONGEST = { gpt2 = 256 }
+
+  local function engine_options()
+    return {
+      max_sequences = one_of({ 1, 3, 7, 256 }),
+      prefill_tokens = one_of({ 1, 40, 150, 2048 }),
+      cache_tokens = one_of({ 64, 400, 100000 }),
+    }
+  end
+
+  -- `common` is how many tokens a prompt takes from a text that all share; a top-k of 2 makes completions start alike.
+  local function group_of(prompt, max_new_tokens, n)
+    local common = coin() and size_up_to(prompt) or 0
+    return { prompt = prompt, common = common, max_new_tokens = max_new_tokens, n = n, top_k = one_of({ 0, 2 }) }
+  end
+
+  local function scoring(options)
+    options.threads, options.micro_tokens = math.random(3), coin() and math.random(20, 300) or 100000
+    return options
+  end
+
+  local function model_case(seed)
+    math.randomseed(seed)
+    local model = in_turn(MODELS, seed)
+    -- The first group crosses the edge of an attention tile while it decodes.
+    local edge, before = LONGEST[model] and 128 or one_of({ 128, 128, 256 }), math.random(0, 17)
+    local groups = { group_of(edge - before, before + math.random(2, 18), math.random(2, 4)) }
+    for g = 2, math.random(2, 4) do
+      groups[g] = group_of(size_up_to(140), size_up_to(35), math.random(5))
+    end
+    return {
+      seed = seed,
+      model = model,
+      dtype = in_turn({ "f32", "bf16" }, seed + math.floor((seed - 1) / #MODELS)),
+      temperature = one_of({ 0.7, 1, 1.3 }),
+      stop_ids = one_of({ 0, 0, 8 }),
+      groups = groups,
+      engine = engine_options(),
+      sampling_threads = math.random(3),
+      scorings = {
+        scoring({ gradients = false }),
+        scoring({ gradients = false, one_per_group = true }),
+        scoring({ gradients = true }),
+        scoring({ gradients = true, recompute = true }),
+      },
+    }
+  end
+
+  -- The fixtures' rows are too narrow to fill a tile or to start a thread, so this one has heads of a real size.
+  local function wide_model()
+    local width, head, inner = 136, 64, 200
+    local folder = fixtures.copy("llama", {
+      ["config.json"] = function(config)
+        config.hidden_size, config.head_dim, config.intermediate_size = width, head, inner
+        config.num_attention_heads, config.num_key_value_heads, config.num_hidden_layers = 3, 1, 1
+      end,
+    })
+    local weights = {}
+    for i, entry in ipairs({
+      { "embed_tokens", 272, width },
+      { "norm", width },
+      { "layers.0.input_layernorm", width },
+      { "layers.0.self_attn.q_proj", 3 * head, width },
+      { "layers.0.self_attn.k_proj", head, width },
+      { "layers.0.self_attn.v_proj", head, width },
+      { "layers.0.self_attn.o_proj", width, 3 * head },
+      { "layers.0.post_attention_layernorm", width },
+      { "layers.0.mlp.gate_proj", inner, width },
+      { "layers.0.mlp.up_proj", inner, width },
+      { "layers.0.mlp.down_proj", width, inner },
+    }) do
+      local noise = (rille.rand({ unpack(entry, 2) }, { seed = i }) - 0.5) * 0.4
+      weights["model." .. entry[1] .. ".weight"] = entry[3] and noise or noise + 1
+    end
+    rille.safetensors.save(folder .. "/model.safetensors", weights)
+    return folder
+  end
+
+  local job = { cases = {}, folders = {} }
+  for _, name in ipairs(MODELS) do
+    job.folders[name] = name == "wide" and wide_model() or fixtures.path(name)
+  end
+  for i = 1, CASES do
+    job.cases[i] = model_case(FIRST_SEED + i - 1)
+  end
+  local path = files.write("job.json", json.encode(job))
+
+  for _, isa in ipairs(ISAS) do
+    it("on " .. isa, function()
+      local child = command.run({ "run", "tests/support/on_policy.lua", path }, { env = { RILLE_ISA = isa } })
+      local next_line = child.stdout:gmatch("[^\n]+")
+      for _, case in ipairs(job.cases) do
+        local verdict = next_line() or ("the process ended with status %d: %s"):format(child.status, child.stderr)
+        assert(verdict == "ok", failure(isa, case, verdict))
+      end
+      assert.same({ 0, "" }, { child.status, child.stderr })
+    end)
+  end
+end)
+
+describe("a row has the same bits in any batch and on any number of threads", function()
+  local threads = rille.threads()
+  teardown(function()
+    rille.threads(threads)
+  end)
+
+  -- Inputs are cut from one draw, because drawing costs more than most kernels do.
+  local NOISE = (rille.rand({ 2 ^ 20 }, { seed = 1 }) - 0.5) * 4
+
+  local function noise(shape, dtype)
+    local count = 1
+    for _, size in ipairs(shape) do
+      count = count * size
+    end
+    return NOISE:narrow(1, math.random(NOISE:numel() - count), count):reshape(shape):to(dtype):clone()
+  end
+
+  local function drawn(count, dtype, draw, ...)
+    local values = {}
+    for i = 1, count do
+      values[i] = draw(...)
+    end
+    return rille.tensor(values, { dtype = dtype })
+  end
+
+  local function i32(values)
+    return rille.tensor(values, { dtype = "i32" })
+  end
+
+  -- Each property draws a case's inputs with `prepare`, and notes its choices in the case. That returns a function
+  -- which computes `count` rows from row `first` on, and may make choices of its own that must not matter.
+  local PROPERTIES = {}
+
+  -- For a kernel that takes some arguments by row, and the rest whole.
+  local function by_rows(kernel, rows, ...)
+    local whole = { ... }
+    return function(first, count)
+      local arguments = {}
+      for i, tensor in ipairs(rows) do
+        arguments[i] = tensor:narrow(1, first, count)
+      end
+      return kernel(unpack(table.move(whole, 1, #whole, #rows + 1, arguments)))
+    end
+  end
+
+  -- Sizes are the most rows, the depth and the columns.
+  PROPERTIES.matmul = {
+    sizes = {
+      { 260, 576, 192 },
+      { 131, 2051, 19 },
+      { 131, 37, 67 },
+      { 70, 1536, 576 },
+      { 40, 4864, 65 },
+      { 260, 1, 1 },
+    },
+    prepare = function(k, T, case)
+      local _, depth, columns = unpack(case.size)
+      case.transposed, case.bias = coin(), coin()
+      local a, bias = noise({ 1, case.rows, depth }, T), case.bias and noise({ columns }, T)
+      local b = case.transposed and noise({ 1, columns, depth }, T):transpose(2, 3) or noise({ 1, depth, columns }, T)
+      local packed = rille.zeros({ math.ceil(depth / 2) * 2 * math.ceil(columns / 64) * 64 }, { dtype = T })
+      k("pack_matrix")(packed, b[1])
+      local function product(first, count, dtype)
+        local out = rille.full({ 1, count, columns }, 0 / 0, { dtype = dtype })
+        local addend = bias and bias:expand(out:shape()) or nil
+        k("matmul")(out, a:narrow(2, first, count), b, addend, coin() and packed or nil)
+        return out[1]
+      end
+      -- Layers give T, and the head gives f32, which also shows what rounding to bf16 would hide.
+      return function(first, count)
+        return product(first, count, "f32"), T ~= "f32" and product(first, count, T) or nil
+      end
+    end,
+  }
+
+  -- Sizes are the most rows, query heads, key heads and their width. The rows are one sequence, and a part of it is
+  -- computed as in training, or as in prefill and decode: from scattered cache rows. Another sequence may come first.
+  PROPERTIES.attention = {
+    sizes = { { 270, 3, 1, 64 }, { 270, 4, 2, 9 }, { 160, 2, 2, 128 }, { 160, 9, 3, 64 }, { 400, 7, 1, 67 } },
+    prepare = function(k, T, case)
+      local _, heads, kv_heads, width = unpack(case.size)
+      local q, kv_shape = noise({ 1, case.rows, heads, width }, T), { 1, case.rows, kv_heads, width }
+      local keys, values, slots, owners = noise(kv_shape, T), noise(kv_shape, T), {}, {}
+      for row = 1, case.rows do
+        table.insert(owners, math.random(row), row - 1)
+      end
+      for slot, row in ipairs(owners) do
+        slots[row + 1] = slot - 1
+      end
+      local plain = { keys, values }
+      local cached = { keys:index_select(2, i32(owners)), values:index_select(2, i32(owners)), i32(slots) }
+      return function(first, count)
+        local others, segments, source = coin() and size_up_to(40) or 0, {}, coin() and cached or plain
+        if others > 0 then
+          local first_key = math.random(0, case.rows - others)
+          segments[1] = { 0, others, first_key, math.random(others, case.rows - first_key) }
+        end
+        local done, piece = 0, one_of({ count, count, 1, size_up_to(count) })
+        while done < count do
+          local some = math.min(piece, count - done)
+          segments[#segments + 1], done = { others + done, some, 0, first - 1 + done + some }, done + some
+        end
+        local queries = rille.cat({ noise({ 1, others, heads, width }, T), q:narrow(2, first, count) }, 2)
+        local out, lse = k("attention")(queries, source[1], source[2], i32(segments), source[3], width ^ -0.5, true)
+        return out[1]:narrow(1, others + 1, count), lse[1]:narrow(1, others + 1, count)
+      end
+    end,
+  }
+
+  -- Sizes are the most rows, and their width.
+  local WIDTHS = { { 131, 576 }, { 260, 131 }, { 400, 64 }, { 131, 19 }, { 260, 128 }, { 40, 2051 } }
+  local VOCABULARIES = { { 70, 531 }, { 9, 49152 }, { 131, 19 }, { 40, 4099 } }
+
+  PROPERTIES.rms_norm = {
+    sizes = WIDTHS,
+    prepare = function(k, T, case)
+      return by_rows(k("rms_norm"), { noise({ case.rows, case.size[2] }, T) }, noise({ case.size[2] }, T), 1e-6)
+    end,
+  }
+
+  PROPERTIES.layer_norm = {
+    sizes = WIDTHS,
+    prepare = function(k, T, case)
+      local row = { case.size[2] }
+      return by_rows(k("layer_norm"), { noise({ case.rows, row[1] }, T) }, noise(row, T), noise(row, T), 1e-5)
+    end,
+  }
+
+  PROPERTIES.rope = {
+    sizes = { { 131, 64 }, { 131, 10 }, { 131, 128 } },
+    prepare = function(k, T, case)
+      local x, angles = noise({ case.rows, 3, case.size[2] }, T), noise({ case.rows, case.size[2] / 2 }, "f32")
+      return by_rows(k("rope"), { x, angles:cos(), angles:sin() }, false)
+    end,
+  }
+
+  PROPERTIES.swiglu = {
+    sizes = WIDTHS,
+    prepare = function(k, T, case)
+      local shape = { case.rows, case.size[2] }
+      return by_rows(k("swiglu"), { noise(shape, T), noise(shape, T) })
+    end,
+  }
+
+  PROPERTIES.gelu = {
+    sizes = WIDTHS,
+    prepare = function(k, T, case)
+      return by_rows(k("unary"), { noise({ case.rows, case.size[2] }, T) }, "gelu")
+    end,
+  }
+
+  -- Logits are always f32; those that went through bf16 have many ties.
+  local function logits(T, case)
+    return noise({ case.rows, case.size[2] }, T):to("f32") * 3
+  end
+
+  PROPERTIES.token_logprobs = {
+    sizes = VOCABULARIES,
+    prepare = function(k, T, case)
+      local targets = drawn(case.rows, "i32", math.random, 0, case.size[2] - 1)
+      return by_rows(k("token_logprobs"), { logits(T, case), targets, drawn(case.rows, "f32", one_of, { 0.7, 1, 2 }) })
+    end,
+  }
+
+  PROPERTIES.sample = {
+    sizes = VOCABULARIES,
+    prepare = function(k, T, case)
+      return by_rows(k("sample"), {
+        logits(T, case),
+        drawn(case.rows, "f32", one_of, { 0, 0.7, 1, 2 }),
+        drawn(case.rows, "f32", one_of, { 1, 0.9, 0.3 }),
+        drawn(case.rows, "i32", one_of, { 0, 0, 4, 50 }),
+        drawn(case.rows * 5, "i64", math.random, 2 ^ 30):reshape({ case.rows, 5 }),
+      })
+    end,
+  }
+
+  -- All rows at once, against the same rows cut into parts.
+  local function check(property, isa, case)
+    local compute = property.prepare(function(name)
+      return rille.kernels.get(name).bodies[isa]
+    end, case.dtype, case)
+    rille.threads(case.threads)
+    local whole, first = { compute(1, case.rows) }, 1
+    assert(whole[1]:size(1) == case.rows, "the kernel gave no rows")
+    while first <= case.rows do
+      local left = case.rows - first + 1
+      local count, part_threads = one_of({ 1, size_up_to(math.min(left, 33)), size_up_to(left) }), math.random(3)
+      rille.threads(part_threads)
+      for i, part in ipairs({ compute(first, count) }) do
+        local differing = part:ne(whole[i]:narrow(1, first, count)):sum():item()
+        if differing ~= 0 then
+          local text = "%d elements of result %d differ when rows %d to %d are computed apart, on %d threads"
+          error(text:format(differing, i, first, first + count - 1, part_threads), 0)
+        end
+      end
+      first = first + count
+    end
+  end
+
+  for _, name in ipairs(json.keys(PROPERTIES)) do
+    it("in " .. name, function()
+      for seed = FIRST_SEED, FIRST_SEED + CASES - 1 do
+        for _, isa in ipairs(ISAS) do
+          for _, dtype in ipairs({ "f32", "bf16" }) do
+            math.randomseed(seed)
+            local size = in_turn(PROPERTIES[name].sizes, seed)
+            local rows = math.random(math.ceil(size[1] * 0.6), size[1])
+            local case = { seed = seed, dtype = dtype, size = size, rows = rows, threads = math.random(3) }
+            local ok, what = pcall(rille.scope, check, PROPERTIES[name], isa, case)
+            assert(ok, not ok and failure(isa, case, what))
+          end
+        end
+      end
+    end)
+  end
+end)
