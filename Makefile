@@ -30,17 +30,23 @@ RILLE_CFLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fopenmp -ff
 	-I. -Ihost/include -Ikernels/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
 # luv's pkg-config file is broken on Debian, and its header folder also holds the headers of plain Lua 5.1.
 PACKAGE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) \
-	-idirafter /usr/include/lua5.1
+	-idirafter $(PKG_CONFIG_SYSROOT_DIR)/usr/include/lua5.1
 LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -llua5.1-luv -llua5.1-lpeg -lm -ldl
 
 # kernels/cpu is compiled once per ISA; kernels/table.c picks among them at start-up.
-ISAS := generic $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512 avx512bf16)
+PROCESSOR := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine 2>/dev/null)))
+ISAS_x86_64 = avx2 avx512 avx512bf16
+ISAS_aarch64 = neon
+ISAS := generic $(ISAS_$(PROCESSOR))
 FLAGS_avx2 = -mavx2 -mfma
 FLAGS_avx512 = $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 FLAGS_avx512bf16 = $(FLAGS_avx512) -mavx512bf16
 KERNEL_CFLAGS ?= -O3
 # GCC's expression replacement reorders the micro-kernel's sums, and they no longer fit in AVX2's registers.
-$(BUILD)/obj/%/tile.o: KERNEL_CFLAGS += $(if $(findstring clang,$(shell $(CC) --version)),,-fno-tree-ter)
+for_gcc = $(if $(findstring clang,$(shell $(CC) --version)),,$(1))
+$(BUILD)/obj/%/tile.o: KERNEL_CFLAGS += $(call for_gcc,-fno-tree-ter)
+# On Arm it spills sums if it may load every row's factor early, or use its default register allocator.
+$(BUILD)/obj/neon/tile.o: KERNEL_CFLAGS += $(call for_gcc,-fno-schedule-insns -fira-algorithm=priority)
 
 LIBRARY_SOURCES := $(filter-out host/cli/main.c,$(wildcard host/*/*.c kernels/*.c kernels/reference/*.c))
 CPU_SOURCES := $(wildcard kernels/cpu/*.c)

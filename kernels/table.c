@@ -25,6 +25,10 @@ static bool has_avx512bf16(void) {
 }
 #endif
 
+#ifdef __aarch64__
+extern const rille_kernel_body neon_bodies[];
+#endif
+
 const kernel_set kernel_sets[] = {
     {"reference", reference_bodies, always},
     {"generic", generic_bodies, always},
@@ -32,6 +36,9 @@ const kernel_set kernel_sets[] = {
     {"avx2", avx2_bodies, has_avx2},
     {"avx512", avx512_bodies, has_avx512},
     {"avx512bf16", avx512bf16_bodies, has_avx512bf16},
+#endif
+#ifdef __aarch64__
+    {"neon", neon_bodies, always},
 #endif
     {NULL, NULL, NULL},
 };

@@ -1,15 +1,19 @@
 # `make test` needs no Python, network or GPU. The other suites have builds of their own, or need the real model.
-.PHONY: test test-sanitized test-avx512-emulated test-real-model
+.PHONY: test test-sanitized test-avx512-emulated test-neon test-real-model
 
 test: all
 	@scripts/install-packages test
 	$(BUILD)/rille test
 
+# The specs that run every kernel, and the size of the random ones in builds that are many times slower.
+KERNEL_SPECS = $(patsubst %,tests/spec/%_spec.lua,kernels invariance models rollout)
+FEW_CASES = RILLE_TEST_CASES=$(or $(RILLE_TEST_CASES),3)
+
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
 # A finding must not pass for the exit status 1 that specs expect of bad input.
 test-sanitized:
-	@ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1 \
+	@ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1 $(FEW_CASES) \
 		$(MAKE) --no-print-directory BUILD=$(BUILD)/sanitized SANITIZE='$(SANITIZERS)' CFLAGS='-O1 -g1' \
 		KERNEL_CFLAGS= test
 
@@ -21,7 +25,31 @@ test-avx512-emulated:
 	@scripts/install-packages build test emulation
 	@$(MAKE) --no-print-directory BUILD=$(BUILD)/emulated CFLAGS="-O1 '-D__builtin_cpu_supports(feature)=1'" \
 		KERNEL_CFLAGS= FLAGS_avx2='$(EMULATED)' FLAGS_avx512='$(EMULATED)' FLAGS_avx512bf16='$(EMULATED)' all
-	$(BUILD)/emulated/rille test tests/spec/kernels_spec.lua tests/spec/models_spec.lua tests/spec/rollout_spec.lua
+	$(FEW_CASES) $(BUILD)/emulated/rille test $(KERNEL_SPECS)
+
+ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
+test-neon: all
+	@scripts/install-packages test
+	RILLE_ISA=neon $(BUILD)/rille test $(KERNEL_SPECS)
+else
+test-neon:
+	@scripts/install-packages build arm64-cross
+	@sysroot=$$(scripts/arm64-sysroot) && PKG_CONFIG_SYSROOT_DIR=$$sysroot PKG_CONFIG_PATH= \
+		PKG_CONFIG_LIBDIR=$$sysroot/usr/lib/aarch64-linux-gnu/pkgconfig \
+		$(MAKE) --no-print-directory BUILD=$(BUILD)/arm64 CC="aarch64-linux-gnu-gcc --sysroot=$$sysroot" \
+		CFLAGS=-O2 WERROR=-Werror all
+	@ln -sf $(abspath scripts/under-qemu) $(BUILD)/arm64/rille-qemu
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --output-sync $(QEMU_RUNS)
+
+QEMU_RUNS = $(KERNEL_SPECS:%=qemu-%)
+.PHONY: $(QEMU_RUNS)
+
+# Without binfmt_misc a program cannot start an Arm one, so the specs' child processes go through the script too.
+# Only those keep the JIT on: whenever it adds machine code, qemu has to translate much of that again.
+$(QEMU_RUNS): qemu-%:
+	RILLE_ISA=neon $(FEW_CASES) $(BUILD)/arm64/rille-qemu test $* -e 'jit.off()' \
+		-e 'require("luv").exepath = function() return "$(abspath $(BUILD))/arm64/rille-qemu" end'
+endif
 
 test-real-model: all
 	@scripts/install-packages test
