@@ -64,7 +64,8 @@ lint-clang-tidy:
 tidy-files: $(C_SOURCES:%=$(LINT_BUILD)/%.tidy)
 
 # These files are compiled once per ISA; one of them stands for all.
-$(LINT_BUILD)/kernels/cpu/%.tidy: TIDY_ISA = -mavx2 -mfma -DRILLE_ISA=avx2
+TIDY_SET = $(firstword $(ISAS_$(PROCESSOR)) generic)
+$(LINT_BUILD)/kernels/cpu/%.tidy: TIDY_ISA = $(FLAGS_$(TIDY_SET)) -DRILLE_ISA=$(TIDY_SET)
 
 $(LINT_BUILD)/%.tidy: % $(C_HEADERS) .clang-tidy
 	@mkdir -p $(@D)
