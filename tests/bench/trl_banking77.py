@@ -172,8 +172,9 @@ def main() -> None:
         weight_decay=0.0,
         max_grad_norm=1.0,
         use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
+        # bf16 arithmetic on f32 weights, as in Rille. Without the instructions for it, PyTorch is far faster in f32.
+        bf16=torch.cpu._is_avx512_bf16_supported(),
+        activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
