@@ -2,6 +2,9 @@
 // One thread takes a whole query head, so sums into keys that segments share have a fixed order.
 #include "kernels/cpu/attention.h"
 
+// A block's rows go in slices, which share the packed tile of keys and the sums of its gradients.
+enum { SLICE_ROWS = 96 };
+
 typedef struct {
     const segment *part;
     int64_t batch, head, first, rows;
@@ -9,7 +12,7 @@ typedef struct {
 
 // A name ending in _t is transposed.
 typedef struct {
-    matrix q_left, dout_left, scores, dweights, weights, dscores, transposed, dq, key_grads;
+    matrix q_left, dout_left, scores, dweights, weights, dscores, transposed, dq, dk, dv;
     panels q_right, dout_right, k_t, v_t, k;
     float *lse, *expected;
 } scratch;
@@ -18,13 +21,14 @@ static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width) {
     scratch s;
     s.q_left = take_left(from, dtype, QUERY_BLOCK, width);
     s.dout_left = take_left(from, dtype, QUERY_BLOCK, width);
-    s.scores = take_matrix(from, RILLE_F32, QUERY_BLOCK, KEY_TILE);
-    s.dweights = take_matrix(from, RILLE_F32, QUERY_BLOCK, KEY_TILE);
-    s.weights = take_left(from, dtype, QUERY_BLOCK, KEY_TILE);
-    s.dscores = take_left(from, dtype, QUERY_BLOCK, KEY_TILE);
-    s.transposed = take_left(from, dtype, KEY_TILE, QUERY_BLOCK);
+    s.scores = take_matrix(from, RILLE_F32, SLICE_ROWS, KEY_TILE);
+    s.dweights = take_matrix(from, RILLE_F32, SLICE_ROWS, KEY_TILE);
+    s.weights = take_left(from, dtype, SLICE_ROWS, KEY_TILE);
+    s.dscores = take_left(from, dtype, SLICE_ROWS, KEY_TILE);
+    s.transposed = take_left(from, dtype, KEY_TILE, SLICE_ROWS);
     s.dq = take_matrix(from, RILLE_F32, QUERY_BLOCK, width);
-    s.key_grads = take_matrix(from, RILLE_F32, KEY_TILE, width);
+    s.dk = take_matrix(from, RILLE_F32, KEY_TILE, width);
+    s.dv = take_matrix(from, RILLE_F32, KEY_TILE, width);
     s.q_right = take_panels(from, dtype, QUERY_BLOCK, width);
     s.dout_right = take_panels(from, dtype, QUERY_BLOCK, width);
     s.k_t = take_panels(from, dtype, width, KEY_TILE);
@@ -46,8 +50,8 @@ static lines query_lines(tensor t, block b) {
 static void load_queries(const attention_backward_args *args, const scratch *s, block b) {
     pack_left_rows(s->q_left, query_lines(args->in.q, b));
     pack_left_rows(s->dout_left, query_lines(args->dout, b));
-    pack_right_rows(s->q_right, query_lines(args->in.q, b));
-    pack_right_rows(s->dout_right, query_lines(args->dout, b));
+    pack_right_rows(s->q_right, query_lines(args->in.q, b), 0);
+    pack_right_rows(s->dout_right, query_lines(args->dout, b), 0);
     memset(s->dq.data, 0, (size_t)(b.rows * s->dq.stride) * sizeof(float));
     int64_t width = last_size(args->out);
     for (int64_t row = 0; row < b.rows; row++) {
@@ -60,53 +64,76 @@ static void load_queries(const attention_backward_args *args, const scratch *s, 
     }
 }
 
-static void softmax_backward(const scratch *s, int64_t row, int64_t visible, int64_t keys, float scale) {
+// For row `row` of a slice that starts at row `first` of the block.
+static void softmax_backward(const scratch *s, int64_t first, int64_t row, int64_t visible, int64_t keys, float scale) {
     const float *scores = float_row(s->scores, row), *dweights = float_row(s->dweights, row);
     const matrix weights = matrix_from(s->weights, row, 0), dscores = matrix_from(s->dscores, row, 0);
-    const float lse = s->lse[row], expected = s->expected[row];
+    const float lse = s->lse[first + row], expected = s->expected[first + row];
     for (int64_t j = 0; j < keys; j += LANES) {
         vec weight = vec_exp(vec_read(scores + j) * scale - lse);
         if (j + LANES > visible)
             weight = vec_select(vec_first(visible - j), weight, vec_of(0));
-        vec_store_as(weights.dtype, weights.data, j, LANES, weight);
-        vec_store_as(dscores.dtype, dscores.data, j, LANES, weight * (vec_read(dweights + j) - expected) * scale);
+        vec_write_as(weights.dtype, weights.data, j, weight);
+        vec_write_as(dscores.dtype, dscores.data, j, weight * (vec_read(dweights + j) - expected) * scale);
     }
 }
 
-// grads[key] += factorsᵀ · right, for the keys of a tile.
-static void add_to_keys(const attention_inputs *in, const scratch *s, block b, tensor grads, matrix factors,
-                        panels right, int64_t first_key, int64_t keys) {
-    int64_t width = last_size(grads);
-    pack_left_columns(s->transposed, (lines){factors.data, factors.dtype, factors.stride, b.rows, keys, NULL});
-    multiply(s->key_grads, (matrix){0}, s->transposed, right, keys, width, b.rows);
-    for (int64_t key = 0; key < keys; key++) {
+// sums += factorsᵀ · right
+static void add_transposed(const scratch *s, matrix sums, matrix factors, panels right, int64_t rows, int64_t keys,
+                           int64_t width) {
+    pack_left_columns(s->transposed, (lines){factors.data, factors.dtype, factors.stride, rows, keys, NULL});
+    multiply(sums, sums, s->transposed, right, keys, width, rows);
+}
+
+static void slice_backward(const attention_inputs *in, const scratch *s, block b, int64_t first, int64_t first_key,
+                           int64_t tile_keys) {
+    int64_t rows = min_i64(SLICE_ROWS, b.rows - first), width = last_size(in->q);
+    int64_t keys = min_i64(tile_keys, visible_keys(in, b.part, b.first + first + rows - 1) - first_key);
+    if (keys <= 0)
+        return;
+    int64_t padded = round_up(keys, TILE_COLUMNS);
+    multiply(s->scores, (matrix){0}, matrix_from(s->q_left, first, 0), s->k_t, rows, padded, width);
+    multiply(s->dweights, (matrix){0}, matrix_from(s->dout_left, first, 0), s->v_t, rows, padded, width);
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t visible = min_i64(keys, visible_keys(in, b.part, b.first + first + row) - first_key);
+        softmax_backward(s, first, row, visible, keys, (float)in->scale);
+    }
+    matrix dq = matrix_from(s->dq, first, 0);
+    multiply(dq, dq, s->dscores, s->k, rows, width, keys);
+    add_transposed(s, s->dv, s->weights, panels_from(s->dout_right, first, 0), rows, keys, width);
+    add_transposed(s, s->dk, s->dscores, panels_from(s->q_right, first, 0), rows, keys, width);
+}
+
+// Adds a tile's sums to its keys' gradients, and clears them for the next tile.
+static void flush_sums(const attention_inputs *in, block b, tensor grads, matrix sums, int64_t first_key,
+                       int64_t keys) {
+    for (int64_t key = 0, width = last_size(grads); key < keys; key++) {
+        int64_t ahead = key_row(in, b.part, first_key + min_i64(key + 8, keys - 1));
+        const float *next = element_address(grads, head_offset(grads, b.batch, ahead, b.head));
         float *to = element_address(grads, head_offset(grads, b.batch, key_row(in, b.part, first_key + key), b.head));
-        const float *from = float_row(s->key_grads, key);
-        for (int64_t d = 0; d < width; d++)
-            to[d] += from[d];
+        float *from = float_row(sums, key);
+        for (int64_t d = 0; d < width; d += LANES) {
+            __builtin_prefetch(next + d);
+            vec_store_as(RILLE_F32, to, d, width - d, vec_load_as(RILLE_F32, to, d, width - d) + vec_read(from + d));
+            vec_write(from + d, vec_of(0));
+        }
     }
 }
 
 static void block_backward(const attention_backward_args *args, const scratch *s, block b) {
     const attention_inputs *in = &args->in;
-    int64_t width = last_size(in->q), kv_head = b.head / heads_per_group(in);
-    int64_t all_keys = visible_keys(in, b.part, b.first + b.rows - 1);
+    int64_t kv_head = b.head / heads_per_group(in), all_keys = visible_keys(in, b.part, b.first + b.rows - 1);
     load_queries(args, s, b);
-    for (int64_t first = 0; first < all_keys; first += KEY_TILE) {
-        int64_t keys = min_i64(KEY_TILE, all_keys - first), padded = round_up(keys, TILE_COLUMNS);
-        lines k = key_lines(in, in->k, b.part, b.batch, kv_head, first, keys);
-        pack_right_columns(s->k_t, k);
-        pack_right_rows(s->k, k);
-        pack_right_columns(s->v_t, key_lines(in, in->v, b.part, b.batch, kv_head, first, keys));
-        multiply(s->scores, (matrix){0}, s->q_left, s->k_t, b.rows, padded, width);
-        multiply(s->dweights, (matrix){0}, s->dout_left, s->v_t, b.rows, padded, width);
-        for (int64_t row = 0; row < b.rows; row++) {
-            int64_t visible = min_i64(keys, visible_keys(in, b.part, b.first + row) - first);
-            softmax_backward(s, row, visible, keys, (float)in->scale);
-        }
-        multiply(s->dq, s->dq, s->dscores, s->k, b.rows, width, keys);
-        add_to_keys(in, s, b, args->dv, s->weights, s->dout_right, first, keys);
-        add_to_keys(in, s, b, args->dk, s->dscores, s->q_right, first, keys);
+    for (int64_t first_key = 0; first_key < all_keys; first_key += KEY_TILE) {
+        int64_t keys = min_i64(KEY_TILE, all_keys - first_key);
+        lines k = key_lines(in, in->k, b.part, b.batch, kv_head, first_key, keys);
+        pack_right_columns(s->k_t, k, 0);
+        pack_right_rows(s->k, k, 0);
+        pack_right_columns(s->v_t, key_lines(in, in->v, b.part, b.batch, kv_head, first_key, keys), 0);
+        for (int64_t first = 0; first < b.rows; first += SLICE_ROWS)
+            slice_backward(in, s, b, first, first_key, keys);
+        flush_sums(in, b, args->dv, s->dv, first_key, keys);
+        flush_sums(in, b, args->dk, s->dk, first_key, keys);
     }
     for (int64_t row = 0; row < b.rows; row++)
         store_row(args->dq, row_offset(args->dq, b, row), float_row(s->dq, row), 1);
@@ -136,7 +163,9 @@ CPU_BODY(attention_backward) {
 #pragma omp parallel num_threads(threads)
     {
         scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q));
-#pragma omp for schedule(dynamic)
+        memset(s.dk.data, 0, (size_t)(KEY_TILE * s.dk.stride) * sizeof(float));
+        memset(s.dv.data, 0, (size_t)(KEY_TILE * s.dv.stride) * sizeof(float));
+#pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < q->shape[0] * q->shape[2]; task++)
             head_backward(args, &s, task / q->shape[2], task % q->shape[2]);
     }

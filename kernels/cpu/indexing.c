@@ -31,7 +31,14 @@ enum { COLUMNS_PER_TASK = 128 };
 static void scatter_columns(const scatter_args *args, int64_t outer, int64_t first, int64_t end) {
     tensor out = args->out, x = args->x;
     int64_t picks = x->shape[1], span = min_i64(span_of(args->index), LANES);
+    bool copies_rows = args->mode == SCATTER_SET && out->dtype == x->dtype && args->index->strides[2] == 0;
     for (int64_t n = 0; n < picks; n++) {
+        if (copies_rows) {
+            memcpy(element_address(out, indexed_offset(out, args->index, outer, n, first)),
+                   element_address(x, (outer * picks + n) * x->shape[2] + first),
+                   (size_t)((end - first) * dtype_size(x->dtype)));
+            continue;
+        }
         for (int64_t column = first; column < end; column += span) {
             int64_t to = indexed_offset(out, args->index, outer, n, column), count = min_i64(span, end - column);
             vec value = vec_load(x, (outer * picks + n) * x->shape[2] + column, count);

@@ -35,9 +35,9 @@ static void pack_right(panels to, operand b, int64_t first, int64_t depth, int64
     for (int64_t line = 0; line < count; line += LINES_PER_TASK) {
         int64_t some = min_i64(LINES_PER_TASK, count - line);
         if (b.by_rows)
-            pack_right_rows(panels_from(to, line, 0), block_of(b, first + line, some, 0, columns));
+            pack_right_rows(panels_from(to, line, 0), block_of(b, first + line, some, 0, columns), 0);
         else
-            pack_right_columns(panels_from(to, 0, line), block_of(b, first, depth, line, some));
+            pack_right_columns(panels_from(to, 0, line), block_of(b, first, depth, line, some), 0);
     }
 }
 
@@ -79,25 +79,53 @@ static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     return p;
 }
 
-// Call from every thread of a team. A thread packs a block of `a` when it first needs it.
-static void run_pass(const plan *p, matrix out, matrix addend, operand a, panels right, int64_t first, int64_t depth) {
+// One stretch of the depth, as one thread sees it.
+typedef struct {
+    matrix out, addend;
+    operand a;
+    panels right;
+    int64_t first, depth;
+    int64_t packed_row; // where the block of `a` that this thread holds starts
+} pass;
+
+// Some rows of one block, times one panel. A thread packs a block of `a` when it first needs it.
+static void run_task(const plan *p, pass *s, int64_t row, int64_t rows, int64_t column) {
     matrix left = matrix_from(p->left, omp_get_thread_num() * p->block_rows, 0);
-    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS), packed_row = -1;
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < ceil_div(p->rows, p->block_rows) * panel_count; task++) {
-        int64_t row = task / panel_count * p->block_rows, rows = min_i64(p->block_rows, p->rows - row);
-        int64_t column = task % panel_count * TILE_COLUMNS;
-        if (row != packed_row)
-            (a.by_rows ? pack_left_rows : pack_left_columns)(left, block_of(a, row, rows, first, depth));
-        packed_row = row;
-        panels panel = panels_from(right, 0, column);
-        if (p->widened.words) {
-            panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
-            widen_panel(own, panel, depth);
-            panel = own;
+    int64_t block = row / p->block_rows * p->block_rows;
+    if (block != s->packed_row) {
+        lines whole_block = block_of(s->a, block, min_i64(p->block_rows, p->rows - block), s->first, s->depth);
+        (s->a.by_rows ? pack_left_rows : pack_left_columns)(left, whole_block);
+        s->packed_row = block;
+    }
+    panels panel = panels_from(s->right, 0, column);
+    panels following = panels_from(s->right, 0, column + TILE_COLUMNS < p->columns ? column + TILE_COLUMNS : 0);
+    upcoming next = {(const char *)following.words, words_in(panel.dtype, s->depth) * TILE_COLUMNS * 4};
+    if (p->widened.words) {
+        panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
+        widen_panel(own, panel, s->depth);
+        panel = own;
+    }
+    multiply_panel(matrix_from(s->out, row, column), matrix_from(s->addend, row, column),
+                   matrix_from(left, row - block, 0), panel, rows, min_i64(TILE_COLUMNS, p->columns - column),
+                   round_up(s->depth, s->right.dtype == RILLE_BF16 ? 2 : 1), &next);
+}
+
+// Call from every thread of a team. There is no barrier at the end.
+static void run_pass(const plan *p, pass s) {
+    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS);
+    if (p->rows > p->block_rows) {
+#pragma omp for schedule(guided) nowait
+        for (int64_t task = 0; task < ceil_div(p->rows, p->block_rows) * panel_count; task++) {
+            int64_t row = task / panel_count * p->block_rows;
+            run_task(p, &s, row, min_i64(p->block_rows, p->rows - row), task % panel_count * TILE_COLUMNS);
         }
-        multiply(matrix_from(out, row, column), matrix_from(addend, row, column), left, panel, rows,
-                 min_i64(TILE_COLUMNS, p->columns - column), round_up(depth, right.dtype == RILLE_BF16 ? 2 : 1));
+        return;
+    }
+    // As in decoding: there may be only a few panels, so equal shares must cut through them.
+    int64_t total = panel_count * p->rows, thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    for (int64_t at = total * thread / threads, end = total * (thread + 1) / threads, rows = 0; at < end; at += rows) {
+        rows = min_i64(p->rows - at % p->rows, end - at);
+        run_task(p, &s, at % p->rows, rows, at / p->rows * TILE_COLUMNS);
     }
 }
 
@@ -111,10 +139,13 @@ static void run_passes(const plan *p, const matmul_args *args, int64_t batch) {
     for (int64_t first = 0; first == 0 || first < p->depth; first += p->pass_depth) {
         int64_t depth = min_i64(p->pass_depth, p->depth - first);
         panels right = args->packed ? panels_from(whole_panels(args->packed, p->depth), first, 0) : p->right;
+        if (first > 0 || batch > 0) {
+#pragma omp barrier
+        }
         if (!args->packed)
             pack_right(right, b, first, depth, p->columns);
         matrix sums = first + depth < p->depth && p->carried.data ? p->carried : out;
-        run_pass(p, sums, addend, a, right, first, depth);
+        run_pass(p, (pass){sums, addend, a, right, first, depth, -1});
         addend = sums;
     }
 }

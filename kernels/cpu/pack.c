@@ -1,31 +1,44 @@
 // Brings operands into the layouts of tile.h.
 #include "kernels/cpu/tile.h"
 
-ALWAYS_INLINE int64_t line_start(const lines *from, int64_t line) {
-    return (from->index ? from->index[line] : line) * from->stride;
-}
-
-// LANES elements of a line; 0 past its end and past the last line.
-ALWAYS_INLINE vec load_line(const lines *from, int64_t line, int64_t at) {
-    if (line >= from->count || at >= from->length)
-        return vec_of(0);
-    return vec_load_as(from->dtype, from->data, line_start(from, line) + at, from->length - at);
-}
-
-// Where lines follow each other in depth: word number `word` of LANES adjacent places.
-ALWAYS_INLINE vec words_across(const lines *from, rille_dtype dtype, int64_t word, int64_t at) {
-    if (dtype == RILLE_F32)
-        return load_line(from, word, at);
-    return (vec)((vec_bits)load_line(from, 2 * word, at) >> 16 | (vec_bits)load_line(from, 2 * word + 1, at));
-}
-
-// Where a line runs along the depth: LANES words of it, from word number `word`.
-ALWAYS_INLINE vec words_along(const lines *from, int64_t line, int64_t word) {
-    vec words = {0};
+// NULL past the last line.
+ALWAYS_INLINE const char *line_at(const lines *from, int64_t line) {
     if (line >= from->count)
-        return words;
-    int64_t size = dtype_size(from->dtype), bytes = from->length * size - word * 4;
-    const char *start = (const char *)from->data + line_start(from, line) * size + word * 4;
+        return NULL;
+    int64_t size = from->dtype == RILLE_BF16 ? 2 : 4;
+    return (const char *)from->data + (from->index ? from->index[line] : line) * from->stride * size;
+}
+
+// Lines are often too short and too far apart for the processor to fetch them ahead by itself.
+ALWAYS_INLINE void prefetch_line(const lines *from, int64_t line) {
+    const char *start = line_at(from, line);
+    int64_t bytes = min_i64(from->length * (from->dtype == RILLE_BF16 ? 2 : 4), (int64_t)4 * CACHE_LINE);
+    for (int64_t at = 0; start && at < bytes; at += CACHE_LINE)
+        __builtin_prefetch(start + at);
+}
+
+// The one or two lines that make up a word, where lines follow each other in depth.
+typedef struct {
+    const char *low, *high;
+} word_lines;
+
+ALWAYS_INLINE word_lines lines_of_word(const lines *from, bool pairs, int64_t word) {
+    return (word_lines){line_at(from, pairs ? 2 * word : word), pairs ? line_at(from, 2 * word + 1) : NULL};
+}
+
+// The words of LANES adjacent places; 0 past the end of a line and past the last line.
+ALWAYS_INLINE vec words_across(const lines *from, bool pairs, word_lines of, int64_t at) {
+    int64_t count = from->length - at;
+    if (pairs && of.high && count >= LANES)
+        return (vec)(vec_widen((const uint16_t *)of.low + at) | vec_widen((const uint16_t *)of.high + at) << 16);
+    vec low = of.low && count > 0 ? vec_load_as(from->dtype, of.low, at, count) : vec_of(0);
+    vec high = of.high && count > 0 ? vec_load_as(from->dtype, of.high, at, count) : vec_of(0);
+    return pairs ? (vec)((vec_bits)low >> 16 | (vec_bits)high) : low;
+}
+
+// LANES words from a line that runs along the depth and has `bytes` left.
+ALWAYS_INLINE vec words_along(const char *start, int64_t bytes) {
+    vec words = {0};
     if (bytes >= (int64_t)sizeof words)
         return vec_read(start);
     memcpy(&words, start, (size_t)bytes);
@@ -33,52 +46,95 @@ ALWAYS_INLINE vec words_along(const lines *from, int64_t line, int64_t word) {
 }
 
 void pack_left_rows(matrix to, lines from) {
+    int64_t bytes = from.length * dtype_size(from.dtype);
     for (int64_t line = 0; line < from.count; line++) {
+        const char *source = line_at(&from, line);
+        char *row = matrix_from(to, line, 0).data;
+        prefetch_line(&from, line + 2);
+        if (to.dtype == from.dtype) {
+            memcpy(row, source, (size_t)bytes);
+            memset(row + bytes, 0, 2);
+            continue;
+        }
         for (int64_t at = 0; at < from.length; at += LANES)
-            vec_store_as(to.dtype, to.data, line * to.stride + at, LANES, load_line(&from, line, at));
+            vec_write((float *)row + at, vec_load_as(RILLE_BF16, source, at, from.length - at));
+    }
+}
+
+ALWAYS_INLINE void pack_left_columns_as(bool pairs, matrix to, lines from) {
+    for (int64_t word = 0; word < words_in(to.dtype, from.count); word += LANES) {
+        word_lines sources[LANES];
+        for (int i = 0; i < LANES; i++)
+            sources[i] = lines_of_word(&from, pairs, word + i);
+        for (int64_t i = 0; i < (pairs ? 2 * LANES : LANES); i++)
+            prefetch_line(&from, (word + LANES) * (pairs ? 2 : 1) + i);
+        for (int64_t row = 0; row < from.length; row += LANES) {
+            vec block[LANES];
+            for (int i = 0; i < LANES; i++)
+                block[i] = words_across(&from, pairs, sources[i], row);
+            vec_transpose(block);
+            for (int i = 0; i < LANES; i++) {
+                if (row + i < from.length)
+                    vec_write((uint32_t *)to.data + (row + i) * to.stride / (pairs ? 2 : 1) + word, block[i]);
+            }
+        }
     }
 }
 
 void pack_left_columns(matrix to, lines from) {
-    for (int64_t word = 0; word < words_in(to.dtype, from.count); word += LANES) {
-        for (int64_t row = 0; row < from.length; row += LANES) {
-            vec block[LANES];
-            for (int i = 0; i < LANES; i++)
-                block[i] = words_across(&from, to.dtype, word + i, row);
-            vec_transpose(block);
-            for (int i = 0; i < LANES; i++) {
-                if (row + i < from.length)
-                    vec_write((uint32_t *)matrix_from(to, row + i, 0).data + word, block[i]);
-            }
-        }
-    }
+    if (to.dtype == RILLE_BF16)
+        pack_left_columns_as(true, to, from);
+    else
+        pack_left_columns_as(false, to, from);
 }
 
 ALWAYS_INLINE uint32_t *panel_word(panels p, int64_t word, int64_t column) {
     return p.words + (uint64_t)column / TILE_COLUMNS * p.stride + word * TILE_COLUMNS + (uint64_t)column % TILE_COLUMNS;
 }
 
-void pack_right_rows(panels to, lines from) {
-    int64_t columns = round_up(from.length, TILE_COLUMNS);
-    for (int64_t word = 0; word < words_in(to.dtype, from.count); word++) {
-        for (int64_t column = 0; column < columns; column += LANES)
-            vec_write(panel_word(to, word, column), words_across(&from, to.dtype, word, column));
+ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t kept) {
+    for (int64_t word = pairs ? kept / 2 : kept; word < words_in(to.dtype, from.count); word++) {
+        word_lines source = lines_of_word(&from, pairs, word);
+        for (int64_t i = 0; i < (pairs ? 2 : 1); i++)
+            prefetch_line(&from, (word + 4) * (pairs ? 2 : 1) + i);
+        for (int64_t column = 0; column < from.length; column += TILE_COLUMNS) {
+            uint32_t *row = panel_word(to, word, column);
+            for (int64_t at = 0; at < TILE_COLUMNS; at += LANES)
+                vec_write(row + at, words_across(&from, pairs, source, column + at));
+        }
     }
 }
 
-void pack_right_columns(panels to, lines from) {
-    int64_t words = words_in(to.dtype, from.length), columns = round_up(from.count, TILE_COLUMNS);
-    for (int64_t column = 0; column < columns; column += LANES) {
+void pack_right_rows(panels to, lines from, int64_t kept) {
+    if (to.dtype == RILLE_BF16)
+        pack_right_rows_as(true, to, from, kept);
+    else
+        pack_right_rows_as(false, to, from, kept);
+}
+
+void pack_right_columns(panels to, lines from, int64_t kept) {
+    int64_t words = words_in(to.dtype, from.length), bytes = from.length * dtype_size(from.dtype);
+    int64_t column = kept / LANES * LANES;
+    for (; column < from.count; column += LANES) {
+        const char *sources[LANES];
+        for (int i = 0; i < LANES; i++) {
+            sources[i] = line_at(&from, column + i);
+            prefetch_line(&from, column + LANES + i);
+        }
         for (int64_t word = 0; word < words; word += LANES) {
             vec block[LANES];
             for (int i = 0; i < LANES; i++)
-                block[i] = words_along(&from, column + i, word);
+                block[i] = sources[i] ? words_along(sources[i] + word * 4, bytes - word * 4) : vec_of(0);
             vec_transpose(block);
             for (int i = 0; i < LANES; i++) {
                 if (word + i < words)
                     vec_write(panel_word(to, word + i, column), block[i]);
             }
         }
+    }
+    for (; column % TILE_COLUMNS != 0; column += LANES) {
+        for (int64_t word = 0; word < words; word++)
+            vec_write(panel_word(to, word, column), vec_of(0));
     }
 }
 

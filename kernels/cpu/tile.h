@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/cpu.h"
 
-enum { TILE_COLUMNS = TILE_VECTORS * LANES };
+enum { TILE_COLUMNS = TILE_VECTORS * LANES, CACHE_LINE = 64 };
 _Static_assert(64 % TILE_COLUMNS == 0, "pack_matrix pads to 64 columns");
 
 // `count` lines of `length` adjacent elements. Line i starts at element stride · (index ? index[i] : i).
@@ -66,20 +66,36 @@ static inline matrix take_left(arena *from, __attribute__((unused)) rille_dtype 
 #endif
 }
 
-// Each line is a row, or each line is a column, of the operand.
+// Each line is a row, or each line is a column, of the operand. Of a right one, the first `kept` lines may be left as
+// they are.
 #define pack_left_rows JOIN(RILLE_ISA, pack_left_rows)
 #define pack_left_columns JOIN(RILLE_ISA, pack_left_columns)
 #define pack_right_rows JOIN(RILLE_ISA, pack_right_rows)
 #define pack_right_columns JOIN(RILLE_ISA, pack_right_columns)
 void pack_left_rows(matrix to, lines from);
 void pack_left_columns(matrix to, lines from);
-void pack_right_rows(panels to, lines from);
-void pack_right_columns(panels to, lines from);
+void pack_right_rows(panels to, lines from, int64_t kept);
+void pack_right_columns(panels to, lines from, int64_t kept);
 
 // Copies one bf16 panel as f32. A product with either has the same bits, unless the ISA multiplies bf16 as it is.
 #define widen_panel JOIN(RILLE_ISA, widen_panel)
 void widen_panel(panels to, panels from, int64_t depth);
 
+// Memory that the caller will read after this product.
+typedef struct {
+    const char *data;
+    int64_t bytes;
+} upcoming;
+
+// `multiply` for one panel. Given `next`, it takes its operands to be far from the cache, and fetches ahead.
+#define multiply_panel JOIN(RILLE_ISA, multiply_panel)
+void multiply_panel(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t width, int64_t depth,
+                    const upcoming *next);
+
 // out = addend + left · right, where an addend with no data is 0. At an odd depth in bf16, left holds one 0 more.
-#define multiply JOIN(RILLE_ISA, multiply)
-void multiply(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t columns, int64_t depth);
+static inline void multiply(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t columns,
+                            int64_t depth) {
+    for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
+        multiply_panel(matrix_from(out, 0, column), matrix_from(addend, 0, column), left, panels_from(right, 0, column),
+                       rows, min_i64(TILE_COLUMNS, columns - column), depth, NULL);
+}

@@ -76,6 +76,17 @@ ALWAYS_INLINE void vec_write(void *to, vec value) {
     vec_store_as(RILLE_F32, to, 0, LANES, value);
 }
 
+// A whole vector, as an operand or a result of a product: where products flush subnormal bf16 values, so does this.
+ALWAYS_INLINE void vec_write_as(rille_dtype dtype, void *data, int64_t offset, vec value) {
+#ifdef HAS_PAIR_DOT
+    if (dtype == RILLE_BF16) {
+        vec_round_to_bf16((uint16_t *)data + offset, value);
+        return;
+    }
+#endif
+    vec_store_as(dtype, data, offset, LANES, value);
+}
+
 static inline float vec_sum(vec value) {
 #pragma GCC unroll 4
     for (int half = LANES / 2; half > 0; half /= 2) {

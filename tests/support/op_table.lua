@@ -377,6 +377,12 @@ rows.swiglu_backward = {
 
 -- Attention. Sizes are B, H, G, D, and each of `parts` is a segment's queries and keys.
 
+--- Enough of them to go into blocks together, and some that end inside the keys that they share.
+local SIBLINGS = {}
+for i = 1, 20 do
+  SIBLINGS[i] = { 1 + i % 2, 20 + i * 53 % 170 }
+end
+
 local ATTENTION = each("causal", { true, false }, {
   { sizes = { 1, 1, 1, 1 }, parts = { { 1, 1 } } },
   { sizes = { 1, 2, 1, 4 }, parts = { { 0, 3 } } },
@@ -384,6 +390,8 @@ local ATTENTION = each("causal", { true, false }, {
   { sizes = { 2, 4, 2, 7 }, parts = { { 5, 5 }, { 0, 0 }, { 1, 9 }, { 13, 14 } }, layout = "heads_first" },
   { sizes = { 1, 3, 1, 5 }, parts = { { 99, 131 } }, layout = "padded" },
   { sizes = { 1, 2, 2, 67 }, parts = { { 1, 259 }, { 7, 130 }, { 3, 3 } }, key_rows = 40 },
+  { sizes = { 1, 1, 1, 3 }, parts = { { 399, 401 } } },
+  { sizes = { 1, 6, 2, 18 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150 },
 })
 
 local function attention_inputs(T, case)
@@ -396,6 +404,10 @@ local function attention_inputs(T, case)
   local q = laid_out(case.layout, { batch, queries, heads, width }, T)
   local k, v = laid_out(case.layout, kv_shape, T), laid_out(case.layout, kv_shape, T)
   local key_rows = case.key_rows and indices({ keys }, case.key_rows)
+  for i = 1, case.shared_keys and #segments or 0 do
+    local count = math.min(case.shared_keys, segments[i][4])
+    key_rows:narrow(1, segments[i][3] + 1, count):copy_(rille.arange(count, { dtype = "i32" }))
+  end
   return { q, k, v, i32(segments), key_rows, 1.5 / math.sqrt(width), case.causal }
 end
 

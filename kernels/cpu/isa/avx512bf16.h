@@ -5,6 +5,11 @@
 
 #define HAS_PAIR_DOT
 
+// Rounds to nearest even, and takes a subnormal for 0, as the products do.
+static inline void vec_round_to_bf16(uint16_t *to, vec value) {
+    _mm256_storeu_si256((void *)to, (__m256i)_mm512_cvtneps_pbh(value));
+}
+
 // Each lane of a and b holds two bf16 values; adds both products to c.
 static inline vec vec_pair_dot(vec_bits a, vec_bits b, vec c) {
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
