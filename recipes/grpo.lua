@@ -29,6 +29,7 @@ local optimizer = rille.optim.adamw(policy, {
   weight_decay = options.weight_decay,
   max_grad_norm = options.max_grad_norm,
 })
+local run = rille.run.start(options, optimizer)
 local scoring = { temperature = options.temperature, recompute = options.recompute }
 
 --- The weight of each of a sample's tokens in the step's loss. Totals are the whole step's, so the loss and its
@@ -84,20 +85,24 @@ local function update(groups)
   local metrics = { loss = 0, logprob_mismatch = 0, trained_tokens = 0, lr = optimizer:rate() }
   for _, batch in ipairs(rl.micro_batches(groups, options.micro_tokens, has_gradient)) do
     rille.scope(function()
+      run:phase("forward")
       local loss = loss_of(batch, totals, metrics)
+      run:phase("backward")
       loss:backward()
       metrics.loss = metrics.loss + loss:item()
     end)
   end
+  run:phase("optimizer")
   metrics.grad_norm, metrics.updated = optimizer:step()
   return metrics
 end
 
-local run = rille.run.start(options, optimizer)
 local report = rl.report(run, job)
 report:evaluate_if_due()
 for step in run:steps() do
+  run:phase("rollout")
   local groups = job:sample(job:batch(step), { step = step })
+  run:phase("reward")
   run:protect(job.score, job, groups)
   for _, group in ipairs(groups) do
     rl.advantages(group.samples, { scale = options.loss ~= "dr_grpo" })

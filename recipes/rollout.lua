@@ -25,7 +25,9 @@ end
 local total, scored = 0, 0
 for step in run:steps() do
   local batch = prompts:range((step - 1) * options.batch_size + 1, step * options.batch_size)
+  run:phase("rollout")
   local groups = job:sample(batch, { step = step })
+  run:phase("reward")
   run:protect(job.score, job, groups)
   local metrics = report:step(groups)
   local count = metrics.samples - metrics.unscored

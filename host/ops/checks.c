@@ -83,21 +83,3 @@ const rille_builtin_kernel *rille_builtin_kernel_at(int slot) {
 rille_kernel_body rille_builtin_kernel_check(int slot) {
     return checks[slot];
 }
-
-int rille_index_out_of_range(int32_t *found, const rille_view *indices, int64_t limit) {
-    // A broadcast index need only be read once.
-    rille_view distinct = *indices;
-    for (int d = 0; d < distinct.rank; d++) {
-        if (distinct.strides[d] == 0 && distinct.shape[d] > 1) {
-            distinct.count /= distinct.shape[d];
-            distinct.shape[d] = 1;
-        }
-    }
-    for (int64_t i = 0; i < distinct.count; i++) {
-        int64_t offset = distinct.rank == 1 ? i * distinct.strides[0] : strided_offset(&distinct, i);
-        *found = ((const int32_t *)distinct.data)[offset];
-        if (*found < 0 || *found >= limit)
-            return 1;
-    }
-    return 0;
-}

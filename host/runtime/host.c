@@ -78,7 +78,7 @@ void rille_host_destroy(rille_host *host) {
         uv_run(&host->loop, UV_RUN_DEFAULT);
         lua_close(host->lua);
     }
-    allocator_trim(&host->memory, 0);
+    allocator_trim(&host->memory);
     uv_loop_close(&host->loop);
     free(host);
 }

@@ -2,129 +2,85 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "host/runtime/host.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
+enum { RED_ZONE = 64 };
 #else
 #define ASAN_POISON_MEMORY_REGION(address, bytes) ((void)0)
 #define ASAN_UNPOISON_MEMORY_REGION(address, bytes) ((void)0)
+enum { RED_ZONE = 0 };
 #endif
 
-enum {
-    MAPPED_FROM = 128 * 1024, // smaller blocks come from malloc
-    LARGER_CLASSES = 3,       // batches vary in length, so a somewhat larger block will do
-    CACHE_ALLOWANCE = 64 << 20,
+// Pages that are never touched cost nothing, and a larger segment has fewer seams.
+enum { LARGE_FROM = 128 << 10, SMALL_SEGMENT = 2 << 20, POOL_SEGMENT = 256 << 20, LARGE_SEGMENT = 1 << 30 };
+
+struct rille_pool {
+    heap spans;
+    int references; // one for Lua's handle, and one for each graph and each live storage
 };
 
-typedef struct block {
+typedef struct {
     rille_storage storage; // first, so that a storage is its block
-    allocator *pool;
-    int references, size_class;
-    LIST_ENTRY(block) by_class;
-    TAILQ_ENTRY(block) by_age;
+    span *place;
+    allocator *memory;
+    heap *source;
+    rille_pool *pool;
+    int references;
 } block;
 
-static size_t class_bytes(int size_class) {
-    return (size_t)(8 + size_class % 8) << (3 + size_class / 8);
+void allocator_init(allocator *memory) {
+    *memory = (allocator){.small.segment_bytes = SMALL_SEGMENT, .large.segment_bytes = LARGE_SEGMENT};
 }
 
-static int class_for(int64_t bytes) {
-    if (bytes <= 64)
-        return 0;
-    int shift = 60 - __builtin_clzll((unsigned long long)bytes - 1);
-    return (shift - 3) * 8 + (int)((bytes - 1) >> shift) - 7;
-}
-
-static void *system_allocate(size_t bytes) {
-    void *data = NULL;
-    if (bytes < MAPPED_FROM)
-        return posix_memalign(&data, 64, bytes) == 0 ? data : NULL;
-    data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED)
-        return NULL;
-    madvise(data, bytes, MADV_HUGEPAGE);
-    return data;
-}
-
-static void system_free(void *data, size_t bytes) {
-    ASAN_UNPOISON_MEMORY_REGION(data, bytes);
-    if (bytes < MAPPED_FROM)
-        free(data);
-    else
-        munmap(data, bytes);
-}
-
-static void uncache(allocator *pool, block *b) {
-    LIST_REMOVE(b, by_class);
-    TAILQ_REMOVE(&pool->by_age, b, by_age);
-    pool->bytes.cached -= (double)class_bytes(b->size_class);
-}
-
-void allocator_init(allocator *pool) {
-    *pool = (allocator){0};
-    TAILQ_INIT(&pool->by_age);
-}
-
-void allocator_trim(allocator *pool, double bytes) {
-    block *oldest = TAILQ_FIRST(&pool->by_age);
-    while (oldest && pool->bytes.cached > bytes) {
-        block *next = TAILQ_NEXT(oldest, by_age);
-        uncache(pool, oldest);
-        system_free(oldest->storage.data, class_bytes(oldest->size_class));
-        free(oldest);
-        oldest = next;
+// ASan would otherwise hold the marks against whatever is mapped there next.
+static void trim(heap *h) {
+    for (int size_class = 0; RED_ZONE > 0 && size_class < SIZE_CLASSES; size_class++) {
+        for (span *s = LIST_FIRST(&h->free[size_class]); s; s = LIST_NEXT(s, by_class))
+            ASAN_UNPOISON_MEMORY_REGION(s->data, s->before || s->after ? 0 : s->bytes);
     }
+    heap_trim(h);
 }
 
-static block *reuse(allocator *pool, int size_class) {
-    for (int larger = size_class; larger <= size_class + LARGER_CLASSES && larger < SIZE_CLASSES; larger++) {
-        block *b = LIST_FIRST(&pool->by_class[larger]);
-        if (b) {
-            uncache(pool, b);
-            return b;
-        }
-    }
-    return NULL;
+void allocator_trim(allocator *memory) {
+    trim(&memory->small);
+    trim(&memory->large);
 }
 
-static block *grow(allocator *pool, int size_class) {
-    size_t bytes = class_bytes(size_class);
-    // The cache may fill the room below the highest use so far, and little more.
-    allocator_trim(pool, CACHE_ALLOWANCE + fmax(0, pool->bytes.peak - pool->bytes.live - (double)bytes));
-    void *data = system_allocate(bytes);
-    if (!data) {
-        allocator_trim(pool, 0);
-        data = system_allocate(bytes);
-    }
-    if (!data)
-        return NULL;
+static span *take(allocator *memory, heap *source, size_t bytes) {
+    span *place = heap_take(source, bytes);
+    if (place)
+        return place;
+    if (source == &memory->large)
+        trim(source); // its free segments have proved too small
+    return heap_grow(source, bytes) ? heap_take(source, bytes) : NULL;
+}
+
+static void count(allocator *memory, double added) {
+    memory->bytes.live += added;
+    memory->bytes.peak = fmax(memory->bytes.peak, memory->bytes.live);
+    memory->bytes.cached = fmax(0, (double)(memory->small.reserved + memory->large.reserved) - memory->bytes.live);
+}
+
+rille_storage *rille_storage_create(rille_host *host, int64_t bytes, rille_pool *pool) {
+    allocator *memory = &host->memory;
+    heap *source = pool ? &pool->spans : bytes < LARGE_FROM ? &memory->small : &memory->large;
     block *b = malloc(sizeof *b);
-    if (!b) {
-        system_free(data, bytes);
+    span *place = b ? take(memory, source, (size_t)bytes + RED_ZONE) : NULL;
+    if (!place) {
+        free(b);
         return NULL;
     }
-    *b = (block){.storage = {data, 0}, .pool = pool, .size_class = size_class};
-    return b;
-}
-
-rille_storage *rille_storage_create(rille_host *host, int64_t bytes) {
-    allocator *pool = &host->memory;
-    int size_class = class_for(bytes);
-    if (size_class >= SIZE_CLASSES)
-        return NULL;
-    block *b = reuse(pool, size_class);
-    if (!b)
-        b = grow(pool, size_class);
-    if (!b)
-        return NULL;
-    b->references = 1;
-    pool->bytes.live += (double)class_bytes(b->size_class);
-    pool->bytes.peak = fmax(pool->bytes.peak, pool->bytes.live);
-    ASAN_POISON_MEMORY_REGION(b->storage.data, class_bytes(b->size_class));
-    ASAN_UNPOISON_MEMORY_REGION(b->storage.data, (size_t)bytes);
+    *b = (block){{place->data, 0}, place, memory, source, pool ? pool_retain(pool) : NULL, 1};
+    memory->bytes.allocations++;
+    count(memory, (double)(place->bytes - RED_ZONE));
+    // A replay uses a pool's memory after its storages are gone, so that is never marked.
+    if (!pool) {
+        ASAN_POISON_MEMORY_REGION(place->data, place->bytes);
+        ASAN_UNPOISON_MEMORY_REGION(place->data, (size_t)bytes);
+    }
     return &b->storage;
 }
 
@@ -137,15 +93,37 @@ void rille_storage_release(rille_storage *storage) {
     block *b = (block *)storage;
     if (!b || --b->references > 0)
         return;
-    allocator *pool = b->pool;
-    size_t bytes = class_bytes(b->size_class);
-    ASAN_POISON_MEMORY_REGION(storage->data, bytes);
-    LIST_INSERT_HEAD(&pool->by_class[b->size_class], b, by_class);
-    TAILQ_INSERT_TAIL(&pool->by_age, b, by_age);
-    pool->bytes.live -= (double)bytes;
-    pool->bytes.cached += (double)bytes;
+    if (!b->pool)
+        ASAN_POISON_MEMORY_REGION(b->place->data, b->place->bytes);
+    count(b->memory, -(double)(b->place->bytes - RED_ZONE));
+    heap_give_back(b->source, b->place);
+    rille_pool_release(b->pool);
+    free(b);
 }
 
 const rille_memory *rille_host_memory(rille_host *host) {
     return &host->memory.bytes;
+}
+
+rille_pool *rille_pool_create(void) {
+    rille_pool *pool = malloc(sizeof *pool);
+    if (pool)
+        *pool = (rille_pool){.spans.segment_bytes = POOL_SEGMENT, .references = 1};
+    return pool;
+}
+
+rille_pool *pool_retain(rille_pool *pool) {
+    pool->references++;
+    return pool;
+}
+
+void rille_pool_release(rille_pool *pool) {
+    if (pool && --pool->references == 0) {
+        heap_trim(&pool->spans);
+        free(pool);
+    }
+}
+
+bool pool_holds(const rille_pool *pool, const rille_storage *storage) {
+    return ((const block *)storage)->pool == pool;
 }

@@ -1,19 +1,18 @@
-// A caching allocator: fresh pages cost more than most kernels, so freed blocks wait for the next request.
+// Storages with their counts of references, from the host's own heaps or from a pool that graphs share.
 #pragma once
 
-#include <sys/queue.h>
-
 #include "ffi/tensor.h"
+#include "host/tensor/heap.h"
 
-// Eight sizes for each power of two, from 64 bytes to 2^48.
-enum { SIZE_CLASSES = 8 * 42 + 1 };
-
+// Small storages live apart, so that a few that last cannot cut up the room of the large ones.
 typedef struct {
     rille_memory bytes;
-    LIST_HEAD(, block) by_class[SIZE_CLASSES];
-    TAILQ_HEAD(, block) by_age;
+    heap small, large;
 } allocator;
 
-void allocator_init(allocator *pool);
-// Gives cached blocks back to the system, oldest first, until no more than `bytes` remain.
-void allocator_trim(allocator *pool, double bytes);
+void allocator_init(allocator *memory);
+// Gives what is not in use back to the system.
+void allocator_trim(allocator *memory);
+
+rille_pool *pool_retain(rille_pool *pool);
+bool pool_holds(const rille_pool *pool, const rille_storage *storage);

@@ -123,6 +123,8 @@ function async.wait(start)
   local task = current
   if task.cancelled then
     error(CANCELLED, 0)
+  elseif task.state.graph then
+    errors.raise("a task cannot wait while it records a graph")
   end
   local results, woken, suspended = nil, false, false
   local function wake()
@@ -181,7 +183,7 @@ end
 
 --- Lets other tasks, timers and sockets run if they have not for a while. Long computations call this often.
 function async.breathe()
-  if uv.hrtime() - last_turn > BREATH_NANOSECONDS then
+  if uv.hrtime() - last_turn > BREATH_NANOSECONDS and not current.state.graph then
     async.sleep(0)
   end
 end

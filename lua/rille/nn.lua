@@ -46,8 +46,8 @@ end
 
 --- The kinds of layer, for wrapping tensors that exist already, such as a checkpoint's.
 nn.wrap = {
-  Linear = nn.layer(function(layer, x)
-    return ops.linear(x, layer.weight, layer.bias, layer.in_out and { in_out = true })
+  Linear = nn.layer(function(layer, x, residual)
+    return ops.linear(x, layer.weight, layer.bias, { in_out = layer.in_out, residual = residual })
   end),
   Embedding = nn.layer(function(layer, ids)
     return layer.weight:index_select(1, ids)
@@ -58,8 +58,8 @@ nn.wrap = {
   LayerNorm = nn.layer(function(layer, x)
     return ops.layer_norm(x, layer.weight, layer.bias, layer.eps)
   end),
-  GatedMLP = nn.layer(function(layer, x)
-    return layer.down(ops.swiglu(layer.gate(x), layer.up(x)))
+  GatedMLP = nn.layer(function(layer, x, residual)
+    return layer.down(ops.swiglu(layer.gate(x), layer.up(x)), residual)
   end),
   Sequential = nn.layer(function(layers, x)
     for _, layer in ipairs(layers) do

@@ -55,6 +55,8 @@ describe("the gradient equals finite differences for", function()
     { "matmul of vectors", function(a, b) return a:matmul(b), b:matmul(b), b:matmul(a:transpose(1, 2)) end, M, V },
     { "linear", ops.linear, { 2, 2, 3 }, M, { 2 } },
     { "linear with in_out", function(x, w) return ops.linear(x, w, nil, { in_out = true }) end, { 2 }, M },
+    { "linear with a residual", function(x, w, r) return ops.linear(x, w, nil, { residual = r }) end, V, M, { 2 } },
+    { "linear with both addends", function(x, w, b) return ops.linear(x, w, b, { residual = x }) end, M, { 3, 3 }, V },
     { "linear with a computed weight", function(x, w) return ops.linear(x, w:transpose(1, 2) * 2) end, M, { 3, 2 } },
     { "rms_norm", ops.rms_norm, M, V },
     { "layer_norm", ops.layer_norm, { 2, 1, 4 }, { 4 }, { 4 } },
@@ -283,6 +285,62 @@ describe("autograd.op", function()
       return x * hidden
     end)
     assert.is_false(scaled(rille.ones({})):requires_grad())
+  end)
+
+  describe("with remake", function()
+    local remade
+    local triple = autograd.op({
+      name = "triple",
+      forward = function(context, x)
+        context:save(x)
+        return x * 3
+      end,
+      remake = function(context)
+        remade = remade + 1
+        return context:saved() * 3
+      end,
+      backward = function(_, grad)
+        return grad * 3
+      end,
+    })
+    local times = op(function(context, a, b)
+      context:save(a, b)
+      return a * b
+    end, function(context, grad)
+      local a, b = context:saved()
+      return grad * b, grad * a
+    end)
+    before_each(function()
+      remade = 0
+    end)
+
+    it("keeps its result off the tape, and makes it again once for all who saved it", function()
+      local x = rille.full({ 2 ^ 18 }, 2, { requires_grad = true })
+      collectgarbage()
+      local before = rille.memory().live
+      local loss = rille.scope(function()
+        local y = triple(x)
+        return times(y, y):sum() + times(y, x):sum()
+      end)
+      assert.is_true(rille.memory().live - before < 2 ^ 16)
+      loss:backward()
+      close({ 48, 48, 1 }, { x:grad():min(), x:grad():max(), rille.tensor(remade) })
+    end)
+
+    it("saves a result that was written to as it is", function()
+      local x = leaf(2)
+      local y = triple(x)
+      rille.no_grad(y.fill_, y, 1)
+      times(y, y):backward()
+      assert.same({ 6, 0 }, { x:grad():item(), remade })
+    end)
+
+    it("says so when an earlier pass has freed what it needs", function()
+      local y = triple(leaf(2))
+      local first, second = times(y, y), times(y, y)
+      first:backward()
+      refuses("backward has already gone through triple", second.backward, second)
+    end)
   end)
 
   it("refuses a wrong definition, gradient or result", function()

@@ -115,6 +115,37 @@ describe("memory", function()
     assert.is_true(peak_of("rille.scope(function() " .. CHURN .. " end)") < 64 * MB)
   end)
 
+  it("serves large tensors from the pages that small ones had", function()
+    local child = command.run({
+      "-e",
+      [[local function resident_after(count, size)
+          local tensors = {}
+          for i = 1, count do
+            tensors[i] = rille.ones({ size })
+          end
+          local resident = require("luv").resident_set_memory()
+          for _, tensor in ipairs(tensors) do
+            tensor:free()
+          end
+          return resident
+        end
+        io.write(-resident_after(128, 2 ^ 18) + resident_after(3, 10 * 2 ^ 20))]],
+    })
+    assert.is_true(tonumber(child.stdout) < 32 * MB, child.stdout .. child.stderr)
+  end)
+
+  it("keeps tensors of mixed sizes apart while others come and go", function()
+    local held, draws = {}, rille.rand({ 600, 2 }, { seed = 1 }):totable()
+    for i, draw in ipairs(draws) do
+      local place = math.ceil(draw[1] * 24)
+      if held[place] then
+        close({ held[place].value, held[place].value }, { held[place].tensor:min(), held[place].tensor:max() })
+        held[place].tensor:free()
+      end
+      held[place] = { value = i, tensor = rille.full({ math.ceil(2 ^ (18 * draw[2])) }, i) }
+    end
+  end)
+
   it("never holds all the logits, in forward or backward", function()
     -- Five chunks of 64 MB. One chunk's logits and their gradient are held at once.
     local peak = peak_of([[

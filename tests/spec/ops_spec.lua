@@ -17,6 +17,13 @@ describe("linear", function()
     assert.same({ -3, -3, -3 }, ops.linear(tensor({ 1, -1 }), w, nil, { in_out = true }):totable())
   end)
 
+  it("adds a residual, with or without a bias", function()
+    local x, options = tensor({ { 1, 0, -1 }, { 0, 1, 0 } }), { residual = tensor({ { 1, 2 }, { 3, 4 } }) }
+    assert.same({ { -1, 0 }, { 5, 9 } }, ops.linear(x, weight(), nil, options):totable())
+    assert.same({ { 9, 20 }, { 15, 29 } }, ops.linear(x, weight(), tensor({ 10, 20 }), options):totable())
+    refuses("linear: the residual must be f32[2], got f32[2, 2]", ops.linear, x[1], weight(), nil, options)
+  end)
+
   it("sees every write to the weight, although it keeps a packed copy", function()
     local w, x = weight(), tensor({ 1, 1, 1 })
     close({ 6, 15 }, ops.linear(x, w))

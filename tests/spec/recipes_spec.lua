@@ -94,6 +94,23 @@ describe("the GRPO recipe", function()
     assert.is_true(weights(1) ~= weights(2))
   end)
 
+  it("gives the same run without graph capture", function()
+    assert.same(metrics(recipes.complete("grpo")), metrics(recipes.complete("grpo", { ["graph-capture"] = "off" })))
+  end)
+
+  it("logs the seconds of each phase, and with --profile prints those of each op, replayed ones too", function()
+    local child = recipes.complete("grpo", { profile = true, ["ignore-eos"] = true })
+    local line, phases = recipes.lines(child.out .. "/metrics.jsonl", "reward", true)[2], 0
+    for _, phase in ipairs({ "rollout", "reward", "forward", "backward", "optimizer" }) do
+      phases = phases + line["time_" .. phase]
+    end
+    assert.is_true(phases > 0 and phases <= line.time_step)
+    -- Two steps of six passes through two layers.
+    assert.matches("\nrollout +attention +24 +[%d.]+ +[%d.]+%%\n", child.stdout)
+    assert.matches("\nbackward +attention_backward +4 ", child.stdout)
+    assert.not_matches("attention", recipes.complete("grpo").stdout)
+  end)
+
   it("runs the default task when there is no data", function()
     local child = recipes.complete("grpo", { data = false, reward = false, steps = 1, ["eval-size"] = 3 })
     assert.is_number(metrics(child, "eval_reward")[1].eval_lenient)

@@ -48,8 +48,10 @@ function recipes.lines(path, key, with_timings)
   local records = {}
   for line in fs.read(path):gmatch("[^\n]+") do
     local record = json.decode(line)
-    if not with_timings then
-      record.time_step, record.tokens_per_second = nil, nil
+    for name in pairs(with_timings and {} or record) do
+      if name:match("^time_") or name == "tokens_per_second" then
+        record[name] = nil
+      end
     end
     records[#records + 1] = (not key or record[key] ~= nil) and record or nil
   end

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ffi/runtime.h"
+#include "ffi/tensor.h"
 #include "rille_kernel.h"
 
 typedef struct {
@@ -19,12 +19,33 @@ const char *rille_kernel_set_name(int set);
 int rille_kernel_set_supported(int set);
 rille_kernel_body rille_kernel_set_body(int set, int slot);
 
-// Runs `check`, if there is one, and then `body`.
-int rille_kernel_launch(rille_host *host, rille_kernel_body check, rille_kernel_body body,
-                        const rille_argument *arguments, int threads);
+enum { RILLE_MAX_ARGUMENTS = 32 };
 
-// Whether an i32 tensor has an element outside [0, limit); the first one goes into `found`.
-int rille_index_out_of_range(int32_t *found, const rille_view *indices, int64_t limit);
+// One argument or result of a call: a tensor, or else a value. A tensor that was left out is a value of zeros.
+typedef struct {
+    const char *name;
+    int is_tensor, is_written;
+    rille_argument value;
+    rille_view view;
+    rille_storage *storage;
+    int64_t limit; // a tensor's elements must be below it, unless it is negative
+} rille_operand;
+
+// What a kernel has cost so far.
+typedef struct {
+    double calls, seconds;
+} rille_tally;
+
+// A call whose dtypes and shapes fit the kernel's signature.
+typedef struct {
+    const char *name;
+    rille_kernel_body check, body; // `check` may be NULL
+    rille_tally *tally;
+    int count;
+    rille_operand *operands;
+} rille_call;
+
+int rille_kernel_launch(rille_host *host, const rille_call *call, int threads);
 
 // The processors that this process may use, or what OMP_NUM_THREADS says.
 int rille_processor_count(void);

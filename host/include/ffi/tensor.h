@@ -11,15 +11,21 @@ typedef struct {
     double version;
 } rille_storage;
 
-// The contents are undefined. Returns NULL when memory runs out.
-rille_storage *rille_storage_create(rille_host *host, int64_t bytes);
+// Memory for the temporaries of graphs: what is freed in it serves nobody else. NULL when memory runs out.
+typedef struct rille_pool rille_pool;
+rille_pool *rille_pool_create(void);
+void rille_pool_release(rille_pool *pool);
+
+// The contents are undefined, and `pool` may be NULL. Returns NULL when memory runs out.
+rille_storage *rille_storage_create(rille_host *host, int64_t bytes, rille_pool *pool);
 // Returns its argument.
 rille_storage *rille_storage_retain(rille_storage *storage);
 void rille_storage_release(rille_storage *storage);
 
-// In bytes, as doubles because Lua reads those unboxed.
+// Doubles, because Lua reads those unboxed.
 typedef struct {
-    double live, cached, peak;
+    double live, cached, peak; // bytes
+    double allocations;        // storages made so far
 } rille_memory;
 
 // Valid and current for as long as the host lives.

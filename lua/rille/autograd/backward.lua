@@ -22,9 +22,7 @@ Pass.__index = Pass
 
 ---@param context rille.OpContext
 function Pass:enqueue(context)
-  if context._released then
-    errors.raise("backward has already gone through %s and freed what it saved; compute it again", context._op.name)
-  end
+  context:_check_unreleased()
   local place = #self.waiting + 1
   while place > 1 and self.waiting[place - 1]._order > context._order do
     place = place - 1
@@ -83,6 +81,7 @@ function Pass:run(context)
   end
   free_all(grads)
   free_all(context._saved)
+  free_all({ context._remade })
   self.grads[context], context._released, context._saved, context._inputs, context._pass = nil, true, nil, nil, nil
 end
 

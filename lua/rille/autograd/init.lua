@@ -17,6 +17,7 @@ local autograd = {}
 ---@field context? rille.OpContext
 ---@field slot? integer
 ---@field grad? rille.Tensor
+---@field remakes? number the version of the result's storage that its op can make again
 
 --- One call of an op. Forward may leave any plain value in it for backward; tensors go through `save`.
 ---@class rille.OpContext
@@ -26,6 +27,8 @@ local autograd = {}
 ---@field _order integer
 ---@field _saved? table
 ---@field _versions table<integer, number>
+---@field _makers table<integer, rille.OpContext> in place of the saved tensors that can be made again
+---@field _remade? rille.Tensor its result, made again for the ops that saved it
 ---@field _buffers? table<integer, rille.Tensor>
 ---@field _released? boolean
 ---@field [string] any
@@ -36,6 +39,7 @@ Context.__index = Context
 ---@field name string
 ---@field forward fun(context: rille.OpContext, ...): ...
 ---@field backward fun(context: rille.OpContext, ...): ... gets a gradient per result, and returns one per argument
+---@field remake? fun(context: rille.OpContext): rille.Tensor its first result from what it saved, if that is cheap
 
 local recorded = 0
 
@@ -43,26 +47,43 @@ local recorded = 0
 ---@param ... any
 function Context:save(...)
   if self._inputs then
-    self._saved, self._versions = { n = select("#", ...), ... }, {}
+    self._saved, self._versions, self._makers = { n = select("#", ...), ... }, {}, {}
     for i = 1, self._saved.n do
       local value = self._saved[i]
       if handle.is_tensor(value) then
-        self._saved[i], self._versions[i] = handle.view(value):keep(), value._storage.version
+        local edge, version = value._edge, handle.checked(value, "save: a tensor")._storage.version
+        if edge and edge.remakes == version then
+          self._saved[i], self._makers[i] = nil, edge.context
+        else
+          self._saved[i], self._versions[i] = handle.view(value):keep(), version
+        end
       end
     end
+  end
+end
+
+--- Raises if backward has run this call.
+function Context:_check_unreleased()
+  if self._released then
+    errors.raise("backward has already gone through %s and freed what it saved; compute it again", self._op.name)
   end
 end
 
 --- What forward saved.
 ---@return any ...
 function Context:saved()
-  local saved = self._saved or { n = 0 }
+  local saved, values = self._saved or { n = 0 }, {}
   for i = 1, saved.n do
-    if self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
+    local maker = self._makers[i]
+    if maker then
+      maker:_check_unreleased()
+      maker._remade = maker._remade or maker._op.remake(maker):keep()
+    elseif self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
       errors.raise("backward: the %s that %s saved was changed in place", handle.describe(saved[i]), self._op.name)
     end
+    values[i] = maker and handle.view(maker._remade) or saved[i]
   end
-  return unpack(saved, 1, saved.n)
+  return unpack(values, 1, saved.n)
 end
 
 --- Whether argument number `index` wants a gradient.
@@ -168,6 +189,7 @@ local function attach(context, ...)
     local result = results[slot]
     if handle.is_tensor(result) and dtypes.is_floating(result._dtype) then
       context._results[slot] = { shape = result._shape, dtype = result._dtype, context = context, slot = slot }
+      context._results[slot].remakes = slot == 1 and context._op.remake and result._storage.version or nil
       results[slot] = handle.view(result)
       results[slot]._edge = context._results[slot]
     elseif holds_tensor(result) then
@@ -189,10 +211,14 @@ end
 ---@param op rille.Op
 ---@return fun(...): ...
 function autograd.op(op)
-  check.options(check.type(op, "table", "autograd.op: its argument"), { "name", "forward", "backward" }, "autograd.op")
+  check.type(op, "table", "autograd.op: its argument")
+  check.options(op, { "name", "forward", "backward", "remake" }, "autograd.op")
   check.type(op.name, "string", "autograd.op: name")
   check.type(op.forward, "function", "autograd.op: forward")
   check.type(op.backward, "function", "autograd.op: backward")
+  if op.remake ~= nil then
+    check.type(op.remake, "function", "autograd.op: remake")
+  end
   return function(...)
     local context = setmetatable({ _op = op, _inputs = autograd.is_recording() and edges_of(...) or nil }, Context)
     if context._inputs then

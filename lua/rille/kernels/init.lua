@@ -22,6 +22,7 @@ local kernels = {}
 ---@field signature string
 ---@field bodies table<string, function> by name ("reference", an ISA, "cpu", "cuda"), each callable like the kernel
 ---@field source string "built in", or the path of its plug-in
+---@field tally { calls: number, seconds: number } what it has cost in this process
 ---@field package parsed rille.Signature
 ---@field package check any
 ---@field package library any keeps a plug-in loaded
@@ -31,43 +32,28 @@ local Kernel = { __name = "kernel" }
 ---@type table<string, rille.Kernel>
 local registry = {}
 
-local MAX_ARGUMENTS = 32
----@type any, any, any
-local views, slots, found =
-  ffi.new("rille_view[?]", MAX_ARGUMENTS), ffi.new("rille_argument[?]", MAX_ARGUMENTS), ffi.new("int32_t[1]")
+local MAX_ARGUMENTS = C.RILLE_MAX_ARGUMENTS
+---@type any, any
+local call, operands = ffi.new("rille_call"), ffi.new("rille_operand[?]", MAX_ARGUMENTS)
+call.operands = operands
 
----@param index integer from 0
----@param tensor rille.Tensor
-local function pass_tensor(index, tensor)
-  local view, shape, strides = views + index, tensor._shape, tensor._strides
-  view.data, view.dtype = handle.pointer(tensor), dtypes.INFO[tensor._dtype].code
-  view.rank, view.count = #shape, tensor._count
+---@param operand any
+---@param parameter rille.Parameter
+---@param value any
+---@param bound rille.Bindings
+local function pass(operand, parameter, value, bound)
+  if parameter.kind ~= "tensor" or value == nil then
+    operand.is_tensor, operand.storage, operand.limit = 0, nil, -1
+    operand.value[parameter.kind == "number" and "number" or "integer"] = value or 0
+    return
+  end
+  local view, shape, strides = operand.view, value._shape, value._strides
+  operand.name, operand.is_tensor, operand.is_written = parameter.name, 1, parameter.written and 1 or 0
+  operand.storage, operand.limit = value._storage, bound[parameter.below] or -1
+  view.data, view.dtype = handle.address(value), dtypes.INFO[value._dtype].code
+  view.rank, view.count = #shape, value._count
   for d = 1, #shape do
     view.shape[d - 1], view.strides[d - 1] = shape[d], strides[d]
-  end
-  slots[index].view = view
-end
-
----@param kernel rille.Kernel
----@param values any[]
----@param bound rille.Bindings
-local function pass_inputs(kernel, values, bound)
-  for i, parameter in ipairs(kernel.parsed.inputs) do
-    local value = values[i]
-    if parameter.kind ~= "tensor" then
-      slots[i - 1][parameter.kind == "number" and "number" or "integer"] = value
-    elseif value == nil then
-      slots[i - 1].view = nil
-    else
-      pass_tensor(i - 1, value)
-      local limit = bound[parameter.below]
-      if limit and C.rille_index_out_of_range(found, views + (i - 1), limit) ~= 0 then
-        errors.raise("%s: %s holds %d, which is not from 0 to %d", kernel.name, parameter.name, found[0], limit - 1)
-      end
-      if parameter.written then
-        value._storage.version = value._storage.version + 1
-      end
-    end
   end
 end
 
@@ -95,11 +81,18 @@ local function launch(kernel, body, ...)
   end
   for i, parameter in ipairs(kernel.parsed.results) do
     results[i] = arguments.new_result(parameter, bound)
-    pass_tensor(#inputs + i - 1, results[i])
+    pass(operands + (#inputs + i - 1), parameter, results[i], bound)
   end
-  pass_inputs(kernel, values, bound)
-  if C.rille_kernel_launch(native.host, kernel.check, body, slots, device.threads()) < 0 then
-    errors.raise("%s: %s", kernel.name, ffi.string(C.rille_host_error(native.host)))
+  for i, parameter in ipairs(inputs) do
+    pass(operands + (i - 1), parameter, values[i], bound)
+  end
+  call.name, call.check, call.body = kernel.name, kernel.check, body
+  call.tally, call.count = kernel.tally, #inputs + #results
+  local graph = async.state().graph
+  if graph then
+    graph:record(kernel, call)
+  else
+    native.check(C.rille_kernel_launch(native.host, call, device.threads()))
   end
   -- Using `values` here also keeps the collector from the arguments until the body has run.
   for _, i in ipairs(copies) do
@@ -133,6 +126,7 @@ local function new_kernel(definition, source)
     errors.raise("%s: kernel %s has more than %d arguments", source, name, MAX_ARGUMENTS)
   end
   local kernel = { name = name, signature = text, bodies = {}, source = source, parsed = parsed }
+  kernel.tally = ffi.new("rille_tally")
   return setmetatable(kernel, Kernel --[[@as table]])
 end
 

@@ -1,6 +1,7 @@
 --- Packs sequences into rows of tokens, with no padding. Sequences that start alike share the rows of their common
 --- prefix: a group's prompt, a system prompt, or a whole repeated answer is computed once.
 local handle = require("rille.tensor.handle")
+local raw = require("rille.tensor.raw")
 
 ---@class rille.Batch
 ---@field ids integer[] of each row
@@ -50,16 +51,46 @@ function Batch:add_continuation(id, keys)
   return row
 end
 
---- The attention kernel's segments and key rows. Keys are read now, so a caller may first map rows to cache slots.
----@return rille.Tensor segments
----@return rille.Tensor key_rows
-function Batch:attention_tables()
-  local total = 0
+---@class rille.BatchSize
+---@field rows integer
+---@field runs integer
+---@field keys integer of all runs
+
+---@return rille.BatchSize
+function Batch:size()
+  local keys = 0
   for _, run in ipairs(self.runs) do
-    total = total + #run.keys
+    keys = keys + #run.keys
   end
-  local segments, key_rows = handle.empty({ #self.runs, 4 }, "i32"), handle.empty({ total }, "i32")
-  local segment, key_row, used = handle.pointer(segments), handle.pointer(key_rows), 0
+  return { rows = #self.ids, runs = #self.runs, keys = keys }
+end
+
+---@class rille.BatchTensors
+---@field ids rille.Tensor
+---@field positions rille.Tensor
+---@field segments rille.Tensor for the attention kernel, as are the key rows
+---@field key_rows rille.Tensor may have room to spare
+
+---@param size rille.BatchSize
+---@return rille.BatchTensors
+function Batch.new_tensors(size)
+  return {
+    ids = handle.empty({ size.rows }, "i32"),
+    positions = handle.empty({ size.rows }, "i32"),
+    segments = handle.empty({ size.runs, 4 }, "i32"),
+    key_rows = raw.full(0, { size.keys }, "i32"),
+  }
+end
+
+--- Fills tensors of this batch's size. Keys are read now, so a caller may first map rows to cache slots.
+---@param tensors rille.BatchTensors
+---@return rille.BatchTensors tensors
+function Batch:write(tensors)
+  local ids, positions = handle.pointer(tensors.ids), handle.pointer(tensors.positions)
+  for i, id in ipairs(self.ids) do
+    ids[i - 1], positions[i - 1] = id, self.positions[i]
+  end
+  local segment, key_row, used = handle.pointer(tensors.segments), handle.pointer(tensors.key_rows), 0
   for _, run in ipairs(self.runs) do
     segment[0], segment[1], segment[2], segment[3] = run.first, run.count, used, #run.keys
     for i, key in ipairs(run.keys) do
@@ -67,7 +98,7 @@ function Batch:attention_tables()
     end
     segment, used = segment + 4, used + #run.keys
   end
-  return segments, key_rows
+  return tensors
 end
 
 return Batch

@@ -48,8 +48,9 @@ return function(config, weights)
     })
     return function(x, attend, cos, sin)
       local normed = attention_norm(x)
-      x = x + output(attend(ops.rope(query(normed), cos, sin), ops.rope(key(normed), cos, sin), value(normed)))
-      return x + mlp(mlp_norm(x))
+      -- A layer adds its second argument, the residual, as it multiplies.
+      x = output(attend(ops.rope(query(normed), cos, sin), ops.rope(key(normed), cos, sin), value(normed)), x)
+      return mlp(mlp_norm(x), x)
     end
   end
 

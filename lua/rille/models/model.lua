@@ -53,18 +53,17 @@ function Model:parameters()
 end
 
 --- The final hidden state of each row. Training and rollout differ only in `store`.
----@param batch rille.Batch
+---@param rows rille.BatchTensors
 ---@param options { recompute: boolean?, store: rille.Store? }
 ---@return rille.Tensor
-function Model:_hidden(batch, options)
+function Model:_hidden(rows, options)
   local network, scale = self._network, 1 / math.sqrt(self._network.head_width)
-  local segments, key_rows = batch:attention_tables()
+  local segments, key_rows = rows.segments, rows.key_rows
   if options.recompute then
     segments:keep()
     key_rows:keep()
   end
-  local ids, positions = create.indices(batch.ids, "ids"), create.indices(batch.positions, "positions")
-  local inputs = { scope(network.embed, ids, positions) }
+  local inputs = { scope(network.embed, rows.ids, rows.positions) }
   local x = inputs[1]
   for layer, block in ipairs(network.blocks) do
     local function attend(q, k, v)
@@ -123,7 +122,8 @@ local function score(model, sequences, options)
   if #picks == 0 then
     return create.zeros({ 0 }), create.zeros({ 0 })
   end
-  local hidden = model:_hidden(batch, { recompute = options.recompute }):index_select(1, sources)
+  local tensors = batch:write(Batch.new_tensors(batch:size()))
+  local hidden = model:_hidden(tensors, { recompute = options.recompute }):index_select(1, sources)
   local logprobs, entropy =
     ops.token_logprobs(hidden, model._network.head, targets, { temperature = options.temperature })
   return logprobs:index_select(1, picks), entropy:index_select(1, picks)

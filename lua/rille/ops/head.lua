@@ -34,7 +34,7 @@ end
 ---@param count integer
 ---@param weight rille.Tensor
 ---@param visit fun(rows: fun(t: rille.Tensor): rille.Tensor)
-local function each_chunk(count, weight, visit)
+function head.each_chunk(count, weight, visit)
   local size = math.ceil(count / math.ceil(count / head.chunk_rows(weight)))
   for first = 1, count, count > 0 and size or 1 do
     scope(visit, function(tensor)
@@ -58,7 +58,7 @@ head.logprobs = autograd.op({
     -- Logits that fit one chunk are kept, and backward need not compute them again.
     local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, packed) or nil
     local logprobs, entropy = handle.empty({ count }, "f32"), handle.empty({ count }, "f32")
-    each_chunk(count, weight, function(rows)
+    head.each_chunk(count, weight, function(rows)
       local logits = all_logits or head.logits(rows(hidden), weight, packed)
       local some_logprobs, some_entropy = token_logprobs(logits, rows(targets), rows(temperature))
       copy(rows(logprobs), some_logprobs)
@@ -71,7 +71,7 @@ head.logprobs = autograd.op({
     local hidden, weight, packed, targets, temperature, all_logits = context:saved()
     local dhidden, dweight = context:needs(1) and handle.empty(hidden._shape, hidden._dtype), context:grad_buffer(2)
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32")
-    each_chunk(targets._count, weight, function(rows)
+    head.each_chunk(targets._count, weight, function(rows)
       local logits = all_logits or head.logits(rows(hidden), weight, packed)
       local dlogits, some_dentropy = handle.empty(logits._shape, weight._dtype), dentropy and rows(dentropy)
       token_logprobs_backward(dlogits, logits, rows(targets), rows(temperature), rows(dlogprobs), some_dentropy)

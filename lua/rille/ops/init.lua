@@ -13,14 +13,15 @@ local scope = require("rille.scope")
 local ops = { attention = attention.apply, sample = sampling.sample }
 
 --- x · weightᵀ + bias, over the last dimension of x. The weight is [outputs, inputs], or with `in_out`,
---- [inputs, outputs].
+--- [inputs, outputs]. A `residual` of the result's shape and dtype is added in the same pass.
 ---@param x rille.Tensor
 ---@param weight rille.Tensor
 ---@param bias? rille.Tensor
----@param options? { in_out: boolean? }
+---@param options? { in_out: boolean?, residual: rille.Tensor? }
 ---@return rille.Tensor
 function ops.linear(x, weight, bias, options)
-  return linear.apply(x, weight, bias, check.options(options, { "in_out" }, "linear").in_out or false)
+  options = check.options(options, { "in_out", "residual" }, "linear")
+  return linear.apply(x, weight, bias, options.in_out and true or false, options.residual)
 end
 
 --- The f32 log-prob of each target under softmax(hidden · weightᵀ / temperature), and that distribution's entropy.
@@ -43,9 +44,14 @@ end
 ops.rms_norm = autograd.op({
   name = "rms_norm",
   forward = function(context, x, weight, eps)
-    local y, rstd = kernels.get("rms_norm")(x, weight, eps or 1e-6)
+    context.eps = eps or 1e-6
+    local y, rstd = kernels.get("rms_norm")(x, weight, context.eps)
     context:save(x, weight, rstd)
     return y
+  end,
+  remake = function(context)
+    local x, weight = context:saved()
+    return (kernels.get("rms_norm")(x, weight, context.eps))
   end,
   backward = function(context, grad)
     return kernels.get("rms_norm_backward")(context:grad_buffer(2), grad, context:saved())
@@ -88,6 +94,9 @@ ops.swiglu = autograd.op({
   forward = function(context, gate, up)
     context:save(gate, up)
     return kernels.get("swiglu")(gate, up)
+  end,
+  remake = function(context)
+    return kernels.get("swiglu")(context:saved())
   end,
   backward = function(context, grad)
     return kernels.get("swiglu_backward")(grad, context:saved())

@@ -1,4 +1,5 @@
 --- Products with a weight matrix, which is kept packed for the matmul kernel between calls.
+local async = require("rille.async")
 local autograd = require("rille.autograd")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.errors")
@@ -12,7 +13,6 @@ local linear = {}
 ---@class rille.Packed
 ---@field tensor rille.Tensor
 ---@field version number of the weight's storage when it was packed
----@field in_out boolean
 
 local matmul, pack_matrix = kernels.get("matmul"), kernels.get("pack_matrix")
 
@@ -32,14 +32,19 @@ local operand = linear.operand
 ---@param in_out boolean
 ---@return rille.Tensor
 function linear.packed(weight, in_out)
-  local packed = weight._packed
-  if not (packed and packed.in_out == in_out and packed.version == weight._storage.version) then
+  local graph = async.state().graph
+  if graph then
+    return graph:prepare_with(linear.packed, weight, in_out)
+  end
+  weight._packed = weight._packed or {}
+  local packed = weight._packed[in_out]
+  if not (packed and packed.version == weight._storage.version) then
     local matrix = in_out and weight or weight:transpose(1, 2)
     local count = math.ceil(matrix._shape[1] / 2) * 2 * math.ceil(matrix._shape[2] / 64) * 64
-    local tensor = packed and packed.in_out == in_out and packed.tensor or handle.empty({ count }, weight._dtype):keep()
+    local tensor = packed and packed.tensor or handle.empty({ count }, weight._dtype):keep()
     pack_matrix(tensor, matrix)
-    packed = { tensor = tensor, version = weight._storage.version, in_out = in_out }
-    weight._packed = packed
+    packed = { tensor = tensor, version = weight._storage.version }
+    weight._packed[in_out] = packed
   end
   return packed.tensor
 end
@@ -62,18 +67,18 @@ function linear.check(x, weight, in_out, what)
   end
 end
 
---- x · weightᵀ + bias for rows x [N, K], outside autograd.
+--- x · weightᵀ + addend for rows x [N, K], outside autograd.
 ---@param x rille.Tensor
 ---@param weight rille.Tensor
 ---@param packed rille.Tensor
 ---@param dtype rille.Dtype of the result
 ---@param in_out? boolean
----@param bias? rille.Tensor
+---@param addend? rille.Tensor one row for all, or one for each
 ---@return rille.Tensor
-function linear.project(x, weight, packed, dtype, in_out, bias)
+function linear.project(x, weight, packed, dtype, in_out, addend)
   local right = operand(weight, not in_out)
   local y = handle.empty({ 1, x._shape[1], right._shape[3] }, dtype)
-  matmul(y, operand(x), right, bias and raw.expanded(bias, y._shape, "linear: bias"), packed)
+  matmul(y, operand(x), right, addend and raw.expanded(addend, y._shape, "linear"), packed)
   return handle.view(y, { y._shape[2], y._shape[3] })
 end
 
@@ -92,23 +97,36 @@ local function as_rows(x)
   return raw.reshaped(x, { shapes.count(x._shape, 1, #x._shape - 1), x._shape[#x._shape] })
 end
 
----@type fun(x: rille.Tensor, weight: rille.Tensor, bias: rille.Tensor?, in_out: boolean): rille.Tensor
+--- Takes x, the weight, the bias or nil, `in_out`, and the residual or nil.
 linear.apply = autograd.op({
   name = "linear",
-  forward = function(context, x, weight, bias, in_out)
+  forward = function(context, x, weight, bias, in_out, residual)
     linear.check(x, weight, in_out, "linear")
-    local rows, outputs = as_rows(x), weight._shape[in_out and 2 or 1]
+    local outputs = weight._shape[in_out and 2 or 1]
+    local shape = shapes.with(x._shape, #x._shape, outputs)
     if bias ~= nil and not shapes.equal(handle.checked(bias, "linear: bias")._shape, { outputs }) then
       errors.raise("linear: the bias must be [%d], got %s", outputs, handle.describe(bias))
+    elseif residual ~= nil then
+      handle.checked(residual, "linear: residual")
+      if residual._dtype ~= x._dtype or not shapes.equal(residual._shape, shape) then
+        errors.raise(
+          "linear: the residual must be %s%s, got %s",
+          x._dtype,
+          shapes.text(shape),
+          handle.describe(residual)
+        )
+      end
     end
-    context:save(context:needs(2) and rows or nil, weight)
+    context:save(context:needs(2) and x or nil, weight)
     context.shape, context.in_out = x._shape, in_out
-    local y = linear.project(rows, weight, linear.packed(weight, in_out), x._dtype, in_out, bias)
-    return handle.view(y, shapes.with(x._shape, #x._shape, outputs))
+    local addend = bias or residual and as_rows(residual)
+    local y =
+      handle.view(linear.project(as_rows(x), weight, linear.packed(weight, in_out), x._dtype, in_out, addend), shape)
+    return bias and residual and raw.add(y, y, residual) or y
   end,
   backward = function(context, grad)
-    local rows, weight = context:saved()
-    local dy, dweight, dx = as_rows(grad), context:grad_buffer(2), nil
+    local x, weight = context:saved()
+    local rows, dy, dweight, dx = x and as_rows(x), as_rows(grad), context:grad_buffer(2), nil
     if dweight then
       linear.accumulate(dweight, context.in_out and rows or dy, context.in_out and dy or rows)
     end
@@ -116,7 +134,7 @@ linear.apply = autograd.op({
       dx = handle.empty(context.shape, grad._dtype)
       matmul(operand(as_rows(dx)), operand(dy), operand(weight, context.in_out))
     end
-    return dx, nil, context:needs(3) and dy:sum(1, { dtype = "f32" })
+    return dx, nil, context:needs(3) and dy:sum(1, { dtype = "f32" }), nil, grad
   end,
 })
 

@@ -69,6 +69,7 @@ end
 ---@param extra? table<string, any>
 ---@return table<string, any> metrics
 function Report:step(list, extra)
+  self.run:phase(nil)
   local metrics = groups.summary(list)
   for key, value in pairs(extra or {}) do
     metrics[key] = value
@@ -104,7 +105,9 @@ function Report:evaluate_if_due()
   if not (self.job.held_out and self.run:evaluation_due()) then
     return
   end
+  self.run:phase("evaluation")
   local list = answer_held_out(self.job)
+  self.run:phase(nil)
   local samples, summary, line, shown = groups.samples(list), groups.summary(list), {}, ""
   for _, key in ipairs({ "reward", "completion_length", "cut_off", "unscored" }) do
     line["eval_" .. key] = summary[key]

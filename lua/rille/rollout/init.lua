@@ -16,7 +16,7 @@ local CACHE_BYTES = 2 ^ 31
 local LARGEST_WORD = 2 ^ 32 - 1
 
 ---@class rille.EngineOptions
----@field use_graph_capture? boolean
+---@field use_graph_capture? boolean record decode steps once, and replay them
 ---@field max_sequences? integer that run at once; 256 by default
 ---@field cache_tokens? integer room in the KV cache; 2 GiB of them by default
 ---@field prefill_tokens? integer prompt tokens per pass; 2048 by default
@@ -80,10 +80,8 @@ function rollout.new(model, tokenizer, options)
   end
   options =
     check.options(options, { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens" }, "rollout.new")
-  if options.use_graph_capture then
-    errors.raise("rollout.new: this version of Rille has no graph capture; leave use_graph_capture false")
-  end
-  local runner = Runner.new(model)
+  local captures = check.type(options.use_graph_capture or false, "boolean", "rollout.new: use_graph_capture")
+  local runner = Runner.new(model, captures)
   local affordable = math.floor(CACHE_BYTES / runner:bytes_per_token())
   local limits = {
     max_sequences = check.integer(options.max_sequences or 256, "rollout.new: max_sequences", 1),
@@ -117,7 +115,7 @@ function Engine:stats()
     cache_used = self.scheduler.pages.used * Pages.SIZE,
     cache_peak = self.scheduler.pages.made * Pages.SIZE,
     cache_capacity = self.runner.capacity,
-    graph_replays = 0,
+    graph_replays = self.runner.graphs and self.runner.graphs.replays or 0,
   }
 end
 
@@ -125,11 +123,11 @@ end
 ---@param plan rille.Plan
 local function advance(engine, plan)
   engine.runner:reserve(engine.scheduler.pages.made * Pages.SIZE)
-  for i, draw in ipairs(engine.runner:run(plan)) do
-    local sequence = plan.sequences[i]
+  local ids, logprobs, entropy = engine.runner:run(plan)
+  for i, sequence in ipairs(plan.sequences) do
     local call, length = sequence.request.call, #sequence.tokens + 1
-    sequence.tokens[length], sequence.logprobs[length] = draw.id, draw.logprob
-    sequence.entropy = sequence.entropy + draw.entropy
+    sequence.tokens[length], sequence.logprobs[length] = ids[i], logprobs[i]
+    sequence.entropy = sequence.entropy + entropy[i]
     sequence.finish = call.stopping:has_ended(sequence.tokens) and "stop"
       or length == sequence.request.max_new_tokens and "length"
       or nil
@@ -150,6 +148,7 @@ local function drive(engine)
   local ok, err = pcall(autograd.no_grad, function()
     for plan in engine.scheduler.plan, engine.scheduler do
       scope(advance, engine, plan)
+      async.breathe()
     end
   end)
   engine.driving = false

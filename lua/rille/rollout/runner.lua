@@ -1,26 +1,34 @@
 --- Runs a scheduler's plan through the model, with the KV cache, and draws each sequence's next token.
-local create = require("rille.tensor.create")
+local Graphs = require("rille.rollout.graphs")
+local Pass = require("rille.rollout.pass")
 local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
 local head = require("rille.ops.head")
 local kernels = require("rille.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
 
 local copy, scatter = kernels.get("copy"), kernels.get("scatter")
 local sample, token_logprobs = kernels.get("sample"), kernels.get("token_logprobs")
 
 ---@class rille.Runner
----@field capacity integer slots in the cache
+---@field capacity integer slots in the cache, besides a spare one at its end for padding
+---@field graphs? rille.DecodeGraphs
 ---@field package model rille.Model
 ---@field package cache rille.Tensor[] keys and values of each layer in turn, each [slots, kv_heads, head_width]
 local Runner = {}
 Runner.__index = Runner
 
 ---@param model rille.Model
+---@param use_graph_capture boolean
 ---@return rille.Runner
-function Runner.new(model)
-  return setmetatable({ model = model, cache = {}, capacity = 0 }, Runner)
+function Runner.new(model, use_graph_capture)
+  local runner = setmetatable({ model = model, cache = {}, capacity = 0 }, Runner)
+  if use_graph_capture then
+    runner.graphs = Graphs.new(function(pass)
+      return runner:forward(pass)
+    end)
+  end
+  return runner
 end
 
 ---@return integer
@@ -36,8 +44,12 @@ function Runner:reserve(slots)
     return
   end
   local network, capacity = self.model._network, math.max(slots, math.floor(self.capacity * 1.5), 256)
+  if self.graphs then
+    self.graphs:clear()
+  end
   for i = 1, 2 * #network.blocks do
-    local old, new = self.cache[i], handle.empty({ capacity, network.kv_heads, network.head_width }, self.model.dtype)
+    local old = self.cache[i]
+    local new = handle.empty({ capacity + 1, network.kv_heads, network.head_width }, self.model.dtype)
     if old then
       copy(raw.narrowed(new, 1, 1, self.capacity), raw.narrowed(old, 1, 1, self.capacity))
       old:free()
@@ -60,63 +72,49 @@ local function write(cache, rows, slots)
   return cache
 end
 
----@class rille.Draw
----@field id integer
----@field logprob number
----@field entropy number
+---@class rille.Draws
+---@field ids rille.Tensor
+---@field logprobs rille.Tensor
+---@field entropy rille.Tensor
 
---- Draws for the plan's sequences `first` to `last`. A group's first tokens share one row of logits.
----@param weight rille.Tensor
----@param hidden rille.Tensor
----@param plan rille.Plan
----@param first integer
----@param last integer
----@param draws rille.Draw[]
-local function draw(weight, hidden, plan, first, last, draws)
-  local rows, picks, temperatures, scoring, top_p, top_k, streams = {}, {}, {}, {}, {}, {}, {}
-  for i = 1, last - first + 1 do
-    local sequence, row = plan.sequences[first + i - 1], plan.rows[first + i - 1]
-    local request = sequence.request
-    if row ~= rows[#rows] then
-      rows[#rows + 1] = row
-    end
-    picks[i], top_p[i], top_k[i] = #rows - 1, request.sampling.top_p, request.sampling.top_k
-    temperatures[i], scoring[i] = request.sampling.temperature, request.sampling.scoring_temperature
-    streams[i] = { request.seed, #sequence.tokens, sequence.member, request.key, request.step }
-  end
-  local logits = head.logits(hidden:index_select(1, rows), weight)
-  logits = #rows < #picks and logits:index_select(1, picks) or logits
-  local tensor = create.tensor
-  local ids = sample(
-    logits,
-    tensor(temperatures),
-    tensor(top_p),
-    tensor(top_k, { dtype = "i32" }),
-    tensor(streams, { dtype = "i64" })
-  )
-  local logprobs, entropies = token_logprobs(logits, ids, tensor(scoring))
-  logprobs, entropies = logprobs:totable(), entropies:totable()
-  for i, id in ipairs(ids:totable()) do
-    draws[first + i - 1] = { id = id, logprob = logprobs[i], entropy = entropies[i] }
-  end
-end
-
---- One draw for each of the plan's sequences. Call it with recording off, inside a scope.
----@param plan rille.Plan
----@return rille.Draw[]
-function Runner:run(plan)
-  local slots = create.indices(plan.slots, "slots")
-  local hidden = self.model:_hidden(plan.batch, {
+--- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
+---@param pass rille.Pass
+---@return rille.Draws
+function Runner:forward(pass)
+  local hidden = self.model:_hidden(pass.rows, {
     store = function(layer, k, v)
-      return write(self.cache[2 * layer - 1], k, slots), write(self.cache[2 * layer], v, slots)
+      return write(self.cache[2 * layer - 1], k, pass.slots), write(self.cache[2 * layer], v, pass.slots)
     end,
   })
-  local weight, draws = self.model._network.head, {}
-  local at_once = head.chunk_rows(weight)
-  for first = 1, #plan.sequences, at_once do
-    scope(draw, weight, hidden, plan, first, math.min(#plan.sequences, first + at_once - 1), draws)
-  end
+  local weight, count = self.model._network.head, pass.sources._count
+  local draws = { ids = handle.empty({ count }, "i32") }
+  draws.logprobs, draws.entropy = handle.empty({ count }, "f32"), handle.empty({ count }, "f32")
+  head.each_chunk(count, weight, function(rows)
+    local logits = head.logits(hidden:index_select(1, rows(pass.sources)), weight)
+    local ids = sample(logits, rows(pass.temperature), rows(pass.top_p), rows(pass.top_k), rows(pass.streams))
+    local logprobs, entropy = token_logprobs(logits, ids, rows(pass.scoring_temperature))
+    copy(rows(draws.ids), ids)
+    copy(rows(draws.logprobs), logprobs)
+    copy(rows(draws.entropy), entropy)
+  end)
   return draws
+end
+
+--- One draw for each of the plan's sequences, and perhaps more. Call it with recording off, inside a scope.
+---@param plan rille.Plan
+---@return integer[] ids
+---@return number[] logprobs
+---@return number[] entropy
+function Runner:run(plan)
+  local draws
+  if self.graphs and plan.prefilled == 0 then
+    draws = self.graphs:run(plan, self.capacity)
+  else
+    local pass = Pass.new(plan.batch:size(), #plan.sequences)
+    pass:fill(plan, self.capacity)
+    draws = self:forward(pass)
+  end
+  return draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()
 end
 
 return Runner

@@ -1,6 +1,8 @@
 --- `rille.run`: what every recipe needs around its loop: options, the run folder, checkpoints and progress.
 local Folder = require("rille.run.folder")
+local Profile = require("rille.run.profile")
 local async = require("rille.async")
+local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
@@ -21,6 +23,10 @@ local run = { options = settings.resolve }
 ---@field package has_config boolean
 ---@field package step_started number
 ---@field package seconds_per_step? number a running mean
+---@field package current_phase? string
+---@field package phase_started number
+---@field package phase_seconds table<string, number> of this step
+---@field package profile? rille.Profile
 ---@field package warned table<string, boolean>
 local Run = { __name = "run" }
 Run.__index = Run
@@ -53,7 +59,23 @@ function run.start(options, optimizer)
   local fields = { options = options, folder = folder, optimizer = optimizer, step = step, first_step = step }
   fields.saved_step = step
   fields.has_config, fields.step_started, fields.warned = false, now(), {}
+  fields.phase_started, fields.phase_seconds, fields.profile = now(), {}, options.profile and Profile.new() or nil
   return setmetatable(fields, Run)
+end
+
+--- Ends the current phase, and starts the one named, if any. A step's line in metrics.jsonl gets the seconds of each of
+--- its phases as `time_NAME`, and --profile tells them apart.
+---@param name? string
+function Run:phase(name)
+  local ended, time = self.current_phase, now()
+  local seconds = time - self.phase_started
+  self.current_phase, self.phase_started = name and check.type(name, "string", "phase: the name"), time
+  if ended then
+    self.phase_seconds[ended] = (self.phase_seconds[ended] or 0) + seconds
+  end
+  if self.profile then
+    self.profile:add(ended or "other", seconds)
+  end
 end
 
 --- config.json waits for the first result, so a run that fails at once leaves nothing in the way of the next try.
@@ -92,7 +114,9 @@ end
 local function save(self, step)
   if step > self.saved_step then
     terminal.status("saving step %d", step)
+    self:phase("saving")
     started_folder(self):save(step, self.optimizer, self.options.keep_checkpoints)
+    self:phase(nil)
     self.saved_step = step
   end
   return step > 0 and ("; go on with --resume --out %s"):format(self.options.out) or ""
@@ -116,7 +140,8 @@ function Run:steps()
       errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
     end
     async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
-    self.step, self.step_started = self.step + 1, now()
+    self:phase(nil)
+    self.step, self.step_started, self.phase_seconds = self.step + 1, now(), {}
     terminal.status("%s", self.progress or ("step %d/%d is under way"):format(self.step, options.steps))
     return self.step
   end
@@ -159,7 +184,11 @@ local SHOWN = {
 --- Ends the step's work: appends its line to metrics.jsonl, with `time_step`, and shows the progress.
 ---@param metrics table<string, any>
 function Run:log(metrics)
+  self:phase(nil)
   local line, seconds = line_of(self.step, metrics), now() - self.step_started
+  for _, name in ipairs(json.keys(self.phase_seconds)) do
+    line["time_" .. name] = self.phase_seconds[name]
+  end
   line.time_step, line.tokens_per_second = seconds, metrics.tokens and metrics.tokens / seconds
   started_folder(self):append("metrics.jsonl", { line })
 
@@ -207,7 +236,12 @@ end
 function Run:finish(fill)
   local path = started_folder(self).path
   if fill then
+    self:phase("saving")
     fs.replace(path .. "/final", fill)
+  end
+  self:phase(nil)
+  for _, line in ipairs(self.profile and self.profile:lines() or {}) do
+    terminal.print("%s", line)
   end
   async.defer_interrupts(nil)
   self.folder:close()

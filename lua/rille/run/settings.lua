@@ -23,6 +23,7 @@ local COMMON = {
   { "save-every", "integer", 50, "Steps between checkpoints, and one after the last; 0: never", min = 0 },
   { "keep-checkpoints", "integer", 2, "How many of the newest checkpoints stay", min = 1 },
   { "eval-every", "integer", 50, "Steps between evaluations, also first and last; 0: never", min = 0 },
+  { "profile", "flag", false, "At the end, print the time that each op took" },
 }
 
 --- What config.json holds besides the options.

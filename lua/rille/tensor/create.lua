@@ -63,8 +63,8 @@ local function from_lists(values, dtype)
   if handle.is_tensor(inner) then
     errors.raise("tensor: takes numbers, not tensors; use rille.stack for a list of tensors, or t:clone() for a copy")
   end
-  local tensor = handle.empty(shape, dtype == "bf16" and "f32" or dtype)
-  local elements, next_index = handle.pointer(tensor), 0
+  local tensor, elements = handle.to_fill(shape, dtype == "bf16" and "f32" or dtype)
+  local next_index = 0
   local function fill(value, dim)
     if dim > #shape then
       elements[next_index], next_index = create.element(value, dtype, "tensor"), next_index + 1

@@ -19,7 +19,7 @@ local C = native.declare("tensor")
 ---@field _dtype rille.Dtype
 ---@field _edge rille.Edge|false where its gradient goes
 ---@field _kept boolean no scope frees it
----@field _packed rille.Packed|false
+---@field _packed table<boolean, rille.Packed>|false by whether the weight is taken as [inputs, outputs]
 ---@operator add(rille.Tensor|number): rille.Tensor
 ---@operator sub(rille.Tensor|number): rille.Tensor
 ---@operator mul(rille.Tensor|number): rille.Tensor
@@ -38,13 +38,14 @@ local MINIMUM_GROWTH = 32 * 2 ^ 20
 local collect_above = MINIMUM_GROWTH
 
 ---@param bytes integer
+---@param graph? rille.Graph that is being recorded
 ---@return any storage
-local function allocate(bytes)
+local function allocate(bytes, graph)
   if handle.memory.live + bytes > collect_above then
     collectgarbage()
     collect_above = handle.memory.live + bytes + math.max(MINIMUM_GROWTH, handle.memory.live / 8)
   end
-  local storage = bytes < 2 ^ 53 and C.rille_storage_create(native.host, bytes) or nil
+  local storage = bytes < 2 ^ 53 and C.rille_storage_create(native.host, bytes, graph and graph.pool) or nil
   if storage == nil then
     collect_above = MINIMUM_GROWTH
     local sizes = ("%.0f MB to the %.0f MB in use"):format(bytes / 1e6, handle.memory.live / 1e6)
@@ -107,7 +108,18 @@ end
 ---@param dtype rille.Dtype
 ---@return rille.Tensor
 function handle.empty(shape, dtype)
-  return wrap(allocate(shapes.count(shape) * dtypes.INFO[dtype].size), 0, shape, shapes.strides(shape), dtype)
+  local storage = allocate(shapes.count(shape) * dtypes.INFO[dtype].size, async.state().graph)
+  return wrap(storage, 0, shape, shapes.strides(shape), dtype)
+end
+
+--- The same, with a pointer through which Lua is to fill it. To a graph that is being recorded, it is a constant.
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@return rille.Tensor
+---@return any elements
+function handle.to_fill(shape, dtype)
+  local tensor = wrap(allocate(shapes.count(shape) * dtypes.INFO[dtype].size), 0, shape, shapes.strides(shape), dtype)
+  return tensor, handle.address(tensor)
 end
 
 --- Another handle on the same storage; by default, with the same layout.
@@ -122,11 +134,21 @@ function handle.view(base, shape, strides, offset)
   return wrap(storage, offset or base._offset, shape or base._shape, strides, base._dtype)
 end
 
---- A typed pointer to the first element. It keeps nothing alive.
+--- A typed pointer to the first element, for a kernel. It keeps nothing alive.
+---@param tensor rille.Tensor
+---@return any
+function handle.address(tensor)
+  return ffi.cast(dtypes.INFO[tensor._dtype].pointer, tensor._storage.data) + tensor._offset
+end
+
+--- The same for Lua, to read or write the elements now.
 ---@param tensor rille.Tensor
 ---@return any
 function handle.pointer(tensor)
-  return ffi.cast(dtypes.INFO[tensor._dtype].pointer, tensor._storage.data) + tensor._offset
+  if async.state().graph then
+    errors.raise("a tensor's elements cannot be read while a graph is recorded: its kernels have not run")
+  end
+  return handle.address(tensor)
 end
 
 --- As messages show it: "f32[2, 3]".
@@ -144,7 +166,9 @@ function Tensor:free()
     C.rille_storage_release(ffi.gc(storage, nil --[[@as function]]))
   end
   if self._packed then
-    self._packed.tensor:free()
+    for _, packed in pairs(self._packed) do
+      packed.tensor:free()
+    end
     self._packed = false
   end
 end

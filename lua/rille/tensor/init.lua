@@ -25,6 +25,7 @@ return {
   --- Bytes of tensor memory: in use, cached for reuse, and the most that was ever in use.
   ---@return { live: number, cached: number, peak: number }
   memory = function()
-    return { live = handle.memory.live, cached = handle.memory.cached, peak = handle.memory.peak }
+    local memory = handle.memory
+    return { live = memory.live, cached = memory.cached, peak = memory.peak, allocations = memory.allocations }
   end,
 }

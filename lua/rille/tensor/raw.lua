@@ -34,8 +34,8 @@ end
 ---@param dtype rille.Dtype
 ---@return rille.Tensor
 function raw.constant(value, shape, dtype)
-  local scalar = handle.empty({}, dtypes.is_floating(dtype) and "f32" or "i64")
-  handle.pointer(scalar)[0] = value
+  local scalar, element = handle.to_fill({}, dtypes.is_floating(dtype) and "f32" or "i64")
+  element[0] = value
   local view = raw.expanded(scalar, shape, "constant")
   scalar:free()
   return view

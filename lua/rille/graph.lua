@@ -1,0 +1,96 @@
+--- Graph capture: a function's kernel calls are recorded once, and then replayed from C with no Lua in between.
+--- A replay reads and writes the tensors of the recording, so whatever varies must be the contents of tensors.
+local async = require("rille.async")
+local autograd = require("rille.autograd")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local ffi = require("ffi")
+local native = require("rille.native")
+local scope = require("rille.scope")
+
+local C = native.declare("graph")
+
+---@class rille.Graph
+---@field pool any
+---@field package calls any
+---@field package kernels table<rille.Kernel, boolean> C points at their names and tallies
+---@field package preparations { fn: function, first: any, second: any }[]
+local Graph = {}
+Graph.__index = Graph
+
+---@param pointer any
+---@param finalizer function
+---@return any
+local function owned(pointer, finalizer)
+  if pointer == nil then
+    errors.raise("out of memory: cannot record a graph")
+  end
+  return ffi.gc(pointer, finalizer)
+end
+
+--- Memory for temporaries. Graphs may share it if each one's results are read before the next is replayed.
+---@return any
+function Graph.new_pool()
+  return owned(C.rille_pool_create(), C.rille_pool_release)
+end
+
+---@param state table
+---@param graph rille.Graph?
+---@param fn function
+---@param ... any
+---@return any
+local function with_graph(state, graph, fn, ...)
+  local before = state.graph
+  state.graph = graph
+  local ok, result = xpcall(fn, errors.trace, ...)
+  state.graph = before
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+--- Records `fn(...)` without running its kernels, so it may neither wait nor read a tensor.
+---@param pool any
+---@param fn function
+---@param ... any
+---@return rille.Graph
+---@return any result of `fn`; each replay fills the tensors in it
+function Graph.capture(pool, fn, ...)
+  local calls = owned(C.rille_graph_create(pool), C.rille_graph_destroy)
+  local graph = setmetatable({ pool = pool, calls = calls, kernels = {}, preparations = {} }, Graph)
+  return graph, with_graph(async.state(), graph, autograd.no_grad, scope, fn, ...)
+end
+
+---@param kernel rille.Kernel
+---@param call any
+function Graph:record(kernel, call)
+  self.kernels[kernel] = true
+  native.check(C.rille_graph_record(native.host, self.calls, call))
+end
+
+--- Calls `fn` outside the recording, now and before each replay: for bringing a derived tensor up to date in place.
+---@param fn fun(first: any, second: any): rille.Tensor
+---@param first any
+---@param second any
+---@return rille.Tensor
+function Graph:prepare_with(fn, first, second)
+  table.insert(self.preparations, { fn = fn, first = first, second = second })
+  return with_graph(async.state(), nil, fn, first, second)
+end
+
+function Graph:replay()
+  async.check_interrupt()
+  for _, preparation in ipairs(self.preparations) do
+    preparation.fn(preparation.first, preparation.second)
+  end
+  native.check(C.rille_graph_replay(native.host, self.calls, device.threads()))
+end
+
+--- Lets go of the tensors that it uses, without waiting for the collector.
+function Graph:free()
+  C.rille_graph_destroy(ffi.gc(self.calls, nil --[[@as function]]))
+  self.calls = nil
+end
+
+return Graph

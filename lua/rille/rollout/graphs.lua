@@ -1,0 +1,75 @@
+--- Decode steps as graphs, one for each bucket of batch sizes, recorded when first needed.
+local Graph = require("rille.graph")
+local Pass = require("rille.rollout.pass")
+
+---@class rille.DecodeGraph
+---@field graph rille.Graph
+---@field pass rille.Pass
+---@field draws rille.Draws
+
+---@class rille.DecodeGraphs
+---@field replays integer
+---@field package forward fun(pass: rille.Pass): rille.Draws
+---@field package pool any
+---@field package by_rows table<integer, rille.DecodeGraph>
+local Graphs = {}
+Graphs.__index = Graphs
+
+---@param forward fun(pass: rille.Pass): rille.Draws
+---@return rille.DecodeGraphs
+function Graphs.new(forward)
+  return setmetatable({ forward = forward, pool = Graph.new_pool(), by_rows = {}, replays = 0 }, Graphs)
+end
+
+--- Padding costs as much as real rows do, so there are eight buckets to each doubling.
+---@param rows integer
+---@return integer
+local function bucket(rows)
+  local step = 1
+  while 16 * step < rows do
+    step = 2 * step
+  end
+  return math.ceil(rows / step) * step
+end
+
+--- For when a tensor that they use is replaced.
+function Graphs:clear()
+  for _, decode in pairs(self.by_rows) do
+    decode.graph:free()
+  end
+  self.by_rows = {}
+end
+
+--- Takes tensors out of the reach of scopes. The collector frees them with their graph.
+---@param tensors table
+local function keep_all(tensors)
+  for _, value in pairs(tensors) do
+    (value.keep or keep_all)(value)
+  end
+end
+
+--- Runs a plan with no prompts in it. The result is valid until the next run.
+---@param plan rille.Plan
+---@param spare_slot integer
+---@return rille.Draws
+function Graphs:run(plan, spare_slot)
+  local rows = bucket(#plan.sequences)
+  local decode, keys = self.by_rows[rows], plan.batch:size().keys + rows
+  if not decode or decode.pass.rows.key_rows._count < keys then
+    self.by_rows[rows] = nil
+    if decode then
+      decode.graph:free()
+    end
+    local pass = Pass.new({ rows = rows, runs = rows, keys = 2 * keys }, rows)
+    local graph, draws = Graph.capture(self.pool, self.forward, pass)
+    keep_all({ pass, draws })
+    decode = { graph = graph, pass = pass, draws = draws }
+    self.by_rows[rows] = decode
+  end
+  decode.pass:fill(plan, spare_slot)
+  decode.graph:replay()
+  self.replays = self.replays + 1
+  return decode.draws
+end
+
+return Graphs

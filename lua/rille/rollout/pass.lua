@@ -1,0 +1,60 @@
+--- A scheduler's plan as tensors. A pass may be larger than its plan, and be filled again with the next one.
+local Batch = require("rille.models.batch")
+local handle = require("rille.tensor.handle")
+
+---@class rille.Pass
+---@field rows rille.BatchTensors
+---@field slots rille.Tensor where each row's keys and values go
+---@field sources rille.Tensor the row that each draw is made from
+---@field temperature rille.Tensor of each draw, as are the rest
+---@field scoring_temperature rille.Tensor
+---@field top_p rille.Tensor
+---@field top_k rille.Tensor
+---@field streams rille.Tensor
+local Pass = {}
+Pass.__index = Pass
+
+---@param size rille.BatchSize
+---@param draws integer
+---@return rille.Pass
+function Pass.new(size, draws)
+  return setmetatable({
+    rows = Batch.new_tensors(size),
+    slots = handle.empty({ size.rows }, "i32"),
+    sources = handle.empty({ draws }, "i32"),
+    temperature = handle.empty({ draws }, "f32"),
+    scoring_temperature = handle.empty({ draws }, "f32"),
+    top_p = handle.empty({ draws }, "f32"),
+    top_k = handle.empty({ draws }, "i32"),
+    streams = handle.empty({ draws, 5 }, "i64"),
+  }, Pass)
+end
+
+--- Rows beyond the plan's are lone tokens in the spare slot, and draws beyond its own repeat the last.
+---@param plan rille.Plan
+---@param spare_slot integer
+function Pass:fill(plan, spare_slot)
+  for row = #plan.slots + 1, self.slots._count do
+    plan.batch:add_continuation(0, { spare_slot })
+    plan.slots[row] = spare_slot
+  end
+  plan.batch:write(self.rows)
+  local pointer = handle.pointer
+  local slots, sources, streams = pointer(self.slots), pointer(self.sources), pointer(self.streams)
+  local temperature, scoring_temperature = pointer(self.temperature), pointer(self.scoring_temperature)
+  local top_p, top_k = pointer(self.top_p), pointer(self.top_k)
+  for row, slot in ipairs(plan.slots) do
+    slots[row - 1] = slot
+  end
+  for i = 0, self.sources._count - 1 do
+    local number = math.min(i + 1, #plan.sequences)
+    local sequence = plan.sequences[number]
+    local request, stream = sequence.request, streams + 5 * i
+    sources[i], top_p[i], top_k[i] = plan.rows[number], request.sampling.top_p, request.sampling.top_k
+    temperature[i], scoring_temperature[i] = request.sampling.temperature, request.sampling.scoring_temperature
+    stream[0], stream[1], stream[2] = request.seed, #sequence.tokens, sequence.member
+    stream[3], stream[4] = request.key, request.step
+  end
+end
+
+return Pass

@@ -1,0 +1,71 @@
+--- `--profile`: the time that each kernel takes in each phase of a run.
+local kernels = require("rille.kernels")
+
+---@class rille.ProfileRow
+---@field phase string
+---@field op string
+---@field calls number
+---@field seconds number
+
+---@class rille.Profile
+---@field package rows table<string, rille.ProfileRow>
+---@field package seen table<string, { calls: number, seconds: number }> each kernel's tally when it was last read
+local Profile = {}
+Profile.__index = Profile
+
+local NO_KERNEL = "(Lua, files, waiting)"
+
+---@return rille.Profile
+function Profile.new()
+  local profile = setmetatable({ rows = {}, seen = {} }, Profile)
+  profile:add("", 0)
+  profile.rows = {}
+  return profile
+end
+
+---@param profile rille.Profile
+---@param phase string
+---@param op string
+---@param calls number
+---@param seconds number
+local function add_row(profile, phase, op, calls, seconds)
+  local key = phase .. "\n" .. op
+  local row = profile.rows[key] or { phase = phase, op = op, calls = 0, seconds = 0 }
+  profile.rows[key], row.calls, row.seconds = row, row.calls + calls, row.seconds + seconds
+end
+
+--- Charges a phase that lasted this long with the kernels that ran since the last call.
+---@param phase string
+---@param seconds number
+function Profile:add(phase, seconds)
+  for _, name in ipairs(kernels.list()) do
+    local tally, before = kernels.get(name).tally, self.seen[name] or { calls = 0, seconds = 0 }
+    if tally.calls > before.calls then
+      add_row(self, phase, name, tally.calls - before.calls, tally.seconds - before.seconds)
+      seconds = seconds - (tally.seconds - before.seconds)
+    end
+    self.seen[name] = { calls = tally.calls, seconds = tally.seconds }
+  end
+  add_row(self, phase, NO_KERNEL, 0, seconds)
+end
+
+--- A table of the rows, the slowest first.
+---@return string[] lines
+function Profile:lines()
+  local rows, total = {}, 0
+  for _, row in pairs(self.rows) do
+    rows[#rows + 1], total = row, total + row.seconds
+  end
+  table.sort(rows, function(a, b)
+    return a.seconds > b.seconds
+  end)
+  local lines = { ("%-12s %-24s %9s %9s %6s"):format("phase", "op", "calls", "seconds", "share") }
+  for _, row in ipairs(rows) do
+    local calls, share = row.op == NO_KERNEL and "" or ("%d"):format(row.calls), 100 * row.seconds / total
+    lines[#lines + 1] = ("%-12s %-24s %9s %9.3f %5.1f%%"):format(row.phase, row.op, calls, row.seconds, share)
+  end
+  lines[#lines + 1] = ("%-47s %9.3f"):format("total", total)
+  return lines
+end
+
+return Profile
