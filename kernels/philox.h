@@ -24,11 +24,21 @@ static inline double unit_interval(const uint32_t words[2]) {
     return (double)(((uint64_t)words[0] << 32 | words[1]) >> 11) * 0x1p-53;
 }
 
-static inline double sampling_uniform(const sample_args *args, int64_t row) {
-    const int64_t *stream = (const int64_t *)args->streams->data + 5 * row;
-    uint32_t words[4] = {(uint32_t)stream[1], (uint32_t)stream[2], (uint32_t)stream[3], (uint32_t)stream[4]};
-    philox(words, (uint64_t)stream[0]);
-    return unit_interval(words);
+// One draw's random numbers: each block of bits is the counter of the next.
+typedef struct {
+    uint64_t seed;
+    uint32_t words[4];
+} sampling_stream;
+
+static inline sampling_stream sampling_stream_of(const sample_args *args, int64_t row) {
+    const int64_t *from = (const int64_t *)args->streams->data + 5 * row;
+    return (sampling_stream){(uint64_t)from[0],
+                             {(uint32_t)from[1], (uint32_t)from[2], (uint32_t)from[3], (uint32_t)from[4]}};
+}
+
+static inline double next_uniform(sampling_stream *stream) {
+    philox(stream->words, stream->seed);
+    return unit_interval(stream->words);
 }
 
 static inline double random_element(const random_args *args, int64_t index) {

@@ -50,7 +50,7 @@ static void softmax_step(const scratch *s, int64_t row, float *scores, matrix we
     float largest = vec_largest(peak);
     vec total = s->totals[row];
     if (largest != s->largest[row]) {
-        vec decay = vec_exp(vec_of(s->largest[row] - largest));
+        vec decay = vec_exp_of_negative(vec_of(s->largest[row] - largest));
         float *sums = float_row(s->sums, row);
         for (int64_t d = 0; d < width; d += LANES)
             vec_write(sums + d, vec_read(sums + d) * decay);
@@ -58,7 +58,7 @@ static void softmax_step(const scratch *s, int64_t row, float *scores, matrix we
         s->largest[row] = largest;
     }
     for (int64_t j = 0; j < keys; j += LANES) {
-        vec weight = vec_exp(vec_read(scores + j) - largest);
+        vec weight = vec_exp_of_negative(vec_read(scores + j) - largest);
         total += weight;
         vec_write_as(weights.dtype, weights.data, j, weight);
     }

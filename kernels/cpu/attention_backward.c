@@ -70,7 +70,7 @@ static void softmax_backward(const scratch *s, int64_t first, int64_t row, int64
     const matrix weights = matrix_from(s->weights, row, 0), dscores = matrix_from(s->dscores, row, 0);
     const float lse = s->lse[first + row], expected = s->expected[first + row];
     for (int64_t j = 0; j < keys; j += LANES) {
-        vec weight = vec_exp(vec_read(scores + j) * scale - lse);
+        vec weight = vec_exp_of_negative(vec_read(scores + j) * scale - lse);
         if (j + LANES > visible)
             weight = vec_select(vec_first(visible - j), weight, vec_of(0));
         vec_write_as(weights.dtype, weights.data, j, weight);

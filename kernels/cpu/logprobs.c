@@ -15,7 +15,7 @@ static distribution distribution_of(tensor logits, tensor temperature, int64_t r
     for (int64_t block = 0; block < size; block += SUM_BLOCK) {
         vec weights = vec_of(0), products = vec_of(0);
         for (int64_t at = block; at < min_i64(size, block + SUM_BLOCK); at += LANES) {
-            vec scaled = scaled_logits(d.logits, at, size, d.largest, d.coldness), weight = vec_exp(scaled);
+            vec scaled = scaled_logits(d.logits, at, size, d.largest, d.coldness), weight = vec_exp_of_negative(scaled);
             weights += weight;
             products = vec_fma(weight, scaled, products);
         }
@@ -51,7 +51,7 @@ CPU_BODY(token_logprobs_backward) {
         float dentropy = args->dentropy ? (float)get(args->dentropy, row) * d.coldness : 0;
         for (int64_t at = 0; at < size; at += LANES) {
             vec logprobs = scaled_logits(d.logits, at, size, d.largest, d.coldness) - (float)d.log_total;
-            vec probabilities = vec_exp(logprobs);
+            vec probabilities = vec_exp_of_negative(logprobs);
             vec grad = probabilities * -dlogprob - probabilities * (logprobs + (float)d.entropy) * dentropy;
             if (target >= at && target < at + LANES)
                 grad[target - at] += dlogprob;

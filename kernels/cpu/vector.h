@@ -107,10 +107,9 @@ static inline float vec_largest(vec value) {
     return value[0];
 }
 
-// Within 2 ulp. exp(0) is exactly 1, and results below 3e-38 are 0.
-ALWAYS_INLINE vec vec_exp(vec x) {
+// vec_exp without its guard against overflow, which a softmax does not need.
+ALWAYS_INLINE vec vec_exp_of_negative(vec x) {
     vec_mask underflows = x < -86.5F;
-    x = -vec_max(vec_of(-89.0F), -x);
     // x = n ln 2 + r. Adding 1.5 · 2^23 rounds n to an integer and leaves it in the low bits.
     const vec rounder = vec_of(0x1.8p23F);
     vec shifted = vec_fma(x, vec_of((float)M_LOG2E), rounder), n = shifted - rounder;
@@ -127,6 +126,11 @@ ALWAYS_INLINE vec vec_exp(vec x) {
     series = vec_fma(series, r, vec_of(2));
     vec power = (vec)(((vec_bits)shifted + 126) << 23);
     return vec_select(underflows, vec_of(0), series * power);
+}
+
+// Within 2 ulp. exp(0) is exactly 1, and results below 3e-38 are 0.
+ALWAYS_INLINE vec vec_exp(vec x) {
+    return vec_exp_of_negative(-vec_max(vec_of(-89.0F), -x));
 }
 
 ALWAYS_INLINE vec vec_sigmoid(vec x) {

@@ -5,7 +5,7 @@
 
 typedef struct {
     double logit, weight;
-    int64_t id;
+    int64_t id, rank;
 } candidate;
 
 static int by_id(const void *a, const void *b) {
@@ -15,6 +15,22 @@ static int by_id(const void *a, const void *b) {
 static int by_rank(const void *a, const void *b) {
     double first = ((const candidate *)a)->logit, second = ((const candidate *)b)->logit;
     return first == second ? by_id(a, b) : first > second ? -1 : 1;
+}
+
+// One of the tokens whose rank is below `ranks`, by weight.
+static const candidate *pick(const candidate *tokens, int64_t size, int64_t ranks, double uniform) {
+    double mass = 0;
+    for (int64_t i = 0; i < size; i++)
+        mass += tokens[i].rank < ranks ? tokens[i].weight : 0;
+    const candidate *chosen = tokens;
+    double left = uniform * mass;
+    for (int64_t i = 0; i < size && left >= 0; i++) {
+        if (tokens[i].rank < ranks && tokens[i].weight > 0) {
+            chosen = &tokens[i];
+            left -= tokens[i].weight;
+        }
+    }
+    return chosen;
 }
 
 // From candidates that are sorted by rank.
@@ -27,6 +43,7 @@ static int64_t draw(const sample_args *args, int64_t row, candidate *tokens, int
     double total = 0;
     for (int64_t i = 0; i < size; i++) {
         tokens[i].weight = exp((tokens[i].logit - tokens[0].logit) / temperature);
+        tokens[i].rank = i;
         total += tokens[i].weight;
     }
 
@@ -36,13 +53,14 @@ static int64_t draw(const sample_args *args, int64_t row, candidate *tokens, int
     int64_t kept = 1;
     while (kept < size && mass < goal && tokens[kept].weight > 0)
         mass += tokens[kept++].weight;
+    kept = get(args->top_p, row * args->top_p->strides[0]) < 1 ? kept : size;
 
-    qsort(tokens, (size_t)kept, sizeof *tokens, by_id);
-    double left = sampling_uniform(args, row) * mass;
-    int64_t chosen = 0;
-    while (chosen < kept - 1 && left >= tokens[chosen].weight)
-        left -= tokens[chosen++].weight;
-    return tokens[chosen].id;
+    qsort(tokens, (size_t)size, sizeof *tokens, by_id);
+    sampling_stream stream = sampling_stream_of(args, row);
+    const candidate *chosen = pick(tokens, size, size, next_uniform(&stream));
+    while (chosen->rank >= kept)
+        chosen = pick(tokens, size, chosen->rank, next_uniform(&stream));
+    return chosen->id;
 }
 
 REFERENCE(sample) {
@@ -52,7 +70,7 @@ REFERENCE(sample) {
         return NO_WORKSPACE;
     for (int64_t row = 0; row < args->ids->count; row++) {
         for (int64_t id = 0; id < size; id++) {
-            tokens[id] = (candidate){get(args->logits, row * size + id), 0, id};
+            tokens[id] = (candidate){get(args->logits, row * size + id), 0, id, 0};
             if (isnan(tokens[id].logit))
                 return NO_FINITE_MAXIMUM;
         }

@@ -230,6 +230,16 @@ describe("sample", function()
     draws({ 1, 0, 0 }, skewed, { top_p = 1e-50 })
   end)
 
+  it("is exact with ties across blocks of the vocabulary, and when most first draws are refused", function()
+    local logits, expected = rille.zeros({ 1100 }), rille.zeros({ 1100 })
+    for _, id in ipairs({ 3, 600, 601, 1099 }) do
+      logits:narrow(1, id + 1, 1):fill_(math.log(20))
+      expected:narrow(1, id + 1, 1):fill_(id < 1099 and 1 / 3 or 0)
+    end
+    draws(expected:totable(), logits, { top_p = 50 / (1096 + 80) })
+    draws(expected:totable(), logits, { top_k = 3 })
+  end)
+
   it("applies top_k before top_p", function()
     draws({ 0, 0.2689, 0.7311 }, tensor({ 0, 1, 2 }), { top_k = 2 })
     draws({ 1, 0, 0 }, skewed, { top_k = 2, top_p = 0.6 })
