@@ -18,6 +18,7 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
+  { "keep-activations", "integer", 0, "Keep the rollout's work on this many tokens for training", min = 0 },
 })
 
 local job = rl.load(options)
@@ -30,7 +31,7 @@ local optimizer = rille.optim.adamw(policy, {
   max_grad_norm = options.max_grad_norm,
 })
 local run = rille.run.start(options, optimizer)
-local scoring = { temperature = options.temperature, recompute = options.recompute }
+local scoring = { temperature = options.temperature, recompute = options.recompute, activations = job.engine.activations }
 
 --- The weight of each of a sample's tokens in the step's loss. Totals are the whole step's, so the loss and its
 --- gradient do not depend on how the step is cut into micro-batches.
@@ -78,11 +79,25 @@ local function has_gradient(sample)
   return reference ~= nil or sample.advantage ~= 0
 end
 
+--- Kept activations agree with the rollout by construction, so one sample is also scored from scratch.
+---@param group rille.Group
+---@return number
+local function mismatch_from_scratch(group)
+  local sample = group.samples[1]
+  local alone = { { prompt = group.prompt, completions = { sample.tokens } } }
+  local logprobs = rille.no_grad(policy.completion_logprobs, policy, alone, { temperature = options.temperature })
+  return (logprobs - rille.tensor(sample.logprobs)):abs():max():item()
+end
+
 ---@param groups rille.Group[]
 ---@return table<string, any> metrics
 local function update(groups)
   local totals = rl.summary(groups)
   local metrics = { loss = 0, logprob_mismatch = 0, trained_tokens = 0, lr = optimizer:rate() }
+  if scoring.activations then
+    run:phase("forward")
+    metrics.logprob_mismatch = mismatch_from_scratch(groups[1])
+  end
   for _, batch in ipairs(rl.micro_batches(groups, options.micro_tokens, has_gradient)) do
     rille.scope(function()
       run:phase("forward")

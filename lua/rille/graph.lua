@@ -7,6 +7,7 @@ local errors = require("rille.errors")
 local ffi = require("ffi")
 local native = require("rille.native")
 local scope = require("rille.scope")
+local task_local = require("rille.task_local")
 
 local C = native.declare("graph")
 
@@ -34,22 +35,6 @@ function Graph.new_pool()
   return owned(C.rille_pool_create(), C.rille_pool_release)
 end
 
----@param state table
----@param graph rille.Graph?
----@param fn function
----@param ... any
----@return any
-local function with_graph(state, graph, fn, ...)
-  local before = state.graph
-  state.graph = graph
-  local ok, result = xpcall(fn, errors.trace, ...)
-  state.graph = before
-  if not ok then
-    error(result, 0)
-  end
-  return result
-end
-
 --- Records `fn(...)` without running its kernels, so it may neither wait nor read a tensor.
 ---@param pool any
 ---@param fn function
@@ -59,7 +44,7 @@ end
 function Graph.capture(pool, fn, ...)
   local calls = owned(C.rille_graph_create(pool), C.rille_graph_destroy)
   local graph = setmetatable({ pool = pool, calls = calls, kernels = {}, preparations = {} }, Graph)
-  return graph, with_graph(async.state(), graph, autograd.no_grad, scope, fn, ...)
+  return graph, task_local.with("graph", graph, autograd.no_grad, scope, fn, ...)
 end
 
 ---@param kernel rille.Kernel
@@ -76,7 +61,7 @@ end
 ---@return rille.Tensor
 function Graph:prepare_with(fn, first, second)
   table.insert(self.preparations, { fn = fn, first = first, second = second })
-  return with_graph(async.state(), nil, fn, first, second)
+  return task_local.with("graph", nil, fn, first, second)
 end
 
 function Graph:replay()

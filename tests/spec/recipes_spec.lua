@@ -94,8 +94,10 @@ describe("the GRPO recipe", function()
     assert.is_true(weights(1) ~= weights(2))
   end)
 
-  it("gives the same run without graph capture", function()
-    assert.same(metrics(recipes.complete("grpo")), metrics(recipes.complete("grpo", { ["graph-capture"] = "off" })))
+  it("gives the same run without graph capture, and with kept activations", function()
+    local plain = metrics(recipes.complete("grpo", { beta = 0.1 }))
+    assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["graph-capture"] = "off" })))
+    assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["keep-activations"] = 1000 })))
   end)
 
   it("logs the seconds of each phase, and with --profile prints those of each op, replayed ones too", function()

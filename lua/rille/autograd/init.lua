@@ -6,6 +6,7 @@ local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.scope")
+local task_local = require("rille.task_local")
 
 local autograd = {}
 
@@ -115,28 +116,12 @@ function Context:grad_buffer(index)
   return self._buffers[index]
 end
 
----@param state table
----@param before boolean?
----@param ok boolean
----@param ... any
----@return any ...
-local function restore_mode(state, before, ok, ...)
-  state.no_grad = before
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
 ---@param no_grad boolean
 ---@param fn function
 ---@param ... any
 ---@return any ...
 local function with_mode(no_grad, fn, ...)
-  local state = async.state()
-  local before = state.no_grad
-  state.no_grad = no_grad
-  return restore_mode(state, before, xpcall(fn, errors.trace, ...))
+  return task_local.with("no_grad", no_grad, fn, ...)
 end
 
 --- Calls `fn(...)` with recording off in this task.

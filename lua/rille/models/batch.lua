@@ -11,8 +11,15 @@ local raw = require("rille.tensor.raw")
 local Batch = {}
 Batch.__index = Batch
 
---- Ids are below this, so that a row and an id make one exact table key.
 Batch.ID_LIMIT = 2 ^ 24
+
+--- A row, or -1 for none, and the id that follows it, as one exact table key.
+---@param row integer
+---@param id integer
+---@return number
+function Batch.link(row, id)
+  return (row + 1) * Batch.ID_LIMIT + id
+end
 
 ---@return rille.Batch
 function Batch.new()
@@ -26,7 +33,7 @@ end
 function Batch:add(ids, count)
   local rows, first_new, previous = {}, #self.ids, -1
   for i = 1, count do
-    local key = (previous + 1) * Batch.ID_LIMIT + ids[i]
+    local key = Batch.link(previous, ids[i])
     previous = self.children[key]
     if not previous then
       previous = #self.ids
@@ -49,6 +56,17 @@ function Batch:add_continuation(id, keys)
   self.ids[row + 1], self.positions[row + 1] = id, #keys - 1
   table.insert(self.runs, { first = row, count = 1, keys = keys })
   return row
+end
+
+--- Visits the rows in order, each with its own key and that of the token before it.
+---@param visit fun(row: integer, key: integer, previous_key: integer?)
+function Batch:each_row(visit)
+  for _, run in ipairs(self.runs) do
+    for i = 1, run.count do
+      local position = #run.keys - run.count + i
+      visit(run.first + i - 1, run.keys[position], run.keys[position - 1])
+    end
+  end
 end
 
 ---@class rille.BatchSize

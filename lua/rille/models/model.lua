@@ -1,4 +1,5 @@
 --- What every language model can do, whatever its architecture.
+local Activations = require("rille.models.activations")
 local Batch = require("rille.models.batch")
 local async = require("rille.async")
 local attention = require("rille.ops.attention")
@@ -8,6 +9,7 @@ local create = require("rille.tensor.create")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local linear = require("rille.ops.linear")
 local ops = require("rille.ops")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
@@ -54,7 +56,7 @@ end
 
 --- The final hidden state of each row. Training and rollout differ only in `store`.
 ---@param rows rille.BatchTensors
----@param options { recompute: boolean?, store: rille.Store? }
+---@param options { recompute: boolean?, store: rille.Store?, products: rille.ProductHook? }
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
   local network, scale = self._network, 1 / math.sqrt(self._network.head_width)
@@ -64,7 +66,7 @@ function Model:_hidden(rows, options)
     key_rows:keep()
   end
   local inputs = { scope(network.embed, rows.ids, rows.positions) }
-  local x = inputs[1]
+  local x, run_block = inputs[1], options.recompute and autograd.recompute or scope
   for layer, block in ipairs(network.blocks) do
     local function attend(q, k, v)
       if options.store then
@@ -74,7 +76,7 @@ function Model:_hidden(rows, options)
       return out:reshape({ q:size(1), -1 })
     end
     local before = x
-    x = (options.recompute and autograd.recompute or scope)(block, before, attend, unpack(inputs, 2))
+    x = linear.with_hook(options.products, run_block, block, before, attend, unpack(inputs, 2))
     before:free()
     async.breathe()
   end
@@ -96,6 +98,7 @@ end
 ---@class rille.ScoringOptions
 ---@field temperature? number 1 by default, and when it is 0
 ---@field recompute? boolean keep one activation per block, and compute the rest again in backward
+---@field activations? rille.Activations an engine's, from which to take what it has computed already
 
 --- Scores each sequence's tokens from number `from` on. A token that several share is scored once.
 ---@param model rille.Model
@@ -104,6 +107,9 @@ end
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 local function score(model, sequences, options)
+  if options.activations ~= nil and getmetatable(options.activations) ~= Activations then
+    errors.raise("the option activations must be an engine's, got %s", check.describe(options.activations))
+  end
   local batch, sources, targets, numbered, picks = Batch.new(), {}, {}, {}, {}
   for _, sequence in ipairs(sequences) do
     local ids = sequence.ids
@@ -112,7 +118,7 @@ local function score(model, sequences, options)
     end
     local rows = #ids >= sequence.from and batch:add(ids, #ids - 1) or {}
     for i = sequence.from, #ids do
-      local key = rows[i - 1] * Batch.ID_LIMIT + ids[i]
+      local key = Batch.link(rows[i - 1], ids[i])
       if not numbered[key] then
         numbered[key], sources[#sources + 1], targets[#targets + 1] = #targets, rows[i - 1], ids[i]
       end
@@ -123,13 +129,14 @@ local function score(model, sequences, options)
     return create.zeros({ 0 }), create.zeros({ 0 })
   end
   local tensors = batch:write(Batch.new_tensors(batch:size()))
-  local hidden = model:_hidden(tensors, { recompute = options.recompute }):index_select(1, sources)
+  local products = options.activations and options.activations:finder(model, batch)
+  local hidden = model:_hidden(tensors, { recompute = options.recompute, products = products }):index_select(1, sources)
   local logprobs, entropy =
     ops.token_logprobs(hidden, model._network.head, targets, { temperature = options.temperature })
   return logprobs:index_select(1, picks), entropy:index_select(1, picks)
 end
 
-local SCORING_OPTIONS = { "temperature", "recompute" }
+local SCORING_OPTIONS = { "temperature", "recompute", "activations" }
 
 --- The f32 log-probs of all tokens but each sequence's first, one after another, and the entropies there.
 ---@param sequences integer[][]

@@ -7,6 +7,7 @@ local handle = require("rille.tensor.handle")
 local kernels = require("rille.kernels")
 local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
+local task_local = require("rille.task_local")
 
 local linear = {}
 
@@ -97,6 +98,18 @@ local function as_rows(x)
   return raw.reshaped(x, { shapes.count(x._shape, 1, #x._shape - 1), x._shape[#x._shape] })
 end
 
+--- Stands in for a linear layer's forward product, and gives its contiguous result.
+---@alias rille.ProductHook fun(weight: rille.Tensor, compute: fun(): rille.Tensor): rille.Tensor
+
+--- Calls `fn(...)` with this task's products going through the hook, if there is one.
+---@param hook? rille.ProductHook
+---@param fn function
+---@param ... any
+---@return any ...
+function linear.with_hook(hook, fn, ...)
+  return task_local.with("product_hook", hook, fn, ...)
+end
+
 --- Takes x, the weight, the bias or nil, `in_out`, and the residual or nil.
 linear.apply = autograd.op({
   name = "linear",
@@ -119,10 +132,13 @@ linear.apply = autograd.op({
     end
     context:save(context:needs(2) and x or nil, weight)
     context.shape, context.in_out = x._shape, in_out
-    local addend = bias or residual and as_rows(residual)
-    local y =
-      handle.view(linear.project(as_rows(x), weight, linear.packed(weight, in_out), x._dtype, in_out, addend), shape)
-    return bias and residual and raw.add(y, y, residual) or y
+    local function compute()
+      local addend = bias or residual and as_rows(residual)
+      local y = linear.project(as_rows(x), weight, linear.packed(weight, in_out), x._dtype, in_out, addend)
+      return bias and residual and raw.add(y, y, as_rows(residual)) or y
+    end
+    local hook = async.state().product_hook
+    return handle.view(hook and hook(weight, compute) or compute(), shape)
   end,
   backward = function(context, grad)
     local x, weight = context:saved()

@@ -82,8 +82,11 @@ function Job.load(options)
   if options.chat == "on" and not job.tokenizer:has_chat_template() then
     errors.usage("--chat on: %s has no chat template", options.model)
   end
-  local engine_options = { cache_tokens = options.cache_tokens, use_graph_capture = options.graph_capture ~= "off" }
-  job.engine = rollout.new(job.model, job.tokenizer, engine_options)
+  job.engine = rollout.new(job.model, job.tokenizer, {
+    cache_tokens = options.cache_tokens,
+    use_graph_capture = options.graph_capture ~= "off",
+    keep_activations = options.keep_activations,
+  })
   job.prompts, job.held_out = prompts_of(job, rows), held_out and prompts_of(job, held_out)
   terminal.say("%s on %s with %d threads", tostring(job.model), device.isa(), device.threads())
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"

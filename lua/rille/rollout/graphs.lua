@@ -51,8 +51,9 @@ end
 --- Runs a plan with no prompts in it. The result is valid until the next run.
 ---@param plan rille.Plan
 ---@param spare_slot integer
+---@param activations? rille.Activations
 ---@return rille.Draws
-function Graphs:run(plan, spare_slot)
+function Graphs:run(plan, spare_slot, activations)
   local rows = bucket(#plan.sequences)
   local decode, keys = self.by_rows[rows], plan.batch:size().keys + rows
   if not decode or decode.pass.rows.key_rows._count < keys then
@@ -66,7 +67,7 @@ function Graphs:run(plan, spare_slot)
     decode = { graph = graph, pass = pass, draws = draws }
     self.by_rows[rows] = decode
   end
-  decode.pass:fill(plan, spare_slot)
+  decode.pass:fill(plan, spare_slot, activations)
   decode.graph:replay()
   self.replays = self.replays + 1
   return decode.draws

@@ -1,4 +1,5 @@
 --- `rille.rollout`: the engine that samples from a model's live weights. Calls from several tasks share its passes.
+local Activations = require("rille.models.activations")
 local Pages = require("rille.rollout.pages")
 local Runner = require("rille.rollout.runner")
 local Scheduler = require("rille.rollout.scheduler")
@@ -20,6 +21,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field max_sequences? integer that run at once; 256 by default
 ---@field cache_tokens? integer room in the KV cache; 2 GiB of them by default
 ---@field prefill_tokens? integer prompt tokens per pass; 2048 by default
+---@field keep_activations? integer of this many tokens, for the training pass; 0 by default
 
 ---@class rille.GenerateOptions: rille.SamplingOptions
 ---@field n? integer samples per prompt, 1 by default
@@ -55,6 +57,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field done? function
 
 ---@class rille.Engine
+---@field activations? rille.Activations since it was last idle; for the scoring option of that name
 ---@field package model rille.Model
 ---@field package tokenizer? rille.Tokenizer
 ---@field package limits rille.SchedulerLimits
@@ -65,6 +68,8 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field package counts table<string, integer>
 local Engine = { __name = "engine" }
 Engine.__index = Engine
+
+local ENGINE_OPTIONS = { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens", "keep_activations" }
 
 ---@param model rille.Model
 ---@param tokenizer? rille.Tokenizer without one, prompts are id lists and samples have no text
@@ -78,10 +83,11 @@ function rollout.new(model, tokenizer, options)
       check.describe(tokenizer)
     )
   end
-  options =
-    check.options(options, { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens" }, "rollout.new")
+  options = check.options(options, ENGINE_OPTIONS, "rollout.new")
   local captures = check.type(options.use_graph_capture or false, "boolean", "rollout.new: use_graph_capture")
-  local runner = Runner.new(model, captures)
+  local kept_tokens = check.integer(options.keep_activations or 0, "rollout.new: keep_activations", 0, 2 ^ 24)
+  local activations = kept_tokens > 0 and Activations.new(model, kept_tokens) or nil
+  local runner = Runner.new(model, captures, activations)
   local affordable = math.floor(CACHE_BYTES / runner:bytes_per_token())
   local limits = {
     max_sequences = check.integer(options.max_sequences or 256, "rollout.new: max_sequences", 1),
@@ -93,6 +99,7 @@ function rollout.new(model, tokenizer, options)
     tokenizer = tokenizer,
     limits = limits,
     runner = runner,
+    activations = activations,
     scheduler = Scheduler.new(limits),
     calls = {},
     driving = false,
@@ -116,6 +123,7 @@ function Engine:stats()
     cache_peak = self.scheduler.pages.made * Pages.SIZE,
     cache_capacity = self.runner.capacity,
     graph_replays = self.runner.graphs and self.runner.graphs.replays or 0,
+    reused_tokens = self.activations and self.activations.lookups or 0,
   }
 end
 
@@ -145,6 +153,9 @@ end
 --- Runs passes until no call is left. It is a task of its own, so that cancelling one caller leaves the others alone.
 ---@param engine rille.Engine
 local function drive(engine)
+  if engine.activations then
+    engine.activations:clear()
+  end
   local ok, err = pcall(autograd.no_grad, function()
     for plan in engine.scheduler.plan, engine.scheduler do
       scope(advance, engine, plan)

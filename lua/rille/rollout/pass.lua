@@ -5,6 +5,7 @@ local handle = require("rille.tensor.handle")
 ---@class rille.Pass
 ---@field rows rille.BatchTensors
 ---@field slots rille.Tensor where each row's keys and values go
+---@field places rille.Tensor where each row's activations go, if they are kept
 ---@field sources rille.Tensor the row that each draw is made from
 ---@field temperature rille.Tensor of each draw, as are the rest
 ---@field scoring_temperature rille.Tensor
@@ -21,6 +22,7 @@ function Pass.new(size, draws)
   return setmetatable({
     rows = Batch.new_tensors(size),
     slots = handle.empty({ size.rows }, "i32"),
+    places = handle.empty({ size.rows }, "i32"),
     sources = handle.empty({ draws }, "i32"),
     temperature = handle.empty({ draws }, "f32"),
     scoring_temperature = handle.empty({ draws }, "f32"),
@@ -33,7 +35,11 @@ end
 --- Rows beyond the plan's are lone tokens in the spare slot, and draws beyond its own repeat the last.
 ---@param plan rille.Plan
 ---@param spare_slot integer
-function Pass:fill(plan, spare_slot)
+---@param activations? rille.Activations
+function Pass:fill(plan, spare_slot, activations)
+  if activations then
+    activations:assign(plan.batch, self.places)
+  end
   for row = #plan.slots + 1, self.slots._count do
     plan.batch:add_continuation(0, { spare_slot })
     plan.slots[row] = spare_slot

@@ -13,6 +13,7 @@ local sample, token_logprobs = kernels.get("sample"), kernels.get("token_logprob
 ---@class rille.Runner
 ---@field capacity integer slots in the cache, besides a spare one at its end for padding
 ---@field graphs? rille.DecodeGraphs
+---@field package activations? rille.Activations
 ---@field package model rille.Model
 ---@field package cache rille.Tensor[] keys and values of each layer in turn, each [slots, kv_heads, head_width]
 local Runner = {}
@@ -20,9 +21,10 @@ Runner.__index = Runner
 
 ---@param model rille.Model
 ---@param use_graph_capture boolean
+---@param activations? rille.Activations
 ---@return rille.Runner
-function Runner.new(model, use_graph_capture)
-  local runner = setmetatable({ model = model, cache = {}, capacity = 0 }, Runner)
+function Runner.new(model, use_graph_capture, activations)
+  local runner = setmetatable({ model = model, activations = activations, cache = {}, capacity = 0 }, Runner)
   if use_graph_capture then
     runner.graphs = Graphs.new(function(pass)
       return runner:forward(pass)
@@ -82,6 +84,7 @@ end
 ---@return rille.Draws
 function Runner:forward(pass)
   local hidden = self.model:_hidden(pass.rows, {
+    products = self.activations and self.activations:keeper(pass.places),
     store = function(layer, k, v)
       return write(self.cache[2 * layer - 1], k, pass.slots), write(self.cache[2 * layer], v, pass.slots)
     end,
@@ -108,10 +111,10 @@ end
 function Runner:run(plan)
   local draws
   if self.graphs and plan.prefilled == 0 then
-    draws = self.graphs:run(plan, self.capacity)
+    draws = self.graphs:run(plan, self.capacity, self.activations)
   else
     local pass = Pass.new(plan.batch:size(), #plan.sequences)
-    pass:fill(plan, self.capacity)
+    pass:fill(plan, self.capacity, self.activations)
     draws = self:forward(pass)
   end
   return draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()

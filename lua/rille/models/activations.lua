@@ -1,0 +1,120 @@
+--- The results of a rollout's matrix products, kept for the training pass. That would compute the very same bits, so it
+--- can look them up instead; the cheap ops between the products run again, and build the tape as always.
+local Batch = require("rille.models.batch")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+
+local gather, scatter = kernels.get("gather"), kernels.get("scatter")
+
+--- Every sequence prefix that went through the model has a place, until there are `capacity` of them.
+---@class rille.Activations
+---@field lookups integer rows that were looked up so far
+---@field package model rille.Model
+---@field package capacity integer and the place of rows that find no room
+---@field package products table<rille.Tensor, rille.Tensor> by weight, each [1, capacity + 1, outputs]
+---@field package children table<number, integer> the place that follows a place with a given id
+---@field package by_slot table<integer, integer> the place of what a slot of the KV cache holds
+---@field package used integer
+---@field package version? number
+local Activations = { __name = "store of activations" }
+Activations.__index = Activations
+
+---@param model rille.Model
+---@param capacity integer tokens
+---@return rille.Activations
+function Activations.new(model, capacity)
+  return setmetatable({ model = model, capacity = capacity, products = {}, lookups = 0 }, Activations)
+end
+
+--- Rises with every write to a weight.
+---@param model rille.Model
+---@return number
+local function version_of(model)
+  local total = 0
+  for _, weight in pairs(model._weights) do
+    total = total + weight._storage.version
+  end
+  return total
+end
+
+function Activations:clear()
+  self.children, self.by_slot, self.used, self.version = {}, {}, 0, version_of(self.model)
+end
+
+--- The place of each of a batch's rows; nil where it has none.
+---@param self rille.Activations
+---@param batch rille.Batch
+---@param by_key table<integer, integer> the places of the batch's keys, which this adds to
+---@param may_add boolean
+---@return table<integer, integer>
+local function places_of(self, batch, by_key, may_add)
+  local places = {}
+  batch:each_row(function(row, key, previous_key)
+    local parent = not previous_key and -1 or by_key[previous_key]
+    local link = parent and Batch.link(parent, batch.ids[row + 1])
+    if link and not self.children[link] and may_add and self.used < self.capacity then
+      self.children[link], self.used = self.used, self.used + 1
+    end
+    places[row + 1] = link and self.children[link]
+    by_key[key] = places[row + 1]
+  end)
+  return places
+end
+
+--- Gives the rows of a rollout's pass their places.
+---@param batch rille.Batch
+---@param places rille.Tensor i32, one for each row
+function Activations:assign(batch, places)
+  if self.version ~= version_of(self.model) then
+    self:clear()
+  end
+  local assigned, elements = places_of(self, batch, self.by_slot, true), handle.pointer(places)
+  for row = 1, places._count do
+    elements[row - 1] = assigned[row] or self.capacity
+  end
+end
+
+---@param places rille.Tensor
+---@param width integer
+---@return rille.Tensor
+local function as_index(places, width)
+  return handle.view(places, { 1, places._count, width }, { 0, 1, 0 })
+end
+
+--- Computes each product, and keeps its rows in these places.
+---@param places rille.Tensor
+---@return rille.ProductHook
+function Activations:keeper(places)
+  return function(weight, compute)
+    local y = compute()
+    local width = y._count / places._count
+    self.products[weight] = self.products[weight] or handle.empty({ 1, self.capacity + 1, width }, y._dtype):keep()
+    scatter(self.products[weight], as_index(places, width), raw.reshaped(y, { 1, places._count, width }), "set")
+    return y
+  end
+end
+
+--- Looks each product up; nil unless every row of the batch was kept, from this model's present weights.
+---@param model rille.Model
+---@param batch rille.Batch
+---@return rille.ProductHook?
+function Activations:finder(model, batch)
+  if model ~= self.model or self.version ~= version_of(model) then
+    return nil
+  end
+  local found, places, elements = places_of(self, batch, {}, false), handle.to_fill({ #batch.ids }, "i32")
+  for row = 1, #batch.ids do
+    if not found[row] then
+      return nil
+    end
+    elements[row - 1] = found[row]
+  end
+  self.lookups = self.lookups + #batch.ids
+  return function(weight)
+    local kept = self.products[weight]
+    return gather(kept, as_index(places, kept._shape[3]))
+  end
+end
+
+return Activations
