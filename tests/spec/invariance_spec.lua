@@ -50,6 +50,7 @@ describe("a token has the same log-prob when sampled and in any training batch, 
       max_sequences = one_of({ 1, 3, 7, 256 }),
       prefill_tokens = one_of({ 1, 40, 150, 2048 }),
       cache_tokens = one_of({ 64, 400, 100000 }),
+      use_graph_capture = coin(),
     }
   end
 
