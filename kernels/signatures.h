@@ -69,7 +69,7 @@ typedef struct {
 } gather_args;
 
 // out[a, index[a, n, b], b] = x[a, n, b], or +=, in order of n.
-#define scatter_signature "out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: any[A, N, B], mode: set|add"
+#define scatter_signature "out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: rows any[A, N, B], mode: set|add"
 enum { SCATTER_SET, SCATTER_ADD };
 typedef struct {
     tensor out, index, x;

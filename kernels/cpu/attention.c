@@ -97,7 +97,7 @@ static void load_queries(const attention_inputs *in, const scratch *s, piece p, 
         s->largest[place] = -INFINITY;
         s->totals[place] = vec_of(0);
     }
-    memset(float_row(s->sums, p.place), 0, (size_t)(p.rows * s->sums.stride) * sizeof(float));
+    clear_rows(matrix_from(s->sums, p.place, 0), p.rows);
 }
 
 static void store_results(const attention_args *args, const scratch *s, piece p, int64_t batch, int64_t kv_head) {

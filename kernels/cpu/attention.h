@@ -21,6 +21,10 @@ static inline float *float_row(matrix m, int64_t row) {
     return (float *)m.data + row * m.stride;
 }
 
+static inline void clear_rows(matrix m, int64_t rows) {
+    memset(m.data, 0, (size_t)(rows * m.stride * dtype_size(m.dtype)));
+}
+
 static inline void store_row(tensor t, int64_t offset, const float *row, float factor) {
     for (int64_t d = 0; d < last_size(t); d += LANES)
         vec_store(t, offset + d, last_size(t) - d, vec_read(row + d) * factor);

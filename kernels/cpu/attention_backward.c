@@ -13,11 +13,12 @@ typedef struct {
 // A name ending in _t is transposed.
 typedef struct {
     matrix q_left, dout_left, scores, dweights, weights, dscores, transposed, dq, dk, dv;
+    matrix head_dk, head_dv; // of every key row: the results' own rows are far apart, and lie beside other threads'
     panels q_right, dout_right, k_t, v_t, k;
     float *lse, *expected;
 } scratch;
 
-static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width) {
+static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width, int64_t key_rows) {
     scratch s;
     s.q_left = take_left(from, dtype, QUERY_BLOCK, width);
     s.dout_left = take_left(from, dtype, QUERY_BLOCK, width);
@@ -29,6 +30,8 @@ static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width) {
     s.dq = take_matrix(from, RILLE_F32, QUERY_BLOCK, width);
     s.dk = take_matrix(from, RILLE_F32, KEY_TILE, width);
     s.dv = take_matrix(from, RILLE_F32, KEY_TILE, width);
+    s.head_dk = take_matrix(from, RILLE_F32, key_rows, width);
+    s.head_dv = take_matrix(from, RILLE_F32, key_rows, width);
     s.q_right = take_panels(from, dtype, QUERY_BLOCK, width);
     s.dout_right = take_panels(from, dtype, QUERY_BLOCK, width);
     s.k_t = take_panels(from, dtype, width, KEY_TILE);
@@ -52,7 +55,7 @@ static void load_queries(const attention_backward_args *args, const scratch *s, 
     pack_left_rows(s->dout_left, query_lines(args->dout, b));
     pack_right_rows(s->q_right, query_lines(args->in.q, b), 0);
     pack_right_rows(s->dout_right, query_lines(args->dout, b), 0);
-    memset(s->dq.data, 0, (size_t)(b.rows * s->dq.stride) * sizeof(float));
+    clear_rows(s->dq, b.rows);
     int64_t width = last_size(args->out);
     for (int64_t row = 0; row < b.rows; row++) {
         int64_t at = row_offset(args->out, b, row);
@@ -105,16 +108,12 @@ static void slice_backward(const attention_inputs *in, const scratch *s, block b
 }
 
 // Adds a tile's sums to its keys' gradients, and clears them for the next tile.
-static void flush_sums(const attention_inputs *in, block b, tensor grads, matrix sums, int64_t first_key,
+static void flush_sums(const attention_inputs *in, block b, matrix totals, matrix sums, int64_t first_key,
                        int64_t keys) {
-    for (int64_t key = 0, width = last_size(grads); key < keys; key++) {
-        int64_t ahead = key_row(in, b.part, first_key + min_i64(key + 8, keys - 1));
-        const float *next = element_address(grads, head_offset(grads, b.batch, ahead, b.head));
-        float *to = element_address(grads, head_offset(grads, b.batch, key_row(in, b.part, first_key + key), b.head));
-        float *from = float_row(sums, key);
+    for (int64_t key = 0, width = last_size(in->q); key < keys; key++) {
+        float *to = float_row(totals, key_row(in, b.part, first_key + key)), *from = float_row(sums, key);
         for (int64_t d = 0; d < width; d += LANES) {
-            __builtin_prefetch(next + d);
-            vec_store_as(RILLE_F32, to, d, width - d, vec_load_as(RILLE_F32, to, d, width - d) + vec_read(from + d));
+            vec_write(to + d, vec_read(to + d) + vec_read(from + d));
             vec_write(from + d, vec_of(0));
         }
     }
@@ -132,23 +131,25 @@ static void block_backward(const attention_backward_args *args, const scratch *s
         pack_right_columns(s->v_t, key_lines(in, in->v, b.part, b.batch, kv_head, first_key, keys), 0);
         for (int64_t first = 0; first < b.rows; first += SLICE_ROWS)
             slice_backward(in, s, b, first, first_key, keys);
-        flush_sums(in, b, args->dv, s->dv, first_key, keys);
-        flush_sums(in, b, args->dk, s->dk, first_key, keys);
+        flush_sums(in, b, s->head_dv, s->dv, first_key, keys);
+        flush_sums(in, b, s->head_dk, s->dk, first_key, keys);
     }
     for (int64_t row = 0; row < b.rows; row++)
         store_row(args->dq, row_offset(args->dq, b, row), float_row(s->dq, row), 1);
 }
 
 static void head_backward(const attention_backward_args *args, const scratch *s, int64_t batch, int64_t head) {
-    size_t head_bytes = (size_t)last_size(args->dk) * sizeof(float);
-    for (int64_t row = 0; row < args->dk->shape[1]; row++) {
-        memset(element_address(args->dk, head_offset(args->dk, batch, row, head)), 0, head_bytes);
-        memset(element_address(args->dv, head_offset(args->dv, batch, row, head)), 0, head_bytes);
-    }
+    int64_t key_rows = args->dk->shape[1];
+    clear_rows(s->head_dk, key_rows);
+    clear_rows(s->head_dv, key_rows);
     for (int64_t i = 0; i < args->in.segments->shape[0]; i++) {
         const segment *part = segment_at(&args->in, i);
         for (int64_t first = 0; first < part->queries; first += QUERY_BLOCK)
             block_backward(args, s, (block){part, batch, head, first, min_i64(QUERY_BLOCK, part->queries - first)});
+    }
+    for (int64_t row = 0; row < key_rows; row++) {
+        store_row(args->dk, head_offset(args->dk, batch, row, head), float_row(s->head_dk, row), 1);
+        store_row(args->dv, head_offset(args->dv, batch, row, head), float_row(s->head_dv, row), 1);
     }
 }
 
@@ -156,15 +157,15 @@ CPU_BODY(attention_backward) {
     tensor q = args->in.q;
     int threads = team_size(context, q->count * 32);
     arena one = {0};
-    take_scratch(&one, q->dtype, last_size(q));
+    take_scratch(&one, q->dtype, last_size(q), args->dk->shape[1]);
     char *memory = context->workspace(context, (size_t)threads * one.used);
     if (!memory)
         return NO_WORKSPACE;
 #pragma omp parallel num_threads(threads)
     {
-        scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q));
-        memset(s.dk.data, 0, (size_t)(KEY_TILE * s.dk.stride) * sizeof(float));
-        memset(s.dv.data, 0, (size_t)(KEY_TILE * s.dv.stride) * sizeof(float));
+        scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q), args->dk->shape[1]);
+        clear_rows(s.dk, KEY_TILE);
+        clear_rows(s.dv, KEY_TILE);
 #pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < q->shape[0] * q->shape[2]; task++)
             head_backward(args, &s, task / q->shape[2], task % q->shape[2]);

@@ -35,13 +35,13 @@ static void scatter_columns(const scatter_args *args, int64_t outer, int64_t fir
     for (int64_t n = 0; n < picks; n++) {
         if (copies_rows) {
             memcpy(element_address(out, indexed_offset(out, args->index, outer, n, first)),
-                   element_address(x, (outer * picks + n) * x->shape[2] + first),
+                   element_address(x, outer * x->strides[0] + n * x->strides[1] + first),
                    (size_t)((end - first) * dtype_size(x->dtype)));
             continue;
         }
         for (int64_t column = first; column < end; column += span) {
             int64_t to = indexed_offset(out, args->index, outer, n, column), count = min_i64(span, end - column);
-            vec value = vec_load(x, (outer * picks + n) * x->shape[2] + column, count);
+            vec value = vec_load(x, outer * x->strides[0] + n * x->strides[1] + column, count);
             vec_store(out, to, count, args->mode == SCATTER_ADD ? vec_load(out, to, count) + value : value);
         }
     }

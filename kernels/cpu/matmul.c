@@ -1,4 +1,5 @@
 // Cuts a product into blocks that stay in cache, and shares them among threads.
+#include "kernels/cpu/shares.h"
 #include "kernels/cpu/tile.h"
 
 enum {
@@ -52,8 +53,11 @@ CPU_BODY(pack_matrix) {
     return NULL;
 }
 
+// A task is one slice of a block of rows, times one panel.
 typedef struct {
-    int64_t rows, columns, depth, pass_depth, block_rows;
+    int64_t rows, columns, depth, pass_depth, block_rows, slice_rows;
+    int threads;
+    share *shares;
     matrix left;    // block_rows for each thread
     panels right;   // one pass, unless it came packed
     panels widened; // one for each thread, where that pays
@@ -61,71 +65,71 @@ typedef struct {
 } plan;
 
 static plan plan_for(const matmul_args *args, int threads, arena *memory) {
-    plan p = {.rows = args->a->shape[1], .columns = args->b->shape[2], .depth = args->a->shape[2]};
+    plan p = {.rows = args->a->shape[1], .columns = args->b->shape[2], .depth = args->a->shape[2], .threads = threads};
     int64_t passes = max_i64(1, ceil_div(p.depth, DEPTH_BLOCK));
     p.pass_depth = max_i64(2, round_up(ceil_div(p.depth, passes), 2));
 
     matrix row = take_left(&(arena){0}, args->a->dtype, 1, p.pass_depth);
     int64_t blocks = ceil_div(p.rows * row.stride * dtype_size(row.dtype), LEFT_BYTES);
-    p.block_rows = round_up(ceil_div(p.rows, blocks), TILE_ROWS);
+    // Threads that have whole blocks to themselves pack each only once.
+    blocks = blocks > 1 && p.rows >= round_up(blocks, threads) * 8 * TILE_ROWS ? round_up(blocks, threads) : blocks;
+    p.block_rows = blocks > 1 ? round_up(ceil_div(p.rows, blocks), TILE_ROWS) : p.rows;
+    bool has_few_tasks = blocks * ceil_div(p.columns, TILE_COLUMNS) < (int64_t)8 * threads;
+    p.slice_rows = has_few_tasks && threads > 1 && p.block_rows >= (int64_t)2 * TILE_ROWS ? ceil_div(p.block_rows, 2) : p.block_rows;
 
+    p.shares = arena_take(memory, threads * (int64_t)sizeof(share));
     p.left = take_left(memory, args->a->dtype, threads * p.block_rows, p.pass_depth);
     if (!args->packed)
         p.right = take_panels(memory, args->b->dtype, p.pass_depth, p.columns);
-    if (args->b->dtype != p.left.dtype && p.block_rows >= WIDEN_FROM_ROWS)
+    if (args->b->dtype != p.left.dtype && p.slice_rows >= WIDEN_FROM_ROWS)
         p.widened = take_panels(memory, RILLE_F32, p.pass_depth, (int64_t)threads * TILE_COLUMNS);
     if (passes > 1 && args->out->dtype != RILLE_F32)
         p.carried = take_matrix(memory, RILLE_F32, p.rows, p.columns);
     return p;
 }
 
-// One stretch of the depth, as one thread sees it.
+// One stretch of the depth.
 typedef struct {
     matrix out, addend;
     operand a;
     panels right;
     int64_t first, depth;
-    int64_t packed_row; // where the block of `a` that this thread holds starts
 } pass;
 
-// Some rows of one block, times one panel. A thread packs a block of `a` when it first needs it.
-static void run_task(const plan *p, pass *s, int64_t row, int64_t rows, int64_t column) {
-    matrix left = matrix_from(p->left, omp_get_thread_num() * p->block_rows, 0);
-    int64_t block = row / p->block_rows * p->block_rows;
-    if (block != s->packed_row) {
-        lines whole_block = block_of(s->a, block, min_i64(p->block_rows, p->rows - block), s->first, s->depth);
-        (s->a.by_rows ? pack_left_rows : pack_left_columns)(left, whole_block);
-        s->packed_row = block;
-    }
-    panels panel = panels_from(s->right, 0, column);
-    panels following = panels_from(s->right, 0, column + TILE_COLUMNS < p->columns ? column + TILE_COLUMNS : 0);
-    upcoming next = {(const char *)following.words, words_in(panel.dtype, s->depth) * TILE_COLUMNS * 4};
-    if (p->widened.words) {
-        panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
-        widen_panel(own, panel, s->depth);
-        panel = own;
-    }
-    multiply_panel(matrix_from(s->out, row, column), matrix_from(s->addend, row, column),
-                   matrix_from(left, row - block, 0), panel, rows, min_i64(TILE_COLUMNS, p->columns - column),
-                   round_up(s->depth, s->right.dtype == RILLE_BF16 ? 2 : 1), &next);
+// A block of `a` as the micro-kernel reads it. Rows that lie a whole number of pages apart would share cache sets.
+static matrix left_block(const plan *p, const pass *s, int64_t row) {
+    lines block = block_of(s->a, row, min_i64(p->block_rows, p->rows - row), s->first, s->depth);
+    if (s->a.by_rows && block.dtype == p->left.dtype && s->depth % 2 == 0 && block.stride * dtype_size(block.dtype) % 4096 != 0)
+        return (matrix){(void *)block.data, block.dtype, block.stride};
+    matrix own = matrix_from(p->left, omp_get_thread_num() * p->block_rows, 0);
+    (s->a.by_rows ? pack_left_rows : pack_left_columns)(own, block);
+    return own;
 }
 
-// Call from every thread of a team. There is no barrier at the end.
-static void run_pass(const plan *p, pass s) {
-    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS);
-    if (p->rows > p->block_rows) {
-#pragma omp for schedule(guided) nowait
-        for (int64_t task = 0; task < ceil_div(p->rows, p->block_rows) * panel_count; task++) {
-            int64_t row = task / panel_count * p->block_rows;
-            run_task(p, &s, row, min_i64(p->block_rows, p->rows - row), task % panel_count * TILE_COLUMNS);
+// Call from every thread of a team.
+static void run_pass(const plan *p, const pass *s) {
+    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS), slices = ceil_div(p->block_rows, p->slice_rows);
+    int64_t panel_bytes = words_in(s->right.dtype, s->depth) * TILE_COLUMNS * 4, held_block = -1;
+    matrix left = {0};
+    for (share_walk walk = {p->shares, p->threads, 0, 0}; take_task(&walk);) {
+        int64_t slice = walk.task % slices, number = walk.task / slices % panel_count;
+        int64_t block = walk.task / slices / panel_count * p->block_rows, row = block + slice * p->slice_rows;
+        int64_t rows = min_i64(p->slice_rows, min_i64(block + p->block_rows, p->rows) - row), column = number * TILE_COLUMNS;
+        left = block == held_block ? left : left_block(p, s, block);
+        held_block = block;
+
+        panels panel = panels_from(s->right, 0, column);
+        int64_t following = (number + panel_count + walk_direction(&walk)) % panel_count * TILE_COLUMNS;
+        upcoming next = {(const char *)panels_from(s->right, 0, following).words + panel_bytes / slices * slice, panel_bytes / slices};
+        if (p->widened.words) {
+            panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
+            widen_panel(own, panel, s->depth);
+            panel = own;
         }
-        return;
-    }
-    // As in decoding: there may be only a few panels, so equal shares must cut through them.
-    int64_t total = panel_count * p->rows, thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    for (int64_t at = total * thread / threads, end = total * (thread + 1) / threads, rows = 0; at < end; at += rows) {
-        rows = min_i64(p->rows - at % p->rows, end - at);
-        run_task(p, &s, at % p->rows, rows, at / p->rows * TILE_COLUMNS);
+        if (rows > 0)
+            multiply_panel(matrix_from(s->out, row, column), matrix_from(s->addend, row, column),
+                           matrix_from(left, row - block, 0), panel, rows, min_i64(TILE_COLUMNS, p->columns - column),
+                           round_up(s->depth, s->right.dtype == RILLE_BF16 ? 2 : 1), &next);
     }
 }
 
@@ -136,17 +140,19 @@ static matrix matrix_of(tensor t, int64_t batch) {
 static void run_passes(const plan *p, const matmul_args *args, int64_t batch) {
     operand a = operand_of(args->a, batch * args->a->strides[0]), b = operand_of(args->b, batch * args->b->strides[0]);
     matrix out = matrix_of(args->out, batch), addend = matrix_of(args->addend, batch);
+    int64_t slices = ceil_div(p->rows, p->block_rows) * ceil_div(p->block_rows, p->slice_rows);
     for (int64_t first = 0; first == 0 || first < p->depth; first += p->pass_depth) {
         int64_t depth = min_i64(p->pass_depth, p->depth - first);
         panels right = args->packed ? panels_from(whole_panels(args->packed, p->depth), first, 0) : p->right;
-        if (first > 0 || batch > 0) {
-#pragma omp barrier
+        const pass s = {first + depth < p->depth && p->carried.data ? p->carried : out, addend, a, right, first, depth};
+        deal_shares(p->shares, p->threads, slices * ceil_div(p->columns, TILE_COLUMNS));
+#pragma omp parallel num_threads(p->threads)
+        {
+            if (!args->packed)
+                pack_right(right, b, first, depth, p->columns);
+            run_pass(p, &s);
         }
-        if (!args->packed)
-            pack_right(right, b, first, depth, p->columns);
-        matrix sums = first + depth < p->depth && p->carried.data ? p->carried : out;
-        run_pass(p, (pass){sums, addend, a, right, first, depth, -1});
-        addend = sums;
+        addend = s.out;
     }
 }
 
@@ -160,7 +166,6 @@ CPU_BODY(matmul) {
     if (!memory.base)
         return NO_WORKSPACE;
     plan p = plan_for(args, threads, &memory);
-#pragma omp parallel num_threads(threads)
     for (int64_t batch = 0; batch < args->out->shape[0]; batch++)
         run_passes(&p, args, batch);
     return NULL;

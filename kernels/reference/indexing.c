@@ -16,13 +16,13 @@ REFERENCE(gather) {
 REFERENCE(scatter) {
     tensor out = args->out, x = args->x;
     for (int64_t i = 0; i < x->count; i++) {
-        int64_t at = indexed_offset(out, args->index, i);
+        int64_t at = indexed_offset(out, args->index, i), from = strided_offset(x, i);
         if (args->mode == SCATTER_SET)
-            copy_element(out, at, x, i);
+            copy_element(out, at, x, from);
         else if (is_floating(out->dtype) || is_floating(x->dtype))
-            set(out, at, get(out, at) + get(x, i));
+            set(out, at, get(out, at) + get(x, from));
         else
-            set_integer(out, at, integer_formula(OP_ADD, get_integer(out, at), get_integer(x, i)));
+            set_integer(out, at, integer_formula(OP_ADD, get_integer(out, at), get_integer(x, from)));
     }
     return NULL;
 }

@@ -239,7 +239,8 @@ rows.scatter = {
   cases = each("mode", { "set", "add" }, joined(PICKS, { { shape = { 1, 9, 19 }, x_type = "bf16" } })),
   run = function(k, T, case)
     local out, index = table_and_index(T, case)
-    k.scatter(out, index, values(case.shape, case.x_type or case.dtype or T), case.mode)
+    local x = values(case.shape, case.x_type or case.dtype or T)
+    k.scatter(out, index, case.mode == "set" and x:transpose(1, 2):contiguous():transpose(1, 2) or x, case.mode)
     return out
   end,
 }

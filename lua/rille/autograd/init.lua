@@ -94,6 +94,23 @@ function Context:needs(index)
   return self._inputs ~= nil and self._inputs[index] ~= nil
 end
 
+--- In backward: the gradient that later ops have left for an argument so far, if any. The caller must add it to the one
+--- that it returns, which saves a pass over both.
+---@param index integer
+---@return rille.Tensor?
+function Context:_take_grad(index)
+  local edge = self._inputs[index]
+  local grads = edge and self._pass.grads[edge.context]
+  local earlier = grads and grads[edge.slot]
+  if not earlier then
+    return nil
+  end
+  local view = handle.view(earlier)
+  earlier:free()
+  grads[edge.slot] = nil
+  return view
+end
+
 --- A leaf's f32 gradient, which starts as zeros.
 ---@param edge rille.Edge
 ---@return rille.Tensor

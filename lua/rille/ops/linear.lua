@@ -148,7 +148,8 @@ linear.apply = autograd.op({
     end
     if context:needs(1) then
       dx = handle.empty(context.shape, grad._dtype)
-      matmul(operand(as_rows(dx)), operand(dy), operand(weight, context.in_out))
+      local earlier = context:_take_grad(1)
+      matmul(operand(as_rows(dx)), operand(dy), operand(weight, context.in_out), earlier and operand(as_rows(earlier)))
     end
     return dx, nil, context:needs(3) and dy:sum(1, { dtype = "f32" }), nil, grad
   end,

@@ -15,7 +15,7 @@ local sample, token_logprobs = kernels.get("sample"), kernels.get("token_logprob
 ---@field graphs? rille.DecodeGraphs
 ---@field package activations? rille.Activations
 ---@field package model rille.Model
----@field package cache rille.Tensor[] keys and values of each layer in turn, each [slots, kv_heads, head_width]
+---@field package cache rille.Tensor[] keys and values of each layer in turn, each [kv_heads, slots, head_width]
 local Runner = {}
 Runner.__index = Runner
 
@@ -51,9 +51,9 @@ function Runner:reserve(slots)
   end
   for i = 1, 2 * #network.blocks do
     local old = self.cache[i]
-    local new = handle.empty({ capacity + 1, network.kv_heads, network.head_width }, self.model.dtype)
+    local new = handle.empty({ network.kv_heads, capacity + 1, network.head_width }, self.model.dtype)
     if old then
-      copy(raw.narrowed(new, 1, 1, self.capacity), raw.narrowed(old, 1, 1, self.capacity))
+      copy(raw.narrowed(new, 2, 1, self.capacity), raw.narrowed(old, 2, 1, self.capacity))
       old:free()
     end
     self.cache[i] = new:keep()
@@ -61,17 +61,16 @@ function Runner:reserve(slots)
   self.capacity = capacity
 end
 
---- Writes rows into their slots of one cache tensor, and returns that.
+--- Writes rows into their slots of one cache tensor, and returns that as [slots, kv_heads, head_width]. Heads come
+--- first in memory, so that attention reads a page of one head as one stretch.
 ---@param cache rille.Tensor
 ---@param rows rille.Tensor
 ---@param slots rille.Tensor
 ---@return rille.Tensor
 local function write(cache, rows, slots)
-  local width = rows._shape[2] * rows._shape[3]
-  local shape = { 1, slots._count, width }
-  local index = handle.view(slots, shape, { 0, 1, 0 })
-  scatter(handle.view(cache, { 1, cache._shape[1], width }), index, raw.reshaped(rows, shape), "set")
-  return cache
+  rows = rows:transpose(1, 2)
+  scatter(cache, handle.view(slots, rows._shape, { 0, 1, 0 }), rows, "set")
+  return cache:transpose(1, 2)
 end
 
 ---@class rille.Draws
