@@ -49,14 +49,14 @@ static void softmax_step(const scratch *s, int64_t row, float *scores, matrix we
     }
     float largest = vec_largest(peak);
     vec total = s->totals[row];
-    if (largest != s->largest[row]) {
+    if (largest != s->largest[row] && s->largest[row] > -INFINITY) {
         vec decay = vec_exp_of_negative(vec_of(s->largest[row] - largest));
         float *sums = float_row(s->sums, row);
         for (int64_t d = 0; d < width; d += LANES)
             vec_write(sums + d, vec_read(sums + d) * decay);
         total *= decay;
-        s->largest[row] = largest;
     }
+    s->largest[row] = largest;
     for (int64_t j = 0; j < keys; j += LANES) {
         vec weight = vec_exp_of_negative(vec_read(scores + j) - largest);
         total += weight;

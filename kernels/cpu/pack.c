@@ -10,11 +10,11 @@ ALWAYS_INLINE const char *line_at(const lines *from, int64_t line) {
 }
 
 // Lines are often too short and too far apart for the processor to fetch them ahead by itself.
-ALWAYS_INLINE void prefetch_line(const lines *from, int64_t line) {
-    const char *start = line_at(from, line);
-    int64_t bytes = min_i64(from->length * (from->dtype == RILLE_BF16 ? 2 : 4), (int64_t)4 * CACHE_LINE);
-    for (int64_t at = 0; start && at < bytes; at += CACHE_LINE)
-        __builtin_prefetch(start + at);
+ALWAYS_INLINE void prefetch_line(const lines *from, int64_t line, int cache_lines) {
+    const char *start = line_at(from, min_i64(line, from->count - 1));
+    UNROLLED for (int i = 0; i < cache_lines; i++) {
+        __builtin_prefetch(start + (int64_t)i * CACHE_LINE);
+    }
 }
 
 // The one or two lines that make up a word, where lines follow each other in depth.
@@ -26,23 +26,27 @@ ALWAYS_INLINE word_lines lines_of_word(const lines *from, bool pairs, int64_t wo
     return (word_lines){line_at(from, pairs ? 2 * word : word), pairs ? line_at(from, 2 * word + 1) : NULL};
 }
 
+ALWAYS_INLINE vec whole_pairs(word_lines of, int64_t at) {
+    return (vec)(vec_widen((const uint16_t *)of.low + at) | vec_widen((const uint16_t *)of.high + at) << 16);
+}
+
 // The words of LANES adjacent places; 0 past the end of a line and past the last line.
 ALWAYS_INLINE vec words_across(const lines *from, bool pairs, word_lines of, int64_t at) {
     int64_t count = from->length - at;
     if (pairs && of.high && count >= LANES)
-        return (vec)(vec_widen((const uint16_t *)of.low + at) | vec_widen((const uint16_t *)of.high + at) << 16);
+        return whole_pairs(of, at);
     vec low = of.low && count > 0 ? vec_load_as(from->dtype, of.low, at, count) : vec_of(0);
     vec high = of.high && count > 0 ? vec_load_as(from->dtype, of.high, at, count) : vec_of(0);
     return pairs ? (vec)((vec_bits)low >> 16 | (vec_bits)high) : low;
 }
 
-// LANES words from a line that runs along the depth and has `bytes` left.
-ALWAYS_INLINE vec words_along(const char *start, int64_t bytes) {
-    vec words = {0};
-    if (bytes >= (int64_t)sizeof words)
-        return vec_read(start);
-    memcpy(&words, start, (size_t)bytes);
-    return words;
+// Writes the first `count` columns of a block as rows. Given LANES as a constant, the block stays in registers.
+ALWAYS_INLINE void write_transposed(uint32_t *to, int64_t stride, vec block[LANES], int64_t count) {
+    vec_transpose(block);
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        if (i < count)
+            vec_write(to + i * stride, block[i]);
+    }
 }
 
 void pack_left_rows(matrix to, lines from) {
@@ -50,7 +54,7 @@ void pack_left_rows(matrix to, lines from) {
     for (int64_t line = 0; line < from.count; line++) {
         const char *source = line_at(&from, line);
         char *row = matrix_from(to, line, 0).data;
-        prefetch_line(&from, line + 2);
+        prefetch_line(&from, line + 2, 4);
         if (to.dtype == from.dtype) {
             memcpy(row, source, (size_t)bytes);
             memset(row + bytes, 0, 2);
@@ -67,16 +71,22 @@ ALWAYS_INLINE void pack_left_columns_as(bool pairs, matrix to, lines from) {
         for (int i = 0; i < LANES; i++)
             sources[i] = lines_of_word(&from, pairs, word + i);
         for (int64_t i = 0; i < (pairs ? 2 * LANES : LANES); i++)
-            prefetch_line(&from, (word + LANES) * (pairs ? 2 : 1) + i);
+            prefetch_line(&from, (word + LANES) * (pairs ? 2 : 1) + i, 4);
+        bool has_all_lines = (word + LANES) * (pairs ? 2 : 1) <= from.count;
+        int64_t stride = to.stride / (pairs ? 2 : 1);
         for (int64_t row = 0; row < from.length; row += LANES) {
+            uint32_t *target = (uint32_t *)to.data + row * stride + word;
             vec block[LANES];
+            if (pairs && has_all_lines && row + LANES <= from.length) {
+                UNROLLED for (int i = 0; i < LANES; i++) {
+                    block[i] = whole_pairs(sources[i], row);
+                }
+                write_transposed(target, stride, block, LANES);
+                continue;
+            }
             for (int i = 0; i < LANES; i++)
                 block[i] = words_across(&from, pairs, sources[i], row);
-            vec_transpose(block);
-            for (int i = 0; i < LANES; i++) {
-                if (row + i < from.length)
-                    vec_write((uint32_t *)to.data + (row + i) * to.stride / (pairs ? 2 : 1) + word, block[i]);
-            }
+            write_transposed(target, stride, block, from.length - row);
         }
     }
 }
@@ -96,10 +106,13 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
     for (int64_t word = pairs ? kept / 2 : kept; word < words_in(to.dtype, from.count); word++) {
         word_lines source = lines_of_word(&from, pairs, word);
         for (int64_t i = 0; i < (pairs ? 2 : 1); i++)
-            prefetch_line(&from, (word + 4) * (pairs ? 2 : 1) + i);
+            prefetch_line(&from, (word + 8) * (pairs ? 2 : 1) + i, 2);
         for (int64_t column = 0; column < from.length; column += TILE_COLUMNS) {
             uint32_t *row = panel_word(to, word, column);
-            for (int64_t at = 0; at < TILE_COLUMNS; at += LANES)
+            bool is_whole = pairs && source.high && column + TILE_COLUMNS <= from.length;
+            for (int64_t at = 0; is_whole && at < TILE_COLUMNS; at += LANES)
+                vec_write(row + at, whole_pairs(source, column + at));
+            for (int64_t at = 0; !is_whole && at < TILE_COLUMNS; at += LANES)
                 vec_write(row + at, words_across(&from, pairs, source, column + at));
         }
     }
@@ -118,18 +131,22 @@ void pack_right_columns(panels to, lines from, int64_t kept) {
     for (; column < from.count; column += LANES) {
         const char *sources[LANES];
         for (int i = 0; i < LANES; i++) {
-            sources[i] = line_at(&from, column + i);
-            prefetch_line(&from, column + LANES + i);
+            sources[i] = line_at(&from, min_i64(column + i, from.count - 1));
+            prefetch_line(&from, column + LANES + i, 2);
         }
-        for (int64_t word = 0; word < words; word += LANES) {
-            vec block[LANES];
-            for (int i = 0; i < LANES; i++)
-                block[i] = sources[i] ? words_along(sources[i] + word * 4, bytes - word * 4) : vec_of(0);
-            vec_transpose(block);
-            for (int i = 0; i < LANES; i++) {
-                if (word + i < words)
-                    vec_write(panel_word(to, word + i, column), block[i]);
+        vec block[LANES];
+        int64_t word = 0;
+        for (; (word + LANES) * 4 <= bytes; word += LANES) {
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                block[i] = vec_read(sources[i] + word * 4);
             }
+            write_transposed(panel_word(to, word, column), TILE_COLUMNS, block, LANES);
+        }
+        if (word < words) {
+            vec rest[LANES] = {0};
+            for (int i = 0; i < LANES; i++)
+                memcpy(&rest[i], sources[i] + word * 4, (size_t)(bytes - word * 4));
+            write_transposed(panel_word(to, word, column), TILE_COLUMNS, rest, words - word);
         }
     }
     for (; column % TILE_COLUMNS != 0; column += LANES) {

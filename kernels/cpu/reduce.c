@@ -57,16 +57,26 @@ static const char *reduce_rows(rille_context *context, const reduce_args *args) 
     return NULL;
 }
 
-// LANES adjacent results at once.
+// Over entries `first` to `end` of the reduced dimension, for LANES adjacent results.
+ALWAYS_INLINE vec fold_block(const reduce_args *args, int64_t outer, int64_t column, int64_t first, int64_t end) {
+    int64_t length = args->x->shape[1], inner = args->x->shape[2];
+    vec part = vec_of((float)identity(args->op));
+    for (int64_t r = first; r < end; r++)
+        part = fold(args->op, part, vec_load(args->x, (outer * length + r) * inner + column, inner - column));
+    return part;
+}
+
 static void reduce_columns(const reduce_args *args, int64_t outer, int64_t column) {
     int64_t op = args->op, length = args->x->shape[1], inner = args->x->shape[2], count = inner - column;
+    if (length <= BLOCK && is_floating(args->out->dtype)) {
+        vec_store(args->out, outer * inner + column, count, fold_block(args, outer, column, 0, length));
+        return;
+    }
     double totals[LANES];
     for (int lane = 0; lane < LANES; lane++)
         totals[lane] = identity(op);
     for (int64_t block = 0; block < length; block += BLOCK) {
-        vec part = vec_of((float)identity(op));
-        for (int64_t r = block; r < min_i64(length, block + BLOCK); r++)
-            part = fold(op, part, vec_load(args->x, (outer * length + r) * inner + column, count));
+        vec part = fold_block(args, outer, column, block, min_i64(length, block + BLOCK));
         for (int lane = 0; lane < LANES; lane++)
             totals[lane] = combine(op, totals[lane], part[lane]);
     }

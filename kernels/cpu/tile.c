@@ -1,8 +1,6 @@
 // The micro-kernel. `rows` and `dtype` are constants wherever it is inlined, so its sums stay in registers.
 #include "kernels/cpu/tile.h"
 
-#define UNROLLED _Pragma("GCC unroll 8")
-
 typedef vec tile[TILE_ROWS][TILE_VECTORS];
 
 ALWAYS_INLINE void add_outer_product(tile sums, int rows, const float *left, int64_t stride, const vec *right) {

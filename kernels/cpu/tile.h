@@ -23,7 +23,7 @@ typedef struct {
 } matrix;
 
 // The right operand: panels of TILE_COLUMNS columns, `stride` words apart. A panel is rows of 32-bit words, each word
-// one f32 or two bf16 that are adjacent in depth. Missing columns and depth are 0.
+// one f32 or two bf16 that are adjacent in depth. Missing depth is 0; a missing column is 0 or a copy of the last.
 typedef struct {
     uint32_t *words;
     rille_dtype dtype;

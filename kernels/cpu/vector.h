@@ -11,6 +11,7 @@
 #include ISA_HEADER(RILLE_ISA)
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 
 // Subtracting +0 keeps every value as it is, -0 included, and compiles to a bare broadcast.
 static inline vec vec_of(float value) {
@@ -87,24 +88,37 @@ ALWAYS_INLINE void vec_write_as(rille_dtype dtype, void *data, int64_t offset, v
     vec_store_as(dtype, data, offset, LANES, value);
 }
 
+// Sums and maxima across lanes go by way of four lanes, which every ISA can take out of a register at once.
+typedef float vec_quad __attribute__((vector_size(16)));
+typedef int32_t quad_mask __attribute__((vector_size(16)));
+typedef union {
+    vec whole;
+    vec_quad quads[LANES / 4];
+} vec_parts;
+
 static inline float vec_sum(vec value) {
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < half; i++)
-            value[i] += value[i + half];
+    vec_parts parts = {value};
+    UNROLLED for (int half = LANES / 8; half > 0; half /= 2) {
+        UNROLLED for (int i = 0; i < half; i++) {
+            parts.quads[i] += parts.quads[i + half];
+        }
     }
-    return value[0];
+    vec_quad last = parts.quads[0];
+    return (last[0] + last[2]) + (last[1] + last[3]);
+}
+
+static inline float larger(float a, float b) {
+    return a > b ? a : b;
 }
 
 static inline float vec_largest(vec value) {
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < half; i++)
-            value[i] = value[i + half] > value[i] ? value[i + half] : value[i];
+    vec_parts parts = {value};
+    vec_quad last = parts.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) {
+        quad_mask is_larger = parts.quads[i] > last;
+        last = (vec_quad)((is_larger & (quad_mask)parts.quads[i]) | (~is_larger & (quad_mask)last));
     }
-    return value[0];
+    return larger(larger(last[3], last[1]), larger(last[2], last[0]));
 }
 
 // vec_exp without its guard against overflow, which a softmax does not need.

@@ -29,6 +29,7 @@ static inline void vec_narrow(uint16_t *to, vec_bits bits) {
 // Interleaving the first half of the rows with the second, log2(LANES) times over, is a transposition.
 static inline void vec_transpose(vec rows[LANES]) {
     const vec_mask low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+#pragma GCC unroll 4
     for (int round = 0; round < 4; round++) {
         vec mixed[LANES];
         for (int i = 0; i < LANES; i += 2) {

@@ -35,8 +35,7 @@ end
 ---@param grad rille.Tensor
 function Pass:add(edge, grad)
   if not edge.context then
-    local total = autograd.leaf_grad(edge)
-    raw.add(total, total, grad)
+    edge.grad = edge.grad and raw.add(edge.grad, edge.grad, grad) or kernels.copy_of(grad, "f32"):keep()
     return
   end
   if not self.grads[edge.context] then
