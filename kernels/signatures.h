@@ -86,7 +86,8 @@ typedef struct {
     tensor out, a, b, addend, packed;
 } matmul_args;
 
-// P is K rounded up to a multiple of 2, times N rounded up to a multiple of 64.
+// P is K rounded up to a multiple of 2, times N rounded up to a multiple of 64. Each 64 columns have their own
+// stretch of it, so a slice of b can be used with a slice of `packed`.
 #define pack_matrix_signature "packed: inout T[P], b: strided T[K, N]"
 typedef struct {
     tensor packed, b;
@@ -176,18 +177,22 @@ typedef struct {
 
 // ---- Logits of N tokens over a vocabulary of V
 
-// Of softmax(logits / temperature).
+// Of softmax(logits / temperature). A row's scale is its largest logit, and the log-prob that goes with that.
 #define token_logprobs_signature                                                                                       \
-    "logits: f32[N, V], targets: i32[N] < V, temperature: strided f32[N] -> logprobs: f32[N], entropy: f32[N]"
+    "logits: f32[N, V], targets: i32[N] < V, temperature: strided f32[N]"                                              \
+    " -> logprobs: f32[N], entropy: f32[N], scale: f32[N, 2]"
 typedef struct {
-    tensor logits, targets, temperature, logprobs, entropy;
+    tensor logits, targets, temperature, logprobs, entropy, scale;
 } token_logprobs_args;
 
+// For the V tokens from `first_id` on: with forward's results, any part of the vocabulary can go by itself.
 #define token_logprobs_backward_signature                                                                              \
-    "dlogits: inout T[N, V], logits: f32[N, V], targets: i32[N] < V, temperature: strided f32[N],"                     \
-    " dlogprobs: f32[N], dentropy: f32[N]?"
+    "dlogits: inout T[N, V], logits: rows f32[N, V], first_id: integer, targets: i32[N], temperature: strided f32[N]," \
+    " entropy: f32[N], scale: f32[N, 2], dlogprobs: f32[N], dentropy: f32[N]?"
 typedef struct {
-    tensor dlogits, logits, targets, temperature, dlogprobs, dentropy;
+    tensor dlogits, logits;
+    int64_t first_id;
+    tensor targets, temperature, entropy, scale, dlogprobs, dentropy;
 } token_logprobs_backward_args;
 
 // Temperature 0 is greedy, and top_k 0 is no limit; top-k applies before top-p. A row's stream is a Philox seed and

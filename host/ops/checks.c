@@ -22,7 +22,7 @@ static const char *check_packed(tensor packed, tensor b) {
         return "b must have a stride of 1 along its rows or its columns";
     if (packed && packed->count != round_up(b->shape[b->rank - 2], 2) * round_up(last_size(b), 64))
         return "packed must hold K rounded up to 2, times N rounded up to 64";
-    return (uintptr_t)(packed ? packed->data : NULL) % 64 ? "packed must start at the start of its storage" : NULL;
+    return (uintptr_t)(packed ? packed->data : NULL) % 64 ? "packed must start at a multiple of 64 bytes" : NULL;
 }
 
 CHECK(pack_matrix) {

@@ -37,6 +37,8 @@ CPU_BODY(token_logprobs) {
         distribution d = distribution_of(args->logits, args->temperature, row);
         set(args->logprobs, row, logprob(&d, get_integer(args->targets, row)));
         set(args->entropy, row, d.entropy);
+        set(args->scale, 2 * row, d.largest);
+        set(args->scale, 2 * row + 1, -d.log_total);
     }
     return NULL;
 }
@@ -45,17 +47,20 @@ CPU_BODY(token_logprobs_backward) {
     int64_t size = args->logits->shape[1];
 #pragma omp parallel for num_threads(team_size(context, args->logits->count))
     for (int64_t row = 0; row < args->targets->count; row++) {
-        distribution d = distribution_of(args->logits, args->temperature, row);
-        int64_t target = get_integer(args->targets, row);
-        float dlogprob = (float)get(args->dlogprobs, row) * d.coldness;
-        float dentropy = args->dentropy ? (float)get(args->dentropy, row) * d.coldness : 0;
+        const float *logits = element_address(args->logits, row * args->logits->strides[0]);
+        const float largest = (float)get(args->scale, 2 * row), its_logprob = (float)get(args->scale, 2 * row + 1);
+        const float coldness = (float)(1 / row_value(args->temperature, row)), entropy = (float)get(args->entropy, row);
+        const float dlogprob = (float)get(args->dlogprobs, row) * coldness;
+        const float dentropy = args->dentropy ? (float)get(args->dentropy, row) * coldness : 0;
+        const int64_t target = get_integer(args->targets, row) - args->first_id;
+        const rille_view dlogits = *args->dlogits;
         for (int64_t at = 0; at < size; at += LANES) {
-            vec logprobs = scaled_logits(d.logits, at, size, d.largest, d.coldness) - (float)d.log_total;
+            vec logprobs = scaled_logits(logits, at, size, largest, coldness) + its_logprob;
             vec probabilities = vec_exp_of_negative(logprobs);
-            vec grad = probabilities * -dlogprob - probabilities * (logprobs + (float)d.entropy) * dentropy;
+            vec grad = probabilities * -dlogprob - probabilities * (logprobs + entropy) * dentropy;
             if (target >= at && target < at + LANES)
-                grad[target - at] += dlogprob;
-            vec_store(args->dlogits, row * size + at, size - at, grad);
+                grad = vec_select(vec_first(target - at + 1) ^ vec_first(target - at), grad + dlogprob, grad);
+            vec_store(&dlogits, row * size + at, size - at, grad);
         }
     }
     return NULL;

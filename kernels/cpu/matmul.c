@@ -43,7 +43,7 @@ static void pack_right(panels to, operand b, int64_t first, int64_t depth, int64
 }
 
 static panels whole_panels(tensor packed, int64_t depth) {
-    return (panels){packed->data, packed->dtype, words_in(packed->dtype, depth) * TILE_COLUMNS};
+    return (panels){packed->data, packed->dtype, words_in(packed->dtype, round_up(depth, 2)) * TILE_COLUMNS};
 }
 
 CPU_BODY(pack_matrix) {

@@ -28,6 +28,11 @@ REFERENCE(token_logprobs) {
         distribution d = distribution_of(args->logits, args->temperature, row);
         set(args->logprobs, row, logprob(&d, get_integer(args->targets, row)));
         set(args->entropy, row, d.entropy);
+        int64_t top = 0;
+        for (int64_t id = 0; id < args->logits->shape[1]; id++)
+            top = d.logits[id] > d.logits[top] ? id : top;
+        set(args->scale, 2 * row, d.logits[top]);
+        set(args->scale, 2 * row + 1, logprob(&d, top));
     }
     return NULL;
 }
@@ -35,10 +40,12 @@ REFERENCE(token_logprobs) {
 REFERENCE(token_logprobs_backward) {
     int64_t size = args->logits->shape[1];
     for (int64_t row = 0; row < args->targets->count; row++) {
-        distribution d = distribution_of(args->logits, args->temperature, row);
+        double temperature = get(args->temperature, row * args->temperature->strides[0]);
+        distribution d = {element_address(args->logits, row * args->logits->strides[0]), temperature,
+                          get(args->scale, 2 * row) / temperature - get(args->scale, 2 * row + 1), get(args->entropy, row)};
         for (int64_t id = 0; id < size; id++) {
             double probability = exp(logprob(&d, id));
-            double grad = get(args->dlogprobs, row) * ((id == get_integer(args->targets, row)) - probability);
+            double grad = get(args->dlogprobs, row) * ((args->first_id + id == get_integer(args->targets, row)) - probability);
             if (args->dentropy && probability > 0)
                 grad -= get(args->dentropy, row) * probability * (logprob(&d, id) + d.entropy);
             set(args->dlogits, row * size + id, grad / d.temperature);

@@ -147,7 +147,7 @@ describe("memory", function()
   end)
 
   it("never holds all the logits, in forward or backward", function()
-    -- Five chunks of 64 MB. One chunk's logits and their gradient are held at once.
+    -- Five chunks of 64 MB. One is held at a time.
     local peak = peak_of([[
       local hidden = rille.randn({ 550, 2 }, { requires_grad = true })
       local weight = rille.randn({ 151936, 2 }, { requires_grad = true })

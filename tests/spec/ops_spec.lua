@@ -164,10 +164,10 @@ describe("token_logprobs", function()
   end)
 
   it("has the same log-probs across chunks, and the gradients of the plain formula", function()
-    local vocabulary = 2 ^ 17
-    local weight = rille.randn({ vocabulary, 2 }, { seed = 1, requires_grad = true })
+    local vocabulary = 2 ^ 17 - 5 -- both sizes are odd, so that packing pads them
+    local weight = rille.randn({ vocabulary, 3 }, { seed = 1, requires_grad = true })
     local count = head.chunk_rows(weight) + 1
-    local hidden = rille.randn({ count, 2 }, { seed = 2, requires_grad = true })
+    local hidden = rille.randn({ count, 3 }, { seed = 2, requires_grad = true })
     local targets = rille.arange(count, { dtype = "i32" }) * 1000
     local logprobs, entropy = ops.token_logprobs(hidden, weight, targets, { temperature = 0.7 })
     local ends = { 0, count - 1 }

@@ -477,8 +477,12 @@ rows.token_logprobs_backward = {
   cases = each("entropy", { true, false }, LOGITS),
   run = function(k, T, case)
     local logits, targets, temperature = scoring_inputs(case)
-    local dlogits, dlogprobs, dentropy = randn(case.shape, T), randn(targets:shape()), randn(targets:shape())
-    k.token_logprobs_backward(dlogits, logits, targets, temperature, dlogprobs, case.entropy and dentropy or nil)
+    local _, entropy, scale = reference("token_logprobs", logits, targets, temperature)
+    local dlogprobs, dentropy = randn(targets:shape()), case.entropy and randn(targets:shape()) or nil
+    local first_id = case.entropy and math.floor(case.shape[2] / 3) or 0
+    local some = logits:narrow(2, first_id + 1, case.shape[2] - first_id)
+    local dlogits = randn(some:shape(), T)
+    k.token_logprobs_backward(dlogits, some, first_id, targets, temperature, entropy, scale, dlogprobs, dentropy)
     return dlogits
   end,
 }

@@ -1,4 +1,5 @@
---- The language-model head. It works on a chunk of tokens at a time, so all the logits never exist at once.
+--- The language-model head. All the logits never exist at once: forward takes a chunk of the tokens at a time, and
+--- backward a slice of the vocabulary, so that it goes through the weight and its gradient only once.
 local autograd = require("rille.autograd")
 local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
@@ -9,7 +10,7 @@ local scope = require("rille.scope")
 
 local head = {}
 
-local CHUNK_LOGITS = 2 ^ 24
+local CHUNK_LOGITS, SLICE_LOGITS = 2 ^ 24, 2 ^ 22
 
 local copy, matmul = kernels.get("copy"), kernels.get("matmul")
 local token_logprobs, token_logprobs_backward = kernels.get("token_logprobs"), kernels.get("token_logprobs_backward")
@@ -43,6 +44,13 @@ function head.each_chunk(count, weight, visit)
   end
 end
 
+--- A multiple of 64, small enough for a slice's logits and weights to stay in cache.
+---@param tokens integer
+---@return integer
+local function slice_size(tokens)
+  return 64 * math.max(1, math.min(32, math.floor(SLICE_LOGITS / 64 / tokens)))
+end
+
 --- `ops.token_logprobs`, for i32 targets and a temperature above 0.
 head.logprobs = autograd.op({
   name = "token_logprobs",
@@ -58,30 +66,38 @@ head.logprobs = autograd.op({
     -- Logits that fit one chunk are kept, and backward need not compute them again.
     local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, packed) or nil
     local logprobs, entropy = handle.empty({ count }, "f32"), handle.empty({ count }, "f32")
+    local scale = handle.empty({ count, 2 }, "f32")
     head.each_chunk(count, weight, function(rows)
       local logits = all_logits or head.logits(rows(hidden), weight, packed)
-      local some_logprobs, some_entropy = token_logprobs(logits, rows(targets), rows(temperature))
+      local some_logprobs, some_entropy, some_scale = token_logprobs(logits, rows(targets), rows(temperature))
       copy(rows(logprobs), some_logprobs)
       copy(rows(entropy), some_entropy)
+      copy(rows(scale), some_scale)
     end)
-    context:save(hidden, weight, packed, targets, temperature, all_logits)
+    context:save(hidden, weight, packed, all_logits, targets, temperature, entropy, scale)
     return logprobs, entropy
   end,
   backward = function(context, dlogprobs, dentropy)
-    local hidden, weight, packed, targets, temperature, all_logits = context:saved()
-    local dhidden, dweight = context:needs(1) and handle.empty(hidden._shape, hidden._dtype), context:grad_buffer(2)
+    local hidden, weight, packed, all_logits, targets, temperature, entropy, scale = context:saved()
+    local dhidden, dweight = context:needs(1) and raw.full(0, hidden._shape, "f32"), context:grad_buffer(2)
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32")
-    head.each_chunk(targets._count, weight, function(rows)
-      local logits = all_logits or head.logits(rows(hidden), weight, packed)
-      local dlogits, some_dentropy = handle.empty(logits._shape, weight._dtype), dentropy and rows(dentropy)
-      token_logprobs_backward(dlogits, logits, rows(targets), rows(temperature), rows(dlogprobs), some_dentropy)
+    local function add_slice(first, count)
+      local part = raw.narrowed(weight, 1, first, count)
+      local logits = all_logits and raw.narrowed(all_logits, 2, first, count)
+        or head.logits(hidden, part, linear.packed_outputs(packed, weight._shape[2], first, count))
+      local dlogits = handle.empty(logits._shape, weight._dtype)
+      token_logprobs_backward(dlogits, logits, first - 1, targets, temperature, entropy, scale, dlogprobs, dentropy)
       if dhidden then
-        matmul(linear.operand(rows(dhidden)), linear.operand(dlogits), linear.operand(weight))
+        matmul(linear.operand(dhidden), linear.operand(dlogits), linear.operand(part), linear.operand(dhidden))
       end
       if dweight then
-        linear.accumulate(dweight, dlogits, rows(hidden))
+        linear.accumulate(raw.narrowed(dweight, 1, first, count), dlogits, hidden)
       end
-    end)
+    end
+    local vocabulary, size = weight._shape[1], slice_size(targets._count)
+    for first = 1, vocabulary, size do
+      scope(add_slice, first, math.min(size, vocabulary - first + 1))
+    end
     return dhidden
   end,
 })

@@ -28,6 +28,23 @@ function linear.operand(matrix, transposed)
 end
 local operand = linear.operand
 
+---@param inputs integer
+---@param outputs integer
+---@return integer
+local function packed_size(inputs, outputs)
+  return math.ceil(inputs / 2) * 2 * math.ceil(outputs / 64) * 64
+end
+
+--- The part of a packed weight that gives `count` outputs from number `first`, which follows a multiple of 64.
+---@param packed rille.Tensor
+---@param inputs integer
+---@param first integer
+---@param count integer
+---@return rille.Tensor
+function linear.packed_outputs(packed, inputs, first, count)
+  return raw.narrowed(packed, 1, packed_size(inputs, first - 1) + 1, packed_size(inputs, count))
+end
+
 --- The weight's packed copy, rebuilt at the same address if the weight was written to since.
 ---@param weight rille.Tensor
 ---@param in_out boolean
@@ -41,7 +58,7 @@ function linear.packed(weight, in_out)
   local packed = weight._packed[in_out]
   if not (packed and packed.version == weight._storage.version) then
     local matrix = in_out and weight or weight:transpose(1, 2)
-    local count = math.ceil(matrix._shape[1] / 2) * 2 * math.ceil(matrix._shape[2] / 64) * 64
+    local count = packed_size(unpack(matrix._shape))
     local tensor = packed and packed.tensor or handle.empty({ count }, weight._dtype):keep()
     pack_matrix(tensor, matrix)
     packed = { tensor = tensor, version = weight._storage.version }
