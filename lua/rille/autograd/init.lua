@@ -111,12 +111,19 @@ function Context:_take_grad(index)
   return view
 end
 
---- A leaf's f32 gradient, which starts as zeros.
----@param edge rille.Edge
----@return rille.Tensor
-function autograd.leaf_grad(edge)
-  edge.grad = edge.grad or raw.full(0, edge.shape, "f32"):keep()
-  return edge.grad
+--- Whether the argument is a leaf with no gradient so far. Backward may then hand one over with `_set_grad`, which
+--- saves filling a buffer with zeros and reading them.
+---@param index integer
+---@return boolean
+function Context:_lacks_grad(index)
+  local edge = self._inputs[index]
+  return edge ~= nil and not edge.context and not edge.grad
+end
+
+---@param index integer
+---@param grad rille.Tensor f32 and contiguous
+function Context:_set_grad(index, grad)
+  self._inputs[index].grad = grad:keep()
 end
 
 --- An f32 tensor that backward adds the argument's gradient to, instead of returning it; nil if none is wanted.
@@ -125,8 +132,11 @@ end
 ---@return rille.Tensor?
 function Context:grad_buffer(index)
   local edge = self._inputs and self._inputs[index]
-  if not edge or not edge.context then
-    return edge and autograd.leaf_grad(edge)
+  if not edge then
+    return nil
+  elseif not edge.context then
+    edge.grad = edge.grad or raw.full(0, edge.shape, "f32"):keep()
+    return edge.grad
   end
   self._buffers = self._buffers or {}
   self._buffers[index] = self._buffers[index] or raw.full(0, edge.shape, "f32")

@@ -159,9 +159,16 @@ linear.apply = autograd.op({
   end,
   backward = function(context, grad)
     local x, weight = context:saved()
-    local rows, dy, dweight, dx = x and as_rows(x), as_rows(grad), context:grad_buffer(2), nil
-    if dweight then
-      linear.accumulate(dweight, context.in_out and rows or dy, context.in_out and dy or rows)
+    local dy, dx = as_rows(grad), nil
+    if x then
+      local left, right = context.in_out and as_rows(x) or dy, context.in_out and dy or as_rows(x)
+      if context:_lacks_grad(2) then
+        local dweight = handle.empty(weight._shape, "f32")
+        matmul(operand(dweight), operand(left, true), operand(right))
+        context:_set_grad(2, dweight)
+      else
+        linear.accumulate(context:grad_buffer(2), left, right)
+      end
     end
     if context:needs(1) then
       dx = handle.empty(context.shape, grad._dtype)
