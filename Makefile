@@ -16,6 +16,7 @@ run: all
 
 # For example: make bench ARGS='--only step,top-p'
 bench: all
+	@scripts/install-packages bench
 	@"$$(scripts/python-env)" tests/bench/compare.py --rille $(BUILD)/rille $(ARGS)
 
 bench-growth: all

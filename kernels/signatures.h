@@ -69,7 +69,8 @@ typedef struct {
 } gather_args;
 
 // out[a, index[a, n, b], b] = x[a, n, b], or +=, in order of n.
-#define scatter_signature "out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: rows any[A, N, B], mode: set|add"
+#define scatter_signature                                                                                              \
+    "out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: rows any[A, N, B], mode: set|add"
 enum { SCATTER_SET, SCATTER_ADD };
 typedef struct {
     tensor out, index, x;
@@ -196,8 +197,9 @@ typedef struct {
 } token_logprobs_backward_args;
 
 // Temperature 0 is greedy, and top_k 0 is no limit; top-k applies before top-p. A row's stream is a Philox seed and
-// four 32-bit counter words. Its first uniform number picks from the top k in order of id. While top-p does not keep the
-// pick, the next number picks from the tokens that rank before it. That needs no sort, and the distribution is exact.
+// four 32-bit counter words. Its first uniform number picks from the top k in order of id. While top-p does not keep
+// the pick, the next number picks from the tokens that rank before it. That needs no sort, and the distribution is
+// exact.
 #define sample_signature                                                                                               \
     "logits: f32[N, V], temperature: strided f32[N], top_p: strided f32[N], top_k: strided i32[N],"                    \
     " streams: i64[N, 5] -> ids: i32[N]"

@@ -31,7 +31,8 @@ local optimizer = rille.optim.adamw(policy, {
   max_grad_norm = options.max_grad_norm,
 })
 local run = rille.run.start(options, optimizer)
-local scoring = { temperature = options.temperature, recompute = options.recompute, activations = job.engine.activations }
+local scoring =
+  { temperature = options.temperature, recompute = options.recompute, activations = job.engine.activations }
 
 --- The weight of each of a sample's tokens in the step's loss. Totals are the whole step's, so the loss and its
 --- gradient do not depend on how the step is cut into micro-batches.

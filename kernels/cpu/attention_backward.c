@@ -163,7 +163,8 @@ CPU_BODY(attention_backward) {
         return NO_WORKSPACE;
 #pragma omp parallel num_threads(threads)
     {
-        scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q), args->dk->shape[1]);
+        scratch s = take_scratch(&(arena){memory + (size_t)omp_get_thread_num() * one.used, 0}, q->dtype, last_size(q),
+                                 args->dk->shape[1]);
         clear_rows(s.dk, KEY_TILE);
         clear_rows(s.dv, KEY_TILE);
 #pragma omp for schedule(dynamic) nowait

@@ -75,7 +75,8 @@ static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     blocks = blocks > 1 && p.rows >= round_up(blocks, threads) * 8 * TILE_ROWS ? round_up(blocks, threads) : blocks;
     p.block_rows = blocks > 1 ? round_up(ceil_div(p.rows, blocks), TILE_ROWS) : p.rows;
     bool has_few_tasks = blocks * ceil_div(p.columns, TILE_COLUMNS) < (int64_t)8 * threads;
-    p.slice_rows = has_few_tasks && threads > 1 && p.block_rows >= (int64_t)2 * TILE_ROWS ? ceil_div(p.block_rows, 2) : p.block_rows;
+    p.slice_rows = has_few_tasks && threads > 1 && p.block_rows >= (int64_t)2 * TILE_ROWS ? ceil_div(p.block_rows, 2)
+                                                                                          : p.block_rows;
 
     p.shares = arena_take(memory, threads * (int64_t)sizeof(share));
     p.left = take_left(memory, args->a->dtype, threads * p.block_rows, p.pass_depth);
@@ -99,7 +100,8 @@ typedef struct {
 // A block of `a` as the micro-kernel reads it. Rows that lie a whole number of pages apart would share cache sets.
 static matrix left_block(const plan *p, const pass *s, int64_t row) {
     lines block = block_of(s->a, row, min_i64(p->block_rows, p->rows - row), s->first, s->depth);
-    if (s->a.by_rows && block.dtype == p->left.dtype && s->depth % 2 == 0 && block.stride * dtype_size(block.dtype) % 4096 != 0)
+    if (s->a.by_rows && block.dtype == p->left.dtype && s->depth % 2 == 0 &&
+        block.stride * dtype_size(block.dtype) % 4096 != 0)
         return (matrix){(void *)block.data, block.dtype, block.stride};
     matrix own = matrix_from(p->left, omp_get_thread_num() * p->block_rows, 0);
     (s->a.by_rows ? pack_left_rows : pack_left_columns)(own, block);
@@ -114,13 +116,15 @@ static void run_pass(const plan *p, const pass *s) {
     for (share_walk walk = {p->shares, p->threads, 0, 0}; take_task(&walk);) {
         int64_t slice = walk.task % slices, number = walk.task / slices % panel_count;
         int64_t block = walk.task / slices / panel_count * p->block_rows, row = block + slice * p->slice_rows;
-        int64_t rows = min_i64(p->slice_rows, min_i64(block + p->block_rows, p->rows) - row), column = number * TILE_COLUMNS;
+        int64_t rows = min_i64(p->slice_rows, min_i64(block + p->block_rows, p->rows) - row),
+                column = number * TILE_COLUMNS;
         left = block == held_block ? left : left_block(p, s, block);
         held_block = block;
 
         panels panel = panels_from(s->right, 0, column);
         int64_t following = (number + panel_count + walk_direction(&walk)) % panel_count * TILE_COLUMNS;
-        upcoming next = {(const char *)panels_from(s->right, 0, following).words + panel_bytes / slices * slice, panel_bytes / slices};
+        upcoming next = {(const char *)panels_from(s->right, 0, following).words + panel_bytes / slices * slice,
+                         panel_bytes / slices};
         if (p->widened.words) {
             panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
             widen_panel(own, panel, s->depth);

@@ -42,10 +42,12 @@ REFERENCE(token_logprobs_backward) {
     for (int64_t row = 0; row < args->targets->count; row++) {
         double temperature = get(args->temperature, row * args->temperature->strides[0]);
         distribution d = {element_address(args->logits, row * args->logits->strides[0]), temperature,
-                          get(args->scale, 2 * row) / temperature - get(args->scale, 2 * row + 1), get(args->entropy, row)};
+                          get(args->scale, 2 * row) / temperature - get(args->scale, 2 * row + 1),
+                          get(args->entropy, row)};
         for (int64_t id = 0; id < size; id++) {
             double probability = exp(logprob(&d, id));
-            double grad = get(args->dlogprobs, row) * ((args->first_id + id == get_integer(args->targets, row)) - probability);
+            double grad =
+                get(args->dlogprobs, row) * ((args->first_id + id == get_integer(args->targets, row)) - probability);
             if (args->dentropy && probability > 0)
                 grad -= get(args->dentropy, row) * probability * (logprob(&d, id) + d.entropy);
             set(args->dlogits, row * size + id, grad / d.temperature);

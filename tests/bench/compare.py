@@ -16,6 +16,8 @@ from process import Process, Record, alternate, fastest
 from workload import STEP
 
 PACKAGES = ["torch", "transformers", "trl", "accelerate"]
+# AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages.
+WARM_STEPS = 2
 
 
 @dataclass
@@ -46,6 +48,10 @@ def time_op(bench: Bench, name: str, repeats: int) -> tuple[list[Record], list[R
             return *alternate(bench.options.rounds, rille.work, peer.work), facts
 
 
+def warm_step(bench: Bench, flags: Record | None = None, variables: dict[str, str] | None = None) -> Record:
+    return bench.train(steps=WARM_STEPS + 1, flags=flags, variables=variables).steps[-1]
+
+
 def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str]) -> tuple[list[list[Record]], str]:
     """Each side's steps, and TRL's settings in words."""
     peer_variables = peers.KEEP_FREED_MEMORY | variables
@@ -53,13 +59,12 @@ def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str
     if dtype == "f32":
         peer_variables, trial = peers.fastest_blas(bench, peer_variables)
         settings += f". {trial}"
-    with peers.start_trl(bench, 1 + bench.options.rounds, ["--dtype", dtype], peer_variables) as trl:
+    with peers.start_trl(bench, WARM_STEPS + bench.options.rounds, ["--dtype", dtype], peer_variables) as trl:
         if trl.read()["aten"] != "AVX2" and variables == peers.AVX2:
             sys.exit("TRL is not held to AVX2")
-        trl.work()
-        sides = alternate(
-            bench.options.rounds, lambda: bench.train(flags=flags, variables=variables).steps[1], trl.work
-        )
+        for _ in range(WARM_STEPS):
+            trl.work()
+        sides = alternate(bench.options.rounds, lambda: warm_step(bench, flags, variables), trl.work)
     return sides, settings
 
 
@@ -83,8 +88,12 @@ def step(bench: Bench, report: Report) -> None:
     # Before the steps and after them, so that one busy moment does not lower the peak.
     before = time_op(bench, "matmul", 50)
     (rille, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, {}, {})
+    kept = [warm_step(bench, {"keep-activations": 2560}) for _ in range(bench.options.rounds)]
     after = time_op(bench, "matmul", 50)
     report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"), 4)
+    report.add_times(
+        "The same, with `--keep-activations 2560`", column(kept, "time_step"), "TRL", column(trl, "time_step"), 4
+    )
     best, facts, flops = fastest(rille, "time_step"), after[2], STEP.flops(bench.config)
     own, peak = (facts["flops"] / min(column(before[side] + after[side], "product")) for side in (0, 1))
     rate = flops / best["time_step"]
@@ -127,12 +136,6 @@ def memory(bench: Bench, report: Report) -> None:
 
 
 def rollout(bench: Bench, report: Report) -> None:
-    def rille_rollout() -> Record:
-        line = bench.train().steps[1]
-        if "time_rollout" not in line:
-            sys.exit("the recipe's metrics.jsonl has no time_rollout")
-        return line
-
     variables, trials = peers.KEEP_FREED_MEMORY, ""
     if peers.FASTEST_DTYPE == "f32":
         variables, trial = peers.fastest_blas(bench, variables)
@@ -141,7 +144,7 @@ def rollout(bench: Bench, report: Report) -> None:
     with peers.start(bench, "transformers_rollout.py", arguments, variables) as peer:
         seconds = peer.read()["trial"]
         peer.work()
-        rille, generated = alternate(bench.options.rounds, rille_rollout, peer.work)
+        rille, generated = alternate(bench.options.rounds, lambda: warm_step(bench), peer.work)
     report.add_times(
         "The step's rollout", column(rille, "time_rollout"), "transformers", column(generated, "seconds"), 7
     )
@@ -163,11 +166,11 @@ def attention(bench: Bench, report: Report) -> None:
 
 def top_p(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "top_p", 20)
-    seconds = {method: min(column(torch, method)) for method in torch[0]}
-    best, own = min(seconds, key=seconds.get), column(rille, "sample")
-    report.add_times(f"Top-p {facts['shape']}", own, f"PyTorch by {best}", column(torch, best), 20)
-    results = ", ".join(f"by {method} {duration(value)} ({value / min(own):.1f}x)" for method, value in seconds.items())
-    report.notes.append(f"**Top-p.** The logits are {facts['logits']}. PyTorch's exact versions take: {results}.")
+    for method in torch[0]:
+        report.add_times(
+            f"Top-p {facts['shape']}", column(rille, "sample"), f"PyTorch by {method}", column(torch, method), 20
+        )
+    report.notes.append(f"**Top-p.** The logits are {facts['logits']}. All three of PyTorch's versions are exact.")
 
 
 def start_up(bench: Bench, report: Report) -> None:
