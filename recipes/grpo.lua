@@ -18,7 +18,7 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
-  { "keep-activations", "integer", 0, "Keep the rollout's work on this many tokens for training", min = 0 },
+  { "keep-activations", "integer", 0, "Reuse the work of a rollout of up to this many tokens", min = 0, max = 2 ^ 24 },
 })
 
 local job = rl.load(options)

@@ -37,10 +37,14 @@ void allocator_init(allocator *memory) {
 
 // ASan would otherwise hold the marks against whatever is mapped there next.
 static void trim(heap *h) {
-    for (int size_class = 0; RED_ZONE > 0 && size_class < SIZE_CLASSES; size_class++) {
-        for (span *s = LIST_FIRST(&h->free[size_class]); s; s = LIST_NEXT(s, by_class))
-            ASAN_UNPOISON_MEMORY_REGION(s->data, s->before || s->after ? 0 : s->bytes);
+#ifdef __SANITIZE_ADDRESS__
+    for (int size_class = 0; size_class < SIZE_CLASSES; size_class++) {
+        for (span *s = LIST_FIRST(&h->free[size_class]); s; s = LIST_NEXT(s, by_class)) {
+            if (!s->before && !s->after)
+                ASAN_UNPOISON_MEMORY_REGION(s->data, s->bytes);
+        }
     }
+#endif
     heap_trim(h);
 }
 

@@ -64,19 +64,27 @@ typedef struct {
     matrix carried; // sums between passes, unless the result is f32 and can hold them
 } plan;
 
+static int64_t block_rows_for(int64_t rows, int64_t row_bytes, int threads) {
+    int64_t blocks = ceil_div(rows * row_bytes, LEFT_BYTES);
+    if (blocks == 1)
+        return rows;
+    // Threads that have whole blocks to themselves pack each only once.
+    if (rows >= round_up(blocks, threads) * 8 * TILE_ROWS)
+        blocks = round_up(blocks, threads);
+    return round_up(ceil_div(rows, blocks), TILE_ROWS);
+}
+
 static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     plan p = {.rows = args->a->shape[1], .columns = args->b->shape[2], .depth = args->a->shape[2], .threads = threads};
     int64_t passes = max_i64(1, ceil_div(p.depth, DEPTH_BLOCK));
     p.pass_depth = max_i64(2, round_up(ceil_div(p.depth, passes), 2));
 
     matrix row = take_left(&(arena){0}, args->a->dtype, 1, p.pass_depth);
-    int64_t blocks = ceil_div(p.rows * row.stride * dtype_size(row.dtype), LEFT_BYTES);
-    // Threads that have whole blocks to themselves pack each only once.
-    blocks = blocks > 1 && p.rows >= round_up(blocks, threads) * 8 * TILE_ROWS ? round_up(blocks, threads) : blocks;
-    p.block_rows = blocks > 1 ? round_up(ceil_div(p.rows, blocks), TILE_ROWS) : p.rows;
-    bool has_few_tasks = blocks * ceil_div(p.columns, TILE_COLUMNS) < (int64_t)8 * threads;
-    p.slice_rows = has_few_tasks && threads > 1 && p.block_rows >= (int64_t)2 * TILE_ROWS ? ceil_div(p.block_rows, 2)
-                                                                                          : p.block_rows;
+    p.block_rows = block_rows_for(p.rows, row.stride * dtype_size(row.dtype), threads);
+    // Few panels, as in decoding, would not come out even among the threads.
+    bool has_few_tasks = ceil_div(p.rows, p.block_rows) * ceil_div(p.columns, TILE_COLUMNS) < (int64_t)8 * threads;
+    bool is_halved = has_few_tasks && threads > 1 && p.block_rows >= (int64_t)2 * TILE_ROWS;
+    p.slice_rows = is_halved ? ceil_div(p.block_rows, 2) : p.block_rows;
 
     p.shares = arena_take(memory, threads * (int64_t)sizeof(share));
     p.left = take_left(memory, args->a->dtype, threads * p.block_rows, p.pass_depth);
@@ -108,32 +116,44 @@ static matrix left_block(const plan *p, const pass *s, int64_t row) {
     return own;
 }
 
+typedef struct {
+    int64_t block, row, rows, column; // `block` is the first row of the block
+    upcoming next;                    // this slice's share of the panel that probably follows
+} task;
+
+// Tasks run through the slices first, then the panels, and then the blocks.
+static task task_at(const plan *p, const pass *s, const share_walk *walk) {
+    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS), slices = ceil_div(p->block_rows, p->slice_rows);
+    int64_t slice = walk->task % slices, panel = walk->task / slices % panel_count;
+    task t = {.block = walk->task / slices / panel_count * p->block_rows, .column = panel * TILE_COLUMNS};
+    t.row = t.block + slice * p->slice_rows;
+    t.rows = min_i64(p->slice_rows, min_i64(t.block + p->block_rows, p->rows) - t.row);
+
+    int64_t following = (panel + panel_count + walk_direction(walk)) % panel_count;
+    t.next.bytes = words_in(s->right.dtype, s->depth) * TILE_COLUMNS * 4 / slices;
+    t.next.data = (const char *)panels_from(s->right, 0, following * TILE_COLUMNS).words + slice * t.next.bytes;
+    return t;
+}
+
 // Call from every thread of a team.
 static void run_pass(const plan *p, const pass *s) {
-    int64_t panel_count = ceil_div(p->columns, TILE_COLUMNS), slices = ceil_div(p->block_rows, p->slice_rows);
-    int64_t panel_bytes = words_in(s->right.dtype, s->depth) * TILE_COLUMNS * 4, held_block = -1;
+    int64_t held_block = -1, padded_depth = round_up(s->depth, s->right.dtype == RILLE_BF16 ? 2 : 1);
     matrix left = {0};
     for (share_walk walk = {p->shares, p->threads, 0, 0}; take_task(&walk);) {
-        int64_t slice = walk.task % slices, number = walk.task / slices % panel_count;
-        int64_t block = walk.task / slices / panel_count * p->block_rows, row = block + slice * p->slice_rows;
-        int64_t rows = min_i64(p->slice_rows, min_i64(block + p->block_rows, p->rows) - row),
-                column = number * TILE_COLUMNS;
-        left = block == held_block ? left : left_block(p, s, block);
-        held_block = block;
-
-        panels panel = panels_from(s->right, 0, column);
-        int64_t following = (number + panel_count + walk_direction(&walk)) % panel_count * TILE_COLUMNS;
-        upcoming next = {(const char *)panels_from(s->right, 0, following).words + panel_bytes / slices * slice,
-                         panel_bytes / slices};
+        const task t = task_at(p, s, &walk);
+        if (t.rows <= 0)
+            continue;
+        left = t.block == held_block ? left : left_block(p, s, t.block);
+        held_block = t.block;
+        panels panel = panels_from(s->right, 0, t.column);
         if (p->widened.words) {
             panels own = panels_from(p->widened, 0, (int64_t)omp_get_thread_num() * TILE_COLUMNS);
             widen_panel(own, panel, s->depth);
             panel = own;
         }
-        if (rows > 0)
-            multiply_panel(matrix_from(s->out, row, column), matrix_from(s->addend, row, column),
-                           matrix_from(left, row - block, 0), panel, rows, min_i64(TILE_COLUMNS, p->columns - column),
-                           round_up(s->depth, s->right.dtype == RILLE_BF16 ? 2 : 1), &next);
+        multiply_panel(matrix_from(s->out, t.row, t.column), matrix_from(s->addend, t.row, t.column),
+                       matrix_from(left, t.row - t.block, 0), panel, t.rows,
+                       min_i64(TILE_COLUMNS, p->columns - t.column), padded_depth, &t.next);
     }
 }
 

@@ -79,7 +79,7 @@ static limit top_k_limit(row_weights row, int64_t k) {
 
 // The candidate at which the running sum of weights, in order of id, passes `left`.
 static int64_t pick(row_weights row, limit last, double left) {
-    // Should rounding leave something over at the end, the last candidate with any weight takes it.
+    // Should rounding leave something over at the end, a candidate of the last block with any weight takes it.
     int64_t start = 0, chosen = 0;
     for (int64_t block = 0; block < row.blocks; block++) {
         start = row.masses[block] > 0 ? block * SUM_BLOCK : start;
@@ -123,7 +123,7 @@ static int64_t sample_row(const sample_args *args, int64_t index, row_weights ro
             id++;
         return id;
     }
-    double mass = weigh_all(row, logits, size, largest, 1 / temperature);
+    double mass = weigh_all(row, logits, size, largest, fmaxf(1 / temperature, FLT_MIN));
     limit last = {0, 0};
     int64_t top_k = (int64_t)row_value(args->top_k, index);
     if (top_k > 0 && top_k < size) {

@@ -44,10 +44,25 @@ local function constant_parameter(shape, value, dtype)
   return tensors.full(shape, value, { dtype = dtype, requires_grad = true }):keep()
 end
 
+---@param layer rille.Layer
+---@param x rille.Tensor
+---@param residual? rille.Tensor
+---@return rille.Tensor
+local function project(layer, x, residual)
+  return ops.linear(x, layer.weight, layer.bias, { in_out = layer.in_out, residual = residual })
+end
+
+---@param layer rille.Layer
+---@param x rille.Tensor
+---@return rille.Tensor
+local function gated(layer, x)
+  return ops.swiglu(layer.gate(x), layer.up(x))
+end
+
 --- The kinds of layer, for wrapping tensors that exist already, such as a checkpoint's.
 nn.wrap = {
-  Linear = nn.layer(function(layer, x, residual)
-    return ops.linear(x, layer.weight, layer.bias, { in_out = layer.in_out, residual = residual })
+  Linear = nn.layer(function(layer, x)
+    return project(layer, x)
   end),
   Embedding = nn.layer(function(layer, ids)
     return layer.weight:index_select(1, ids)
@@ -58,8 +73,8 @@ nn.wrap = {
   LayerNorm = nn.layer(function(layer, x)
     return ops.layer_norm(x, layer.weight, layer.bias, layer.eps)
   end),
-  GatedMLP = nn.layer(function(layer, x, residual)
-    return layer.down(ops.swiglu(layer.gate(x), layer.up(x)), residual)
+  GatedMLP = nn.layer(function(layer, x)
+    return layer.down(gated(layer, x))
   end),
   Sequential = nn.layer(function(layers, x)
     for _, layer in ipairs(layers) do
@@ -68,6 +83,20 @@ nn.wrap = {
     return x
   end),
 }
+
+local LINEAR, GATED_MLP = getmetatable(nn.wrap.Linear({})), getmetatable(nn.wrap.GatedMLP({}))
+
+--- residual + layer(x). Linear and GatedMLP add it as they multiply.
+---@param residual rille.Tensor
+---@param layer rille.Layer|function
+---@param x rille.Tensor
+---@return rille.Tensor
+function nn.add(residual, layer, x)
+  if getmetatable(layer) == GATED_MLP then
+    return nn.add(residual, layer.down, gated(layer --[[@as rille.Layer]], x))
+  end
+  return getmetatable(layer) == LINEAR and project(layer --[[@as rille.Layer]], x, residual) or residual + layer(x)
+end
 
 --- The weight starts uniform within ±1/sqrt(inputs), and the bias, unless it is false, at 0.
 ---@param inputs integer

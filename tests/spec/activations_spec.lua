@@ -73,6 +73,19 @@ describe("kept activations", function()
     assert.is_true(reused_in_training(model, engine, sampled_groups(engine)) > 0)
   end)
 
+  it("stay right when another rollout takes their places in the middle of a pass", function()
+    local engine = rille.rollout.new(model, nil, { keep_activations = 500 })
+    local groups, blocks = sampled_groups(engine), model._network.blocks
+    local expected, second = model:completion_logprobs(groups), blocks[2]
+    blocks[2] = function(...)
+      blocks[2] = second
+      engine:generate({ { 50, 51, 52 } }, SAMPLING)
+      return second(...)
+    end
+    numbers.close(expected, (model:completion_logprobs(groups, { activations = engine.activations })), 0)
+    assert.is_true(engine:stats().reused_tokens > 0)
+  end)
+
   it("are asked for by a count, and passed as the engine has them", function()
     refuses("keep_activations must be", rille.rollout.new, model, nil, { keep_activations = true })
     refuses("activations must be an engine's, got true", model.logprobs, model, { { 1, 2 } }, { activations = true })

@@ -335,6 +335,21 @@ describe("autograd.op", function()
       assert.same({ 6, 0 }, { x:grad():item(), remade })
     end)
 
+    it("refuses a result of another shape", function()
+      local wrong = autograd.op({
+        name = "mine",
+        forward = function(_, x)
+          return x * 1
+        end,
+        backward = error,
+        remake = function()
+          return rille.ones({ 2 })
+        end,
+      })
+      local y = wrong(leaf(2))
+      refuses("mine: remake gave f32[2] for f32[]", y.backward, times(y, y))
+    end)
+
     it("says so when an earlier pass has freed what it needs", function()
       local y = triple(leaf(2))
       local first, second = times(y, y), times(y, y)

@@ -24,6 +24,13 @@ describe("linear", function()
     refuses("linear: the residual must be f32[2], got f32[2, 2]", ops.linear, x[1], weight(), nil, options)
   end)
 
+  it("is what nn.add fuses, and a layer's stray second argument is no residual", function()
+    local x, residual = rille.randn({ 2, 3 }, { seed = 1 }), rille.randn({ 2, 3 }, { seed = 2 })
+    for _, layer in ipairs({ rille.nn.Linear(3, 3), rille.nn.GatedMLP(3, 5), rille.nn.RMSNorm(3) }) do
+      close(residual + layer(x, residual), rille.nn.add(residual, layer, x), 1e-6)
+    end
+  end)
+
   it("sees every write to the weight, although it keeps a packed copy", function()
     local w, x = weight(), tensor({ 1, 1, 1 })
     close({ 6, 15 }, ops.linear(x, w))
@@ -214,6 +221,10 @@ describe("sample", function()
     draws({ 0.5, 0.3, 0.2 }, skewed, {})
     draws({ 25 / 38, 9 / 38, 4 / 38 }, skewed, { temperature = 0.5 })
     draws({ 0.5, 0, 0.5 }, tensor({ 3, -INF, 3 }, { dtype = "bf16" }), {})
+  end)
+
+  it("is uniform over the possible tokens at a temperature that f32 cannot hold", function()
+    draws({ 0, 0.5, 0, 0.5 }, tensor({ -INF, 1, -INF, 5 }), { temperature = 1e39, top_k = 3 })
   end)
 
   it("is greedy at temperature 0 and at 1e-10, where the lower id wins a tie", function()

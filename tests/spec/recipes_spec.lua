@@ -100,6 +100,11 @@ describe("the GRPO recipe", function()
     assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["keep-activations"] = 1000 })))
   end)
 
+  it("warns when the kept activations have too little room", function()
+    assert.matches("more tokens than %-%-keep", recipes.complete("grpo", { ["keep-activations"] = 20 }).stderr)
+    assert.not_matches("%-%-keep", recipes.complete("grpo", { ["keep-activations"] = 200 }).stderr)
+  end)
+
   it("logs the seconds of each phase, and with --profile prints those of each op, replayed ones too", function()
     local child = recipes.complete("grpo", { profile = true, ["ignore-eos"] = true })
     local line, phases = recipes.lines(child.out .. "/metrics.jsonl", "reward", true)[2], 0

@@ -6,6 +6,7 @@ local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.scope")
+local shapes = require("rille.tensor.shapes")
 local task_local = require("rille.task_local")
 
 local autograd = {}
@@ -70,6 +71,17 @@ function Context:_check_unreleased()
   end
 end
 
+---@param context rille.OpContext
+---@return rille.Tensor
+local function remake(context)
+  local name, edge = context._op.name, context._results[1]
+  local result = handle.checked(context._op.remake(context), name .. ": remake's result")
+  if result._dtype ~= edge.dtype or not shapes.equal(result._shape, edge.shape) then
+    errors.raise("%s: remake gave %s for %s%s", name, handle.describe(result), edge.dtype, shapes.text(edge.shape))
+  end
+  return handle.view(result):keep()
+end
+
 --- What forward saved.
 ---@return any ...
 function Context:saved()
@@ -78,7 +90,7 @@ function Context:saved()
     local maker = self._makers[i]
     if maker then
       maker:_check_unreleased()
-      maker._remade = maker._remade or maker._op.remake(maker):keep()
+      maker._remade = maker._remade or remake(maker)
     elseif self._versions[i] and saved[i]._storage.version ~= self._versions[i] then
       errors.raise("backward: the %s that %s saved was changed in place", handle.describe(saved[i]), self._op.name)
     end
@@ -195,13 +207,15 @@ end
 ---@return any ...
 local function attach(context, ...)
   local results = { ... }
+  -- Not from what must itself be made again: a long chain would then be recomputed all at once.
+  local can_remake = context._op.remake and not next(context._makers or {})
   recorded = recorded + 1
   context._order, context._results = recorded, {}
   for slot = 1, select("#", ...) do
     local result = results[slot]
     if handle.is_tensor(result) and dtypes.is_floating(result._dtype) then
       context._results[slot] = { shape = result._shape, dtype = result._dtype, context = context, slot = slot }
-      context._results[slot].remakes = slot == 1 and context._op.remake and result._storage.version or nil
+      context._results[slot].remakes = slot == 1 and can_remake and result._storage.version or nil
       results[slot] = handle.view(result)
       results[slot]._edge = context._results[slot]
     elseif holds_tensor(result) then

@@ -10,6 +10,7 @@ local gather, scatter = kernels.get("gather"), kernels.get("scatter")
 --- Every sequence prefix that went through the model has a place, until there are `capacity` of them.
 ---@class rille.Activations
 ---@field lookups integer rows that were looked up so far
+---@field overflowed boolean some row has found no room since it was last cleared
 ---@field package model rille.Model
 ---@field package capacity integer and the place of rows that find no room
 ---@field package products table<rille.Tensor, rille.Tensor> by weight, each [1, capacity + 1, outputs]
@@ -40,6 +41,7 @@ end
 
 function Activations:clear()
   self.children, self.by_slot, self.used, self.version = {}, {}, 0, version_of(self.model)
+  self.overflowed = false
 end
 
 --- The place of each of a batch's rows; nil where it has none.
@@ -72,6 +74,9 @@ function Activations:assign(batch, places)
   local assigned, elements = places_of(self, batch, self.by_slot, true), handle.pointer(places)
   for row = 1, places._count do
     elements[row - 1] = assigned[row] or self.capacity
+  end
+  for row = 1, #batch.ids do
+    self.overflowed = self.overflowed or not assigned[row]
   end
 end
 
@@ -111,7 +116,12 @@ function Activations:finder(model, batch)
     elements[row - 1] = found[row]
   end
   self.lookups = self.lookups + #batch.ids
-  return function(weight)
+  local children = self.children
+  return function(weight, compute)
+    -- A pass gives way between layers, so another task's rollout may have taken the places since.
+    if self.children ~= children then
+      return compute()
+    end
     local kept = self.products[weight]
     return gather(kept, as_index(places, kept._shape[3]))
   end

@@ -48,9 +48,9 @@ return function(config, weights)
     })
     return function(x, attend, cos, sin)
       local normed = attention_norm(x)
-      -- A layer adds its second argument, the residual, as it multiplies.
-      x = output(attend(ops.rope(query(normed), cos, sin), ops.rope(key(normed), cos, sin), value(normed)), x)
-      return mlp(mlp_norm(x), x)
+      local attended = attend(ops.rope(query(normed), cos, sin), ops.rope(key(normed), cos, sin), value(normed))
+      x = nn.add(x, output, attended)
+      return nn.add(x, mlp, mlp_norm(x))
     end
   end
 

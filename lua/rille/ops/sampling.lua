@@ -9,7 +9,7 @@ local scope = require("rille.scope")
 
 local sampling = {}
 
-local GREEDY_BELOW = 1e-6
+local GREEDY_BELOW, UNIFORM_FROM = 1e-6, 1e30
 
 local sample = kernels.get("sample")
 
@@ -31,6 +31,7 @@ local sample = kernels.get("sample")
 ---@return rille.Sampling
 function sampling.settings(options, what)
   local temperature = check.number(options.temperature or 1, what .. ": temperature", 0)
+  temperature = math.min(temperature, UNIFORM_FROM)
   local top_p = check.number(options.top_p or 1, what .. ": top_p", 0, 1)
   if top_p == 0 then
     errors.raise("%s: top_p must be above 0 (1 keeps every token)", what)

@@ -75,6 +75,9 @@ function Report:step(list, extra)
     metrics[key] = value
   end
   warn(self.run, metrics)
+  if self.job.engine.activations and self.job.engine.activations.overflowed then
+    self.run:warn("the rollout has more tokens than --keep-activations, so it saves little or no time", "activations")
+  end
   log_samples(self.run, list)
   self.run:log(metrics)
   return metrics

@@ -1,6 +1,7 @@
 --- Decode steps as graphs, one for each bucket of batch sizes, recorded when first needed.
 local Graph = require("rille.graph")
 local Pass = require("rille.rollout.pass")
+local handle = require("rille.tensor.handle")
 
 ---@class rille.DecodeGraph
 ---@field graph rille.Graph
@@ -44,7 +45,11 @@ end
 ---@param tensors table
 local function keep_all(tensors)
   for _, value in pairs(tensors) do
-    (value.keep or keep_all)(value)
+    if handle.is_tensor(value) then
+      value:keep()
+    else
+      keep_all(value)
+    end
   end
 end
 

@@ -164,6 +164,9 @@ local function drive(engine)
   end)
   engine.driving = false
   if not ok then
+    if engine.activations then
+      engine.activations:clear() -- the failed pass has places that it never filled
+    end
     for call in pairs(engine.calls) do
       call.done(err)
     end

@@ -17,10 +17,12 @@ local NO_KERNEL = "(Lua, files, waiting)"
 
 ---@return rille.Profile
 function Profile.new()
-  local profile = setmetatable({ rows = {}, seen = {} }, Profile)
-  profile:add("", 0)
-  profile.rows = {}
-  return profile
+  local seen = {}
+  for _, name in ipairs(kernels.list()) do
+    local tally = kernels.get(name).tally
+    seen[name] = { calls = tally.calls, seconds = tally.seconds }
+  end
+  return setmetatable({ rows = {}, seen = seen }, Profile)
 end
 
 ---@param profile rille.Profile
