@@ -53,7 +53,7 @@ void pack_left_rows(matrix to, lines from) {
     int64_t bytes = from.length * dtype_size(from.dtype);
     for (int64_t line = 0; line < from.count; line++) {
         const char *source = line_at(&from, line);
-        char *row = matrix_from(to, line, 0).data;
+        char *row = (char *)to.data + line * to.stride * dtype_size(to.dtype);
         prefetch_line(&from, line + 2, 4);
         if (to.dtype == from.dtype) {
             memcpy(row, source, (size_t)bytes);

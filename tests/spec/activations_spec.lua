@@ -19,7 +19,8 @@ end
 -- Checks the log-probs and gradients against those from scratch, bit for bit, and returns how many rows were looked up.
 local function reused_in_training(model, engine, groups, recompute)
   local before, sides = engine:stats().reused_tokens, {}
-  for i, options in ipairs({ { activations = engine.activations, recompute = recompute }, { recompute = recompute } }) do
+  for i = 1, 2 do
+    local options = { activations = i == 1 and engine.activations or nil, recompute = recompute }
     local logprobs = model:completion_logprobs(groups, options)
     logprobs:sum():backward()
     sides[i] = { logprobs }

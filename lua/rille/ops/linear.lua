@@ -167,7 +167,7 @@ linear.apply = autograd.op({
         matmul(operand(dweight), operand(left, true), operand(right))
         context:_set_grad(2, dweight)
       else
-        linear.accumulate(context:grad_buffer(2), left, right)
+        linear.accumulate(assert(context:grad_buffer(2)), left, right)
       end
     end
     if context:needs(1) then
