@@ -6,7 +6,7 @@
 
 // Key tiles start at multiples of KEY_TILE in a sequence, and masked keys add exact zeros. So a query has the same
 // bits in training, prefill and decode.
-enum { KEY_TILE = 128, QUERY_BLOCK = 384 };
+enum { KEY_TILE = 128, QUERY_BLOCK = 768 };
 
 // One head of `count` of the segment's keys, from key number `first`.
 static inline lines key_lines(const attention_inputs *in, tensor t, const segment *part, int64_t batch, int64_t head,

@@ -156,7 +156,7 @@ def rollout(bench: Bench, report: Report) -> None:
 
 
 def attention(bench: Bench, report: Report) -> None:
-    rille, torch, facts = time_op(bench, "attention", 1)
+    rille, torch, facts = time_op(bench, "attention", 3)
     for key, work in [
         ("forward", f"Attention, bf16 causal, {facts['shape']}"),
         ("with_backward", "The same, with backward"),

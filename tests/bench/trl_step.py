@@ -29,6 +29,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dtype", required=True, choices=["bf16", "f32"], help="of the weights")
     parser.add_argument("--autocast", action="store_true", help="compute in bf16, as TRL does by default")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations, as TRL does by default")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa", help="default: %(default)s")
+    parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic", help="default: %(default)s")
     return parser.parse_args()
 
 
@@ -87,6 +89,7 @@ def make_trainer(options: argparse.Namespace, output_dir: str) -> GRPOTrainer:
         gradient_accumulation_steps=STEP.samples // MICRO_BATCH,
         max_completion_length=STEP.new_tokens,
         generation_kwargs={"min_new_tokens": STEP.new_tokens},
+        cache_implementation=options.cache,
         beta=0.0,
         use_cpu=True,
         bf16=options.autocast,
@@ -99,7 +102,7 @@ def make_trainer(options: argparse.Namespace, output_dir: str) -> GRPOTrainer:
     )
     dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
     return GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype),
+        model=AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation=options.attention),
         processing_class=AutoTokenizer.from_pretrained(options.model),
         reward_funcs=alternating_reward,
         train_dataset=Dataset.from_list(rows),

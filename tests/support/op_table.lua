@@ -391,9 +391,10 @@ local ATTENTION = each("causal", { true, false }, {
   { sizes = { 2, 4, 2, 7 }, parts = { { 5, 5 }, { 0, 0 }, { 1, 9 }, { 13, 14 } }, layout = "heads_first" },
   { sizes = { 1, 3, 1, 5 }, parts = { { 99, 131 } }, layout = "padded" },
   { sizes = { 1, 2, 2, 67 }, parts = { { 1, 259 }, { 7, 130 }, { 3, 3 } }, key_rows = 40 },
-  { sizes = { 1, 1, 1, 3 }, parts = { { 399, 401 } } },
   { sizes = { 1, 6, 2, 18 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150 },
 })
+--- More queries than a block holds.
+table.insert(ATTENTION, { sizes = { 1, 1, 1, 3 }, parts = { { 779, 781 } }, causal = true })
 
 local function attention_inputs(T, case)
   local batch, heads, kv_heads, width = unpack(case.sizes)
