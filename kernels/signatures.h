@@ -208,6 +208,19 @@ typedef struct {
 } sample_args;
 #define NO_FINITE_MAXIMUM "a row of logits holds NaN or +inf, or nothing but -inf"
 
+// ---- Reinforcement learning
+
+// Generalised advantage estimation over S packed sequences. Sequence i has L rewards from cu_seqlens[i], and L + 1
+// values from cu_seqlens[i] + i. Its last value counts only if it bootstraps: it was cut off, and did not end.
+#define gae_signature                                                                                                  \
+    "rewards: f32[N], values: f32[M], cu_seqlens: i32[C], bootstrap: bool[S], gamma: number, lambda: number"           \
+    " -> advantages: f32[N], returns: f32[N]"
+typedef struct {
+    tensor rewards, values, cu_seqlens, bootstrap;
+    double gamma, lambda;
+    tensor advantages, returns;
+} gae_args;
+
 // ---- Optimizer
 
 // With a master copy, that is what the update applies to, and the weight is its rounding. Steps count from 1.

@@ -13,7 +13,7 @@
     X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
     X(attention) X(attention_backward) \
     X(token_logprobs) X(token_logprobs_backward) X(sample) \
-    X(adamw)
+    X(gae) X(adamw)
 // clang-format on
 
 #define KERNEL_SLOT(name) SLOT_##name,

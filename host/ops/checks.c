@@ -67,10 +67,25 @@ CHECK(attention_backward) {
     return check_attention_inputs(&args->in);
 }
 
+CHECK(gae) {
+    const int32_t *offsets = args->cu_seqlens->data;
+    int64_t sequences = args->cu_seqlens->count - 1;
+    if (sequences < 0 || offsets[0] != 0 || offsets[sequences] != args->rewards->count)
+        return "cu_seqlens must run from 0 to the number of rewards";
+    for (int64_t i = 0; i < sequences; i++) {
+        if (offsets[i + 1] < offsets[i])
+            return "cu_seqlens must not decrease";
+    }
+    if (args->bootstrap->count != sequences)
+        return "bootstrap must have one flag for each sequence";
+    return args->values->count == args->rewards->count + sequences ? NULL : "each sequence must have one more value than rewards";
+}
+
 static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_binary] = check_binary,       [SLOT_pack_matrix] = check_pack_matrix,
     [SLOT_matmul] = check_matmul,       [SLOT_rope] = check_rope,
     [SLOT_attention] = check_attention, [SLOT_attention_backward] = check_attention_backward,
+    [SLOT_gae] = check_gae,
 };
 
 #define ENTRY(name) {#name, name##_signature, sizeof(name##_args) / sizeof(rille_argument)},

@@ -504,6 +504,20 @@ rows.sample = {
   end,
 }
 
+rows.gae = {
+  dtypes = { "f32" },
+  units = 1, -- both sum in double
+  cases = { { lengths = {} }, { lengths = { 0, 1, 0, 7 } }, { lengths = { 512, 3, 128, unpack(rille.full({ 60 }, 300):totable()) } } },
+  run = function(k, _, case)
+    local offsets, count = { 0 }, #case.lengths
+    for i, length in ipairs(case.lengths) do
+      offsets[i + 1] = offsets[i] + length
+    end
+    local total, bootstrap = offsets[count + 1], rille.rand({ count }):lt(0.5)
+    return k.gae(randn({ total }), randn({ total + count }), i32(offsets), bootstrap, 0.9, 0.5)
+  end,
+}
+
 rows.adamw = {
   units = 8, -- a handful of operations, and coefficients that are rounded to f32
   cases = each("master", { true, false }, SHAPES),

@@ -1,16 +1,17 @@
---- `rille.ops`: the fused ops that models are made of. All but `sample` are differentiable.
+--- `rille.ops`: the fused ops that models are made of. All but `sample` and `gae` are differentiable.
 require("rille.tensor")
 local attention = require("rille.ops.attention")
 local autograd = require("rille.autograd")
 local check = require("rille.check")
 local create = require("rille.tensor.create")
+local gae = require("rille.ops.gae")
 local head = require("rille.ops.head")
 local kernels = require("rille.kernels")
 local linear = require("rille.ops.linear")
 local sampling = require("rille.ops.sampling")
 local scope = require("rille.scope")
 
-local ops = { attention = attention.apply, sample = sampling.sample }
+local ops = { attention = attention.apply, gae = gae, sample = sampling.sample }
 
 --- x · weightᵀ + bias, over the last dimension of x. The weight is [outputs, inputs], or with `in_out`,
 --- [inputs, outputs]. A `residual` of the result's shape and dtype is added in the same pass.

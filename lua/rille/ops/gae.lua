@@ -1,0 +1,58 @@
+--- Generalised advantage estimation over packed sequences.
+local check = require("rille.check")
+local create = require("rille.tensor.create")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+
+local gae = kernels.get("gae")
+
+---@class rille.GaeArguments
+---@field rewards rille.Tensor|number[] L for each sequence
+---@field values rille.Tensor|number[] L + 1 for each sequence
+---@field cu_seqlens rille.Tensor|integer[] where each sequence's rewards start, and their total
+---@field bootstrap? rille.Tensor|(boolean|integer)[] whether each sequence's last value counts; none does by default
+---@field gamma? number 1 by default
+---@field lambda? number 0.95 by default
+
+---@param value any
+---@param dtype rille.Dtype
+---@param name string
+---@return rille.Tensor
+local function vector(value, dtype, name)
+  local what = "gae: " .. name
+  if handle.is_tensor(value) and (dtype == "f32" or value._dtype == dtype) then
+    return raw.contiguous(handle.checked(value, what), dtype)
+  end
+  -- Offsets and flags of another dtype go through a list, which refuses those that are not whole numbers.
+  local list = handle.is_tensor(value) and value:totable() or value
+  return errors.at(what, create.tensor, check.list(list, what), { dtype = dtype })
+end
+
+---@param arguments rille.GaeArguments
+---@return rille.Tensor
+---@return rille.Tensor
+local function estimate(arguments)
+  local rewards, values = vector(arguments.rewards, "f32", "rewards"), vector(arguments.values, "f32", "values")
+  local offsets = vector(arguments.cu_seqlens, "i32", "cu_seqlens")
+  local sequences = math.max(0, offsets._count - 1)
+  if values._count ~= rewards._count + sequences then
+    local text = "gae: %d rewards in %d sequences need %d values, one more in each; got %d"
+    errors.raise(text, rewards._count, sequences, rewards._count + sequences, values._count)
+  end
+  local bootstrap = arguments.bootstrap and vector(arguments.bootstrap, "bool", "bootstrap")
+    or raw.full(0, { sequences }, "bool")
+  local gamma = check.number(arguments.gamma or 1, "gae: gamma", 0, 1)
+  return gae(rewards, values, offsets, bootstrap, gamma, check.number(arguments.lambda or 0.95, "gae: lambda", 0, 1))
+end
+
+--- f32 advantages and returns, one for each reward. No gradient flows through them.
+---@param arguments rille.GaeArguments
+---@return rille.Tensor advantages
+---@return rille.Tensor returns
+return function(arguments)
+  local names = { "rewards", "values", "cu_seqlens", "bootstrap", "gamma", "lambda" }
+  return scope(estimate, check.options(check.type(arguments, "table", "gae: its argument"), names, "gae"))
+end
