@@ -13,8 +13,17 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
   { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
   { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
-  { "loss", { "dapo", "grpo", "dr_grpo" }, "dapo", "How token losses are averaged" },
+  {
+    "loss",
+    { "dapo", "grpo", "dr_grpo", "gspo", "cispo" },
+    "dapo",
+    "How ratios are bounded and token losses averaged",
+  },
+  { "advantage", { "group", "rloo", "reinforce++" }, "group", "What a sample's reward is compared with" },
+  { "updates", "integer", 1, "Passes over each rollout, with an update after each", min = 1 },
   { "epsilon", "number", 0.2, "The ratio is clipped to within this of 1", min = 0 },
+  { "epsilon-high", "number", nil, "Another bound for ratios above 1 [--epsilon]", min = 0 },
+  { "ratio-cap", "number", 5, "The largest weight of a token under --loss cispo", min = 0 },
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
@@ -24,7 +33,7 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
 local job = rl.load(options)
 local policy = job.model
 local reference = options.beta > 0 and rille.models.load(options.model, { dtype = options.dtype }) or nil
-local schedule = { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }
+local schedule = { lr = options.lr, steps = options.steps * options.updates, warmup = options.warmup_steps }
 local optimizer = rille.optim.adamw(policy, {
   lr = rille.optim.schedule(options.lr_schedule, schedule),
   weight_decay = options.weight_decay,
@@ -40,12 +49,27 @@ local scoring =
 ---@param totals table<string, number>
 ---@return number
 local function token_weight(sample, totals)
-  if options.loss == "grpo" then
+  if options.loss == "grpo" or options.loss == "gspo" then
     return 1 / (#sample.tokens * totals.samples)
   elseif options.loss == "dr_grpo" then
     return 1 / (options.max_new_tokens * totals.samples)
   end
   return 1 / totals.tokens
+end
+
+--- Each token's loss, before the KL term.
+---@param batch rille.MicroBatch
+---@param logprobs rille.Tensor
+---@param log_ratio rille.Tensor
+---@return rille.Tensor
+local function policy_losses(batch, logprobs, log_ratio)
+  local advantage = batch:per_token("advantage")
+  local ratio = (options.loss == "gspo" and batch:sample_means(log_ratio) or log_ratio):exp()
+  if options.loss == "cispo" then
+    return -ratio:detach():minimum(options.ratio_cap) * advantage * logprobs
+  end
+  local clipped = ratio:clamp(1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon))
+  return -(ratio * advantage):minimum(clipped * advantage)
 end
 
 --- One micro-batch's part of the loss. Adds what it measures to `metrics`.
@@ -56,9 +80,7 @@ end
 local function loss_of(batch, totals, metrics)
   local logprobs = policy:completion_logprobs(batch.groups, scoring)
   local log_ratio = logprobs - batch:per_token("logprobs")
-  local ratio, advantage = log_ratio:exp(), batch:per_token("advantage")
-  local clipped = ratio:clamp(1 - options.epsilon, 1 + options.epsilon)
-  local losses = -(ratio * advantage):minimum(clipped * advantage)
+  local losses = policy_losses(batch, logprobs, log_ratio)
   if reference then
     local gap = rille.no_grad(reference.completion_logprobs, reference, batch.groups, scoring) - logprobs
     local kl = gap:expm1() - gap
@@ -95,10 +117,6 @@ end
 local function update(groups)
   local totals = rl.summary(groups)
   local metrics = { loss = 0, logprob_mismatch = 0, trained_tokens = 0, lr = optimizer:rate() }
-  if scoring.activations then
-    run:phase("forward")
-    metrics.logprob_mismatch = mismatch_from_scratch(groups[1])
-  end
   for _, batch in ipairs(rl.micro_batches(groups, options.micro_tokens, has_gradient)) do
     rille.scope(function()
       run:phase("forward")
@@ -113,6 +131,33 @@ local function update(groups)
   return metrics
 end
 
+--- The metrics are the last update's, but only the first sees the weights that sampled.
+---@param groups rille.Group[]
+---@return table<string, any> metrics
+local function train(groups)
+  run:phase("forward")
+  local mismatch = scoring.activations and mismatch_from_scratch(groups[1]) or 0
+  local metrics = update(groups)
+  mismatch = math.max(mismatch, metrics.logprob_mismatch)
+  for _ = 2, options.updates do
+    metrics = update(groups)
+  end
+  metrics.logprob_mismatch = mismatch
+  return metrics
+end
+
+---@param groups rille.Group[]
+local function set_advantages(groups)
+  local is_rloo = options.advantage == "rloo"
+  local settings = { scale = options.loss ~= "dr_grpo" and not is_rloo, leave_one_out = is_rloo }
+  if options.advantage == "reinforce++" then
+    return rl.advantages(rl.samples(groups), settings)
+  end
+  for _, group in ipairs(groups) do
+    rl.advantages(group.samples, settings)
+  end
+end
+
 local report = rl.report(run, job)
 report:evaluate_if_due()
 for step in run:steps() do
@@ -120,10 +165,8 @@ for step in run:steps() do
   local groups = job:sample(job:batch(step), { step = step })
   run:phase("reward")
   run:protect(job.score, job, groups)
-  for _, group in ipairs(groups) do
-    rl.advantages(group.samples, { scale = options.loss ~= "dr_grpo" })
-  end
-  report:step(groups, update(groups))
+  set_advantages(groups)
+  report:step(groups, train(groups))
   report:evaluate_if_due()
 end
 report:show_before_and_after()

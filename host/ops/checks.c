@@ -78,13 +78,18 @@ CHECK(gae) {
     }
     if (args->bootstrap->count != sequences)
         return "bootstrap must have one flag for each sequence";
-    return args->values->count == args->rewards->count + sequences ? NULL : "each sequence must have one more value than rewards";
+    return args->values->count == args->rewards->count + sequences
+               ? NULL
+               : "each sequence must have one more value than rewards";
 }
 
 static const rille_kernel_body checks[KERNEL_COUNT] = {
-    [SLOT_binary] = check_binary,       [SLOT_pack_matrix] = check_pack_matrix,
-    [SLOT_matmul] = check_matmul,       [SLOT_rope] = check_rope,
-    [SLOT_attention] = check_attention, [SLOT_attention_backward] = check_attention_backward,
+    [SLOT_binary] = check_binary,
+    [SLOT_pack_matrix] = check_pack_matrix,
+    [SLOT_matmul] = check_matmul,
+    [SLOT_rope] = check_rope,
+    [SLOT_attention] = check_attention,
+    [SLOT_attention_backward] = check_attention_backward,
     [SLOT_gae] = check_gae,
 };
 

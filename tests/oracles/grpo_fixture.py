@@ -1,4 +1,5 @@
-"""Writes tests/fixtures/grpo_update: one update of TRL's GRPOTrainer on the llama fixture, from fixed samples."""
+"""Writes tests/fixtures/grpo_update: one update of TRL's GRPOTrainer on the llama fixture, from fixed samples,
+and the outcome of three updates on them with each loss."""
 
 import json
 import random
@@ -34,6 +35,16 @@ SETTINGS = {
     "weight_decay": 0.0,
     "max_grad_norm": 0.5,
 }
+
+# Rille's flags, and what they are in GRPOConfig.
+VARIANTS = [
+    ({"loss": "dapo", "epsilon": 0.1, "epsilon-high": 0.5}, {"epsilon": 0.1, "epsilon_high": 0.5}),
+    ({"loss": "grpo", "beta": 0.3}, {"loss_type": "grpo", "beta": 0.3, "use_bias_correction_kl": False}),
+    ({"loss": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    ({"loss": "gspo", "epsilon": 0.5}, {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.5}),
+    ({"loss": "cispo", "ratio-cap": 1.2}, {"loss_type": "cispo", "epsilon_high": 1.2}),
+]
+UPDATES = 3
 
 
 @dataclass
@@ -84,7 +95,7 @@ class GradientRecorder(TrainerCallback):
         self.gradients = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
-def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str) -> RecordingTrainer:
+def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str, **changes: Any) -> RecordingTrainer:
     size = SETTINGS["num_generations"]
     labels = [f"group {index}" for index in range(len(groups))]
 
@@ -101,7 +112,7 @@ def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str) -
 
     config = GRPOConfig(
         output_dir=output_dir,
-        max_steps=1,
+        max_steps=changes.get("num_iterations", 1),
         per_device_train_batch_size=size,
         gradient_accumulation_steps=len(groups),
         shuffle_dataset=False,
@@ -113,7 +124,7 @@ def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str) -
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **SETTINGS,
+        **SETTINGS | changes,
     )
     return RecordingTrainer(
         model=model,
@@ -123,6 +134,16 @@ def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str) -
         train_dataset=Dataset.from_dict({"prompt": labels}),
         args=config,
     )
+
+
+def after_updates(groups: list[Group], flags: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = make_trainer(model, groups, output_dir, num_iterations=UPDATES, **changes)
+        trainer.train()
+    last = trainer.state.log_history[UPDATES - 1]
+    result = {"flags": flags | {"updates": UPDATES}, "loss": last["loss"], "grad_norm": last["grad_norm"]}
+    return result | {"final_norm_weight": model.model.norm.weight.tolist()}
 
 
 def main() -> None:
@@ -143,6 +164,7 @@ def main() -> None:
         "groups": [vars(group) | {"advantages": row} for group, row in zip(groups, advantages, strict=True)],
         "loss": loss,
         "grad_norm": grad_norm,
+        "variants": [after_updates(groups, *variant) for variant in VARIANTS],
     }
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / "update.json").write_text(json.dumps(update) + "\n")

@@ -37,6 +37,27 @@ describe("GRPO on TRL's samples", function()
     end)
   end
 
+  -- From the second update on, ratios differ from 1 and their bounds are at work.
+  for _, variant in ipairs(update.variants) do
+    it("ends three updates as TRL does with --loss " .. variant.flags.loss, function()
+      local child = replay(rille.json.decode(rille.json.encode(variant.flags)))
+      local line, weights = metrics(child)[1], rille.safetensors.load(child.out .. "/final/model.safetensors")
+      assert.near(variant.loss, line.loss, 1e-5)
+      assert.near(variant.grad_norm, line.grad_norm, 1e-4)
+      assert.is_true(fixtures.gap(weights["model.norm.weight"], rille.tensor(variant.final_norm_weight)) < 1e-6)
+      assert.equal(0, line.logprob_mismatch)
+    end)
+  end
+
+  it("compares a reward with the others of its group under rloo, and with the whole step under reinforce++", function()
+    local function first_advantage(kind)
+      return recipes.lines(replay({ advantage = kind }).out .. "/samples.jsonl")[1].advantage
+    end
+    assert.near(1 - (0 + 0.25 - 0.5) / 3, first_advantage("rloo"), 1e-12)
+    local all = rille.tensor({ update.groups[1].rewards, update.groups[2].rewards, update.groups[3].rewards })
+    assert.near((1 - all:mean():item()) / (all:std():item() + 1e-4), first_advantage("reinforce++"), 1e-6)
+  end)
+
   -- With a ratio of 1, a token's loss is minus its advantage.
   it("averages per sequence with --loss grpo, and by a fixed length with dr_grpo", function()
     assert.near(0, metrics(replay({ loss = "grpo" }))[1].loss, 1e-6)

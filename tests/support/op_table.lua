@@ -507,7 +507,11 @@ rows.sample = {
 rows.gae = {
   dtypes = { "f32" },
   units = 1, -- both sum in double
-  cases = { { lengths = {} }, { lengths = { 0, 1, 0, 7 } }, { lengths = { 512, 3, 128, unpack(rille.full({ 60 }, 300):totable()) } } },
+  cases = {
+    { lengths = {} },
+    { lengths = { 0, 1, 0, 7 } },
+    { lengths = { 512, 3, 128, unpack(rille.full({ 60 }, 300):totable()) } },
+  },
   run = function(k, _, case)
     local offsets, count = { 0 }, #case.lengths
     for i, length in ipairs(case.lengths) do

@@ -41,13 +41,14 @@ end
 --- Sets each sample's `advantage` to (reward - mean) / (deviation + 1e-4) within the list. It is exactly 0 for a
 --- sample that is not scored, and where all rewards are equal.
 ---@param samples rille.ScoredSample[]
----@param options? { scale: boolean? } false leaves out the division
+---@param options? { scale: boolean?, leave_one_out: boolean? } whether to divide; whether the mean is the others'
 function groups.advantages(samples, options)
-  local scaled = check.options(options, { "scale" }, "advantages").scale ~= false
-  local mean, deviation = mean_and_deviation(rewards_of(samples))
+  options = check.options(options, { "scale", "leave_one_out" }, "advantages")
+  local rewards = rewards_of(samples)
+  local mean, deviation = mean_and_deviation(rewards)
+  local divisor = (options.scale ~= false and deviation + 1e-4 or 1) * (options.leave_one_out and 1 - 1 / #rewards or 1)
   for _, sample in ipairs(samples) do
-    local counts = sample.reward and deviation > 0
-    sample.advantage = counts and (sample.reward - mean) / (scaled and deviation + 1e-4 or 1) or 0
+    sample.advantage = sample.reward and deviation > 0 and (sample.reward - mean) / divisor or 0
   end
 end
 
@@ -72,6 +73,21 @@ function MicroBatch:per_token(source)
     end
   end
   return tensors.tensor(values)
+end
+
+--- For a tensor with one entry per completion token: each sample's mean, at each of its tokens. Differentiable.
+---@param values rille.Tensor
+---@return rille.Tensor
+function MicroBatch:sample_means(values)
+  local owners, lengths = {}, {}
+  for i, sample in ipairs(self.samples) do
+    lengths[i] = #sample.tokens
+    for _ = 1, lengths[i] do
+      owners[#owners + 1] = i - 1
+    end
+  end
+  local sums = tensors.zeros({ #lengths }):scatter_add(1, owners, values)
+  return (sums / tensors.tensor(lengths)):index_select(1, owners)
 end
 
 --- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that

@@ -47,13 +47,14 @@ end
 ---@param metrics table<string, any>
 local function warn(run, metrics)
   local options = run.options
+  local is_batch_relative = options.advantage == "reinforce++" and metrics.reward_std > 0
   if metrics.cut_off >= 0.9 and not options.ignore_eos then
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end
   if metrics.unscored == metrics.samples then
     run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
-  elseif metrics.equal_groups == 1 and metrics.grad_norm then
+  elseif metrics.equal_groups == 1 and metrics.grad_norm and not is_batch_relative then
     local text = "every group has equal rewards (mean %.3g), so this step learns nothing. That is normal once "
       .. "the task is solved; otherwise read samples.jsonl, and try partial credit, a larger --group-size or a higher "
       .. "--temperature"
