@@ -1,5 +1,9 @@
 local async = require("rille.async")
 local command = require("support.command")
+local files = require("support.files")
+local fs = require("rille.fs")
+local refuses = require("support.refuses")
+local uv = require("luv")
 
 describe("tasks", function()
   it("return their results to whoever awaits them", function()
@@ -68,5 +72,98 @@ describe("tasks", function()
     local child = command.run({ "-e", "local t; t = rille.async.spawn(function() t:await() end) t:await()" })
     assert.equal(1, child.status)
     assert.matches("deadlock", child.stderr)
+  end)
+end)
+
+describe("a timeout", function()
+  it("passes results and errors through, and cancels what is late", function()
+    assert.same({ true, 1, nil, 3 }, { async.timeout(60, unpack, { 1, nil, 3 }, 1, 3) })
+    assert.error_matches(function()
+      async.timeout(60, error, "broken")
+    end, "broken")
+    assert.same({ false }, { async.timeout(0.01, async.sleep, 60) })
+    refuses("timeout: seconds must be", async.timeout, print)
+  end)
+
+  it("takes its task along when the caller is cancelled, also by an outer timeout", function()
+    local inner
+    assert.is_false(async.timeout(0.01, async.timeout, 60, function()
+      inner = select(2, pcall(async.sleep, 60))
+    end))
+    async.sleep(0)
+    assert.equal("task cancelled", inner)
+  end)
+end)
+
+describe("a channel", function()
+  it("keeps the order, holds back a sender when full, and drains after closing", function()
+    local channel, received = async.channel(2), {}
+    local sender = async.spawn(function()
+      for _, value in ipairs({ 1, false, 3, 4, 5 }) do
+        channel:send(value)
+      end
+      channel:close()
+    end)
+    async.sleep(0.005)
+    assert.equal(2, channel:count())
+    for value in channel.receive, channel do
+      received[#received + 1] = value
+    end
+    sender:await()
+    assert.same({ 1, false, 3, 4, 5 }, received)
+  end)
+
+  it("loses no value to a receiver that is cancelled as it arrives", function()
+    local channel = async.channel(1)
+    local first, second = async.spawn(channel.receive, channel), async.spawn(channel.receive, channel)
+    async.sleep(0)
+    channel:send("only")
+    first:cancel()
+    assert.equal("only", second:await())
+  end)
+
+  it("refuses nil, and tells a waiting sender that it was closed", function()
+    local channel = async.channel(1)
+    refuses("cannot carry nil", channel.send, channel)
+    refuses("channel: the capacity must be", async.channel, 0)
+    channel:send(1)
+    async.spawn(channel.close, channel)
+    refuses("the channel is closed", channel.send, channel, 2)
+    assert.same({ 1 }, { channel:receive(), channel:receive() })
+  end)
+end)
+
+describe("exec", function()
+  it("gives the status and both outputs, with input, folder and environment as asked", function()
+    local options = { input = ("x"):rep(2 ^ 20), cwd = "/", env = { WORD = "two words", HOME = false } }
+    local result = async.exec({ "sh", "-c", 'cat; echo "$PWD $WORD ${HOME-none}" >&2; exit 3' }, options)
+    assert.same({ status = 3, stdout = options.input, stderr = "/ two words none\n", truncated = false }, result)
+    assert.equal(0, async.exec({ "true" }, options).status, "a program need not read its input")
+  end)
+
+  it("passes arguments as they are", function()
+    assert.equal("$(id); * 'a'", async.exec({ "printf", "%s", "$(id); * 'a'" }).stdout)
+    refuses("argument 1 holds a NUL byte", async.exec, { "echo", "a\0b" })
+    refuses("exec: the command must be", async.exec, "echo a")
+    refuses("cannot start rille-no-such-program: ENOENT", async.exec, { "rille-no-such-program" })
+  end)
+
+  it("kills a program that prints too much", function()
+    local result = async.exec({ "yes" }, { limit = 5 })
+    assert.same({ "y\ny\ny", true }, { result.stdout, result.truncated })
+  end)
+
+  it("kills the program when its task is cancelled", function()
+    local path = files.write("pid", "")
+    local task = async.spawn(async.exec, { "sh", "-c", 'echo $$ >"$0"; exec sleep 60', path })
+    while fs.read(path) == "" do
+      async.sleep(0.005)
+    end
+    task:cancel()
+    assert.is_true(async.timeout(30, function()
+      while uv.kill(tonumber(fs.read(path)), 0) do
+        async.sleep(0.005)
+      end
+    end))
   end)
 end)

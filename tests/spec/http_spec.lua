@@ -38,7 +38,7 @@ describe("http.request", function()
       return { status = 418, headers = { ["X-Seen"] = seen }, body = request.body }
     end)
     local body = ("a\0b"):rep(300000)
-    local reply = http.request(server.url, { body = body, headers = { ["X-Key"] = "7" } })
+    local reply = async.request(server.url, { body = body, headers = { ["X-Key"] = "7" } })
     assert.same({ 418, "POST7" }, { reply.status, reply.headers["x-seen"] })
     assert.is_true(reply.body == body)
   end)

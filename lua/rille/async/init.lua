@@ -248,6 +248,52 @@ function Task:cancel()
   end
 end
 
+--- Runs `fn(...)` as a task, and gives true and its results; or cancels it after that long, and gives false.
+---@param seconds number
+---@param fn function
+---@param ... any
+---@return boolean finished
+---@return any ...
+function async.timeout(seconds, fn, ...)
+  check.number(seconds, "timeout: seconds", 0)
+  local task = async.spawn(check.type(fn, "function", "timeout: the task"), ...)
+  local alarm = async.spawn(function()
+    async.sleep(seconds)
+    task:cancel()
+  end)
+  local outcome = pack(pcall(task.await, task))
+  local timed_out = task.outcome and task.cancelled and not current.cancelled
+  alarm:cancel()
+  task:cancel()
+  if not (outcome[1] or timed_out) then
+    error(outcome[2], 0)
+  end
+  return unpack(outcome, 1, outcome[1] and outcome.n or 1)
+end
+
+-- These three are built on this module, so they load on first use.
+
+---@param capacity integer
+---@return rille.Channel
+function async.channel(capacity)
+  return require("rille.async.channel").new(capacity)
+end
+
+---@param command string[]
+---@param options? rille.ExecOptions
+---@return rille.ExecResult
+function async.exec(command, options)
+  return require("rille.async.process").exec(command, options)
+end
+
+---@param url string
+---@param options? rille.http.Options
+---@return rille.http.Reply?
+---@return rille.http.Failure?
+function async.request(url, options)
+  return require("rille.http").request(url, options)
+end
+
 --- Runs `fn` as a task to its end. Tasks that it spawned last still get to start, and an error in a task that nobody
 --- awaited is raised here, so none is lost.
 ---@param fn function
