@@ -45,9 +45,8 @@ QEMU_RUNS = $(KERNEL_SPECS:%=qemu-%)
 .PHONY: $(QEMU_RUNS)
 
 # Without binfmt_misc a program cannot start an Arm one, so the specs' child processes go through the script too.
-# Only those keep the JIT on: whenever it adds machine code, qemu has to translate much of that again.
 $(QEMU_RUNS): qemu-%:
-	RILLE_ISA=neon $(FEW_CASES) $(BUILD)/arm64/rille-qemu test $* -e 'jit.off()' \
+	RILLE_ISA=neon $(FEW_CASES) $(BUILD)/arm64/rille-qemu test $* \
 		-e 'require("luv").exepath = function() return "$(abspath $(BUILD))/arm64/rille-qemu" end'
 endif
 
