@@ -59,11 +59,13 @@ end
 ---@return function stop
 local function start(program, settings, input, limit, done)
   local pipes, output = { uv.new_pipe(), uv.new_pipe(), uv.new_pipe() }, { {}, {}, {} }
-  local room, status, child, failure = limit, nil, nil, nil
+  local room = limit
+  local status, child, failure
   local function finish_if_over()
     if status and pipes[2]:is_closing() and pipes[3]:is_closing() then
       close(pipes[1])
-      done({ status = status, stdout = table.concat(output[2]), stderr = table.concat(output[3]), truncated = room < 0 })
+      local stdout, stderr = table.concat(output[2]), table.concat(output[3])
+      done({ status = status, stdout = stdout, stderr = stderr, truncated = room < 0 })
     end
   end
   local function stop()
