@@ -16,12 +16,7 @@ end
 
 local function gradients(model, loss)
   loss:backward()
-  local grads = {}
-  for name, tensor in model:parameters() do
-    grads[name] = tensor:grad()
-    tensor:zero_grad()
-  end
-  return grads
+  return fixtures.take_gradients(model)
 end
 
 -- f32 rounding through two layers stays near 1e-5; the wrong form of GELU would already show as 8e-4.

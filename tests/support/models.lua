@@ -24,6 +24,16 @@ function models.copy(name, edits)
   return folder
 end
 
+-- The model's gradients by name; it is left with none.
+function models.take_gradients(model)
+  local gradients = {}
+  for name, tensor in model:parameters() do
+    gradients[name] = tensor:grad()
+    tensor:zero_grad()
+  end
+  return gradients
+end
+
 -- The largest absolute difference between two tensors.
 function models.gap(a, b)
   return (a - b):abs():max():item()

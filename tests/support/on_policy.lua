@@ -1,6 +1,8 @@
 -- Runs the model cases of invariance_spec.lua from a JSON file, and prints a line for each: "ok", or what went wrong.
 -- It is a script because a process has one kernel set.
+package.path = "tests/?.lua;" .. package.path -- as under busted
 local rille = require("rille")
+local take_gradients = require("support.models").take_gradients
 
 -- The distance allowed between two gradients, over their length. Sharing changes the order of sums, and in bf16 also
 -- which of them are rounded to 8 bits. A sequence that is lost or counted twice makes it 0.1 or more.
@@ -58,15 +60,6 @@ local function score(model, batch, options, backward, how)
   if backward then
     (logprobs * batch:per_token("weight")):sum():backward()
   end
-end
-
-local function take_gradients(model)
-  local gradients = {}
-  for name, tensor in model:parameters() do
-    gradients[name] = tensor:grad()
-    tensor:zero_grad()
-  end
-  return gradients
 end
 
 local function length(tensor)
