@@ -43,18 +43,29 @@ local function log_samples(run, list, is_evaluation)
   run:log_samples(records)
 end
 
+---@param list rille.Group[]
+---@return boolean
+local function has_advantages(list)
+  for _, sample in ipairs(groups.samples(list)) do
+    if (sample.advantage or 0) ~= 0 then
+      return true
+    end
+  end
+  return false
+end
+
 ---@param run rille.Run
+---@param list rille.Group[]
 ---@param metrics table<string, any>
-local function warn(run, metrics)
+local function warn(run, list, metrics)
   local options = run.options
-  local is_batch_relative = options.advantage == "reinforce++" and metrics.reward_std > 0
   if metrics.cut_off >= 0.9 and not options.ignore_eos then
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end
   if metrics.unscored == metrics.samples then
     run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
-  elseif metrics.equal_groups == 1 and metrics.grad_norm and not is_batch_relative then
+  elseif metrics.equal_groups == 1 and metrics.grad_norm and not has_advantages(list) then
     local text = "every group has equal rewards (mean %.3g), so this step learns nothing. That is normal once "
       .. "the task is solved; otherwise read samples.jsonl, and try partial credit, a larger --group-size or a higher "
       .. "--temperature"
@@ -75,7 +86,7 @@ function Report:step(list, extra)
   for key, value in pairs(extra or {}) do
     metrics[key] = value
   end
-  warn(self.run, metrics)
+  warn(self.run, list, metrics)
   if self.job.engine.activations and self.job.engine.activations.overflowed then
     self.run:warn("the rollout has more tokens than --keep-activations, so it saves little or no time", "activations")
   end
