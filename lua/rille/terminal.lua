@@ -7,6 +7,7 @@ local terminal = {}
 
 --- Returns to the start of the line and erases it. Empty while no status is shown.
 local erase = ""
+local is_muted = false
 
 ---@param format string
 ---@param ... any
@@ -30,31 +31,48 @@ function terminal.clear()
   erase = ""
 end
 
+--- From now on only `alert` shows anything. For the ranks that leave the talking to another.
+function terminal.mute()
+  terminal.clear()
+  is_muted = true
+end
+
 --- Replaces the status line, on a live terminal only. Wrapping is off, since a wrapped line could not be erased.
 ---@param format string
 ---@param ... any
 function terminal.status(format, ...)
-  if terminal.is_live() then
+  if not is_muted and terminal.is_live() then
     erase = "\r\27[K"
     io.stderr:write(erase .. "\27[?7l" .. harmless(format, ...) .. "\27[?7h")
   end
+end
+
+--- A line on stderr, even after `mute`.
+---@param format string
+---@param ... any
+function terminal.alert(format, ...)
+  terminal.clear()
+  io.stderr:write(harmless(format, ...) .. "\n")
 end
 
 --- A line on stderr.
 ---@param format string
 ---@param ... any
 function terminal.say(format, ...)
-  terminal.clear()
-  io.stderr:write(harmless(format, ...) .. "\n")
+  if not is_muted then
+    terminal.alert(format, ...)
+  end
 end
 
 --- A line on stdout.
 ---@param format string
 ---@param ... any
 function terminal.print(format, ...)
-  terminal.clear()
-  io.stdout:write(harmless(format, ...) .. "\n")
-  io.stdout:flush()
+  if not is_muted then
+    terminal.clear()
+    io.stdout:write(harmless(format, ...) .. "\n")
+    io.stdout:flush()
+  end
 end
 
 --- "1:05", or "2:01:05".

@@ -4,12 +4,7 @@ local command = require("support.command")
 local files = require("support.files")
 local refuses = require("support.refuses")
 local rille = require("rille")
-
-local function start(ranks, arguments, env)
-  env = env or {}
-  env.OMPI_MCA_btl, env.RILLE_DIST_TIMEOUT = "self,vader", env.RILLE_DIST_TIMEOUT or "60"
-  return command.start({ "run", "-n", tostring(ranks), unpack(arguments) }, { env = env })
-end
+local start = require("support.ranks").start
 
 local function script(code)
   return { files.write("script.lua", "local world = rille.dist.world()\n" .. code) }
@@ -100,6 +95,18 @@ describe("pipeline stages", function()
 end)
 
 describe("the whole job ends", function()
+  it("well after errors.finished, with the last functions run and its text printed once", function()
+    local code = [[
+      local mpi = require("rille.dist.mpi")
+      mpi.at_finish(function() io.stderr:write(world:all_reduce(rille.ones({})):item()) end)
+      mpi.at_close(function(in_good_order) io.stderr:write(in_good_order and "2" or "?") end)
+      require("rille.errors").finished(%q)]]
+    for text, printed in pairs({ [""] = "", done = "done\n" }) do
+      local child = run(2, code:format(text))
+      assert.same({ 0, printed, "2222" }, { child.status, child.stdout, child.stderr })
+    end
+  end)
+
   it("when a rank raises, with its rank and its error", function()
     local child = run(3, 'if world.rank == 2 then error("no luck") end world:barrier()')
     assert.equal(1, child.status)
@@ -135,6 +142,22 @@ describe("the launcher", function()
     local child = run(2, "print(rille.threads())", { OMP_NUM_THREADS = false })
     local alone = command.run({ "-e", "print(rille.threads())" }, { env = { OMP_NUM_THREADS = false } })
     assert.equal((math.max(1, math.floor(tonumber(alone.stdout) / 2)) .. "\n"):rep(2), child.stdout)
+  end)
+
+  it("tells each rank its place on its host", function()
+    local code = 'local launch = require("rille.dist.launch") print(launch.local_rank(), launch.local_size())'
+    local function place(env)
+      return command.run({ "-e", code }, { env = env }).stdout
+    end
+    assert.equal("0\t1\n", place({ SLURM_LOCALID = "3" }))
+    assert.equal("1\t2\n", place({ PMI_SIZE = "4", MPI_LOCALRANKID = "1", MPI_LOCALNRANKS = "2" }))
+    local slurm = { SLURM_STEP_NUM_TASKS = "31", SLURM_STEP_TASKS_PER_NODE = "12(x2),3,2(x2)", SLURM_LOCALID = "1" }
+    for node, tasks in ipairs({ 12, 12, 3, 2, 2 }) do
+      slurm.SLURM_NODEID = tostring(node - 1)
+      assert.equal(("1\t%d\n"):format(tasks), place(slurm))
+    end
+    local printed = run(2, code).stdout
+    assert.is_true(printed == "0\t2\n1\t2\n" or printed == "1\t2\n0\t2\n", printed)
   end)
 
   it("is not needed by a single process, which loads no MPI", function()

@@ -70,11 +70,12 @@ local function leave_job(ok, result)
   if not (mpi and mpi.rank) then
     return ok, result, ""
   end
-  if ok then
+  local is_well = ok or errors.status(result) == 0
+  if is_well then
     local has_ended, failure = xpcall(async.run, errors.trace, mpi.finish)
-    ok, result = has_ended, failure or result
+    is_well, ok, result = has_ended, ok and has_ended, failure or result
   end
-  mpi.close(ok)
+  mpi.close(is_well)
   return ok, result, ("rank %d: "):format(mpi.rank)
 end
 
@@ -84,15 +85,17 @@ function cli.main(arguments)
   local ok, result, label = leave_job(xpcall(dispatch, errors.trace, arguments))
   local flushed, cause = io.stdout:flush()
   if ok and not flushed then
-    terminal.say("rille: cannot write the output: %s", cause)
+    terminal.alert("rille: cannot write the output: %s", cause)
     return 1
   elseif ok then
     return result or 0
   elseif errors.status(result) == 0 then
-    print(result)
+    if result ~= "" and require("rille.dist.launch").rank() == 0 then
+      print(result)
+    end
     return 0
   end
-  terminal.say("rille: %s%s", label, errors.describe(result))
+  terminal.alert("rille: %s%s", label, errors.describe(result))
   return errors.status(result) or 1
 end
 

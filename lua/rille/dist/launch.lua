@@ -7,22 +7,72 @@ local uv = require("luv")
 
 local launch = {}
 
---- The number of ranks, as Open MPI's mpirun, a PMI launcher and srun give it.
-local SIZES = { "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS" }
+--- The number in the first of these variables that has one.
+---@param ... string
+---@return integer?
+local function first_number(...)
+  for _, name in ipairs({ ... }) do
+    local number = tonumber(os.getenv(name) or "")
+    if number then
+      return number --[[@as integer]]
+    end
+  end
+end
+
+--- Here and below, the variables are those of Open MPI's mpirun, of a PMI launcher, and of srun. mpirun comes first,
+--- since inside a Slurm job its ranks inherit Slurm's variables too.
+---@return integer?
+local function launched_size()
+  return first_number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+end
+
+--- Whether a launcher started this process together with others.
+---@return boolean
+function launch.is_rank()
+  return (launched_size() or 1) > 1
+end
 
 --- How many processes were started together with this one. It loads no library.
 ---@return integer
 function launch.size()
-  for _, name in ipairs(SIZES) do
-    if tonumber(os.getenv(name) or "") then
-      return tonumber(os.getenv(name)) --[[@as integer]]
-    end
-  end
-  if os.getenv("RANK") and (tonumber(os.getenv("WORLD_SIZE") or "") or 1) > 1 then
+  local size = launched_size()
+  if size then
+    return size
+  elseif os.getenv("RANK") and (tonumber(os.getenv("WORLD_SIZE") or "") or 1) > 1 then
     local text = "RANK and WORLD_SIZE are set, as by torchrun, but Rille's ranks meet through MPI; "
     errors.usage(text .. "start them with rille run -n N, mpirun or srun")
   end
   return 1
+end
+
+--- This process's rank in the job.
+---@return integer
+function launch.rank()
+  return launch.is_rank() and first_number("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID") or 0
+end
+
+--- This process's place among the ranks of its host, from 0.
+---@return integer
+function launch.local_rank()
+  return launch.is_rank() and first_number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID") or 0
+end
+
+--- Slurm lists the tasks of every node: "4(x2),3" is four on each of the first two nodes, and three on the third.
+---@return integer?
+local function slurm_tasks_here()
+  local nodes_before = first_number("SLURM_NODEID") or 0
+  for tasks, nodes in (os.getenv("SLURM_STEP_TASKS_PER_NODE") or ""):gmatch("(%d+)%(?x?(%d*)") do
+    nodes_before = nodes_before - (tonumber(nodes) or 1)
+    if nodes_before < 0 then
+      return tonumber(tasks) --[[@as integer]]
+    end
+  end
+end
+
+--- How many ranks are on this process's host.
+---@return integer
+function launch.local_size()
+  return launch.is_rank() and (first_number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS") or slurm_tasks_here()) or 1
 end
 
 --- The environment of mpirun. The ranks share this process's cores.

@@ -2,6 +2,7 @@
 local errors = require("rille.errors")
 local ffi = require("ffi")
 local native = require("rille.native")
+local terminal = require("rille.terminal")
 local uv = require("luv")
 local watch = require("rille.async.watch")
 
@@ -21,6 +22,8 @@ local library, job
 ---@type table<ffi.cdata*, rille.Tensor[]>
 local under_way = {}
 local has_timed_out = false
+---@type function[], fun(in_good_order: boolean)[]
+local finishers, closers = {}, {}
 
 ---@return string path
 ---@return boolean exists
@@ -103,11 +106,27 @@ function mpi.wait(request, what)
   end
 end
 
+--- Has `fn` run when the script has ended well, before the ranks' farewell. It may wait and communicate. Functions run
+--- in the order in which they were given.
+---@param fn function
+function mpi.at_finish(fn)
+  finishers[#finishers + 1] = fn
+end
+
+--- Has `fn` run before MPI closes, however the script ended. The last one given runs first.
+---@param fn fun(in_good_order: boolean)
+function mpi.at_close(fn)
+  table.insert(closers, 1, fn)
+end
+
 --- Waits for this rank's requests and for the other ranks, at the end of a script that went well.
 function mpi.finish()
   if job then
     if has_timed_out then
       errors.raise("a request timed out earlier, so the job cannot end in good order")
+    end
+    for _, fn in ipairs(finishers) do
+      fn()
     end
     local last = mpi.start({ kind = "RILLE_MPI_BARRIER", group = mpi.farewell_group }, {})
     mpi.wait(last, "waiting for the other ranks to end")
@@ -120,6 +139,12 @@ end
 ---@param in_good_order boolean
 function mpi.close(in_good_order)
   if job then
+    for _, fn in ipairs(closers) do
+      local ok, err = xpcall(fn, errors.trace, in_good_order)
+      if not ok then
+        terminal.alert("rille: rank %d: while closing: %s", mpi.rank, errors.describe(err))
+      end
+    end
     library.rille_mpi_close(job, in_good_order and 1 or 0)
     job = nil
   end
