@@ -36,4 +36,11 @@ function dist.stages(widths)
   return Stages.new(dist.world(), widths)
 end
 
+--- Shares the tokens of a sequence out among `ulysses` × `ring` ranks. Every rank must call it.
+---@param options? rille.ContextOptions
+---@return rille.ContextParallel
+function dist.context_parallel(options)
+  return require("rille.dist.context").among(dist.world(), options)
+end
+
 return dist

@@ -13,14 +13,15 @@ local forward, backward, reduce = kernels.get("attention"), kernels.get("attenti
 
 --- Adds up the per-query-head gradients of each key head.
 ---@param grad rille.Tensor [B, K, H, D]
----@param like rille.Tensor [B, K, G, D]
----@return rille.Tensor
-local function sum_groups(grad, like)
-  local batch, keys, kv_heads, width = unpack(like._shape)
+---@param kv_heads integer
+---@param dtype rille.Dtype
+---@return rille.Tensor total [B, K, kv_heads, D]
+function attention.sum_groups(grad, kv_heads, dtype)
+  local batch, keys, heads, width = unpack(grad._shape)
   local rows = batch * keys * kv_heads
-  local total = handle.empty({ rows, width }, like._dtype, like._device)
-  reduce(total, handle.view(grad, { rows, grad._shape[3] / kv_heads, width }), "sum")
-  return handle.view(total, like._shape)
+  local total = handle.empty({ rows, width }, dtype, grad._device)
+  reduce(total, handle.view(grad, { rows, heads / kv_heads, width }), "sum")
+  return handle.view(total, { batch, keys, kv_heads, width })
 end
 
 --- Takes the arguments of the attention kernel, which kernels/signatures.h describes.
@@ -34,30 +35,56 @@ attention.segmented = autograd.op({
   backward = function(context, grad)
     local q, k, v, segments, key_rows, scale, causal, out, lse = context:saved()
     local dq, dk, dv = backward(q, k, v, segments, key_rows, scale, causal, out, lse, grad)
-    return dq, sum_groups(dk, k), sum_groups(dv, v)
+    return dq, attention.sum_groups(dk, k._shape[3], k._dtype), attention.sum_groups(dv, v._shape[3], v._dtype)
   end,
 })
 
 ---@param cu_seqlens any
 ---@param length integer
+---@param what string
 ---@return integer[][]
-local function packed_segments(cu_seqlens, length)
+function attention.packed_segments(cu_seqlens, length, what)
   -- Through a list, so that whole numbers in an f32 tensor will do.
   local list = handle.is_tensor(cu_seqlens) and cu_seqlens:totable() or cu_seqlens
-  local offsets = create.indices(list, "cpu", "attention: cu_seqlens")
+  local offsets = create.indices(list, "cpu", what .. ": cu_seqlens")
   local bounds, segments = offsets:reshape({ offsets._count }):totable(), {}
   for i = 2, #bounds do
     local size = bounds[i] - bounds[i - 1]
     if size < 0 then
-      errors.raise("attention: cu_seqlens must not decrease, but %d follows %d", bounds[i], bounds[i - 1])
+      errors.raise("%s: cu_seqlens must not decrease, but %d follows %d", what, bounds[i], bounds[i - 1])
     end
     segments[i - 1] = { bounds[i - 1], size, bounds[i - 1], size }
   end
   if #bounds < 2 or bounds[1] ~= 0 or bounds[#bounds] ~= length then
     local first, last = bounds[1], bounds[#bounds]
-    errors.raise("attention: cu_seqlens must run from 0 to the %d tokens, got %s to %s", length, first, last)
+    errors.raise("%s: cu_seqlens must run from 0 to the %d tokens, got %s to %s", what, length, first, last)
   end
   return segments
+end
+
+--- Checks q, k and v against a layout, and gives them as [B, S, N, D].
+---@param q rille.Tensor
+---@param k rille.Tensor
+---@param v rille.Tensor
+---@param layout any
+---@param has_bounds boolean whether it is known where packed sequences start
+---@return rille.Tensor q
+---@return rille.Tensor k
+---@return rille.Tensor v
+function attention.sequence_major(q, k, v, layout, has_bounds)
+  layout = check.one_of(layout or "BSND", { "BSND", "BNSD", "1TND", "1NTD" }, "attention: layout")
+  local is_packed = layout:sub(1, 1) == "1"
+  local function turned(tensor, name)
+    if #handle.checked(tensor, "attention: " .. name)._shape ~= 4 or is_packed and tensor._shape[1] ~= 1 then
+      errors.raise("attention: %s must be %s, got %s", name, layout, handle.describe(tensor))
+    end
+    return layout:sub(2, 2) == "N" and tensor:transpose(2, 3) or tensor
+  end
+  q, k, v = turned(q, "q"), turned(k, "k"), turned(v, "v")
+  if is_packed and not has_bounds then
+    errors.raise("attention: the packed layout %s needs cu_seqlens", layout)
+  end
+  return q, k, v
 end
 
 ---@class rille.AttentionOptions
@@ -75,23 +102,14 @@ end
 ---@return rille.Tensor
 function attention.apply(q, k, v, options)
   options = check.options(options, { "layout", "causal", "scale", "cu_seqlens" }, "attention")
-  local layout = check.one_of(options.layout or "BSND", { "BSND", "BNSD", "1TND", "1NTD" }, "attention: layout")
-  local is_packed = layout:sub(1, 1) == "1"
-  local function sequence_major(tensor, name)
-    if #handle.checked(tensor, "attention: " .. name)._shape ~= 4 or is_packed and tensor._shape[1] ~= 1 then
-      errors.raise("attention: %s must be %s, got %s", name, layout, handle.describe(tensor))
-    end
-    return layout:sub(2, 2) == "N" and tensor:transpose(2, 3) or tensor
-  end
   return scope(function()
-    q, k, v = sequence_major(q, "q"), sequence_major(k, "k"), sequence_major(v, "v")
+    local bounds = options.cu_seqlens
+    q, k, v = attention.sequence_major(q, k, v, options.layout, bounds and true or false)
     local queries, keys = q._shape[2], k._shape[2]
-    if is_packed and not options.cu_seqlens then
-      errors.raise("attention: the packed layout %s needs cu_seqlens", layout)
-    elseif options.cu_seqlens and queries ~= keys then
+    if bounds and queries ~= keys then
       errors.raise("attention: packed q and k must be equally long, got %d and %d tokens", queries, keys)
     end
-    local segments = options.cu_seqlens and packed_segments(options.cu_seqlens, queries) or { { 0, queries, 0, keys } }
+    local segments = bounds and attention.packed_segments(bounds, queries, "attention") or { { 0, queries, 0, keys } }
     local scale = options.scale or (1 / math.sqrt(q._shape[4]))
     segments = create.indices(segments, q._device, "attention")
     return attention.segmented(q, k, v, segments, nil, scale, options.causal or false)

@@ -1,0 +1,64 @@
+--- Context parallelism: the tokens of a sequence are shared out among U × R ranks, which attend to them together.
+--- Rank u R + r has place r in ring u, so ring ranks are adjacent and Ulysses ranks are strided.
+local Plan = require("rille.dist.context.plan")
+local check = require("rille.check")
+local errors = require("rille.errors")
+
+---@class rille.ContextParallel
+---@field group rille.ProcessGroup all U × R ranks
+---@field ring rille.ProcessGroup
+---@field ulysses rille.ProcessGroup
+local Context = { __name = "context" }
+Context.__index = Context
+
+---@alias rille.ContextOptions { ulysses: integer?, ring: integer? }
+
+---@param options? rille.ContextOptions
+---@return integer ulysses
+---@return integer ring
+local function widths(options)
+  options = check.options(options, { "ulysses", "ring" }, "context_parallel")
+  local function width(name)
+    return options[name] == nil and 1 or check.integer(options[name], "context_parallel: " .. name, 1)
+  end
+  return width("ulysses"), width("ring")
+end
+
+--- Over a group of exactly U × R ranks, which must all call it.
+---@param group rille.ProcessGroup
+---@param options? rille.ContextOptions
+---@return rille.ContextParallel
+function Context.new(group, options)
+  local ulysses, ring = widths(options)
+  if ulysses * ring ~= group.size then
+    local text = "context_parallel: ulysses %d x ring %d needs %d ranks, but the group has %d"
+    errors.raise(text, ulysses, ring, ulysses * ring, group.size)
+  end
+  local self = setmetatable({ group = group }, Context)
+  self.ring = group:split(math.floor(group.rank / ring))
+  self.ulysses = group:split(group.rank % ring)
+  return self
+end
+
+--- Cuts a group into independent copies of U × R consecutive ranks, and gives this rank's. All must call it.
+---@param world rille.ProcessGroup
+---@param options? rille.ContextOptions
+---@return rille.ContextParallel
+function Context.among(world, options)
+  local ulysses, ring = widths(options)
+  if world.size % (ulysses * ring) ~= 0 then
+    local text = "context_parallel: ulysses %d x ring %d needs %d ranks or a multiple of that, but there are %d"
+    errors.raise(text, ulysses, ring, ulysses * ring, world.size)
+  end
+  return Context.new(world:split(math.floor(world.rank / (ulysses * ring))), options)
+end
+
+--- It sends nothing, but every rank of the group must give the same options.
+---@param options rille.PlanOptions
+---@return rille.ContextPlan
+function Context:plan(options)
+  check.self(self, Context, "plan")
+  return Plan.new(self, options)
+end
+
+return Context
