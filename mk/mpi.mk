@@ -1,5 +1,5 @@
 # The MPI plug-in, which `make` builds where pkg-config finds Open MPI. `make ranks` installs that first.
-.PHONY: ranks test-ranks
+.PHONY: ranks test-ranks test-ranks-slow
 MPI_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c 2>/dev/null))
 
 binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
@@ -17,4 +17,8 @@ ranks:
 
 test-ranks: ranks
 	@scripts/install-packages test
-	$(BUILD)/rille test tests/ranks
+	$(BUILD)/rille test --exclude-tags=slow tests/ranks
+
+test-ranks-slow: ranks
+	@scripts/install-packages test
+	$(BUILD)/rille test --tags=slow tests/ranks
