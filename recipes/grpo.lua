@@ -2,11 +2,12 @@
 --
 --   rille run grpo                                      learn the default task
 --   rille run grpo --data train.jsonl --reward number   learn yours
+--   rille run -n 4 grpo --shard full                    on four ranks
 --   rille new grpo mine.lua                             copy this file to change it
 local rille = require("rille")
-local rl = rille.rl
+local dist, rl = rille.dist, rille.rl
 
-local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.", rl.OPTIONS, rl.ROLLOUT_OPTIONS, {
+local options = rille.run.options(arg, "Fine-tunes a model with GRPO.", rl.OPTIONS, rl.ROLLOUT_OPTIONS, dist.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "lr", "number", nil, "AdamW's learning rate [2e-5, or 2e-4 with --lora]", min = 0, max = 10 },
   { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
@@ -27,21 +28,22 @@ local options = rille.run.options(arg, "Fine-tunes a language model with GRPO.",
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
+  { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
   { "keep-activations", "integer", 0, "Reuse the work of a rollout of up to this many tokens", min = 0, max = 2 ^ 24 },
 })
 options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 
 local job = rl.load(options)
-local policy, rollouts = job.model, rl.rollouts(job)
+local policy, layout, rollouts = job.model, job.layout, rl.rollouts(job)
 local schedule = { lr = options.lr, steps = options.steps * options.updates, warmup = options.warmup_steps }
-local optimizer = rille.optim.adamw(policy, {
+local optimizer = layout:adamw(policy, {
   lr = rille.optim.schedule(options.lr_schedule, schedule),
   weight_decay = options.weight_decay,
   max_grad_norm = options.max_grad_norm,
 })
 local run = rille.run.start(options, optimizer, { rollouts = rollouts.state })
-local scoring =
-  { temperature = options.temperature, recompute = options.recompute, activations = job.engine.activations }
+local recompute = options.recompute_fraction or options.recompute
+local scoring = { temperature = options.temperature, recompute = recompute, activations = job.engine.activations }
 
 --- The weight of each of a sample's tokens in the step's loss. Totals are the whole step's, so the loss and its
 --- gradient do not depend on how the step is cut into micro-batches.
@@ -72,17 +74,17 @@ local function policy_losses(batch, logprobs, log_ratio)
   return -(ratio * advantage):minimum(clipped * advantage)
 end
 
---- One micro-batch's part of the loss. Adds what it measures to `metrics`.
+--- One micro-batch's part of the loss. Adds what it measures to `sums`.
 ---@param batch rille.MicroBatch
 ---@param totals table<string, number>
----@param metrics table<string, any>
+---@param sums table<string, number>
 ---@return rille.Tensor
-local function loss_of(batch, totals, metrics)
+local function loss_of(batch, totals, sums)
   local logprobs = policy:completion_logprobs(batch.groups, scoring)
   if not batch.proximal then -- the step's first update, whose weights the ratio is clipped around
     batch.proximal = logprobs:detach():keep()
     batch.reference = options.beta > 0 and job:reference_logprobs(batch.groups, scoring):keep()
-    metrics.logprob_mismatch = math.max(metrics.logprob_mismatch, batch:mismatch(logprobs, policy.version))
+    batch.gap = batch:mismatch(logprobs, policy.version)
   end
   local losses = policy_losses(batch, logprobs, logprobs - batch.proximal)
     * batch:staleness_weights(batch.proximal, options.max_stale_weight)
@@ -90,9 +92,9 @@ local function loss_of(batch, totals, metrics)
     local gap = batch.reference - logprobs
     local kl = gap:expm1() - gap
     losses = losses + kl * options.beta
-    metrics.kl = (metrics.kl or 0) + kl:sum():item() / totals.tokens
+    sums.kl = (sums.kl or 0) + kl:sum():item() / totals.tokens
   end
-  metrics.trained_tokens = metrics.trained_tokens + logprobs:numel()
+  sums.trained_tokens = sums.trained_tokens + logprobs:numel()
   local weights = batch:per_token(function(sample)
     return token_weight(sample, totals)
   end)
@@ -120,20 +122,20 @@ end
 ---@return table<string, any> metrics
 local function train(groups)
   run:phase("forward")
-  local totals, batches = rl.summary(groups), rl.micro_batches(groups, options.micro_tokens, has_gradient)
-  local metrics = { logprob_mismatch = scoring.activations and mismatch_from_scratch(groups[1]) or 0 }
+  local totals, batches = rl.summary(groups), job:micro_batches(groups, has_gradient) -- this rank's batches
+  local metrics, mismatch = {}, scoring.activations and mismatch_from_scratch(groups[1]) or 0
   for _ = 1, options.updates do
-    metrics = { loss = 0, trained_tokens = 0, lr = optimizer:rate(), logprob_mismatch = metrics.logprob_mismatch }
-    for _, batch in ipairs(batches) do
-      rille.scope(function()
-        run:phase("forward")
-        local loss = loss_of(batch, totals, metrics)
-        run:phase("backward")
-        loss:backward()
-        metrics.loss = metrics.loss + loss:item()
-      end)
-    end
+    local sums = { loss = 0, trained_tokens = 0 }
+    layout:each(batches, function(batch)
+      run:phase("forward")
+      local loss = loss_of(batch, totals, sums)
+      run:phase("backward")
+      loss:backward()
+      sums.loss, mismatch = sums.loss + loss:item(), math.max(mismatch, batch.gap)
+    end)
     run:phase("optimizer")
+    metrics = layout:sum(sums)
+    metrics.lr, metrics.logprob_mismatch = optimizer:rate(), layout:max(mismatch)
     metrics.grad_norm, metrics.updated = optimizer:step()
   end
   return metrics

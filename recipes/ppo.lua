@@ -4,9 +4,9 @@
 --   rille run ppo --data train.jsonl --reward reward.lua   learn yours
 --   rille new ppo mine.lua                                 copy this file to change it
 local rille = require("rille")
-local rl = rille.rl
+local dist, rl = rille.dist, rille.rl
 
-local options = rille.run.options(arg, "Fine-tunes a language model with PPO.", rl.OPTIONS, rl.ROLLOUT_OPTIONS, {
+local options = rille.run.options(arg, "Fine-tunes a model with PPO.", rl.OPTIONS, rl.ROLLOUT_OPTIONS, dist.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "batch-size", "integer", 16, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 2, "Samples per prompt", min = 1, max = 2 ^ 20 },
@@ -36,29 +36,31 @@ local options = rille.run.options(arg, "Fine-tunes a language model with PPO.", 
   { "value-norm", { "on", "off" }, "on", "Normalise returns by their running mean and variance", fixed = true },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
+  { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
 options.lr = options.lr or (options.lora and 2e-4 or 1e-5)
 options.critic_lr = options.critic_lr or (options.critic and 1e-5 or 3e-4)
+
+local job = rl.load(options)
 
 ---@param network rille.Model|rille.Critic
 ---@param lr number
 ---@return rille.AdamW
 local function adamw(network, lr)
   local total = options.steps * options.epochs * math.min(options.minibatches, options.batch_size * options.group_size)
-  return rille.optim.adamw(network, {
+  return job.layout:adamw(network, {
     lr = rille.optim.schedule(options.lr_schedule, { lr = lr, steps = total, warmup = options.warmup_steps }),
     weight_decay = options.weight_decay,
     max_grad_norm = options.max_grad_norm,
   })
 end
 
-local job = rl.load(options)
-local critic, rollouts = rl.critic(job.model, options.critic), rl.rollouts(job)
+local layout, critic, rollouts = job.layout, rl.critic(job.model, options.critic), rl.rollouts(job)
 local moments, adaptive = rl.moments(), { factor = 1 } -- the moments of all returns so far, and a factor on --beta
 local optimizer, critic_optimizer = adamw(job.model, options.lr), adamw(critic, options.critic_lr)
 local extras = { critic = critic_optimizer, moments = moments, beta = adaptive, rollouts = rollouts.state }
 local run = rille.run.start(options, optimizer, extras)
-local scoring = { temperature = options.temperature, recompute = options.recompute }
+local scoring = { temperature = options.temperature, recompute = options.recompute_fraction or options.recompute }
 
 --- Notes what the policy, the critic and the reference make of each sample, before the step changes any weight.
 ---@param batch rille.MicroBatch
@@ -148,16 +150,14 @@ end
 ---@return boolean done false if the ratio has run away, and then nothing is updated
 local function update(minibatch, step_tally)
   local tally, tokens = rl.tally(), rl.summary(minibatch).tokens
-  for _, batch in ipairs(rl.micro_batches(minibatch, options.micro_tokens)) do
-    rille.scope(function()
-      run:phase("forward")
-      local loss = loss_of(batch, tally) / tokens
-      run:phase("backward")
-      loss:backward()
-    end)
-  end
+  layout:each(job:micro_batches(minibatch), function(batch)
+    run:phase("forward")
+    local loss = loss_of(batch, tally) / tokens
+    run:phase("backward")
+    loss:backward()
+  end)
   run:phase("optimizer")
-  local figures = tally:means()
+  local figures = tally:across(layout):means()
   if figures.ratio > options.max_ratio then
     optimizer:zero_grad()
     critic_optimizer:zero_grad()
@@ -173,9 +173,9 @@ end
 local function train(groups)
   run:phase("estimate")
   local metrics = { lr = optimizer:rate(), logprob_mismatch = 0, stopped_early = false }
-  for _, batch in ipairs(rl.micro_batches(groups, options.micro_tokens)) do
-    rille.scope(observe, batch, metrics)
-  end
+  layout:each(job:micro_batches(groups), observe, metrics)
+  job:exchange(groups, { "proximal", "values", "reference" }) -- each rank has observed its own samples
+  metrics.logprob_mismatch = layout:max(metrics.logprob_mismatch)
   rille.scope(estimate, rl.pack(rl.samples(groups)), metrics)
   local tally, updates_before = rl.tally(), optimizer.steps
   for _, minibatch in ipairs(rl.minibatches(groups, options, run.step)) do

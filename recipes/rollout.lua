@@ -3,9 +3,10 @@
 --   rille run rollout --data test.jsonl --reward number --group-size 4
 --   rille run rollout --model runs/mine/final --temperature 0 --group-size 1
 local rille = require("rille")
-local rl = rille.rl
+local terminal = require("rille.terminal")
+local dist, rl = rille.dist, rille.rl
 
-local options = rille.run.options(arg, "Samples and scores a data set, in its order, without training.", rl.OPTIONS, {
+local options = rille.run.options(arg, "Samples and scores a data set, in its order.", rl.OPTIONS, dist.OPTIONS, {
   { "steps", "integer", nil, "Batches to sample [all of the data, once]", min = 0, max = 2 ^ 31 },
   { "batch-size", "integer", 16, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "lr", "number", nil, "Not used: nothing is trained", min = 0 },
@@ -25,15 +26,11 @@ end
 local total, scored = 0, 0
 for step in run:steps() do
   local batch = prompts:range((step - 1) * options.batch_size + 1, step * options.batch_size)
-  run:phase("rollout")
-  local groups = job:sample(batch, { step = step })
-  run:phase("reward")
-  run:protect(job.score, job, groups)
-  local metrics = report:step(groups)
+  local metrics = report:step(run:protect(job.roll_out, job, batch, { step = step }, run))
   local count = metrics.samples - metrics.unscored
   total, scored = total + (count > 0 and metrics.reward * count or 0), scored + count
 end
 run:finish()
 if scored > 0 then
-  print(("Mean reward %.4f over the %d samples that were scored now"):format(total / scored, scored))
+  terminal.print("Mean reward %.4f over the %d samples that were scored now", total / scored, scored)
 end

@@ -5,9 +5,9 @@
 --   rille run grpo --model runs/warm/final ...          and go on from there
 local rille = require("rille")
 local terminal = require("rille.terminal")
-local sft = rille.sft
+local dist, sft = rille.dist, rille.sft
 
-local options = rille.run.options(arg, "Fine-tunes a language model on given answers.", sft.OPTIONS, {
+local options = rille.run.options(arg, "Fine-tunes a language model on given answers.", sft.OPTIONS, dist.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "lr", "number", nil, "AdamW's learning rate [2e-5, or 2e-4 with --lora]", min = 0, max = 10 },
   { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
@@ -16,13 +16,14 @@ local options = rille.run.options(arg, "Fine-tunes a language model on given ans
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
+  { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
 options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 
 local job = sft.load(options)
-local model = job.model ---@type rille.Model
+local model, layout = job.model, job.layout ---@type rille.Model, rille.Layout
 local schedule = { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }
-local optimizer = rille.optim.adamw(model, {
+local optimizer = layout:adamw(model, {
   lr = rille.optim.schedule(options.lr_schedule, schedule),
   weight_decay = options.weight_decay,
   max_grad_norm = options.max_grad_norm,
@@ -35,7 +36,8 @@ local run = rille.run.start(options, optimizer)
 ---@param tokens integer
 ---@return rille.Tensor
 local function loss_of(batch, tokens)
-  local logprobs = model:completion_logprobs(batch.groups, { recompute = options.recompute })
+  local recompute = options.recompute_fraction or options.recompute
+  local logprobs = model:completion_logprobs(batch.groups, { recompute = recompute })
   return -logprobs:sum() / tokens
 end
 
@@ -43,17 +45,17 @@ end
 ---@param tokens integer
 ---@return table<string, any> metrics
 local function update(groups, tokens)
-  local metrics = { loss = 0, tokens = 0, trained_tokens = tokens, lr = optimizer:rate() }
-  for _, batch in ipairs(rille.rl.micro_batches(groups, options.micro_tokens)) do
-    rille.scope(function()
-      run:phase("forward")
-      local loss = loss_of(batch, tokens)
-      run:phase("backward")
-      loss:backward()
-      metrics.loss, metrics.tokens = metrics.loss + loss:item(), metrics.tokens + batch.tokens
-    end)
-  end
+  local sums = { loss = 0, tokens = 0 }
+  layout:each(job:micro_batches(groups), function(batch)
+    run:phase("forward")
+    local loss = loss_of(batch, tokens)
+    run:phase("backward")
+    loss:backward()
+    sums.loss, sums.tokens = sums.loss + loss:item(), sums.tokens + batch.tokens
+  end)
   run:phase("optimizer")
+  local metrics = layout:sum(sums) ---@type table<string, any>
+  metrics.trained_tokens, metrics.lr = tokens, optimizer:rate()
   metrics.grad_norm, metrics.updated = optimizer:step()
   if not metrics.updated then
     run:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
@@ -66,10 +68,12 @@ local function evaluate_if_due()
     return
   end
   run:phase("evaluation")
-  local loss, groups, tokens = 0, job:held_out_batch()
-  for _, batch in ipairs(rille.rl.micro_batches(groups, options.micro_tokens)) do
-    loss = loss + rille.no_grad(rille.scope, loss_of, batch, tokens):item()
-  end
+  local sums, groups, tokens = { loss = 0 }, job:held_out_batch()
+  layout:each(job:micro_batches(groups), function(batch)
+    local part = rille.no_grad(loss_of, batch, tokens):item()
+    sums.loss = sums.loss + part
+  end)
+  local loss = layout:sum(sums).loss
   run:phase(nil)
   run:log_evaluation({ eval_loss = loss })
   terminal.print("step %d  held-out loss %.4f", run.step, loss)

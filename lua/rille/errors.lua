@@ -74,6 +74,13 @@ function errors.finished(text)
   throw(text, 0)
 end
 
+--- Raises what `describe` and `status` gave for an error in another process.
+---@param description string
+---@param status? rille.ExitStatus
+function errors.repeat_here(description, status)
+  throw(description, status or 1)
+end
+
 --- The exit status for an error raised by this module; nil for a fault in code.
 ---@param err any
 ---@return rille.ExitStatus?

@@ -20,6 +20,7 @@ local options = {}
 ---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters
 ---@field file? boolean it names an input file, and a resumed run notes if that has changed
 ---@field fixed? boolean a resumed run cannot change it
+---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
 
 --- The option's key in the result and in config files.
 ---@param flag string

@@ -8,6 +8,7 @@ local handle = require("rille.tensor.handle")
 local json = require("rille.json")
 local native = require("rille.native")
 local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local transfer = require("rille.tensor.transfer")
 local uv = require("luv")
@@ -86,8 +87,9 @@ end
 --- nil if the file has no tensor of that name.
 ---@param name string
 ---@param place? rille.Device
+---@param range? { skipped: integer, count: integer } to read only these of its elements, as a vector
 ---@return rille.Tensor?
-function TensorFile:read(name, place)
+function TensorFile:read(name, place, range)
   local entry = self.entries[name]
   if not entry then
     return nil
@@ -96,8 +98,10 @@ function TensorFile:read(name, place)
   if not stored then
     errors.raise("%s: tensor %s has the dtype %s, which Rille does not read", self.path, name, entry.dtype)
   end
-  local tensor = errors.at(self.path .. ": tensor " .. name, handle.to_fill, shapes.copy(entry.shape), stored.dtype)
-  local bytes, offset = tensor._count * dtypes.INFO[stored.dtype].size, self.start + entry.data_offsets[1]
+  local shape, skipped = range and { range.count } or shapes.copy(entry.shape), range and range.skipped or 0
+  local tensor = errors.at(self.path .. ": tensor " .. name, handle.to_fill, shape, stored.dtype)
+  local bytes = tensor._count * dtypes.INFO[stored.dtype].size
+  local offset = self.start + entry.data_offsets[1] + skipped * stored.size
   fs.with_descriptor(self.path, "r", function(descriptor)
     local status = C.rille_file_read(native.host, handle.pointer(tensor), bytes, descriptor, offset, stored.form)
     errors.at("cannot read " .. self.path, native.check, status)
@@ -119,8 +123,24 @@ function safetensors.load(path, options)
   return tensors
 end
 
+--- Stands for a tensor that `save` makes when its turn comes, and frees after writing it.
+---@class rille.DeferredTensor
+---@field package _shape integer[]
+---@field package _dtype rille.Dtype
+---@field package _count integer
+---@field package make fun(): rille.Tensor
+local Deferred = {}
+
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@param make fun(): rille.Tensor
+---@return rille.DeferredTensor
+function safetensors._deferred(shape, dtype, make)
+  return setmetatable({ _shape = shape, _dtype = dtype, _count = shapes.count(shape), make = make }, Deferred)
+end
+
 --- The names with the widest elements first, so that every tensor is aligned, and the header for that order.
----@param tensors table<string, rille.Tensor>
+---@param tensors table<string, any>
 ---@return string[]
 ---@return string
 local function plan(tensors)
@@ -128,8 +148,9 @@ local function plan(tensors)
   for name, tensor in pairs(tensors) do
     if check.type(name, "string", "safetensors.save: a name") == "__metadata__" then
       errors.raise("safetensors.save: the format reserves the name __metadata__")
+    elseif getmetatable(tensor) ~= Deferred then
+      handle.checked(tensor, "safetensors.save: " .. name)
     end
-    handle.checked(tensor, "safetensors.save: " .. name)
     names[#names + 1] = name
   end
   table.sort(names, function(a, b)
@@ -141,7 +162,8 @@ local function plan(tensors)
   for _, name in ipairs(names) do
     local tensor = tensors[name]
     local range = { offset, offset + tensor._count * dtypes.INFO[tensor._dtype].size }
-    entries[name] = { dtype = tensor._dtype:upper(), shape = json.array(tensor:shape()), data_offsets = range }
+    local shape = json.array(shapes.copy(tensor._shape))
+    entries[name] = { dtype = tensor._dtype:upper(), shape = shape, data_offsets = range }
     offset = range[2]
   end
   local text, length = json.encode(entries), {}
@@ -154,7 +176,7 @@ end
 
 --- Writes the tensors, and replaces the file only once they are all on the disk.
 ---@param path string
----@param tensors table<string, rille.Tensor>
+---@param tensors table<string, rille.Tensor|rille.DeferredTensor>
 function safetensors.save(path, tensors)
   check.type(path, "string", "safetensors.save: the path")
   if handle.is_tensor(tensors) then
@@ -166,13 +188,13 @@ function safetensors.save(path, tensors)
       local function write(data, bytes)
         errors.at("cannot write " .. path, native.check, C.rille_file_write(native.host, descriptor, data, bytes))
       end
+      local function write_tensor(entry)
+        local tensor = raw.contiguous(transfer.to(getmetatable(entry) == Deferred and entry.make() or entry, "cpu"))
+        write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
+      end
       write(header, #header)
       for _, name in ipairs(names) do
-        local near = transfer.to(tensors[name], "cpu")
-        local tensor = raw.contiguous(near)
-        near:free()
-        write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
-        tensor:free()
+        scope(write_tensor, tensors[name])
       end
     end)
   end)

@@ -55,6 +55,27 @@ function models.wide()
   return folder
 end
 
+-- A fixture with four blocks in place of two, so that a split model has a middle.
+function models.deep(name)
+  local folder = models.copy(name, {
+    ["config.json"] = function(config)
+      config[config.n_layer and "n_layer" or "num_hidden_layers"], config.layer_types = 4, nil
+    end,
+  })
+  rille.tokenizer.load(models.path("llama")):save(folder)
+  local weights = {}
+  for _, file in ipairs(fs.list(folder)) do
+    for key, weight in
+      pairs(file:match("^model.*%.safetensors$") and rille.safetensors.load(folder .. "/" .. file) or {})
+    do
+      weights[key:gsub("%.([01])%.", { ["0"] = ".2.", ["1"] = ".3." })] = weight:to("f32") * 0.8
+      weights[key] = weight
+    end
+  end
+  rille.safetensors.save(folder .. "/model.safetensors", weights)
+  return folder
+end
+
 -- The model's gradients by name; it is left with none.
 function models.take_gradients(model)
   local gradients = {}

@@ -3,6 +3,7 @@ local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local ranks = require("support.ranks")
 
 local recipes = {}
 
@@ -15,19 +16,21 @@ end
 
 local REWARD = recipes.reward(recipes.LETTERS)
 
--- Starts a recipe. `flags` maps names to values; true is a bare flag, and false leaves a default out.
+-- Starts a recipe. `flags` maps names to values; true is a bare flag, and false leaves a default out. The options
+-- are those of `command.start`, or `ranks` and `env`.
 function recipes.start(recipe, flags, options)
   local all = { model = "tests/fixtures/models/llama", data = recipes.DATA, reward = REWARD, steps = 2, lr = 0.01 }
   all["max-new-tokens"], all["batch-size"], all.out = 6, 2, files.folder() .. "/run"
   for name, value in pairs(flags or {}) do
     all[name] = value or nil
   end
-  local arguments = { "run", recipe }
+  local arguments = { recipe }
   for name, value in pairs(all) do
     arguments[#arguments + 1] = "--" .. name
     arguments[#arguments + 1] = value ~= true and tostring(value) or nil
   end
-  local child = command.start(arguments, options)
+  local child = options and options.ranks and ranks.start(options.ranks, arguments, options.env)
+    or command.start({ "run", unpack(arguments) }, options)
   child.out = all.out
   return child
 end

@@ -57,7 +57,7 @@ function Context:save(...)
         local edge, version = value._edge, handle.checked(value, "save: a tensor")._storage.version
         if edge and edge.remakes == version then
           self._saved[i], self._makers[i] = nil, edge.context
-        else
+        elseif not rawget(value, "_is_hollow") then
           self._saved[i], self._versions[i] = handle.view(value):keep(), version
         end
       end

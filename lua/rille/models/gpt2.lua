@@ -29,7 +29,7 @@ return function(config, weights)
     local output = linear(prefix .. "attn.c_proj", width, width)
     local up, down = linear(prefix .. "mlp.c_fc", width, inner), linear(prefix .. "mlp.c_proj", inner, width)
     return function(x, attend)
-      local qkv = project(attention_norm(x)):reshape({ -1, 3, heads, width / heads })
+      local qkv = project(attention_norm(x)):reshape({ x:size(1), 3, -1, width / heads })
       x = x + output(attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))
       return x + down(up(mlp_norm(x)):gelu())
     end
@@ -48,6 +48,7 @@ return function(config, weights)
     norm = norm("transformer.ln_f"),
     head = config:flag("tie_word_embeddings", true) and embedding
       or weights:take("lm_head.weight", { vocabulary, width }),
+    heads = heads,
     kv_heads = heads,
     head_width = width / heads,
     max_length = max_length,

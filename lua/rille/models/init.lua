@@ -8,8 +8,10 @@ local check = require("rille.check")
 local device = require("rille.device")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local hollow = require("rille.tensor.hollow")
 local hub = require("rille.hub")
 local json = require("rille.json")
+local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 
 local models = {}
@@ -48,11 +50,13 @@ local function builder_for(config)
   return require(architecture.module)
 end
 
---- Loads a model whose parameters all require gradients.
----@param name string a folder, or a name on the Hugging Face hub
----@param options? { dtype: rille.Dtype?, device: rille.Device? } bf16 by default
+--- A model whose weights are still hollow, what reads them, and a function that builds its network on other weights.
+---@param name string
+---@param options? { dtype: rille.Dtype?, device: rille.Device? }
 ---@return rille.Model
-function models.load(name, options)
+---@return rille.Weights
+---@return fun(weights: table): rille.Network
+function models._outline(name, options)
   options = check.options(options, { "dtype", "device" }, "models.load")
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
   local place = device.require(options.device, "models.load: device")
@@ -69,8 +73,7 @@ function models.load(name, options)
   ---@cast config -nil
   local build, generation = builder_for(config), read_config(folder .. "/generation_config.json")
   local weights = Weights.open(name, dtype, place)
-  local network =
-    task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", build, config, weights)
+  local network = build(config, weights)
   weights:check_all_taken()
   local eos_ids = generation and generation:ids("eos_token_id") or {}
   local model = setmetatable({
@@ -91,6 +94,22 @@ function models.load(name, options)
   model._lease = Lease.new(model)
   for _, weight in model:parameters() do
     model._lease:guard(weight)
+  end
+  return model, weights, function(others)
+    return build(config, others)
+  end
+end
+
+--- Loads a model whose parameters all require gradients.
+---@param name string a folder, or a name on the Hugging Face hub
+---@param options? { dtype: rille.Dtype?, device: rille.Device? } bf16 by default
+---@return rille.Model
+function models.load(name, options)
+  local model, weights = models._outline(name, options)
+  for key, weight in model:parameters() do
+    task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
+      hollow.settle(weight, weights:read(key))
+    end)
   end
   return model
 end

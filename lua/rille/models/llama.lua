@@ -29,7 +29,7 @@ return function(config, weights)
     local project = weights:linear(name, width, count * head_width, qkv_bias)
     local normalize = family == "qwen3" and norm_name and norm(norm_name, head_width)
     return function(x)
-      local split = project(x):reshape({ -1, count, head_width })
+      local split = project(x):reshape({ x:size(1), -1, head_width })
       return normalize and normalize(split) or split
     end
   end
@@ -59,13 +59,15 @@ return function(config, weights)
     blocks[layer] = block(("model.layers.%d."):format(layer - 1))
   end
   return {
-    embed = function(ids, positions)
-      return embedding:index_select(1, ids), angles(positions)
+    embed = function(ids)
+      return embedding:index_select(1, ids)
     end,
+    angles = angles,
     blocks = blocks,
     norm = norm("model.norm", width),
     head = config:flag("tie_word_embeddings", false) and embedding
       or weights:take("lm_head.weight", { vocabulary, width }),
+    heads = heads,
     kv_heads = kv_heads,
     head_width = head_width,
     max_length = config:size("max_position_embeddings", family == "llama" and 2048 or 32768),

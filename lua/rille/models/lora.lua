@@ -9,6 +9,7 @@ local linear = require("rille.ops.linear")
 local nn = require("rille.nn")
 local ops = require("rille.ops")
 local raw = require("rille.tensor.raw")
+local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 local transfer = require("rille.tensor.transfer")
@@ -33,6 +34,14 @@ local Adapter = nn.layer(function(adapter, x, residual)
   -- Past the hook: to keep this product would double the kept activations, and it is cheap to make again.
   return linear.with_hook(nil, ops.linear, low, adapter.b, nil, { residual = residual })
 end)
+
+---@param a rille.Tensor
+---@param b rille.Tensor
+---@param settings rille.LoraSettings
+---@return rille.Layer
+function lora.adapter(a, b, settings)
+  return Adapter({ a = a, b = b, scale = settings.alpha / settings.rank })
+end
 
 --- The block with its adapters off. The switch is part of the function, so it holds when backward recomputes it.
 ---@param block function
@@ -65,6 +74,8 @@ end
 function lora.attach(model, settings, matrices)
   if model.lora then
     errors.raise("%s has adapters already; to start from them, save the merged model and load that", model._name)
+  elseif model._spread then
+    errors.raise("%s lies across ranks already; ask for adapters when it is loaded, as --lora does", model._name)
   end
   for _, weight in pairs(model._weights) do
     weight:zero_grad()
@@ -78,8 +89,7 @@ function lora.attach(model, settings, matrices)
   end
   for name, pair in pairs(matrices) do
     local name_a, name_b = lora.names(name)
-    local a, b = parameter(name_a, pair.a), parameter(name_b, pair.b)
-    model._linears[name].adapter = Adapter({ a = a, b = b, scale = settings.alpha / settings.rank })
+    model._linears[name].adapter = lora.adapter(parameter(name_a, pair.a), parameter(name_b, pair.b), settings)
   end
   model.lora = settings
 end
@@ -102,27 +112,32 @@ function lora.initial(model, options)
   return { rank = rank, alpha = alpha }, matrices
 end
 
----@param layer rille.Layer
+---@param model rille.Model
+---@param name string of a layer with an adapter
 ---@return rille.Tensor
-local function merged_weight(layer)
-  local adapter = layer.adapter
-  local change = adapter.b:to("f32"):matmul(adapter.a:to("f32")) * adapter.scale
-  return (layer.weight:to("f32") + (layer.in_out and change:transpose(1, 2) or change)):to("cpu")
+local function merged_weight(model, name)
+  local layer, name_a, name_b = model._linears[name], lora.names(name)
+  local change = model:_whole(name_b):to("f32"):matmul(model:_whole(name_a):to("f32")) * layer.adapter.scale
+  return model:_whole(name .. ".weight"):to("f32") + (layer.in_out and change:transpose(1, 2) or change)
 end
 
---- The weights of the same model without adapters. Merged ones are f32, since bf16 would round a small change away.
---- They are on the CPU: at twice the model's size, they would not fit a GPU that only LoRA lets it train on.
+--- The weights of the same model without adapters, to be saved one at a time. Merged ones are f32, since bf16 would
+--- round a small change away.
 ---@param model rille.Model
----@return table<string, rille.Tensor>
+---@return table<string, rille.DeferredTensor>
 function lora.merged(model)
   local weights = {}
   for name, weight in pairs(model._weights) do
-    weights[name] = weight
+    weights[name] = safetensors._deferred(weight._shape, weight._dtype, function()
+      return model:_whole(name)
+    end)
   end
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      weights[name .. ".weight"] = autograd.no_grad(scope, merged_weight, layer)
+      weights[name .. ".weight"] = safetensors._deferred(layer.weight._shape, "f32", function()
+        return autograd.no_grad(merged_weight, model, name)
+      end)
       weights[name_a], weights[name_b] = nil, nil
     end
   end

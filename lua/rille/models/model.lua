@@ -1,12 +1,10 @@
 --- What every language model can do, whatever its architecture.
 local async = require("rille.async")
-local attention = require("rille.ops.attention")
-local autograd = require("rille.autograd")
+local blocks = require("rille.models.blocks")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
-local linear = require("rille.ops.linear")
 local lora = require("rille.models.lora")
 local peft = require("rille.models.peft")
 local safetensors = require("rille.safetensors")
@@ -14,19 +12,19 @@ local scope = require("rille.scope")
 local scoring = require("rille.models.scoring")
 
 --- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
+--- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
----@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor, ... x, and more arguments for each block
+---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
+---@field angles? fun(positions: rille.Tensor): ... more arguments for each block
 ---@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
 ---@field norm rille.Layer
 ---@field head rille.Tensor [vocabulary, width]
+---@field heads integer
 ---@field kv_heads integer
 ---@field head_width integer
 ---@field max_length integer
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
-
---- Puts a layer's new keys and values into a cache, and returns all that it holds.
----@alias rille.Store fun(layer: integer, k: rille.Tensor, v: rille.Tensor): rille.Tensor, rille.Tensor
 
 ---@class rille.Model
 ---@field config table config.json, as decoded
@@ -44,6 +42,7 @@ local scoring = require("rille.models.scoring")
 ---@field _generation_config? table
 ---@field _network rille.Network
 ---@field _weights table<string, rille.Tensor>
+---@field _spread? rille.Spread how it lies across ranks, if it does
 local Model = { __name = "model" }
 Model.__index = Model
 
@@ -58,36 +57,29 @@ function Model:parameters()
   end
 end
 
---- The final hidden state of each row. Training and rollout differ only in `store`.
+--- The final hidden state of each row.
 ---@param rows rille.BatchTensors
----@param options { recompute: boolean?, adapter: boolean?, store: rille.Store?, products: rille.ProductHook? }
+---@param options rille.PassOptions
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
-  local network, scale = self._network, 1 / math.sqrt(self._network.head_width)
-  local segments, key_rows = rows.segments, rows.key_rows
-  if options.recompute then
-    segments:keep()
-    key_rows:keep()
-  end
-  if async.state().graph then
+  if self._spread and not self._spread.is_whole then
+    return self._spread:decode(rows, options)
+  elseif async.state().graph then
     async.state().graph:prepare_with(lora.check_recorded, self, self.lora)
   end
-  local inputs = { scope(network.embed, rows.ids, rows.positions) }
-  local x, run_block = inputs[1], options.recompute and autograd.recompute or scope
-  for layer, block in ipairs(network.blocks) do
-    local function attend(q, k, v)
-      if options.store then
-        k, v = options.store(layer, k, v)
-      end
-      local out = attention.segmented(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), segments, key_rows, scale, true)
-      return out:reshape({ q:size(1), -1 })
-    end
-    local before, body = x, options.adapter == false and lora.switched_off(block) or block
-    x = linear.with_hook(options.products, run_block, body, before, attend, unpack(inputs, 2))
-    before:free()
-    async.breathe()
+  local network = self._network
+  local x, run_block = scope(network.embed, rows.ids, rows.positions), blocks.runner(network, rows, options)
+  for layer = 1, #network.blocks do
+    x = run_block(layer, x)
   end
   return network.norm(x)
+end
+
+--- A weight with all its elements, wherever they lie.
+---@param name string
+---@return rille.Tensor
+function Model:_whole(name)
+  return self._spread and self._spread:whole(name) or self._weights[name]
 end
 
 --- Raises unless `ids` is a list of this model's token ids.
@@ -169,7 +161,7 @@ function Model:save_adapter(folder)
   if not self.lora then
     errors.raise("save_adapter: %s has no adapters; call add_lora first, or use save", self._name)
   end
-  peft.write(self, check.type(folder, "string", "save_adapter: the folder"))
+  scope(peft.write, self, check.type(folder, "string", "save_adapter: the folder"))
 end
 
 local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
@@ -180,9 +172,7 @@ local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_to
 function Model:save(folder)
   check.self(self, Model, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
-  scope(function()
-    safetensors.save(folder .. "/model.safetensors", lora.merged(self))
-  end)
+  safetensors.save(folder .. "/model.safetensors", lora.merged(self))
   local dtype = (self.dtype == "f32" or self.lora) and "float32" or "bfloat16"
   self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
   fs.write(folder .. "/config.json", json.encode(self.config, { indent = 2 }) .. "\n")

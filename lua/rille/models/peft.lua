@@ -1,5 +1,6 @@
 --- LoRA adapters as PEFT stores them: a folder with adapter_config.json and adapter_model.safetensors.
 local Config = require("rille.models.config")
+local Weights = require("rille.models.weights")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
@@ -42,8 +43,9 @@ function peft.write(model, folder)
   local tensors, in_out = {}, false
   for name, layer in pairs(model._linears) do
     if layer.adapter then
-      local name_a, name_b = lora.names(PREFIX .. name)
-      tensors[name_a], tensors[name_b], in_out = layer.adapter.a, layer.adapter.b, layer.in_out or false
+      local name_a, name_b = lora.names(name)
+      tensors[PREFIX .. name_a], tensors[PREFIX .. name_b] = model:_whole(name_a), model:_whole(name_b)
+      in_out = layer.in_out or false
     end
   end
   local config = {
@@ -94,12 +96,7 @@ local function read_matrix(file, name, shape)
     local text = "%s: %s is %s%s, but this model and rank call for floats %s; was it made for another model?"
     errors.raise(text, file.path, name, entry.dtype, shapes.text(entry.shape), shapes.text(shape))
   end
-  local matrix = assert(file:read(name))
-  local total = matrix:sum(nil, { dtype = "f32" }):item()
-  if total - total ~= 0 then
-    errors.raise("%s: %s holds NaN or an infinity", file.path, name)
-  end
-  return matrix
+  return Weights.read_finite(file, name)
 end
 
 --- Reads and checks an adapter for the model, which it leaves unchanged.

@@ -11,7 +11,7 @@ local scoring = {}
 
 ---@class rille.ScoringOptions
 ---@field temperature? number 1 by default, and when it is 0
----@field recompute? boolean keep one activation per block, and compute the rest again in backward
+---@field recompute? boolean|number keep one activation per block, or per this fraction of them, and remake the rest
 ---@field activations? rille.Activations an engine's, from which to take what it has computed already
 ---@field adapter? boolean false switches LoRA off for this call
 ---@field states? boolean also give the hidden states
@@ -100,7 +100,7 @@ end
 ---@field sources integer[] the rows that predict the targets; a token that several sequences share is here once
 ---@field targets integer[]
 ---@field picks integer[] of each scored token, its index in those two
----@field state_rows integer[]
+---@field state_rows? integer[]
 
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
@@ -123,7 +123,9 @@ local function lay_out(model, sequences, with_states)
     end
     state_rows[#state_rows + 1] = rows[#ids]
   end
-  return { batch = batch, sources = sources, targets = targets, picks = picks, state_rows = state_rows }
+  local layout = { batch = batch, sources = sources, targets = targets, picks = picks }
+  layout.state_rows = with_states and state_rows or nil
+  return layout
 end
 
 ---@param model rille.Model
@@ -142,6 +144,25 @@ local function hidden_of(model, batch, options)
   })
 end
 
+--- The log-probs of the targets and the entropies there, unless there are none; and the states, if any are wanted.
+---@param model rille.Model
+---@param layout rille.ScoringLayout
+---@param options rille.ScoringOptions
+---@param scores boolean
+---@return { logprobs: rille.Tensor?, entropy: rille.Tensor?, states: rille.Tensor? }
+local function results_of(model, layout, options, scores)
+  if model._spread then
+    return model._spread:score(layout, options, scores)
+  end
+  local hidden, results = hidden_of(model, layout.batch, options), {}
+  if scores and layout.targets[1] then
+    local sources, settings = hidden:index_select(1, layout.sources), { temperature = options.temperature }
+    results.logprobs, results.entropy = ops.token_logprobs(sources, model._network.head, layout.targets, settings)
+  end
+  results.states = layout.state_rows and hidden:index_select(1, layout.state_rows)
+  return results
+end
+
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
 ---@param options rille.ScoringOptions
@@ -150,26 +171,22 @@ end
 ---@return rille.Tensor? states
 function scoring.logprobs(model, sequences, options)
   local layout = lay_out(model, sequences, options.states)
-  local hidden, place = hidden_of(model, layout.batch, options), { device = model.device }
-  local logprobs, entropy = create.zeros({ 0 }, place), create.zeros({ 0 }, place)
-  if layout.picks[1] then
-    local sources, settings = hidden:index_select(1, layout.sources), { temperature = options.temperature }
-    logprobs, entropy = ops.token_logprobs(sources, model._network.head, layout.targets, settings)
-    logprobs, entropy = logprobs:index_select(1, layout.picks), entropy:index_select(1, layout.picks)
+  local results = results_of(model, layout, options, true)
+  local function picked(values)
+    return values and values:index_select(1, layout.picks) or create.zeros({ 0 }, { device = model.device })
   end
-  if options.states then
-    return logprobs, entropy, hidden:index_select(1, layout.state_rows)
+  if results.states then
+    return picked(results.logprobs), picked(results.entropy), results.states
   end
-  return logprobs, entropy
+  return picked(results.logprobs), picked(results.entropy)
 end
 
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
 ---@param options rille.ScoringOptions
----@return rille.Tensor
+---@return rille.Tensor?
 function scoring.states(model, sequences, options)
-  local layout = lay_out(model, sequences, true)
-  return hidden_of(model, layout.batch, options):index_select(1, layout.state_rows)
+  return results_of(model, lay_out(model, sequences, true), options, false).states
 end
 
 --- Runs one of the two passes above, on one version of the weights.
@@ -185,6 +202,9 @@ function scoring.run(pass, model, sequences, options, call)
     errors.raise("the option activations must be an engine's, got %s", check.describe(options.activations))
   elseif options.adapter ~= nil then
     check.type(options.adapter, "boolean", call .. ": adapter")
+  end
+  if type(options.recompute) == "number" then
+    check.number(options.recompute, call .. ": recompute", 0)
   end
   return model._lease:read(scope, pass, model, sequences, options)
 end

@@ -1,6 +1,8 @@
---- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took.
+--- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
+--- hollow until they are read, so that a rank can read its part alone.
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local hollow = require("rille.tensor.hollow")
 local hub = require("rille.hub")
 local json = require("rille.json")
 local nn = require("rille.nn")
@@ -17,6 +19,7 @@ local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ---@field package model string
 ---@field package dtype rille.Dtype
 ---@field package unread table<string, rille.TensorFile> by the name in the file
+---@field package sources table<string, { file: rille.TensorFile, stored: string }> of those taken
 local Weights = {}
 Weights.__index = Weights
 
@@ -57,7 +60,8 @@ function Weights.open(model, dtype, device)
       unread[tensor] = file
     end
   end
-  local fields = { model = model, dtype = dtype, device = device, unread = unread, taken = {}, linears = {} }
+  local fields = { model = model, dtype = dtype, device = device, unread = unread }
+  fields.taken, fields.linears, fields.sources = {}, {}, {}
   return setmetatable(fields, Weights)
 end
 
@@ -76,14 +80,33 @@ function Weights:take(name, shape)
   elseif not file.entries[stored].dtype:match("^B?F%d+$") then
     errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
   end
-  local read = assert(file:read(stored, self.device))
+  self.taken[name] = hollow.new(shape, self.dtype, self.device):requires_grad(true)
+  self.sources[name], self.unread[stored] = { file = file, stored = stored }, nil
+  return self.taken[name]
+end
+
+--- As `file:read`, for a weight.
+---@param file rille.TensorFile
+---@param name string
+---@param place? rille.Device
+---@param range? { skipped: integer, count: integer }
+---@return rille.Tensor
+function Weights.read_finite(file, name, place, range)
+  local read = assert(file:read(name, place, range))
   local total = read:sum(nil, { dtype = "f32" }):item()
   if total - total ~= 0 then
-    errors.raise("%s: %s holds NaN or an infinity", file.path, stored)
+    errors.raise("%s: %s holds NaN or an infinity", file.path, name)
   end
-  self.taken[name], self.unread[stored] = raw.contiguous(read, self.dtype):requires_grad(true):keep(), nil
-  read:free()
-  return self.taken[name]
+  return read
+end
+
+--- The elements of a weight that was taken, in the model's dtype.
+---@param name string
+---@param range? { skipped: integer, count: integer } to read only these, as a vector
+---@return rille.Tensor
+function Weights:read(name, range)
+  local source = self.sources[name]
+  return raw.contiguous(Weights.read_finite(source.file, source.stored, self.device, range), self.dtype)
 end
 
 ---@param name string

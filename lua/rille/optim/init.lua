@@ -38,16 +38,28 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
 ---@field steps integer how many updates were made
----@field package settings table
----@field package slots rille.AdamWSlot[]
-local AdamW = { __name = "optimizer" }
+---@field settings table
+---@field slots rille.AdamWSlot[]
+local AdamW = { __name = "optimizer", LACKS_STATE = "the optimizer's state has no %s; was it saved for another model?" }
 AdamW.__index = AdamW
+optim._AdamW = AdamW
 
---- An optimizer for a model, a table of layers or tensors, or an iterator over (name, tensor).
+--- The (name, tensor) pairs of a model or a table of layers or tensors; an iterator over such pairs is itself.
+---@param network table|function
+---@return fun(): string?, rille.Tensor?
+function AdamW.parameters_of(network)
+  if type(network) == "function" then
+    return network
+  end
+  local has_own = type(network) == "table" and type(network.parameters) == "function"
+  return has_own and network:parameters() or nn.parameters(network)
+end
+
+--- It may have no weights, as on a rank that holds none of them.
 ---@param parameters table|function
 ---@param options? rille.AdamWOptions
 ---@return rille.AdamW
-function optim.adamw(parameters, options)
+function AdamW.new(parameters, options)
   options = check.options(options, { "lr", "betas", "eps", "weight_decay", "max_grad_norm" }, "adamw")
   local betas = check.type(options.betas or { 0.9, 0.999 }, "table", "adamw: betas")
   local settings = {
@@ -58,24 +70,34 @@ function optim.adamw(parameters, options)
     max_grad_norm = check.number(options.max_grad_norm or 0, "adamw: max_grad_norm", 0),
   }
   local lr = type(options.lr) == "function" and options.lr or check.number(options.lr or 1e-3, "adamw: lr", 0)
-  if type(parameters) ~= "function" then
-    local has_own = type(parameters) == "table" and type(parameters.parameters) == "function"
-    parameters = has_own and parameters:parameters() or nn.parameters(parameters)
-  end
   local slots = {}
-  for name, weight in parameters do
+  for name, weight in AdamW.parameters_of(parameters) do
     local edge = handle.checked(weight, "adamw: " .. name)._edge
     if edge and edge.context then
       errors.raise("adamw: %s is computed from other tensors; make it a leaf: t:detach():requires_grad(true)", name)
-    elseif edge and not weight:is_contiguous() then
+    elseif edge and not weight:is_contiguous() and not weight._is_hollow then
       errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
     end
     slots[#slots + 1] = edge and { name = name, weight = weight, updates = 0 } or nil
   end
-  if #slots == 0 then
+  return setmetatable({ lr = lr, steps = 0, settings = settings, slots = slots }, AdamW)
+end
+
+--- An optimizer for a model, a table of layers or tensors, or an iterator over (name, tensor).
+---@param parameters table|function
+---@param options? rille.AdamWOptions
+---@return rille.AdamW
+function optim.adamw(parameters, options)
+  local optimizer = AdamW.new(parameters, options)
+  if #optimizer.slots == 0 then
     errors.raise("adamw: none of the tensors given requires a gradient")
   end
-  return setmetatable({ lr = lr, steps = 0, settings = settings, slots = slots }, AdamW)
+  for _, slot in ipairs(optimizer.slots) do
+    if slot.weight._part then
+      errors.raise("adamw: %s lies across ranks, so its optimizer must come from layout:adamw", slot.name)
+    end
+  end
+  return optimizer
 end
 
 --- The rate that the next update will use.
@@ -93,8 +115,8 @@ end
 
 --- Reads each device's sums at once, since a read waits for a GPU.
 ---@param slots rille.AdamWSlot[]
----@return number? norm nil if there is no gradient at all
-local function total_norm(slots)
+---@return number? squares of all gradients; nil if there is none at all
+function AdamW.sum_of_squares(slots)
   local sums, squares = {}, nil
   for i, slot in ipairs(slots) do
     local grad = grad_of(slot)
@@ -108,7 +130,7 @@ local function total_norm(slots)
       squares = (squares or 0) + row[1]
     end
   end
-  return squares and math.sqrt(squares)
+  return squares
 end
 
 --- The weight at full precision. A write from outside the optimizer replaces the master copy.
@@ -123,6 +145,7 @@ local function exact_weight(slot)
   end
   return slot.master or weight
 end
+AdamW.exact_weight = exact_weight
 
 --- Calls `write`, which changes weights together with their master copies. Weights may be views of one storage, so a
 --- write to one must not count as a write from outside to the others.
@@ -180,7 +203,15 @@ end
 ---@return boolean updated
 function AdamW:step()
   check_not_older_than_adapters(self.slots)
-  local settings, norm, lr = self.settings, scope(total_norm, self.slots), self:rate()
+  return self:_update(scope(AdamW.sum_of_squares, self.slots), self:rate())
+end
+
+---@param squares? number
+---@param lr number
+---@return number norm
+---@return boolean updated
+function AdamW:_update(squares, lr)
+  local settings, norm = self.settings, squares and math.sqrt(squares)
   local usable = norm ~= nil and norm < math.huge
   if usable then
     wait_for_readers(self.slots)
@@ -197,7 +228,7 @@ function AdamW:step()
     end)
     self.steps = self.steps + 1
   end
-  self:zero_grad()
+  AdamW.zero_grad(self)
   return norm or 0, usable
 end
 
@@ -224,7 +255,7 @@ end
 --- Restores what `state` gave, weights included.
 ---@param source rille.Saved
 function AdamW:load_state(source)
-  local fetch = saved.fetcher(source, "the optimizer's state has no %s; was it saved for another model?")
+  local fetch = saved.fetcher(source, AdamW.LACKS_STATE)
   wait_for_readers(self.slots)
   write_each(self.slots, function(slot)
     local function read(part)

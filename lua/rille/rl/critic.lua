@@ -1,9 +1,9 @@
 --- PPO's critic: a linear value head on the final hidden states of the policy, or of a model of its own.
+local Layout = require("rille.dist.layout")
 local autograd = require("rille.autograd")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
-local models = require("rille.models")
 local nn = require("rille.nn")
 local safetensors = require("rille.safetensors")
 local tensors = require("rille.tensor")
@@ -47,7 +47,8 @@ end
 ---@param name? string a hub name or a folder, for a critic that shares no weights with the policy
 ---@return rille.Critic
 function Critic.new(policy, name)
-  local model = name and models.load(name, { dtype = policy.dtype, device = policy.device })
+  local layout = policy._spread and policy._spread.layout or Layout.of({})
+  local model = name and layout:load_model(name, { dtype = policy.dtype, device = policy.device })
   if model then
     check_same_ids(model, policy)
   end

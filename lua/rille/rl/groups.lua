@@ -9,6 +9,7 @@ local groups = {}
 ---@field prompt integer[]
 ---@field samples rille.ScoredSample[]
 ---@field rows? rille.Rows the data set that its prompt is from
+---@field row_number? integer in that
 ---@field discarded? rille.Group[] those that dynamic sampling drew before it
 
 ---@class rille.ScoredSample
@@ -132,12 +133,17 @@ end
 --- Its tokens, and those that tools put between them.
 ---@param sample rille.ScoredSample
 ---@return integer
-local function length_of(sample)
+function groups.length_of(sample)
   local length = #sample.tokens
   for _, ids in pairs(sample.inserts or {}) do
     length = length + #ids
   end
   return length
+end
+
+---@return rille.MicroBatch
+function groups.empty_batch()
+  return setmetatable({ groups = {}, samples = {}, tokens = 0 }, MicroBatch)
 end
 
 --- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that
@@ -152,9 +158,9 @@ function groups.micro_batches(list, max_tokens, wanted)
     local part
     for _, sample in ipairs(group.samples) do
       if not wanted or wanted(sample) then
-        local batch, length = batches[#batches], length_of(sample)
+        local batch, length = batches[#batches], groups.length_of(sample)
         if not batch or batch.tokens + (part and 0 or #group.prompt) + length > max_tokens then
-          batch, part = setmetatable({ groups = {}, samples = {}, tokens = 0 }, MicroBatch), nil
+          batch, part = groups.empty_batch(), nil
           batches[#batches + 1] = batch
         end
         if not part then

@@ -1,5 +1,6 @@
 --- A language model with its prompts and rewards, as a recipe's options describe them.
 local Episodes = require("rille.rl.episodes")
+local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompts")
 local autograd = require("rille.autograd")
 local data = require("rille.data")
@@ -8,14 +9,15 @@ local device = require("rille.device")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local groups = require("rille.rl.groups")
-local models = require("rille.models")
 local rewards = require("rille.rl.rewards")
 local rollout = require("rille.rollout")
+local sharing = require("rille.rl.sharing")
 local terminal = require("rille.terminal")
 local tokenizers = require("rille.tokenizer")
 
 ---@class rille.Job
 ---@field model rille.Model
+---@field layout rille.Layout
 ---@field tokenizer rille.Tokenizer
 ---@field engine rille.Engine
 ---@field prompts rille.Prompts
@@ -59,13 +61,13 @@ end
 ---@return rille.Model
 ---@return rille.Tokenizer
 function Job.load_model(options)
-  local model = models.load(options.model, { dtype = options.dtype, device = options.device })
-  device.default(model.device)
-  if options.lora then
-    model:add_lora({ rank = options.lora, alpha = options.lora_alpha, seed = options.seed })
-  elseif options.lora_alpha then
+  if options.lora_alpha and not options.lora then
     errors.usage("--lora-alpha needs --lora RANK")
   end
+  local lora = options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
+  local model = Layout.of(options)
+    :load_model(options.model, { dtype = options.dtype, device = options.device, lora = lora })
+  device.default(model.device)
   local tokenizer = tokenizers.load(options.model)
   if options.chat == "on" and not tokenizer:has_chat_template() then
     errors.usage("--chat on: %s has no chat template", options.model)
@@ -95,6 +97,13 @@ local function prompts_of(job, rows)
   end, job.episodes and job.episodes.tools)
 end
 
+---@param job { model: rille.Model, layout: rille.Layout }
+function Job.introduce(job)
+  local ranks = job.layout.grid.world.size
+  local place = (ranks > 1 and ranks .. " ranks, each " or "") .. device.describe(job.model.device)
+  terminal.say("%s on %s", tostring(job.model), place)
+end
+
 --- Loads and checks everything. The data and the rewards come first, since the model may need a long download.
 ---@param options table<string, any>
 ---@return rille.Job
@@ -110,14 +119,14 @@ function Job.load(options)
     job.rewards[each] = rewards_for(each)
   end
 
-  job.model, job.tokenizer = Job.load_model(options)
+  job.layout, job.model, job.tokenizer = Layout.of(options), Job.load_model(options)
   job.engine = rollout.new(job.model, job.tokenizer, {
     cache_tokens = options.cache_tokens,
     use_graph_capture = options.graph_capture ~= "off",
     keep_activations = options.keep_activations,
   })
   job.prompts, job.held_out = prompts_of(job, rows), held_out and prompts_of(job, held_out)
-  terminal.say("%s on %s", tostring(job.model), device.describe(job.model.device))
+  Job.introduce(job)
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   terminal.say("%s: %d prompts, %s", options.data or "The default task", job.prompts:count(), evaluated)
   return job
@@ -130,7 +139,7 @@ function Job:batch(step)
   return self.prompts:shuffled_batch(step, self.options.batch_size, self.options.seed)
 end
 
---- A group of samples for each prompt, not yet scored.
+--- A group of samples for each prompt, not yet scored. This rank draws them all.
 ---@param prompts rille.Prompt[]
 ---@param overrides rille.GenerateOptions what differs from the recipe's options, such as `step`
 ---@return rille.Group[]
@@ -145,6 +154,7 @@ function Job:sample(prompts, overrides)
   end
   for i, prompt in ipairs(prompts) do
     ids[i], list[i] = prompt.ids, { prompt = prompt.ids, samples = {}, rows = prompt.rows }
+    list[i].row_number = prompt.row_number
   end
   local episodes, engine = self.episodes, self.engine
   for i, sample in ipairs(episodes and episodes:sample(engine, prompts, settings) or engine:generate(ids, settings)) do
@@ -164,6 +174,53 @@ function Job:score(list)
   end
 end
 
+--- As `sample` and then `score`, with the prompts shared out among the ranks. Every rank gets all the groups.
+---@param prompts rille.Prompt[] from one data set
+---@param overrides rille.GenerateOptions
+---@param run? rille.Run to time the two as its phases
+---@return rille.Group[]
+function Job:roll_out(prompts, overrides, run)
+  local own, numbers, settings = {}, {}, { keys = {} }
+  for number, prompt in ipairs(prompts) do
+    if sharing.is_own(self.layout, number) then
+      own[#own + 1], numbers[#own + 1] = prompt, number
+      settings.keys[#own] = overrides.keys and overrides.keys[number] or number
+    end
+  end
+  for key, value in pairs(overrides) do
+    settings[key] = settings[key] or value
+  end
+  if run then
+    run:phase("rollout")
+  end
+  return sharing.gather_groups(self, prompts[1] and prompts[1].rows, function()
+    local list, by_number = self:sample(own, settings), {}
+    if run then
+      run:phase("reward")
+    end
+    self:score(list)
+    for i, group in ipairs(list) do
+      by_number[numbers[i]] = group
+    end
+    return by_number
+  end)
+end
+
+--- This rank's part of the samples, in micro-batches of --micro-tokens. Run them with `layout:each`.
+---@param list rille.Group[]
+---@param wanted? fun(sample: rille.ScoredSample): boolean which samples to take; all by default
+---@return rille.MicroBatch[]
+function Job:micro_batches(list, wanted)
+  return sharing.micro_batches(self.layout, list, self.options.micro_tokens, wanted)
+end
+
+--- Gives every rank the fields that each has set on the samples of its own micro-batches.
+---@param list rille.Group[]
+---@param fields string[]
+function Job:exchange(list, fields)
+  sharing.exchange(self.layout, groups.samples(list), fields)
+end
+
 --- The starting model's log-probs, with no gradient: the policy's with LoRA off, or else a second copy's.
 ---@param list rille.ScoringGroup[]
 ---@param scoring? rille.ScoringOptions of which the temperature counts
@@ -172,7 +229,7 @@ function Job:reference_logprobs(list, scoring)
   local options = self.options
   self.reference = self.reference
     or options.lora and self.model
-    or models.load(options.model, { dtype = options.dtype, device = options.device })
+    or self.layout:load_model(options.model, { dtype = options.dtype, device = options.device })
   local settings = { temperature = scoring and scoring.temperature, adapter = false }
   return (autograd.no_grad(self.reference.completion_logprobs, self.reference, list, settings))
 end
@@ -180,11 +237,13 @@ end
 --- Writes the model and its tokenizer, as transformers loads them. LoRA is merged, and also in adapter/.
 ---@param folder string
 function Job:save(folder)
-  self.tokenizer:save(folder)
-  self.model:save(folder)
-  if self.options.lora then
-    self.model:save_adapter(folder .. "/adapter")
-  end
+  self.layout:on_first_rank(function()
+    self.tokenizer:save(folder)
+    self.model:save(folder)
+    if self.options.lora then
+      self.model:save_adapter(folder .. "/adapter")
+    end
+  end)
 end
 
 return Job

@@ -12,6 +12,7 @@ local terminal = require("rille.terminal")
 ---@field messages? table[] the conversation, if it went through the chat template
 ---@field chat_options? table what the template was given with it
 ---@field row table
+---@field row_number integer
 ---@field place string
 ---@field rows rille.Rows the data set that it is from
 
@@ -209,8 +210,16 @@ function Prompts:get(position)
   local number = self.usable[position]
   local row = self.rows:get(number)
   local prompt = self.encode(row)
-  prompt.row, prompt.rows, prompt.place = row, self.rows, self.rows:place(number)
+  prompt.row, prompt.row_number, prompt.rows, prompt.place = row, number, self.rows, self.rows:place(number)
   return prompt
+end
+
+--- One of `count` prompts that are evenly spread, because files are often sorted by their answer.
+---@param index integer from 1 to count
+---@param count integer
+---@return rille.Prompt
+function Prompts:spaced(index, count)
+  return self:get(math.floor((index - 1) * self:count() / count) + 1)
 end
 
 --- The prompts from one position to another, in the file's order.

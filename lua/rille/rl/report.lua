@@ -151,15 +151,14 @@ end
 local function answer_held_out(job)
   local prompts, size, list = assert(job.held_out), job.options.eval_size, {}
   local count = math.min(prompts:count(), size or math.huge)
-  for first = 1, count, PROMPTS_AT_ONCE do
+  local at_once = PROMPTS_AT_ONCE * job.layout.size
+  for first = 1, count, at_once do
     terminal.status("evaluating: %d of %d prompts done", first - 1, count)
     local some = {}
-    for i = first, math.min(count, first + PROMPTS_AT_ONCE - 1) do
-      -- Evenly spread, because files are often sorted by their answer.
-      some[#some + 1] = prompts:get(math.floor((i - 1) * prompts:count() / count) + 1)
+    for i = first, math.min(count, first + at_once - 1) do
+      some[#some + 1] = prompts:spaced(i, count)
     end
-    some = job:sample(some, { n = 1, temperature = 0 })
-    job:score(some)
+    some = job:roll_out(some, { n = 1, temperature = 0 })
     table.move(some, 1, #some, first, list)
   end
   return list

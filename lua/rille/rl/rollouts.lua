@@ -5,12 +5,14 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local groups = require("rille.rl.groups")
 local json = require("rille.json")
+local sharing = require("rille.rl.sharing")
 
 --- Prompts have numbers that count through the whole run. A number alone decides the row and the random streams.
 ---@class rille.Rollouts
 ---@field state { passed_over: integer[] } for checkpoints: not yet trained on, though a later number was
 ---@field package job rille.Job
----@field package started? integer the highest number that has a task
+---@field package started? integer the highest number that has a task, on any rank
+---@field package untrained integer[] the numbers up to that which no step has taken, in order
 ---@field package tasks table<integer, rille.Task> by number, until their group is taken
 ---@field package finished table<integer, rille.Group> by number
 ---@field package sampling integer tasks that wait for the engine
@@ -33,7 +35,8 @@ function Rollouts.new(job)
   if job.options.dynamic_sampling and job.options.group_size < 2 then
     errors.usage("--dynamic-sampling needs a --group-size of 2 or more, or every group has equal rewards")
   end
-  return setmetatable({ job = job, state = { passed_over = {} }, tasks = {}, finished = {}, sampling = 0 }, Rollouts)
+  local fields = { job = job, state = { passed_over = {} }, untrained = {}, tasks = {}, finished = {}, sampling = 0 }
+  return setmetatable(fields, Rollouts)
 end
 
 ---@param self rille.Rollouts
@@ -75,6 +78,10 @@ end
 ---@param self rille.Rollouts
 ---@param number integer
 local function start(self, number)
+  table.insert(self.untrained, number)
+  if not sharing.is_own(self.job.layout, number) then
+    return
+  end
   self.sampling = self.sampling + 1
   self.tasks[number] = async.spawn(function()
     local ok, err = xpcall(produce, errors.trace, self, number)
@@ -106,11 +113,17 @@ local function admit(self, step)
   end
 end
 
+--- This rank's oldest finished groups, by number: as many as it has among the oldest that are untrained.
 ---@param self rille.Rollouts
 ---@param run rille.Run
-local function wait_for_batch(self, run)
+---@return table<integer, rille.Group>
+local function take_own(self, run)
   admit(self, run.step)
-  while not self.failure and #json.keys(self.finished) < self.job.options.batch_size do
+  local quota, own = 0, {}
+  for i = 1, self.job.options.batch_size do
+    quota = quota + (sharing.is_own(self.job.layout, self.untrained[i]) and 1 or 0)
+  end
+  while not self.failure and #json.keys(self.finished) < quota do
     run:phase(self.sampling > 0 and "rollout" or "reward")
     async.wait(function(done)
       self.wake = done
@@ -119,20 +132,30 @@ local function wait_for_batch(self, run)
   if self.failure then
     error(self.failure.error, 0)
   end
+  local numbers = json.keys(self.finished)
+  for i = 1, quota do
+    local number = numbers[i]
+    own[number], self.finished[number], self.tasks[number] = self.finished[number], nil, nil
+  end
+  run:phase("rollout") -- which the other ranks may not have ended
+  return own
 end
 
 --- The groups for the run's current step: the oldest of those that are finished. Call it once in each step.
 ---@param run rille.Run
 ---@return rille.Group[]
 function Rollouts:take(run)
-  run:protect(wait_for_batch, self, run)
-  local job, list, numbers = self.job, {}, json.keys(self.finished)
-  for i = 1, job.options.batch_size do
-    local number = numbers[i]
-    list[i], self.finished[number], self.tasks[number] = self.finished[number], nil, nil
+  run:phase("rollout")
+  local job, list, left = self.job, {}, {}
+  local taken = run:protect(sharing.gather_groups, job, job.prompts.rows, function()
+    return take_own(self, run)
+  end)
+  for _, number in ipairs(self.untrained) do
+    table.insert(taken[number] and list or left, taken[number] or number)
   end
+  self.untrained = table.move(left, 1, #left, 1, {})
   -- Of the numbers that are left, those at the very end need no mention.
-  local left, last = json.keys(self.tasks), self.started
+  local last = self.started
   while left[#left] == last do
     left[#left], last = nil, last - 1
   end

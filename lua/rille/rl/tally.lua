@@ -30,6 +30,13 @@ function Tally:add(figures)
   end
 end
 
+--- The tally of all ranks' micro-batches. Every rank must call it.
+---@param layout rille.Layout
+---@return rille.Tally
+function Tally:across(layout)
+  return setmetatable({ sums = layout:sum(self.sums), counts = layout:sum(self.counts) }, Tally)
+end
+
 ---@param into? table<string, any> a table to add them to
 ---@return table<string, any>
 function Tally:means(into)

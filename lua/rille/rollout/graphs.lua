@@ -38,7 +38,6 @@ local function bucket(rows)
   return math.ceil(rows / step) * step
 end
 
---- For when a tensor that they use is replaced.
 function Graphs:clear()
   for _, decode in pairs(self.by_rows) do
     decode.graph:free()

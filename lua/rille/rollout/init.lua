@@ -112,7 +112,7 @@ function Engine:stats()
     passes = counts.passes,
     cache_used = pages.used * Pages.SIZE,
     cache_peak = pages.made * Pages.SIZE,
-    cache_capacity = self.runner.capacity,
+    cache_capacity = self.runner.cache.capacity,
     graph_replays = self.runner.graphs and self.runner.graphs.replays or 0,
     reused_tokens = self.activations and self.activations.lookups or 0,
   }
@@ -213,6 +213,19 @@ function Engine:_sample(requests, options)
     }
   end
   return samples
+end
+
+--- Calls `fn`, during which this engine can sample even if its model lies across ranks. Every rank must call it.
+---@param fn function
+---@return any result the first result of `fn`
+function Engine:_with_weights(fn)
+  local spread = self.model._spread
+  if not spread then
+    return fn()
+  end
+  return spread:with_whole_weights(fn, function()
+    self.runner:forget_graphs()
+  end)
 end
 
 ---@param cached rille.Cached

@@ -152,6 +152,29 @@ local function refill(target, saved)
   end
 end
 
+--- What rank 0 hands the others after a restore: the state of each part that every rank has whole.
+---@param parts rille.RunParts
+---@return table<string, table>
+function Folder.copies_of(parts)
+  local copies = {}
+  for name, part in pairs(parts) do
+    copies[name] = not holds_tensors(part) and part or not part.is_spread and part:state() or nil
+  end
+  return copies
+end
+
+---@param parts rille.RunParts
+---@param copies table<string, table>
+function Folder.load_copies(parts, copies)
+  for name, copy in pairs(copies) do
+    if holds_tensors(parts[name]) then
+      parts[name]:load_state(copy)
+    else
+      refill(parts[name], copy)
+    end
+  end
+end
+
 --- A plain table that the checkpoint lacks stays as it is, so a recipe can gain one without shutting out older runs.
 ---@param path string
 ---@param parts rille.RunParts

@@ -16,7 +16,8 @@ local run = { options = settings.resolve }
 ---@class rille.Run
 ---@field step integer the current step; before the loop, the last one that is done
 ---@field options table<string, any>
----@field package folder rille.RunFolder
+---@field package folder? rille.RunFolder on rank 0
+---@field package layout? rille.Layout if the recipe can use several ranks
 ---@field package parts rille.RunParts
 ---@field package first_step integer where this process took over
 ---@field package saved_step integer of the newest checkpoint
@@ -52,16 +53,22 @@ local function parts_of(optimizer, extras)
   return parts
 end
 
---- Opens the run folder. With --resume, restores the optimizer, its weights and the extras from the newest checkpoint.
----@param options table<string, any> from `run.options`
----@param optimizer? rille.AdamW
----@param extras? rille.RunParts more for checkpoints to hold
----@return rille.Run
-function run.start(options, optimizer, extras)
-  if type(options) ~= "table" or not getmetatable(options) then
-    errors.raise("run.start needs the table that rille.run.options returned")
+--- Calls `fn` on rank 0, and gives its result to every rank.
+---@param layout? rille.Layout
+---@param fn function
+---@return any
+local function on_first_rank(layout, fn)
+  if layout then
+    return layout:on_first_rank(fn)
   end
-  local parts = parts_of(optimizer, extras)
+  return fn()
+end
+
+---@param options table<string, any>
+---@param parts rille.RunParts
+---@return rille.RunFolder
+---@return integer step the last that is done
+local function open_folder(options, parts)
   local folder = Folder.open(options.out)
   if not options.resume and Folder.holds_run(options.out) then
     errors.raise("%s holds an earlier run; choose another --out", options.out)
@@ -74,7 +81,29 @@ function run.start(options, optimizer, extras)
     local text = step > 0 and "Resuming %s after step %d" or "%s has no checkpoint; starting at step 1"
     terminal.say(text, options.out, step)
   end
-  local fields = { options = options, folder = folder, parts = parts, step = step, first_step = step }
+  return folder, step
+end
+
+--- Opens the run folder. With --resume, restores the optimizer, its weights and the extras from the newest checkpoint.
+---@param options table<string, any> from `run.options`
+---@param optimizer? rille.AdamW
+---@param extras? rille.RunParts more for checkpoints to hold
+---@return rille.Run
+function run.start(options, optimizer, extras)
+  if type(options) ~= "table" or not getmetatable(options) then
+    errors.raise("run.start needs the table that rille.run.options returned")
+  end
+  local parts, layout = parts_of(optimizer, extras), getmetatable(options).layout
+  local folder, step
+  local opened = on_first_rank(layout, function()
+    folder, step = open_folder(options, parts)
+    return { step = step, copies = step > 0 and layout and layout.size > 1 and Folder.copies_of(parts) or {} }
+  end)
+  if not folder then
+    step = opened.step
+    Folder.load_copies(parts, opened.copies)
+  end
+  local fields = { options = options, layout = layout, folder = folder, parts = parts, step = step, first_step = step }
   fields.saved_step = step
   fields.has_config, fields.step_started, fields.warned = false, now(), {}
   fields.phase_started, fields.phase_seconds, fields.profile = now(), {}, options.profile and Profile.new() or nil
@@ -98,14 +127,24 @@ function Run:phase(name)
 end
 
 --- config.json waits for the first result, so a run that fails at once leaves nothing in the way of the next try.
----@param self rille.Run
+---@param self rille.Run on rank 0
 ---@return rille.RunFolder
 local function started_folder(self)
+  local folder = assert(self.folder)
   if not self.has_config then
-    self.folder:write_record("config.json", settings.record(self.options))
+    folder:write_record("config.json", settings.record(self.options))
     self.has_config = true
   end
-  return self.folder
+  return folder
+end
+
+---@param self rille.Run
+---@param log "metrics.jsonl"|"samples.jsonl"
+---@param lines table[]
+local function append(self, log, lines)
+  if self.folder then
+    started_folder(self):append(log, lines)
+  end
 end
 
 ---@param self rille.Run
@@ -135,11 +174,21 @@ local function save(self, step)
   if step > self.saved_step then
     terminal.status("saving step %d", step)
     self:phase("saving")
-    started_folder(self):save(step, self.parts, self.options.keep_checkpoints)
+    on_first_rank(self.layout, function()
+      started_folder(self):save(step, self.parts, self.options.keep_checkpoints)
+    end)
     self:phase(nil)
     self.saved_step = step
   end
   return step > 0 and ("; go on with --resume --out %s"):format(self.options.out) or ""
+end
+
+--- A signal reaches the ranks at different times, and they must stop after the same step.
+---@param self rille.Run
+---@return boolean
+local function is_interrupted(self)
+  local pending = async.interrupt_pending() and 1 or 0
+  return (self.layout and self.layout:max(pending) or pending) == 1
 end
 
 --- Iterates over the steps that are left, and writes checkpoints between them. After Ctrl-C or SIGTERM the step under
@@ -155,7 +204,7 @@ function Run:steps()
     end
     if is_last then
       return nil
-    elseif async.interrupt_pending() then
+    elseif is_interrupted(self) then
       local advice = options.save_every > 0 and save(self, self.step) or ""
       errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
     end
@@ -167,30 +216,35 @@ function Run:steps()
   end
 end
 
---- After a failure. What caused it, such as a broken GPU, may stop the saving too, and must stay the run's error.
+--- Saves the step, if there is one, and raises the error. What caused that, such as a broken GPU, may stop the saving
+--- too, and must stay the run's error. Saving takes every rank, so it is not tried after one has failed alone.
 ---@param self rille.Run
 ---@param step integer
-local function rescue(self, step)
-  local ok, result = xpcall(save, errors.trace, self, step)
-  if ok then
-    terminal.say("Step %d is saved%s", step, result)
-  else
-    terminal.say("Step %d could not be saved: %s", step, errors.describe(result))
+---@param err any
+local function rescue(self, step, err)
+  local is_shared = not self.layout or self.layout.size == 1 or self.layout.shared_failure == err
+  if self.options.save_every > 0 and step > 0 and is_shared then
+    local ok, result = xpcall(save, errors.trace, self, step)
+    if ok then
+      terminal.say("Step %d is saved%s", step, result)
+    else
+      terminal.say("Step %d could not be saved: %s", step, errors.describe(result))
+    end
   end
+  error(err, 0)
 end
 
 --- Calls `fn(...)`, and if that fails, saves the steps before this one. For work that can fail through no fault of the
 --- run, such as a reward. Call it before the step has logged or updated anything.
 ---@param fn function
 ---@param ... any
+---@return any result the first result of `fn`
 function Run:protect(fn, ...)
-  local ok, err = xpcall(fn, errors.trace, ...)
-  if not ok and self.options.save_every > 0 and self.step > 1 then
-    rescue(self, self.step - 1)
-  end
+  local ok, result = xpcall(fn, errors.trace, ...)
   if not ok then
-    error(err, 0)
+    rescue(self, self.step - 1, result)
   end
+  return result
 end
 
 --- As `protect`, for an evaluation after the step has logged: this step is saved too, and a resumed run starts with
@@ -201,11 +255,8 @@ end
 function Run:protect_evaluation(fn, ...)
   local ok, result = xpcall(fn, errors.trace, ...)
   self.parts.unfinished.evaluation = not ok and self.step or nil
-  if not ok and self.options.save_every > 0 and self.step > 0 then
-    rescue(self, self.step)
-  end
   if not ok then
-    error(result, 0)
+    rescue(self, self.step, result)
   end
   return result
 end
@@ -244,7 +295,7 @@ function Run:log(metrics)
     line["time_" .. name] = self.phase_seconds[name]
   end
   line.time_step, line.tokens_per_second = seconds, metrics.tokens and metrics.tokens / seconds
-  started_folder(self):append("metrics.jsonl", { line })
+  append(self, "metrics.jsonl", { line })
 
   self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
   local parts = { ("step %d/%d"):format(self.step, self.options.steps) }
@@ -261,7 +312,7 @@ end
 --- Appends an evaluation's own line to metrics.jsonl.
 ---@param metrics table<string, any>
 function Run:log_evaluation(metrics)
-  started_folder(self):append("metrics.jsonl", { line_of(self.step, metrics) })
+  append(self, "metrics.jsonl", { line_of(self.step, metrics) })
 end
 
 --- Appends records to samples.jsonl.
@@ -271,7 +322,7 @@ function Run:log_samples(records)
   for i, record in ipairs(records) do
     lines[i] = line_of(self.step, record)
   end
-  started_folder(self):append("samples.jsonl", lines)
+  append(self, "samples.jsonl", lines)
 end
 
 --- Shows a warning; one that names a `kind` is shown only the first time.
@@ -286,20 +337,23 @@ function Run:warn(message, kind)
   end
 end
 
---- Has `fill` write the folder that becomes final/, and closes the run.
+--- Has `fill` write the folder that becomes final/, on rank 0 alone, and closes the run.
 ---@param fill? fun(folder: string)
 function Run:finish(fill)
-  local path = started_folder(self).path
-  if fill then
-    self:phase("saving")
-    fs.replace(path .. "/final", fill)
-  end
+  local path = self.options.out
+  self:phase(fill and "saving")
+  on_first_rank(self.layout, function()
+    local folder = started_folder(self)
+    if fill then
+      fs.replace(path .. "/final", fill)
+    end
+    folder:close()
+  end)
   self:phase(nil)
   for _, line in ipairs(self.profile and self.profile:lines() or {}) do
     terminal.print("%s", line)
   end
   async.defer_interrupts(nil)
-  self.folder:close()
   terminal.print(fill and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
 end
 

@@ -21,7 +21,7 @@ local COMMON = {
   { "lr", "number", 1e-3, "The learning rate", min = 0, max = 10 },
   { "device", { "cpu", "cuda" }, "cpu", "Where to compute" },
   { "dtype", { "bf16", "f32" }, "f32", "Of weights and activations", fixed = true },
-  { "threads", "integer", nil, "CPU threads [one per processor]", min = 1, max = 1024 },
+  { "threads", "integer", nil, "CPU threads of each rank [one per processor]", min = 1, max = 1024, of_ranks = true },
   { "save-every", "integer", 50, "Steps between checkpoints, and one after the last; 0: never", min = 0 },
   { "keep-checkpoints", "integer", 2, "How many of the newest checkpoints stay", min = 1 },
   { "eval-every", "integer", 50, "Steps between evaluations, also first and last; 0: never", min = 0 },
@@ -29,7 +29,7 @@ local COMMON = {
 }
 
 --- What config.json holds besides the options.
-local FACTS = { "format_version", "rille", "recipe", "isa", "file_bytes" }
+local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "file_bytes" }
 local OF_ONE_RUN = { out = true, resume = true, config = true }
 for _, key in ipairs(FACTS) do
   OF_ONE_RUN[key] = true
@@ -64,10 +64,19 @@ local function resumed_options(set, out, given, recipe)
     end
   end
   local file_bytes = type(record.file_bytes) == "table" and record.file_bytes or {}
-  local saved = options_in(set, record, path)
+  local ranks, saved = record.ranks or 1, options_in(set, record, path)
+  if ranks ~= launch.size() then
+    terminal.say("note: the number of ranks changes from %s to %d", ranks, launch.size())
+    for key, option in pairs(set.by_key) do
+      if option.of_ranks then
+        saved[key] = nil
+      end
+    end
+  end
   for _, key in ipairs(set.order) do
     local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
-    if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before then
+    local is_new = option.of_ranks and ranks ~= launch.size()
+    if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before and not is_new then
       if option.fixed then
         errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
       end
@@ -103,29 +112,16 @@ local function overlay(under, over)
   return under
 end
 
---- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given.
---- Sets the thread count. Nothing is written yet.
----@param arguments string[] the script's `arg`
----@param description string for --help
----@param ... rille.Option[]
+--- Reads the config file and the run folder, so of several ranks only the first does this.
+---@param set rille.OptionSet
+---@param given table<string, any> by flags
+---@param recipe string
 ---@return table<string, any>
-function settings.resolve(arguments, description, ...)
-  local set, script = options.declare(COMMON, ...), arguments[0] or "recipe"
-  for _, argument in ipairs(arguments) do
-    if argument == "--help" or argument == "-h" then
-      errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
-    end
-  end
-  local given = set:from_flags(arguments)
+local function values_for(set, given, recipe)
   if given.config then
     given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config), given)
   end
-
-  if launch.size() > 1 then
-    errors.usage("recipes run on one rank only, and these %d would be lone copies", launch.size())
-  end
-
-  local values, recipe = set:defaults(), script:match("([^/]*)$"):gsub("%.lua$", "")
+  local values = set:defaults()
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
   if given.resume and not given.out then
     errors.usage("--resume needs --out, the folder of the run to go on with")
@@ -138,9 +134,47 @@ function settings.resolve(arguments, description, ...)
     overlay(values, resumed_options(set, given.out, given, recipe))
   end
   overlay(values, given)
+  values.out = values.out or new_folder_name(recipe)
+  return values
+end
+
+--- A recipe can use several ranks if it takes the options of a layout.
+---@param set rille.OptionSet
+---@return boolean
+local function has_layout(set)
+  local grid = package.loaded["rille.dist.grid"]
+  return grid ~= nil and set.by_key.shard == grid.OPTIONS[1]
+end
+
+--- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given.
+--- Sets the thread count, and makes the layout. Nothing is written yet.
+---@param arguments string[] the script's `arg`
+---@param description string for --help
+---@param ... rille.Option[]
+---@return table<string, any>
+function settings.resolve(arguments, description, ...)
+  local set, script = options.declare(COMMON, ...), arguments[0] or "recipe"
+  if launch.size() > 1 and require("rille.dist").world().rank > 0 then
+    terminal.mute()
+  end
+  for _, argument in ipairs(arguments) do
+    if argument == "--help" or argument == "-h" then
+      errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
+    end
+  end
+  local given, recipe = set:from_flags(arguments), script:match("([^/]*)$"):gsub("%.lua$", "")
+  if launch.size() > 1 and not has_layout(set) then
+    errors.usage("%s runs on one rank only, and these %d would be lone copies", recipe, launch.size())
+  end
+  local function resolve()
+    return values_for(set, given, recipe)
+  end
+  local world = has_layout(set) and require("rille.dist").world()
+  local values = world and require("rille.dist.grid").share_options(world, resolve) or resolve()
   device.default(device.require(values.device, "--device"))
-  values.out, values.threads = values.out or new_folder_name(recipe), device.threads(values.threads)
-  return setmetatable(values, { recipe = recipe, set = set })
+  values.threads = device.threads(values.threads)
+  local layout = world and require("rille.dist.layout").new(world, values) or nil
+  return setmetatable(values, { recipe = recipe, set = set, layout = layout })
 end
 
 --- What config.json holds: every option, with null for those that have no value.
@@ -149,7 +183,7 @@ end
 function settings.record(values)
   local recipe, set = getmetatable(values).recipe, getmetatable(values).set
   local record = { rille = require("rille.host").version, recipe = recipe, file_bytes = {} }
-  record.isa = device.kernel_set(values.device)
+  record.isa, record.ranks = device.kernel_set(values.device), launch.size()
   for _, key in ipairs(set.order) do
     record[key] = values[key] == nil and json.null or values[key]
     record.file_bytes[key] = set.by_key[key].file and values[key] and fs.size(values[key])

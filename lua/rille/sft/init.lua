@@ -1,8 +1,8 @@
 --- `rille.sft`: a language model with answers to imitate, as a recipe's options describe them.
 local Examples = require("rille.sft.examples")
 local Job = require("rille.rl.job")
+local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompts")
-local device = require("rille.device")
 local rl = require("rille.rl")
 local terminal = require("rille.terminal")
 
@@ -29,11 +29,12 @@ end
 
 ---@class rille.SftJob
 ---@field model rille.Model
+---@field layout rille.Layout
 ---@field tokenizer rille.Tokenizer
 ---@field options table<string, any>
 ---@field examples rille.Prompts
 ---@field held_out? rille.Prompts
-local SftJob = { save = Job.save }
+local SftJob = { save = Job.save, micro_batches = Job.micro_batches }
 SftJob.__index = SftJob
 
 ---@param job rille.SftJob
@@ -59,9 +60,9 @@ end
 ---@return rille.SftJob
 function sft.load(options)
   local job, rows, held_out = setmetatable({ options = options }, SftJob), Job.load_data(options)
-  job.model, job.tokenizer = Job.load_model(options)
+  job.layout, job.model, job.tokenizer = Layout.of(options), Job.load_model(options)
   job.examples, job.held_out = examples_of(job, rows), held_out and examples_of(job, held_out)
-  terminal.say("%s on %s", tostring(job.model), device.describe(job.model.device))
+  Job.introduce(job)
   local count, name = job.examples:count(), options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   local passes = options.steps * options.batch_size / count
@@ -97,7 +98,7 @@ function SftJob:held_out_batch()
   local all, examples = assert(self.held_out), {}
   local count = math.min(all:count(), self.options.eval_size or math.huge)
   for i = 1, count do
-    examples[i] = all:get(math.floor((i - 1) * all:count() / count) + 1)
+    examples[i] = all:spaced(i, count)
   end
   return groups_of(examples)
 end

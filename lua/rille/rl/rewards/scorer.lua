@@ -62,7 +62,7 @@ local function report(self, reward, sample, failure)
     errors.raise("%s; check the URL, and that its server has started", message)
   elseif not self.warned[kind] then
     self.warned[kind] = true
-    terminal.say("warning: %s: %s; such samples stay unscored, and count in reward_failures", sample.place, message)
+    terminal.alert("warning: %s: %s; such samples stay unscored, and count in reward_failures", sample.place, message)
   end
   return message
 end

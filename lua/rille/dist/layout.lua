@@ -1,0 +1,197 @@
+--- What a recipe calls to run the same on one rank and on many. Every rank runs the recipe and knows all the samples;
+--- they share out the sampling, the micro-batches and the weights.
+local Group = require("rille.dist.group")
+local Mirror = require("rille.dist.mirror")
+local Optimizer = require("rille.dist.spread.optimizer")
+local Spread = require("rille.dist.spread")
+local async = require("rille.async")
+local check = require("rille.check")
+local context = require("rille.dist.context")
+local declared = require("rille.options")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local grid = require("rille.dist.grid")
+local json = require("rille.json")
+local messages = require("rille.dist.messages")
+local models = require("rille.models")
+local mpi = require("rille.dist.mpi")
+local optim = require("rille.optim")
+local scope = require("rille.scope")
+local task_local = require("rille.task_local")
+local turns = require("rille.dist.turns")
+
+---@class rille.Layout
+---@field rank integer among the ranks that run the recipe; under --stages only rank 0 does
+---@field size integer
+---@field shares integer how many micro-batches run side by side
+---@field share integer which of them is this rank's, from 1
+---@field grid rille.Grid
+---@field mirror rille.Mirror
+---@field context? rille.ContextParallel
+---@field options table<string, any>
+---@field shared_failure? string the last error that all ranks are known to have raised
+---@field package is_plain boolean one rank, with its weights where they are used
+local Layout = { __name = "layout" }
+Layout.__index = Layout
+
+--- Every rank must call it. On the middle stages of a split model it serves the edge, and then ends the script.
+---@param world rille.ProcessGroup
+---@param options table<string, any> with those of `grid.OPTIONS`
+---@return rille.Layout
+function Layout.new(world, options)
+  local groups = grid.new(world, options)
+  local self = setmetatable({ grid = groups, options = options, mirror = Mirror.new(world:split(0)) }, Layout)
+  self.rank, self.size, self.shares, self.share =
+    groups.team.rank, groups.team.size, groups.data.size, groups.data.rank + 1
+  self.is_plain = world.size == 1 and not options.offload
+  if groups.context.size > 1 then
+    self.context = context.new(groups.context, { ulysses = options.ulysses, ring = options.ring })
+  end
+  self.mirror:add(self)
+  if groups.stage > 1 then
+    async.defer_interrupts(function() end) -- the edge decides when to stop
+    self.mirror:follow()
+    errors.finished("")
+  elseif groups.stages then
+    self.mirror.is_leading = true
+    mpi.at_finish(function()
+      self.mirror:dismiss({})
+    end)
+  end
+  return self
+end
+
+---@type rille.Layout?
+local lone
+
+--- The layout that `rille.run.options` made for these options; for any others, that of one rank.
+---@param options table<string, any>
+---@return rille.Layout
+function Layout.of(options)
+  local made = getmetatable(options) and getmetatable(options).layout
+  lone = lone or not made and Layout.new(Group.new(0, 1), declared.declare(grid.OPTIONS):defaults()) or nil
+  return made or lone
+end
+
+---@alias rille.ModelRequest { name: string, dtype: rille.Dtype?, device: rille.Device?, lora: table? }
+
+---@param request rille.ModelRequest
+---@return rille.Model
+function Layout:_load_model(request)
+  return Spread.load(self, request)
+end
+
+--- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes.
+---@param name string
+---@param options? { dtype: rille.Dtype?, device: rille.Device?, lora: table? }
+---@return rille.Model
+function Layout:load_model(name, options)
+  check.self(self, Layout, "load_model")
+  options = check.options(options, { "dtype", "device", "lora" }, "load_model")
+  if not self.is_plain then
+    local request =
+      { name = name, dtype = options.dtype, device = options.device or device.default(), lora = options.lora }
+    return self.mirror:call(self, "_load_model", request)
+  end
+  local model = models.load(name, { dtype = options.dtype, device = options.device })
+  if options.lora then
+    model:add_lora(options.lora)
+  end
+  return model
+end
+
+---@param request rille.OptimizerRequest
+function Layout:_follow_optimizer(request)
+  Optimizer.follow(self, request)
+end
+
+--- As `rille.optim.adamw`, on the sum of the ranks' gradients. Weights that are no model's start as rank 0 has them.
+---@param network table|function
+---@param options? rille.AdamWOptions
+---@return rille.AdamW
+function Layout:adamw(network, options)
+  check.self(self, Layout, "adamw")
+  return self.is_plain and optim.adamw(network, options) or Optimizer.new(self, network, options)
+end
+
+--- Calls `fn(batch)` for each micro-batch, in a scope. Gradients start on their way to the other ranks during the last
+--- one's backward, and the stages of a split model work on several at once.
+---@param batches any[]
+---@param fn fun(batch: any, ...)
+---@param ... any more arguments for `fn`
+function Layout:each(batches, fn, ...)
+  check.self(self, Layout, "each")
+  local more = { n = select("#", ...), ... }
+  local function run(batch)
+    task_local.with("is_last_batch", batch == batches[#batches], scope, function()
+      fn(batch, unpack(more, 1, more.n))
+    end)
+  end
+  if self.grid.stages then
+    return turns.each(check.list(batches, "each: the batches"), self.grid.stages.count, run)
+  end
+  for _, batch in ipairs(check.list(batches, "each: the batches")) do
+    run(batch)
+  end
+end
+
+--- A value from each share of the micro-batches, in their order. All ranks get the same list.
+---@param value any plain data
+---@return any[]
+function Layout:gather(value)
+  check.self(self, Layout, "gather")
+  local sharing, values = self.size / self.shares, {}
+  local all = messages.gather(self.grid.team, { self.rank % sharing == 0 and value or false })
+  for share = 1, self.shares do
+    values[share] = all[(share - 1) * sharing + 1][1]
+  end
+  return values
+end
+
+--- Adds up figures that each rank has for its own micro-batches.
+---@param figures table<string, number>
+---@return table<string, number>
+function Layout:sum(figures)
+  local sums = {}
+  for _, part in ipairs(self:gather(check.type(figures, "table", "sum: the figures"))) do
+    for _, name in ipairs(json.keys(part)) do
+      sums[name] = (sums[name] or 0) + check.type(part[name], "number", "sum: " .. name)
+    end
+  end
+  return sums
+end
+
+--- The largest of the ranks' numbers.
+---@param number number
+---@return number
+function Layout:max(number)
+  check.self(self, Layout, "max")
+  local largest = -math.huge
+  for _, each in ipairs(messages.gather(self.grid.team, check.type(number, "number", "max: its argument"))) do
+    largest = math.max(largest, each)
+  end
+  return largest
+end
+
+--- Calls `fn` on rank 0 alone, where it can save models and optimizers. Every rank gets its first result.
+---@param fn function
+---@return any
+function Layout:on_first_rank(fn)
+  check.self(self, Layout, "on_first_rank")
+  check.type(fn, "function", "on_first_rank: its argument")
+  if self.is_plain then
+    return (fn())
+  end
+  return self.mirror:lead(fn)
+end
+
+--- Calls `fn` for this rank's part of a rollout, and gives every rank's result. If one fails, all do.
+---@param fn function
+---@return any[]
+function Layout:_gather_rollouts(fn)
+  return messages.gather_results(self.grid.samplers, fn, function(message)
+    self.shared_failure = message
+  end)
+end
+
+return Layout

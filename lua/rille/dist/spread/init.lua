@@ -1,0 +1,220 @@
+--- A language model that lies across ranks. Its architecture is built a second time, on this rank's pieces and with
+--- linear layers that talk to the other ranks; training uses that network, and rollouts the whole one.
+local Lease = require("rille.lease")
+local Part = require("rille.dist.spread.part")
+local Relay = require("rille.dist.spread.relay")
+local Unit = require("rille.dist.spread.unit")
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local hollow = require("rille.tensor.hollow")
+local kernels = require("rille.kernels")
+local lora = require("rille.models.lora")
+local models = require("rille.models")
+local nn = require("rille.nn")
+local pass = require("rille.dist.spread.pass")
+local raw = require("rille.tensor.raw")
+local scope = require("rille.scope")
+local task_local = require("rille.task_local")
+local tensor_parallel = require("rille.dist.spread.tensor_parallel")
+local transfer = require("rille.tensor.transfer")
+
+---@class rille.Spread
+---@field model rille.Model
+---@field layout rille.Layout
+---@field network rille.Network for training
+---@field parts table<string, rille.Part>
+---@field units table<integer, rille.Unit> by block, and at 0 the weights outside the blocks
+---@field relay? rille.Relay under --stages
+---@field is_whole boolean the model's own network can run
+local Spread = { score = pass.score }
+Spread.__index = Spread
+
+---@param model rille.Model
+---@param layout rille.Layout
+local function check_fit(model, layout)
+  local options, widths, heads = layout.options, layout.grid.widths, model._network.heads
+  for _, width in ipairs(widths) do
+    tensor_parallel.check(
+      model,
+      width,
+      options.stages and "--stages " .. options.stages or "--tensor-parallel " .. width
+    )
+  end
+  if heads / widths[1] % options.ulysses ~= 0 then
+    local text = "--ulysses %d: the %d heads of %s%s do not divide among that many ranks; --ring takes any number"
+    local each = widths[1] > 1 and " that each tensor-parallel rank has" or ""
+    errors.usage(text, options.ulysses, heads / widths[1], model._name, each)
+  end
+end
+
+--- Adapters are not in the files. Each rank makes them whole, from the same seed.
+---@param weight rille.Tensor
+---@return rille.WeightReader
+local function take_elements(weight)
+  local values = handle.view(weight)
+  hollow.empty(weight)
+  return function(range)
+    local flat = handle.view(values, { values._count })
+    return range and kernels.copy_of(raw.narrowed(flat, 1, range.skipped + 1, range.count)) or values
+  end
+end
+
+--- A function that gives the ranks which hold the same piece of a cut, if they must add up its gradient.
+---@param group rille.ProcessGroup
+---@return fun(cut: rille.Cut): rille.ProcessGroup?
+local function twin_finder(group)
+  local by_pieces = { group }
+  return function(cut)
+    if cut.is_partial and cut.pieces < group.size then
+      by_pieces[cut.pieces] = by_pieces[cut.pieces] or group:split(math.floor(group.rank * cut.pieces / group.size))
+      return by_pieces[cut.pieces]
+    end
+  end
+end
+
+---@param self rille.Spread
+---@param weights rille.Weights
+---@param number integer by which the mirror knows this
+local function load_parts(self, weights, number)
+  local model, grid = self.model, self.layout.grid
+  local twins_for, place = twin_finder(grid.training.tensor), self.layout.options.offload and "cpu" or model.device
+  for layer = 0, #model._network.blocks do
+    self.units[layer] = Unit.new()
+  end
+  model._lease = Lease.new(model)
+  for name, weight in model:parameters() do
+    local layer = (tonumber(name:match("%.(%d+)%.") or "") or -1) + 1
+    local stage = self.relay and self.relay.stage_of[layer] or 1
+    local cut = layer > 0 and tensor_parallel.cut_of(model, name, grid.widths[stage]) or { pieces = 1 }
+    local fields = { cut = cut, stage = stage, address = { model = number, name = name } }
+    fields.twins = stage == grid.stage and twins_for(cut) or nil
+    scope(function()
+      local read = weight._is_hollow and function(range)
+        return weights:read(name, range)
+      end or take_elements(weight)
+      self.parts[name] = Part.new(grid, weight, fields, read, place)
+    end)
+    if self.parts[name].stored then
+      table.insert(self.units[layer].parts, self.parts[name])
+      model._lease:guard(self.parts[name].stored)
+    end
+  end
+end
+
+--- What an architecture takes its weights from, for the network that training uses.
+---@param self rille.Spread
+---@return table
+local function working_weights(self)
+  local model = self.model
+  local function working(name)
+    return self.parts[name] and self.parts[name].working
+  end
+  return {
+    device = model.device,
+    take = function(_, name)
+      return working(name)
+    end,
+    linear = function(_, name)
+      local name_a, name_b = lora.names(name)
+      local piece = nn.wrap.Linear({ weight = working(name .. ".weight"), bias = working(name .. ".bias") })
+      piece.in_out = model._linears[name].in_out
+      piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
+      return tensor_parallel.wrap(name, piece, self.layout.grid.training.tensor)
+    end,
+  }
+end
+
+--- Every rank must call it.
+---@param layout rille.Layout
+---@param request rille.ModelRequest
+---@return rille.Model
+function Spread.load(layout, request)
+  local model, weights, build = models._outline(request.name, { dtype = request.dtype, device = request.device })
+  check_fit(model, layout)
+  if request.lora then
+    model:add_lora(request.lora)
+  end
+  local grid, self = layout.grid, setmetatable({ model = model, layout = layout, parts = {}, units = {} }, Spread)
+  self.relay = grid.stages and Relay.new(self)
+  self.is_whole = not (grid.is_sharded or grid.stages) and grid.widths[1] == 1
+  local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
+  task_local.with("memory_advice", advice, load_parts, self, weights, layout.mirror:add(self))
+  self.network, model._spread = build(working_weights(self)), self
+  return model
+end
+
+--- Lets go of all that was gathered, which an update is about to outdate.
+function Spread:release()
+  for layer = 0, #self.units do
+    self.units[layer]:empty()
+  end
+  if self.relay then
+    self.relay:forget_passes()
+  end
+end
+
+--- Calls `fn` with a whole copy of the weights on this rank, so that ranks decode without each other.
+---@param fn function
+---@param before_dropping function
+---@return any result the first result of `fn`
+function Spread:with_whole_weights(fn, before_dropping)
+  if self.is_whole or self.relay then
+    return (fn())
+  end
+  self:release()
+  local gathered = {}
+  local ok, result = xpcall(function()
+    for name, weight in self.model:parameters() do
+      local part = self.parts[name]
+      if part.stored ~= weight then
+        task_local.with("memory_advice", "a rollout needs one whole copy of the weights on each rank", scope, function()
+          hollow.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.grid.rollout))
+        end)
+        gathered[#gathered + 1] = weight
+      end
+    end
+    self.is_whole = true
+    return fn()
+  end, errors.trace)
+  self.is_whole = false
+  before_dropping()
+  for _, weight in ipairs(gathered) do
+    hollow.empty(weight)
+  end
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+--- A rollout's pass, while this rank lacks the whole weights.
+---@param rows rille.BatchTensors
+---@param options rille.PassOptions
+---@return rille.Tensor
+function Spread:decode(rows, options)
+  if not self.relay then
+    errors.raise("no rank has the whole of %s, so sample with rollouts:take or job:roll_out", self.model._name)
+  end
+  return pass.hidden(self, rows, options)
+end
+
+---@param name string
+---@return rille.Tensor?
+function Spread:_collect(name)
+  return self.parts[name]:collect(self.parts[name].stored, self.model.dtype)
+end
+
+--- A weight with all its elements, for rank 0 to save.
+---@param name string
+---@return rille.Tensor
+function Spread:whole(name)
+  local mirror = self.layout.mirror
+  if not mirror.is_leading then
+    errors.raise("%s lies across ranks, so save it inside run:finish or layout:on_first_rank", self.model._name)
+  elseif self.parts[name]:is_whole_on_first_rank() then
+    return self.parts[name].whole
+  end
+  return transfer.to(mirror:call(self, "_collect", name), self.model.device)
+end
+
+return Spread

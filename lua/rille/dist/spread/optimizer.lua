@@ -1,0 +1,241 @@
+--- AdamW on what each rank stores. Its state is saved as that of one rank, so any layout can resume from it.
+local Part = require("rille.dist.spread.part")
+local errors = require("rille.errors")
+local gradients = require("rille.dist.spread.gradients")
+local handle = require("rille.tensor.handle")
+local messages = require("rille.dist.messages")
+local optim = require("rille.optim")
+local raw = require("rille.tensor.raw")
+local safetensors = require("rille.safetensors")
+local saved = require("rille.saved")
+local scope = require("rille.scope")
+
+local AdamW = optim._AdamW
+
+---@class rille.SpreadAdamW: rille.AdamW
+---@field is_spread true
+---@field package layout rille.Layout
+---@field package names string[]
+---@field package parts table<string, rille.Part> by those names, whichever stage has them
+---@field package own rille.Part[] of each slot
+---@field package moving? table<string, rille.Tensor> this rank's state, while it is saved or restored
+local Optimizer = setmetatable({ __name = "optimizer", is_spread = true }, AdamW)
+Optimizer.__index = Optimizer
+
+---@alias rille.OptimizerRequest { names: string[], addresses: table<string, table>, options: rille.AdamWOptions }
+
+---@param layout rille.Layout
+---@param names string[]
+---@param parts table<string, rille.Part>
+---@param options? rille.AdamWOptions
+---@return rille.SpreadAdamW
+local function create(layout, names, parts, options)
+  local own, own_names = {}, {}
+  for _, name in ipairs(names) do
+    if parts[name] and parts[name].stored then
+      own[#own + 1], own_names[#own + 1] = parts[name], name
+    end
+  end
+  local index = 0
+  local self = AdamW.new(function()
+    index = index + 1
+    return own_names[index], own[index] and own[index].stored
+  end, options) --[[@as rille.SpreadAdamW]]
+  self.layout, self.names, self.parts, self.own = layout, names, parts, own
+  layout.mirror:add(setmetatable(self, Optimizer))
+  return self
+end
+
+---@param layout rille.Layout
+---@param network table|function
+---@param options? rille.AdamWOptions
+---@return rille.SpreadAdamW
+function Optimizer.new(layout, network, options)
+  local names, parts, addresses = {}, {}, {}
+  for name, weight in AdamW.parameters_of(network) do
+    if handle.checked(weight, "adamw: " .. name):requires_grad() then
+      names[#names + 1], parts[name] = name, weight._part or Part.loose(layout.grid, weight)
+      addresses[name] = parts[name].address
+      if not weight._part then
+        layout.grid.team:broadcast(weight, 0)
+      end
+    end
+  end
+  if #names == 0 then
+    errors.raise("adamw: none of the tensors given requires a gradient")
+  end
+  local self = create(layout, names, parts, options)
+  layout.mirror:tell(layout, "_follow_optimizer", { names = names, addresses = addresses, options = options })
+  return self
+end
+
+--- A middle stage's half of `new`. The rate comes with each step.
+---@param layout rille.Layout
+---@param request rille.OptimizerRequest
+function Optimizer.follow(layout, request)
+  local parts = {}
+  for name, address in pairs(request.addresses) do
+    parts[name] = layout.mirror.objects[address.model].parts[address.name]
+  end
+  create(layout, request.names, parts, request.options)
+end
+
+---@param self rille.SpreadAdamW
+local function release_models(self)
+  local released = {}
+  for _, part in ipairs(self.own) do
+    local number = part.address and part.address.model
+    if number and not released[number] then
+      released[number] = true
+      self.layout.mirror.objects[number]:release()
+    end
+  end
+end
+
+---@param lr number
+---@return number norm
+---@return boolean updated
+function Optimizer:_step(lr)
+  local grid, counted, squares = self.layout.grid, {}, nil
+  scope(gradients.complete, self.own, grid.team)
+  release_models(self)
+  for i, part in ipairs(self.own) do
+    counted[#counted + 1] = part.is_counted and self.slots[i] or nil
+  end
+  for _, term in ipairs(messages.gather(grid.world, scope(AdamW.sum_of_squares, counted) or false)) do
+    squares = term and (squares or 0) + term or squares
+  end
+  return self:_update(squares, lr)
+end
+
+---@return number norm
+---@return boolean updated
+function Optimizer:step()
+  return self.layout.mirror:call(self, "_step", self:rate())
+end
+
+function Optimizer:_zero_grad()
+  for _, part in ipairs(self.own) do
+    scope(gradients.drop, part)
+  end
+end
+
+function Optimizer:zero_grad()
+  self.layout.mirror:call(self, "_zero_grad")
+end
+
+---@param self rille.SpreadAdamW
+---@param call string
+---@return rille.Mirror
+local function leading_mirror(self, call)
+  if not self.layout.mirror.is_leading then
+    errors.raise("this optimizer lies across ranks, so call %s inside layout:on_first_rank", call)
+  end
+  return self.layout.mirror
+end
+
+--- The tensors of a weight's state that have its shape.
+---@param updates integer
+---@return string[]
+local function kinds_after(updates)
+  return updates > 0 and { "weight", "mean", "variance" } or { "weight" }
+end
+
+--- How often each weight was updated, whichever stage has it.
+---@return table<string, integer>
+function Optimizer:_count_updates()
+  local own, all = {}, {}
+  for _, slot in ipairs(self.slots) do
+    own[slot.name] = slot.updates
+  end
+  for _, counts in ipairs(messages.gather(self.layout.grid.world, own)) do
+    for name, count in pairs(counts) do
+      all[name] = count
+    end
+  end
+  return all
+end
+
+---@param self rille.SpreadAdamW
+---@param entry { kind: string, name: string }
+---@return rille.Tensor?
+local function own_state(self, entry)
+  for _, slot in ipairs(self.slots) do
+    if slot.name == entry.name then
+      return entry.kind == "weight" and AdamW.exact_weight(slot) or slot[entry.kind]
+    end
+  end
+end
+
+---@param entry { kind: string, name: string }
+---@return rille.Tensor?
+function Optimizer:_collect(entry)
+  return self.parts[entry.name]:collect(own_state(self, entry), "f32")
+end
+
+--- As one rank's, but each tensor is gathered only when `safetensors.save` comes to it.
+---@return table<string, any>
+function Optimizer:state()
+  local mirror, state = leading_mirror(self, "state"), { steps = raw.full(self.steps, {}, "i64", "cpu") }
+  for name, updates in pairs(mirror:call(self, "_count_updates")) do
+    local part = self.parts[name]
+    state["updates." .. name] = raw.full(updates, {}, "i64", "cpu")
+    for _, kind in ipairs(kinds_after(updates)) do
+      local entry = { kind = kind, name = name }
+      state[kind .. "." .. name] = safetensors._deferred(part.whole._shape, "f32", function()
+        return part:is_whole_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
+      end)
+    end
+  end
+  return state
+end
+
+--- Keeps this rank's part of a tensor that rank 0 has read.
+---@param entry { kind: string, name: string }
+---@param whole? rille.Tensor
+function Optimizer:_keep_own(entry, whole)
+  local part, grid = self.parts[entry.name], self.layout.grid
+  whole = whole or handle.empty(part.whole._shape, "f32", "cpu")
+  local group = part.stage == 1 and grid.team or grid.world -- the edge's weights stay there
+  group:broadcast(whole, 0)
+  self.moving = self.moving or {}
+  self.moving[entry.kind .. "." .. entry.name] = part.stored and handle.view(part:own_of(whole)):keep()
+end
+
+---@param counts table<string, integer> the state's other entries
+function Optimizer:_restore(counts)
+  local moving = self.moving or {}
+  self.moving = nil
+  release_models(self)
+  AdamW.load_state(self, function(key)
+    if counts[key] then
+      return raw.full(counts[key], {}, "i64", "cpu")
+    end
+    local view = handle.view(moving[key])
+    moving[key]:free()
+    return view
+  end)
+end
+
+--- Rank 0 reads each tensor and hands it out, so the other ranks need not see the run folder.
+---@param source rille.Saved
+function Optimizer:load_state(source)
+  local mirror, fetch = leading_mirror(self, "load_state"), saved.fetcher(source, AdamW.LACKS_STATE)
+  local counts = { steps = fetch("steps", {}):item() }
+  for _, name in ipairs(self.names) do
+    local part = self.parts[name]
+    counts["updates." .. name] = fetch("updates." .. name, {}):item()
+    for _, kind in ipairs(kinds_after(counts["updates." .. name])) do
+      scope(function()
+        local entry, whole = { kind = kind, name = name }, fetch(kind .. "." .. name, part.whole._shape)
+        if part.stage > 1 or not self.layout.grid.stages then
+          mirror:tell(self, "_keep_own", entry)
+        end
+        self:_keep_own(entry, raw.contiguous(whole:to("cpu"), "f32"))
+      end)
+    end
+  end
+  mirror:call(self, "_restore", counts)
+end
+
+return Optimizer

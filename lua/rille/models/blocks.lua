@@ -1,0 +1,68 @@
+--- Runs a network's blocks on a batch's rows. Training and rollout differ only in the cache.
+local async = require("rille.async")
+local attention = require("rille.ops.attention")
+local autograd = require("rille.autograd")
+local linear = require("rille.ops.linear")
+local lora = require("rille.models.lora")
+local scope = require("rille.scope")
+
+local blocks = {}
+
+---@class rille.PassOptions
+---@field recompute? boolean|number
+---@field adapter? boolean
+---@field products? rille.ProductHook
+---@field cache? rille.KvCache takes the rows' keys and values, and gives all that it holds
+---@field slots? rille.Tensor where in the cache they go
+---@field attention? fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor as BSND
+
+--- A fraction picks evenly spaced blocks, the first among them.
+---@param recompute? boolean|number
+---@param layer integer
+---@return boolean?
+local function is_recomputed(recompute, layer)
+  if type(recompute) ~= "number" then
+    return recompute
+  end
+  return math.ceil(layer * recompute - 1e-9) > math.ceil((layer - 1) * recompute - 1e-9)
+end
+
+---@param rows rille.BatchTensors
+---@param is_called_in_backward? boolean|number
+---@return fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
+local function attention_over(rows, is_called_in_backward)
+  local segments, key_rows = rows.segments, rows.key_rows
+  if is_called_in_backward then
+    segments:keep()
+    key_rows:keep()
+  end
+  return function(q, k, v, scale)
+    return attention.segmented(q, k, v, segments, key_rows, scale, true)
+  end
+end
+
+--- A function that gives a block's result, and frees its input.
+---@param network rille.Network
+---@param rows rille.BatchTensors
+---@param options rille.PassOptions
+---@return fun(layer: integer, x: rille.Tensor): rille.Tensor
+function blocks.runner(network, rows, options)
+  local kernel, scale = options.attention or attention_over(rows, options.recompute), 1 / math.sqrt(network.head_width)
+  local angles = network.angles and { scope(network.angles, rows.positions) } or {}
+  return function(layer, x)
+    local function attend(q, k, v)
+      if options.cache then
+        k, v = options.cache:store(layer, k, v, options.slots)
+      end
+      return kernel(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), scale):reshape({ q:size(1), -1 })
+    end
+    local block = options.adapter == false and lora.switched_off(network.blocks[layer]) or network.blocks[layer]
+    local run = is_recomputed(options.recompute, layer) and autograd.recompute or scope
+    local result = linear.with_hook(options.products, run, block, x, attend, unpack(angles))
+    x:free()
+    async.breathe()
+    return result
+  end
+end
+
+return blocks

@@ -1,0 +1,131 @@
+--- How ranks share out a step's samples. Each prompt is sampled on one rank, and then every rank learns all groups. So
+--- advantages, totals and minibatches are those of one rank, and training is shared evenly whoever sampled what.
+local check = require("rille.check")
+local groups = require("rille.rl.groups")
+
+local sharing = {}
+
+--- Whether this rank samples the prompt of that number.
+---@param layout rille.Layout
+---@param number integer from 1
+---@return boolean
+function sharing.is_own(layout, number)
+  return (number - 1) % layout.size == layout.rank
+end
+
+---@param original table
+---@return table
+local function copy_of(original)
+  local copy = {}
+  for key, value in pairs(original) do
+    copy[key] = value
+  end
+  return copy
+end
+
+--- A copy of the group that belongs to these rows, or to none. Every rank has the data, so a row need not travel.
+---@param group rille.Group
+---@param rows? rille.Rows
+---@return rille.Group
+local function with_rows(group, rows)
+  local copy, row = copy_of(group), rows and rows:get(group.row_number)
+  copy.rows, copy.samples, copy.discarded = rows, {}, group.discarded and {}
+  for i, sample in ipairs(group.samples) do
+    copy.samples[i] = copy_of(sample)
+    copy.samples[i].row = row
+  end
+  for i, discarded in ipairs(group.discarded or {}) do
+    copy.discarded[i] = with_rows(discarded, rows)
+  end
+  return copy
+end
+
+--- The groups that all ranks produce, by number. Every rank must call it; if `produce` fails on one, it raises on all.
+---@param job rille.Job
+---@param rows rille.Rows which the prompts are from
+---@param produce fun(): table<integer, rille.Group> this rank's
+---@return table<integer, rille.Group>
+function sharing.gather_groups(job, rows, produce)
+  local layout, all = job.layout, {}
+  local parts = job.engine:_with_weights(function()
+    return layout:_gather_rollouts(function()
+      local sent = {}
+      for number, group in pairs(produce()) do
+        all[number], sent[number] = group, layout.size > 1 and with_rows(group) or nil
+      end
+      return sent
+    end)
+  end)
+  for _, part in ipairs(parts) do
+    for number, group in pairs(part) do
+      all[number] = all[number] or with_rows(group, rows)
+    end
+  end
+  return all
+end
+
+--- The share, from 1, of each wanted sample. They stay in order, so that most still share their prompt, and each share
+--- gets about as many tokens.
+---@param list rille.Group[]
+---@param shares integer
+---@param wanted? fun(sample: rille.ScoredSample): boolean
+---@return table<rille.ScoredSample, integer>
+local function deal(list, shares, wanted)
+  local middles, total = {}, 0
+  for _, group in ipairs(list) do
+    local prompt = #group.prompt
+    for _, sample in ipairs(group.samples) do
+      if not wanted or wanted(sample) then
+        local length = groups.length_of(sample)
+        middles[sample], total, prompt = total + prompt + length / 2, total + prompt + length, 0
+      end
+    end
+  end
+  for sample, middle in pairs(middles) do
+    middles[sample] = math.min(shares, math.floor(shares * middle / total) + 1)
+  end
+  return middles
+end
+
+--- This rank's micro-batches. Every rank gets as many, filled up with empty ones, since their passes go in step.
+---@param layout rille.Layout
+---@param list rille.Group[]
+---@param max_tokens integer
+---@param wanted? fun(sample: rille.ScoredSample): boolean
+---@return rille.MicroBatch[]
+function sharing.micro_batches(layout, list, max_tokens, wanted)
+  local share_of, own, most = deal(list, layout.shares, wanted), {}, 0
+  for share = 1, layout.shares do
+    local batches = groups.micro_batches(list, max_tokens, function(sample)
+      return share_of[sample] == share
+    end)
+    own, most = share == layout.share and batches or own, math.max(most, #batches)
+  end
+  for i = #own + 1, most do
+    own[i] = groups.empty_batch()
+  end
+  return own
+end
+
+--- Gives every rank the fields that each has set on the samples of its own micro-batches.
+---@param layout rille.Layout
+---@param samples rille.ScoredSample[]
+---@param fields string[]
+function sharing.exchange(layout, samples, fields)
+  local own = {}
+  for _, field in ipairs(check.list(fields, "exchange: the fields")) do
+    own[field] = {}
+    for i, sample in ipairs(samples) do
+      own[field][i] = sample[field]
+    end
+  end
+  for _, part in ipairs(layout:gather(own)) do
+    for field, values in pairs(part) do
+      for i, value in pairs(values) do
+        samples[i][field] = value
+      end
+    end
+  end
+end
+
+return sharing

@@ -1,0 +1,71 @@
+--- The keys and values of a network's layers, by slot.
+local handle = require("rille.tensor.handle")
+local kernels = require("rille.kernels")
+local raw = require("rille.tensor.raw")
+local task_local = require("rille.task_local")
+
+local copy, scatter = kernels.get("copy"), kernels.get("scatter")
+
+---@class rille.KvCache
+---@field number integer among this process's caches
+---@field capacity integer slots, besides a spare one at its end for padding
+---@field package model rille.Model
+---@field package tensors table<integer, rille.Tensor> layer l's keys at 2l - 1, then its values; [kv_heads, slots, width]
+local Cache = {}
+Cache.__index = Cache
+
+local caches_made = 0
+
+---@param model rille.Model
+---@return rille.KvCache
+function Cache.new(model)
+  caches_made = caches_made + 1
+  return setmetatable({ number = caches_made, capacity = 0, model = model, tensors = {} }, Cache)
+end
+
+--- Does nothing if it has this many slots already. A stage of a split model caches its own layers and heads alone.
+---@param capacity integer
+function Cache:grow(capacity)
+  if capacity <= self.capacity then
+    return
+  end
+  local model, relay = self.model, self.model._spread and self.model._spread.relay
+  local shape = { relay and relay.kv_heads or model._network.kv_heads, capacity + 1, model._network.head_width }
+  for i = 1, 2 * #model._network.blocks do
+    if not relay or relay:holds(math.ceil(i / 2)) then
+      local old = self.tensors[i]
+      local new =
+        task_local.with("memory_advice", "lower --cache-tokens", handle.empty, shape, model.dtype, model.device)
+      if old then
+        copy(raw.narrowed(new, 2, 1, self.capacity), raw.narrowed(old, 2, 1, self.capacity))
+        old:free()
+      end
+      self.tensors[i] = new:keep()
+    end
+  end
+  self.capacity = capacity
+end
+
+--- Heads come first in memory, so that attention reads a page of one head as one stretch.
+---@param tensor rille.Tensor
+---@param rows rille.Tensor
+---@param slots rille.Tensor
+---@return rille.Tensor
+local function write(tensor, rows, slots)
+  rows = rows:transpose(1, 2)
+  scatter(tensor, handle.view(slots, rows._shape, { 0, 1, 0 }), rows, "set")
+  return tensor:transpose(1, 2)
+end
+
+--- Puts a layer's new keys and values into their slots, and returns all that it holds, as [slots, kv_heads, width].
+---@param layer integer
+---@param k rille.Tensor
+---@param v rille.Tensor
+---@param slots rille.Tensor
+---@return rille.Tensor keys
+---@return rille.Tensor values
+function Cache:store(layer, k, v, slots)
+  return write(self.tensors[2 * layer - 1], k, slots), write(self.tensors[2 * layer], v, slots)
+end
+
+return Cache

@@ -1,0 +1,62 @@
+--- Weights whose elements come and go while their handle stays, so that layers and the tape can hold on to it.
+--- Without its elements such a tensor is one NaN, seen at every place.
+local handle = require("rille.tensor.handle")
+local raw = require("rille.tensor.raw")
+
+---@class rille.Tensor
+---@field _is_hollow? boolean it may lose its elements, so the tape saves this very handle and not a view
+
+local hollow = {}
+
+---@type table<string, rille.Tensor> by dtype and device
+local voids = {}
+
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@param device rille.Device
+---@return rille.Tensor
+local function void(shape, dtype, device)
+  voids[dtype .. device] = voids[dtype .. device] or raw.full(0 / 0, {}, dtype, device):keep()
+  return raw.expanded(voids[dtype .. device], shape, "hollow")
+end
+
+---@param tensor rille.Tensor
+---@param view rille.Tensor which is used up
+local function become(tensor, view)
+  tensor:free()
+  tensor._storage, tensor._offset, tensor._strides, view._storage = view._storage, view._offset, view._strides, false
+end
+
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@param device rille.Device
+---@return rille.Tensor
+function hollow.new(shape, dtype, device)
+  local tensor = void(shape, dtype, device):keep()
+  tensor._is_hollow = true
+  return tensor
+end
+
+--- Lets go of the tensor's elements, and of its packed copies.
+---@param tensor rille.Tensor
+function hollow.empty(tensor)
+  become(tensor, void(tensor._shape, tensor._dtype, tensor._device))
+  tensor._is_hollow = true
+end
+
+--- Makes the tensor a view of the first elements of `values`.
+---@param tensor rille.Tensor
+---@param values rille.Tensor contiguous, and of the tensor's dtype and device
+function hollow.fill(tensor, values)
+  become(tensor, handle.view(values, tensor._shape))
+end
+
+--- As `fill`, for good: it is an ordinary tensor from now on.
+---@param tensor rille.Tensor
+---@param values rille.Tensor
+function hollow.settle(tensor, values)
+  hollow.fill(tensor, values)
+  tensor._is_hollow = nil
+end
+
+return hollow

@@ -1,0 +1,117 @@
+-- Runs a recipe on one rank and in a parallel layout, and compares the two runs.
+local json = require("rille.json")
+local models = require("support.models")
+local recipes = require("support.recipes")
+local rille = require("rille")
+
+local layouts = {}
+
+local LR = 1e-3
+
+-- Several micro-batches to a rank, of unequal number.
+local DEFAULTS =
+  { dtype = "f32", lr = LR, ["batch-size"] = 3, ["micro-tokens"] = 40, threads = 1, device = rille.device() }
+local OF_RECIPE = {
+  grpo = { ["group-size"] = 4 },
+  ppo = { ["group-size"] = 2 },
+  sft = { reward = false, ["max-new-tokens"] = false, ["batch-size"] = 5 },
+  rollout = { ["micro-tokens"] = false, ["group-size"] = 8 },
+}
+
+function layouts.merged(...)
+  local all = {}
+  for _, flags in ipairs({ ... }) do
+    for name, value in pairs(flags) do
+      all[name] = value
+    end
+  end
+  return all
+end
+
+local folders = {}
+
+function layouts.model(name)
+  folders[name] = folders[name] or models.deep(name)
+  return folders[name]
+end
+
+-- Every collective is checked against the other ranks' unless `env` says otherwise.
+function layouts.start(ranks, recipe, flags, env)
+  flags = layouts.merged(DEFAULTS, { model = layouts.model("llama") }, OF_RECIPE[recipe] or {}, flags)
+  return recipes.start(recipe, flags, { ranks = ranks, env = env or { RILLE_DIST_CHECK = "1" } })
+end
+
+function layouts.complete(ranks, recipe, flags, env)
+  local child = layouts.start(ranks, recipe, flags, env).wait()
+  assert(child.status == 0, child.stderr)
+  return child
+end
+
+local references = {}
+
+-- The run on one rank, made once.
+function layouts.alone(recipe, flags)
+  local key = recipe .. json.encode(flags)
+  references[key] = references[key] or layouts.complete(1, recipe, flags)
+  return references[key]
+end
+
+function layouts.metrics(run)
+  return recipes.lines(run.out .. "/metrics.jsonl")
+end
+
+function layouts.tensors(run, path)
+  return rille.safetensors.load(run.out .. "/" .. path, { device = "cpu" })
+end
+
+local function assert_same_keys(expected, got)
+  assert(table.concat(json.keys(layouts.merged(expected)), " ") == table.concat(json.keys(layouts.merged(got)), " "))
+end
+
+local function assert_metrics(expected, got)
+  assert(#expected == #got, "the runs have other numbers of lines")
+  for i, line in ipairs(expected) do
+    assert_same_keys(line, got[i])
+    for name, value in pairs(line) do
+      local other = got[i][name]
+      local is_near = type(value) == "number" and math.abs(value - other) <= 1e-5 + 1e-4 * math.abs(value)
+      assert(value == other or is_near, ("line %d: %s is %s, not %s"):format(i, name, other, value))
+    end
+  end
+end
+
+-- AdamW's mean is a sum of gradients. A weight moves by about the rate however small its gradient, so where that is
+-- itself rounding noise the weights may differ; elsewhere they must agree to a hundredth of one update.
+local function assert_state(expected, got)
+  assert_same_keys(expected, got)
+  local largest = 0
+  for key, mean in pairs(expected) do
+    largest = key:match("^mean%.") and math.max(largest, mean:abs():max():item()) or largest
+  end
+  for key, mean in pairs(expected) do
+    local name = key:match("^mean%.(.*)")
+    if name then
+      assert(models.gap(mean, got[key]) <= 1e-4 * largest, key)
+      local has_signal = expected["variance." .. name]:sqrt():gt(1e-5 * largest)
+      local gap = ((expected["weight." .. name] - got["weight." .. name]):abs() * has_signal):max():item()
+      assert(gap <= LR / 100, ("weight.%s differs by %g"):format(name, gap))
+    end
+  end
+end
+
+-- The same samples, and within rounding the same metrics, gradients and weights.
+function layouts.assert_alike(expected, got)
+  local samples = recipes.lines(got.out .. "/metrics.jsonl", "reward")[1] and recipes.lines(got.out .. "/samples.jsonl")
+  for i, sample in ipairs(samples and recipes.lines(expected.out .. "/samples.jsonl") or {}) do
+    assert(json.encode(sample.tokens) == json.encode(samples[i].tokens) and sample.place == samples[i].place, i)
+  end
+  local metrics = layouts.metrics(expected)
+  assert_metrics(metrics, layouts.metrics(got))
+  local checkpoint = ("checkpoints/step-%d/"):format(metrics[#metrics].step)
+  for _, file in ipairs({ "optimizer", metrics[#metrics].critic_grad_norm and "critic" }) do
+    local path = checkpoint .. file .. ".safetensors"
+    assert_state(layouts.tensors(expected, path), layouts.tensors(got, path))
+  end
+end
+
+return layouts
