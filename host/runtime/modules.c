@@ -88,5 +88,9 @@ int modules_install(lua_State *lua) {
     lua_getfield(lua, -2, "loaded");
     push_host_module(lua, host);
     lua_setfield(lua, -2, "rille.host");
+
+    lua_getglobal(lua, "require");
+    lua_pushliteral(lua, "rille.jit_repairs");
+    lua_call(lua, 1, 0);
     return 0;
 }

@@ -5,12 +5,6 @@ local host = require("rille.host")
 
 local native = {}
 
--- On Arm, code from Debian 12's LuaJIT loses its base register and crashes. Kernels do the heavy work, so the
--- interpreter will do.
-if jit.arch == "arm64" then
-  jit.off()
-end
-
 ---@type any
 native.C = ffi.load(host.library)
 

@@ -1,0 +1,34 @@
+--- Keeps clear of faults in LuaJIT's compiler. The host runs this before any other Lua.
+
+-- On Arm, code from Debian 12's LuaJIT loses its base register and crashes. Kernels do the heavy work, so the
+-- interpreter will do.
+if jit.arch == "arm64" then
+  jit.off()
+end
+
+-- A `for` loop over the built-in `next` has a special form. When the compiler gives that form up in the middle of a
+-- loop, the loop silently skips entries (LuaJIT's bugs 827 and 1510). No other iterator gets the special form.
+local builtin_next, builtin_pairs, type = next, pairs, type
+
+---@param t table
+---@param key any
+---@return any key
+---@return any value
+local function plain_next(t, key)
+  return builtin_next(t, key)
+end
+
+---@param t any
+---@return function iterator
+---@return any state
+---@return any first
+local function plain_pairs(t)
+  if type(t) ~= "table" then
+    return builtin_pairs(t)
+  end
+  local iterator, state, first = builtin_pairs(t)
+  return iterator == builtin_next and plain_next or iterator, state, first
+end
+
+rawset(_G, "next", plain_next)
+rawset(_G, "pairs", plain_pairs)
