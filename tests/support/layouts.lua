@@ -47,12 +47,12 @@ function layouts.complete(ranks, recipe, flags, env)
   return child
 end
 
-local references = {}
+local references, EVERY_STEP = {}, { ["save-every"] = 1, ["keep-checkpoints"] = 9 }
 
 -- The run on one rank, made once.
 function layouts.alone(recipe, flags)
   local key = recipe .. json.encode(flags)
-  references[key] = references[key] or layouts.complete(1, recipe, flags)
+  references[key] = references[key] or layouts.complete(1, recipe, layouts.merged(flags, EVERY_STEP))
   return references[key]
 end
 
@@ -62,6 +62,10 @@ end
 
 function layouts.tensors(run, path)
   return rille.safetensors.load(run.out .. "/" .. path, { device = "cpu" })
+end
+
+function layouts.state(run, step, file)
+  return layouts.tensors(run, ("checkpoints/step-%d/%s.safetensors"):format(step, file or "optimizer"))
 end
 
 local function assert_same_keys(expected, got)
@@ -80,11 +84,12 @@ local function assert_metrics(expected, got)
   end
 end
 
--- AdamW's mean is a sum of gradients. A weight moves by about the rate however small its gradient, so where that is
--- itself rounding noise the weights may differ; elsewhere they must agree to a hundredth of one update.
-local function assert_state(expected, got)
+-- AdamW's mean is a sum of gradients. Its first update moves a weight by about the rate however small the gradient, so
+-- where that is rounding noise, as for the keys' bias, the weights may differ. Elsewhere they must agree to a hundredth
+-- of one update.
+local function assert_state(expected, got, first)
   assert_same_keys(expected, got)
-  local largest = 0
+  local largest, compared, total = 0, 0, 0
   for key, mean in pairs(expected) do
     largest = key:match("^mean%.") and math.max(largest, mean:abs():max():item()) or largest
   end
@@ -92,11 +97,14 @@ local function assert_state(expected, got)
     local name = key:match("^mean%.(.*)")
     if name then
       assert(models.gap(mean, got[key]) <= 1e-4 * largest, key)
-      local has_signal = expected["variance." .. name]:sqrt():gt(1e-5 * largest)
-      local gap = ((expected["weight." .. name] - got["weight." .. name]):abs() * has_signal):max():item()
+      local size = (first["variance." .. name] or expected["variance." .. name]):sqrt()
+      local is_noise = size:gt(0) * size:lt(1e-6 * largest)
+      local gap = ((expected["weight." .. name] - got["weight." .. name]):abs() * is_noise:eq(0)):max():item()
       assert(gap <= LR / 100, ("weight.%s differs by %g"):format(name, gap))
+      compared, total = compared + is_noise:eq(0):to("f32"):sum():item(), total + mean:numel()
     end
   end
+  assert(compared > 0.75 * total, ("only %d of %d weights have a gradient above noise"):format(compared, total))
 end
 
 -- The same samples, and within rounding the same metrics, gradients and weights.
@@ -107,10 +115,9 @@ function layouts.assert_alike(expected, got)
   end
   local metrics = layouts.metrics(expected)
   assert_metrics(metrics, layouts.metrics(got))
-  local checkpoint = ("checkpoints/step-%d/"):format(metrics[#metrics].step)
   for _, file in ipairs({ "optimizer", metrics[#metrics].critic_grad_norm and "critic" }) do
-    local path = checkpoint .. file .. ".safetensors"
-    assert_state(layouts.tensors(expected, path), layouts.tensors(got, path))
+    local last = metrics[#metrics].step
+    assert_state(layouts.state(expected, last, file), layouts.state(got, last, file), layouts.state(expected, 1, file))
   end
 end
 
