@@ -5,11 +5,11 @@ MPI_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c 2>/de
 binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
 
 # It is never unloaded, since MPI has threads and exit handlers.
-$(BUILD)/librille_mpi.so: host/comm/mpi/plugin.c host/include/ffi/mpi.h kernels/include/rille_kernel.h
+$(BUILD)/librille_mpi.so: $(wildcard host/comm/mpi/*.[ch]) host/include/ffi/mpi.h kernels/include/rille_kernel.h
 	@mkdir -p $(@D)
 	@echo "link $@"
-	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete $(LDFLAGS) -o $@ $< \
-		$(shell pkg-config --libs ompi-c)
+	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete,-Bsymbolic-functions \
+		$(LDFLAGS) -o $@ $(filter %.c,$^) $(shell pkg-config --libs ompi-c)
 
 ranks:
 	@scripts/install-packages build mpi

@@ -2,6 +2,7 @@
 local check = require("rille.check")
 local errors = require("rille.errors")
 local gpu = require("rille.gpu")
+local launch = require("rille.dist.launch")
 local native = require("rille.native")
 local ffi = require("ffi")
 
@@ -60,7 +61,7 @@ function device.threads(count)
   if count ~= nil then
     threads = check.integer(count, "threads: the count", 1, 1024)
   end
-  threads = threads or math.min(C.rille_processor_count(), container_quota())
+  threads = threads or launch.share_of_cores(C.rille_processor_count(), container_quota())
   return threads
 end
 

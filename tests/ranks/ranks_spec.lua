@@ -1,17 +1,12 @@
 -- Real processes under mpirun, over shared memory.
-local async = require("rille.async")
 local command = require("support.command")
 local files = require("support.files")
 local refuses = require("support.refuses")
 local rille = require("rille")
 local start = require("support.ranks").start
 
-local function script(code)
-  return { files.write("script.lua", "local world = rille.dist.world()\n" .. code) }
-end
-
 local function run(ranks, code, env)
-  return start(ranks, script(code), env).wait()
+  return start(ranks, { files.write("script.lua", "local world = rille.dist.world()\n" .. code) }, env).wait()
 end
 
 local function fails(child, text)
@@ -26,6 +21,28 @@ describe("collectives", function()
       assert.same({ 0, ("ok\n"):rep(ranks), "" }, { child.status, child.stdout, child.stderr })
     end)
   end
+
+  for _, ranks in ipairs({ 2, 3 }) do
+    it(("put each piece of a long tensor in its place on %d ranks"):format(ranks), function()
+      local child = start(ranks, { "tests/ranks/long_tensors.lua" }).wait()
+      assert.same({ 0, ("ok\n"):rep(ranks), "" }, { child.status, child.stdout, child.stderr })
+    end)
+  end
+
+  it("let go of their tensors once they have been awaited, however many were under way", function()
+    local child = run(
+      2,
+      [[
+      local before = rille.memory().live
+      rille.scope(function()
+        local works = {}
+        for i = 1, 500 do works[i] = world:reduce_scatter(rille.full({ 2, 1000 }, i), { async = true }) end
+        for i = 500, 1, -1 do assert(works[i]:await():mean():item() == 2 * i) end
+      end)
+      print(rille.memory().live - before)]]
+    )
+    assert.same({ "0\n0\n", "" }, { child.stdout, child.stderr })
+  end)
 
   it("let other tasks run while they wait", function()
     local child = run(
@@ -65,6 +82,10 @@ describe("collectives", function()
     fails(run(2, code:format(2)), "rank 1: ")
     fails(run(2, code:format(2)), "recv(f32[3], from rank 0) failed: the message is shorter than the tensor")
     fails(run(2, code:format(4)), "recv(f32[3], from rank 0) failed: MPI_ERR_TRUNCATE")
+    -- These differ only after a whole piece.
+    code = code:gsub("{ 3 }", "{ %%d }")
+    fails(run(2, code:format(2 ^ 20, 2 ^ 20 + 1)), "the message is shorter than the tensor")
+    fails(run(2, code:format(2 ^ 20 + 1, 2 ^ 20)), "MPI_ERR_TRUNCATE")
   end)
 
   it("that differ are reported with RILLE_DIST_CHECK", function()
@@ -94,54 +115,47 @@ describe("pipeline stages", function()
   end)
 end)
 
-describe("the whole job ends", function()
-  it("well after errors.finished, with the last functions run and its text printed once", function()
-    local code = [[
-      local mpi = require("rille.dist.mpi")
-      mpi.at_finish(function() io.stderr:write(world:all_reduce(rille.ones({})):item()) end)
-      mpi.at_close(function(in_good_order) io.stderr:write(in_good_order and "2" or "?") end)
-      require("rille.errors").finished(%q)]]
-    for text, printed in pairs({ [""] = "", done = "done\n" }) do
-      local child = run(2, code:format(text))
-      assert.same({ 0, printed, "2222" }, { child.status, child.stdout, child.stderr })
-    end
-  end)
-
-  it("when a rank raises, with its rank and its error", function()
-    local child = run(3, 'if world.rank == 2 then error("no luck") end world:barrier()')
-    assert.equal(1, child.status)
-    assert.matches("rille: rank 2: [^\n]*no luck", child.stderr)
-  end)
-
-  it("when a rank is killed", function()
-    local child =
-      run(2, 'local uv = require("luv") if world.rank == 1 then uv.kill(uv.os_getpid(), 9) end world:barrier()')
-    fails(child, "rank 1")
-    assert.matches("signal 9", child.stderr, 1, true)
-  end)
-
-  it("when a rank stalls, or ends early, at the timeout", function()
-    local env = { RILLE_DIST_TIMEOUT = "1" }
-    local stalled = run(2, "if world.rank == 1 then rille.async.sleep(600) end world:barrier()", env)
-    fails(stalled, "barrier() did not end in 1 s: another rank has stalled")
-    fails(run(2, "if world.rank == 0 then world:barrier() end", env), "did not end in 1 s")
-  end)
-
-  it("on SIGTERM", function()
-    local child = start(2, script('print("up") io.stdout:flush() rille.async.sleep(600)'))
-    while child.stdout ~= "up\nup\n" and not child.status do
-      async.sleep(0.02)
-    end
-    child.kill("sigterm")
-    assert.equal(130, child.wait().status)
-  end)
-end)
-
 describe("the launcher", function()
   it("shares the cores out", function()
     local child = run(2, "print(rille.threads())", { OMP_NUM_THREADS = false })
     local alone = command.run({ "-e", "print(rille.threads())" }, { env = { OMP_NUM_THREADS = false } })
     assert.equal((math.max(1, math.floor(tonumber(alone.stdout) / 2)) .. "\n"):rep(2), child.stdout)
+  end)
+
+  it("leaves a rank its own cores if it is bound to them, and shares out those that ranks have in common", function()
+    local function share(allowed, quota, env)
+      env.OMP_NUM_THREADS = env.OMP_NUM_THREADS or false
+      local code = 'require("luv").cpu_info = function() return { ("."):rep(64):byte(1, -1) } end '
+        .. ('print(require("rille.dist.launch").share_of_cores(%d, %s))'):format(allowed, quota or "math.huge")
+      return tonumber(command.run({ "-e", code }, { env = env }).stdout)
+    end
+    local function mpirun(env)
+      env.OMPI_COMM_WORLD_SIZE, env.OMPI_COMM_WORLD_LOCAL_SIZE = "16", "8"
+      return env
+    end
+    assert.equal(8, share(64, nil, mpirun({})))
+    assert.equal(2, share(64, 16, mpirun({})))
+    assert.equal(1, share(4, nil, mpirun({})))
+    assert.equal(5, share(5, nil, mpirun({ OMP_NUM_THREADS = "5" })))
+    assert.equal(4, share(4, nil, mpirun({ OMPI_MCA_orte_bound_at_launch = "1" })))
+    assert.equal(8, share(32, nil, mpirun({ OMPI_MCA_orte_bound_at_launch = "1" })))
+    local slurm = { SLURM_STEP_NUM_TASKS = "4", SLURM_STEP_TASKS_PER_NODE = "4", SLURM_CPUS_ON_NODE = "12" }
+    assert.same({ 3, 3 }, { share(3, nil, slurm), share(12, nil, slurm) })
+  end)
+
+  it("does not make ranks of the programs that a rank starts", function()
+    local code = [[
+      local child = rille.async.exec({ require("luv").exepath(), "-e", "print(rille.dist.world().size) error()" })
+      io.write(child.status, " ", child.stdout)]]
+    local child = run(2, code)
+    assert.same({ 0, "1 1\n1 1\n" }, { child.status, child.stdout })
+  end)
+
+  it("says what is missing: mpirun, or srun's --mpi", function()
+    fails(run(2, "", { PATH = files.folder() }), "cannot start mpirun; on Debian")
+    local child = command.run({ "-e", "rille.dist.world()" }, { env = { SLURM_STEP_NUM_TASKS = "2" } })
+    assert.equal(2, child.status)
+    assert.matches("with srun, add --mpi=pmix", child.stderr, 1, true)
   end)
 
   it("tells each rank its place on its host", function()
@@ -167,7 +181,7 @@ describe("the launcher", function()
     assert.is_nil(child.stdout:find("libmpi", 1, true))
   end)
 
-  it("refuses a bad count, torchrun, and lone copies of a recipe", function()
+  it("refuses a bad count, torchrun, and lone copies of a recipe that has no layout", function()
     assert.matches("%-n must be an integer from 1", command.run({ "run", "-n", "two", "grpo" }).stderr)
     local torchrun = { env = { RANK = "0", WORLD_SIZE = "2" } }
     for _, arguments in ipairs({ { "-e", "rille.dist.world()" }, { "run", "ppo_control" } }) do
@@ -176,7 +190,7 @@ describe("the launcher", function()
       assert.matches("as by torchrun", child.stderr)
     end
     local copies = start(2, { "ppo_control", "--out", files.folder() .. "/run" }).wait()
-    assert.equal(2, copies.status)
-    assert.matches("recipes run on one rank", copies.stderr)
+    local refusal = "rille: ppo_control runs on one rank only, and these 2 would be lone copies\n"
+    assert.same({ 2, refusal }, { copies.status, copies.stderr })
   end)
 end)

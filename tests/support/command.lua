@@ -16,8 +16,9 @@ local function environment(overrides)
   return list
 end
 
--- Options: env (false removes a variable), cwd, input.
--- The child has stdout and stderr so far, kill(signal), and wait(), after which it has status and signal.
+-- Options: env (false removes a variable), cwd, input, program (in place of rille), detached (in a
+-- process group of its own).
+-- The child has pid, stdout and stderr so far, kill(signal), and wait(), after which it has status and signal.
 function command.start(arguments, options)
   options = options or {}
   local child = { stdout = "", stderr = "" }
@@ -31,10 +32,11 @@ function command.start(arguments, options)
     end
   end
   local process
-  process = assert(uv.spawn(uv.exepath(), {
+  process, child.pid = assert(uv.spawn(options.program or uv.exepath(), {
     args = arguments,
     env = environment(options.env),
     cwd = options.cwd,
+    detached = options.detached,
     stdio = { stdin, stdout, stderr },
   }, function(status, signal)
     child.status, child.signal = signal == 0 and status or 128 + signal, signal

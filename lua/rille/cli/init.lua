@@ -2,6 +2,7 @@
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local launch = require("rille.dist.launch")
 local terminal = require("rille.terminal")
 
 local cli = {}
@@ -11,7 +12,7 @@ Usage:
   rille                         start the REPL
   rille -e CODE                 run a chunk of Lua
   rille run RECIPE [options]    run a Lua file, or a built-in recipe (add --help for its options)
-  rille run -n RANKS FILE ...   run a Lua file as several processes
+  rille run -n N RECIPE ...     run either as N ranks on this machine
   rille new RECIPE FILE         copy a built-in recipe for editing
   rille test [busted options]   run busted inside the host
   rille doctor                  show the kernels, threads and devices found
@@ -59,44 +60,42 @@ local function dispatch(arguments)
   return async.run(COMMANDS[name], arguments)
 end
 
---- Ranks end together. One that has failed leaves at once, and the launcher then ends the others.
+--- How a command ended. With status 0 the text is for stdout.
+---@alias rille.Ending { status: integer, text: string }
+
 ---@param ok boolean
 ---@param result any
----@return boolean ok
----@return any result
----@return string label for a message
-local function leave_job(ok, result)
-  local mpi = package.loaded["rille.dist.mpi"]
-  if not (mpi and mpi.rank) then
-    return ok, result, ""
+---@return rille.Ending
+local function ending_of(ok, result)
+  local flushed, cause = io.stdout:flush()
+  if not ok then
+    return { status = errors.status(result) or 1, text = errors.describe(result) }
+  elseif not flushed then
+    return { status = 1, text = "cannot write the output: " .. cause }
   end
-  local is_well = ok or errors.status(result) == 0
-  if is_well then
-    local has_ended, failure = xpcall(async.run, errors.trace, mpi.finish)
-    is_well, ok, result = has_ended, ok and has_ended, failure or result
+  return { status = result or 0, text = "" }
+end
+
+---@param ending rille.Ending
+local function show(ending)
+  if ending.text ~= "" and ending.status == 0 then
+    print(ending.text)
+    io.stdout:flush()
+  elseif ending.text ~= "" then
+    terminal.alert("rille: %s", ending.text)
   end
-  mpi.close(is_well)
-  return ok, result, ("rank %d: "):format(mpi.rank)
 end
 
 ---@param arguments string[]
 ---@return integer status
 function cli.main(arguments)
-  local ok, result, label = leave_job(xpcall(dispatch, errors.trace, arguments))
-  local flushed, cause = io.stdout:flush()
-  if ok and not flushed then
-    terminal.alert("rille: cannot write the output: %s", cause)
-    return 1
-  elseif ok then
-    return result or 0
-  elseif errors.status(result) == 0 then
-    if result ~= "" and require("rille.dist.launch").rank() == 0 then
-      print(result)
-    end
-    return 0
+  launch.claim_rank()
+  local ending = ending_of(xpcall(dispatch, errors.trace, arguments))
+  if launch.is_rank() then
+    return require("rille.dist.farewell").leave(ending, show)
   end
-  terminal.alert("rille: %s%s", label, errors.describe(result))
-  return errors.status(result) or 1
+  show(ending)
+  return ending.status
 end
 
 return cli

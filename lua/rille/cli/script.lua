@@ -56,7 +56,7 @@ function script.run(arguments)
     local ranks = errors.as_usage(check.integer, tonumber(arguments[2] or "") or arguments[2], "-n", 1, 2 ^ 16)
     arguments = { unpack(arguments, 3) }
     if ranks > 1 and arguments[1] then
-      return require("rille.dist.launch").run(ranks, arguments)
+      return require("rille.dist.mpirun").run(ranks, arguments)
     end
   end
   local name = table.remove(arguments, 1)

@@ -24,8 +24,6 @@ function dist.world()
       errors.raise(text, launch.size(), mpi.size)
     end
     world = Group.new(mpi.rank, mpi.size, 0)
-    -- A group of its own, so that the last barrier can never be taken for one of the script's.
-    mpi.farewell_group = world:split(0).number
   end
   return world
 end

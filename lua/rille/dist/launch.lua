@@ -1,11 +1,10 @@
---- How the processes of a job come to be: `rille run -n`, and what other launchers leave in the environment.
---- Every recipe asks for the size, so what only `run` needs is loaded there.
-local async = require("rille.async")
-local device = require("rille.device")
+--- This process's place in a job, from what launchers leave in the environment. Nothing here loads a library.
 local errors = require("rille.errors")
 local uv = require("luv")
 
 local launch = {}
+
+local RANK_PROCESS = "RILLE_RANK_PROCESS"
 
 --- The number in the first of these variables that has one.
 ---@param ... string
@@ -23,6 +22,9 @@ end
 --- since inside a Slurm job its ranks inherit Slurm's variables too.
 ---@return integer?
 local function launched_size()
+  if (first_number(RANK_PROCESS) or uv.os_getpid()) ~= uv.os_getpid() then
+    return 1
+  end
   return first_number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 end
 
@@ -32,7 +34,7 @@ function launch.is_rank()
   return (launched_size() or 1) > 1
 end
 
---- How many processes were started together with this one. It loads no library.
+--- How many processes were started together with this one.
 ---@return integer
 function launch.size()
   local size = launched_size()
@@ -75,47 +77,41 @@ function launch.local_size()
   return launch.is_rank() and (first_number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS") or slurm_tasks_here()) or 1
 end
 
---- The environment of mpirun. The ranks share this process's cores.
----@param ranks integer
----@return string[]
-local function environment(ranks)
-  return require("rille.async.process").environment({
-    OMP_NUM_THREADS = os.getenv("OMP_NUM_THREADS") or tostring(math.max(1, math.floor(device.threads() / ranks))),
-    OMPI_ALLOW_RUN_AS_ROOT = "1",
-    OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1",
-  })
+--- Whether the launcher offers what MPI needs to find the other ranks. srun does so only with --mpi.
+---@return boolean
+function launch.can_meet()
+  return launch.is_rank() and first_number("PMIX_RANK", "PMI_RANK") ~= nil
 end
 
---- Runs `rille run ARGUMENTS` as that many ranks on this machine.
----@param ranks integer
----@param arguments string[]
----@return integer status
-function launch.run(ranks, arguments)
-  if launch.size() > 1 then
-    errors.usage("-n starts mpirun, but this process is a rank already")
+--- Whether the launcher is Open MPI's own.
+---@return boolean
+function launch.is_mpirun()
+  return first_number("OMPI_COMM_WORLD_SIZE") ~= nil
+end
+
+--- This rank's share of the cores that the ranks of its host have among them.
+---@param allowed integer cores that this process may run on
+---@param quota number cores whose time its container has
+---@return integer
+function launch.share_of_cores(allowed, quota)
+  if launch.local_size() == 1 or first_number("OMP_NUM_THREADS") then
+    return math.min(allowed, quota)
   end
-  require("rille.dist.mpi").find_plugin()
-  -- Ranks are not tied to cores, since each has threads; and one that waits must give its core up.
-  local words = { "-n", tostring(ranks), "--oversubscribe", "--bind-to", "none" }
-  for _, word in ipairs({ "--mca", "mpi_yield_when_idle", "1", uv.exepath(), "run", unpack(arguments) }) do
-    words[#words + 1] = word
+  -- A rank that is bound sees only some of those cores, though it may have to share them, as when they are a socket's.
+  local among_all = first_number("SLURM_CPUS_ON_NODE") or math.huge
+  if first_number("OMPI_MCA_orte_bound_at_launch") then
+    among_all = math.min(among_all, #uv.cpu_info())
+  elseif launch.is_mpirun() or among_all == math.huge then
+    among_all = allowed
   end
-  ---@type table
-  local settings = { args = words, env = environment(ranks), stdio = { 0, 1, 2 } }
-  local child, failure
-  async.defer_interrupts(function()
-    child:kill("sigterm")
-  end)
-  local status = async.wait(function(done)
-    child, failure = uv.spawn("mpirun", settings, function(code, signal)
-      child:close()
-      done(signal == 0 and code or 128 + signal)
-    end)
-    if not child then
-      errors.raise("cannot start mpirun (%s); on Debian and Ubuntu it is in openmpi-bin", failure)
-    end
-  end)
-  return async.interrupt_pending() and 130 or (status == 0 or status == 2) and status or 1
+  return math.max(1, math.min(allowed, math.floor(math.min(among_all, quota) / launch.local_size())))
+end
+
+--- Keeps the programs that this rank starts from taking its variables for their own.
+function launch.claim_rank()
+  if launch.is_rank() then
+    uv.os_setenv(RANK_PROCESS, ("%d"):format(uv.os_getpid()))
+  end
 end
 
 return launch

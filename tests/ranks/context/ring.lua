@@ -35,9 +35,18 @@ local function peak_bytes(context)
   return peak
 end
 
--- One more block of keys would add 3%.
-local short, long = peak_bytes(of_three), peak_bytes(of_six)
-assert(short > 0 and long < 1.01 * short, ("a ring of 3 holds %d bytes, and one of 6 holds %d"):format(short, long))
+local world = rille.dist.world()
+
+local function highest_peak(context)
+  return world:all_reduce(rille.tensor(peak_bytes(context), { dtype = "i64", device = "cpu" }), "max"):item()
+end
+
+-- A ring of 4 is the shortest in which keys and their gradients travel at once. Ranks 4 and 5 make one of 2.
+local part = world:split(math.floor(world.rank / 4))
+local of_four = require("rille.dist.context").new(part, { ring = part.size })
+-- One more block of keys would add 2%.
+local short, long = highest_peak(of_four), highest_peak(of_six)
+assert(short > 0 and long < 1.01 * short, ("a ring of 4 holds %d bytes, and one of 6 holds %d"):format(short, long))
 
 local function blocks_computed()
   return rille.kernels.get("attention").tally.calls + rille.kernels.get("attention_backward").tally.calls
