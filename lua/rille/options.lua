@@ -21,6 +21,7 @@ local options = {}
 ---@field file? boolean it names an input file, and a resumed run notes if that has changed
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
+---@field displaces? string[] keys of the options that a resumed run drops when this one changes
 
 --- The option's key in the result and in config files.
 ---@param flag string

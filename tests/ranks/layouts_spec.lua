@@ -121,7 +121,8 @@ describe("in bf16", function()
     end)
   end
 
-  for _, layout in ipairs({ { 3, { stages = "1,2" } }, { 4, { shard = "hybrid_full", ["shard-size"] = 2, ring = 2 } } }) do
+  local hybrid = { shard = "hybrid_full", ["shard-size"] = 2, ring = 2 }
+  for _, layout in ipairs({ { 3, { stages = "1,2" } }, { 4, hybrid } }) do
     it(("a run on %d ranks repeats to the bit"):format(layout[1]), function()
       local function weights()
         local run = layouts.complete(layout[1], "ppo", layouts.merged(layout[2], { dtype = "bf16" }), {})

@@ -1,4 +1,6 @@
 -- Runs a recipe on one rank and in a parallel layout, and compares the two runs.
+local files = require("support.files")
+local fs = require("rille.fs")
 local json = require("rille.json")
 local models = require("support.models")
 local recipes = require("support.recipes")
@@ -35,9 +37,39 @@ function layouts.model(name)
   return folders[name]
 end
 
+-- A copy of a recipe that first runs some code. That has `rank`, and `note(value)`, which `layouts.notes` reads back.
+function layouts.watched(recipe, code)
+  local path = files.folder() .. "/" .. recipe .. ".lua"
+  local opening = [[
+    local rank = require("rille.dist.launch").rank()
+    local function note(value)
+      local file = assert(io.open(arg[0] .. "." .. rank, "a"))
+      file:write(require("rille.json").encode(value), "\n")
+      file:close()
+    end
+  ]]
+  fs.write(path, ("do %s %s end\n%s"):format(opening, code, fs.read("recipes/" .. recipe .. ".lua")))
+  return path
+end
+
+-- Takes what a rank of a watched recipe has noted.
+function layouts.notes(path, rank)
+  local notes = {}
+  for line in fs.read(path .. "." .. rank):gmatch("[^\n]+") do
+    notes[#notes + 1] = json.decode(line)
+  end
+  os.remove(path .. "." .. rank)
+  return notes
+end
+
 -- Every collective is checked against the other ranks' unless `env` says otherwise.
 function layouts.start(ranks, recipe, flags, env)
-  flags = layouts.merged(DEFAULTS, { model = layouts.model("llama") }, OF_RECIPE[recipe] or {}, flags)
+  flags = layouts.merged(
+    DEFAULTS,
+    { model = layouts.model("llama") },
+    OF_RECIPE[recipe:match("(%w+)%.lua$") or recipe],
+    flags
+  )
   return recipes.start(recipe, flags, { ranks = ranks, env = env or { RILLE_DIST_CHECK = "1" } })
 end
 

@@ -1,6 +1,7 @@
 --- The options of a parallel layout, and the groups of ranks that they make. Ranks count through the tensor-parallel
 --- ones first, then the context-parallel ones, and then the data-parallel ones.
 local Group = require("rille.dist.group")
+local Mirror = require("rille.dist.mirror")
 local Stages = require("rille.dist.stages")
 local declared = require("rille.options")
 local errors = require("rille.errors")
@@ -9,50 +10,28 @@ local uv = require("luv")
 
 local grid = {}
 
+local SPLIT, UNSPLIT =
+  { "stages", "edge_layers" }, { "shard", "shard_size", "offload", "tensor_parallel", "ulysses", "ring" }
+
 ---@type rille.Option[]
+-- stylua: ignore
 grid.OPTIONS = {
-  { "shard", { "none", "full", "hybrid_full", "hybrid_zero2" }, "none", "How ranks share out weights and their state" },
-  {
-    "shard-size",
-    "integer",
-    nil,
-    "Ranks that share one copy in the hybrid modes [those of a host]",
-    min = 1,
-    of_ranks = true,
-  },
-  { "offload", "flag", false, "Keep the shards and the optimizer in the host's memory" },
-  { "tensor-parallel", "integer", 1, "Ranks that share out each block's heads and MLP", min = 1, of_ranks = true },
-  {
-    "ulysses",
-    "integer",
-    1,
-    "Ranks that share out a micro-batch's tokens, and trade them for heads",
-    min = 1,
-    of_ranks = true,
-  },
-  {
-    "ring",
-    "integer",
-    1,
-    "Ranks that share out a micro-batch's tokens, and pass keys round",
-    min = 1,
-    of_ranks = true,
-  },
-  {
-    "stages",
-    "string",
-    nil,
-    "Such as 1,4: the ranks of each stage of split training; the first sees the data",
-    of_ranks = true,
-  },
-  {
-    "edge-layers",
-    "integer",
-    nil,
-    "Blocks at each end of the model that the first stage holds [1]",
-    min = 1,
-    of_ranks = true,
-  },
+  { "shard", { "none", "full", "hybrid_full", "hybrid_zero2" }, "none", "How ranks share out weights and their state",
+    displaces = { "shard_size", unpack(SPLIT) } },
+  { "shard-size", "integer", nil, "Ranks that share one copy in the hybrid modes [those of a host]",
+    min = 1, of_ranks = true },
+  { "offload", "flag", false, "Keep the shards and the optimizer in the host's memory",
+    displaces = SPLIT },
+  { "tensor-parallel", "integer", 1, "Ranks that share out each block's heads and MLP",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "ulysses", "integer", 1, "Ranks that share out a micro-batch's tokens, and trade them for heads",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "ring", "integer", 1, "Ranks that share out a micro-batch's tokens, and pass keys round",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "stages", "string", nil, "Such as 1,4: the ranks of each stage of split training; the first sees the data",
+    of_ranks = true, displaces = UNSPLIT },
+  { "edge-layers", "integer", nil, "Blocks at each end of the model that the first stage holds [1]",
+    min = 1, of_ranks = true },
 }
 
 ---@param text string
@@ -130,10 +109,7 @@ end
 ---@return table<string, any>
 function grid.share_options(world, resolve)
   local values
-  local shared = messages.gather_results(world, function()
-    if world.rank > 0 then
-      return nil
-    end
+  local function for_the_others()
     values = resolve()
     check(values, world.size)
     local few = { device = values.device, threads = values.threads }
@@ -141,8 +117,9 @@ function grid.share_options(world, resolve)
       few[declared.key(option[1])] = values[declared.key(option[1])]
     end
     return values.stages and few or values
-  end)
-  return values or shared[1]
+  end
+  local shared = world.size == 1 and for_the_others() or Mirror.new(world):lead(for_the_others)
+  return values or shared
 end
 
 --- The groups over which the pieces of a weight are put together.

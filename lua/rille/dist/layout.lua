@@ -69,8 +69,11 @@ local lone
 ---@return rille.Layout
 function Layout.of(options)
   local made = getmetatable(options) and getmetatable(options).layout
-  lone = lone or not made and Layout.new(Group.new(0, 1), declared.declare(grid.OPTIONS):defaults()) or nil
-  return made or lone
+  if made then
+    return made
+  end
+  lone = lone or Layout.new(Group.new(0, 1), declared.declare(grid.OPTIONS):defaults())
+  return lone
 end
 
 ---@alias rille.ModelRequest { name: string, dtype: rille.Dtype?, device: rille.Device?, lora: table? }

@@ -99,7 +99,8 @@ function messages.gather(group, value)
   scope(function()
     local lengths = group:all_gather(raw.full(#bytes, {}, "i64", "cpu"))
     local longest = lengths:max():item()
-    local all = group:all_gather(tensor_of(bytes, { longest }, "u8"))
+    -- Zeros, since old memory may hold data that the others must not see.
+    local all = group:all_gather(tensor_of(bytes .. ("\0"):rep(longest - #bytes), { longest }, "u8"))
     for i, length in ipairs(lengths:totable()) do
       values[i] = i ~= group.rank + 1 and ffi.string(handle.pointer(all) + (i - 1) * longest, length)
     end

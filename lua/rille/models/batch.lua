@@ -7,7 +7,7 @@ local transfer = require("rille.tensor.transfer")
 ---@class rille.Batch
 ---@field ids integer[] of each row
 ---@field positions integer[] of each row in its sequence, from 0
----@field package runs { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
+---@field runs { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
 ---@field package children table<number, integer> the row that follows a row with a given id
 local Batch = {}
 Batch.__index = Batch

@@ -10,7 +10,6 @@ local nn = require("rille.nn")
 local ops = require("rille.ops")
 local raw = require("rille.tensor.raw")
 local safetensors = require("rille.safetensors")
-local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 local transfer = require("rille.tensor.transfer")
 

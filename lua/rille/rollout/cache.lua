@@ -10,7 +10,7 @@ local copy, scatter = kernels.get("copy"), kernels.get("scatter")
 ---@field number integer among this process's caches
 ---@field capacity integer slots, besides a spare one at its end for padding
 ---@field package model rille.Model
----@field package tensors table<integer, rille.Tensor> layer l's keys at 2l - 1, then its values; [kv_heads, slots, width]
+---@field package tensors table<integer, rille.Tensor> layer l's keys at 2l - 1, values at 2l; [kv_heads, slots, width]
 local Cache = {}
 Cache.__index = Cache
 

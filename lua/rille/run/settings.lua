@@ -49,6 +49,30 @@ local function options_in(set, record, path)
   return set:from_table(record, path)
 end
 
+--- Drops the saved options that do not fit another number of ranks, or a flag that has changed.
+---@param set rille.OptionSet
+---@param saved table
+---@param given table
+---@param has_other_ranks boolean
+local function drop_outdated(set, saved, given, has_other_ranks)
+  local outdated = {}
+  for key, option in pairs(set.by_key) do
+    outdated[key] = outdated[key] or has_other_ranks and option.of_ranks
+    for _, other in ipairs(given[key] ~= nil and given[key] ~= saved[key] and option.displaces or {}) do
+      outdated[other] = true
+    end
+  end
+  for _, key in ipairs(set.order) do
+    local option = set.by_key[key]
+    if outdated[key] and saved[key] ~= nil and saved[key] ~= option[3] then
+      if given[key] == nil and key ~= "threads" then
+        terminal.say("note: --%s %s no longer holds", option[1], saved[key])
+      end
+      saved[key] = given[key]
+    end
+  end
+end
+
 ---@param set rille.OptionSet
 ---@param out string
 ---@param given table
@@ -67,16 +91,11 @@ local function resumed_options(set, out, given, recipe)
   local ranks, saved = record.ranks or 1, options_in(set, record, path)
   if ranks ~= launch.size() then
     terminal.say("note: the number of ranks changes from %s to %d", ranks, launch.size())
-    for key, option in pairs(set.by_key) do
-      if option.of_ranks then
-        saved[key] = nil
-      end
-    end
   end
+  drop_outdated(set, saved, given, ranks ~= launch.size())
   for _, key in ipairs(set.order) do
     local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
-    local is_new = option.of_ranks and ranks ~= launch.size()
-    if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before and not is_new then
+    if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before then
       if option.fixed then
         errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
       end

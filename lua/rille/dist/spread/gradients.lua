@@ -105,8 +105,9 @@ function gradients.complete(parts, team)
   end
   for _, part in ipairs(parts) do
     finish_sums(part)
-    if part.twins and part.stored:grad() then
-      part.twins:all_reduce(part.stored:grad())
+    local grad = part.stored:grad()
+    if part.twins and grad then
+      part.twins:all_reduce(grad)
     end
   end
 end

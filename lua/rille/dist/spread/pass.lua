@@ -13,8 +13,9 @@ local tensors = require("rille.tensor")
 
 local pass = {}
 
---- Gives x as it is. Backward runs the latest op first, so it calls `fn` once all that came after this is done. Its second
---- argument, a number on the CPU, gets a gradient too, so that backward reaches an earlier mark, and reaches this one even if x is frozen.
+--- Gives x as it is. Backward runs the latest op first, so it calls `fn` once all that came after this is done. The
+--- second argument, a number on the CPU, gets a gradient too: so backward reaches an earlier mark, and reaches this one
+--- even if x is frozen.
 local mark = autograd.op({
   name = "mark",
   forward = function(context, x, _, fn)

@@ -1,0 +1,223 @@
+-- The recipes on several ranks: what is refused, uneven work, failures and resuming.
+local files = require("support.files")
+local fs = require("rille.fs")
+local layouts = require("support.layouts")
+local models = require("support.models")
+local recipes = require("support.recipes")
+
+local function count(text, phrase)
+  return select(2, text:gsub(phrase:gsub("%p", "%%%0"), ""))
+end
+
+local function checkpoint(run, step, file)
+  return fs.read(("%s/checkpoints/step-%d/%s.safetensors"):format(run.out, step, file or "optimizer"))
+end
+
+describe("a layout that cannot work is refused once, with nothing written:", function()
+  local REFUSALS = {
+    { 3, { ["tensor-parallel"] = 3 }, "--tensor-parallel 3: the 4 heads of" },
+    { 3, { ulysses = 3 }, "--ulysses 3: the 4 heads of" },
+    { 4, { stages = "1,3" }, "do not divide among 3 ranks" },
+    { 2, { ulysses = 2, ring = 2 }, "need a multiple of 4 ranks, but the job has 2" },
+    { 1, { ring = 2 }, "need a multiple of 2 ranks, but the job has 1" },
+    { 2, { stages = "1,2" }, "--stages 1,2 adds up to 3 ranks, but the job has 2" },
+    { 1, { stages = "2,1" }, "the first stage must have 1 rank" },
+    { 1, { stages = "1,x" }, 'a list of widths such as 1,4; got "1,x"' },
+    { 2, { stages = "1,1", shard = "full" }, "--stages does not go with --shard" },
+    { 2, { stages = "1,1", ["edge-layers"] = 2 }, "the edge takes 4 of the 4 blocks" },
+    { 1, { shard = "hybrid_full", ["shard-size"] = 2 }, "--shard-size 2 does not divide the 1 ranks" },
+    { 1, { shard = "full", ["shard-size"] = 1 }, "--shard-size needs --shard hybrid_full" },
+    { 2, { shard = "full", ["max-staleness"] = 1 }, "--max-staleness needs whole weights on each rank" },
+    { 2, { ["keep-activations"] = 100 }, "--keep-activations needs a single rank" },
+  }
+  for _, case in ipairs(REFUSALS) do
+    it(case[3], function()
+      local run = layouts.start(case[1], "grpo", case[2]).wait()
+      assert.same({ 2, 1 }, { run.status, count(run.stderr, case[3]) }, run.stderr)
+      assert.is_nil(fs.kind(run.out))
+    end)
+  end
+end)
+
+describe("on several ranks", function()
+  it("only the first prints and writes", function()
+    local alone, run = layouts.alone("grpo", {}), layouts.complete(3, "grpo", {})
+    assert.same({ count(alone.stdout, "\n"), 1 }, { count(run.stdout, "\n"), count(run.stderr, "on 3 ranks") })
+    assert.equal(count(alone.stderr, "\n"), count(run.stderr, "\n"))
+    assert.same(fs.list(alone.out), fs.list(run.out))
+  end)
+
+  it("one prompt's 8 samples differ, and are those of one rank", function()
+    local flags = { ["batch-size"] = 1, ["group-size"] = 8, steps = 1, ["max-new-tokens"] = 12 }
+    local run, seen = layouts.complete(2, "grpo", flags), {}
+    layouts.assert_alike(layouts.alone("grpo", flags), run)
+    local samples = recipes.lines(run.out .. "/samples.jsonl")
+    for _, sample in ipairs(samples) do
+      assert.is_nil(seen[table.concat(sample.tokens, " ")])
+      seen[table.concat(sample.tokens, " ")] = true
+    end
+    assert.equal(8, #samples)
+  end)
+
+  it("the rollout recipe gives the samples of one rank", function()
+    local flags = { steps = false, ["batch-size"] = 2 }
+    local alone = fs.read(layouts.alone("rollout", flags).out .. "/samples.jsonl")
+    for ranks, layout in pairs({ [2] = { shard = "full" }, [3] = {} }) do
+      local run = layouts.complete(ranks, "rollout", layouts.merged(flags, layout))
+      assert.equal(alone, fs.read(run.out .. "/samples.jsonl"))
+    end
+  end)
+
+  local function for_one_prompt(otherwise)
+    return recipes.reward('if sample.prompt ~= "hello" then return ' .. otherwise .. " end " .. recipes.LETTERS)
+  end
+  local UNEVEN = {
+    ["a rank whose rollout ends late"] = {
+      reward = recipes.reward(
+        'if sample.prompt == "hello" then require("rille").async.sleep(0.3) end ' .. recipes.LETTERS
+      ),
+    },
+    ["a single group with a gradient"] = { reward = for_one_prompt(1), ["batch-size"] = 5 },
+    ["a single group that is scored"] = { reward = for_one_prompt("nil"), ["batch-size"] = 5 },
+    ["fewer samples than ranks"] = { ["batch-size"] = 1, ["group-size"] = 2 },
+    ["groups that are drawn again"] = { reward = for_one_prompt(1), ["dynamic-sampling"] = true },
+  }
+  for name, flags in pairs(UNEVEN) do
+    it(name .. " changes nothing", function()
+      layouts.assert_alike(
+        layouts.alone("grpo", flags),
+        layouts.complete(3, "grpo", layouts.merged(flags, { shard = "full" }))
+      )
+    end)
+  end
+
+  for _, case in ipairs({ { "grpo", {} }, { "grpo", { stages = "1,1" } }, { "ppo", { shard = "full" } } }) do
+    it(("%s goes on when every group is skipped, with %s"):format(case[1], next(case[2]) or "no flag"), function()
+      local flags = { reward = recipes.reward(case[1] == "grpo" and "return 1" or "return nil") }
+      local run = layouts.complete(2, case[1], layouts.merged(flags, case[2]))
+      assert.same(layouts.metrics(layouts.alone(case[1], flags)), layouts.metrics(run))
+      assert.is_true(checkpoint(layouts.alone(case[1], flags), 2) == checkpoint(run, 2))
+    end)
+  end
+
+  it("episodes with several turns train as on one rank", function()
+    local episode = files.write(
+      "episode.lua",
+      "return function(episode) episode:generate({ max_new_tokens = 2 }) episode:append({ 7, 8 }) episode:generate() end"
+    )
+    local flags = { episode = episode, ["max-new-tokens"] = 8 }
+    for ranks, layout in pairs({ [2] = { shard = "full", ring = 2 }, [3] = { stages = "1,2" } }) do
+      layouts.assert_alike(layouts.alone("grpo", flags), layouts.complete(ranks, "grpo", layouts.merged(flags, layout)))
+    end
+  end)
+
+  it("sampling runs ahead by no more than --max-staleness, and each prompt is trained on once", function()
+    local run = layouts.complete(2, "grpo", { ["max-staleness"] = 2, steps = 5, ["batch-size"] = 3 })
+    local uses, stalest = {}, 0
+    for _, sample in ipairs(recipes.lines(run.out .. "/samples.jsonl")) do
+      uses[sample.prompt], stalest = (uses[sample.prompt] or 0) + 1, math.max(stalest, sample.staleness)
+    end
+    assert.same({ hello = 12, ["wide world"] = 12, three = 12, ["four more"] = 12, five = 12 }, uses)
+    assert.is_true(stalest >= 1 and stalest <= 2, stalest)
+  end)
+end)
+
+describe("--resume", function()
+  local COMMON = { steps = 3, beta = 0.05 }
+
+  for _, case in ipairs({ { 2, { shard = "full", dtype = "bf16" } }, { 3, { stages = "1,2" } } }) do
+    it(("on the same %d ranks gives the bits of an unbroken run"):format(case[1]), function()
+      local flags = layouts.merged(COMMON, case[2])
+      local whole = layouts.complete(case[1], "ppo", flags)
+      local part = layouts.complete(case[1], "ppo", layouts.merged(flags, { steps = 1 }))
+      layouts.complete(case[1], "ppo", layouts.merged(flags, { out = part.out, resume = true }))
+      assert.same(layouts.metrics(whole), layouts.metrics(part))
+      assert.is_true(checkpoint(whole, 3) == checkpoint(part, 3))
+      assert.is_true(checkpoint(whole, 3, "critic") == checkpoint(part, 3, "critic"))
+    end)
+  end
+
+  local JOURNEYS = {
+    { "grpo", { 4, { shard = "full" } }, { 1, {} }, { 3, { stages = "1,2" } } },
+    { "ppo", { 3, { stages = "1,2" } }, { 2, { ["tensor-parallel"] = 2 } }, { 3, { shard = "full" } } },
+  }
+  for _, journey in ipairs(JOURNEYS) do
+    it(journey[1] .. " goes on with another number of ranks at each step", function()
+      local out, run = files.folder() .. "/run", nil
+      for step = 1, 3 do
+        local ranks, layout = unpack(journey[step + 1])
+        run = layouts.complete(
+          ranks,
+          journey[1],
+          layouts.merged(COMMON, layout, { steps = step, out = out, resume = step > 1 })
+        )
+      end
+      assert.matches("the number of ranks changes from %d to 3", run.stderr)
+      layouts.assert_alike(layouts.alone(journey[1], COMMON), run)
+    end)
+  end
+
+  it("takes another layout on the same ranks", function()
+    local run = layouts.complete(3, "grpo", layouts.merged(COMMON, { steps = 1, stages = "1,2" }))
+    run = layouts.complete(3, "grpo", layouts.merged(COMMON, { out = run.out, resume = true, shard = "full" }))
+    layouts.assert_alike(layouts.alone("grpo", COMMON), run)
+  end)
+end)
+
+describe("when rank 1, in step 3,", function()
+  local FLAGS = { steps = 4, shard = "full", ["save-every"] = 2 }
+  local AT_THIRD_UPDATE = [[
+    local Optimizer = require("rille.dist.spread.optimizer")
+    local step = Optimizer.step
+    function Optimizer:step()
+      if rank == 1 and self.steps == 2 then
+        local uv = require("luv")
+        %s
+      end
+      return step(self)
+    end
+  ]]
+  local unbroken
+
+  local function assert_resumes(run)
+    unbroken = unbroken or layouts.complete(2, "grpo", FLAGS)
+    layouts.complete(2, "grpo", layouts.merged(FLAGS, { out = run.out, resume = true }))
+    assert.same(layouts.metrics(unbroken), layouts.metrics(run))
+    assert.is_true(checkpoint(unbroken, 4) == checkpoint(run, 4))
+  end
+
+  local FAULTS = {
+    { "raises", 'error("a planted fault")', "rank 1: [^\n]*a planted fault" },
+    { "is killed", 'uv.kill(uv.os_getpid(), "sigkill")', "rank 1 [^\n]*signal 9" },
+    { "stalls", "uv.sleep(600000)", "RILLE_DIST_TIMEOUT", { RILLE_DIST_TIMEOUT = "5" } },
+  }
+  for _, fault in ipairs(FAULTS) do
+    it(fault[1] .. ", the job ends with the cause, and resumes to the same bits", function()
+      local run = layouts.start(2, layouts.watched("grpo", AT_THIRD_UPDATE:format(fault[2])), FLAGS, fault[4]).wait()
+      assert.is_true(run.status ~= 0)
+      assert.matches(fault[3], run.stderr)
+      assert.matches("rank 1", run.stderr)
+      assert.same({ "step-2" }, fs.list(run.out .. "/checkpoints"))
+      assert_resumes(run)
+    end)
+  end
+
+  it("alone gets an interrupt, all finish the step and save it", function()
+    local recipe = layouts.watched("grpo", AT_THIRD_UPDATE:format('uv.kill(uv.os_getpid(), "sigint")'))
+    local run = layouts.start(2, recipe, FLAGS).wait()
+    assert.same({ 130, 1 }, { run.status, count(run.stderr, "interrupted after step 3") }, run.stderr)
+    assert_resumes(run)
+  end)
+end)
+
+describe("a reward that fails on one rank", function()
+  it("ends the job with the steps before it saved", function()
+    local body = 'if calls > 4 and require("rille.dist.launch").rank() == 1 then error("no verdict") end return calls'
+    local run = layouts.start(2, "grpo", { reward = recipes.reward(body), ["batch-size"] = 2, shard = "full" }).wait()
+    assert.same({ 1, 1 }, { run.status, count(run.stderr, "no verdict") }, run.stderr)
+    assert.matches("rank 1", run.stderr)
+    assert.matches("Step 1 is saved", run.stderr)
+    local start = require("rille").safetensors.load(layouts.model("llama") .. "/model.safetensors")
+    assert.is_true(models.gap(start["model.norm.weight"], layouts.state(run, 1)["weight.model.norm.weight"]) > 0)
+  end)
+end)
