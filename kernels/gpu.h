@@ -6,13 +6,14 @@
 #include "rille_kernel.h"
 
 // The host and the back end come from one build. Raise this when the table of kernels or this file changes.
-enum { GPU_BACKEND_VERSION = 1 };
+enum { GPU_BACKEND_VERSION = 2 };
 
 // One GPU and one stream. Everything runs in the order of the calls, so freed memory may be used again at once.
 typedef struct gpu gpu;
 
 typedef struct {
-    char name[320]; // with all else that decides a result's bits
+    char name[320];     // with all else that decides a result's bits
+    int ordinal, count; // among the GPUs that this process sees
     size_t bytes;
     void *stream;
     const int64_t *declined_products; // so far, that the vendor's library should have taken and did not
@@ -25,7 +26,8 @@ typedef struct {
 
     // NULL if memory runs out. Otherwise destroy it, whether or not `open` succeeds.
     gpu *(*create)(void);
-    const char *(*open)(gpu *, gpu_facts *facts);
+    // For process `rank` of the `ranks` on this host, each of which needs a GPU of its own.
+    const char *(*open)(gpu *, int rank, int ranks, gpu_facts *facts);
     void (*destroy)(gpu *);
 
     // NULL if there is no room.

@@ -1,6 +1,7 @@
 #include "host/tensor/gpu.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 
 #include "host/runtime/host.h"
 
@@ -8,7 +9,7 @@ int gpu_status(rille_host *host, const char *failure) {
     return failure ? host_fail(host, "%s", failure) : 0;
 }
 
-int rille_gpu_open(rille_host *host, const char *path) {
+int rille_gpu_open(rille_host *host, const char *path, int rank, int ranks) {
     // Never closed: the CUDA runtime inside has threads and exit handlers.
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
@@ -19,7 +20,7 @@ int rille_gpu_open(rille_host *host, const char *path) {
     gpu *device = backend->create();
     if (!device)
         return host_fail(host, "out of memory");
-    if (gpu_status(host, backend->open(device, &host->gpu.facts)) != 0) {
+    if (gpu_status(host, backend->open(device, rank, ranks, &host->gpu.facts)) != 0) {
         backend->destroy(device);
         return -1;
     }
@@ -37,6 +38,18 @@ void gpu_finish(host_gpu *own) {
 void gpu_close(host_gpu *own) {
     if (own->backend)
         own->backend->destroy(own->device);
+}
+
+int rille_gpu_ordinal(rille_host *host) {
+    return host->gpu.facts.ordinal;
+}
+
+int rille_gpu_count(rille_host *host) {
+    return host->gpu.facts.count;
+}
+
+void *rille_gpu_stream(rille_host *host) {
+    return host->gpu.facts.stream;
 }
 
 const char *rille_gpu_name(rille_host *host) {
@@ -59,12 +72,23 @@ int rille_gpu_upload(rille_host *host, void *to, const void *from, size_t bytes)
     return gpu_status(host, host->gpu.backend->upload(host->gpu.device, to, from, bytes));
 }
 
+void rille_gpu_spoil(void *host, const char *reason) {
+    host_gpu *own = &((rille_host *)host)->gpu;
+    snprintf(own->spoiled_by, sizeof own->spoiled_by, "%s", reason);
+    atomic_store(&own->is_spoiled, true);
+}
+
+// A kernel's bad input may be no more than a result of what spoiled the GPU.
+static int status_after_waiting(rille_host *host, const char *failure) {
+    return gpu_status(host, atomic_load(&host->gpu.is_spoiled) ? host->gpu.spoiled_by : failure);
+}
+
 int rille_gpu_download(rille_host *host, void *to, const void *from, size_t bytes) {
-    return gpu_status(host, host->gpu.backend->download(host->gpu.device, to, from, bytes));
+    return status_after_waiting(host, host->gpu.backend->download(host->gpu.device, to, from, bytes));
 }
 
 int rille_gpu_synchronize(rille_host *host) {
-    return gpu_status(host, host->gpu.backend->synchronize(host->gpu.device));
+    return status_after_waiting(host, host->gpu.backend->synchronize(host->gpu.device));
 }
 
 static void on_mark(void *data) {

@@ -14,6 +14,8 @@ typedef struct {
     int64_t marks;
     atomic_llong marks_reached;
     bool times_kernels;
+    atomic_bool is_spoiled; // after the reason is written
+    char spoiled_by[640];
 } host_gpu;
 
 // Turns a back end's message into a status.

@@ -1,6 +1,7 @@
 // Opening the GPU, its memory and its graphs: the back end that kernels/gpu.h describes.
 #include "kernels/cuda/runtime.cuh"
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
@@ -30,8 +31,8 @@ void defer_failure(gpu *device, const char *failure) {
 
 namespace {
 
-const char *find_device(gpu *device) {
-    int driver = 0, count = 0;
+const char *count_devices(gpu *device, int &count) {
+    int driver = 0;
     TRY_CUDA(device, cudaDriverGetVersion(&driver));
     if (driver == 0)
         return "no NVIDIA driver is installed (libcuda.so.1 was not found)";
@@ -43,6 +44,19 @@ const char *find_device(gpu *device) {
         return getenv("CUDA_VISIBLE_DEVICES") ? "CUDA_VISIBLE_DEVICES names no GPU that the driver finds"
                                               : "the NVIDIA driver finds no GPU";
     return check(device, status, "cudaGetDeviceCount");
+}
+
+// A launcher may have narrowed CUDA_VISIBLE_DEVICES to each rank's own GPU. If that is the same for two ranks, it shows
+// at their first call together.
+const char *choose_device(gpu *device, int rank, int ranks, gpu_facts *facts) {
+    TRY(count_devices(device, facts->count));
+    bool is_narrowed = facts->count == 1 && getenv("CUDA_VISIBLE_DEVICES");
+    ranks = std::max(ranks, rank + 1);
+    if (ranks > facts->count && !is_narrowed)
+        return fail(device, "this host has %d ranks, but %d GPU%s; each rank needs its own", ranks, facts->count,
+                    facts->count == 1 ? "" : "s");
+    facts->ordinal = is_narrowed ? 0 : rank;
+    return nullptr;
 }
 
 const char *choose_gemm(gpu *device) {
@@ -57,18 +71,18 @@ gpu *create() {
     return static_cast<gpu *>(calloc(1, sizeof(gpu)));
 }
 
-const char *open(gpu *device, gpu_facts *facts) {
+const char *open(gpu *device, int rank, int ranks, gpu_facts *facts) {
     TRY(choose_gemm(device));
-    TRY(find_device(device));
+    TRY(choose_device(device, rank, ranks, facts));
     cudaDeviceProp properties;
-    TRY_CUDA(device, cudaGetDeviceProperties(&properties, 0));
+    TRY_CUDA(device, cudaGetDeviceProperties(&properties, facts->ordinal));
     if (properties.major < 8)
         return fail(device, "%s has compute capability %d.%d, and Rille needs 8.0 (Ampere) or later", properties.name,
                     properties.major, properties.minor);
     device->capability = 10 * properties.major + properties.minor;
     device->shared_limit = properties.sharedMemPerBlockOptin;
     device->multiprocessors = properties.multiProcessorCount;
-    TRY_CUDA(device, cudaSetDevice(0));
+    TRY_CUDA(device, cudaSetDevice(facts->ordinal));
     TRY_CUDA(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     TRY_CUDA(device, cudaMalloc(&device->fault, sizeof(Fault)));
     TRY_CUDA(device, cudaMemsetAsync(device->fault, 0, sizeof(Fault), device->stream));

@@ -15,13 +15,18 @@ local PLUGIN = "librille_cuda.so"
 ---@type string?
 local obstacle
 
+---@return string
+function gpu.plugin_path()
+  local chosen = os.getenv("RILLE_CUDA_PLUGIN") or ""
+  return chosen == "" and native.plugin_path(PLUGIN) or chosen:find("/") and chosen or "./" .. chosen
+end
+
 ---@return string?
 local function open()
-  local chosen = os.getenv("RILLE_CUDA_PLUGIN") or ""
-  local path = chosen ~= "" and chosen or native.plugin_path(PLUGIN)
+  local path, launch = gpu.plugin_path(), require("rille.dist.launch") -- which needs this module
   if not uv.fs_stat(path) then
     return ("there is no %s; make builds it where it finds nvcc"):format(path)
-  elseif C.rille_gpu_open(native.host, path:find("/") and path or "./" .. path) ~= 0 then
+  elseif C.rille_gpu_open(native.host, path, launch.local_rank(), launch.local_size()) ~= 0 then
     return ffi.string(C.rille_host_error(native.host))
   end
 end
@@ -40,6 +45,13 @@ end
 ---@return string
 function gpu.name()
   return ffi.string(C.rille_gpu_name(native.host))
+end
+
+--- The number of this process's GPU, from 0, and how many it sees.
+---@return integer ordinal
+---@return integer count
+function gpu.place()
+  return C.rille_gpu_ordinal(native.host), C.rille_gpu_count(native.host)
 end
 
 ---@return number

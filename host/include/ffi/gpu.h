@@ -4,8 +4,12 @@
 #include "ffi/runtime.h"
 #include "rille_kernel.h"
 
-// Loads the back end at `path` and opens its first device.
-int rille_gpu_open(rille_host *host, const char *path);
+// Loads the back end at `path` and opens the GPU of process `rank` among the `ranks` on this machine.
+int rille_gpu_open(rille_host *host, const char *path, int rank, int ranks);
+// Its number among the GPUs that this process sees, how many those are, and the stream of its kernels.
+int rille_gpu_ordinal(rille_host *host);
+int rille_gpu_count(rille_host *host);
+void *rille_gpu_stream(rille_host *host);
 const char *rille_gpu_name(rille_host *host);
 double rille_gpu_bytes(rille_host *host);
 double rille_gpu_declined_products(rille_host *host);
@@ -16,6 +20,8 @@ int rille_gpu_upload(rille_host *host, void *to, const void *from, size_t bytes)
 // These two block, and fail if an earlier kernel met bad input.
 int rille_gpu_download(rille_host *host, void *to, const void *from, size_t bytes);
 int rille_gpu_synchronize(rille_host *host);
+// From now on those two fail with this reason, since results on the GPU may be wrong. Once, from any thread.
+void rille_gpu_spoil(void *host, const char *reason);
 
 // Marks the end of the work so far, and returns the mark's number. The loop wakes when the GPU gets there.
 int64_t rille_gpu_mark(rille_host *host);
