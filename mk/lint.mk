@@ -62,7 +62,11 @@ lint-clang-tidy:
 	@echo clang-tidy
 	@$(MAKE) --no-print-directory $(JOBS) --keep-going --silent --output-sync tidy-files
 
-tidy-files: $(C_SOURCES:%=$(LINT_BUILD)/%.tidy) $(if $(CUDA_HOME),$(CXX_TIDIED))
+NCCL_TIDIED = $(NCCL_SOURCES:%=$(LINT_BUILD)/%.tidy)
+$(NCCL_TIDIED): RILLE_CFLAGS += $(NCCL_CFLAGS)
+
+tidy-files: $(filter-out $(NCCL_TIDIED),$(C_SOURCES:%=$(LINT_BUILD)/%.tidy)) \
+	$(if $(and $(CUDA_HOME),$(NCCL_HOME)),$(NCCL_TIDIED) $(CXX_TIDIED))
 
 # These files are compiled once per ISA; one of them stands for all.
 TIDY_SET = $(firstword $(ISAS_$(PROCESSOR)) generic)
@@ -82,6 +86,7 @@ CXX_UNCHECKED = bugprone-reserved-identifier readability-inconsistent-declaratio
 $(CXX_TIDIED): $(LINT_BUILD)/%.tidy: % $(C_HEADERS) $(filter %.cuh,$(CXX_FILES)) .clang-tidy
 	@mkdir -p $(@D)
 	@clang-tidy --quiet --checks=$$(printf -- '-%s,' $(CXX_UNCHECKED)) $< -- -x c++ -std=c++17 -Wall -Wextra \
-		-Wno-unknown-pragmas -I. -Ikernels/include -isystem $(CUDA_HOME)/include '-D__builtin_clear_padding(x)=(void)(x)' \
+		-Wno-unknown-pragmas -I. -Ikernels/include -isystem $(CUDA_HOME)/include -idirafter $(NCCL_HOME)/include \
+		'-D__builtin_clear_padding(x)=(void)(x)' \
 		$(if $(filter %.cu,$<),-include tests/cuda_emulator/intrinsics.h) >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@

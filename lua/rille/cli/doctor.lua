@@ -5,6 +5,7 @@ local gpu = require("rille.gpu")
 local host = require("rille.host")
 local kernels = require("rille.kernels")
 local mpi = require("rille.dist.mpi")
+local nccl = require("rille.dist.nccl")
 local uv = require("luv")
 
 local doctor = {}
@@ -14,6 +15,16 @@ local doctor = {}
 ---@param ... any
 local function show(label, format, ...)
   print(("%-10s%s"):format(label, format:format(...)))
+end
+
+---@param name string
+---@return string? path
+local function find_program(name)
+  for folder in (os.getenv("PATH") or ""):gmatch("[^:]+") do
+    if uv.fs_access(folder .. "/" .. name, "X") then
+      return folder .. "/" .. name
+    end
+  end
 end
 
 ---@param arguments string[]
@@ -33,8 +44,11 @@ function doctor.run(arguments)
     show("", "cuda: missing: %s", gpu.obstacle())
   else
     show("", "cuda: available: %s, %.1f GB", gpu.name(), gpu.bytes() / 1e9)
+    show("", "  GPUs: %d, of which this process takes number %d", select(2, gpu.place()), (gpu.place()))
   end
   show("ranks", "mpi: %s", select(2, mpi.plugin()) and "available" or "missing: make ranks builds its plug-in")
+  show("", "mpirun: %s", find_program("mpirun") or "missing: rille run -n needs it on PATH")
+  show("", "nccl: %s", nccl.obstacle() and "missing: " .. nccl.obstacle() or "available: " .. nccl.version())
   show("plug-ins", "none; rille.kernels.load adds kernels to the %d built in", #kernels.list())
   show("busted", "%s", pcall(require, "busted.core") and "available" or "missing: install lua-busted for rille test")
 end

@@ -1,4 +1,5 @@
---- A group of ranks and its collectives. They are outside autograd. A group of one needs no library.
+--- A group of ranks and its collectives. They are outside autograd. A group of one needs no library; in a
+--- larger one, MPI carries the CPU's tensors and NCCL the GPU's.
 local check = require("rille.check")
 local create = require("rille.tensor.create")
 local dtypes = require("rille.tensor.dtypes")
@@ -7,6 +8,7 @@ local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.kernels")
 local mpi = require("rille.dist.mpi")
+local nccl = require("rille.dist.nccl")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
@@ -14,7 +16,9 @@ local shapes = require("rille.tensor.shapes")
 ---@class rille.ProcessGroup
 ---@field rank integer from 0
 ---@field size integer
----@field number? integer among the plug-in's groups; nil for a group of one
+---@field number? integer among the MPI plug-in's groups; nil for a group of one
+---@field members integer[] their ranks in the job
+---@field identity integer the same on all members, and for no other group
 local Group = { __name = "group" }
 Group.__index = Group
 
@@ -24,6 +28,7 @@ Group.__index = Group
 ---@class rille.Work
 ---@field package what string
 ---@field package request? any
+---@field package wait? fun(request: any, what: string)
 ---@field package finish? fun(): rille.Tensor?
 ---@field package result? rille.Tensor
 local Work = { __name = "handle of a collective" }
@@ -34,7 +39,7 @@ Work.__index = Work
 function Work:await()
   check.self(self, Work, "await")
   if self.request then
-    mpi.wait(self.request, self.what)
+    self.wait(self.request, self.what)
   end
   local finish = self.finish
   self.request, self.finish = nil, nil
@@ -44,18 +49,11 @@ function Work:await()
   return self.result
 end
 
----@param rank integer
----@param size integer
----@param number? integer
----@return rille.ProcessGroup
-function Group.new(rank, size, number)
-  return setmetatable({ rank = rank, size = size, number = size > 1 and number or nil }, Group)
-end
-
 --- What a rank asks for. `from` and `to` are contiguous; `count` is the elements of one rank's part.
 ---@class rille.Collective
 ---@field name string
 ---@field what string all of it that the ranks must agree on
+---@field is_on_gpu? boolean
 ---@field from? rille.Tensor
 ---@field to? rille.Tensor
 ---@field count? integer
@@ -66,11 +64,8 @@ end
 ---@param group rille.ProcessGroup
 ---@param call rille.Collective
 ---@return any request
-local function start(group, call)
+local function start_on_cpu(group, call)
   local tensor, held = call.from or call.to, {}
-  if tensor and tensor._device ~= "cpu" then
-    errors.raise('%s: tensors on %s cannot go between ranks yet; use to("cpu")', call.name, tensor._device)
-  end
   local fields = { kind = "RILLE_MPI_" .. call.name:upper(), group = group.number, peer = call.peer }
   fields.count = check.integer(call.count or 0, call.name .. ": the elements of one rank's part", 0, 2 ^ 31 - 1)
   fields.dtype, fields.reduction =
@@ -83,6 +78,36 @@ local function start(group, call)
   return mpi.start(fields, held)
 end
 
+--- Makes an MPI group of these ranks of a group. All of them must call it.
+---@param group rille.ProcessGroup
+---@param ranks integer[]
+---@return integer number
+local function add_mpi_group(group, ranks)
+  local list = create.tensor(ranks, { dtype = "i32", device = "cpu" })
+  local request = start_on_cpu(group, { name = "subgroup", what = "split", from = list, count = #ranks })
+  list:free()
+  mpi.wait(request, "split")
+  return request.group
+end
+
+--- The group of all ranks, which each of them must make; or a group of one.
+---@param rank integer
+---@param size integer
+---@param number? integer
+---@return rille.ProcessGroup
+function Group.new(rank, size, number)
+  local group = setmetatable({ rank = rank, size = size, members = {}, identity = 0 }, Group)
+  for i = 1, size do
+    group.members[i] = i - 1
+  end
+  if size > 1 and number then
+    group.number = number
+    -- Now, since later only some ranks may come to use NCCL.
+    nccl.mpi_group = add_mpi_group(group, group.members)
+  end
+  return group
+end
+
 local DESCRIPTION_BYTES = 256
 
 --- Raises on every rank unless all are making the same call.
@@ -92,7 +117,8 @@ local function check_agreement(group, what)
   local own, text = handle.to_fill({ DESCRIPTION_BYTES }, "u8")
   local all, texts = handle.to_fill({ group.size, DESCRIPTION_BYTES }, "u8")
   ffi.copy(text, what:sub(1, DESCRIPTION_BYTES - 1))
-  mpi.wait(start(group, { name = "all_gather", what = what, from = own, to = all, count = DESCRIPTION_BYTES }), what)
+  local gather = { name = "all_gather", what = what, from = own, to = all, count = DESCRIPTION_BYTES }
+  mpi.wait(start_on_cpu(group, gather), what)
   for rank = 1, group.size - 1 do
     local first, other = ffi.string(texts), ffi.string(texts + rank * DESCRIPTION_BYTES)
     if other ~= first then
@@ -112,9 +138,16 @@ local function perform(group, call, options)
     if (os.getenv("RILLE_DIST_CHECK") or "0") ~= "0" and call.name ~= "send" and call.name ~= "recv" then
       scope(check_agreement, group, call.what)
     end
-    work.request = start(group, call)
+    if call.is_on_gpu then
+      work.request, work.wait = nccl.start(group, call), nccl.wait
+    else
+      work.request, work.wait = start_on_cpu(group, call), mpi.wait
+    end
   elseif call.from and call.to then
     kernels.get("copy")(call.to, raw.reshaped(call.from, call.to._shape))
+  end
+  if call.from then
+    call.from:free() -- it may be a copy, which then goes as soon as the request lets go of it
   end
   return is_async and work or work:await()
 end
@@ -127,7 +160,9 @@ end
 local function collective(group, name, tensor, detail)
   check.self(group, Group, name)
   local described = handle.describe(handle.checked(tensor, name .. ": the tensor"))
-  return { name = name, what = ("%s(%s%s)"):format(name, described, detail and ", " .. detail or "") }
+  local is_on_gpu = tensor._device ~= "cpu"
+  local what = ("%s(%s%s%s)"):format(name, described, is_on_gpu and " on cuda" or "", detail and ", " .. detail or "")
+  return { name = name, what = what, is_on_gpu = is_on_gpu }
 end
 
 --- Has the call fill the tensor: itself if it can, or else a copy, which is then written back.
@@ -291,24 +326,28 @@ function Group:recv(tensor, rank, options)
   return perform(self, in_place(call, tensor), options)
 end
 
+local split_count = 0
+
 --- The group of the ranks that give the same colour, in their present order. Every rank must call it.
 ---@param colour integer
 ---@return rille.ProcessGroup
 function Group:split(colour)
   check.self(self, Group, "split")
-  local own = create.tensor(check.integer(colour, "split: the colour"), { dtype = "i64", device = "cpu" })
-  local members, rank = {}, 0
+  check.integer(colour, "split: the colour")
+  -- Each rank offers an identity that nobody has offered before, and a group takes its first rank's.
+  split_count = split_count + 1
+  local offer = split_count * (mpi.size or 1) + (mpi.rank or 0)
+  local own = create.tensor({ { colour, offer } }, { dtype = "i64", device = "cpu" })
+  local group, ranks = setmetatable({ members = {} }, Group), {}
   for i, other in ipairs(self:all_gather(own):totable()) do
-    rank = i - 1 == self.rank and #members or rank
-    members[#members + 1] = other == colour and i - 1 or nil
+    if other[1] == colour then
+      group.rank, group.identity = i - 1 == self.rank and #ranks or group.rank, group.identity or other[2]
+      table.insert(ranks, i - 1)
+      table.insert(group.members, self.members[i])
+    end
   end
-  if #members == 1 then
-    return Group.new(0, 1)
-  end
-  local list = create.tensor(members, { dtype = "i32", device = "cpu" })
-  local request = start(self, { name = "subgroup", what = "split", from = list, count = #members })
-  mpi.wait(request, "split")
-  return Group.new(rank, #members, request.group)
+  group.size, group.number = #ranks, #ranks > 1 and add_mpi_group(self, ranks) or nil
+  return group
 end
 
 return Group
