@@ -1,5 +1,6 @@
 # `make test` needs no Python, network or GPU. The other suites have builds of their own, or need the real model.
-.PHONY: test test-sanitized test-avx512-emulated test-neon test-real-model test-cuda-emulated test-cuda-build
+.PHONY: test test-sanitized test-avx512-emulated test-neon test-real-model test-cuda-emulated test-cuda-build \
+	test-nccl-emulated cuda-emulator
 
 test: all
 	@scripts/install-packages test
@@ -26,11 +27,19 @@ EMULATED_SUITES = $(addprefix emulated-,library recipes kernels invariance runti
 EMULATED_AGAIN = $(addprefix emulated-again-,kernels invariance)
 .PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
 
-test-cuda-emulated:
-	@$(if $(CUDA_HOME),,$(error this needs the CUDA toolkit's headers; scripts/cuda-toolkit installs them))
-	@scripts/install-packages build test cuda-emulator
+cuda-emulator:
+	@$(if $(and $(CUDA_HOME),$(NCCL_HOME)),,$(error this needs CUDA's and NCCL's headers; scripts/cuda-toolkit gets them))
+	@scripts/install-packages build test mpi cuda-emulator
 	@$(MAKE_SANITIZED) all
-	@$(MAKE) --no-print-directory $(JOBS) --silent $(EMULATED_PLUGIN) $(EMULATOR_PROBE) $(PLANTED_PLUGINS)
+	@$(MAKE) --no-print-directory $(JOBS) --silent $(EMULATED_PLUGIN) $(EMULATOR_PROBE)
+
+# The emulated machine has five GPUs for this. Leaks are not reported, since Open MPI has its own.
+test-nccl-emulated: cuda-emulator
+	@$(ON_EMULATOR) ASAN_OPTIONS=exitcode=99:detect_leaks=0 RILLE_EMULATOR_GPUS=5 \
+		tests/cuda/run $(BUILD)/sanitized/rille ranks --exclude-tags=more tests/cuda/layouts_spec.lua tests/nccl_emulated $(ARGS)
+
+test-cuda-emulated: cuda-emulator
+	@$(MAKE) --no-print-directory $(JOBS) --silent $(PLANTED_PLUGINS)
 	@$(MAKE) --no-print-directory $(JOBS) --keep-going --output-sync $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
 
 $(EMULATED_SUITES): emulated-%:

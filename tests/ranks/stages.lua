@@ -1,8 +1,9 @@
--- Given the widths, every rank checks what reaches its stage from both sides, and prints "ok".
+-- Given the widths and perhaps a device, every rank checks what reaches its stage from both sides, and prints "ok".
 package.path = "tests/?.lua;" .. package.path -- as under busted
 local close = require("support.numbers").close
 local rille = require("rille")
 
+rille.device(not tonumber(arg[#arg]) and table.remove(arg) or nil)
 local widths, stage_of, is_leader = {}, {}, {}
 for stage, text in ipairs(arg) do
   widths[stage], is_leader[#stage_of] = tonumber(text), true
@@ -39,4 +40,13 @@ stages:send_forward(offer(100 + stages.index))
 stages:send_forward(offer(200 + stages.index))
 assert(second_work:await() == second and first_work:await() == first and first_work:await() == first)
 close({ 100 + before, 200 + before }, { first:min(), second:min() })
+
+-- Receives from both sides that are posted before anything is sent, and sends that depend on a broadcast.
+local from_after, after_work = stages:recv_backward({ 2, 50000 }, { async = true })
+local from_before, before_work = stages:recv_forward({ 2, 50000 }, { async = true })
+stages:send_forward(offer(stages.index))
+before_work:await()
+stages:send_backward(from_before + 1000)
+after_work:await()
+close({ before, 1000 + stages.index }, { from_before:max(), from_after:max() })
 io.write("ok\n")

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string_view>
+#include <unistd.h>
 
 #include "host.h"
 
@@ -15,11 +16,6 @@ std::mutex mutex;
 auto &counts = immortal<std::map<std::string_view, long>>();
 thread_local const char *current_call;
 thread_local cudaError_t last_error;
-
-bool is_device_visible() {
-    const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    return !list || list[0] == '0' || strncmp(list, "GPU-", 4) == 0;
-}
 
 struct Description {
     cudaError_t status;
@@ -77,6 +73,12 @@ Call::~Call() {
         mutex.unlock();
 }
 
+void let_others_call() {
+    mutex.unlock();
+    usleep(100);
+    mutex.lock();
+}
+
 // The variable is read each time, so that a spec can set it in its own process.
 bool Call::must_fail() const {
     const char *plan = getenv("RILLE_EMULATOR_FAIL");
@@ -91,7 +93,7 @@ cudaError_t Call::runtime_status() const {
         return remember(strstr(current_call, "Malloc") ? cudaErrorMemoryAllocation : cudaErrorUnknown);
     bool needs_device =
         strcmp(current_call, "cudaDriverGetVersion") != 0 && strcmp(current_call, "cudaGetLastError") != 0;
-    return needs_device && !is_device_visible() ? remember(cudaErrorNoDevice) : cudaSuccess;
+    return needs_device && visible_gpus() == 0 ? remember(cudaErrorNoDevice) : cudaSuccess;
 }
 
 void complain(const char *format, ...) {

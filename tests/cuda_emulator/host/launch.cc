@@ -1,4 +1,4 @@
-// The device's limits, and launches within them.
+// Launches, within the device's limits.
 #include <map>
 #include <mutex>
 #include <sanitizer/asan_interface.h>
@@ -11,7 +11,6 @@ using namespace emulator;
 
 namespace {
 
-constexpr dim3 MAX_GRID(INT32_MAX, 65535, 65535), MAX_BLOCK(1024, 1024, 64);
 constexpr size_t MAX_PARAMETER_BYTES = 4096;
 
 struct Function {
@@ -30,10 +29,6 @@ cudaError_t find_function(const void *address, Function **function) {
         return REFUSE(cudaErrorInvalidDeviceFunction, "%p did not come from kernel_address", address);
     *function = &found->second;
     return cudaSuccess;
-}
-
-cudaError_t check_device(int device) {
-    return device == 0 ? cudaSuccess : remember(cudaErrorInvalidDevice);
 }
 
 bool fits(dim3 size, dim3 limit) {
@@ -76,42 +71,6 @@ cudaError_t check_launch(const Function &function, dim3 grid, dim3 block, size_t
 void emulator::register_kernel(const Kernel &kernel) {
     std::lock_guard lock(functions_mutex);
     functions.try_emplace(kernel.address, Function{kernel, DEFAULT_SHARED_BYTES});
-}
-
-cudaError_t cudaDriverGetVersion(int *version) {
-    ENTER_RUNTIME();
-    *version = CUDART_VERSION;
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int *count) {
-    ENTER_RUNTIME();
-    *count = 1;
-    return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int device) {
-    ENTER_RUNTIME();
-    return check_device(device);
-}
-
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-    ENTER_RUNTIME();
-    TRY(check_device(device));
-    *properties = {};
-    strcpy(properties->name, "emulated GPU");
-    properties->major = 8;
-    properties->totalGlobalMem = device_bytes();
-    properties->multiProcessorCount = MULTIPROCESSORS;
-    properties->warpSize = WARP_SIZE;
-    properties->maxThreadsPerBlock = MAX_THREADS;
-    properties->maxThreadsPerMultiProcessor = 1536;
-    properties->sharedMemPerBlock = DEFAULT_SHARED_BYTES;
-    properties->sharedMemPerBlockOptin = MAX_SHARED_BYTES;
-    properties->unifiedAddressing = 1;
-    memcpy(properties->maxGridSize, &MAX_GRID, sizeof properties->maxGridSize);
-    memcpy(properties->maxThreadsDim, &MAX_BLOCK, sizeof properties->maxThreadsDim);
-    return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *address, cudaFuncAttribute attribute, int value) {

@@ -15,7 +15,12 @@ constexpr size_t ALIGNMENT = 256, RED_ZONE = 256;
 // Small blocks rest this long before they are used again, so that a stale pointer meets poison.
 constexpr size_t RESTING_BYTES = 128 << 10;
 
-auto &allocations = immortal<std::map<const char *, size_t>>();
+struct Allocation {
+    size_t bytes;
+    Ticket ready;
+};
+
+auto &allocations = immortal<std::map<const char *, Allocation>>();
 // A slot of 2^order bytes holds one block between red zones. These are the free ones, oldest first.
 auto &free_slots = immortal<std::map<int, std::deque<char *>>>();
 size_t device_bytes_used;
@@ -41,7 +46,7 @@ cudaError_t forget(void *pointer, Space space, size_t *bytes) {
     auto found = allocations.find(static_cast<char *>(pointer));
     if (found == allocations.end() || space_of(pointer) != space)
         return REFUSE(cudaErrorInvalidValue, "%p is not the start of a live allocation of this kind", pointer);
-    *bytes = found->second;
+    *bytes = found->second.bytes;
     allocations.erase(found);
     return cudaSuccess;
 }
@@ -76,9 +81,13 @@ bool emulator::is_allocated(const void *pointer, size_t bytes) {
     auto after = allocations.upper_bound(static_cast<const char *>(pointer));
     if (after == allocations.begin())
         return false;
-    auto [start, size] = *--after;
+    auto [start, allocation] = *--after;
     size_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(start);
-    return offset <= size && bytes <= size - offset;
+    return offset <= allocation.bytes && bytes <= allocation.bytes - offset;
+}
+
+Ticket emulator::ticket_of_allocation(const void *pointer) {
+    return is_allocated(pointer, 0) ? (--allocations.upper_bound(static_cast<const char *>(pointer)))->second.ready : 0;
 }
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes) {
@@ -94,12 +103,12 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
     if (!slot)
         return remember(cudaErrorMemoryAllocation);
     char *block = slot + RED_ZONE;
-    allocations[block] = bytes;
     device_bytes_used += charge_for(bytes);
-    enqueue([=] {
+    Ticket ready = enqueue([=] {
         __asan_unpoison_memory_region(block, bytes);
         memset(block, POISON, bytes);
     });
+    allocations[block] = {bytes, ready};
     *pointer = block;
     return cudaSuccess;
 }
@@ -125,7 +134,7 @@ cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
         if (posix_memalign(&block, ALIGNMENT, bytes) != 0)
             return remember(cudaErrorMemoryAllocation);
         memset(block, POISON, bytes);
-        allocations[static_cast<char *>(block)] = bytes;
+        allocations[static_cast<char *>(block)] = {bytes, 0};
     }
     *pointer = block;
     return cudaSuccess;

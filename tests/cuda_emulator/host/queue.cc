@@ -13,7 +13,12 @@ namespace {
 constexpr size_t MAX_QUEUED = 4096;
 constexpr useconds_t HOST_FUNCTION_DELAY = 200;
 
-auto &queue = immortal<std::deque<Work>>();
+struct Item {
+    Work work;
+    Collective after;
+};
+
+auto &queue = immortal<std::deque<Item>>();
 Ticket issued;
 std::atomic<Ticket> done;
 
@@ -38,8 +43,8 @@ void serve_host_functions() {
 
 } // namespace
 
-Ticket enqueue(Work work) {
-    queue.push_back(std::move(work));
+Ticket enqueue(Work work, Collective after) {
+    queue.push_back({std::move(work), after});
     issued++;
     if (queue.size() > MAX_QUEUED)
         wait_for(issued - MAX_QUEUED / 2);
@@ -56,11 +61,16 @@ void wait_for(Ticket ticket) {
     if (is_done(ticket))
         return;
     set_arena_open(true);
-    for (; !is_done(ticket); done++) {
-        queue.front()();
+    for (; !is_done(ticket) && has_ended(queue.front().after); done++) {
+        queue.front().work();
         queue.pop_front();
     }
     set_arena_open(false);
+    // Another thread may move the queue on meanwhile.
+    if (!is_done(ticket)) {
+        wait_for_collective(queue.front().after);
+        wait_for(ticket);
+    }
 }
 
 Ticket start_host_function(cudaHostFn_t function, void *data) {

@@ -16,12 +16,15 @@ struct CUgraphExec_st {
     std::shared_ptr<std::vector<Work>> nodes;
 };
 
+// A stream's next work, and an event, come after a ticket and after a collective.
 struct CUstream_st {
     Ticket last, last_queried;
+    Collective collective;
 };
 
 struct CUevent_st {
     Ticket ticket;
+    Collective collective;
     // The number of the capture in which it was last recorded, or 0.
     long capture;
 };
@@ -82,9 +85,19 @@ cudaError_t emulator::submit(cudaStream_t stream, Work work) {
         TRY(check_unspoiled(*capture));
         capture->nodes.push_back(std::move(work));
     } else {
-        stream->last = enqueue(std::move(work));
+        stream->last = enqueue(std::move(work), stream->collective);
     }
     return cudaSuccess;
+}
+
+Collective emulator::submit_collective(cudaStream_t stream, Work work) {
+    if (capture_of(stream))
+        fail("collectives in graphs are not emulated");
+    return stream->collective = start_collective(std::move(work));
+}
+
+Ticket emulator::last_ticket(cudaStream_t stream) {
+    return stream->last;
 }
 
 cudaError_t emulator::check_no_capture() {
@@ -103,6 +116,17 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
     return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) {
+    ENTER_RUNTIME();
+    *lowest = 0;
+    *highest = -5;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int) {
+    return cudaStreamCreateWithFlags(stream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     ENTER_RUNTIME();
     TRY(check_uncaptured_stream(stream));
@@ -115,14 +139,17 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     TRY(check_uncaptured_stream(stream));
     TRY(check_no_capture());
     wait_for(stream->last);
+    wait_for_collective(stream->collective);
     return cudaSuccess;
 }
 
-// To ask twice about the same work is to wait for it, so that polling ends.
+// To ask twice about the same work is to wait for it, so that polling ends. A collective ends by itself, or never.
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
     ENTER_RUNTIME();
     TRY(check_uncaptured_stream(stream));
     TRY(check_no_capture());
+    if (!has_ended(stream->collective))
+        return cudaErrorNotReady;
     if (stream->last_queried == stream->last)
         wait_for(stream->last);
     stream->last_queried = stream->last;
@@ -136,6 +163,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void 
         return REFUSE(cudaErrorInvalidValue, "the function is null");
     if (capture_of(stream))
         return REFUSE(cudaErrorNotSupported, "host functions in graphs are not emulated");
+    wait_for_collective(stream->collective);
     stream->last = start_host_function(function, data);
     return cudaSuccess;
 }
@@ -162,7 +190,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     Capture *capture = capture_of(stream);
     if (capture)
         TRY(check_unspoiled(*capture));
-    *event = {stream->last, capture ? capture->number : 0};
+    *event = {stream->last, stream->collective, capture ? capture->number : 0};
     return cudaSuccess;
 }
 
@@ -176,6 +204,27 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     }
     TRY(check_no_capture());
     wait_for(event->ticket);
+    wait_for_collective(event->collective);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    ENTER_RUNTIME();
+    TRY(check_handle(event));
+    if (event->capture)
+        return REFUSE(cudaErrorCapturedEvent, "the event was last recorded in a capture");
+    TRY(check_no_capture());
+    return is_done(event->ticket) && has_ended(event->collective) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    ENTER_RUNTIME();
+    TRY(check_handle(event));
+    TRY(check_uncaptured_stream(stream));
+    if (event->capture || flags != 0)
+        return REFUSE(cudaErrorNotSupported, "events in graphs are not emulated");
+    stream->last = std::max(stream->last, event->ticket);
+    stream->collective = std::max(stream->collective, event->collective);
     return cudaSuccess;
 }
 

@@ -1,0 +1,62 @@
+-- The recipes in parallel layouts on GPUs, against one GPU, in f32. The emulator is too slow for those tagged `more`.
+local gpus = require("support.gpus")
+local layouts = require("support.layouts")
+
+local on = gpus.specs(it)
+
+-- Only our own GEMM promises a token the same bits in sampling and in training.
+require("luv").os_setenv("RILLE_CUDA_GEMM", "own")
+
+local COMMON = { device = "cuda" }
+
+-- A name, the ranks, the flags, and whether sampled and trained log-probs keep the same bits.
+local function matches_one_gpu(recipe, layout)
+  on(layout[2], layout[1], function()
+    local run = layouts.complete(layout[2], recipe, layouts.merged(COMMON, layout[3]), {})
+    layouts.assert_alike(layouts.alone(recipe, COMMON), run)
+    for _, line in ipairs(layouts.metrics(run)) do
+      assert.is_true(line.grad_norm > 0.01)
+      assert.is_true(line.logprob_mismatch <= (layout.exact and 0 or 1e-5))
+    end
+  end)
+end
+
+describe("grpo matches one GPU under", function()
+  for _, layout in ipairs({
+    { "data parallelism", 2, {}, exact = true },
+    { "full sharding", 2, { shard = "full" }, exact = true },
+    { "full sharding with offload", 2, { shard = "full", offload = true }, exact = true },
+    { "tensor parallelism", 2, { ["tensor-parallel"] = 2 } },
+    { "a ring", 2, { ring = 2 } },
+    { "stages 1,2", 3, { stages = "1,2" } },
+    { "#more offload", 1, { offload = true }, exact = true },
+    { "#more stages 1,1", 2, { stages = "1,1" } },
+    { "#more a ring", 3, { ring = 3 } },
+    { "#more hybrid_zero2", 4, { shard = "hybrid_zero2", ["shard-size"] = 2 }, exact = true },
+    { "#more Ulysses, a ring and sharding", 4, { ulysses = 2, ring = 2, shard = "full" } },
+    { "#more sharding over all", gpus.count, { shard = "full" }, exact = true },
+  }) do
+    matches_one_gpu("grpo", layout)
+  end
+end)
+
+describe("ppo matches one GPU under", function()
+  matches_one_gpu("ppo", { "Ulysses with sharding", 2, { ulysses = 2, shard = "full" } })
+end)
+
+describe("a sharded run", function()
+  on(2, "resumes from one GPU's checkpoint", function()
+    local half = layouts.complete(1, "grpo", layouts.merged(COMMON, { steps = 1 }))
+    local flags = layouts.merged(COMMON, { out = half.out, resume = true, shard = "full" })
+    layouts.assert_alike(layouts.alone("grpo", COMMON), layouts.complete(2, "grpo", flags))
+  end)
+
+  on(2, "is exactly on-policy in bf16", function()
+    local lines =
+      layouts.metrics(layouts.complete(2, "grpo", layouts.merged(COMMON, { dtype = "bf16", shard = "full" })))
+    assert.equal(2, #lines)
+    for _, line in ipairs(lines) do
+      assert.same({ 0, true }, { line.logprob_mismatch, line.updated })
+    end
+  end)
+end)
