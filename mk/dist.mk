@@ -3,13 +3,13 @@
 
 DIST = $(BUILD)/dist/rille
 
-dist: all
+dist: ranks
 	@scripts/install-packages test dist
-	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/librille.so \
-		$(if $(NVCC),$(BUILD)/librille_cuda.so)
+	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/librille.so $(BUILD)/librille_mpi.so \
+		$(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
 
 # For example: make gpu-check ARGS='kernels bench'
-gpu-check: all
+gpu-check: ranks
 	@scripts/install-packages test
 	@scripts/gpu-check --rille $(BUILD)/rille --out $(BUILD)/gpu-check $(ARGS)
 

@@ -22,14 +22,26 @@ describe("the archive", function()
     assert.is_true(fs.size(ARCHIVE) < 60e6)
   end)
 
-  it("takes only glibc and cuBLASLt from the host", function()
+  it("takes only glibc and cuBLASLt from the host, unless there are several ranks", function()
     local glibc = succeed({ "dpkg-query", "--listfiles", "libc6" })
-    local listing = succeed({ "find", folder .. "/lib", "-name", "librille*", "-exec", "ldd", "{}", "+" })
+    local listing =
+      succeed({ "find", folder .. "/lib", "-regex", ".*/librille\\(_cuda\\)?.so", "-exec", "ldd", "{}", "+" })
     for name, path in listing:gmatch("(%S+) => ([^\n]*)") do
       local is_ours = path:sub(1, #folder) == folder
       assert.is_true(is_ours ~= (glibc:find("/" .. name, 1, true) ~= nil or name:match("^libcublasLt") ~= nil), name)
     end
     assert.matches("libluajit", listing)
+  end)
+
+  it("runs several ranks on the host's MPI", function()
+    local variables = { OMPI_MCA_btl = "self,vader", RILLE_DIST_TIMEOUT = "60" }
+    local command = { folder .. "/rille", "run", "-n", "2", "tests/ranks/collectives.lua", "2" }
+    assert.equal("ok\nok\n", succeed(command, { env = variables, cwd = folder }))
+  end)
+
+  it("has the NCCL plug-in if the build has, and leaves NCCL itself to the host", function()
+    assert.equal(fs.kind(require("rille.dist.nccl").plugin_path()), fs.kind(folder .. "/lib/librille_nccl.so"))
+    assert.equal("", succeed({ "find", folder, "-name", "libnccl*", "-o", "-name", "libmpi*" }))
   end)
 
   it("has a licence for each package that it takes files from", function()

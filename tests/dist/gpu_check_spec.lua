@@ -83,6 +83,38 @@ describe("gpu-check", function()
     assert_outcome(0, "bench | passed | %d+ | path: none", check(scripts, arguments, variables))
   end)
 
+  local function with_gpus(count, more)
+    return { doctor = ("%s; echo '  GPUs: %d, of which'; %s"):format(DOCTOR, count, more or "") }
+  end
+
+  it("runs the suites of ranks on several GPUs one after the other", function()
+    local scripts, busy = with_gpus(4), files.folder() .. "/busy"
+    scripts.test = ("mkdir %s && sleep 0.5 && rmdir %s && %s"):format(busy, busy, PASS)
+    local status, report = check(scripts, { "ranks", "layouts" })
+    assert_outcome(0, "ranks | passed | %d+ | on up to 4 GPUs: 1 passed.*layouts | passed", status, report)
+    assert.not_matches("Only one GPU", report)
+  end)
+
+  it("says so when it finds only one GPU, which needs no MPI", function()
+    local status, report = check(with_gpus(1, "echo 'mpirun: missing'"), { "ranks" })
+    assert_outcome(0, "ranks | passed | %d+ | on ONE GPU only.*\nOnly one GPU was found", status, report)
+  end)
+
+  it("skips the suites of ranks without NCCL or MPI, which is no pass", function()
+    for _, line in ipairs({ "nccl: missing: too old", "mpirun: missing: not on PATH" }) do
+      assert_outcome(3, "layouts | SKIPPED |  | " .. line, check(with_gpus(2, "echo " .. line), { "layouts" }))
+    end
+  end)
+
+  it("finds NCCL for Rille", function()
+    local toolkit = files.folder()
+    fs.make_folder(toolkit .. "/lib")
+    fs.write(toolkit .. "/lib/libnccl.so.99", "")
+    local line = '[ -f "$LD_LIBRARY_PATH/libnccl.so.99" ] || echo "nccl: missing: libnccl.so.99: cannot open"'
+    local variables = { CUDA_HOME = toolkit, LD_LIBRARY_PATH = false }
+    assert_outcome(0, "ranks | passed", check(with_gpus(2, line), { "ranks" }, variables))
+  end)
+
   it("refuses what it does not know", function()
     assert_outcome(2, "no stage named kernel; there are doctor", check({}, { "kernel" }))
     assert_outcome(2, "unknown option %-%-fast", check({}, { "--fast" }))
