@@ -12,8 +12,10 @@ FEW_CASES = RILLE_TEST_CASES=$(or $(RILLE_TEST_CASES),3)
 
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-# A finding must not pass for the exit status 1 that specs expect of bad input.
-SANITIZER_OPTIONS = ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1
+# A finding must not pass for the exit status 1 that specs expect of bad input. GCC 12's ASan guesses where a
+# plug-in's thread-local variables end, and its leak check crashes when it guesses wrong.
+SANITIZER_OPTIONS = ASAN_OPTIONS=exitcode=99:allocator_may_return_null=1:intercept_tls_get_addr=0 \
+	UBSAN_OPTIONS=exitcode=99:print_stacktrace=1
 MAKE_SANITIZED = $(MAKE) --no-print-directory BUILD=$(BUILD)/sanitized SANITIZE='$(SANITIZERS)' CFLAGS='-O1 -g1' \
 	KERNEL_CFLAGS= NVCC=
 
