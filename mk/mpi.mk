@@ -1,5 +1,5 @@
 # The MPI plug-in, which `make` builds where pkg-config finds Open MPI. `make ranks` installs that first.
-.PHONY: ranks test-ranks test-ranks-slow
+.PHONY: ranks two-hosts test-ranks test-ranks-slow
 MPI_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c 2>/dev/null))
 
 binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
@@ -15,7 +15,13 @@ ranks:
 	@scripts/install-packages build mpi
 	@$(MAKE) --no-print-directory all
 
-test-ranks: ranks
+# What tests/support/hosts.lua needs.
+two-hosts: ranks
+	@scripts/install-packages hosts
+
+test-real-model: two-hosts
+
+test-ranks: two-hosts
 	@scripts/install-packages test
 	$(BUILD)/rille test --exclude-tags=slow tests/ranks
 
