@@ -16,7 +16,7 @@ run: all
 	$(BUILD)/rille run grpo $(ARGS)
 
 # For example: make bench ARGS='--only step,top-p'
-bench: all
+bench: ranks
 	@scripts/install-packages bench
 	@"$$(scripts/python-env)" tests/bench/compare.py --rille $(BUILD)/rille $(ARGS)
 

@@ -48,6 +48,15 @@ class Run:
     seconds_to_last_step: float  # from spawning the process to that step's start
 
 
+@dataclass(frozen=True)
+class Launch:
+    ranks: int = 1
+    recipe: str | Path = "grpo"
+
+
+ONE_RANK = Launch()
+
+
 class Bench:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder = options, folder
@@ -78,8 +87,9 @@ class Bench:
         flags: dict[str, Any],
         variables: dict[str, str] | None = None,
         after_step: Callable[[int], None] | None = None,
+        launch: Launch = ONE_RANK,
     ) -> Run:
-        """Runs `rille run grpo`. `after_step` is given the process's id whenever it reports a step."""
+        """Runs GRPO. `after_step` is given the process's id whenever it reports a step."""
         out = self.folder / "run"
         flags = {
             "model": self.model,
@@ -90,7 +100,8 @@ class Bench:
             "save-every": 0,
         } | flags
         words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in flags.items()]
-        with Process([self.options.rille, "run", "grpo", *words, *self.options.rille_args], variables) as process:
+        command = [self.options.rille, "run", "-n", launch.ranks, launch.recipe, *words, *self.options.rille_args]
+        with Process(command, variables) as process:
             for line in process.child.stdout:
                 if after_step and line.startswith("step "):
                     after_step(process.child.pid)
@@ -111,6 +122,7 @@ class Bench:
         steps: int = 2,
         flags: dict[str, Any] | None = None,
         variables: dict[str, str] | None = None,
+        launch: Launch = ONE_RANK,
     ) -> Run:
         """Runs a workload, and checks that all of it was trained on."""
         sizes = {
@@ -122,7 +134,7 @@ class Bench:
             "ignore-eos": True,
             "steps": steps,
         }
-        run = self.recipe(sizes | (flags or {}), variables)
+        run = self.recipe(sizes | (flags or {}), variables, launch=launch)
         if any(step["trained_tokens"] != workload.samples * workload.new_tokens for step in run.steps):
             sys.exit(f"Rille did not train on every token of {workload}")
         return run

@@ -10,10 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import peers
-from bench import Bench, option_parser, positive
+from bench import HERE, Bench, Launch, option_parser, positive
 from markdown import duration, gigabytes, table, verdict
 from process import Process, Record, alternate, fastest
-from workload import STEP
+from workload import STEP, Workload
 
 PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "gymnasium"]
 # AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages.
@@ -26,7 +26,7 @@ class Report:
     rounds: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add_times(self, work: str, rille: list[float], peer_name: str, peer: list[float], target: int) -> None:
+    def add_times(self, work: str, rille: list[float], peer_name: str, peer: list[float], target: float) -> None:
         ratio = min(peer) / min(rille)
         figures = [duration(min(rille)), f"{peer_name}, {duration(min(peer))}", f"{ratio:.2f}x", f"{target}x"]
         self.rows.append([work, *figures, verdict(ratio >= target)])
@@ -68,20 +68,20 @@ def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str
     return sides, settings
 
 
-def phase_table(rille: Record, trl: Record) -> str:
+def phase_table(own: Record, peer: Record, names: tuple[str, str] = ("Rille", "TRL")) -> str:
     def with_rest(step: Record) -> dict[str, float]:
         seconds = {key.removeprefix("time_"): value for key, value in step.items() if key.startswith("time_")}
         total = seconds.pop("step")
         return seconds | {"other": total - sum(seconds.values()), "all": total}
 
-    sides = [with_rest(rille), with_rest(trl)]
+    sides = [with_rest(own), with_rest(peer)]
     shared_order = list(sides[1])
     phases = shared_order[:-2] + [phase for phase in sides[0] if phase not in shared_order] + shared_order[-2:]
     rows = [
         [phase, *(f"{side[phase]:.2f} s ({side[phase] / side['all']:.0%})" if phase in side else "" for side in sides)]
         for phase in phases
     ]
-    return table(["Phase", "Rille", "TRL"], rows)
+    return table(["Phase", *names], rows)
 
 
 def step(bench: Bench, report: Report) -> None:
@@ -216,6 +216,68 @@ def start_up(bench: Bench, report: Report) -> None:
     report.add_times("Process start to the start of step 1", rille, "TRL", trl, 8)
 
 
+def all_reduce(bench: Bench, report: Report) -> None:
+    ranks, byte_count, repeats = 2, 64_000_000, 20
+
+    def sum_in_rille(variables: dict[str, str]) -> Record:
+        command = [bench.options.rille, "run", "-n", ranks, HERE / "rille_all_reduce.lua", byte_count, repeats]
+        with Process(command, {"OMP_NUM_THREADS": "1"} | variables) as rille:
+            return rille.read()
+
+    def sum_in_gloo() -> Record:
+        with peers.start(bench, "torch_all_reduce.py", [ranks, byte_count, repeats], peers.KEEP_FREED_MEMORY) as peer:
+            return peer.read()
+
+    only_tcp = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    sides = [lambda: sum_in_rille({}), lambda: sum_in_rille(only_tcp), sum_in_gloo]
+    shared, tcp, gloo = alternate(bench.options.rounds, *sides)
+    best = [min(record.values()) for record in gloo]
+    report.add_times("All-reduce of 64 MB between two ranks", column(shared, "seconds"), "Gloo", best, 1)
+    report.add_times("The same, held to TCP as Gloo is", column(tcp, "seconds"), "Gloo", best, 1)
+    trial = ", ".join(f"{calls}: {duration(min(column(gloo, calls)))}" for calls in gloo[0])
+    report.notes.append(
+        f"**All-reduce.** A round is the fastest of {repeats} sums of f32, each timed on its slower rank. Gloo's time "
+        f"is its best over the number of calls into which the tensor is cut ({trial})."
+    )
+
+
+def two_ranks(bench: Bench, report: Report) -> None:
+    def step_on(ranks: int) -> Record:
+        return bench.train(steps=WARM_STEPS + 1, flags={"threads": 1}, launch=Launch(ranks)).steps[-1]
+
+    two, one = alternate(bench.options.rounds, lambda: step_on(2), lambda: step_on(1))
+    work = "The step on two ranks of one thread"
+    report.add_times(work, column(two, "time_step"), "one such rank", column(one, "time_step"), 1.7)
+    report.notes += [
+        "**Two ranks** share the same step, and each holds all weights. The phases are rank 0's.",
+        phase_table(fastest(two, "time_step"), fastest(one, "time_step"), ("Two ranks", "One rank")),
+    ]
+
+
+def sharding(bench: Bench, report: Report) -> None:
+    # What lasts from step to step is mostly the model's, so short steps will do.
+    workload, target = Workload(group_size=2, prompt_tokens=16, new_tokens=8), 0.3
+
+    def held(ranks: int, shard: str) -> Record:
+        launch = Launch(ranks, HERE / "grpo_with_memory.lua")
+        steps = bench.train(workload, 3, {"threads": 1, "shard": shard}, launch=launch).steps
+        return {key: max(column(steps, key)) for key in ("live_bytes", "resident_bytes")}
+
+    four, one = held(4, "full"), held(1, "none")
+    for key, work, is_judged in [
+        ("live_bytes", "Tensors between steps, on the fullest of 4 ranks with `--shard full`", True),
+        ("resident_bytes", "The largest resident size then", False),
+    ]:
+        ratio = four[key] / one[key]
+        figures = [gigabytes(four[key]), f"one rank, {gigabytes(one[key])}", f"{ratio:.2f}x"]
+        judgement = [f"{target}x at most", verdict(ratio <= target)] if is_judged else ["", ""]
+        report.rows.append([work, *figures, *judgement])
+    report.notes.append(
+        "**Sharding.** Each figure is the largest over the ranks and over the ends of 3 short steps. Tensors are all "
+        "that are live then. The resident size also has the freed memory that a process keeps for its next step."
+    )
+
+
 MEASUREMENTS = {
     "step": step,
     "avx2": avx2,
@@ -226,6 +288,9 @@ MEASUREMENTS = {
     "gae": gae,
     "cartpole": cartpole,
     "start-up": start_up,
+    "all-reduce": all_reduce,
+    "two-ranks": two_ranks,
+    "sharding": sharding,
 }
 
 
