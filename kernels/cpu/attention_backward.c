@@ -67,17 +67,48 @@ static void load_queries(const attention_backward_args *args, const scratch *s, 
     }
 }
 
-// For row `row` of a slice that starts at row `first` of the block.
-static void softmax_backward(const scratch *s, int64_t first, int64_t row, int64_t visible, int64_t keys, float scale) {
+// A block's rows from `first`, and the keys of a tile that any of them sees.
+typedef struct {
+    block b;
+    int64_t first, first_key, keys;
+} slice;
+
+#ifdef HAS_PAIR_DOT
+static void add_scaled_row(float *sums, tensor t, int64_t offset, float factor) {
+    for (int64_t d = 0; d < last_size(t); d += LANES)
+        vec_write(sums + d, vec_fma(vec_load(t, offset + d, last_size(t) - d), vec_of(factor), vec_read(sums + d)));
+}
+
+// The products take the scores' gradients in bf16. The few with a large weight lose enough by that to show in dq and
+// dk, so what they lost is added apart.
+static void add_roundings(const attention_inputs *in, const scratch *s, slice at, int64_t row, int64_t first_lane,
+                          vec weight, vec dscore) {
+    for (unsigned lanes = vec_lanes_above(weight, 1.0F / 32); lanes; lanes &= lanes - 1) {
+        int64_t lane = __builtin_ctz(lanes), key = first_lane + lane;
+        float lost = dscore[lane] - bf16_to_float(((const uint16_t *)s->dscores.data)[row * s->dscores.stride + key]);
+        int64_t k_row = key_row(in, at.b.part, at.first_key + key), kv_head = at.b.head / heads_per_group(in);
+        add_scaled_row(float_row(s->dq, at.first + row), in->k, head_offset(in->k, at.b.batch, k_row, kv_head), lost);
+        add_scaled_row(float_row(s->dk, key), in->q, row_offset(in->q, at.b, at.first + row), lost);
+    }
+}
+#endif
+
+static void softmax_backward(const attention_inputs *in, const scratch *s, slice at, int64_t row) {
     const float *scores = float_row(s->scores, row), *dweights = float_row(s->dweights, row);
     const matrix weights = matrix_from(s->weights, row, 0), dscores = matrix_from(s->dscores, row, 0);
-    const float lse = s->lse[first + row], expected = s->expected[first + row];
-    for (int64_t j = 0; j < keys; j += LANES) {
+    const float lse = s->lse[at.first + row], expected = s->expected[at.first + row], scale = (float)in->scale;
+    const int64_t visible = min_i64(at.keys, visible_keys(in, at.b.part, at.b.first + at.first + row) - at.first_key);
+    for (int64_t j = 0; j < at.keys; j += LANES) {
         vec weight = vec_exp_of_negative(vec_read(scores + j) * scale - lse);
         if (j + LANES > visible)
             weight = vec_select(vec_first(visible - j), weight, vec_of(0));
+        vec dscore = weight * (vec_read(dweights + j) - expected) * scale;
         vec_write_as(weights.dtype, weights.data, j, weight);
-        vec_write_as(dscores.dtype, dscores.data, j, weight * (vec_read(dweights + j) - expected) * scale);
+        vec_write_as(dscores.dtype, dscores.data, j, dscore);
+#ifdef HAS_PAIR_DOT
+        if (dscores.dtype == RILLE_BF16)
+            add_roundings(in, s, at, row, j, weight, dscore);
+#endif
     }
 }
 
@@ -97,10 +128,8 @@ static void slice_backward(const attention_inputs *in, const scratch *s, block b
     int64_t padded = round_up(keys, TILE_COLUMNS);
     multiply(s->scores, (matrix){0}, matrix_from(s->q_left, first, 0), s->k_t, rows, padded, width);
     multiply(s->dweights, (matrix){0}, matrix_from(s->dout_left, first, 0), s->v_t, rows, padded, width);
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t visible = min_i64(keys, visible_keys(in, b.part, b.first + first + row) - first_key);
-        softmax_backward(s, first, row, visible, keys, (float)in->scale);
-    }
+    for (int64_t row = 0; row < rows; row++)
+        softmax_backward(in, s, (slice){b, first, first_key, keys}, row);
     matrix dq = matrix_from(s->dq, first, 0);
     multiply(dq, dq, s->dscores, s->k, rows, width, keys);
     add_transposed(s, s->dv, s->weights, panels_from(s->dout_right, first, 0), rows, keys, width);

@@ -103,7 +103,7 @@ describe("on several ranks", function()
   it("episodes with several turns train as on one rank", function()
     local episode = files.write(
       "episode.lua",
-      "return function(episode) episode:generate({ max_new_tokens = 2 }) episode:append({ 7, 8 }) episode:generate() end"
+      "return function(e) e:generate({ max_new_tokens = 2 }) e:append({ 7, 8 }) e:generate() end"
     )
     local flags = { episode = episode, ["max-new-tokens"] = 8 }
     for ranks, layout in pairs({ [2] = { shard = "full", ring = 2 }, [3] = { stages = "1,2" } }) do

@@ -2,14 +2,9 @@
 -- layout and result, the largest error as a share of what the tolerance allows that element.
 local rille = require("rille")
 
-rille.device(arg[3])
-
 local RTOL, ATOL = 1e-2, 1e-3
--- Kernels that multiply in bf16 round each score's gradient. Where the last bit of an output tips a large one the other
--- way, it moves by 1e-3, times a key of up to 4. No way of merging blocks can prevent that.
-local multiplies_in_bf16 = rille.device() == "cuda" or rille.isa() == "avx512bf16"
-local GRADIENT_ATOL = multiplies_in_bf16 and 4e-3 or ATOL
 
+rille.device(arg[3])
 local context = rille.dist.context_parallel({ ulysses = tonumber(arg[1]), ring = tonumber(arg[2]) })
 local given, options = rille.safetensors.load(arg[4]), rille.json.decode(arg[5])
 local plan = context:plan({ length = given.q:size(2), cu_seqlens = options.cu_seqlens })
@@ -18,8 +13,7 @@ local function worst_share(name, part)
   local actual = plan:gather(part)
   if context.group.rank == 0 then
     local expected = given[name]:to(rille.device()):to("f32")
-    local atol = name == "out" and ATOL or GRADIENT_ATOL
-    return ((actual - expected):abs() / (expected:abs() * RTOL + atol)):max():item()
+    return ((actual - expected):abs() / (expected:abs() * RTOL + ATOL)):max():item()
   end
 end
 
