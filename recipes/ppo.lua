@@ -172,10 +172,10 @@ end
 ---@return table<string, any> metrics
 local function train(groups)
   run:phase("estimate")
-  local metrics = { lr = optimizer:rate(), logprob_mismatch = 0, stopped_early = false }
-  layout:each(job:micro_batches(groups), observe, metrics)
-  job:exchange(groups, { "proximal", "values", "reference" }) -- each rank has observed its own samples
-  metrics.logprob_mismatch = layout:max(metrics.logprob_mismatch)
+  local metrics, batches = { lr = optimizer:rate(), logprob_mismatch = 0 }, job:micro_batches(groups)
+  layout:each(batches, observe, metrics)
+  job:exchange(groups, batches, { "proximal", "values", "reference" }) -- each rank has observed its own samples
+  metrics.logprob_mismatch, metrics.stopped_early = layout:max(metrics.logprob_mismatch), false
   rille.scope(estimate, rl.pack(rl.samples(groups)), metrics)
   local tally, updates_before = rl.tally(), optimizer.steps
   for _, minibatch in ipairs(rl.minibatches(groups, options, run.step)) do

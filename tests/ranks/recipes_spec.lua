@@ -1,6 +1,7 @@
 -- The recipes on several ranks: what is refused, uneven work, failures and resuming.
 local files = require("support.files")
 local fs = require("rille.fs")
+local json = require("rille.json")
 local layouts = require("support.layouts")
 local models = require("support.models")
 local recipes = require("support.recipes")
@@ -164,6 +165,67 @@ describe("--resume", function()
   end)
 end)
 
+describe("a run's layout", function()
+  local staged
+  lazy_setup(function()
+    staged = layouts.complete(2, "grpo", { stages = "1,1", steps = 1 })
+  end)
+
+  it("gives way to another number of ranks when its config.json is --config", function()
+    local run = layouts.complete(1, "grpo", { config = staged.out .. "/config.json" })
+    assert.matches("--stages 1,1 no longer holds", run.stderr, 1, true)
+  end)
+
+  it("gives way to --shard none", function()
+    local run = layouts.complete(2, "grpo", { out = staged.out, resume = true, shard = "none" })
+    assert.matches("--stages 1,1 no longer holds", run.stderr, 1, true)
+    layouts.assert_alike(layouts.alone("grpo", {}), run)
+  end)
+end)
+
+describe("prompts that an asynchronous run has passed over", function()
+  it("are trained on a batch at a time when it resumes under sharding", function()
+    local flags = { ["batch-size"] = 1, steps = 1 }
+    local out = layouts.complete(1, "grpo", flags).out
+    local path = out .. "/checkpoints/step-1/state.json"
+    local state = json.read(path)
+    state.values.rollouts.passed_over = { 1, 2, 3 }
+    fs.write(path, json.encode(state))
+    local more = { out = out, resume = true, shard = "full", steps = 3, ["save-every"] = 1 }
+    layouts.complete(2, "grpo", layouts.merged(flags, more))
+    assert.same({ 2, 3 }, json.read(out .. "/checkpoints/step-2/state.json").values.rollouts.passed_over)
+    assert.same({ 3 }, json.read(out .. "/checkpoints/step-3/state.json").values.rollouts.passed_over)
+  end)
+end)
+
+describe("a file that differs on one rank", function()
+  local function assert_refused(name, change, flags)
+    local folders = { files.folder(), files.folder() }
+    for _, folder in ipairs(folders) do
+      fs.write(folder .. "/rows.csv", fs.read(recipes.DATA))
+      for _, file in ipairs(fs.list(layouts.model("llama"))) do
+        fs.write(folder .. "/" .. file, fs.read(layouts.model("llama") .. "/" .. file))
+      end
+    end
+    fs.write(folders[2] .. "/" .. name, change(fs.read(folders[2] .. "/" .. name)))
+    local recipe = layouts.watched("sft", ('require("luv").chdir(rank == 0 and %q or %q)'):format(unpack(folders)))
+    local run = layouts.start(2, recipe, layouts.merged({ model = ".", data = "rows.csv" }, flags)).wait()
+    assert.same({ 1, 1 }, { run.status, count(run.stderr, name .. " on rank 1 is not the same") }, run.stderr)
+  end
+
+  it("is refused if it is the data", function()
+    assert_refused("rows.csv", function(text)
+      return (text:gsub("five,e", "five,f"))
+    end, {})
+  end)
+
+  it("or the weights, also on a middle stage", function()
+    assert_refused("model.safetensors", function(bytes)
+      return bytes:sub(1, -4097) .. ("\0"):rep(4096)
+    end, { stages = "1,1" })
+  end)
+end)
+
 describe("when rank 1, in step 3,", function()
   local FLAGS = { steps = 4, shard = "full", ["save-every"] = 2 }
   local AT_THIRD_UPDATE = [[
@@ -210,8 +272,15 @@ describe("when rank 1, in step 3,", function()
   end)
 end)
 
-describe("a reward that fails on one rank", function()
-  it("ends the job with the steps before it saved", function()
+describe("a reward", function()
+  it("that never answers stops three ranks in the same step as one", function()
+    local flags = { reward = recipes.reward('require("rille").async.sleep(60)'), steps = 9, ["reward-retries"] = 0 }
+    local run = layouts.start(3, "grpo", layouts.merged(flags, { ["reward-timeout"] = 0.02 })).wait()
+    assert.matches("in a row could not be scored", run.stderr)
+    assert.equal(1, #layouts.metrics(run))
+  end)
+
+  it("that fails on one rank ends the job with the steps before it saved", function()
     local body = 'if calls > 4 and require("rille.dist.launch").rank() == 1 then error("no verdict") end return calls'
     local run = layouts.start(2, "grpo", { reward = recipes.reward(body), ["batch-size"] = 2, shard = "full" }).wait()
     assert.same({ 1, 1 }, { run.status, count(run.stderr, "no verdict") }, run.stderr)

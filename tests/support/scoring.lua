@@ -22,7 +22,7 @@ function scoring.new(given, changes, row)
     options[key] = value
   end
   row = row or { answer = "a" }
-  local list, scorer, say = {}, rewards.scorer(options), terminal.say
+  local list, scorer, say = {}, rewards.scorer(options), terminal.alert
   for i, each in ipairs(given) do
     list[i] = type(each) == "function" and { name = "function", score = each }
       or rewards.load({ each }, "answer")(data.from_list({ row }, "list"))[1]
@@ -33,11 +33,11 @@ function scoring.new(given, changes, row)
       sample.text, sample.tokens, sample.row = sample.text or "", sample.tokens or { 1 }, sample.row or row
       sample.prompt, sample.finish, sample.place = "Q", "stop", "train.csv:14"
     end
-    terminal.say = function(format, ...)
+    terminal.alert = function(format, ...)
       table.insert(self.warnings, format:format(...))
     end
     local ok, err = pcall(scorer.score, scorer, list, samples)
-    terminal.say = say
+    terminal.alert = say
     return ok and samples or error(err, 0)
   end
   return { score = score, warnings = {} }

@@ -2,12 +2,12 @@
 local Group = require("rille.dist.group")
 local Stages = require("rille.dist.stages")
 local errors = require("rille.errors")
-local grid = require("rille.dist.grid")
+local flags = require("rille.dist.flags")
 local launch = require("rille.dist.launch")
 local mpi = require("rille.dist.mpi")
 require("rille.tensor")
 
-local dist = { OPTIONS = grid.OPTIONS }
+local dist = { OPTIONS = flags.OPTIONS }
 
 ---@type rille.ProcessGroup?
 local world

@@ -10,6 +10,7 @@ local context = require("rille.dist.context")
 local declared = require("rille.options")
 local device = require("rille.device")
 local errors = require("rille.errors")
+local flags = require("rille.dist.flags")
 local grid = require("rille.dist.grid")
 local json = require("rille.json")
 local messages = require("rille.dist.messages")
@@ -29,18 +30,20 @@ local turns = require("rille.dist.turns")
 ---@field mirror rille.Mirror
 ---@field context? rille.ContextParallel
 ---@field options table<string, any>
+---@field passes integer through its models, so far
 ---@field shared_failure? string the last error that all ranks are known to have raised
 ---@field package is_plain boolean one rank, with its weights where they are used
 local Layout = { __name = "layout" }
 Layout.__index = Layout
 
---- Every rank must call it. On the middle stages of a split model it serves the edge, and then ends the script.
+--- Every rank must call it.
 ---@param world rille.ProcessGroup
----@param options table<string, any> with those of `grid.OPTIONS`
+---@param options table<string, any> with those of `flags.OPTIONS`
 ---@return rille.Layout
 function Layout.new(world, options)
   local groups = grid.new(world, options)
-  local self = setmetatable({ grid = groups, options = options, mirror = Mirror.new(world:split(0)) }, Layout)
+  local self =
+    setmetatable({ grid = groups, options = options, mirror = Mirror.new(world:split(0)), passes = 0 }, Layout)
   self.rank, self.size, self.shares, self.share =
     groups.team.rank, groups.team.size, groups.data.size, groups.data.rank + 1
   self.is_plain = world.size == 1 and not options.offload
@@ -48,17 +51,21 @@ function Layout.new(world, options)
     self.context = context.new(groups.context, { ulysses = options.ulysses, ring = options.ring })
   end
   self.mirror:add(self)
-  if groups.stage > 1 then
+  return self
+end
+
+--- Returns on the ranks that run the recipe. The middle stages of a split model serve the edge, and end the script.
+function Layout:_take_role()
+  if self.grid.stage > 1 then
     async.defer_interrupts(function() end) -- the edge decides when to stop
     self.mirror:follow()
     errors.finished("")
-  elseif groups.stages then
+  elseif self.grid.stages then
     self.mirror.is_leading = true
     mpi.at_finish(function()
       self.mirror:dismiss({})
     end)
   end
-  return self
 end
 
 ---@type rille.Layout?
@@ -72,7 +79,7 @@ function Layout.of(options)
   if made then
     return made
   end
-  lone = lone or Layout.new(Group.new(0, 1), declared.declare(grid.OPTIONS):defaults())
+  lone = lone or Layout.new(Group.new(0, 1), declared.declare(flags.OPTIONS):defaults())
   return lone
 end
 
@@ -126,9 +133,16 @@ function Layout:each(batches, fn, ...)
   check.self(self, Layout, "each")
   local more = { n = select("#", ...), ... }
   local function run(batch)
+    local passes, samples = self.passes, self.shares > 1 and type(batch) == "table" and batch.samples
+    if samples and not batch.is_dealt then
+      errors.raise("each: these batches would train every sample on every rank; take them from job:micro_batches")
+    end
     task_local.with("is_last_batch", batch == batches[#batches], scope, function()
       fn(batch, unpack(more, 1, more.n))
     end)
+    if samples and #samples == 0 and self.passes == passes then
+      errors.raise("each: an empty batch must go through the model too, since the ranks make their passes together")
+    end
   end
   if self.grid.stages then
     return turns.each(check.list(batches, "each: the batches"), self.grid.stages.count, run)
@@ -144,7 +158,7 @@ end
 function Layout:gather(value)
   check.self(self, Layout, "gather")
   local sharing, values = self.size / self.shares, {}
-  local all = messages.gather(self.grid.team, { self.rank % sharing == 0 and value or false })
+  local all = messages.gather(self.grid.team, self.rank % sharing == 0 and { value } or {})
   for share = 1, self.shares do
     values[share] = all[(share - 1) * sharing + 1][1]
   end

@@ -7,6 +7,10 @@ local shapes = require("rille.tensor.shapes")
 
 local arguments = {}
 
+--- What the weights that this rank lacks are views of.
+---@type any[]
+arguments.void_storages = {}
+
 --- What the letters of a signature stand for in one call: sizes by letter, dtypes by lower-case letter, and the
 --- leading sizes under "...".
 ---@alias rille.Bindings table<string, any>
@@ -106,6 +110,11 @@ function arguments.check_tensor(name, parameter, value, bound, device)
   elseif value._device ~= device then
     local text = '%s: %s is on %s, but the call runs on %s; move tensors with to("%s")'
     errors.raise(text, name, parameter.name, value._device, device, device)
+  end
+  for _, storage in ipairs(arguments.void_storages) do
+    if value._storage == storage then
+      errors.raise("%s: %s is a weight that lies across ranks, so only its model can use it", name, parameter.name)
+    end
   end
   if not (bind_dtype(parameter, value._dtype, bound) and bind_shape(parameter.dims, value._shape, bound)) then
     local expected = expectation(parameter, bound)

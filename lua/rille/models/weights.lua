@@ -16,6 +16,7 @@ local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ---@field taken table<string, rille.Tensor>
 ---@field linears table<string, rille.Layer> the linear layers that it made, by name
 ---@field device rille.Device
+---@field paths string[] of its files
 ---@field package model string
 ---@field package dtype rille.Dtype
 ---@field package unread table<string, rille.TensorFile> by the name in the file
@@ -53,14 +54,15 @@ function Weights.open(model, dtype, device)
     files = shard_names(folder .. "/" .. INDEX)
     hub.folder(model, files)
   end
-  local unread = {}
-  for _, name in ipairs(files) do
-    local file = safetensors.open(folder .. "/" .. name)
+  local unread, paths = {}, {}
+  for i, name in ipairs(files) do
+    paths[i] = folder .. "/" .. name
+    local file = safetensors.open(paths[i])
     for tensor in pairs(file.entries) do
       unread[tensor] = file
     end
   end
-  local fields = { model = model, dtype = dtype, device = device, unread = unread }
+  local fields = { model = model, dtype = dtype, device = device, unread = unread, paths = paths }
   fields.taken, fields.linears, fields.sources = {}, {}, {}
   return setmetatable(fields, Weights)
 end

@@ -70,6 +70,7 @@ end
 ---@field groups rille.ScoringGroup[] for `model:completion_logprobs`
 ---@field samples rille.ScoredSample[] in the same order
 ---@field tokens integer of its prompts and completions
+---@field is_dealt? boolean no other share of the ranks has its samples
 ---@field [string] any what a recipe keeps with it between updates
 local MicroBatch = {}
 MicroBatch.__index = MicroBatch

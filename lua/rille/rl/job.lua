@@ -108,7 +108,8 @@ end
 ---@param options table<string, any>
 ---@return rille.Job
 function Job.load(options)
-  local job = setmetatable({ options = options, rewards = {}, scorer = rewards.scorer(options), measures = {} }, Job)
+  local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)
+  job.scorer = rewards.scorer(options, job.layout.size)
   local rewards_for = rewards.load(options.reward, options.answer)
   job.episodes = options.episode and Episodes.load(options.episode)
   local rows, held_out = Job.load_data(options)
@@ -119,7 +120,7 @@ function Job.load(options)
     job.rewards[each] = rewards_for(each)
   end
 
-  job.layout, job.model, job.tokenizer = Layout.of(options), Job.load_model(options)
+  job.model, job.tokenizer = Job.load_model(options)
   job.engine = rollout.new(job.model, job.tokenizer, {
     cache_tokens = options.cache_tokens,
     use_graph_capture = options.graph_capture ~= "off",
@@ -199,6 +200,9 @@ function Job:roll_out(prompts, overrides, run)
       run:phase("reward")
     end
     self:score(list)
+    if run then
+      run:phase("rollout") -- which the other ranks may not have ended
+    end
     for i, group in ipairs(list) do
       by_number[numbers[i]] = group
     end
@@ -216,9 +220,10 @@ end
 
 --- Gives every rank the fields that each has set on the samples of its own micro-batches.
 ---@param list rille.Group[]
+---@param batches rille.MicroBatch[] from `job:micro_batches(list)`
 ---@param fields string[]
-function Job:exchange(list, fields)
-  sharing.exchange(self.layout, groups.samples(list), fields)
+function Job:exchange(list, batches, fields)
+  sharing.exchange(self.layout, groups.samples(list), batches, fields)
 end
 
 --- The starting model's log-probs, with no gradient: the policy's with LoRA off, or else a second copy's.

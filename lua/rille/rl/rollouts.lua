@@ -13,6 +13,7 @@ local sharing = require("rille.rl.sharing")
 ---@field package job rille.Job
 ---@field package started? integer the highest number that has a task, on any rank
 ---@field package untrained integer[] the numbers up to that which no step has taken, in order
+---@field package postponed integer[] more of them, from a checkpoint, for which --max-staleness has no room yet
 ---@field package tasks table<integer, rille.Task> by number, until their group is taken
 ---@field package finished table<integer, rille.Group> by number
 ---@field package sampling integer tasks that wait for the engine
@@ -36,6 +37,7 @@ function Rollouts.new(job)
     errors.usage("--dynamic-sampling needs a --group-size of 2 or more, or every group has equal rewards")
   end
   local fields = { job = job, state = { passed_over = {} }, untrained = {}, tasks = {}, finished = {}, sampling = 0 }
+  fields.postponed = {}
   return setmetatable(fields, Rollouts)
 end
 
@@ -103,13 +105,14 @@ local function admit(self, step)
   if not self.started then
     local passed_over = check.list(self.state.passed_over, "the checkpoint's passed_over")
     self.started = (step - 1) * options.batch_size + #passed_over
-    for _, number in ipairs(passed_over) do
-      start(self, check.integer(number, "a number in the checkpoint's passed_over", 1, self.started))
+    for i, number in ipairs(passed_over) do
+      self.postponed[i] = check.integer(number, "a number in the checkpoint's passed_over", 1, self.started)
     end
   end
-  while self.started < math.min(step + (options.max_staleness or 0), options.steps) * options.batch_size do
-    self.started = self.started + 1
-    start(self, self.started)
+  local batches = math.min(options.max_staleness or 0, options.steps - step) + 1
+  while #self.untrained < batches * options.batch_size do
+    self.started = self.started + (self.postponed[1] and 0 or 1)
+    start(self, table.remove(self.postponed, 1) or self.started)
   end
 end
 
@@ -154,6 +157,7 @@ function Rollouts:take(run)
     table.insert(taken[number] and list or left, taken[number] or number)
   end
   self.untrained = table.move(left, 1, #left, 1, {})
+  table.move(self.postponed, 1, #self.postponed, #left + 1, left)
   -- Of the numbers that are left, those at the very end need no mention.
   local last = self.started
   while left[#left] == last do

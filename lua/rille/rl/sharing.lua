@@ -81,10 +81,11 @@ local function deal(list, shares, wanted)
       end
     end
   end
+  local share_of = {}
   for sample, middle in pairs(middles) do
-    middles[sample] = math.min(shares, math.floor(shares * middle / total) + 1)
+    share_of[sample] = math.min(shares, math.floor(shares * middle / total) + 1)
   end
-  return middles
+  return share_of
 end
 
 --- This rank's micro-batches. Every rank gets as many, filled up with empty ones, since their passes go in step.
@@ -101,8 +102,9 @@ function sharing.micro_batches(layout, list, max_tokens, wanted)
     end)
     own, most = share == layout.share and batches or own, math.max(most, #batches)
   end
-  for i = #own + 1, most do
-    own[i] = groups.empty_batch()
+  for i = 1, most do
+    own[i] = own[i] or groups.empty_batch()
+    own[i].is_dealt = true
   end
   return own
 end
@@ -110,19 +112,25 @@ end
 --- Gives every rank the fields that each has set on the samples of its own micro-batches.
 ---@param layout rille.Layout
 ---@param samples rille.ScoredSample[]
+---@param batches rille.MicroBatch[]
 ---@param fields string[]
-function sharing.exchange(layout, samples, fields)
-  local own = {}
+function sharing.exchange(layout, samples, batches, fields)
+  local own, is_own = {}, {}
+  for _, batch in ipairs(check.list(batches, "exchange: the batches")) do
+    for _, sample in ipairs(batch.samples) do
+      is_own[sample] = true
+    end
+  end
   for _, field in ipairs(check.list(fields, "exchange: the fields")) do
     own[field] = {}
     for i, sample in ipairs(samples) do
-      own[field][i] = sample[field]
+      own[field][i] = is_own[sample] and { sample[field] } or nil
     end
   end
   for _, part in ipairs(layout:gather(own)) do
     for field, values in pairs(part) do
       for i, value in pairs(values) do
-        samples[i][field] = value
+        samples[i][field] = value[1]
       end
     end
   end

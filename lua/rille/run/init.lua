@@ -94,6 +94,11 @@ function run.start(options, optimizer, extras)
     errors.raise("run.start needs the table that rille.run.options returned")
   end
   local parts, layout = parts_of(optimizer, extras), getmetatable(options).layout
+  for name, part in pairs(layout and layout.size > 1 and parts or {}) do
+    if getmetatable(part) == require("rille.optim")._AdamW then
+      errors.raise("run.start: %s would see only this rank's gradients; make it with layout:adamw", name)
+    end
+  end
   local folder, step
   local opened = on_first_rank(layout, function()
     folder, step = open_folder(options, parts)

@@ -35,21 +35,7 @@ for _, key in ipairs(FACTS) do
   OF_ONE_RUN[key] = true
 end
 
---- A run's config.json may serve as a config file: its options count, but not what describes that one run.
----@param set rille.OptionSet
----@param record any
----@param path string
----@return table
-local function options_in(set, record, path)
-  if type(record) == "table" and record.format_version then
-    for key in pairs(OF_ONE_RUN) do
-      record[key] = nil
-    end
-  end
-  return set:from_table(record, path)
-end
-
---- Drops the saved options that do not fit another number of ranks, or a flag that has changed.
+--- Drops the saved options that do not fit another number of ranks, or the flags that are given.
 ---@param set rille.OptionSet
 ---@param saved table
 ---@param given table
@@ -58,7 +44,8 @@ local function drop_outdated(set, saved, given, has_other_ranks)
   local outdated = {}
   for key, option in pairs(set.by_key) do
     outdated[key] = outdated[key] or has_other_ranks and option.of_ranks
-    for _, other in ipairs(given[key] ~= nil and given[key] ~= saved[key] and option.displaces or {}) do
+    local is_repeated = given[key] == saved[key] and given[key] ~= option[3]
+    for _, other in ipairs(given[key] ~= nil and not is_repeated and option.displaces or {}) do
       outdated[other] = true
     end
   end
@@ -71,6 +58,25 @@ local function drop_outdated(set, saved, given, has_other_ranks)
       saved[key] = given[key]
     end
   end
+end
+
+--- A run's config.json may serve as a config file: its options count, but not what describes that one run.
+---@param set rille.OptionSet
+---@param record any
+---@param path string
+---@param given table what wins over them
+---@return table
+local function options_in(set, record, path, given)
+  local is_of_run = type(record) == "table" and record.format_version ~= nil
+  local has_other_ranks = is_of_run and (record.ranks or 1) ~= launch.size()
+  for key in pairs(is_of_run and OF_ONE_RUN or {}) do
+    record[key] = nil
+  end
+  local saved = set:from_table(record, path)
+  if is_of_run then
+    drop_outdated(set, saved, given, has_other_ranks)
+  end
+  return saved
 end
 
 ---@param set rille.OptionSet
@@ -88,11 +94,10 @@ local function resumed_options(set, out, given, recipe)
     end
   end
   local file_bytes = type(record.file_bytes) == "table" and record.file_bytes or {}
-  local ranks, saved = record.ranks or 1, options_in(set, record, path)
-  if ranks ~= launch.size() then
-    terminal.say("note: the number of ranks changes from %s to %d", ranks, launch.size())
+  if (record.ranks or 1) ~= launch.size() then
+    terminal.say("note: the number of ranks changes from %s to %d", record.ranks or 1, launch.size())
   end
-  drop_outdated(set, saved, given, ranks ~= launch.size())
+  local saved = options_in(set, record, path, given)
   for _, key in ipairs(set.order) do
     local option, before = set.by_key[key], json.encode(saved[key] == nil and json.null or saved[key])
     if given[key] ~= nil and not OF_ONE_RUN[key] and json.encode(given[key]) ~= before then
@@ -138,7 +143,7 @@ end
 ---@return table<string, any>
 local function values_for(set, given, recipe)
   if given.config then
-    given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config), given)
+    given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config, given), given)
   end
   local values = set:defaults()
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
@@ -157,12 +162,27 @@ local function values_for(set, given, recipe)
   return values
 end
 
---- A recipe can use several ranks if it takes the options of a layout.
 ---@param set rille.OptionSet
 ---@return boolean
 local function has_layout(set)
-  local grid = package.loaded["rille.dist.grid"]
-  return grid ~= nil and set.by_key.shard == grid.OPTIONS[1]
+  local flags = package.loaded["rille.dist.flags"]
+  return flags ~= nil and flags.are_in(set)
+end
+
+local DATA_BYTES_TO_COMPARE = 2 ^ 28
+
+---@param world rille.ProcessGroup
+---@param set rille.OptionSet
+---@param values table<string, any>
+---@return rille.Layout
+local function start_layout(world, set, values)
+  local layout, paths = require("rille.dist.layout").new(world, values), {}
+  layout:_take_role()
+  for _, key in ipairs(set.order) do
+    paths[#paths + 1] = set.by_key[key].file and values[key] or nil
+  end
+  require("rille.dist.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
+  return layout
 end
 
 --- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given.
@@ -189,10 +209,10 @@ function settings.resolve(arguments, description, ...)
     return values_for(set, given, recipe)
   end
   local world = has_layout(set) and require("rille.dist").world()
-  local values = world and require("rille.dist.grid").share_options(world, resolve) or resolve()
+  local values = world and require("rille.dist.flags").share(world, resolve) or resolve()
   device.default(device.require(values.device, "--device"))
   values.threads = device.threads(values.threads)
-  local layout = world and require("rille.dist.layout").new(world, values) or nil
+  local layout = world and start_layout(world, set, values) or nil
   return setmetatable(values, { recipe = recipe, set = set, layout = layout })
 end
 

@@ -1,5 +1,6 @@
 --- Weights whose elements come and go while their handle stays, so that layers and the tape can hold on to it.
---- Without its elements such a tensor is one NaN, seen at every place.
+--- Without its elements such a tensor is a view of a void: one NaN, which kernels refuse.
+local arguments = require("rille.kernels.arguments")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 
@@ -16,7 +17,10 @@ local voids = {}
 ---@param device rille.Device
 ---@return rille.Tensor
 local function void(shape, dtype, device)
-  voids[dtype .. device] = voids[dtype .. device] or raw.full(0 / 0, {}, dtype, device):keep()
+  if not voids[dtype .. device] then
+    voids[dtype .. device] = raw.full(0 / 0, {}, dtype, device):keep()
+    table.insert(arguments.void_storages, voids[dtype .. device]._storage)
+  end
   return raw.expanded(voids[dtype .. device], shape, "hollow")
 end
 

@@ -13,6 +13,7 @@ local models = require("rille.models")
 local nn = require("rille.nn")
 local pass = require("rille.dist.spread.pass")
 local raw = require("rille.tensor.raw")
+local same_files = require("rille.dist.same_files")
 local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 local tensor_parallel = require("rille.dist.spread.tensor_parallel")
@@ -28,6 +29,9 @@ local transfer = require("rille.tensor.transfer")
 ---@field is_whole boolean the model's own network can run
 local Spread = { score = pass.score }
 Spread.__index = Spread
+
+--- Few, so that a rank still reads little but its own shard. Any training changes weights all over a file.
+local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
 
 ---@param model rille.Model
 ---@param layout rille.Layout
@@ -131,6 +135,7 @@ end
 function Spread.load(layout, request)
   local model, weights, build = models._outline(request.name, { dtype = request.dtype, device = request.device })
   check_fit(model, layout)
+  same_files(layout.grid.world, { model._folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
   if request.lora then
     model:add_lora(request.lora)
   end
@@ -193,7 +198,7 @@ end
 ---@return rille.Tensor
 function Spread:decode(rows, options)
   if not self.relay then
-    errors.raise("no rank has the whole of %s, so sample with rollouts:take or job:roll_out", self.model._name)
+    errors.raise("no rank has the whole of %s, so all must sample together, with job:roll_out", self.model._name)
   end
   return pass.hidden(self, rows, options)
 end

@@ -34,6 +34,7 @@ local function create(layout, names, parts, options)
   for _, name in ipairs(names) do
     if parts[name] and parts[name].stored then
       own[#own + 1], own_names[#own + 1] = parts[name], name
+      parts[name].is_trained = true
     end
   end
   local index = 0

@@ -21,6 +21,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field copies rille.ProcessGroup the ranks that store the same, and have other data
 ---@field twins? rille.ProcessGroup the tensor-parallel ranks that have other terms of its gradient
 ---@field is_counted boolean this rank's gradient goes into the norm, and no other copy's
+---@field is_trained? boolean an optimizer has it
 ---@field grid rille.Grid
 ---@field address? { model: integer, name: string } by which other ranks find theirs
 local Part = {}

@@ -5,6 +5,7 @@ local async = require("rille.async")
 local autograd = require("rille.autograd")
 local blocks = require("rille.models.blocks")
 local create = require("rille.tensor.create")
+local errors = require("rille.errors")
 local handle = require("rille.tensor.handle")
 local ops = require("rille.ops")
 local scope = require("rille.scope")
@@ -29,6 +30,7 @@ local mark = autograd.op({
 })
 
 --- What happens on the way back between a block and the one before it. Unit 0 is the weights outside the blocks.
+--- While a block runs, the weights of the next to run are gathered, and the gradients of the last that ran travel.
 ---@param units table<integer, rille.Unit>
 ---@param done integer the unit whose backward has just ended; past the last block at the start
 ---@return function
@@ -154,26 +156,36 @@ local function assemble(values, own, group)
 end
 
 ---@param spread rille.Spread
----@param layout rille.ScoringLayout
+local function count_pass(spread)
+  local layout, mesh = spread.layout, spread.layout.grid.training
+  if layout.mirror.is_leading and not spread.relay and (layout.context or mesh.shards.size * mesh.tensor.size > 1) then
+    errors.raise("a pass through %s takes several ranks, so rank 0 cannot make one alone", spread.model._name)
+  end
+  layout.passes = layout.passes + 1
+end
+
+---@param spread rille.Spread
+---@param wanted rille.ScoringLayout
 ---@param options rille.ScoringOptions
 ---@param scores boolean
 ---@return { logprobs: rille.Tensor?, entropy: rille.Tensor?, states: rille.Tensor? }
-function pass.score(spread, layout, options, scores)
-  local rows, attention, places = own_rows(spread, layout.batch)
+function pass.score(spread, wanted, options, scores)
+  count_pass(spread)
+  local rows, attention, places = own_rows(spread, wanted.batch)
   local hidden =
     pass.hidden(spread, rows, { recompute = options.recompute, adapter = options.adapter, attention = attention })
   local results, group = {}, spread.layout.grid.context
   if scores then
-    local own, targets = select_own(layout.sources, places), { 0 }
+    local own, targets = select_own(wanted.sources, places), { 0 }
     for i, number in ipairs(own.numbers) do
-      targets[i] = layout.targets[number]
+      targets[i] = wanted.targets[number]
     end
     local sources, settings = hidden:index_select(1, own.places), { temperature = options.temperature }
     local logprobs, entropy = ops.token_logprobs(sources, spread.network.head, targets, settings)
     results.logprobs, results.entropy = assemble(logprobs, own, group), assemble(entropy, own, group)
   end
-  if layout.state_rows then
-    local own = select_own(layout.state_rows, places)
+  if wanted.state_rows then
+    local own = select_own(wanted.state_rows, places)
     results.states = assemble(hidden:index_select(1, own.places), own, group)
   end
   -- Another pass may let go of the head before this one's backward.

@@ -58,6 +58,9 @@ end
 ---@param is_last boolean no more will be added before the update
 function Unit:send_gradients(is_last)
   for _, part in ipairs(self.parts) do
+    if not (part.is_trained and part.whole:requires_grad()) then
+      part.working:zero_grad()
+    end
     gradients.start_scatter(part)
     if is_last and not part.is_sharded then
       gradients.start_sum(part)

@@ -20,13 +20,15 @@ local Scorer = {}
 Scorer.__index = Scorer
 
 ---@param options table<string, any> a recipe's
+---@param ranks? integer that share out its limits
 ---@return rille.Scorer
-function Scorer.new(options)
+function Scorer.new(options, ranks)
+  local failure_limit = options.reward_failures or 2 * options.batch_size * options.group_size
   return setmetatable({
-    slots = Slots.new(options.reward_concurrency),
+    slots = Slots.new(math.max(1, math.floor(options.reward_concurrency / (ranks or 1)))),
     timeout = options.reward_timeout,
     retries = options.reward_retries,
-    failure_limit = options.reward_failures or 2 * options.batch_size * options.group_size,
+    failure_limit = math.ceil(failure_limit / (ranks or 1)),
     failures_in_a_row = 0,
     has_answered = {},
     warned = {},

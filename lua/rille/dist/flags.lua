@@ -1,0 +1,132 @@
+--- The options of a parallel layout, and which of them go together.
+local Mirror = require("rille.dist.mirror")
+local declared = require("rille.options")
+local errors = require("rille.errors")
+
+local flags = {}
+
+local SPLIT, UNSPLIT =
+  { "stages", "edge_layers" }, { "shard", "shard_size", "offload", "tensor_parallel", "ulysses", "ring" }
+
+---@type rille.Option[]
+-- stylua: ignore
+flags.OPTIONS = {
+  { "shard", { "none", "full", "hybrid_full", "hybrid_zero2" }, "none", "How ranks share out weights and their state",
+    displaces = { "shard_size", unpack(SPLIT) } },
+  { "shard-size", "integer", nil, "Ranks that share one copy in the hybrid modes [those of a host]",
+    min = 1, of_ranks = true },
+  { "offload", "flag", false, "Keep the shards and the optimizer in the host's memory",
+    displaces = SPLIT },
+  { "tensor-parallel", "integer", 1, "Ranks that share out each block's heads and MLP",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "ulysses", "integer", 1, "Ranks that share out a micro-batch's tokens, and trade them for heads",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "ring", "integer", 1, "Ranks that share out a micro-batch's tokens, and pass keys round",
+    min = 1, of_ranks = true, displaces = SPLIT },
+  { "stages", "string", nil, "Such as 1,4: the ranks of each stage of split training; the first sees the data",
+    of_ranks = true, displaces = UNSPLIT },
+  { "edge-layers", "integer", nil, "Blocks at each end of the model that the first stage holds [1]",
+    min = 1, of_ranks = true },
+}
+
+--- Whether a recipe takes these options, some perhaps with defaults of its own, and so can use several ranks.
+---@param set rille.OptionSet
+---@return boolean
+function flags.are_in(set)
+  for _, option in ipairs(flags.OPTIONS) do
+    if set.by_key[declared.key(option[1])] == option then
+      return true
+    end
+  end
+  return false
+end
+
+---@param text string the value of --stages
+---@return integer[]
+function flags.widths(text)
+  local widths = {}
+  for word in (text .. ","):gmatch("(.-),") do
+    widths[#widths + 1] = tonumber(word:match("^%s*([1-9]%d*)%s*$") or "")
+      or errors.usage('--stages must be a list of widths such as 1,4; got "%s"', text)
+  end
+  return widths
+end
+
+---@param options table<string, any>
+---@param ranks integer
+local function check_stages(options, ranks)
+  local widths, total = flags.widths(options.stages), 0
+  for _, width in ipairs(widths) do
+    total = total + width
+  end
+  if #widths < 2 or widths[1] ~= 1 then
+    errors.usage("--stages %s: the first stage must have 1 rank, and another must follow it, as in 1,4", options.stages)
+  elseif total ~= ranks then
+    errors.usage("--stages %s adds up to %d ranks, but the job has %d", options.stages, total, ranks)
+  end
+  for _, option in ipairs(flags.OPTIONS) do
+    local default = option[3]
+    if default ~= nil and options[declared.key(option[1])] ~= default then
+      errors.usage("--stages does not go with --%s; a stage's ranks are tensor-parallel by themselves", option[1])
+    end
+  end
+end
+
+--- Whether each rank holds all the weights at all times.
+---@param options table<string, any>
+---@return boolean
+local function is_replicated(options)
+  return options.shard == "none" and not options.offload and options.tensor_parallel == 1 and not options.stages
+end
+
+--- Refuses what cannot work whatever the model.
+---@param options table<string, any>
+---@param ranks integer
+local function check_layout(options, ranks)
+  local tensor, ulysses, ring = options.tensor_parallel, options.ulysses, options.ring
+  if options.stages then
+    check_stages(options, ranks)
+  elseif options.edge_layers then
+    errors.usage("--edge-layers needs --stages")
+  elseif ranks % (tensor * ulysses * ring) ~= 0 then
+    local text = "--tensor-parallel %d, --ulysses %d and --ring %d need a multiple of %d ranks, but the job has %d"
+    errors.usage(text, tensor, ulysses, ring, tensor * ulysses * ring, ranks)
+  end
+  if options.shard_size and not options.shard:match("^hybrid") then
+    errors.usage("--shard-size needs --shard hybrid_full or hybrid_zero2")
+  elseif options.shard_size and ranks / tensor % options.shard_size ~= 0 then
+    errors.usage(
+      "--shard-size %d does not divide the %d ranks that hold the same weights",
+      options.shard_size,
+      ranks / tensor
+    )
+  end
+  if (options.max_staleness or 0) > 0 and not is_replicated(options) and (ranks > 1 or options.offload) then
+    errors.usage(
+      "--max-staleness needs whole weights on each rank: no --shard, --offload, --tensor-parallel or --stages"
+    )
+  elseif (options.keep_activations or 0) > 0 and (ranks > 1 or options.offload) then
+    errors.usage("--keep-activations needs a single rank, and no --offload")
+  end
+end
+
+--- Has rank 0 resolve a recipe's options for all. The middle stages of a split model learn only where they run.
+---@param world rille.ProcessGroup
+---@param resolve fun(): table<string, any>
+---@return table<string, any>
+function flags.share(world, resolve)
+  local values
+  local function for_the_others()
+    values = resolve()
+    check_layout(values, world.size)
+    local few = { device = values.device, threads = values.threads }
+    for _, option in ipairs(flags.OPTIONS) do
+      few[declared.key(option[1])] = values[declared.key(option[1])]
+    end
+    return values.stages and few or values
+  end
+  local shared = world.size == 1 and for_the_others() or Mirror.new(world):lead(for_the_others)
+  return values or shared
+end
+
+return flags

@@ -1,0 +1,52 @@
+--- Each host reads its own copy of the data and the model, and a stale one would train on without a sign.
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local messages = require("rille.dist.messages")
+local uv = require("luv")
+
+local PIECES = 1024
+
+--- A hash of a file's size and of evenly spaced pieces, which cover it if it has no more than `budget` bytes.
+---@param path string
+---@param budget integer
+---@return number|false false if it is no file
+local function fingerprint(path, budget)
+  if fs.kind(path) ~= "file" then
+    return false
+  end
+  local size = fs.size(path)
+  local hash, stride = size, math.max(1, math.ceil(size / PIECES))
+  fs.with_descriptor(path, "r", function(descriptor)
+    for offset = 0, size - 1, stride do
+      local piece = uv.fs_read(descriptor, math.min(stride, budget / PIECES), offset) or ""
+      for i = 1, #piece do
+        hash = (hash * 257 + piece:byte(i)) % (2 ^ 44 - 17)
+      end
+    end
+  end)
+  return hash
+end
+
+--- Raises on all ranks if a file differs between them. One that is missing is left to the code that reads it.
+---@param group rille.ProcessGroup
+---@param paths string[] in the same order on every rank
+---@param budget integer the most bytes to read of each
+return function(group, paths, budget)
+  if group.size == 1 then
+    return
+  end
+  local own = {}
+  for i, path in ipairs(paths) do
+    own[i] = { path = path, hash = fingerprint(path, budget) }
+  end
+  local all = messages.gather(group, own)
+  for rank = 1, group.size - 1 do
+    for i, first in ipairs(all[1]) do
+      local other = all[rank + 1][i]
+      if first.hash and other and other.hash and other.hash ~= first.hash then
+        local text = "%s on rank %d is not the same as on rank 0; copy it to that host again"
+        errors.repeat_here(text:format(other.path, rank), 1)
+      end
+    end
+  end
+end
