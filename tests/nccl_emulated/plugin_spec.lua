@@ -56,6 +56,16 @@ describe("the NCCL plug-in", function()
     assert_prints("", run(2, code, { RILLE_EMULATOR_NCCL_MILLISECONDS = "40", RILLE_CUDA_CACHE = false }))
   end)
 
+  -- The emulator computes only what somebody waits for, and here that is nobody but NCCL's stream.
+  it("has a kernel wait for its input", function()
+    local code = [[
+      local total = sum(1):mul_(3)
+      world:all_reduce(total)
+      rille.async.sleep(0.3)
+      print(total:item())]]
+    assert_prints("12\n12\n", run(2, code, { RILLE_CUDA_CACHE = false }))
+  end)
+
   it("lets the GPU compute while a kernel runs, and the host go on past `await`", function()
     local code = [[
       local x = rille.ones({}, { device = "cuda" })
