@@ -123,7 +123,8 @@ function Folder:save(step, parts, keep)
   fs.replace(self:checkpoint_path(step), function(partial)
     fs.make_folder(partial)
     local state = { format_version = Folder.FORMAT_VERSION, step = step, log_bytes = log_bytes }
-    for name, part in pairs(parts) do
+    for _, name in ipairs(json.keys(parts)) do
+      local part = parts[name]
       if holds_tensors(part) then
         scope(function()
           safetensors.save(("%s/%s.safetensors"):format(partial, name), part:state())
