@@ -112,14 +112,15 @@ function messages.gather(group, value)
   return values
 end
 
---- Sends a value from the group's first rank, which does not wait. The others call `hear`.
+--- Sends a value from the group's first rank. The others call `hear`.
 ---@param group rille.ProcessGroup
 ---@param value any
-function messages.announce(group, value)
+---@param waits? boolean until it has left
+function messages.announce(group, value, waits)
   scope(function()
-    local bytes = encode(value)
-    group:broadcast(raw.full(#bytes, {}, "i64", "cpu"), 0, { async = true })
-    group:broadcast(tensor_of(bytes, { #bytes }, "u8"), 0, { async = true })
+    local bytes, options = encode(value), { async = not waits }
+    group:broadcast(raw.full(#bytes, {}, "i64", "cpu"), 0, options)
+    group:broadcast(tensor_of(bytes, { #bytes }, "u8"), 0, options)
   end)
 end
 

@@ -47,12 +47,13 @@ function Mirror:call(object, method, argument)
   return object[method](object, argument)
 end
 
---- Ends the others' `follow`.
+--- Ends the others' `follow`. A script that stops with a message under way must abort the job, so this waits; but not
+--- after a failure, which may be that a rank has stalled.
 ---@param outcome rille.Outcome
 function Mirror:dismiss(outcome)
   self.is_leading = false
   if self.group.size > 1 then
-    messages.announce(self.group, { outcome = outcome })
+    messages.announce(self.group, { outcome = outcome }, not outcome.failure)
   end
 end
 

@@ -167,10 +167,6 @@ function Run:evaluation_due()
   return is_due(self, self.options.eval_every) and is_new
 end
 
-local function announce_stop()
-  terminal.say("Stopping after this step, with a checkpoint; press Ctrl-C again to quit now")
-end
-
 --- Writes the checkpoint of a finished step, unless it is there already, and returns how to go on from it.
 ---@param self rille.Run
 ---@param step integer
@@ -200,7 +196,13 @@ end
 --- way is finished and saved, and then the run stops.
 ---@return fun(): integer?
 function Run:steps()
-  local options = self.options
+  local options, has_announced = self.options, false
+  local function announce_stop()
+    if not has_announced then
+      has_announced = true
+      terminal.say("Stopping after this step, with a checkpoint; press Ctrl-C again to quit now")
+    end
+  end
   return function()
     local is_last = self.step == options.steps
     -- A run that has checkpoints always ends on one, or a later --resume would replace final/ with an older model.
