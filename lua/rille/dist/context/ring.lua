@@ -36,14 +36,8 @@ local function start_hop(group, tensors, rows)
   local after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
   for i, tensor in ipairs(tensors) do
     hop.received[i] = handle.empty(shapes.with(tensor._shape, 2, rows), tensor._dtype, tensor._device)
-    -- Odd ranks receive first, so that the ring also turns where a device runs its transfers one by one.
-    if group.rank % 2 == 0 then
-      table.insert(hop.works, group:send(tensor, after, options))
-      table.insert(hop.works, group:recv(hop.received[i], before, options))
-    else
-      table.insert(hop.works, group:recv(hop.received[i], before, options))
-      table.insert(hop.works, group:send(tensor, after, options))
-    end
+    table.insert(hop.works, group:send(tensor, after, options))
+    table.insert(hop.works, group:recv(hop.received[i], before, options))
   end
   return hop
 end
