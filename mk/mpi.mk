@@ -23,7 +23,7 @@ test-real-model: two-hosts
 
 test-ranks: two-hosts
 	@scripts/install-packages test
-	$(BUILD)/rille test --exclude-tags=slow tests/ranks
+	@$(call side_by_side,$(BUILD)/rille test --exclude-tags=slow,$(wildcard tests/ranks/*_spec.lua))
 
 test-ranks-slow: ranks
 	@scripts/install-packages test

@@ -6,6 +6,13 @@ test: all
 	@scripts/install-packages test
 	$(BUILD)/rille test
 
+# Runs the files of $(2) side by side, each in its own process of the command $(1), which may have options.
+side_by_side = $(MAKE) --no-print-directory -j$(shell expr $$(nproc) + 1) --keep-going --output-sync \
+	SPEC_COMMAND='$(1)' $(addprefix spec-file/,$(2))
+
+spec-file/%:
+	@$(SPEC_COMMAND) $*
+
 # The specs that run every kernel, and the size of the random ones in builds that are many times slower.
 KERNEL_SPECS = $(patsubst %,tests/spec/%_spec.lua,kernels invariance models rollout)
 FEW_CASES = RILLE_TEST_CASES=$(or $(RILLE_TEST_CASES),3)
@@ -20,7 +27,9 @@ MAKE_SANITIZED = $(MAKE) --no-print-directory BUILD=$(BUILD)/sanitized SANITIZE=
 	KERNEL_CFLAGS= NVCC=
 
 test-sanitized:
-	@$(SANITIZER_OPTIONS) $(FEW_CASES) $(MAKE_SANITIZED) test
+	@scripts/install-packages build test
+	@$(SANITIZER_OPTIONS) $(MAKE_SANITIZED) all
+	@$(SANITIZER_OPTIONS) $(FEW_CASES) $(call side_by_side,$(BUILD)/sanitized/rille test,$(wildcard tests/spec/*_spec.lua))
 
 # tests/cuda/run has the specs that a real GPU gets too. Those in tests/cuda_emulator need the emulator.
 ON_EMULATOR = $(SANITIZER_OPTIONS) $(FEW_CASES) RILLE_CUDA_PLUGIN=$(abspath $(EMULATED_PLUGIN)) RILLE_CUDA_CACHE=off \
