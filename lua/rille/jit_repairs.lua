@@ -6,6 +6,10 @@ if jit.arch == "arm64" then
   jit.off()
 end
 
+-- A training step needs more traces than the default limits allow. At a limit LuaJIT drops them all and starts again,
+-- which for a small model took a quarter of the time.
+jit.opt.start("maxtrace=16000", "maxmcode=32768", "sizemcode=512")
+
 -- A `for` loop over the built-in `next` has a special form. When the compiler gives that form up in the middle of a
 -- loop, the loop silently skips entries (LuaJIT's bugs 827 and 1510). No other iterator gets the special form.
 local builtin_next, builtin_pairs, type = next, pairs, type
