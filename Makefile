@@ -1,11 +1,11 @@
-# Targets: all (the default), run, bench, bench-growth, bench-staleness and clean; mk/ has the rest:
+# Targets: all (the default), run, run-flow, bench, bench-growth, bench-staleness and clean; mk/ has the rest:
 # the CUDA plug-in, dist and gpu-check, the tests and the linters.
 BUILD ?= build
 CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit
+PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit libpng libjpeg zlib
 
-.PHONY: all binaries run bench bench-growth bench-staleness clean
+.PHONY: all binaries run run-flow bench bench-growth bench-staleness clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
 all:
 	@scripts/install-packages build
@@ -14,6 +14,10 @@ all:
 # For example: make run ARGS='--seed 2'
 run: all
 	$(BUILD)/rille run grpo $(ARGS)
+
+run-flow: all
+	@scripts/install-packages fashion-mnist
+	$(BUILD)/rille run flow_grpo $(ARGS)
 
 # For example: make bench ARGS='--only step,top-p'
 bench: ranks
@@ -57,7 +61,7 @@ LIBRARY_OBJECTS := $(foreach isa,$(ISAS),$(CPU_SOURCES:kernels/cpu/%.c=$(BUILD)/
 EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h kernels/include/*.h)) \
 	host/include/rille_env.h
 
-binaries: $(BUILD)/rille
+binaries: $(BUILD)/rille $(BUILD)/librille_onednn.so
 
 $(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
 	@$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
@@ -66,6 +70,12 @@ $(BUILD)/librille.so: $(LIBRARY_OBJECTS) host/exports.map
 	@echo "link $@"
 	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,--version-script=host/exports.map -o $@ \
 		$(LIBRARY_OBJECTS) $(LIBRARIES)
+
+# It is never unloaded, since oneDNN has a cache and thread-local state.
+$(BUILD)/librille_onednn.so: kernels/onednn/convolution.c kernels/include/rille_kernel.h
+	@mkdir -p $(@D)
+	@echo "link $@"
+	@$(CC) $(RILLE_CFLAGS) -shared -Wl,-z,nodelete $(LDFLAGS) -o $@ $< -ldnnl
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)

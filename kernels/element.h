@@ -46,6 +46,11 @@ PORTABLE int64_t last_size(tensor t) {
     return t->shape[t->rank - 1];
 }
 
+// How many rows in succession a norm's weight serves: all, or where each sample has its own, that sample's.
+PORTABLE int64_t rows_per_weight(tensor weight, tensor rstd) {
+    return weight->rank == 2 ? last_size(rstd) : rstd->count;
+}
+
 // The offset of the element that is number `index` in row-major order.
 PORTABLE int64_t strided_offset(tensor t, int64_t index) {
     int64_t offset = 0;

@@ -39,6 +39,11 @@ typedef struct {
     int64_t op;
 } binary_args;
 
+#define gelu_backward_signature "dy: T[...], x: T[...] -> dx: T[...]"
+typedef struct {
+    tensor dy, x, dx;
+} gelu_backward_args;
+
 #define where_signature "condition: strided bool[...], a: strided E[...], b: strided E[...] -> y: E[...]"
 typedef struct {
     tensor condition, a, b, y;
@@ -143,6 +148,63 @@ typedef struct {
     tensor dy, gate, up, dgate, dup;
 } swiglu_backward_args;
 
+// ---- Layers of diffusion transformers, on B samples of S tokens
+
+// Layer norm in which each sample has a weight and a bias of its own.
+#define adaptive_norm_signature                                                                                        \
+    "x: T[B, S, D], weight: T[B, D], bias: T[B, D], eps: number -> y: T[B, S, D], mean: f32[B, S], rstd: f32[B, S]"
+typedef layer_norm_args adaptive_norm_args;
+
+#define adaptive_norm_backward_signature                                                                               \
+    "dweight: inout f32[B, D]?, dy: T[B, S, D], x: T[B, S, D], weight: T[B, D], mean: f32[B, S], rstd: f32[B, S]"      \
+    " -> dx: T[B, S, D]"
+typedef layer_norm_backward_args adaptive_norm_backward_args;
+
+// y = residual + gate * x, with one gate for all of a sample's tokens.
+#define gated_add_signature "residual: T[B, S, D], gate: T[B, D], x: T[B, S, D] -> y: T[B, S, D]"
+typedef struct {
+    tensor residual, gate, x, y;
+} gated_add_args;
+
+#define gated_add_backward_signature "dy: T[B, S, D], gate: T[B, D], x: T[B, S, D] -> dgate: f32[B, D], dx: T[B, S, D]"
+typedef struct {
+    tensor dy, gate, x, dgate, dx;
+} gated_add_backward_args;
+
+// n = the RMS norm of each head; y[i] = n[i] cos[i] + n[j] sin[i], where j is i's neighbour: 1 for 0, and 0 for 1.
+// That turns each pair of neighbours, given its cosine twice, and its sine first negated and then as it is.
+#define norm_rope_signature                                                                                            \
+    "x: T[B, S, H, D], weight: T[D], cos: f32[S, D], sin: f32[S, D], eps: number"                                      \
+    " -> y: T[B, S, H, D], rstd: f32[B, S, H]"
+typedef struct {
+    tensor x, weight, cos, sin;
+    double eps;
+    tensor y, rstd;
+} norm_rope_args;
+
+// The weight's gradient comes per token; the caller adds those up.
+#define norm_rope_backward_signature                                                                                   \
+    "dy: T[B, S, H, D], x: T[B, S, H, D], weight: T[D], cos: f32[S, D], sin: f32[S, D], rstd: f32[B, S, H]"            \
+    " -> dx: T[B, S, H, D], dweights: f32[B, S, D]"
+typedef struct {
+    tensor dy, x, weight, cos, sin, rstd, dx, dweights;
+} norm_rope_backward_args;
+
+// ---- Windows of R × S pixels in B pictures of H × W pixels and C channels, counted by picture, row and column
+
+// Copies the N windows from number `first` on, with zeros for the padding: im2col.
+#define unfold_signature                                                                                               \
+    "windows: inout T[N, R, S, C], pictures: T[B, H, W, C], first: integer, stride: integer, padding: integer"
+typedef struct {
+    tensor windows, pictures;
+    int64_t first, stride, padding;
+} unfold_args;
+
+// Its backward: adds each element of the windows to its pixel.
+#define fold_signature                                                                                                 \
+    "windows: T[N, R, S, C], pictures: inout f32[B, H, W, C], first: integer, stride: integer, padding: integer"
+typedef unfold_args fold_args;
+
 // ---- Attention: S queries with H heads on K key rows with G heads. One kernel serves training, prefill and decode.
 
 // The next `queries` queries attend to `keys` keys. Key j is row first_key + j, or with key_rows, row
@@ -220,6 +282,30 @@ typedef struct {
     double gamma, lambda;
     tensor advantages, returns;
 } gae_args;
+
+// A stochastic step of B flow-matching samples, whose means are linear in their latents and velocities.
+typedef struct {
+    float sigma, of_latents, of_velocity, deviation;
+} flow_terms;
+
+// next = mean + deviation · draw, or the draw itself if it is given. clean = latents - sigma · velocity. A log-prob is
+// the average of -(next - mean)² / (2 deviation²), with `next` as it is stored, so it has the same bits either way.
+#define flow_step_signature                                                                                            \
+    "latents: f32[B, N], velocity: T[B, N], terms: f32[B, 4], draw: f32[B, N], is_given: boolean"                      \
+    " -> next: f32[B, N], clean: f32[B, N], logprobs: f32[B]"
+typedef struct {
+    tensor latents, velocity, terms, draw;
+    int64_t is_given;
+    tensor next, clean, logprobs;
+} flow_step_args;
+
+// With `next` held constant.
+#define flow_step_backward_signature                                                                                   \
+    "latents: f32[B, N], velocity: T[B, N], terms: f32[B, 4], next: f32[B, N], dlogprobs: f32[B]"                      \
+    " -> dlatents: f32[B, N], dvelocity: T[B, N]"
+typedef struct {
+    tensor latents, velocity, terms, next, dlogprobs, dlatents, dvelocity;
+} flow_step_backward_args;
 
 // ---- Optimizer
 

@@ -7,13 +7,15 @@
 
 // clang-format off
 #define EACH_KERNEL(X) \
-    X(copy) X(unary) X(binary) X(where) X(random) \
+    X(copy) X(unary) X(binary) X(gelu_backward) X(where) X(random) \
     X(reduce) X(gather) X(scatter) \
     X(matmul) X(pack_matrix) \
     X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
+    X(adaptive_norm) X(adaptive_norm_backward) X(gated_add) X(gated_add_backward) X(norm_rope) X(norm_rope_backward) \
+    X(unfold) X(fold) \
     X(attention) X(attention_backward) \
     X(token_logprobs) X(token_logprobs_backward) X(sample) \
-    X(gae) X(adamw)
+    X(gae) X(flow_step) X(flow_step_backward) X(adamw)
 // clang-format on
 
 #define KERNEL_SLOT(name) SLOT_##name,

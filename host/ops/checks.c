@@ -4,6 +4,7 @@
 #include "kernels/flaws.h"
 #include "kernels/formulas.h"
 #include "kernels/table.h"
+#include "kernels/windows.h"
 
 #define CHECK(name) KERNEL_BODY(check, name)
 
@@ -40,6 +41,27 @@ CHECK(matmul) {
 
 CHECK(rope) {
     return args->x->shape[2] == 2 * args->cos->shape[1] ? NULL : "a head must be twice as wide as cos and sin";
+}
+
+static const char *check_pairs(tensor x) {
+    return last_size(x) % 2 == 0 ? NULL : "a head must have an even width";
+}
+
+CHECK(norm_rope) {
+    return check_pairs(args->x);
+}
+
+CHECK(norm_rope_backward) {
+    return check_pairs(args->x);
+}
+
+CHECK(unfold) {
+    if (args->stride < 1 || args->stride > INT16_MAX || args->padding < 0 || args->padding > INT16_MAX)
+        return "the stride must be from 1, and the padding from 0, to 32767";
+    window_grid grid = window_grid_of(args);
+    bool are_inside =
+        args->first >= 0 && args->first + grid.count <= args->pictures->shape[0] * grid.down * grid.across;
+    return are_inside ? NULL : "the pictures do not have these windows";
 }
 
 static const char *check_attention_inputs(const rille_context *context, const attention_inputs *in) {
@@ -85,6 +107,10 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_pack_matrix] = check_pack_matrix,
     [SLOT_matmul] = check_matmul,
     [SLOT_rope] = check_rope,
+    [SLOT_norm_rope] = check_norm_rope,
+    [SLOT_norm_rope_backward] = check_norm_rope_backward,
+    [SLOT_unfold] = check_unfold,
+    [SLOT_fold] = check_unfold,
     [SLOT_attention] = check_attention,
     [SLOT_attention_backward] = check_attention_backward,
     [SLOT_gae] = check_gae,

@@ -37,7 +37,7 @@ static vec vec_tanh(vec x) {
     return (vec)((vec_bits)vec_select(size < 0.25F, series, (1 - decay) / (1 + decay)) | sign);
 }
 
-static vec unary_vector(int64_t op, vec x) {
+ALWAYS_INLINE vec unary_vector(int64_t op, vec x) {
     switch (op) {
     case OP_EXP:
         return vec_exp(x);
@@ -64,12 +64,30 @@ static vec unary_vector(int64_t op, vec x) {
 
 static void unary_run(const void *args, const run *operands, int64_t count) {
     int64_t op = ((const unary_args *)args)->op;
+    const rille_view y = *operands[0].t, x = *operands[1].t;
+    // The one that whole activations go through gets a loop without choices.
+    if (op == OP_GELU && operands[0].step == 1 && operands[1].step == 1) {
+        for (int64_t i = 0; i < count; i += LANES)
+            vec_store(&y, operands[0].first + i, count - i,
+                      unary_vector(OP_GELU, vec_load(&x, operands[1].first + i, count - i)));
+        return;
+    }
     for (int64_t i = 0; i < count; i += LANES)
         run_store(&operands[0], i, count - i, unary_vector(op, run_load(&operands[1], i, count - i)));
 }
 
 CPU_BODY(unary) {
     for_each_run(context, (tensor[]){args->y, args->x}, 2, unary_run, args);
+    return NULL;
+}
+
+CPU_BODY(gelu_backward) {
+    const rille_view dy = *args->dy, x = *args->x, dx = *args->dx;
+#pragma omp parallel for num_threads(team_size(context, x.count)) firstprivate(dy, x, dx)
+    for (int64_t i = 0; i < x.count; i += LANES) {
+        int64_t left = x.count - i;
+        vec_store(&dx, i, left, vec_load(&dy, i, left) * unary_vector(OP_GELU_SLOPE, vec_load(&x, i, left)));
+    }
     return NULL;
 }
 

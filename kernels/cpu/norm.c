@@ -1,4 +1,4 @@
-// RMS norm is layer norm with no mean and no bias, so each pair of kernels shares one loop.
+// RMS norm is layer norm with no mean and no bias, and adaptive norm is that with several weights: all share one loop.
 #include "kernels/cpu/cpu.h"
 
 // x - mean, and 0 in the lanes past `count`.
@@ -8,7 +8,8 @@ ALWAYS_INLINE vec load_centred(tensor x, int64_t offset, int64_t count, float me
 }
 
 static void normalize_row(const layer_norm_args *args, int64_t row) {
-    int64_t width = args->weight->count, first = row * width;
+    int64_t width = last_size(args->x), first = row * width;
+    int64_t own = row / rows_per_weight(args->weight, args->rstd) * width;
     vec sum = vec_of(0), squares = vec_of(0);
     for (int64_t i = 0; args->mean && i < width; i += LANES)
         sum += vec_load(args->x, first + i, width - i);
@@ -19,8 +20,8 @@ static void normalize_row(const layer_norm_args *args, int64_t row) {
     }
     float rstd = 1 / sqrtf(vec_sum(squares) / (float)width + (float)args->eps);
     for (int64_t i = 0; i < width; i += LANES) {
-        vec y = (vec_load(args->x, first + i, width - i) - mean) * rstd * vec_load(args->weight, i, width - i);
-        vec_store(args->y, first + i, width - i, args->bias ? y + vec_load(args->bias, i, width - i) : y);
+        vec y = (vec_load(args->x, first + i, width - i) - mean) * rstd * vec_load(args->weight, own + i, width - i);
+        vec_store(args->y, first + i, width - i, args->bias ? y + vec_load(args->bias, own + i, width - i) : y);
     }
     set(args->rstd, row, rstd);
     if (args->mean)
@@ -34,12 +35,12 @@ static const char *normalize(rille_context *context, const layer_norm_args *args
     return NULL;
 }
 
-static void row_backward(const layer_norm_backward_args *args, int64_t row, float *dweight) {
-    int64_t width = args->weight->count, first = row * width;
+static void row_backward(const layer_norm_backward_args *args, int64_t row, int64_t own, float *dweight) {
+    int64_t width = last_size(args->x), first = row * width;
     float mean = args->mean ? (float)get(args->mean, row) : 0, rstd = (float)get(args->rstd, row);
     vec sum = vec_of(0), product = vec_of(0);
     for (int64_t i = 0; i < width; i += LANES) {
-        vec dy = vec_load(args->dy, first + i, width - i), grad = dy * vec_load(args->weight, i, width - i);
+        vec dy = vec_load(args->dy, first + i, width - i), grad = dy * vec_load(args->weight, own + i, width - i);
         vec normal = (vec_load(args->x, first + i, width - i) - mean) * rstd;
         sum += grad;
         product = vec_fma(grad, normal, product);
@@ -47,7 +48,7 @@ static void row_backward(const layer_norm_backward_args *args, int64_t row, floa
     }
     float along_ones = args->mean ? vec_sum(sum) / (float)width : 0, along_x = vec_sum(product) / (float)width;
     for (int64_t i = 0; i < width; i += LANES) {
-        vec grad = vec_load(args->dy, first + i, width - i) * vec_load(args->weight, i, width - i);
+        vec grad = vec_load(args->dy, first + i, width - i) * vec_load(args->weight, own + i, width - i);
         vec normal = (vec_load(args->x, first + i, width - i) - mean) * rstd;
         vec_store(args->dx, first + i, width - i, (grad - along_ones - normal * along_x) * rstd);
     }
@@ -57,20 +58,23 @@ static void row_backward(const layer_norm_backward_args *args, int64_t row, floa
 enum { BLOCK_ROWS = 32 };
 
 static const char *normalize_backward(rille_context *context, const layer_norm_backward_args *args) {
-    int64_t rows = args->rstd->count, blocks = ceil_div(rows, BLOCK_ROWS);
-    int64_t width = args->weight->count, stride = round_up(width, LANES);
+    int64_t rows = rows_per_weight(args->weight, args->rstd), blocks_each = ceil_div(rows, BLOCK_ROWS);
+    int64_t blocks = args->rstd->count / max_i64(rows, 1) * blocks_each;
+    int64_t width = last_size(args->x), stride = round_up(width, LANES);
     float *parts = context->workspace(context, (size_t)(blocks * stride) * sizeof *parts);
     if (!parts)
         return NO_WORKSPACE;
 #pragma omp parallel for num_threads(team_size(context, args->x->count))
     for (int64_t block = 0; block < blocks; block++) {
+        int64_t sample = block / blocks_each, first = block % blocks_each * BLOCK_ROWS;
         memset(parts + block * stride, 0, (size_t)stride * sizeof *parts);
-        for (int64_t row = block * BLOCK_ROWS; row < min_i64(rows, (block + 1) * BLOCK_ROWS); row++)
-            row_backward(args, row, parts + block * stride);
+        for (int64_t row = first; row < min_i64(rows, first + BLOCK_ROWS); row++)
+            row_backward(args, sample * rows + row, sample * width, parts + block * stride);
     }
     for (int64_t block = 0; args->dweight && block < blocks; block++) {
+        float *dweight = (float *)args->dweight->data + block / blocks_each * width;
         for (int64_t i = 0; i < width; i++)
-            ((float *)args->dweight->data)[i] += parts[block * stride + i];
+            dweight[i] += parts[block * stride + i];
     }
     return NULL;
 }
@@ -90,4 +94,12 @@ CPU_BODY(rms_norm) {
 CPU_BODY(rms_norm_backward) {
     return normalize_backward(context, &(layer_norm_backward_args){args->dweight, args->dy, args->x, args->weight, NULL,
                                                                    args->rstd, args->dx});
+}
+
+CPU_BODY(adaptive_norm) {
+    return normalize(context, args);
+}
+
+CPU_BODY(adaptive_norm_backward) {
+    return normalize_backward(context, args);
 }

@@ -1,4 +1,5 @@
-// RMS norm is layer norm with no mean and no bias. A block takes a row, and reads it again from its cache in each pass.
+// RMS norm is layer norm with no mean and no bias, and adaptive norm is that with several weights. A block takes a row,
+// and reads it again from its cache in each pass.
 #include "kernels/cuda/folds.cuh"
 #include "kernels/cuda/packs.cuh"
 
@@ -8,14 +9,9 @@ template <class T> struct Norm {
     const T *x, *weight, *bias;
     T *y;
     float *mean, *rstd;
-    int64_t width;
+    int64_t width, rows_per_weight;
     float eps;
 };
-
-template <class Visit> DEVICE void each_own_pack(int64_t width, Visit visit) {
-    for (int64_t at = threadIdx.x * PACK; at < width; at += blockDim.x * PACK)
-        visit(at, width - at);
-}
 
 // The mean of term(x) over a row.
 template <class T, class Term> DEVICE float row_mean(const T *x, int64_t width, Term term) {
@@ -36,9 +32,10 @@ template <class T> __global__ void __launch_bounds__(MAX_THREADS) normalize(cons
     float mean = p.mean ? row_mean(x, p.width, [](float value) { return value; }) : 0;
     float variance = row_mean(x, p.width, [&](float value) { return (value - mean) * (value - mean); });
     float rstd = 1 / sqrtf(variance + p.eps);
+    const int64_t own = blockIdx.x / p.rows_per_weight * p.width;
     each_own_pack(p.width, [&](int64_t at, int64_t left) {
-        Pack<T> values = load(x + at, left), weights = load(p.weight + at, left);
-        Pack<T> biases = p.bias ? load(p.bias + at, left) : Pack<T>{};
+        Pack<T> values = load(x + at, left), weights = load(p.weight + own + at, left);
+        Pack<T> biases = p.bias ? load(p.bias + own + at, left) : Pack<T>{};
         float y[PACK];
         UNROLL
         for (int i = 0; i < PACK; i++)
@@ -55,22 +52,28 @@ template <class T> __global__ void __launch_bounds__(MAX_THREADS) normalize(cons
 const char *forward(rille_context *context, const layer_norm_args &args) {
     return with_float_type(args.x, [&](auto type) {
         using T = decltype(type);
-        Norm<T> p = {
-            elements<T>(args.x),        elements<T>(args.weight),   elements<T>(args.bias), elements<T>(args.y),
-            elements<float>(args.mean), elements<float>(args.rstd), args.weight->count,     float(args.eps)};
+        Norm<T> p = {elements<T>(args.x),
+                     elements<T>(args.weight),
+                     elements<T>(args.bias),
+                     elements<T>(args.y),
+                     elements<float>(args.mean),
+                     elements<float>(args.rstd),
+                     last_size(args.x),
+                     rows_per_weight(args.weight, args.rstd),
+                     float(args.eps)};
         return launch(context, normalize<T>, {args.rstd->count, threads_for_row(p.width, 4 * PACK), FOLD_BYTES}, p);
     });
 }
 
-// A block takes a slab of rows, and sums their parts of the weight's gradient. A second kernel adds up the slabs.
+// A block takes a slab of one weight's rows, and sums their parts of its gradient. A second kernel adds up the slabs.
 constexpr int64_t LEAST_SLAB = 8, MOST_PARTIALS = 1 << 22;
 
 template <class T> struct NormBackward {
     const T *dy, *x, *weight;
     const float *mean, *rstd;
     T *dx;
-    float *partials; // [slabs, width], or NULL for a frozen weight
-    int64_t rows, slab, width;
+    float *partials;                  // [slabs, width], or NULL for a frozen weight
+    int64_t rows, slabs, slab, width; // the first two for each weight
     bool sums_in_shared;
 };
 
@@ -81,12 +84,12 @@ struct Pair {
     }
 };
 
-template <class T> DEVICE void row_backward(const NormBackward<T> &p, int64_t row, float *sums) {
+template <class T> DEVICE void row_backward(const NormBackward<T> &p, int64_t row, int64_t own, float *sums) {
     const T *dy = p.dy + row * p.width, *x = p.x + row * p.width;
     const float mean = p.mean ? p.mean[row] : 0, rstd = p.rstd[row];
     Pair along = {0, 0}; // the gradient's parts along the ones and along the normalised row
     each_own_pack(p.width, [&](int64_t at, int64_t left) {
-        Pack<T> grads = load(dy + at, left), values = load(x + at, left), weights = load(p.weight + at, left);
+        Pack<T> grads = load(dy + at, left), values = load(x + at, left), weights = load(p.weight + own + at, left);
         UNROLL
         for (int i = 0; i < PACK; i++)
             along = along + Pair{grads[i] * weights[i], grads[i] * weights[i] * ((values[i] - mean) * rstd)};
@@ -94,7 +97,7 @@ template <class T> DEVICE void row_backward(const NormBackward<T> &p, int64_t ro
     along = block_fold(along, Add());
     const float along_ones = p.mean ? along.first / float(p.width) : 0, along_x = along.second / float(p.width);
     each_own_pack(p.width, [&](int64_t at, int64_t left) {
-        Pack<T> grads = load(dy + at, left), values = load(x + at, left), weights = load(p.weight + at, left);
+        Pack<T> grads = load(dy + at, left), values = load(x + at, left), weights = load(p.weight + own + at, left);
         Pack<float> before = sums ? load(sums + at, left) : Pack<float>{};
         float dx[PACK], after[PACK];
         UNROLL
@@ -118,8 +121,9 @@ __global__ void __launch_bounds__(MAX_THREADS) normalize_backward(const __grid_c
         const float zeros[PACK] = {};
         store<true>(sums + at, left, zeros);
     });
-    for (int64_t row = blockIdx.x * p.slab; row < min_i64(p.rows, (blockIdx.x + 1) * p.slab); row++)
-        row_backward(p, row, sums);
+    const int64_t sample = blockIdx.x / p.slabs, first = blockIdx.x % p.slabs * p.slab;
+    for (int64_t row = first; row < min_i64(p.rows, first + p.slab); row++)
+        row_backward(p, sample * p.rows + row, sample * p.width, sums);
     each_own_pack(p.sums_in_shared ? p.width : 0, [&](int64_t at, int64_t left) {
         Pack<float> own = load(sums + at, left);
         float values[PACK];
@@ -136,30 +140,33 @@ struct Slabs {
     int64_t slabs, width;
 };
 
-// A block takes 32 columns, and each of its warps some of the slabs.
+// A block takes 32 columns of one weight, and each of its warps some of the slabs.
 __global__ void __launch_bounds__(MAX_THREADS) add_slabs(const __grid_constant__ Slabs p) {
-    int64_t column = int64_t(blockIdx.x) * WARP + lane();
+    const int64_t blocks_each = ceil_div(p.width, WARP), sample = blockIdx.x / blocks_each;
+    const int64_t column = blockIdx.x % blocks_each * WARP + lane();
     double *by_thread = shared_memory<double>(), sum = 0;
     const int warps = blockDim.x / WARP;
     const int64_t slabs = column < p.width ? p.slabs : 0;
 #pragma unroll 8
     for (int64_t slab = warp(); slab < slabs; slab += warps)
-        sum += p.partials[slab * p.width + column];
+        sum += p.partials[(sample * p.slabs + slab) * p.width + column];
     by_thread[threadIdx.x] = sum;
     __syncthreads();
     if (warp() > 0 || column >= p.width)
         return;
     for (int other = 1; other < warps; other++)
         sum += by_thread[other * WARP + lane()];
-    p.dweight[column] = float(p.dweight[column] + sum);
+    p.dweight[sample * p.width + column] = float(p.dweight[sample * p.width + column] + sum);
 }
 
 const char *backward(rille_context *context, const layer_norm_backward_args &args) {
-    int64_t rows = args.rstd->count, width = args.weight->count;
-    int64_t slab = args.dweight ? max_i64(LEAST_SLAB, ceil_div(rows * width, MOST_PARTIALS)) : 1,
+    int64_t rows = rows_per_weight(args.weight, args.rstd), samples = args.rstd->count / max_i64(rows, 1);
+    int64_t width = last_size(args.x);
+    int64_t slab = args.dweight ? max_i64(LEAST_SLAB, ceil_div(args.x->count, MOST_PARTIALS)) : 1,
             slabs = ceil_div(rows, slab);
     size_t row_bytes = width * sizeof(float);
-    float *partials = args.dweight ? static_cast<float *>(context->workspace(context, slabs * row_bytes)) : nullptr;
+    float *partials =
+        args.dweight ? static_cast<float *>(context->workspace(context, samples * slabs * row_bytes)) : nullptr;
     if (args.dweight && !partials)
         return NO_WORKSPACE;
     bool sums_in_shared = partials && FOLD_BYTES + row_bytes <= 48 << 10;
@@ -173,14 +180,16 @@ const char *backward(rille_context *context, const layer_norm_backward_args &arg
                              elements<T>(args.dx),
                              partials,
                              rows,
+                             slabs,
                              slab,
                              width,
                              sums_in_shared};
-        Geometry geometry = {slabs, threads_for_row(width, PACK), FOLD_BYTES + (sums_in_shared ? row_bytes : 0)};
+        Geometry geometry = {samples * slabs, threads_for_row(width, PACK),
+                             FOLD_BYTES + (sums_in_shared ? row_bytes : 0)};
         return launch(context, normalize_backward<T>, geometry, p);
     }));
     int threads = threads_for_row(slabs * WARP, 8);
-    Geometry columns = {partials ? ceil_div(width, WARP) : 0, threads, threads * sizeof(double)};
+    Geometry columns = {partials ? samples * ceil_div(width, WARP) : 0, threads, threads * sizeof(double)};
     return launch(context, add_slabs, columns, {elements<float>(args.dweight), partials, slabs, width});
 }
 
@@ -200,4 +209,12 @@ CUDA_BODY(rms_norm) {
 
 CUDA_BODY(rms_norm_backward) {
     return backward(context, {args->dweight, args->dy, args->x, args->weight, nullptr, args->rstd, args->dx});
+}
+
+CUDA_BODY(adaptive_norm) {
+    return forward(context, *args);
+}
+
+CUDA_BODY(adaptive_norm_backward) {
+    return backward(context, *args);
 }

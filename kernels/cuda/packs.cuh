@@ -97,6 +97,12 @@ DEVICE void store(T *to, int64_t left, const float (&values)[N], int64_t stride 
     }
 }
 
+// Shares a row among the threads of a block.
+template <class Visit> DEVICE void each_own_pack(int64_t width, Visit visit) {
+    for (int64_t at = threadIdx.x * PACK; at < width; at += blockDim.x * PACK)
+        visit(at, width - at);
+}
+
 // f32 or bf16, for kernels that take any mix of the two.
 struct Floats {
     void *data;

@@ -25,6 +25,12 @@ REFERENCE(binary) {
     return NULL;
 }
 
+REFERENCE(gelu_backward) {
+    for (int64_t i = 0; i < args->dx->count; i++)
+        set(args->dx, i, get(args->dy, i) * unary_formula(OP_GELU_SLOPE, get(args->x, i)));
+    return NULL;
+}
+
 REFERENCE(where) {
     for (int64_t i = 0; i < args->y->count; i++) {
         tensor chosen = get_integer(args->condition, strided_offset(args->condition, i)) ? args->a : args->b;

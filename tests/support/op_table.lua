@@ -173,6 +173,14 @@ rows.binary = {
   end,
 }
 
+rows.gelu_backward = {
+  units = 16, -- as swiglu_backward
+  cases = SHAPES,
+  run = function(k, T, case)
+    return k.gelu_backward(randn(case.shape, T), (randn(case.shape) * 2):to(T))
+  end,
+}
+
 rows.where = {
   cases = joined(SHAPES, each("dtype", DTYPES, { { shape = { 3, 21 }, mask = "same_rows", a = "transposed" } })),
   run = function(k, T, case)
@@ -425,6 +433,115 @@ rows.swiglu_backward = {
   end,
 }
 
+-- Diffusion transformers
+
+local SAMPLES =
+  { { shape = { 0, 3, 8 } }, { shape = { 2, 0, 8 } }, { shape = { 2, 3, 19 } }, { shape = { 3, 35, 259 } } }
+local GPU_SAMPLES = { { shape = { 2, 70, 72 } } }
+
+-- Tokens, and two tensors with a row for each sample.
+local function sample_inputs(T, case)
+  local each_sample = { case.shape[1], case.shape[3] }
+  return (randn(case.shape) + 0.5):to(T), randn(each_sample, T), randn(each_sample, T)
+end
+
+rows.adaptive_norm = {
+  units = NORM_UNITS,
+  cases = SAMPLES,
+  gpu_cases = GPU_SAMPLES,
+  run = function(k, T, case)
+    local x, weight, bias = sample_inputs(T, case)
+    return k.adaptive_norm(x, weight, bias, 0.01)
+  end,
+}
+
+rows.adaptive_norm_backward = {
+  units = NORM_BACKWARD_UNITS,
+  cases = each("frozen", { false, true }, SAMPLES),
+  gpu_cases = GPU_SAMPLES,
+  run = function(k, T, case)
+    local x, weight, bias = sample_inputs(T, case)
+    local dy, dweight = randn(case.shape, T), randn(weight:shape())
+    local _, mean, rstd = reference("adaptive_norm", x, weight, bias, 0.01)
+    return k.adaptive_norm_backward(not case.frozen and dweight or nil, dy, x, weight, mean, rstd), dweight
+  end,
+}
+
+rows.gated_add = {
+  units = 2, -- a product and a sum
+  cases = SAMPLES,
+  gpu_cases = GPU_SAMPLES,
+  run = function(k, T, case)
+    local x, gate = sample_inputs(T, case)
+    return k.gated_add(randn(case.shape, T), gate, x)
+  end,
+}
+
+rows.gated_add_backward = {
+  units = 8, -- running sums over 32 tokens
+  cases = SAMPLES,
+  gpu_cases = GPU_SAMPLES,
+  run = function(k, T, case)
+    local x, gate = sample_inputs(T, case)
+    return k.gated_add_backward(randn(case.shape, T), gate, x)
+  end,
+}
+
+local HEADS =
+  { { shape = { 0, 3, 2, 4 } }, { shape = { 2, 0, 2, 4 } }, { shape = { 1, 3, 1, 2 } }, { shape = { 3, 49, 3, 38 } } }
+local GPU_HEADS = { { shape = { 2, 5, 3, 128 } }, { shape = { 1, 3, 1, 136 } } }
+
+local function head_inputs(T, case)
+  local tables = { case.shape[2], case.shape[4] }
+  return randn(case.shape, T), randn({ case.shape[4] }, T), randn(tables):cos(), randn(tables):sin()
+end
+
+rows.norm_rope = {
+  units = NORM_UNITS,
+  cases = HEADS,
+  gpu_cases = GPU_HEADS,
+  run = function(k, T, case)
+    local x, weight, cos, sin = head_inputs(T, case)
+    return k.norm_rope(x, weight, cos, sin, 0.01)
+  end,
+}
+
+rows.norm_rope_backward = {
+  units = NORM_BACKWARD_UNITS,
+  cases = HEADS,
+  gpu_cases = GPU_HEADS,
+  run = function(k, T, case)
+    local x, weight, cos, sin = head_inputs(T, case)
+    local _, rstd = reference("norm_rope", x, weight, cos, sin, 0.01)
+    return k.norm_rope_backward(randn(case.shape, T), x, weight, cos, sin, rstd)
+  end,
+}
+
+local WINDOWS = {
+  { pictures = { 0, 4, 4, 2 }, windows = { 0, 3, 3, 2 }, first = 0, stride = 1, padding = 1 },
+  { pictures = { 2, 5, 7, 3 }, windows = { 24, 3, 2, 3 }, first = 0, stride = 2, padding = 1 },
+  { pictures = { 1, 4, 6, 1 }, windows = { 3, 1, 1, 1 }, first = 1, stride = 3, padding = 0 },
+  { pictures = { 3, 9, 8, 19 }, windows = { 101, 3, 3, 19 }, first = 50, stride = 1, padding = 1 },
+}
+
+rows.unfold = {
+  cases = WINDOWS,
+  run = function(k, T, case)
+    local windows = randn(case.windows, T)
+    k.unfold(windows, randn(case.pictures, T), case.first, case.stride, case.padding)
+    return windows
+  end,
+}
+
+rows.fold = { -- each pixel's terms add up in the same order everywhere
+  cases = WINDOWS,
+  run = function(k, T, case)
+    local pictures = randn(case.pictures)
+    k.fold(randn(case.windows, T), pictures, case.first, case.stride, case.padding)
+    return pictures
+  end,
+}
+
 -- Attention. Sizes are B, H, G, D, and each of `parts` is a segment's queries and keys.
 
 --- Enough of them to go into blocks together, and some that end inside the keys that they share.
@@ -591,6 +708,30 @@ rows.gae = {
     end
     local total, bootstrap = offsets[count + 1], rille.rand({ count }):lt(0.5)
     return k.gae(randn({ total }), randn({ total + count }), i32(offsets), bootstrap, 0.9, 0.5)
+  end,
+}
+
+local PATHS = { { shape = { 0, 4 } }, { shape = { 3, 1 } }, { shape = { 3, 19 } }, { shape = { 2, 8300 } } }
+
+local function step_inputs(T, case)
+  return randn(case.shape), randn(case.shape, T), rille.rand({ case.shape[1], 4 }) * 0.5 + 0.5, randn(case.shape)
+end
+
+rows.flow_step = {
+  units = 16, -- the mean's rounding is in each gap, and the squares are summed 32 at a time
+  cases = each("given", { false, true }, PATHS),
+  run = function(k, T, case)
+    local latents, velocity, terms, draw = step_inputs(T, case)
+    return k.flow_step(latents, velocity, terms, draw, case.given)
+  end,
+}
+
+rows.flow_step_backward = {
+  units = 8, -- the mean, the gap and three factors
+  cases = PATHS,
+  run = function(k, T, case)
+    local latents, velocity, terms, following = step_inputs(T, case)
+    return k.flow_step_backward(latents, velocity, terms, following, randn({ case.shape[1] }))
   end,
 }
 

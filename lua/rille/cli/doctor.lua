@@ -1,4 +1,5 @@
 --- `rille doctor`: what this build can use on this machine, and why it cannot use the rest.
+local convolution = require("rille.ops.convolution")
 local device = require("rille.device")
 local errors = require("rille.errors")
 local gpu = require("rille.gpu")
@@ -49,7 +50,10 @@ function doctor.run(arguments)
   show("ranks", "mpi: %s", select(2, mpi.plugin()) and "available" or "missing: make ranks builds its plug-in")
   show("", "mpirun: %s", find_program("mpirun") or "missing: rille run -n needs it on PATH")
   show("", "nccl: %s", nccl.obstacle() and "missing: " .. nccl.obstacle() or "available: " .. nccl.version())
-  show("plug-ins", "none; rille.kernels.load adds kernels to the %d built in", #kernels.list())
+  local built_in = #kernels.list()
+  local convolves, cause = pcall(convolution.onednn)
+  show("oneDNN", "%s", convolves and "available" or "missing: " .. errors.describe(cause))
+  show("plug-ins", "none; rille.kernels.load adds kernels to the %d built in", built_in)
   show("busted", "%s", pcall(require, "busted.core") and "available" or "missing: install lua-busted for rille test")
 end
 

@@ -3,7 +3,9 @@ require("rille.tensor")
 local attention = require("rille.ops.attention")
 local autograd = require("rille.autograd")
 local check = require("rille.check")
+local convolution = require("rille.ops.convolution")
 local create = require("rille.tensor.create")
+local diffusion = require("rille.ops.diffusion")
 local gae = require("rille.ops.gae")
 local handle = require("rille.tensor.handle")
 local head = require("rille.ops.head")
@@ -13,6 +15,8 @@ local sampling = require("rille.ops.sampling")
 local scope = require("rille.scope")
 
 local ops = { attention = attention.apply, gae = gae, sample = sampling.sample }
+ops.conv2d, ops.group_norm = convolution.conv2d, convolution.group_norm
+ops.modulate, ops.gated_add, ops.norm_rope = diffusion.modulate, diffusion.gated_add, diffusion.norm_rope
 
 --- x · weightᵀ + bias, over the last dimension of x. The weight is [outputs, inputs], or with `in_out`,
 --- [inputs, outputs]. A `residual` of the result's shape and dtype is added in the same pass.

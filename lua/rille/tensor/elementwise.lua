@@ -52,13 +52,24 @@ Tensor.tanh = unary_op("tanh", function(_, y) return -y * y + 1 end)
 Tensor.erf = unary_op("erf", function(x) return (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
 Tensor.sigmoid = unary_op("sigmoid", function(_, y) return y - y * y end)
 Tensor.silu = unary_op("silu", function(x, y) return y + x:sigmoid() * (-y + 1) end)
---- The tanh form.
-Tensor.gelu = unary_op("gelu", function(x) return unary(x, "gelu_slope") end)
 Tensor.floor = unary_op("floor", flat)
 Tensor.ceil = unary_op("ceil", flat)
 --- Ties go to the even neighbour.
 Tensor.round = unary_op("round", flat)
 -- stylua: ignore end
+
+--- The tanh form. Whole activations go through it, so its backward is one kernel.
+---@type fun(self: rille.Tensor): rille.Tensor
+Tensor.gelu = autograd.op({
+  name = "gelu",
+  forward = function(context, x)
+    context:save(x)
+    return unary(dtypes.is_floating(handle.checked(x, "gelu: the tensor")._dtype) and x or x:to("f32"), "gelu")
+  end,
+  backward = function(context, grad)
+    return kernels.get("gelu_backward")(grad, context:saved())
+  end,
+})
 
 --- The dtype in which an operand takes part. A number follows the tensor beside it, where that can hold it.
 ---@param operand any

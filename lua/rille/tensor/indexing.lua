@@ -121,6 +121,19 @@ Tensor.scatter = scatterer("scatter", "set")
 --- A copy with `source` added where gather would read.
 Tensor.scatter_add = scatterer("scatter_add", "add")
 
+--- As `split`, outside autograd.
+---@param tensor rille.Tensor
+---@param sizes integer[]
+---@param dim integer
+---@return rille.Tensor[]
+local function slots_of(tensor, sizes, dim)
+  local slots, first = {}, 1
+  for i, size in ipairs(sizes) do
+    slots[i], first = raw.narrowed(tensor, dim, first, size), first + size
+  end
+  return slots
+end
+
 local join = autograd.op({
   name = "cat",
   forward = function(context, dim, ...)
@@ -130,13 +143,13 @@ local join = autograd.op({
       context.sizes[i], size, dtype = part._shape[dim], size + part._shape[dim], dtypes.promote(dtype, part._dtype)
     end
     local result = handle.empty(shapes.with(parts[1]._shape, dim, size), dtype, parts[1]._device)
-    for i, slot in ipairs(result:split(context.sizes, dim)) do
+    for i, slot in ipairs(slots_of(result, context.sizes, dim)) do
       copy(slot, parts[i])
     end
     return result
   end,
   backward = function(context, grad)
-    return nil, unpack(grad:split(context.sizes, context.dim))
+    return nil, unpack(slots_of(grad, context.sizes, context.dim))
   end,
 })
 

@@ -1,0 +1,20 @@
+// Picture files, by libpng and libjpeg, and the gzip files that picture data sets come in, by zlib.
+#pragma once
+
+#include <stdint.h>
+
+#include "ffi/runtime.h"
+
+// Rows of pixels with 1 channel, or with 3: red, green and blue.
+typedef struct {
+    const uint8_t *pixels;
+    int height, width, channels;
+} rille_picture;
+
+// Each returns the file's size, and leaves its bytes for the caller to `rille_image_free`, also after a failure.
+int64_t rille_image_png(rille_host *host, const rille_picture *picture, void **bytes);
+int64_t rille_image_jpeg(rille_host *host, const rille_picture *picture, int quality, void **bytes);
+void rille_image_free(void *bytes);
+
+// Reads the first `bytes` of a file, unpacked if it is gzip. Returns how many there were, which may be fewer.
+int64_t rille_gzip_read(rille_host *host, const char *path, void *data, int64_t bytes);
