@@ -156,6 +156,25 @@ describe("AdamW", function()
     end
   end)
 
+  it("keeps an average of the weights, and lends them that for a call, even one that fails", function()
+    for _, dtype in ipairs({ "f32", "bf16" }) do
+      local weight = rille.ones({ 1 }, { dtype = dtype, requires_grad = true })
+      local optimizer = rille.optim.adamw({ weight }, { lr = 0.1, average = 0.75 })
+      for _ = 1, 2 do
+        weight:sum():backward()
+        optimizer:step()
+      end
+      local exact = optimizer:state()["weight.1"]:item()
+      assert.near(0.8, exact, 1e-6)
+      assert.near(0.75 * (0.75 + 0.25 * 0.9) + 0.25 * 0.8, optimizer:with_average(weight.item, weight), 2 ^ -9)
+      assert.has_error(function()
+        optimizer:with_average(error, "no luck", 0)
+      end, "no luck")
+      assert.equal(exact, optimizer:state()["weight.1"]:item())
+      assert.near(0.8, weight:item(), 2 ^ -9)
+    end
+  end)
+
   it("resumes from its saved state to the same bits", function()
     local function start()
       local network = { a = leaf({ 1, 2 }, "bf16"), b = leaf({ 3, 4 }), unused = leaf(1) }

@@ -25,6 +25,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field eps? number 1e-8 by default
 ---@field weight_decay? number 0 by default
 ---@field max_grad_norm? number gradients are scaled down to this total norm; nil or 0 leaves them
+---@field average? number keeps a running average of the weights, of which each update leaves this share
 
 ---@class rille.AdamWSlot
 ---@field name string
@@ -33,6 +34,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field master_of? number the version of the weight that is the master's rounding
 ---@field mean? rille.Tensor
 ---@field variance? rille.Tensor
+---@field average? rille.Tensor
 ---@field updates integer
 
 ---@class rille.AdamW
@@ -60,7 +62,7 @@ end
 ---@param options? rille.AdamWOptions
 ---@return rille.AdamW
 function AdamW.new(parameters, options)
-  options = check.options(options, { "lr", "betas", "eps", "weight_decay", "max_grad_norm" }, "adamw")
+  options = check.options(options, { "lr", "betas", "eps", "weight_decay", "max_grad_norm", "average" }, "adamw")
   local betas = check.type(options.betas or { 0.9, 0.999 }, "table", "adamw: betas")
   local settings = {
     beta1 = check.number(betas[1], "adamw: betas[1]", 0, 1 - 1e-9),
@@ -68,6 +70,7 @@ function AdamW.new(parameters, options)
     eps = check.number(options.eps or 1e-8, "adamw: eps", 1e-30),
     weight_decay = check.number(options.weight_decay or 0, "adamw: weight_decay", 0),
     max_grad_norm = check.number(options.max_grad_norm or 0, "adamw: max_grad_norm", 0),
+    average = options.average and check.number(options.average, "adamw: average", 0, 1),
   }
   local lr = type(options.lr) == "function" and options.lr or check.number(options.lr or 1e-3, "adamw: lr", 0)
   local slots = {}
@@ -164,11 +167,12 @@ local function write_each(slots, write)
 end
 
 --- Comes before the first write, so that running out of memory leaves no update half done.
----@param slots rille.AdamWSlot[]
-local function make_state(slots)
-  for _, slot in ipairs(slots) do
-    exact_weight(slot)
+---@param self rille.AdamW
+local function make_state(self)
+  for _, slot in ipairs(self.slots) do
+    local exact = exact_weight(slot)
     if grad_of(slot) then
+      slot.average = slot.average or self.settings.average and kernels.copy_of(exact):keep()
       slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
       slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
     end
@@ -215,7 +219,7 @@ function AdamW:_update(squares, lr)
   local usable = norm ~= nil and norm < math.huge
   if usable then
     wait_for_readers(self.slots)
-    task_local.with("memory_advice", STATE_ADVICE, make_state, self.slots)
+    task_local.with("memory_advice", STATE_ADVICE, make_state, self)
     local scale = settings.max_grad_norm > 0 and math.min(1, settings.max_grad_norm / (norm + 1e-6)) or 1
     write_each(self.slots, function(slot)
       if grad_of(slot) then
@@ -224,6 +228,10 @@ function AdamW:_update(squares, lr)
         adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
           settings.beta1, settings.beta2, settings.eps, settings.weight_decay, slot.updates)
         slot.weight:zero_grad()
+      end
+      if slot.average then
+        local exact = (slot.master or slot.weight):detach()
+        slot.average:add_((exact - slot.average):mul_(1 - settings.average))
       end
     end)
     self.steps = self.steps + 1
@@ -238,6 +246,45 @@ function AdamW:zero_grad()
   end
 end
 
+function AdamW:_swap_average()
+  wait_for_readers(self.slots)
+  write_each(self.slots, function(slot)
+    if slot.average then
+      local exact = kernels.copy_of(slot.master or slot.weight)
+      copy(slot.weight, slot.average)
+      if slot.master then
+        copy(slot.master, slot.average)
+      end
+      copy(slot.average, exact)
+    end
+  end)
+end
+
+--- Calls `fn(...)` while the weights are their running average, if there is one. It must not update or checkpoint them.
+---@param fn function
+---@param ... any
+---@return any result the first result of `fn`
+function AdamW:with_average(fn, ...)
+  check.type(fn, "function", "with_average: its first argument")
+  if not self.settings.average then
+    return (fn(...))
+  end
+  self:_swap_average()
+  local ok, result = xpcall(fn, errors.trace, ...)
+  self:_swap_average()
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+--- The tensors that a weight has in its shape, besides itself, after that many updates.
+---@param updates integer
+---@return string[]
+function AdamW:_kinds(updates)
+  return updates > 0 and { "mean", "variance", self.settings.average and "average" } or {}
+end
+
 --- All that is needed to go on with the same bits, weights included, as views by name.
 ---@return table<string, rille.Tensor>
 function AdamW:state()
@@ -245,8 +292,8 @@ function AdamW:state()
   for _, slot in ipairs(self.slots) do
     state["weight." .. slot.name] = handle.view(exact_weight(slot))
     state["updates." .. slot.name] = raw.full(slot.updates, {}, "i64", "cpu")
-    if slot.updates > 0 then
-      state["mean." .. slot.name], state["variance." .. slot.name] = handle.view(slot.mean), handle.view(slot.variance)
+    for _, kind in ipairs(self:_kinds(slot.updates)) do
+      state[kind .. "." .. slot.name] = handle.view(slot[kind])
     end
   end
   return state
@@ -266,10 +313,9 @@ function AdamW:load_state(source)
     if slot.master then
       copy(slot.master, exact)
     end
-    slot.updates, slot.mean, slot.variance = fetch("updates." .. slot.name, {}):item(), nil, nil
-    if slot.updates > 0 then
-      slot.mean = kernels.copy_of(read("mean"), "f32"):keep()
-      slot.variance = kernels.copy_of(read("variance"), "f32"):keep()
+    slot.updates, slot.mean, slot.variance, slot.average = fetch("updates." .. slot.name, {}):item(), nil, nil, nil
+    for _, kind in ipairs(self:_kinds(slot.updates)) do
+      slot[kind] = kernels.copy_of(read(kind), "f32"):keep()
     end
   end)
   self.steps = fetch("steps", {}):item()

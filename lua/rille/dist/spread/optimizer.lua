@@ -115,6 +115,15 @@ function Optimizer:step()
   return self.layout.mirror:call(self, "_step", self:rate())
 end
 
+function Optimizer:_swap_own_average()
+  release_models(self)
+  AdamW._swap_average(self)
+end
+
+function Optimizer:_swap_average()
+  self.layout.mirror:call(self, "_swap_own_average")
+end
+
 function Optimizer:_zero_grad()
   for _, part in ipairs(self.own) do
     scope(gradients.drop, part)
@@ -133,13 +142,6 @@ local function leading_mirror(self, call)
     errors.raise("this optimizer lies across ranks, so call %s inside layout:on_first_rank", call)
   end
   return self.layout.mirror
-end
-
---- The tensors of a weight's state that have its shape.
----@param updates integer
----@return string[]
-local function kinds_after(updates)
-  return updates > 0 and { "weight", "mean", "variance" } or { "weight" }
 end
 
 --- How often each weight was updated, whichever stage has it.
@@ -181,7 +183,7 @@ function Optimizer:state()
   for name, updates in pairs(mirror:call(self, "_count_updates")) do
     local part = self.parts[name]
     state["updates." .. name] = raw.full(updates, {}, "i64", "cpu")
-    for _, kind in ipairs(kinds_after(updates)) do
+    for _, kind in ipairs({ "weight", unpack(self:_kinds(updates)) }) do
       local entry = { kind = kind, name = name }
       state[kind .. "." .. name] = safetensors._deferred(part.whole._shape, "f32", function()
         return part:is_whole_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
@@ -226,7 +228,7 @@ function Optimizer:load_state(source)
   for _, name in ipairs(self.names) do
     local part = self.parts[name]
     counts["updates." .. name] = fetch("updates." .. name, {}):item()
-    for _, kind in ipairs(kinds_after(counts["updates." .. name])) do
+    for _, kind in ipairs({ "weight", unpack(self:_kinds(counts["updates." .. name])) }) do
       scope(function()
         local entry, whole = { kind = kind, name = name }, fetch(kind .. "." .. name, part.whole._shape)
         if part.stage > 1 or not self.layout.grid.stages then
