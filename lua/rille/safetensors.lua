@@ -125,9 +125,9 @@ end
 
 --- Stands for a tensor that `save` makes when its turn comes, and frees after writing it.
 ---@class rille.DeferredTensor
----@field package _shape integer[]
----@field package _dtype rille.Dtype
----@field package _count integer
+---@field _shape integer[]
+---@field _dtype rille.Dtype
+---@field _count integer
 ---@field package make fun(): rille.Tensor
 local Deferred = {}
 

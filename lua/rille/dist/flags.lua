@@ -29,6 +29,17 @@ flags.OPTIONS = {
     min = 1, of_ranks = true },
 }
 
+--- Those of the options that a recipe can follow, where that is not all. The others keep their defaults.
+---@param names string[]
+---@return rille.Option[]
+function flags.only(names)
+  local set, list = declared.declare(flags.OPTIONS), {}
+  for i, name in ipairs(names) do
+    list[i] = set.by_key[declared.key(name)]
+  end
+  return list
+end
+
 --- Whether a recipe takes these options, some perhaps with defaults of its own, and so can use several ranks.
 ---@param set rille.OptionSet
 ---@return boolean
@@ -89,6 +100,9 @@ local function check_layout(options, ranks)
   elseif options.edge_layers then
     errors.usage("--edge-layers needs --stages")
   elseif ranks % (tensor * ulysses * ring) ~= 0 then
+    if tensor * ring == 1 then
+      errors.usage("--ulysses %d needs a multiple of that many ranks, but the job has %d", ulysses, ranks)
+    end
     local text = "--tensor-parallel %d, --ulysses %d and --ring %d need a multiple of %d ranks, but the job has %d"
     errors.usage(text, tensor, ulysses, ring, tensor * ulysses * ring, ranks)
   end
@@ -118,6 +132,11 @@ function flags.share(world, resolve)
   local values
   local function for_the_others()
     values = resolve()
+    for key, default in pairs(declared.declare(flags.OPTIONS):defaults()) do
+      if values[key] == nil then
+        values[key] = default
+      end
+    end
     check_layout(values, world.size)
     local few = { device = values.device, threads = values.threads }
     for _, option in ipairs(flags.OPTIONS) do

@@ -83,27 +83,34 @@ function Layout.of(options)
   return lone
 end
 
----@alias rille.ModelRequest { name: string, dtype: rille.Dtype?, device: rille.Device?, lora: table? }
+---@alias rille.ModelRequest { name: string, dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
 
 ---@param request rille.ModelRequest
----@return rille.Model
+---@return any model
 function Layout:_load_model(request)
   return Spread.load(self, request)
 end
 
---- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes.
+--- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes, and the kind is
+--- "language" unless it is "flow".
 ---@param name string
----@param options? { dtype: rille.Dtype?, device: rille.Device?, lora: table? }
----@return rille.Model
+---@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
+---@return any model
 function Layout:load_model(name, options)
   check.self(self, Layout, "load_model")
-  options = check.options(options, { "dtype", "device", "lora" }, "load_model")
+  options = check.options(options, { "dtype", "device", "kind", "lora" }, "load_model")
+  local kind = check.one_of(options.kind or "language", { "language", "flow" }, "load_model: kind")
   if not self.is_plain then
-    local request =
-      { name = name, dtype = options.dtype, device = options.device or device.default(), lora = options.lora }
+    local request = {
+      name = name,
+      dtype = options.dtype,
+      device = options.device or device.default(),
+      kind = kind,
+      lora = options.lora,
+    }
     return self.mirror:call(self, "_load_model", request)
   end
-  local model = models.load(name, { dtype = options.dtype, device = options.device })
+  local model = models.load(name, { dtype = options.dtype, device = options.device, kind = kind })
   if options.lora then
     model:add_lora(options.lora)
   end

@@ -70,6 +70,9 @@ end
 ---@return rille.hub.Failure?
 local function confirm_model(remote, cache)
   local entry, failure = remote:look_up(cache:any_file() or "config.json", cache.commit)
+  if entry and not entry.commit and not cache:any_file() then
+    entry, failure = remote:look_up("model_index.json", cache.commit) -- what a diffusers pipeline has in its place
+  end
   if entry and entry.commit and not cache.commit then
     cache:set_commit(entry.commit)
   end

@@ -41,6 +41,30 @@ local function attention_over(rows, is_called_in_backward)
   end
 end
 
+--- Calls a block in a scope, or so that backward recomputes it.
+---@param network { blocks: function[] }
+---@param layer integer
+---@param options { recompute: (boolean|number)?, adapter: boolean? }
+---@param ... any
+---@return any ...
+function blocks.run(network, layer, options, ...)
+  local block = options.adapter == false and lora.switched_off(network.blocks[layer]) or network.blocks[layer]
+  return (is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
+end
+
+--- Takes what `embed` gives through `count` blocks.
+---@alias rille.Walk fun(embed: (fun(): rille.Tensor), run_block: function, count: integer): rille.Tensor
+
+--- The walk where all weights are at hand.
+---@type rille.Walk
+function blocks.walk(embed, run_block, count)
+  local x = embed()
+  for layer = 1, count do
+    x = run_block(layer, x)
+  end
+  return x
+end
+
 --- A function that gives a block's result, and frees its input.
 ---@param network rille.Network
 ---@param rows rille.BatchTensors
@@ -56,9 +80,7 @@ function blocks.runner(network, rows, options)
       end
       return kernel(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), scale):reshape({ q:size(1), -1 })
     end
-    local block = options.adapter == false and lora.switched_off(network.blocks[layer]) or network.blocks[layer]
-    local run = is_recomputed(options.recompute, layer) and autograd.recompute or scope
-    local result = linear.with_hook(options.products, run, block, x, attend, unpack(angles))
+    local result = linear.with_hook(options.products, blocks.run, network, layer, options, x, attend, unpack(angles))
     x:free()
     async.breathe()
     return result

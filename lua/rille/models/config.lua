@@ -39,6 +39,14 @@ function Config:size(key, default)
   return check.integer(self:get(key, default), self.place .. ": " .. key, 1, 2 ^ 31 - 1)
 end
 
+--- As `size`, where 0 will do.
+---@param key string
+---@param default integer
+---@return integer
+function Config:count(key, default)
+  return check.integer(self:get(key, default), self.place .. ": " .. key, 0, 2 ^ 31 - 1)
+end
+
 ---@param key string
 ---@param default? number
 ---@return number

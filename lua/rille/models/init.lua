@@ -1,117 +1,190 @@
---- `rille.models`: language models from Hugging Face checkpoints.
-local Batch = require("rille.models.batch")
+--- `rille.models`: language and image models from Hugging Face checkpoints.
 local Config = require("rille.models.config")
+local Fresh = require("rille.models.fresh")
 local Lease = require("rille.lease")
-local Model = require("rille.models.model")
+local Source = require("rille.models.source")
 local Weights = require("rille.models.weights")
 local check = require("rille.check")
 local device = require("rille.device")
+local diffusers = require("rille.models.diffusers")
 local errors = require("rille.errors")
-local fs = require("rille.fs")
 local hollow = require("rille.tensor.hollow")
-local hub = require("rille.hub")
 local json = require("rille.json")
 local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 
 local models = {}
 
---- By config.json's model_type: the module that builds it, and the class that transformers names.
-local ARCHITECTURES = {
-  gpt2 = { module = "rille.models.gpt2", class = "GPT2LMHeadModel" },
-  llama = { module = "rille.models.llama", class = "LlamaForCausalLM" },
-  qwen2 = { module = "rille.models.llama", class = "Qwen2ForCausalLM" },
-  qwen3 = { module = "rille.models.llama", class = "Qwen3ForCausalLM" },
+--- For each kind: the module with its methods, what its files of weights are called, and its folder in a pipeline.
+local KINDS = {
+  language = { module = "model", stem = "model", title = "a language model" },
+  flow = { module = "flow_model", stem = diffusers.STEM, title = "a flow-matching transformer", part = "transformer" },
+  decoder = { module = "decoder", stem = diffusers.STEM, title = "an image autoencoder", part = "vae" },
+  classifier = { module = "classifier", stem = "model", title = "an image classifier" },
 }
 
----@param path string
----@return rille.ModelConfig?
-local function read_config(path)
-  return fs.kind(path) and Config.new(json.read(path), path) or nil
+--- By config.json's model_type, or diffusers' _class_name: the module that builds it, and transformers' class.
+local ARCHITECTURES = {
+  gpt2 = { kind = "language", module = "gpt2", class = "GPT2LMHeadModel" },
+  llama = { kind = "language", module = "llama", class = "LlamaForCausalLM" },
+  qwen2 = { kind = "language", module = "llama", class = "Qwen2ForCausalLM" },
+  qwen3 = { kind = "language", module = "llama", class = "Qwen3ForCausalLM" },
+  FluxTransformer2DModel = { kind = "flow", module = "flux" },
+  AutoencoderKL = { kind = "decoder", module = "autoencoder_kl" },
+  vit = { kind = "classifier", module = "vit", class = "ViTForImageClassification" },
+}
+
+---@param kind rille.ModelKind
+---@return string
+local function names_of(kind)
+  local names = {}
+  for _, name in ipairs(json.keys(ARCHITECTURES)) do
+    names[#names + 1] = ARCHITECTURES[name].kind == kind and name or nil
+  end
+  return table.concat(names, ", ")
 end
 
 ---@param config rille.ModelConfig
----@return fun(config: rille.ModelConfig, weights: rille.Weights): rille.Network
-local function builder_for(config)
-  local model_type, classes = config:get("model_type"), config:get("architectures")
-  local architecture, class = ARCHITECTURES[model_type], type(classes) == "table" and classes[1] or nil
+---@param wanted? rille.ModelKind
+---@return table
+local function architecture_of(config, wanted)
+  local key, classes = config:get("_class_name") and "_class_name" or "model_type", config:get("architectures")
+  local architecture, class = ARCHITECTURES[config:get(key)], type(classes) == "table" and classes[1] or nil
   if not architecture or class and class ~= architecture.class then
     errors.raise(
-      "%s: the architecture %s(model_type %s) is not supported; Rille has the causal language models %s",
+      "%s: the architecture %s(%s %s) is not supported; Rille has the causal language models %s, and for images %s",
       config.place,
       class and json.encode(class) .. " " or "",
-      json.encode(model_type or json.null),
-      table.concat(json.keys(ARCHITECTURES), ", ")
+      key,
+      json.encode(config:get(key, json.null)),
+      names_of("language"),
+      table.concat({ names_of("flow"), names_of("decoder"), names_of("classifier") }, ", ")
     )
-  end
-  if config:get("quantization_config") then
+  elseif wanted and architecture.kind ~= wanted then
+    errors.raise(
+      "%s describes %s, where %s is needed",
+      config.place,
+      KINDS[architecture.kind].title,
+      KINDS[wanted].title
+    )
+  elseif config:get("quantization_config") then
     errors.raise("%s has a quantization_config, and quantized weights cannot be trained", config.place)
   end
-  return require(architecture.module)
+  return architecture
 end
 
---- A model whose weights are still hollow, what reads them, and a function that builds its network on other weights.
----@param name string
----@param options? { dtype: rille.Dtype?, device: rille.Device? }
----@return rille.Model
+---@class rille.ModelOptions
+---@field dtype? rille.Dtype bf16 by default
+---@field device? rille.Device
+---@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
+---@field subfolder? string where the model is within the folder or the hub's repository
+---@field seed? integer of a new model's weights
+
+---@param source rille.ModelSource
+---@param config rille.ModelConfig
+---@param options rille.ModelOptions
+---@param what string
+---@param is_stored? boolean its weights are in the source's files, and not random
+---@return any model
 ---@return rille.Weights
----@return fun(weights: table): rille.Network
-function models._outline(name, options)
-  options = check.options(options, { "dtype", "device" }, "models.load")
-  local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
-  local place = device.require(options.device, "models.load: device")
-  local folder =
-    hub.folder(check.type(name, "string", "models.load: the name"), { "config.json", "generation_config.json" })
-  local config = read_config(folder .. "/config.json")
-  if not config and fs.kind(folder .. "/adapter_config.json") then
-    errors.raise("%s holds a LoRA adapter; load the merged model, or the base model and then load_adapter", name)
-  elseif not config then
-    errors.raise("%s has no config.json", name)
-  elseif config:get("format_version") and not config:get("model_type") then
-    errors.raise("%s is a run folder; its model is in %s/final", name, name)
-  end
-  ---@cast config -nil
-  local build, generation = builder_for(config), read_config(folder .. "/generation_config.json")
-  local weights = Weights.open(name, dtype, place)
+---@return fun(weights: table): any
+local function outline(source, config, options, what, is_stored)
+  local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, what .. ": dtype")
+  local place, architecture = device.require(options.device, what .. ": device"), architecture_of(config, options.kind)
+  local kind, build = KINDS[architecture.kind], require("rille.models." .. architecture.module)
+  local weights = is_stored and Weights.open(source, kind.stem, dtype, place)
+    or Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place)
   local network = build(config, weights)
   weights:check_all_taken()
-  local eos_ids = generation and generation:ids("eos_token_id") or {}
   local model = setmetatable({
     config = config.values,
     dtype = dtype,
     device = place,
-    vocab_size = check.integer(network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT),
-    max_length = network.max_length,
-    eos_ids = eos_ids[1] and eos_ids or config:ids("eos_token_id"),
     version = 0,
-    _name = name,
-    _folder = folder,
-    _generation_config = generation and generation.values,
+    _name = source.name,
+    _source = source,
     _network = network,
     _weights = weights.taken,
     _linears = weights.linears,
-  }, Model)
+  }, (require("rille.models." .. kind.module)))
   model._lease = Lease.new(model)
   for _, weight in model:parameters() do
     model._lease:guard(weight)
+  end
+  if model._finish_loading then
+    model:_finish_loading(config)
   end
   return model, weights, function(others)
     return build(config, others)
   end
 end
 
---- Loads a model whose parameters all require gradients.
----@param name string a folder, or a name on the Hugging Face hub
----@param options? { dtype: rille.Dtype?, device: rille.Device? } bf16 by default
----@return rille.Model
-function models.load(name, options)
-  local model, weights = models._outline(name, options)
+--- A model whose weights are still hollow, what reads them, and a function that builds its network on other weights.
+---@param name string
+---@param options? rille.ModelOptions
+---@return any model
+---@return rille.Weights
+---@return fun(weights: table): any
+function models._outline(name, options)
+  options = check.options(options, { "dtype", "device", "kind", "subfolder" }, "models.load")
+  check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
+  device.require(options.device, "models.load: device")
+  local kind = KINDS[check.one_of(options.kind or "flow", json.keys(KINDS), "models.load: kind")]
+  local subfolder = options.subfolder and check.type(options.subfolder, "string", "models.load: subfolder")
+  local source, config =
+    Source.open(check.type(name, "string", "models.load: the name"), subfolder, kind.part or KINDS.flow.part)
+  return outline(source, config, options, "models.load", true)
+end
+
+--- The shapes of a model, for which only its config.json is fetched.
+---@param name string
+---@param kind "flow"|"decoder"
+---@return any model
+function models._outline_config(name, kind)
+  local source, config = Source.open(name, nil, KINDS[kind].part)
+  return (outline(source, config, { kind = kind }, "models.load"))
+end
+
+--- As `_outline`, for a new model.
+---@param config table
+---@param options? rille.ModelOptions
+---@return any model
+---@return rille.Weights
+---@return fun(weights: table): any
+function models._outline_new(config, options)
+  options = check.options(options, { "dtype", "device", "seed" }, "models.new")
+  local copy = json.decode(json.encode(check.type(config, "table", "models.new: the config")))
+  return outline(Source.NONE, Config.new(copy, "models.new: the config"), options, "models.new")
+end
+
+---@param model rille.BaseModel
+---@param weights rille.Weights
+---@return any model
+local function filled(model, weights)
   for key, weight in model:parameters() do
     task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
       hollow.settle(weight, weights:read(key))
     end)
   end
   return model
+end
+
+--- Loads a model whose parameters all require gradients. Its class follows from its config.json.
+---@param name string a folder, or a name on the Hugging Face hub
+---@param options? rille.ModelOptions
+---@return any model
+function models.load(name, options)
+  local model, weights = models._outline(name, options)
+  return filled(model, weights)
+end
+
+--- Makes a model with random weights.
+---@param config table what its config.json would hold
+---@param options? rille.ModelOptions
+---@return any model
+function models.new(config, options)
+  local model, weights = models._outline_new(config, options)
+  return filled(model, weights)
 end
 
 return models

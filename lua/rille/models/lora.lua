@@ -67,7 +67,7 @@ function lora.names(name)
 end
 
 --- Freezes the model's weights, and gives the layers these adapters.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param settings rille.LoraSettings
 ---@param matrices rille.LoraMatrices
 function lora.attach(model, settings, matrices)
@@ -94,7 +94,7 @@ function lora.attach(model, settings, matrices)
 end
 
 --- New adapters for every linear layer: A is uniform within ±1/sqrt(inputs), and B is zero.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param options { rank: integer, alpha: number?, seed: integer? }
 ---@return rille.LoraSettings
 ---@return rille.LoraMatrices
@@ -111,7 +111,7 @@ function lora.initial(model, options)
   return { rank = rank, alpha = alpha }, matrices
 end
 
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param name string of a layer with an adapter
 ---@return rille.Tensor
 local function merged_weight(model, name)
@@ -122,7 +122,7 @@ end
 
 --- The weights of the same model without adapters, to be saved one at a time. Merged ones are f32, since bf16 would
 --- round a small change away.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@return table<string, rille.DeferredTensor>
 function lora.merged(model)
   local weights = {}
@@ -144,7 +144,7 @@ function lora.merged(model)
 end
 
 --- Raises if the model has got adapters since a graph was recorded. A replay would leave them out.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param recorded_with? rille.LoraSettings
 function lora.check_recorded(model, recorded_with)
   if model.lora ~= recorded_with then

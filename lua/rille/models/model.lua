@@ -1,11 +1,12 @@
 --- What every language model can do, whatever its architecture.
+local Batch = require("rille.models.batch")
 local async = require("rille.async")
 local blocks = require("rille.models.blocks")
 local check = require("rille.check")
-local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
+local new_class = require("rille.models.base")
 local peft = require("rille.models.peft")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
@@ -26,35 +27,21 @@ local scoring = require("rille.models.scoring")
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
 
----@class rille.Model
----@field config table config.json, as decoded
----@field dtype rille.Dtype
----@field device rille.Device
+---@class rille.Model: rille.BaseModel
 ---@field vocab_size integer
 ---@field max_length integer the most tokens that a sequence may have
 ---@field eos_ids integer[]
----@field version integer how many updates optimizers have made since it was loaded
----@field lora? rille.LoraSettings of its adapters, if it has any
----@field _linears table<string, rille.Layer> the blocks' linear layers, by name
----@field _lease rille.Lease
----@field _name string
----@field _folder string
 ---@field _generation_config? table
 ---@field _network rille.Network
----@field _weights table<string, rille.Tensor>
----@field _spread? rille.Spread how it lies across ranks, if it does
-local Model = { __name = "model" }
-Model.__index = Model
+local Model = new_class("language")
 
---- Iterates over (name, tensor) in name order; tied weights come once. Frozen weights and adapters are both here.
----@return fun(): string?, rille.Tensor?
-function Model:parameters()
-  check.self(self, Model, "parameters")
-  local names, index = json.keys(self._weights), 0
-  return function()
-    index = index + 1
-    return names[index], self._weights[names[index]]
-  end
+---@param config rille.ModelConfig
+function Model:_finish_loading(config)
+  local generation = self._source:config("generation_config.json")
+  local eos_ids = generation and generation:ids("eos_token_id") or {}
+  self.vocab_size = check.integer(self._network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
+  self.max_length, self.eos_ids = self._network.max_length, eos_ids[1] and eos_ids or config:ids("eos_token_id")
+  self._generation_config = generation and generation.values
 end
 
 --- The final hidden state of each row.
@@ -68,18 +55,10 @@ function Model:_hidden(rows, options)
     async.state().graph:prepare_with(lora.check_recorded, self, self.lora)
   end
   local network = self._network
-  local x, run_block = scope(network.embed, rows.ids, rows.positions), blocks.runner(network, rows, options)
-  for layer = 1, #network.blocks do
-    x = run_block(layer, x)
+  local function embed()
+    return scope(network.embed, rows.ids, rows.positions)
   end
-  return network.norm(x)
-end
-
---- A weight with all its elements, wherever they lie.
----@param name string
----@return rille.Tensor
-function Model:_whole(name)
-  return self._spread and self._spread:whole(name) or self._weights[name]
+  return network.norm(blocks.walk(embed, blocks.runner(network, rows, options), #network.blocks))
 end
 
 --- Raises unless `ids` is a list of this model's token ids.
@@ -126,24 +105,6 @@ function Model:completion_states(groups, options)
   return scoring.run(scoring.states, self, scoring.of_groups(self, groups, call), options, call)
 end
 
---- Calls `fn(...)`, and makes other tasks' updates wait until it returns: for a forward pass with its backward.
----@param fn function
----@param ... any
----@return any ...
-function Model:hold_weights(fn, ...)
-  check.self(self, Model, "hold_weights")
-  return self._lease:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
-end
-
---- Freezes the weights, and adds an adapter to each linear layer of the blocks. Make optimizers and engines afterwards.
----@param options { rank: integer, alpha: number?, seed: integer? } alpha is twice the rank by default
-function Model:add_lora(options)
-  check.self(self, Model, "add_lora")
-  scope(function()
-    lora.attach(self, lora.initial(self, options))
-  end)
-end
-
 --- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.
 ---@param name string a folder, or a name on the Hugging Face hub
 function Model:load_adapter(name)
@@ -157,11 +118,8 @@ end
 --- Writes the adapters alone, as PEFT loads them.
 ---@param folder string
 function Model:save_adapter(folder)
-  check.self(self, Model, "save_adapter")
-  if not self.lora then
-    errors.raise("save_adapter: %s has no adapters; call add_lora first, or use save", self._name)
-  end
-  scope(peft.write, self, check.type(folder, "string", "save_adapter: the folder"))
+  self:_check_adapter_save(folder)
+  scope(peft.write, self, folder)
 end
 
 local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
@@ -179,21 +137,12 @@ function Model:save(folder)
   if self._generation_config then
     fs.write(folder .. "/generation_config.json", json.encode(self._generation_config, { indent = 2 }) .. "\n")
   end
-  for _, name in ipairs(fs.kind(folder .. "/tokenizer.json") and {} or TOKENIZER_FILES) do
-    if fs.kind(self._folder .. "/" .. name) then
-      fs.write(folder .. "/" .. name, fs.read(self._folder .. "/" .. name))
+  local from = not fs.kind(folder .. "/tokenizer.json") and self._source.folder
+  for _, name in ipairs(from and TOKENIZER_FILES or {}) do
+    if fs.kind(from .. "/" .. name) then
+      fs.write(folder .. "/" .. name, fs.read(from .. "/" .. name))
     end
   end
-end
-
----@return string
-function Model:__tostring()
-  local count = 0
-  for _, tensor in pairs(self._weights) do
-    count = count + tensor._count
-  end
-  local kind = self.lora and ("%s, LoRA of rank %d"):format(self.dtype, self.lora.rank) or self.dtype
-  return ("%s (%s, %.4gM parameters, %s)"):format(self._name, self.config.model_type, count / 1e6, kind)
 end
 
 return Model

@@ -1,16 +1,12 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
 --- hollow until they are read, so that a rank can read its part alone.
 local errors = require("rille.errors")
-local fs = require("rille.fs")
 local hollow = require("rille.tensor.hollow")
-local hub = require("rille.hub")
 local json = require("rille.json")
 local nn = require("rille.nn")
 local raw = require("rille.tensor.raw")
 local safetensors = require("rille.safetensors")
 local shapes = require("rille.tensor.shapes")
-
-local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 ---@class rille.Weights
 ---@field taken table<string, rille.Tensor>
@@ -18,8 +14,8 @@ local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ---@field device rille.Device
 ---@field paths string[] of its files
 ---@field package model string
----@field package dtype rille.Dtype
----@field package unread table<string, rille.TensorFile> by the name in the file
+---@field dtype rille.Dtype
+---@field unread table<string, rille.TensorFile> by the name in the file
 ---@field package sources table<string, { file: rille.TensorFile, stored: string }> of those taken
 local Weights = {}
 Weights.__index = Weights
@@ -40,20 +36,23 @@ local function shard_names(path)
   return json.keys(listed)
 end
 
----@param model string a folder or a hub name
+---@param source rille.ModelSource
+---@param stem string of the files' names
 ---@param dtype rille.Dtype
 ---@param device rille.Device
 ---@return rille.Weights
-function Weights.open(model, dtype, device)
-  local folder, files = hub.folder(model, { SINGLE }), { SINGLE }
-  if not fs.kind(folder .. "/" .. SINGLE) then
-    if not fs.kind(hub.folder(model, { INDEX }) .. "/" .. INDEX) then
-      local advice = "to convert other formats, load the model in transformers and call save_pretrained"
-      errors.raise("%s has neither %s nor %s; %s", model, SINGLE, INDEX, advice)
+function Weights.open(source, stem, dtype, device)
+  local model, files = source.name, { stem .. ".safetensors" }
+  if not source:find(files[1]) then
+    local index = source:find(files[1] .. ".index.json")
+    if not index then
+      local library = stem == "model" and "transformers" or "diffusers"
+      local advice = ("to convert other formats, load the model in %s and call save_pretrained"):format(library)
+      errors.raise("%s has neither %s nor %s.index.json; %s", model, files[1], files[1], advice)
     end
-    files = shard_names(folder .. "/" .. INDEX)
-    hub.folder(model, files)
+    files = shard_names(index --[[@as string]])
   end
+  local folder = source:fetch(files)
   local unread, paths = {}, {}
   for i, name in ipairs(files) do
     paths[i] = folder .. "/" .. name
@@ -124,6 +123,14 @@ function Weights:linear(name, inputs, outputs, has_bias, in_out)
     in_out = in_out,
   })
   return self.linears[name]
+end
+
+--- Marks the weights whose names match as a part of the checkpoint that the model has no use for.
+---@param pattern string
+function Weights:set_aside(pattern)
+  for name in pairs(self.unread) do
+    self.unread[name] = not name:match(pattern) and self.unread[name] or nil
+  end
 end
 
 --- Raises if a block's weight was left over: the config then describes another model than the files hold.

@@ -1,10 +1,11 @@
---- A language model that lies across ranks. Its architecture is built a second time, on this rank's pieces and with
+--- A model that lies across ranks. Its architecture is built a second time, on this rank's pieces and with
 --- linear layers that talk to the other ranks; training uses that network, and rollouts the whole one.
 local Lease = require("rille.lease")
 local Part = require("rille.dist.spread.part")
 local Relay = require("rille.dist.spread.relay")
 local Unit = require("rille.dist.spread.unit")
 local errors = require("rille.errors")
+local flow_pass = require("rille.dist.spread.flow_pass")
 local handle = require("rille.tensor.handle")
 local hollow = require("rille.tensor.hollow")
 local kernels = require("rille.kernels")
@@ -20,20 +21,20 @@ local tensor_parallel = require("rille.dist.spread.tensor_parallel")
 local transfer = require("rille.tensor.transfer")
 
 ---@class rille.Spread
----@field model rille.Model
+---@field model rille.BaseModel
 ---@field layout rille.Layout
----@field network rille.Network for training
+---@field network any for training
 ---@field parts table<string, rille.Part>
 ---@field units table<integer, rille.Unit> by block, and at 0 the weights outside the blocks
 ---@field relay? rille.Relay under --stages
 ---@field is_whole boolean the model's own network can run
-local Spread = { score = pass.score }
+local Spread = { score = pass.score, flow = flow_pass }
 Spread.__index = Spread
 
 --- Few, so that a rank still reads little but its own shard. Any training changes weights all over a file.
 local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
 
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param layout rille.Layout
 local function check_fit(model, layout)
   local options, widths, heads = layout.options, layout.grid.widths, model._network.heads
@@ -45,9 +46,16 @@ local function check_fit(model, layout)
     )
   end
   if heads / widths[1] % options.ulysses ~= 0 then
-    local text = "--ulysses %d: the %d heads of %s%s do not divide among that many ranks; --ring takes any number"
+    local text = "--ulysses %d: the %d heads of %s%s do not divide among that many ranks%s"
     local each = widths[1] > 1 and " that each tensor-parallel rank has" or ""
-    errors.usage(text, options.ulysses, heads / widths[1], model._name, each)
+    errors.usage(
+      text,
+      options.ulysses,
+      heads / widths[1],
+      model._name,
+      each,
+      model.kind == "language" and "; --ring takes any number" or ""
+    )
   end
 end
 
@@ -76,6 +84,13 @@ local function twin_finder(group)
   end
 end
 
+--- The block that a weight belongs to, unless the network has another rule; 0 if none.
+---@param name string
+---@return integer
+local function block_of(name)
+  return (tonumber(name:match("%.(%d+)%.") or "") or -1) + 1
+end
+
 ---@param self rille.Spread
 ---@param weights rille.Weights
 ---@param number integer by which the mirror knows this
@@ -87,7 +102,7 @@ local function load_parts(self, weights, number)
   end
   model._lease = Lease.new(model)
   for name, weight in model:parameters() do
-    local layer = (tonumber(name:match("%.(%d+)%.") or "") or -1) + 1
+    local layer = (model._network.block_of or block_of)(name)
     local stage = self.relay and self.relay.stage_of[layer] or 1
     local cut = layer > 0 and tensor_parallel.cut_of(model, name, grid.widths[stage]) or { pieces = 1 }
     local fields = { cut = cut, stage = stage, address = { model = number, name = name } }
@@ -131,11 +146,16 @@ end
 --- Every rank must call it.
 ---@param layout rille.Layout
 ---@param request rille.ModelRequest
----@return rille.Model
+---@return any model
 function Spread.load(layout, request)
-  local model, weights, build = models._outline(request.name, { dtype = request.dtype, device = request.device })
+  local model, weights, build =
+    models._outline(request.name, { dtype = request.dtype, device = request.device, kind = request.kind })
   check_fit(model, layout)
-  same_files(layout.grid.world, { model._folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
+  same_files(
+    layout.grid.world,
+    { model._source.folder .. "/config.json", unpack(weights.paths) },
+    WEIGHT_BYTES_TO_COMPARE
+  )
   if request.lora then
     model:add_lora(request.lora)
   end
@@ -160,7 +180,7 @@ end
 
 --- Calls `fn` with a whole copy of the weights on this rank, so that ranks decode without each other.
 ---@param fn function
----@param before_dropping function
+---@param before_dropping? function
 ---@return any result the first result of `fn`
 function Spread:with_whole_weights(fn, before_dropping)
   if self.is_whole or self.relay then
@@ -182,7 +202,9 @@ function Spread:with_whole_weights(fn, before_dropping)
     return fn()
   end, errors.trace)
   self.is_whole = false
-  before_dropping()
+  if before_dropping then
+    before_dropping()
+  end
   for _, weight in ipairs(gathered) do
     hollow.empty(weight)
   end

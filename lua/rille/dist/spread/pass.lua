@@ -1,5 +1,5 @@
---- The scoring pass of a model that lies across ranks. All ranks make the same collective calls in it whatever their
---- batches hold, so one with no tokens still runs a row through, forward and backward.
+--- The passes of a model that lies across ranks. All ranks make the same collective calls in them whatever their
+--- batches hold, so in scoring, one with no tokens still runs a row through, forward and backward.
 local Batch = require("rille.models.batch")
 local async = require("rille.async")
 local autograd = require("rille.autograd")
@@ -55,38 +55,75 @@ local function on_way_back(units, done)
   end
 end
 
---- The final hidden states. Each block's weights are gathered while the one before it runs.
+--- The walk that gathers each block's weights while the one before it runs. Its marks need be on x alone, whatever else
+--- goes from block to block, since backward follows the order in which ops were recorded.
+---@param spread rille.Spread
+---@param cross? fun(x: rille.Tensor): rille.Tensor under --stages, through the middle blocks
+---@return rille.Walk
+function pass.walk(spread, cross)
+  local units, stage_of = spread.units, spread.relay and spread.relay.stage_of or {}
+  return function(embed, run_block, count)
+    local keeps_weights = autograd.is_recording() and spread.layout.options.shard == "hybrid_zero2"
+    local anchor = create.zeros({}, { device = "cpu", requires_grad = true })
+    local start = mark(anchor, anchor, on_way_back(units, 0))
+    units[0]:fetch()
+    if units[1] then
+      units[1]:fetch()
+    end
+    units[0]:fill()
+    local x = embed()
+    for layer = 1, count + 1 do
+      local before = x
+      x = mark(before, start, on_way_back(units, layer))
+      before:free()
+      if cross and stage_of[layer] == 2 and stage_of[layer - 1] == 1 then
+        x = cross(x)
+      elseif units[layer] and (stage_of[layer] or 1) == 1 then
+        if units[layer + 1] then
+          units[layer + 1]:fetch()
+        end
+        units[layer]:fill()
+        x = run_block(layer, x)
+        if not keeps_weights then
+          units[layer]:empty()
+        end
+      end
+    end
+    return x
+  end
+end
+
+--- A language model's final hidden states.
 ---@param spread rille.Spread
 ---@param rows rille.BatchTensors
 ---@param options rille.PassOptions
 ---@return rille.Tensor
 function pass.hidden(spread, rows, options)
-  local network, units, relay = spread.network, spread.units, spread.relay
-  local keeps_weights = autograd.is_recording() and spread.layout.options.shard == "hybrid_zero2"
-  local anchor = create.zeros({}, { device = "cpu", requires_grad = true })
-  local start = mark(anchor, anchor, on_way_back(units, 0))
-  units[0]:fetch()
-  units[1]:fetch()
-  units[0]:fill()
-  local x, run_block = scope(network.embed, rows.ids, rows.positions), blocks.runner(network, rows, options)
-  for layer = 1, #network.blocks + 1 do
-    local before = x
-    x = mark(before, start, on_way_back(units, layer))
-    before:free()
-    if relay and relay.stage_of[layer] == 2 and relay.stage_of[layer - 1] == 1 then
-      x = relay:cross(x, rows, options)
-    elseif units[layer] and not (relay and relay.stage_of[layer] > 1) then
-      if units[layer + 1] then
-        units[layer + 1]:fetch()
-      end
-      units[layer]:fill()
-      x = run_block(layer, x)
-      if not keeps_weights then
-        units[layer]:empty()
-      end
-    end
+  local network, relay = spread.network, spread.relay
+  local function embed()
+    return scope(network.embed, rows.ids, rows.positions)
   end
-  return network.norm(x)
+  local walk = pass.walk(spread, relay and function(x)
+    return relay:cross(x, rows, options)
+  end)
+  return network.norm(walk(embed, blocks.runner(network, rows, options), #network.blocks))
+end
+
+--- Ends a pass. Another may let go of the weights outside the blocks before this one's backward, which gets them back.
+---@param spread rille.Spread
+---@param results table<any, rille.Tensor>
+---@param keys any[] of those, in a fixed order
+---@return table results
+function pass.conclude(spread, results, keys)
+  for _, key in ipairs(keys) do
+    results[key] = results[key] and mark(results[key], nil, function()
+      spread.units[0]:fill()
+    end)
+  end
+  if not autograd.is_recording() then
+    spread.units[0]:empty()
+  end
+  return results
 end
 
 --- This rank's rows of the batch, what attends across the ranks, and the place here of each row that it has.
@@ -156,7 +193,7 @@ local function assemble(values, own, group)
 end
 
 ---@param spread rille.Spread
-local function count_pass(spread)
+function pass.count(spread)
   local layout, mesh = spread.layout, spread.layout.grid.training
   if layout.mirror.is_leading and not spread.relay and (layout.context or mesh.shards.size * mesh.tensor.size > 1) then
     errors.raise("a pass through %s takes several ranks, so rank 0 cannot make one alone", spread.model._name)
@@ -170,7 +207,7 @@ end
 ---@param scores boolean
 ---@return { logprobs: rille.Tensor?, entropy: rille.Tensor?, states: rille.Tensor? }
 function pass.score(spread, wanted, options, scores)
-  count_pass(spread)
+  pass.count(spread)
   local rows, attention, places = own_rows(spread, wanted.batch)
   local hidden =
     pass.hidden(spread, rows, { recompute = options.recompute, adapter = options.adapter, attention = attention })
@@ -188,16 +225,7 @@ function pass.score(spread, wanted, options, scores)
     local own = select_own(wanted.state_rows, places)
     results.states = assemble(hidden:index_select(1, own.places), own, group)
   end
-  -- Another pass may let go of the head before this one's backward.
-  for _, name in ipairs({ "logprobs", "entropy", "states" }) do
-    results[name] = results[name] and mark(results[name], nil, function()
-      spread.units[0]:fill()
-    end)
-  end
-  if not autograd.is_recording() then
-    spread.units[0]:empty()
-  end
-  return results
+  return pass.conclude(spread, results, { "logprobs", "entropy", "states" })
 end
 
 return pass

@@ -32,7 +32,7 @@ Relay.__index = Relay
 ---@field receipt? rille.StageReceipt of the receive that is posted for it
 
 --- The stage of each block. The middle ones share theirs evenly, whatever their widths.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param stages integer
 ---@param edge_layers? integer
 ---@return table<integer, integer>
@@ -142,7 +142,7 @@ local function run_blocks(self, task, x)
     rows[name] = create.indices(transfer.to(tensor, model.device), model.device, name)
   end
   if task.cache then
-    self.caches[task.cache.number] = self.caches[task.cache.number] or Cache.new(model)
+    self.caches[task.cache.number] = self.caches[task.cache.number] or Cache.new(model --[[@as rille.Model]])
     options.cache, options.slots = self.caches[task.cache.number], transfer.to(task.cache.slots, model.device)
     options.cache:grow(task.cache.capacity)
   end

@@ -37,7 +37,7 @@ local function rule_for(name)
 end
 
 --- Refuses a width among which the model's blocks do not divide.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param width integer
 ---@param flag string that asks for it
 function tensor_parallel.check(model, width, flag)
@@ -56,7 +56,7 @@ function tensor_parallel.check(model, width, flag)
   end
 end
 
----@param model rille.Model
+---@param model rille.BaseModel
 ---@param name string of a block's weight
 ---@param width integer
 ---@return rille.Cut

@@ -1,0 +1,71 @@
+--- The pass of a flow-matching transformer that lies across ranks. Under --ulysses each rank has a stretch of the
+--- text's tokens and one of the image's, and they trade those for heads to attend.
+local FlowModel = require("rille.models.flow_model")
+local autograd = require("rille.autograd")
+local ops = require("rille.ops")
+local partition = require("rille.dist.context.partition")
+local pass = require("rille.dist.spread.pass")
+local ulysses = require("rille.dist.context.ulysses")
+
+--- A trade, with the opposite one as its backward.
+---@param there fun(trade: rille.Ulysses, x: rille.Tensor): rille.Tensor
+---@param back fun(trade: rille.Ulysses, x: rille.Tensor): rille.Tensor
+---@return fun(x: rille.Tensor, trade: rille.Ulysses): rille.Tensor
+local function differentiable(there, back)
+  return autograd.op({
+    name = "ulysses",
+    forward = function(context, x, trade)
+      context.trade = trade
+      return there(trade, x)
+    end,
+    backward = function(context, grad)
+      return back(context.trade, grad)
+    end,
+  })
+end
+
+local to_heads, to_rows =
+  differentiable(ulysses.to_heads, ulysses.to_rows), differentiable(ulysses.to_rows, ulysses.to_heads)
+
+--- A trade brings the rows rank by rank. Keys go back into the order that they have on one rank, all text first, so
+--- that every sum has the same bits as in the rollout: the ratio's clip range leaves no room for rounding.
+---@param text rille.Partition
+---@param image rille.Partition
+---@return fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor
+local function attention_across(text, image)
+  local trade, order, arrived = { group = text.group, shares = {} }, {}, 0
+  local next_place = { 1, text.length + 1 }
+  for rank = 0, text.group.size - 1 do
+    trade.shares[rank] = text.shares[rank] + image.shares[rank]
+    for kind, parts in ipairs({ text, image }) do
+      for _ = 1, parts.shares[rank] do
+        order[next_place[kind]], next_place[kind], arrived = arrived, next_place[kind] + 1, arrived + 1
+      end
+    end
+  end
+  return function(q, k, v)
+    q, k, v = to_heads(q, trade), to_heads(k, trade), to_heads(v, trade)
+    return to_rows(ops.attention(q, k:index_select(2, order), v:index_select(2, order)), trade)
+  end
+end
+
+---@param spread rille.Spread
+---@param inputs rille.FlowInputs as tensors
+---@param options rille.FlowOptions
+---@return rille.Tensor velocity of all tokens, on every rank
+return function(spread, inputs, options)
+  pass.count(spread)
+  local context, image = spread.layout.context, nil
+  local settings = { recompute = options.recompute, adapter = options.adapter, walk = pass.walk(spread) }
+  if context then
+    local text = partition.new(context, inputs.text:size(2))
+    image = partition.new(context, inputs.latents:size(2))
+    inputs.text, inputs.latents = partition.split(inputs.text, text), partition.split(inputs.latents, image)
+    for name, parts in pairs({ text_ids = text, image_ids = image }) do
+      inputs[name] = partition.split(inputs[name]:unsqueeze(1), parts):squeeze(1)
+    end
+    settings.attention = attention_across(text, image)
+  end
+  local velocity = pass.conclude(spread, { FlowModel._run(spread.network, inputs, settings) }, { 1 })[1]
+  return image and partition.gather(velocity, image) or velocity
+end

@@ -1,0 +1,101 @@
+--- What every kind of model can do with its weights.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local json = require("rille.json")
+local lora = require("rille.models.lora")
+local scope = require("rille.scope")
+
+---@alias rille.ModelKind "language"|"flow"|"decoder"|"classifier"
+
+---@class rille.BaseModel
+---@field kind rille.ModelKind
+---@field config table config.json, as decoded
+---@field dtype rille.Dtype
+---@field device rille.Device
+---@field version integer how many updates optimizers have made since it was loaded
+---@field lora? rille.LoraSettings of its adapters, if it has any
+---@field _linears table<string, rille.Layer> the blocks' linear layers, by name
+---@field _lease rille.Lease
+---@field _name string
+---@field _source rille.ModelSource
+---@field _network any what its architecture built
+---@field _weights table<string, rille.Tensor>
+---@field _spread? rille.Spread how it lies across ranks, if it does
+local Base = { __name = "model" }
+
+--- Raises unless a method was called on a model.
+---@param self any
+---@param method string
+local function check_self(self, method)
+  local class = getmetatable(self)
+  check.self(self, type(class) == "table" and getmetatable(class) == Base and class or Base, method)
+end
+
+--- Iterates over (name, tensor) in name order; tied weights come once. Frozen weights and adapters are both here.
+---@return fun(): string?, rille.Tensor?
+function Base:parameters()
+  check_self(self, "parameters")
+  local names, index = json.keys(self._weights), 0
+  return function()
+    index = index + 1
+    return names[index], self._weights[names[index]]
+  end
+end
+
+--- A weight with all its elements, wherever they lie.
+---@param name string
+---@return rille.Tensor
+function Base:_whole(name)
+  return self._spread and self._spread:whole(name) or self._weights[name]
+end
+
+--- Calls `fn(...)`, and makes other tasks' updates wait until it returns: for a forward pass with its backward.
+---@param fn function
+---@param ... any
+---@return any ...
+function Base:hold_weights(fn, ...)
+  check_self(self, "hold_weights")
+  return self._lease:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
+end
+
+--- Freezes the weights, and adds an adapter to each linear layer of the blocks. Make optimizers and engines afterwards.
+---@param options { rank: integer, alpha: number?, seed: integer? } alpha is twice the rank by default
+function Base:add_lora(options)
+  check_self(self, "add_lora")
+  scope(function()
+    lora.attach(self, lora.initial(self, options))
+  end)
+end
+
+--- Raises unless there are adapters to save there.
+---@param folder any
+function Base:_check_adapter_save(folder)
+  check_self(self, "save_adapter")
+  check.type(folder, "string", "save_adapter: the folder")
+  if not self.lora then
+    errors.raise("save_adapter: %s has no adapters; call add_lora first, or use save", self._name)
+  end
+end
+
+---@param model rille.BaseModel
+---@return string
+local function describe(model)
+  local count = 0
+  for _, tensor in pairs(model._weights) do
+    count = count + tensor._count
+  end
+  local kind = model.lora and ("%s, LoRA of rank %d"):format(model.dtype, model.lora.rank) or model.dtype
+  local architecture = model.config._class_name or model.config.model_type
+  return ("%s (%s, %.4gM parameters, %s)"):format(model._name, architecture, count / 1e6, kind)
+end
+
+Base.__index = Base
+
+--- A new class of models.
+---@param kind rille.ModelKind
+---@return any
+return function(kind)
+  local class = setmetatable({ __name = "model", __tostring = describe, kind = kind }, Base)
+  class.__index = class
+  return class
+end

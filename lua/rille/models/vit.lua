@@ -1,0 +1,101 @@
+--- The Vision Transformer, as transformers' ViTForImageClassification.
+local errors = require("rille.errors")
+local nn = require("rille.nn")
+local ops = require("rille.ops")
+local patches = require("rille.models.patches")
+local scope = require("rille.scope")
+local tensors = require("rille.tensor")
+
+---@class rille.ClassifierNetwork
+---@field logits fun(values: rille.Tensor): rille.Tensor from [B, colours, side, side] to [B, labels]
+---@field labels string[]
+---@field side integer
+---@field colours integer
+
+---@param x rille.Tensor
+---@return rille.Tensor
+local function exact_gelu(x)
+  return x * ((x * math.sqrt(0.5)):erf() + 1) * 0.5
+end
+
+---@param config rille.ModelConfig
+---@return string[]
+local function labels_of(config)
+  local names, labels = config:section("id2label"), {}
+  while names and type(names:get(tostring(#labels))) == "string" do
+    labels[#labels + 1] = names:get(tostring(#labels))
+  end
+  if not labels[1] then
+    errors.raise("%s has no id2label, which names the classes", config.place)
+  end
+  return labels
+end
+
+---@param config rille.ModelConfig
+---@param weights rille.Weights
+---@return rille.ClassifierNetwork
+return function(config, weights)
+  local width, heads = config:size("hidden_size", 768), config:size("num_attention_heads", 12)
+  local side, patch, colours =
+    config:size("image_size", 224), config:size("patch_size", 16), config:size("num_channels", 3)
+  local inner, labels = config:size("intermediate_size", 3072), labels_of(config)
+  config:require_multiple("hidden_size", width, "num_attention_heads", heads)
+  config:require_multiple("image_size", side, "patch_size", patch)
+  config:expect("num_channels", 1, 3)
+  config:expect("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
+  local activation = config:get("hidden_act", "gelu") == "gelu" and exact_gelu or "gelu"
+
+  local function norm(name)
+    local weight, bias = weights:take(name .. ".weight", { width }), weights:take(name .. ".bias", { width })
+    return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = config:number("layer_norm_eps", 1e-12) })
+  end
+
+  local function block(prefix)
+    local before, after, projections = norm(prefix .. "layernorm_before"), norm(prefix .. "layernorm_after"), {}
+    for i, name in ipairs({ "query", "key", "value" }) do
+      projections[i] =
+        weights:linear(prefix .. "attention.attention." .. name, width, width, config:flag("qkv_bias", true))
+    end
+    local output = weights:linear(prefix .. "attention.output.dense", width, width, true)
+    local up = nn.Sequential({ after, weights:linear(prefix .. "intermediate.dense", width, inner, true), activation })
+    local down = weights:linear(prefix .. "output.dense", inner, width, true)
+    return function(x)
+      local normed, split = before(x), {}
+      for i, project in ipairs(projections) do
+        split[i] = project(normed):reshape({ x:size(1), x:size(2), heads, width / heads })
+      end
+      x = nn.add(x, output, ops.attention(split[1], split[2], split[3]):reshape(x:shape()))
+      return nn.add(x, down, up(x))
+    end
+  end
+
+  local projection = "vit.embeddings.patch_embeddings.projection"
+  local filters = weights:take(projection .. ".weight", { width, colours, patch, patch })
+  local bias, class_token =
+    weights:take(projection .. ".bias", { width }), weights:take("vit.embeddings.cls_token", { 1, 1, width })
+  local positions, blocks = weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, width }), {}
+  for layer = 1, config:size("num_hidden_layers", 12) do
+    blocks[layer] = block(("vit.encoder.layer.%d."):format(layer - 1))
+  end
+  local final_norm = norm("vit.layernorm")
+  local head = nn.wrap.Linear({
+    weight = weights:take("classifier.weight", { #labels, width }),
+    bias = weights:take("classifier.bias", { #labels }),
+  })
+
+  return {
+    logits = function(values)
+      local x = ops.linear(patches.pack(values, patch), filters:reshape({ width, -1 }), bias)
+      x = tensors.cat({ class_token:expand({ x:size(1), 1, width }), x }, 2) + positions
+      for _, run in ipairs(blocks) do
+        local before = x
+        x = scope(run, before)
+        before:free()
+      end
+      return head(final_norm(x:select(2, 1)))
+    end,
+    labels = labels,
+    side = side,
+    colours = colours,
+  }
+end
