@@ -57,9 +57,7 @@ local function update(groups, tokens)
   local metrics = layout:sum(sums) ---@type table<string, any>
   metrics.trained_tokens, metrics.lr = tokens, optimizer:rate()
   metrics.grad_norm, metrics.updated = optimizer:step()
-  if not metrics.updated then
-    run:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
-  end
+  run:warn_unless_finite(metrics.grad_norm)
   return metrics
 end
 

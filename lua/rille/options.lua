@@ -21,6 +21,7 @@ local options = {}
 ---@field file? boolean it names an input file, and a resumed run notes if that has changed
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
+---@field without_model? any its default where no --model is given, and the recipe is a demonstration
 ---@field displaces? string[] keys of the options that a resumed run drops when this one changes
 
 --- The option's key in the result and in config files.
@@ -204,16 +205,24 @@ function options.read_file(path)
   return result or next(assigned) and setmetatable(assigned, nil)
 end
 
+---@param lacks_model? boolean
 ---@return table
-function Set:defaults()
+function Set:defaults(lacks_model)
   local values = {}
   for key, option in pairs(self.by_key) do
-    values[key] = option[2] == "list" and checked(option, option[3] or {}, key) or option[3]
+    local default = lacks_model and option.without_model or option[3]
+    values[key] = option[2] == "list" and checked(option, default or {}, key) or default
   end
   return values
 end
 
 local PLACEHOLDERS = { integer = " N", number = " X", string = " TEXT", list = " TEXT", flag = "" }
+
+---@param value any
+---@return any
+local function shown(value)
+  return type(value) == "table" and table.concat(value, ", ") or value
+end
 
 --- A line for each option.
 ---@return string
@@ -222,7 +231,8 @@ function Set:help()
   for i, key in ipairs(self.order) do
     local flag, kind, default, help = unpack(self.by_key[key], 1, 4)
     local usage = "  --" .. flag .. (PLACEHOLDERS[kind] or (" " .. table.concat(kind, "|")))
-    default = type(default) == "table" and table.concat(default, ", ") or default
+    local other = self.by_key[key].without_model
+    default = other and ("%s; without --model %s"):format(shown(default) or "none", shown(other)) or shown(default)
     local gap = #usage < 28 and (" "):rep(28 - #usage) or "\n" .. (" "):rep(28)
     lines[i] = usage .. gap .. help .. (default and (" [%s]"):format(default) or "")
   end

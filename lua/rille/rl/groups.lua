@@ -51,17 +51,26 @@ function groups.has_equal_rewards(group)
   return select(2, mean_and_deviation(rewards_of(group.samples))) == 0
 end
 
---- Sets each sample's `advantage` to (reward - mean) / (deviation + 1e-4) within the list. It is exactly 0 for a
+---@class rille.AdvantageOptions
+---@field scale? boolean false: do not divide
+---@field leave_one_out? boolean the mean is the others'
+---@field eps? number 1e-4 by default
+---@field limit? number clamps them to within this of 0
+
+--- Sets each sample's `advantage` to (reward - mean) / (deviation + eps) within the list. It is exactly 0 for a
 --- sample that is not scored, and where all rewards are equal.
----@param samples rille.ScoredSample[]
----@param options? { scale: boolean?, leave_one_out: boolean? } whether to divide; whether the mean is the others'
+---@param samples rille.ScoredSample[]|rille.FlowSample[]
+---@param options? rille.AdvantageOptions
 function groups.advantages(samples, options)
-  options = check.options(options, { "scale", "leave_one_out" }, "advantages")
+  options = check.options(options, { "scale", "leave_one_out", "eps", "limit" }, "advantages")
+  local eps = check.number(options.eps or 1e-4, "advantages: eps", 0)
+  local limit = options.limit and check.number(options.limit, "advantages: limit", 0) or math.huge
   local rewards = rewards_of(samples)
   local mean, deviation = mean_and_deviation(rewards)
-  local divisor = (options.scale ~= false and deviation + 1e-4 or 1) * (options.leave_one_out and 1 - 1 / #rewards or 1)
+  local divisor = (options.scale ~= false and deviation + eps or 1) * (options.leave_one_out and 1 - 1 / #rewards or 1)
   for _, sample in ipairs(samples) do
-    sample.advantage = sample.reward and deviation > 0 and (sample.reward - mean) / divisor or 0
+    local advantage = sample.reward and deviation > 0 and (sample.reward - mean) / divisor or 0
+    sample.advantage = math.max(-limit, math.min(advantage, limit))
   end
 end
 
@@ -188,14 +197,12 @@ function groups.samples(list)
   return samples
 end
 
---- The metrics that follow from the samples alone.
----@param list rille.Group[]
+--- The metrics that follow from the rewards alone.
+---@param list { samples: table[] }[]
 ---@return table<string, number>
-function groups.summary(list)
-  local samples, tokens, entropy, cut_off, flat, failures = groups.samples(list), 0, 0, 0, 0, 0
+function groups.reward_summary(list)
+  local samples, flat, failures = groups.samples(list), 0, 0
   for _, sample in ipairs(samples) do
-    tokens, entropy = tokens + #sample.tokens, entropy + sample.entropy * #sample.tokens
-    cut_off = cut_off + (sample.finish == "length" and 1 or 0)
     failures = failures + (sample.failure and 1 or 0)
   end
   for _, group in ipairs(list) do
@@ -205,16 +212,26 @@ function groups.summary(list)
   local reward, deviation = mean_and_deviation(rewards)
   return {
     samples = #samples,
-    tokens = tokens,
     reward = reward,
     reward_std = deviation,
     unscored = #samples - #rewards,
     reward_failures = failures,
     equal_groups = flat / #list,
-    completion_length = tokens / #samples,
-    cut_off = cut_off / #samples,
-    entropy = entropy / tokens,
   }
+end
+
+--- Those, and the ones that follow from the completions.
+---@param list rille.Group[]
+---@return table<string, number>
+function groups.summary(list)
+  local metrics, tokens, entropy, cut_off = groups.reward_summary(list), 0, 0, 0
+  for _, sample in ipairs(groups.samples(list)) do
+    tokens, entropy = tokens + #sample.tokens, entropy + sample.entropy * #sample.tokens
+    cut_off = cut_off + (sample.finish == "length" and 1 or 0)
+  end
+  metrics.tokens, metrics.entropy = tokens, entropy / tokens
+  metrics.completion_length, metrics.cut_off = tokens / metrics.samples, cut_off / metrics.samples
+  return metrics
 end
 
 return groups

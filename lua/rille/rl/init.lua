@@ -2,6 +2,7 @@
 local Rollouts = require("rille.rl.rollouts")
 local groups = require("rille.rl.groups")
 local minibatches = require("rille.rl.minibatches")
+local rewards = require("rille.rl.rewards")
 
 local rl = {
   load = require("rille.rl.job").load,
@@ -38,10 +39,6 @@ rl.OPTIONS = {
   { "episode", "string", nil, "A Lua file that plays each sample over several turns", file = true },
   { "answer", "string", "answer", "The column that built-in rewards compare with" },
   { "reward", "list", { "exact" }, "exact, number, episode, a Lua file or a URL; several add up" },
-  { "reward-concurrency", "integer", 64, "Samples that are scored at once", min = 1 },
-  { "reward-timeout", "number", 60, "Seconds that one try of a reward may wait; 0: no limit", min = 0, max = 1e6 },
-  { "reward-retries", "integer", 3, "Further tries after a timeout or a server's failure", min = 0, max = 1000 },
-  { "reward-failures", "integer", nil, "Stop when this many samples in a row fail [two steps' worth]", min = 1 },
   { "batch-size", "integer", 4, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 8, "Samples per prompt", min = 1, max = 2 ^ 20 },
   { "max-new-tokens", "integer", 64, "The longest completion", min = 1 },
@@ -53,5 +50,6 @@ rl.OPTIONS = {
   { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
 }
+table.move(rewards.OPTIONS, 1, #rewards.OPTIONS, #rl.OPTIONS + 1, rl.OPTIONS)
 
 return rl

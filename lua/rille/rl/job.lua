@@ -3,12 +3,11 @@ local Episodes = require("rille.rl.episodes")
 local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompts")
 local autograd = require("rille.autograd")
-local data = require("rille.data")
 local default_task = require("rille.rl.default_task")
 local device = require("rille.device")
 local errors = require("rille.errors")
-local fs = require("rille.fs")
 local groups = require("rille.rl.groups")
+local loading = require("rille.rl.loading")
 local rewards = require("rille.rl.rewards")
 local rollout = require("rille.rollout")
 local sharing = require("rille.rl.sharing")
@@ -31,29 +30,14 @@ local tokenizers = require("rille.tokenizer")
 local Job = {}
 Job.__index = Job
 
----@param path string
----@return rille.Rows
-local function load_rows(path)
-  if not fs.kind(path) and path:match("^[%w-]+/[%w_-]+$") then
-    errors.raise("there is no file %s; a data set on the hub must first be saved as JSON Lines or CSV", path)
-  end
-  local rows = data.load(path)
-  for _, note in ipairs(rows.notes) do
-    terminal.say("note: %s", note)
-  end
-  if rows:count() == 0 then
-    errors.raise("%s has no rows", path)
-  end
-  return rows
-end
-
 --- The rows to train on, and the held-out ones.
 ---@param options table<string, any>
 ---@return rille.Rows
 ---@return rille.Rows?
 function Job.load_data(options)
-  local rows = options.data and load_rows(options.data) or default_task.training()
-  return rows, options.eval_data and load_rows(options.eval_data) or not options.data and default_task.held_out() or nil
+  local rows = options.data and loading.rows(options.data) or default_task.training()
+  return rows,
+    options.eval_data and loading.rows(options.eval_data) or not options.data and default_task.held_out() or nil
 end
 
 --- Makes the options' device the default one, since that is where a micro-batch's tensors go.
@@ -61,12 +45,8 @@ end
 ---@return rille.Model
 ---@return rille.Tokenizer
 function Job.load_model(options)
-  if options.lora_alpha and not options.lora then
-    errors.usage("--lora-alpha needs --lora RANK")
-  end
-  local lora = options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
-  local model = Layout.of(options)
-    :load_model(options.model, { dtype = options.dtype, device = options.device, lora = lora })
+  local request = { dtype = options.dtype, device = options.device, lora = loading.lora(options) }
+  local model = Layout.of(options):load_model(options.model, request)
   device.default(model.device)
   local tokenizer = tokenizers.load(options.model)
   if options.chat == "on" and not tokenizer:has_chat_template() then
@@ -89,19 +69,8 @@ local function prompts_of(job, rows)
     )
   end
   return Prompts.new(rows, job.tokenizer, options, limit, function(row)
-    for _, reward in ipairs(job.rewards[rows]) do
-      if reward.expected then
-        reward.expected(row)
-      end
-    end
+    rewards.check_row(job.rewards[rows], row)
   end, job.episodes and job.episodes.tools)
-end
-
----@param job { model: rille.Model, layout: rille.Layout }
-function Job.introduce(job)
-  local ranks = job.layout.grid.world.size
-  local place = (ranks > 1 and ranks .. " ranks, each " or "") .. device.describe(job.model.device)
-  terminal.say("%s on %s", tostring(job.model), place)
 end
 
 --- Loads and checks everything. The data and the rewards come first, since the model may need a long download.
@@ -127,7 +96,7 @@ function Job.load(options)
     keep_activations = options.keep_activations,
   })
   job.prompts, job.held_out = prompts_of(job, rows), held_out and prompts_of(job, held_out)
-  Job.introduce(job)
+  loading.introduce(job)
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   terminal.say("%s: %d prompts, %s", options.data or "The default task", job.prompts:count(), evaluated)
   return job

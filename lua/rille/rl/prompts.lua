@@ -3,7 +3,7 @@ local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
 local json = require("rille.json")
 local rollout = require("rille.rollout")
-local tensors = require("rille.tensor")
+local shuffle = require("rille.shuffle")
 local terminal = require("rille.terminal")
 
 ---@class rille.Prompt
@@ -20,7 +20,7 @@ local terminal = require("rille.terminal")
 ---@field rows rille.Rows
 ---@field package encode fun(row: table): rille.Prompt without its row and place
 ---@field package usable integer[] row numbers
----@field package orders table<integer, { epoch: integer, seed: integer, positions: integer[] }> by the redraw
+---@field package orders table<integer, { seed: integer, position_of: function }> by the redraw
 local Prompts = {}
 Prompts.__index = Prompts
 
@@ -234,20 +234,6 @@ function Prompts:range(first, last)
   return prompts
 end
 
----@param count integer
----@param seed integer
----@param stream integer
----@return integer[]
-local function permutation(count, seed, stream)
-  local positions = {}
-  for i, uniform in ipairs(tensors.rand({ count }, { seed = seed, stream = stream, device = "cpu" }):totable()) do
-    local j = math.floor(uniform * i) + 1
-    positions[i] = positions[j] or i
-    positions[j] = i
-  end
-  return positions
-end
-
 --- One of the prompts that a run goes through. Each pass over the data has its own order, which depends on the seed
 --- alone, so a checkpoint needs to hold no position. Each redraw has its own orders.
 ---@param number integer from 1, through all steps
@@ -255,13 +241,12 @@ end
 ---@param redraw integer 0 for the run's first choice
 ---@return rille.Prompt
 function Prompts:shuffled(number, seed, redraw)
-  local count, order = self:count(), self.orders[redraw]
-  local epoch = math.floor((number - 1) / count)
-  if not (order and order.epoch == epoch and order.seed == seed) then
-    order = { epoch = epoch, seed = seed, positions = permutation(count, seed, redraw * 2 ^ 40 + epoch) }
+  local order = self.orders[redraw]
+  if not (order and order.seed == seed) then
+    order = { seed = seed, position_of = shuffle.passes(self:count(), seed, redraw * 2 ^ 40) }
     self.orders[redraw] = order
   end
-  return self:get(order.positions[(number - 1) % count + 1])
+  return self:get(order.position_of(number))
 end
 
 --- A step's prompts.

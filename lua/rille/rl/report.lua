@@ -3,6 +3,7 @@ local groups = require("rille.rl.groups")
 local json = require("rille.json")
 local terminal = require("rille.terminal")
 local utf8 = require("rille.utf8")
+local warnings = require("rille.rl.warnings")
 
 ---@class rille.Report
 ---@field package run rille.Run
@@ -47,17 +48,6 @@ local function log_samples(run, list, is_evaluation)
   run:log_samples(records)
 end
 
----@param list rille.Group[]
----@return boolean
-local function has_advantages(list)
-  for _, sample in ipairs(groups.samples(list)) do
-    if (sample.advantage or 0) ~= 0 then
-      return true
-    end
-  end
-  return false
-end
-
 ---@param run rille.Run
 ---@param list rille.Group[]
 ---@param metrics table<string, any>
@@ -67,25 +57,7 @@ local function warn(run, list, metrics)
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end
-  if metrics.reward_failures == metrics.samples then
-    run:warn("the reward failed for every sample; the run will stop if this lasts", "failed")
-  elseif metrics.unscored == metrics.samples and metrics.reward_failures == 0 then
-    run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
-  elseif
-    metrics.equal_groups == 1
-    and metrics.reward_failures == 0
-    and metrics.grad_norm
-    and not has_advantages(list)
-  then
-    local text = "every group has equal rewards (mean %.3g), so this step learns nothing. That is normal once "
-      .. "the task is solved; otherwise read samples.jsonl, and try partial credit, a larger --group-size or a higher "
-      .. "--temperature"
-    run:warn(text:format(metrics.reward), "equal rewards")
-  end
-  local norms = (metrics.grad_norm or 0) + (metrics.critic_grad_norm or 0)
-  if norms - norms ~= 0 then
-    run:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
-  end
+  warnings.of_step(run, groups.samples(list), metrics, "a larger --group-size or a higher --temperature")
 end
 
 --- The groups with those that dynamic sampling threw away, without which the reward would hardly seem to move.

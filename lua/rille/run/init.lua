@@ -344,6 +344,14 @@ function Run:warn(message, kind)
   end
 end
 
+--- Warns that an update was skipped, if that is what this norm of its gradient means.
+---@param norm number
+function Run:warn_unless_finite(norm)
+  if norm - norm ~= 0 then
+    self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
+  end
+end
+
 --- Has `fill` write the folder that becomes final/, on rank 0 alone, and closes the run.
 ---@param fill? fun(folder: string)
 function Run:finish(fill)

@@ -145,7 +145,7 @@ local function values_for(set, given, recipe)
   if given.config then
     given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config, given), given)
   end
-  local values = set:defaults()
+  local values = {}
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
   if given.resume and not given.out then
     errors.usage("--resume needs --out, the folder of the run to go on with")
@@ -158,6 +158,7 @@ local function values_for(set, given, recipe)
     overlay(values, resumed_options(set, given.out, given, recipe))
   end
   overlay(values, given)
+  values = overlay(set:defaults(values.model == nil), values)
   values.out = values.out or new_folder_name(recipe)
   return values
 end

@@ -3,6 +3,7 @@ local Examples = require("rille.sft.examples")
 local Job = require("rille.rl.job")
 local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompts")
+local loading = require("rille.rl.loading")
 local rl = require("rille.rl")
 local terminal = require("rille.terminal")
 
@@ -62,7 +63,7 @@ function sft.load(options)
   local job, rows, held_out = setmetatable({ options = options }, SftJob), Job.load_data(options)
   job.layout, job.model, job.tokenizer = Layout.of(options), Job.load_model(options)
   job.examples, job.held_out = examples_of(job, rows), held_out and examples_of(job, held_out)
-  Job.introduce(job)
+  loading.introduce(job)
   local count, name = job.examples:count(), options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   local passes = options.steps * options.batch_size / count

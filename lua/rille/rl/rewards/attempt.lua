@@ -9,9 +9,12 @@ local user_code = require("rille.rl.user_code")
 local SLEEPS = 10
 
 --- The reward gets tables of its own, so that it cannot change what is trained on or logged.
----@param sample rille.ScoredSample
+---@param sample rille.ScoredSample|rille.FlowSample
 ---@return rille.RewardInput
 local function input_of(sample)
+  if sample.picture then
+    return { picture = sample.picture:clone(), prompt = sample.prompt, row = sample.row }
+  end
   local turns = sample.turns and {}
   for i, turn in ipairs(sample.turns or {}) do
     turns[i] = { role = turn.role, text = turn.text }

@@ -8,6 +8,15 @@ local user_code = require("rille.rl.user_code")
 
 local rewards = { scorer = require("rille.rl.rewards.scorer").new }
 
+--- What a scorer reads.
+---@type rille.Option[]
+rewards.OPTIONS = {
+  { "reward-concurrency", "integer", 64, "Samples that are scored at once", min = 1 },
+  { "reward-timeout", "number", 60, "Seconds that one try of a reward may wait; 0: no limit", min = 0, max = 1e6 },
+  { "reward-retries", "integer", 3, "Further tries after a timeout or a server's failure", min = 0, max = 1000 },
+  { "reward-failures", "integer", nil, "Stop when this many samples in a row fail [two steps' worth]", min = 1 },
+}
+
 ---@class rille.ScoredSample: rille.Sample
 ---@field text string
 ---@field prompt string
@@ -17,11 +26,12 @@ local rewards = { scorer = require("rille.rl.rewards.scorer").new }
 ---@field failure? string why it is not scored, unless the rewards chose so
 ---@field advantage? number
 
---- What a reward is given.
+--- What a reward is given: text, tokens and finish, or else a picture.
 ---@class rille.RewardInput
----@field text string
----@field tokens integer[]
----@field finish string
+---@field text? string
+---@field tokens? integer[]
+---@field finish? string
+---@field picture? rille.Tensor
 ---@field prompt string
 ---@field row table
 ---@field turns? rille.Turn[]
@@ -36,8 +46,17 @@ local rewards = { scorer = require("rille.rl.rewards.scorer").new }
 
 ---@class rille.Reward
 ---@field name string
----@field score fun(sample: rille.RewardInput): number?, rille.RewardFailure?
+---@field score? fun(sample: rille.RewardInput): number?, rille.RewardFailure?
+---@field score_all? fun(samples: table[]): number[] in its place, for a built-in reward that is faster in batches
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
+
+--- The rewards that go by name.
+---@class rille.BuiltInRewards
+---@field names string as messages list them
+---@field makers table<string, fun(rows: rille.Rows, answer: string): rille.Reward>
+
+---@type rille.BuiltInRewards
+local FOR_TEXT = { names = "exact, number, episode", makers = built_in }
 
 --- Runs a reward file, and returns its reward.
 ---@param path string
@@ -61,12 +80,13 @@ end
 
 ---@param name string
 ---@param number? integer its place among several rewards
+---@param known string
 ---@return rille.Reward
-local function from_outside(name, number)
+local function from_outside(name, number, known)
   if fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
-    errors.usage('--reward "%s" is not exact, number, episode, a URL or a Lua file that exists', name)
+    errors.usage('--reward "%s" is not %s, a URL or a Lua file that exists', name, known)
   end
   return url.reward(name, number)
 end
@@ -74,21 +94,34 @@ end
 --- A function that gives the rewards for a data set. Files are run now, and once only.
 ---@param names string[]
 ---@param answer string the column that built-in rewards compare with
+---@param known? rille.BuiltInRewards those for text by default
 ---@return fun(rows: rille.Rows): rille.Reward[]
-function rewards.load(names, answer)
+function rewards.load(names, answer, known)
+  known = known or FOR_TEXT
   if #names == 0 then
-    errors.usage("there is no reward; give --reward exact, number, episode, a Lua file or a URL")
+    errors.usage("there is no reward; give --reward %s, a Lua file or a URL", known.names)
   end
   local outside = {}
   for i, name in ipairs(names) do
-    outside[i] = not built_in[name] and from_outside(name, #names > 1 and i or nil)
+    outside[i] = not known.makers[name] and from_outside(name, #names > 1 and i or nil, known.names)
   end
   return function(rows)
     local list = {}
     for i, name in ipairs(names) do
-      list[i] = outside[i] or built_in[name](rows, answer)
+      list[i] = outside[i] or known.makers[name](rows, answer)
     end
     return list
+  end
+end
+
+--- Raises if the row lacks what a built-in reward compares with.
+---@param list rille.Reward[]
+---@param row table
+function rewards.check_row(list, row)
+  for _, reward in ipairs(list) do
+    if reward.expected then
+      reward.expected(row)
+    end
   end
 end
 

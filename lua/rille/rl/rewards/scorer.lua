@@ -74,11 +74,15 @@ end
 ---@param self rille.Scorer
 ---@param list rille.Reward[]
 ---@param sample rille.ScoredSample
+---@param known fun(reward: rille.Reward): number? what has been computed for all samples at once
 ---@return { reward: number?, failure: string? }
-local function add_up(self, list, sample)
+local function add_up(self, list, sample, known)
   local sum
   for _, reward in ipairs(list) do
-    local value, failure = ask(self, reward, sample)
+    local value, failure = known(reward), nil
+    if not value then
+      value, failure = ask(self, reward, sample)
+    end
     if failure then
       return { failure = report(self, reward, sample, failure) }
     end
@@ -100,11 +104,16 @@ end
 
 --- Sets each sample's `reward`, or its `failure`. An error, or the caller's cancellation, cancels what is left.
 ---@param list rille.Reward[]
----@param samples rille.ScoredSample[]
+---@param samples rille.ScoredSample[]|rille.FlowSample[]
 function Scorer:score(list, samples)
-  local outcomes, counted = {}, 0
+  local outcomes, counted, batched = {}, 0, {}
+  for _, reward in ipairs(list) do
+    batched[reward] = reward.score_all and reward.score_all(samples) or {}
+  end
   async.map(samples, function(sample, i)
-    outcomes[i] = self.slots:with(add_up, self, list, sample)
+    outcomes[i] = self.slots:with(add_up, self, list, sample, function(reward)
+      return batched[reward][i]
+    end)
     -- In the samples' order, not the replies': failures take longest, so a few would otherwise all come in a row.
     while outcomes[counted + 1] do
       counted = counted + 1

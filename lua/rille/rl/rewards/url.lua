@@ -2,6 +2,7 @@
 --- its host and port.
 local address = require("rille.http.address")
 local async = require("rille.async")
+local base64 = require("rille.http.base64")
 local errors = require("rille.errors")
 local json = require("rille.json")
 local utf8 = require("rille.utf8")
@@ -81,6 +82,13 @@ end
 ---@param sample rille.RewardInput
 ---@return string
 local function encode(sample)
+  if sample.picture then
+    return json.encode({
+      png = base64(require("rille.image").png(sample.picture)),
+      prompt = sample.prompt,
+      row = sample.row,
+    })
+  end
   json.array(sample.tokens)
   for _, turn in ipairs(sample.turns and json.array(sample.turns) or {}) do
     turn.text = turn.text and utf8.repair(turn.text) -- a tool may give any bytes

@@ -1,0 +1,42 @@
+--- What recipes do alike with their options, whatever they train.
+local data = require("rille.data")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local terminal = require("rille.terminal")
+
+local loading = {}
+
+--- Loads a data file, and shows its notes.
+---@param path string
+---@return rille.Rows
+function loading.rows(path)
+  if not fs.kind(path) and path:match("^[%w-]+/[%w_-]+$") then
+    errors.raise("there is no file %s; a data set on the hub must first be saved as JSON Lines or CSV", path)
+  end
+  local rows = data.load(path)
+  for _, note in ipairs(rows.notes) do
+    terminal.say("note: %s", note)
+  end
+  return rows
+end
+
+--- What `add_lora` takes, if the options ask for adapters.
+---@param options table<string, any>
+---@return table?
+function loading.lora(options)
+  if options.lora_alpha and not options.lora then
+    errors.usage("--lora-alpha needs --lora RANK")
+  end
+  return options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
+end
+
+--- Says which model runs where.
+---@param job { model: rille.BaseModel, layout: rille.Layout }
+function loading.introduce(job)
+  local ranks = job.layout.grid.world.size
+  local place = (ranks > 1 and ranks .. " ranks, each " or "") .. device.describe(job.model.device)
+  terminal.say("%s on %s", tostring(job.model), place)
+end
+
+return loading
