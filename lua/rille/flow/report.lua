@@ -1,0 +1,182 @@
+--- What a flow run logs and shows: its steps, its warnings, and its evaluations with their grids.
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local groups = require("rille.rl.groups")
+local image = require("rille.image")
+local json = require("rille.json")
+local sampler = require("rille.flow.sampler")
+local scope = require("rille.scope")
+local streams = require("rille.flow.streams")
+local tensors = require("rille.tensor")
+local terminal = require("rille.terminal")
+local utf8 = require("rille.utf8")
+local warnings = require("rille.rl.warnings")
+
+---@class rille.FlowReport
+---@field package run rille.Run
+---@field package job rille.FlowJob
+---@field package optimizer? rille.AdamW
+local Report = {}
+Report.__index = Report
+
+--- A grid's most rows and columns, and its pictures' longest side.
+local GRID, TILE = 10, 256
+--- How many of the training prompts are evaluated where none are held out.
+local USUAL_PROMPTS = 4
+
+---@param run rille.Run
+---@param job rille.FlowJob
+---@param optimizer? rille.AdamW whose average of the weights is evaluated, if it keeps one
+---@return rille.FlowReport
+function Report.new(run, job, optimizer)
+  return setmetatable({ run = run, job = job, optimizer = optimizer }, Report)
+end
+
+---@param run rille.Run
+---@param samples rille.FlowSample[]
+---@param is_evaluation? boolean
+local function log_samples(run, samples, is_evaluation)
+  local records = {}
+  for i, sample in ipairs(samples) do
+    records[i] = {
+      evaluation = is_evaluation,
+      place = utf8.repair(sample.place),
+      prompt = sample.prompt,
+      reward = sample.reward or json.null,
+      failure = sample.failure,
+      advantage = sample.advantage,
+      timesteps = sample.timesteps,
+    }
+  end
+  run:log_samples(records)
+end
+
+--- Logs a step's samples, and its metrics: their summary, and those given.
+---@param rollout rille.FlowRollout
+---@param extra table<string, any>
+function Report:step(rollout, extra)
+  self.run:phase(nil)
+  local metrics = groups.reward_summary(rollout.groups)
+  for key, value in pairs(extra) do
+    metrics[key] = value
+  end
+  warnings.of_step(self.run, rollout.samples, metrics, "a larger --group-size or a higher --eta")
+  log_samples(self.run, rollout.samples)
+  self.run:log(metrics)
+end
+
+--- The root mean square difference between two of the pictures, over all pairs and pixels, where white is 1.
+---@param pictures rille.Tensor u8 [count, ...]
+---@return number
+function Report.diversity(pictures)
+  return scope(function()
+    return math.sqrt(2 * (pictures / 255):var(1):mean():item())
+  end)
+end
+
+---@param picture rille.Tensor
+---@return rille.Tensor
+local function tile_of(picture)
+  local height, width = picture:size(1), picture:size(2)
+  local shrink = math.max(height, width) / TILE
+  return shrink > 1 and image.resize(picture, math.ceil(height / shrink), math.ceil(width / shrink)) or picture:clone()
+end
+
+--- Draws and scores one prompt's pictures, by the ODE and from the same noise at every evaluation.
+---@param job rille.FlowJob
+---@param prompts rille.FlowPrompts
+---@param position integer
+---@param number integer among the prompts that are evaluated
+---@return { samples: rille.FlowSample[], figures: table<string, number>, tiles: rille.Tensor[] }
+local function evaluate_prompt(job, prompts, position, number)
+  local count, samples, pictures = job.options.eval_samples, {}, {}
+  for i = 1, count do
+    samples[i] = prompts:get(position)
+    samples[i].stream = streams.of_noise(0, (number - 1) * count + i)
+    samples[i].first_stream = samples[i].stream
+  end
+  sampler.draw(job, samples)
+  job:score(prompts, samples)
+  local result = { samples = samples, figures = {}, tiles = {} }
+  for i, sample in ipairs(samples) do
+    pictures[i], result.tiles[i] = sample.picture, math.max(i, number) <= GRID and tile_of(sample.picture) or nil
+  end
+  result.figures.diversity = count > 1 and Report.diversity(tensors.stack(pictures)) or nil
+  for _, name in ipairs(json.keys(job.measures)) do
+    result.figures[name] = tensors.tensor(job.measures[name](samples), { device = "cpu" }):mean():item()
+  end
+  sampler.drop_pictures(samples)
+  return result
+end
+
+--- The results of evenly spread prompts, which the ranks share out.
+---@param job rille.FlowJob
+---@return table[]
+local function evaluate(job)
+  local prompts, layout, results = job.held_out or job.prompts, job.layout, {}
+  local count = math.min(prompts:count(), job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS)
+  if count * job.options.eval_samples > streams.SAMPLES then
+    errors.usage("an evaluation may have %d pictures; lower --eval-size or --eval-samples", streams.SAMPLES)
+  end
+  local parts = job:on_every_rank(function()
+    local own = {}
+    for number = layout.rank + 1, count, layout.size do
+      terminal.status("evaluating: %d of %d prompts done", number - 1, count)
+      own[number] = scope(evaluate_prompt, job, prompts, math.floor((number - 1) * prompts:count() / count) + 1, number)
+    end
+    return own
+  end)
+  for number = 1, count do
+    results[number] = parts[(number - 1) % layout.size + 1][number]
+  end
+  return results
+end
+
+---@param self rille.FlowReport
+---@param results table[]
+---@return string path
+local function save_grid(self, results)
+  local folder, rows = self.run.options.out .. "/grids", {}
+  local path = ("%s/step-%d.png"):format(folder, self.run.step)
+  for i = 1, math.min(GRID, #results) do
+    rows[i] = results[i].tiles
+  end
+  self.job.layout:on_first_rank(function()
+    fs.make_folder(folder)
+    image.save(path, image.grid(rows))
+  end)
+  return path
+end
+
+---@param self rille.FlowReport
+local function evaluate_and_log(self)
+  local run, optimizer = self.run, self.optimizer
+  run:phase("evaluation")
+  local results = run:protect_evaluation(function()
+    return optimizer and optimizer:with_average(evaluate, self.job) or evaluate(self.job)
+  end)
+  run:phase(nil)
+  local summary, line, shown = groups.reward_summary(results), {}, ""
+  for _, key in ipairs({ "reward", "unscored", "reward_failures" }) do
+    line["eval_" .. key] = summary[key]
+  end
+  for _, name in ipairs(json.keys(results[1].figures)) do
+    local total = 0
+    for _, result in ipairs(results) do
+      total = total + result.figures[name]
+    end
+    line["eval_" .. name], shown = total / #results, ("%s  %s %.3f"):format(shown, name, total / #results)
+  end
+  log_samples(run, groups.samples(results), true)
+  run:log_evaluation(line)
+  terminal.print("step %d  evaluation: reward %.3f%s  %s", run.step, summary.reward, shown, save_grid(self, results))
+end
+
+--- Evaluates, if an evaluation is due.
+function Report:evaluate_if_due()
+  if self.run:evaluation_due() then
+    scope(evaluate_and_log, self)
+  end
+end
+
+return Report

@@ -1,0 +1,113 @@
+--- The rewards for pictures that `--reward` knows by name.
+local autograd = require("rille.autograd")
+local check = require("rille.check")
+local columns = require("rille.rl.columns")
+local errors = require("rille.errors")
+local image = require("rille.image")
+local models = require("rille.models")
+local scope = require("rille.scope")
+local tensors = require("rille.tensor")
+
+local rewards = {}
+
+--- The pictures' pixels that a classifier sees at once.
+local PIXELS_AT_ONCE = 2 ^ 18
+
+--- Each sample's row of `fn(pictures)`, which gets a few pictures at a time.
+---@param samples rille.FlowSample[]
+---@param side integer of the pictures that it works on
+---@param fn fun(pictures: rille.Tensor): rille.Tensor
+---@return any[]
+function rewards.in_batches(samples, side, fn)
+  local at_once, results = math.ceil(PIXELS_AT_ONCE / side ^ 2), {}
+  for first = 1, #samples, at_once do
+    autograd.no_grad(scope, function()
+      local pictures = {}
+      for i = first, math.min(#samples, first + at_once - 1) do
+        pictures[#pictures + 1] = samples[i].picture
+      end
+      table.move(fn(tensors.stack(pictures)):totable(), 1, #pictures, first, results)
+    end)
+  end
+  return results
+end
+
+--- Minus the kilobytes of the picture as a JPEG file of quality 95.
+---@return rille.Reward
+local function jpeg()
+  return {
+    name = "jpeg",
+    score = function(sample)
+      return -#image.jpeg(assert(sample.picture), 95) / 1000
+    end,
+  }
+end
+
+--- Each class by its name, and by each of the names between its commas that no other class has.
+---@param labels string[]
+---@return table<string, integer|false>
+local function classes_by_name(labels)
+  local classes = {}
+  for class, label in ipairs(labels) do
+    for name in label:gmatch("[^,%s][^,]*") do
+      classes[name] = (classes[name] == nil or classes[name] == class) and class
+    end
+  end
+  for class, label in ipairs(labels) do
+    classes[label] = class
+  end
+  return classes
+end
+
+--- The probability that the classifier gives to the class that a column names.
+---@param classifier rille.Classifier
+---@param column string
+---@return rille.Reward
+local function by_classifier(classifier, column)
+  local classes = classes_by_name(classifier.labels)
+  local function expected(row)
+    local name = columns.text(row, column)
+    if not classes[name] then
+      local text = '%s has no class named %s; did you mean "%s"?'
+      errors.raise(text, classifier._name, check.describe(name), check.nearest(name, classifier.labels))
+    end
+    return classes[name]
+  end
+  return {
+    name = "classifier",
+    expected = expected,
+    score_all = function(samples)
+      local chances = rewards.in_batches(samples, classifier._network.side, function(pictures)
+        return classifier:logits(pictures):softmax()
+      end)
+      for i, sample in ipairs(samples) do
+        chances[i] = chances[i][expected(sample.row)]
+      end
+      return chances
+    end,
+  }
+end
+
+--- What `rewards.load` takes as the built-in ones.
+---@param find_classifier fun(): string? its hub name or folder
+---@return rille.BuiltInRewards
+function rewards.built_in(find_classifier)
+  local classifier
+  return {
+    names = "jpeg, classifier",
+    makers = {
+      jpeg = jpeg,
+      classifier = function(rows, answer)
+        local folder = find_classifier()
+        if not folder then
+          errors.usage("--reward classifier needs --classifier, the hub name or folder of a ViT")
+        end
+        local column = columns.find(rows, answer, "--answer")
+        classifier = classifier or models.load(folder --[[@as string]], { dtype = "f32", kind = "classifier" })
+        return by_classifier(classifier, column)
+      end,
+    },
+  }
+end
+
+return rewards

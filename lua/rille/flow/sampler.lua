@@ -1,0 +1,173 @@
+--- Takes samples from noise to pictures, on this rank alone. A sample's bits depend on its prompt and its streams, and
+--- not on its batch.
+local errors = require("rille.errors")
+local handle = require("rille.tensor.handle")
+local schedule = require("rille.flow.schedule")
+local scope = require("rille.scope")
+local step = require("rille.flow.step")
+local tensors = require("rille.tensor")
+
+local sampler = {}
+
+---@class rille.FlowSample
+---@field prompt string
+---@field row table
+---@field place string of the row
+---@field stream? integer of its noise, once it is to be drawn
+---@field first_stream? integer of its first noise, which may be another sample's
+---@field picture? rille.Tensor on the rank that drew it, while it is scored
+---@field logprobs? number[] of each step
+---@field reward? number nil if it is not scored
+---@field failure? string why it is not scored, unless the rewards chose so
+---@field advantage? number
+
+--- The embeddings of the samples' prompts, each once, and the place in them of each sample's, from 0.
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[] at least one
+---@return rille.Tensor text
+---@return rille.Tensor pooled
+---@return table<string, integer> places by prompt
+function sampler.embeddings(job, samples)
+  local prompts, places = {}, {}
+  for _, sample in ipairs(samples) do
+    if not places[sample.prompt] then
+      places[sample.prompt], prompts[#prompts + 1] = #prompts, sample.prompt
+    end
+  end
+  local text, pooled = scope(job.embeddings.read, job.embeddings, prompts, job.model)
+  return text, pooled, places
+end
+
+--- A sample's first latents, and then the noise of `steps` steps.
+---@param job rille.FlowJob
+---@param stream integer
+---@param steps integer
+---@return rille.Tensor noise [1 + steps, tokens, features]
+local function noise_of(job, stream, steps)
+  return tensors.randn(
+    { 1 + steps, job.canvas.tokens, job.canvas.features },
+    { seed = job.options.seed, stream = stream }
+  )
+end
+
+--- A function that gives the velocity of these samples' latents before step t.
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[]
+---@return fun(latents: rille.Tensor, t: integer): rille.Tensor
+local function velocity_for(job, samples)
+  local rows, text, pooled, places = {}, sampler.embeddings(job, samples)
+  for i, sample in ipairs(samples) do
+    rows[i] = places[sample.prompt]
+  end
+  local inputs = { text = text:index_select(1, rows), pooled = pooled:index_select(1, rows) }
+  inputs.guidance, inputs.image_ids = job.options.guidance, job.canvas.ids
+  return function(latents, t)
+    inputs.latents, inputs.timestep = latents, schedule.timestep(job.sigmas[t])
+    return job.model:forward(inputs)
+  end
+end
+
+--- Calls `fn` in a scope for each part of the list that goes through the model at once.
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[]
+---@param fn fun(some: rille.FlowSample[], first: integer): any
+---@return any[] results
+local function in_batches(job, samples, fn)
+  local at_once, results = job:samples_in(job.options.rollout_tokens), {}
+  for first = 1, #samples, at_once do
+    results[#results + 1] = scope(fn, table.move(samples, first, math.min(#samples, first + at_once - 1), 1, {}), first)
+  end
+  return results
+end
+
+--- Where samples start. Those that share their prompt and their first noise share one pass through the model.
+---@class rille.FlowStarts
+---@field latents rille.Tensor
+---@field velocity rille.Tensor
+---@field rows table<integer, integer> of those two, by a sample's first stream
+
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[]
+---@return rille.FlowStarts
+local function starts_of(job, samples)
+  local different, noises, rows = {}, {}, {}
+  for _, sample in ipairs(samples) do
+    if not rows[sample.first_stream] then
+      rows[sample.first_stream] = #different
+      different[#different + 1], noises[#noises + 1] = sample, noise_of(job, sample.first_stream, 0)
+    end
+  end
+  local latents = tensors.cat(noises)
+  local velocities = in_batches(job, different, function(some, first)
+    return velocity_for(job, some)(latents:narrow(1, first, #some), 1)
+  end)
+  return { latents = latents, velocity = tensors.cat(velocities), rows = rows }
+end
+
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[] as many as go through the model at once
+---@param starts rille.FlowStarts
+---@param paths? rille.Tensor
+local function draw_batch(job, samples, starts, paths)
+  local sigmas, steps, velocity_at, rows, noises = job.sigmas, #job.sigmas - 1, velocity_for(job, samples), {}, {}
+  for i, sample in ipairs(samples) do
+    rows[i], noises[i] = starts.rows[sample.first_stream], paths and noise_of(job, sample.stream, steps)
+  end
+  local noise, latents, clean, logprobs =
+    paths and tensors.stack(noises, 2), starts.latents:index_select(1, rows), nil, {}
+  for t = 1, steps do
+    latents, clean, logprobs[t] = scope(function()
+      local move = { latents = latents, sigma = sigmas[t], sigma_next = sigmas[t + 1], noise = noise and noise[t + 1] }
+      move.velocity = t == 1 and starts.velocity:index_select(1, rows) or velocity_at(latents, t)
+      if not paths then
+        return step.ode(move)
+      end
+      paths:select(2, t):copy_(latents)
+      return step.sde(job:with_noise(move))
+    end)
+  end
+  if clean:isfinite():all():item() == 0 then
+    errors.raise("the model's latents are not finite; if it has been trained, go back to a checkpoint and lower --lr")
+  end
+  local pictures, scores = job.canvas:pictures(clean), paths and tensors.stack(logprobs, 2):totable() or {}
+  for i, sample in ipairs(samples) do
+    sample.picture, sample.logprobs = pictures[i]:keep(), scores[i]
+  end
+end
+
+--- Sets each sample's `picture`. With `paths` the steps are stochastic: it gets the latents before each, and each
+--- sample its `logprobs`. Without, they follow the ODE.
+---@param job rille.FlowJob
+---@param samples rille.FlowSample[]
+---@param paths? rille.Tensor [samples or more, steps, tokens, features]
+function sampler.draw(job, samples, paths)
+  scope(function()
+    local starts = samples[1] and scope(starts_of, job, samples)
+    in_batches(job, samples, function(some, first)
+      draw_batch(job, some, starts, paths and paths:narrow(1, first, #some))
+    end)
+  end)
+end
+
+--- Room for the paths of that many samples.
+---@param job rille.FlowJob
+---@param count integer
+---@return rille.Tensor
+function sampler.new_paths(job, count)
+  return handle
+    .empty({ count, #job.sigmas - 1, job.canvas.tokens, job.canvas.features }, "f32", job.model.device)
+    :fill_(0)
+end
+
+--- Lets go of the samples' pictures.
+---@param samples rille.FlowSample[]
+function sampler.drop_pictures(samples)
+  for _, sample in ipairs(samples) do
+    if sample.picture then
+      sample.picture:free()
+      sample.picture = nil
+    end
+  end
+end
+
+return sampler

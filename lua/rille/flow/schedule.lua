@@ -1,0 +1,34 @@
+--- The noise levels through which a sample goes, from 1 to 0.
+local check = require("rille.check")
+local ffi = require("ffi")
+
+local schedule = {}
+
+--- The levels before each step and after the last. A shift above 1 spends more of the steps at high noise.
+---@param steps integer
+---@param shift? number 1 by default
+---@return number[]
+function schedule.sigmas(steps, shift)
+  shift = check.number(shift or 1, "sigmas: the shift", 1e-6)
+  local sigmas = { 1 }
+  for i = 1, check.integer(steps, "sigmas: the steps", 1, 2 ^ 20) do
+    local even = 1 - i / steps
+    sigmas[i + 1] = shift * even / (1 + (shift - 1) * even)
+  end
+  return sigmas
+end
+
+---@param value number
+---@return number
+local function in_f32(value)
+  return tonumber(ffi.new("float", value)) --[[@as number]]
+end
+
+--- What the network is told of a level: its whole thousandths. In f32, as in DanceGRPO, so that 0.7 stays 700.
+---@param sigma number
+---@return number
+function schedule.timestep(sigma)
+  return math.floor(in_f32(1000 * in_f32(check.number(sigma, "timestep: sigma", 0, 1)))) / 1000
+end
+
+return schedule

@@ -1,0 +1,31 @@
+--- The random streams of a flow run. None depends on a rank or a batch. Those below 2^40 order the prompts, and start
+--- weights and adapters.
+local streams = {
+  --- The most samples in a step or an evaluation. With 2^28 steps, streams stay below 2^53.
+  SAMPLES = 2 ^ 22,
+}
+
+--- The noise of a sample's whole path. Evaluations are step 0.
+---@param step integer
+---@param sample integer from 1
+---@return integer
+function streams.of_noise(step, sample)
+  return 2 ^ 52 + step * streams.SAMPLES + sample - 1
+end
+
+--- Which timesteps a step's samples train on.
+---@param step integer
+---@return integer
+function streams.of_timesteps(step)
+  return 2 ^ 51 + step
+end
+
+--- What the demonstration draws while it makes its models.
+---@param purpose integer from 1 to 1000
+---@param step integer
+---@return integer
+function streams.of_demo(purpose, step)
+  return 2 ^ 50 + purpose * 2 ^ 32 + step
+end
+
+return streams
