@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from flow_workloads import FlowWorkload
 from process import Process, Record, output_of
 from workload import STEP, Workload
 
@@ -138,6 +139,27 @@ class Bench:
         if any(step["trained_tokens"] != workload.samples * workload.new_tokens for step in run.steps):
             sys.exit(f"Rille did not train on every token of {workload}")
         return run
+
+    def flow(self, folder: Path, workload: FlowWorkload, dtype: str) -> Record:
+        """The metrics of flow_grpo's first warm step, on the files that the peer has written."""
+        out = self.folder / "run"
+        flags = workload.options | {
+            "model": folder / "transformer",
+            "vae": folder / "vae" if workload.vae else "none",
+            "data": folder / "prompts.jsonl",
+            "embeddings": folder / "embeddings.safetensors",
+            "dtype": dtype,
+            "steps": workload.warm_steps + 1,
+            "threads": self.options.threads,
+            "out": out,
+        }
+        words = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
+        output_of([self.options.rille, "run", "flow_grpo", "--save-every=0", "--eval-every=0", *words])
+        step = json.loads((out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()[-1])
+        shutil.rmtree(out)
+        if step["logprob_mismatch"] != 0 or not step["grad_norm"]:
+            sys.exit("a step of Rille's was off-policy, or had no gradient")
+        return step
 
     def cartpole(self, seed: int) -> Record:
         """Times `rille run ppo_control` from start to exit, and checks that it ends with CartPole solved."""

@@ -6,16 +6,18 @@ Warm-up is left out on both sides, and of the rounds that follow, each side's fa
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import peers
 from bench import HERE, Bench, Launch, option_parser, positive
+from flow_workloads import WORKLOADS, FlowWorkload
 from markdown import duration, gigabytes, table, verdict
 from process import Process, Record, alternate, fastest
 from workload import STEP, Workload
 
-PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "gymnasium"]
+PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "gymnasium", "diffusers"]
 # AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages.
 WARM_STEPS = 2
 
@@ -278,6 +280,27 @@ def sharding(bench: Bench, report: Report) -> None:
     )
 
 
+def flow_row(bench: Bench, report: Report, name: str, workload: FlowWorkload, variables: dict[str, str]) -> str:
+    folder = bench.folder / name
+    with peers.start(bench, "diffusers_iteration.py", [name, folder], variables) as peer:
+        settings = peer.read()["settings"]
+        sides = [partial(bench.flow, folder, workload, dtype) for dtype in ("f32", "bf16")]
+        f32, bf16, theirs = alternate(bench.options.rounds, *sides, peer.work)
+    if {step["trained_timesteps"] for step in f32 + bf16} != {theirs[0]["trained_timesteps"]}:
+        sys.exit("the two sides did not train on as many timesteps")
+    times = {"f32": column(f32, "time_step"), "bf16": column(bf16, "time_step")}
+    dtype = min(times, key=lambda key: min(times[key]))
+    report.add_times(workload.title, times[dtype], "diffusers", column(theirs, "time_step"), 2)
+    report.add_times("The same", times[dtype], "diffusers with one sample a pass", column(theirs, "one_at_a_time"), 2)
+    return f"{name}: Rille in {dtype}; diffusers in {settings}"
+
+
+def flow(bench: Bench, report: Report) -> None:
+    variables, trial = peers.fastest_blas(bench, peers.KEEP_FREED_MEMORY)
+    settings = [flow_row(bench, report, name, workload, variables) for name, workload in WORKLOADS.items()]
+    report.notes.append(f"**flow_grpo.** Each side has its faster precision ({'. '.join(settings)}). {trial}.")
+
+
 MEASUREMENTS = {
     "step": step,
     "avx2": avx2,
@@ -291,6 +314,7 @@ MEASUREMENTS = {
     "all-reduce": all_reduce,
     "two-ranks": two_ranks,
     "sharding": sharding,
+    "flow": flow,
 }
 
 
