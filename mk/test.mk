@@ -101,5 +101,5 @@ $(QEMU_RUNS): qemu-%:
 endif
 
 test-real-model: all
-	@scripts/install-packages test
+	@scripts/install-packages test fashion-mnist
 	$(BUILD)/rille test tests/real_model

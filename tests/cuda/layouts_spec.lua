@@ -1,4 +1,5 @@
 -- The recipes in parallel layouts on GPUs, against one GPU, in f32. The emulator is too slow for those tagged `more`.
+local flux = require("support.flux")
 local gpus = require("support.gpus")
 local layouts = require("support.layouts")
 
@@ -42,6 +43,15 @@ end)
 
 describe("ppo matches one GPU under", function()
   matches_one_gpu("ppo", { "Ulysses with sharding", 2, { ulysses = 2, shard = "full" } })
+end)
+
+describe("flow_grpo matches one GPU under", function()
+  on(2, "Ulysses with sharding", function()
+    local flags = flux.flags(COMMON, { height = 8, width = 8, ["sampling-steps"] = 3, ["batch-size"] = 1, steps = 1 })
+    local run = layouts.complete(2, "flow_grpo", layouts.merged(flags, { ulysses = 2, shard = "full" }), {})
+    layouts.assert_alike(layouts.alone("flow_grpo", flags), run)
+    assert.equal(0, layouts.metrics(run)[1].logprob_mismatch)
+  end)
 end)
 
 describe("a sharded run", function()

@@ -2,23 +2,15 @@
 local command = require("support.command")
 local files = require("support.files")
 local fixtures = require("support.models")
+local flux = require("support.flux")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local numbers = require("support.numbers")
 local recipes = require("support.recipes")
 local rille = require("rille")
+local with = require("support.merged")
 
 local OWN_GEMM, CUBLASLT = { RILLE_CUDA_GEMM = "own" }, { RILLE_CUDA_GEMM = "cublaslt" }
-
-local function with(first, second)
-  local all = {}
-  for _, part in ipairs({ first, second }) do
-    for key, value in pairs(part) do
-      all[key] = value
-    end
-  end
-  return all
-end
 
 local function on_gpu(recipe, flags, env)
   return recipes.complete(recipe, with(flags, { device = "cuda" }), { env = env })
@@ -201,5 +193,21 @@ describe("on the GPU,", function()
       return lines({ out = out }, "metrics")
     end
     assert.same(evaluation("cpu"), evaluation("cuda"))
+  end)
+end)
+
+describe("flow_grpo on the GPU", function()
+  local flags = flux.flags({ height = 8, width = 8, ["sampling-steps"] = 3, ["batch-size"] = 1, accumulation = 2 })
+
+  it("has the CPU's metrics, with an average of the weights and an evaluation", function()
+    local more = with(flags, { ema = 0.5, ["eval-every"] = 2, ["eval-size"] = 1, ["eval-samples"] = 2, epsilon = 1 })
+    assert_close_metrics(recipes.complete("flow_grpo", more), on_gpu("flow_grpo", more))
+  end)
+
+  it("is exactly on-policy in bf16 through our own GEMM, with adapters and a classifier", function()
+    local reward = { reward = "classifier", classifier = flux.FOLDER .. "/classifier" }
+    assert_on_policy(
+      on_gpu("flow_grpo", with(with(flags, reward), { dtype = "bf16", lora = 2, ["micro-tokens"] = 1 }), OWN_GEMM)
+    )
   end)
 end)

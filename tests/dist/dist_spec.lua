@@ -74,6 +74,7 @@ describe("the archive", function()
 
     it("runs specs, and those that start the command", function()
       local specs = { "tests/spec/command_spec.lua", "tests/spec/utf8_spec.lua", "tests/spec/http_spec.lua" }
+      specs[#specs + 1] = "tests/spec/convolution_spec.lua" -- which loads oneDNN
       assert.matches("0 failures / 0 errors", succeed(on_bare_host("./rille", "test", unpack(specs))))
     end)
 

@@ -17,18 +17,11 @@ local OF_RECIPE = {
   grpo = { ["group-size"] = 4 },
   ppo = { ["group-size"] = 2 },
   sft = { reward = false, ["max-new-tokens"] = false, ["batch-size"] = 5 },
+  flow_grpo = {},
   rollout = { ["micro-tokens"] = false, ["group-size"] = 8 },
 }
 
-function layouts.merged(...)
-  local all = {}
-  for _, flags in ipairs({ ... }) do
-    for name, value in pairs(flags) do
-      all[name] = value
-    end
-  end
-  return all
-end
+layouts.merged = require("support.merged")
 
 local folders = {}
 
@@ -67,7 +60,7 @@ function layouts.start(ranks, recipe, flags, env)
   flags = layouts.merged(
     DEFAULTS,
     { model = layouts.model("llama") },
-    OF_RECIPE[recipe:match("(%w+)%.lua$") or recipe],
+    OF_RECIPE[recipe:match("([%w_]+)%.lua$") or recipe],
     flags
   )
   return recipes.start(recipe, flags, { ranks = ranks, env = env or { RILLE_DIST_CHECK = "1" } })
@@ -143,7 +136,8 @@ end
 function layouts.assert_alike(expected, got)
   local samples = recipes.lines(got.out .. "/metrics.jsonl", "reward")[1] and recipes.lines(got.out .. "/samples.jsonl")
   for i, sample in ipairs(samples and recipes.lines(expected.out .. "/samples.jsonl") or {}) do
-    assert(json.encode(sample.tokens) == json.encode(samples[i].tokens) and sample.place == samples[i].place, i)
+    local drawn, other = sample.tokens or sample.timesteps or {}, samples[i].tokens or samples[i].timesteps or {}
+    assert(json.encode(drawn) == json.encode(other) and sample.place == samples[i].place, i)
   end
   local metrics = layouts.metrics(expected)
   assert_metrics(metrics, layouts.metrics(got))
