@@ -7,6 +7,7 @@ local ranks = {}
 local function variables_with(env)
   -- Naming the messaging layer spares each start a third of a second of looking for network cards.
   local variables = { OMPI_MCA_pml = "ob1", OMPI_MCA_btl = "self,vader", RILLE_DIST_TIMEOUT = "60" }
+  variables.EVENT_NOEPOLL = "1" -- as `rille run -n` sets it
   for name, value in pairs(env or {}) do
     variables[name] = value
   end

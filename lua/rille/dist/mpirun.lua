@@ -53,7 +53,9 @@ function mpirun.run(ranks, arguments)
   for _, word in ipairs({ rille, "--tethered", rille, "run", unpack(arguments) }) do
     words[#words + 1] = word
   end
-  local variables = process.environment({ OMPI_ALLOW_RUN_AS_ROOT = "1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1" })
+  -- On epoll, mpirun's libevent now and then warns of a closed descriptor as a failed job ends.
+  local variables =
+    process.environment({ OMPI_ALLOW_RUN_AS_ROOT = "1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1", EVENT_NOEPOLL = "1" })
   ---@type table
   local settings = { args = words, env = variables, stdio = { 0, 1, 2 } }
   local child, id
