@@ -1,4 +1,5 @@
 --- `rille.run`: what every recipe needs around its loop: options, the run folder, checkpoints and progress.
+local Events = require("rille.run.events")
 local Folder = require("rille.run.folder")
 local Profile = require("rille.run.profile")
 local async = require("rille.async")
@@ -17,6 +18,7 @@ local run = { options = settings.resolve }
 ---@field step integer the current step; before the loop, the last one that is done
 ---@field options table<string, any>
 ---@field package folder? rille.RunFolder on rank 0
+---@field package events? rille.Events on rank 0, from the first metrics on
 ---@field package layout? rille.Layout if the recipe can use several ranks
 ---@field package parts rille.RunParts
 ---@field package first_step integer where this process took over
@@ -144,11 +146,12 @@ local function started_folder(self)
 end
 
 ---@param self rille.Run
----@param log "metrics.jsonl"|"samples.jsonl"
----@param lines table[]
-local function append(self, log, lines)
+---@param line table
+local function append_metrics(self, line)
   if self.folder then
-    started_folder(self):append(log, lines)
+    started_folder(self):append("metrics.jsonl", { line })
+    self.events = self.events or Events.open(self.options.out, self.first_step > 0 and self.first_step + 1 or 0)
+    self.events:add(line)
   end
 end
 
@@ -302,7 +305,7 @@ function Run:log(metrics)
     line["time_" .. name] = self.phase_seconds[name]
   end
   line.time_step, line.tokens_per_second = seconds, metrics.tokens and metrics.tokens / seconds
-  append(self, "metrics.jsonl", { line })
+  append_metrics(self, line)
 
   self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
   local parts = { ("step %d/%d"):format(self.step, self.options.steps) }
@@ -319,7 +322,7 @@ end
 --- Appends an evaluation's own line to metrics.jsonl.
 ---@param metrics table<string, any>
 function Run:log_evaluation(metrics)
-  append(self, "metrics.jsonl", { line_of(self.step, metrics) })
+  append_metrics(self, line_of(self.step, metrics))
 end
 
 --- Appends records to samples.jsonl.
@@ -329,7 +332,9 @@ function Run:log_samples(records)
   for i, record in ipairs(records) do
     lines[i] = line_of(self.step, record)
   end
-  append(self, "samples.jsonl", lines)
+  if self.folder then
+    started_folder(self):append("samples.jsonl", lines)
+  end
 end
 
 --- Shows a warning; one that names a `kind` is shown only the first time.
