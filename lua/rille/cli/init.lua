@@ -14,6 +14,7 @@ Usage:
   rille run RECIPE [options]    run a Lua file, or a built-in recipe (add --help for its options)
   rille run -n N RECIPE ...     run either as N ranks on this machine
   rille new RECIPE FILE         copy a built-in recipe for editing
+  rille report RUN...           write report.html in the first run folder
   rille test [busted options]   run busted inside the host
   rille doctor                  show the kernels, threads and devices found
   rille --version]]
@@ -36,6 +37,7 @@ local COMMANDS = {
   ["-e"] = lazily("rille.cli.script", "evaluate"),
   run = lazily("rille.cli.script", "run"),
   new = lazily("rille.cli.script", "new"),
+  report = lazily("rille.report", "run"),
   test = lazily("rille.cli.test", "run"),
   doctor = lazily("rille.cli.doctor", "run"),
   ["--version"] = function()
@@ -54,7 +56,7 @@ local function dispatch(arguments)
     return require("rille.cli.repl").run()
   end
   if not COMMANDS[name] then
-    local nearest = check.nearest(name, { "run", "new", "test", "doctor", "-e", "--version", "--help" })
+    local nearest = check.nearest(name, { "run", "new", "report", "test", "doctor", "-e", "--version", "--help" })
     errors.usage('unknown command "%s"; did you mean "%s"?\n%s', name, nearest, USAGE)
   end
   return async.run(COMMANDS[name], arguments)

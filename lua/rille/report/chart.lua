@@ -1,0 +1,98 @@
+--- One metric of several runs as an SVG chart.
+local html = require("rille.report.html")
+local logs = require("rille.report.logs")
+
+local element = html.element
+
+local WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 210, 52, 14, 10, 24
+--- A longer curve is drawn as the means of this many stretches. A shorter one than the second has its points marked.
+local MOST_POINTS, MOST_MARKED = 150, 30
+
+---@param series rille.Series
+---@return { x: number, y: number }[]
+local function points_of(series)
+  local points, each = {}, math.ceil(#series.values / MOST_POINTS)
+  for first = 1, #series.values, math.max(each, 1) do
+    local last = math.min(first + each - 1, #series.values)
+    local y = logs.mean(series, first, last)
+    points[#points + 1] = y - y == 0 and { x = (series.steps[first] + series.steps[last]) / 2, y = y } or nil
+  end
+  return points
+end
+
+--- Round numbers that span a range, and a function from a value to its share of their span.
+---@param low number
+---@param high number
+---@param least_gap number
+---@return number[]
+---@return fun(value: number): number
+local function axis(low, high, least_gap)
+  local size = math.max(math.abs(low), math.abs(high))
+  if high - low <= 1e-4 * size then
+    local margin = math.max(size > 0 and size / 10 or 1, least_gap)
+    low, high = low - (low == 0 and 0 or margin), high + margin
+  end
+  local rough = high / 5 - low / 5
+  local power = 10 ^ math.floor(math.log10(rough))
+  local gap =
+    math.max(least_gap, power * (rough <= power and 1 or rough <= 2 * power and 2 or rough <= 5 * power and 5 or 10))
+  local first, last, ticks = math.floor(low / gap), math.ceil(high / gap), {}
+  for i = first, last do
+    ticks[#ticks + 1] = i * gap + 0
+  end
+  return ticks, function(value)
+    return (value / gap - first) / (last - first)
+  end
+end
+
+---@param name string
+---@param runs rille.RunLogs[]
+---@param class_of fun(run: integer): string that gives each its colour
+---@return rille.Markup|false figure false if no run has a finite value
+return function(name, runs, class_of)
+  local curves, bounds = {}, { x = { math.huge, -math.huge }, y = { math.huge, -math.huge } }
+  for i, run in ipairs(runs) do
+    curves[i] = run.series[name] and points_of(run.series[name]) or {}
+    for _, point in ipairs(curves[i]) do
+      for key, range in pairs(bounds) do
+        range[1], range[2] = math.min(range[1], point[key]), math.max(range[2], point[key])
+      end
+    end
+  end
+  if bounds.x[1] == math.huge then
+    return false
+  end
+  local steps, share_across = axis(bounds.x[1], bounds.x[2], 1)
+  local levels, share_up = axis(bounds.y[1], bounds.y[2], 0)
+  local function x_of(step)
+    return ("%.1f"):format(LEFT + share_across(step) * (WIDTH - LEFT - RIGHT))
+  end
+  local function y_of(value)
+    return ("%.1f"):format(HEIGHT - BOTTOM - share_up(value) * (HEIGHT - TOP - BOTTOM))
+  end
+
+  ---@type table
+  local svg = { viewBox = ("0 0 %d %d"):format(WIDTH, HEIGHT), role = "img", ["aria-label"] = name .. " by step" }
+  for _, level in ipairs(levels) do
+    local y = y_of(level)
+    svg[#svg + 1] = element("line", { x1 = LEFT, x2 = WIDTH - RIGHT, y1 = y, y2 = y })
+    svg[#svg + 1] = element("text", { ("%.6g"):format(level), x = LEFT - 6, y = y, dy = 4, ["text-anchor"] = "end" })
+  end
+  for _, step in ipairs(steps) do
+    svg[#svg + 1] =
+      element("text", { ("%.0f"):format(step), x = x_of(step), y = HEIGHT - 6, ["text-anchor"] = "middle" })
+  end
+  for i, points in ipairs(curves) do
+    local corners, group = {}, { class = class_of(i), element("title", { runs[i].path }) }
+    for j, point in ipairs(points) do
+      local label = element("title", { ("%s, step %.0f: %.5g"):format(runs[i].path, point.x, point.y) })
+      corners[j] = x_of(point.x) .. "," .. y_of(point.y)
+      group[#group + 1] = #points <= MOST_MARKED
+          and element("circle", { label, cx = x_of(point.x), cy = y_of(point.y), r = 2.5 })
+        or nil
+    end
+    group[#group + 1] = element("polyline", { points = table.concat(corners, " ") })
+    svg[#svg + 1] = element("g", group)
+  end
+  return element("figure", { element("figcaption", { name }), element("svg", svg) })
+end

@@ -1,0 +1,77 @@
+--- What a run's metrics say is wrong with it, in plain words.
+local logs = require("rille.report.logs")
+
+--- A run's start and end are each this share of its steps, and at least one step.
+local SHARE = 0.1
+
+--- A metric's means at the start and at the end; NaN where it was not logged.
+---@param run rille.RunLogs
+---@param name string
+---@return number start
+---@return number end
+local function ends_of(run, name)
+  local series = run.series[name] or { steps = {}, values = {} }
+  local count = #series.values
+  local some = math.min(count, math.ceil(count * SHARE))
+  return logs.mean(series, 1, some), logs.mean(series, count - some + 1, count)
+end
+
+--- How many of a metric's values meet the test.
+---@param run rille.RunLogs
+---@param name string
+---@param test fun(value: number): boolean
+---@return integer
+local function steps_where(run, name, test)
+  local count = 0
+  for _, value in ipairs(run.series[name] and run.series[name].values or {}) do
+    count = count + (test(value) and 1 or 0)
+  end
+  return count
+end
+
+---@param run rille.RunLogs
+---@return string[]
+return function(run)
+  local warnings = {}
+  local function warn_if(condition, format, ...)
+    warnings[#warnings + 1] = condition and format:format(...) or nil
+  end
+  local _, cut_off = ends_of(run, "cut_off")
+  warn_if(
+    cut_off >= 0.9 and run.config.ignore_eos ~= true,
+    "%.0f%% of the latest completions were cut off. Raise --max-new-tokens, add --stop, or ask for less.",
+    100 * cut_off
+  )
+  local _, equal = ends_of(run, "equal_groups")
+  local is_compared = run.config.group_size ~= 1 and run.series.grad_norm and not run.series.critic_grad_norm
+  warn_if(
+    equal >= 0.9 and is_compared,
+    "Rewards do not vary: in %.0f%% of the latest groups all are equal, and those teach nothing. That is normal once "
+      .. "the task is solved; otherwise try partial credit, larger groups or more randomness in sampling.",
+    100 * equal
+  )
+  local first_entropy, entropy = ends_of(run, "entropy")
+  warn_if(
+    first_entropy > 0 and entropy < first_entropy / 5 and not run.series.env_steps,
+    "Entropy is collapsing: it fell from %.3g to %.3g, so the model hardly explores any more. Unless the task is "
+      .. "solved, lower --lr or raise --beta.",
+    first_entropy,
+    entropy
+  )
+  local first_diversity, diversity = ends_of(run, "eval_diversity")
+  warn_if(
+    diversity < first_diversity / 2,
+    "A prompt's pictures are becoming alike: their diversity fell from %.3g to %.3g. Raise --beta.",
+    first_diversity,
+    diversity
+  )
+  local skipped = steps_where(run, "grad_norm", function(norm)
+    return norm ~= norm
+  end)
+  warn_if(skipped > 0, "In %d of the steps a gradient was not finite, and its update was skipped. Lower --lr.", skipped)
+  local failed = steps_where(run, "reward_failures", function(count)
+    return count > 0
+  end)
+  warn_if(failed > 0, "In %d of the steps a reward failed; samples.jsonl has the causes.", failed)
+  return warnings
+end

@@ -1,0 +1,173 @@
+--- `rille report`: one page about one or more runs, which needs no other file and holds no script.
+local STYLE = require("rille.report.style")
+local address = require("rille.http.address")
+local chart = require("rille.report.chart")
+local diagnose = require("rille.report.diagnosis")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local html = require("rille.report.html")
+local json = require("rille.json")
+local logs = require("rille.report.logs")
+local samples = require("rille.report.samples")
+local terminal = require("rille.terminal")
+
+local report = {}
+
+local element = html.element
+
+local USAGE = "rille report RUN... writes report.html in the first of these run folders"
+local COLOURS = 7
+
+--- The metrics that come first. The loss of an on-policy step says little, so it is here only where there is no reward.
+-- stylua: ignore
+local FOREMOST = {
+  "eval_reward", "reward", "eval_judged", "eval_diversity", "episode_return", "eval_loss",
+  "completion_length", "cut_off", "entropy", "kl", "equal_groups", "grad_norm",
+}
+
+local HEAD = html.trusted(table.concat({
+  '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">',
+  [[<meta http-equiv="Content-Security-Policy"]],
+  [[  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">]],
+  "<style>" .. STYLE .. "</style>",
+}, "\n"))
+
+---@param number integer of a run
+---@return string
+local function class_of(number)
+  return ("run%d%s"):format((number - 1) % COLOURS, number > COLOURS and " dashed" or "")
+end
+
+---@param runs rille.RunLogs[]
+---@param number integer
+---@return rille.Content
+local function name_of(runs, number)
+  return { element("span", { number > COLOURS and "┅ " or "━ ", class = class_of(number) }), runs[number].path }
+end
+
+--- An option's value. Of an address only the host is shown, since reports get passed around.
+---@param value any
+---@return string
+local function shown(value)
+  local text = value ~= nil and value ~= json.null and address.hide_secrets(json.encode(value)) or ""
+  return text:match('^"([^\\]*)"$') or text
+end
+
+--- The foremost metric that the run has, from its first value to its last.
+---@param run rille.RunLogs
+---@return string
+local function outcome_of(run)
+  for _, name in ipairs({ "eval_reward", "eval_loss", "reward", "episode_return", "loss" }) do
+    local values = {}
+    for _, value in ipairs(run.series[name] and run.series[name].values or {}) do
+      values[#values + 1] = value == value and value or nil
+    end
+    if values[1] then
+      return ("%s %.4g → %.4g"):format(name, values[1], values[#values])
+    end
+  end
+  return ""
+end
+
+---@param runs rille.RunLogs[]
+---@return rille.Content
+local function overview(runs)
+  local rows, warnings = {}, {}
+  for i, run in ipairs(runs) do
+    local times = run.series.time_step
+    local seconds = times and logs.mean(times, 1, #times.values) * #times.values or 0
+    local progress = ("%.0f of %s"):format(run.step, shown(run.config.steps))
+    rows[i] = { name_of(runs, i), shown(run.config.recipe), progress, terminal.duration(seconds), outcome_of(run) }
+    for _, warning in ipairs(diagnose(run)) do
+      warnings[#warnings + 1] =
+        element("p", { runs[2] ~= nil and { name_of(runs, i), ": " }, warning, class = "warning" })
+    end
+  end
+  return { html.table({ "Run", "Recipe", "Steps", "Time in steps", "First and last" }, rows), warnings }
+end
+
+---@param runs rille.RunLogs[]
+---@return rille.Content
+local function curves(runs)
+  local names, first, others = {}, { class = "figures" }, { class = "figures" }
+  for _, run in ipairs(runs) do
+    for name in pairs(run.series) do
+      names[name] = true
+    end
+  end
+  local foremost = { not (names.reward or names.episode_return) and "loss" or FOREMOST[1], unpack(FOREMOST) }
+  for _, name in ipairs(foremost) do
+    first[#first + 1], names[name] = names[name] and chart(name, runs, class_of) or nil, nil
+  end
+  for i, name in ipairs(json.keys(names)) do
+    others[i] = chart(name, runs, class_of)
+  end
+  local rest = others[1] ~= nil
+    and element("details", { element("summary", { "The other metrics" }), element("div", others) })
+  return { element("h2", { "Metrics by step" }), element("div", first), rest }
+end
+
+--- With several runs, the options in which they differ stand open.
+---@param runs rille.RunLogs[]
+---@return rille.Content
+local function options(runs)
+  local headings = { "Option" } ---@type rille.Content[]
+  local listed, all, different = { out = true, file_bytes = true }, {}, {}
+  for i, run in ipairs(runs) do
+    headings[i + 1] = name_of(runs, i)
+    for _, key in ipairs(json.keys(run.config)) do
+      local row, differs = { key }, false
+      for j, other in ipairs(listed[key] and {} or runs) do
+        row[j + 1], differs =
+          element("div", { shown(other.config[key]), class = "text" }),
+          differs or shown(other.config[key]) ~= shown(run.config[key])
+      end
+      all[#all + 1], different[#different + 1], listed[key] = row[2] and row, differs and row or nil, true
+    end
+  end
+  return {
+    element("h2", { "Options" }),
+    different[1] ~= nil and html.table(headings, different),
+    element("details", { element("summary", { "All of them" }), html.table(headings, all) }),
+  }
+end
+
+---@param runs rille.RunLogs[]
+---@return string
+local function page(runs)
+  local title = runs[2] and ("%d runs"):format(#runs) or runs[1].path
+  local body = { element("h1", { title }), overview(runs), curves(runs) }
+  for i, run in ipairs(runs) do
+    local results = samples(run)
+    body[#body + 1] = html.source(results) ~= ""
+      and { element("h2", { "Samples", runs[2] ~= nil and { " of ", name_of(runs, i) } }), results }
+  end
+  body[#body + 1] = options(runs)
+  local head = element("head", { HEAD, element("title", { title }) })
+  return "<!DOCTYPE html>\n" .. html.source(element("html", { head, element("body", body), lang = "en" })) .. "\n"
+end
+
+---@param arguments string[]
+function report.run(arguments)
+  local runs = {}
+  for i, argument in ipairs(arguments) do
+    if argument == "--help" or argument == "-h" then
+      errors.finished("Usage: " .. USAGE)
+    elseif argument:sub(1, 1) == "-" then
+      errors.usage('report has no option "%s"; %s', argument, USAGE)
+    end
+    runs[i] = logs.read((argument:gsub("(.)/+$", "%1")))
+  end
+  if not runs[1] then
+    errors.usage("report needs a run folder: %s", USAGE)
+  end
+  fs.write(runs[1].path .. "/report.html", page(runs))
+  for _, run in ipairs(runs) do
+    for _, warning in ipairs(diagnose(run)) do
+      terminal.say("warning: %s: %s", run.path, warning)
+    end
+  end
+  terminal.print("Wrote %s/report.html", runs[1].path)
+end
+
+return report
