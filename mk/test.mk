@@ -1,6 +1,6 @@
 # `make test` needs no Python, network or GPU. The other suites have builds of their own, or need the real model.
 .PHONY: test test-sanitized test-avx512-emulated test-neon test-real-model test-cuda-emulated test-cuda-build \
-	test-nccl-emulated cuda-emulator
+	test-nccl-emulated test-mishaps cuda-emulator
 
 test: all
 	@scripts/install-packages test
@@ -30,6 +30,10 @@ test-sanitized:
 	@scripts/install-packages build test
 	@$(SANITIZER_OPTIONS) $(MAKE_SANITIZED) all
 	@$(SANITIZER_OPTIONS) $(FEW_CASES) $(call side_by_side,$(BUILD)/sanitized/rille test,$(wildcard tests/spec/*_spec.lua))
+
+test-mishaps: all
+	@scripts/install-packages test
+	$(BUILD)/rille test tests/mishaps
 
 # tests/cuda/run has the specs that a real GPU gets too. Those in tests/cuda_emulator need the emulator.
 ON_EMULATOR = $(SANITIZER_OPTIONS) $(FEW_CASES) RILLE_CUDA_PLUGIN=$(abspath $(EMULATED_PLUGIN)) RILLE_CUDA_CACHE=off \
