@@ -11,7 +11,7 @@ typedef struct {
 } window_grid;
 
 PORTABLE int64_t windows_along(int64_t size, int64_t window, int64_t stride, int64_t padding) {
-    return size + 2 * padding < window ? 0 : (size + 2 * padding - window) / stride + 1;
+    return (size + 2 * padding - window) / stride + 1;
 }
 
 PORTABLE window_grid window_grid_of(const unfold_args *args) {

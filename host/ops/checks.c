@@ -59,6 +59,8 @@ CHECK(unfold) {
     if (args->stride < 1 || args->stride > INT16_MAX || args->padding < 0 || args->padding > INT16_MAX)
         return "the stride must be from 1, and the padding from 0, to 32767";
     window_grid grid = window_grid_of(args);
+    if (grid.rows > grid.height + 2 * grid.padding || grid.columns > grid.width + 2 * grid.padding)
+        return "a window must fit into a padded picture";
     bool are_inside =
         args->first >= 0 && args->first + grid.count <= args->pictures->shape[0] * grid.down * grid.across;
     return are_inside ? NULL : "the pictures do not have these windows";
