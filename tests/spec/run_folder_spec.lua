@@ -56,8 +56,8 @@ describe("a run folder", function()
   end
 
   it("holds every option as resolved, and its format's version", function()
-    local names = table.concat(fs.list(whole.out), " "):gsub("%d+", "TIME")
-    assert.equal("checkpoints config.json events.out.tfevents.TIME.rille final metrics.jsonl samples.jsonl", names)
+    local names = table.concat(fs.list(whole.out), " ")
+    assert.equal("checkpoints config.json events.out.tfevents.000001.rille final metrics.jsonl samples.jsonl", names)
     local config = json.read(whole.out .. "/config.json")
     assert.same({ 1, 6, 8, json.null }, { config.format_version, config.steps, config.group_size, config.template })
     assert.equal(1, json.read(whole.out .. "/checkpoints/step-6/state.json").format_version)

@@ -75,11 +75,11 @@ end
 ---@param first_step integer
 ---@return rille.Events
 function Events.open(folder, first_step)
-  local time = os.time()
+  local number = 1
   for _, name in ipairs(fs.list(folder)) do
-    time = math.max(time, (tonumber(name:match("^events%.out%.tfevents%.(%d+)%.rille$") or "") or 0) + 1)
+    number = math.max(number, (tonumber(name:match("^events%.out%.tfevents%.(%d+)%.rille$") or "") or 0) + 1)
   end
-  local path = ("%s/events.out.tfevents.%010d.rille"):format(folder, time)
+  local path = ("%s/events.out.tfevents.%06d.rille"):format(folder, number)
   local start = record(first_step, "session_log", field(SESSION_STATUS, VARINT, varint(START)))
   fs.append(path, record(first_step, "file_version", "brain.Event:2") .. start)
   return setmetatable({ path = path }, Events)
