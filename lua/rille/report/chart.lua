@@ -71,8 +71,7 @@ return function(name, runs, class_of)
     return ("%.1f"):format(HEIGHT - BOTTOM - share_up(value) * (HEIGHT - TOP - BOTTOM))
   end
 
-  ---@type table
-  local svg = { viewBox = ("0 0 %d %d"):format(WIDTH, HEIGHT), role = "img", ["aria-label"] = name .. " by step" }
+  local svg = {} ---@type rille.Markup[]
   for _, level in ipairs(levels) do
     local y = y_of(level)
     svg[#svg + 1] = element("line", { x1 = LEFT, x2 = WIDTH - RIGHT, y1 = y, y2 = y })
@@ -94,5 +93,7 @@ return function(name, runs, class_of)
     group[#group + 1] = element("polyline", { points = table.concat(corners, " ") })
     svg[#svg + 1] = element("g", group)
   end
-  return element("figure", { element("figcaption", { name }), element("svg", svg) })
+  local box, label = ("0 0 %d %d"):format(WIDTH, HEIGHT), name .. " by step"
+  local picture = element("svg", { svg, viewBox = box, role = "img", ["aria-label"] = label })
+  return element("figure", { element("figcaption", { name }), picture })
 end
