@@ -3,6 +3,7 @@
 local async = require("rille.async")
 local errors = require("rille.errors")
 local ffi = require("ffi")
+local hash_of = require("rille.dist.hash")
 local launch = require("rille.dist.launch")
 local mpi = require("rille.dist.mpi")
 local roll = require("rille.dist.roll")
@@ -54,11 +55,7 @@ end
 ---@param ending rille.Ending
 ---@return string
 local function mark_of(ending)
-  local hash = 0
-  for i = 1, #ending.text do
-    hash = (hash * 257 + ending.text:byte(i)) % (2 ^ 44 - 17)
-  end
-  return ("%d:%.0f"):format(ending.status, hash)
+  return ("%d:%.0f"):format(ending.status, hash_of(ending.text, 0))
 end
 
 ---@param kind string

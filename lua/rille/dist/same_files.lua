@@ -1,6 +1,7 @@
 --- Each host reads its own copy of the data and the model, and a stale one would train on without a sign.
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local hash_of = require("rille.dist.hash")
 local messages = require("rille.dist.messages")
 local uv = require("luv")
 
@@ -18,10 +19,7 @@ local function fingerprint(path, budget)
   local hash, stride = size, math.max(1, math.ceil(size / PIECES))
   fs.with_descriptor(path, "r", function(descriptor)
     for offset = 0, size - 1, stride do
-      local piece = uv.fs_read(descriptor, math.min(stride, budget / PIECES), offset) or ""
-      for i = 1, #piece do
-        hash = (hash * 257 + piece:byte(i)) % (2 ^ 44 - 17)
-      end
+      hash = hash_of(uv.fs_read(descriptor, math.min(stride, budget / PIECES), offset) or "", hash)
     end
   end)
   return hash
