@@ -1,6 +1,7 @@
 --- A step's samples with their paths. Every rank knows all rewards and log-probs, but a path is large, so it stays with
 --- the ranks that train on it: one, or under --ulysses, a set that shares its tokens.
 local check = require("rille.check")
+local parts = require("rille.flow.parts")
 local sampler = require("rille.flow.sampler")
 local schedule = require("rille.flow.schedule")
 local scope = require("rille.scope")
@@ -123,11 +124,7 @@ end
 ---@return rille.FlowSample[][]
 function Rollout:updates(size)
   check.self(self, Rollout, "updates")
-  local lists = {}
-  for first = 1, #self.samples, check.integer(size, "updates: the size", 1) do
-    lists[#lists + 1] = table.move(self.samples, first, math.min(#self.samples, first + size - 1), 1, {})
-  end
-  return lists
+  return parts(self.samples, check.integer(size, "updates: the size", 1))
 end
 
 ---@param self rille.FlowRollout
@@ -170,11 +167,7 @@ function Rollout:each_batch(samples, fn)
       own[#own + 1] = { sample = sample, t = t }
     end
   end
-  local at_once, lists = self.job:samples_in(self.job.options.micro_tokens), {}
-  for first = 1, most, at_once do
-    lists[#lists + 1] = table.move(own, first, math.min(#own, first + at_once - 1), 1, {})
-  end
-  layout:each(lists, function(steps)
+  layout:each(parts(own, self.job:samples_in(self.job.options.micro_tokens), most), function(steps)
     fn(batch_of(self, steps))
   end)
 end

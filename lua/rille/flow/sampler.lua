@@ -1,7 +1,7 @@
 --- Takes samples from noise to pictures, on this rank alone. A sample's bits depend on its prompt and its streams, and
 --- not on its batch.
 local errors = require("rille.errors")
-local handle = require("rille.tensor.handle")
+local parts = require("rille.flow.parts")
 local schedule = require("rille.flow.schedule")
 local scope = require("rille.scope")
 local step = require("rille.flow.step")
@@ -74,8 +74,8 @@ end
 ---@return any[] results
 local function in_batches(job, samples, fn)
   local at_once, results = job:samples_in(job.options.rollout_tokens), {}
-  for first = 1, #samples, at_once do
-    results[#results + 1] = scope(fn, table.move(samples, first, math.min(#samples, first + at_once - 1), 1, {}), first)
+  for i, some in ipairs(parts(samples, at_once)) do
+    results[i] = scope(fn, some, (i - 1) * at_once + 1)
   end
   return results
 end
@@ -154,9 +154,8 @@ end
 ---@param count integer
 ---@return rille.Tensor
 function sampler.new_paths(job, count)
-  return handle
-    .empty({ count, #job.sigmas - 1, job.canvas.tokens, job.canvas.features }, "f32", job.model.device)
-    :fill_(0)
+  local shape = { count, #job.sigmas - 1, job.canvas.tokens, job.canvas.features }
+  return tensors.zeros(shape, { dtype = "f32", device = job.model.device })
 end
 
 --- Lets go of the samples' pictures.
