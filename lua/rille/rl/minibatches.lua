@@ -1,6 +1,7 @@
 --- Chooses the samples that a step trains on, and deals them into minibatches.
 local check = require("rille.check")
 local groups = require("rille.rl.groups")
+local shuffle = require("rille.shuffle")
 local tensors = require("rille.tensor")
 
 local minibatches = {}
@@ -47,10 +48,8 @@ function minibatches.deal(list, options, step)
     ipairs(tensors.rand(shape, { seed = options.seed, stream = FIRST_STREAM + step, device = "cpu" }):totable())
   do
     local part_of = {}
-    for i, uniform in ipairs(uniforms) do
-      local other = samples[math.floor(uniform * i) + 1]
-      part_of[samples[i]] = part_of[other]
-      part_of[other] = (i - 1) % count + 1
+    for i, place in ipairs(shuffle.by(uniforms)) do
+      part_of[samples[i]] = (place - 1) % count + 1
     end
     for part = 1, count do
       dealt[#dealt + 1] = filter(list, function(sample)
