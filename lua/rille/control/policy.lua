@@ -226,7 +226,7 @@ function Policy:save(folder)
     safetensors.save(folder .. "/policy.safetensors", saved)
   end)
   local record = { format_version = FORMAT_VERSION, spaces = self.spaces, network = self.settings }
-  fs.write(folder .. "/policy.json", json.encode(record, { indent = 2 }) .. "\n")
+  json._write(folder .. "/policy.json", record)
 end
 
 ---@param self rille.Policy

@@ -41,6 +41,13 @@ function json.read(path)
   return json.decode(fs.read(check.type(path, "string", "json.read: the path")), path)
 end
 
+--- Writes a file that people read too, such as a config.
+---@param path string
+---@param value any
+function json._write(path, value)
+  fs.write(path, json.encode(value, { indent = 2 }) .. "\n")
+end
+
 --- Whether `t[key]` is a number that has a fraction or was written as a float (1.0, 1e3).
 ---@param t table
 ---@param key any

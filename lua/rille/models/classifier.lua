@@ -87,8 +87,8 @@ function Classifier:save(folder)
   check.self(self, Classifier, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   safetensors.save(folder .. "/model.safetensors", lora.merged(self))
-  fs.write(folder .. "/config.json", json.encode(self.config, { indent = 2 }) .. "\n")
-  fs.write(folder .. "/" .. PREPROCESSOR, json.encode(self.preprocessor, { indent = 2 }) .. "\n")
+  json._write(folder .. "/config.json", self.config)
+  json._write(folder .. "/" .. PREPROCESSOR, self.preprocessor)
 end
 
 return Classifier

@@ -48,7 +48,7 @@ function diffusers.save(config, weights, folder, options)
   end
   if shards[2] then
     local file = diffusers.STEM .. ".safetensors.index.json"
-    fs.write(folder .. "/" .. file, json.encode(index, { indent = 2 }) .. "\n")
+    json._write(folder .. "/" .. file, index)
     written[file] = true
   end
   for _, file in ipairs(fs.list(folder)) do
@@ -57,7 +57,7 @@ function diffusers.save(config, weights, folder, options)
       fs.remove(folder .. "/" .. file)
     end
   end
-  fs.write(folder .. "/config.json", json.encode(config, { indent = 2 }) .. "\n")
+  json._write(folder .. "/config.json", config)
 end
 
 --- Writes what a pipeline's `load_lora_weights` reads. That takes alpha to be the rank, so the scale goes into B.

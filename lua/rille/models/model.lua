@@ -133,9 +133,9 @@ function Model:save(folder)
   safetensors.save(folder .. "/model.safetensors", lora.merged(self))
   local dtype = (self.dtype == "f32" or self.lora) and "float32" or "bfloat16"
   self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
-  fs.write(folder .. "/config.json", json.encode(self.config, { indent = 2 }) .. "\n")
+  json._write(folder .. "/config.json", self.config)
   if self._generation_config then
-    fs.write(folder .. "/generation_config.json", json.encode(self._generation_config, { indent = 2 }) .. "\n")
+    json._write(folder .. "/generation_config.json", self._generation_config)
   end
   local from = not fs.kind(folder .. "/tokenizer.json") and self._source.folder
   for _, name in ipairs(from and TOKENIZER_FILES or {}) do

@@ -62,7 +62,7 @@ function peft.write(model, folder)
   }
   fs.make_folder(folder)
   safetensors.save(folder .. "/" .. TENSORS, tensors)
-  fs.write(folder .. "/" .. CONFIG, json.encode(config, { indent = 2 }) .. "\n")
+  json._write(folder .. "/" .. CONFIG, config)
 end
 
 ---@param path string

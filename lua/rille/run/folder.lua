@@ -69,7 +69,7 @@ end
 ---@param record table
 function Folder:write_record(name, record)
   record.format_version = Folder.FORMAT_VERSION
-  fs.write(self.path .. "/" .. name, json.encode(record, { indent = 2 }) .. "\n")
+  json._write(self.path .. "/" .. name, record)
 end
 
 ---@param log "metrics.jsonl"|"samples.jsonl"
@@ -134,7 +134,7 @@ function Folder:save(step, parts, keep)
         state.values[name] = part
       end
     end
-    fs.write(partial .. "/state.json", json.encode(state, { indent = 2 }) .. "\n")
+    json._write(partial .. "/state.json", state)
   end)
   local steps = self:checkpoints()
   for i = 1, #steps - keep do

@@ -161,7 +161,7 @@ function config.write(self, folder, tokens)
   end
   local only = #templates == 1 and self.templates.default
   settings.chat_template = not only and #templates > 0 and templates or nil
-  fs.write(folder .. "/" .. SETTINGS, json.encode(settings, { indent = 2 }) .. "\n")
+  json._write(folder .. "/" .. SETTINGS, settings)
 
   -- A template file left by another model would take the place of ours.
   for name, file in pairs(TEMPLATE_FILES) do

@@ -91,7 +91,7 @@ local function write_all(folder, record, training, test)
   local text = "On real test pictures: accuracy %.3f for the reward's classifier and %.3f for the judge; diversity %.3f"
   terminal.say(text, record.classifier_accuracy, record.judge_accuracy, record.diversity)
   painter.train(training, record.pretrain_steps, record.seed):save(folder .. "/model")
-  fs.write(folder .. "/demo.json", json.encode(record, { indent = 2 }) .. "\n")
+  json._write(folder .. "/demo.json", record)
 end
 
 --- Leaves what an earlier process made from the same options.
