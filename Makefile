@@ -96,4 +96,5 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ -
 
 include mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/cuda_emulator.mk mk/dist.mk mk/test.mk mk/lint.mk
+include mk/install.mk mk/embedding.mk mk/fuzz.mk mk/api.mk mk/docs.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

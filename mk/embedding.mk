@@ -1,0 +1,1 @@
+# Programs that embed Rille: the examples in C, and the specs of rille.h.
