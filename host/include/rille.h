@@ -2,6 +2,8 @@
 #ifndef RILLE_H
 #define RILLE_H
 
+#define RILLE_VERSION "0.1.0"
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -10,7 +10,7 @@
 #include "rille.h"
 
 const char *rille_version(void) {
-    return "0.1.0";
+    return RILLE_VERSION;
 }
 
 int host_fail(rille_host *host, const char *format, ...) {
