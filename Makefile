@@ -61,14 +61,22 @@ LIBRARY_OBJECTS := $(foreach isa,$(ISAS),$(CPU_SOURCES:kernels/cpu/%.c=$(BUILD)/
 EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h kernels/include/*.h)) \
 	host/include/rille_env.h
 
+VERSION := $(shell sed -n 's/^.define RILLE_VERSION "\(.*\)"$$/\1/p' host/include/rille.h)
+SONAME = librille.so.$(firstword $(subst ., ,$(VERSION)))
+LIBRARY = $(BUILD)/librille.so.$(VERSION)
+
 binaries: $(BUILD)/rille $(BUILD)/librille_onednn.so
 
 $(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
 	@$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
 
-$(BUILD)/librille.so: $(LIBRARY_OBJECTS) host/exports.map
+$(BUILD)/librille.so: $(LIBRARY)
+	@ln -sf $(<F) $(BUILD)/$(SONAME)
+	@ln -sf $(SONAME) $@
+
+$(LIBRARY): $(LIBRARY_OBJECTS) host/exports.map
 	@echo "link $@"
-	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,--version-script=host/exports.map -o $@ \
+	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,-soname,$(SONAME),--version-script=host/exports.map -o $@ \
 		$(LIBRARY_OBJECTS) $(LIBRARIES)
 
 # It is never unloaded, since oneDNN has a cache and thread-local state.

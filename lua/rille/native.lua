@@ -8,11 +8,13 @@ local native = {}
 ---@type any
 native.C = ffi.load(host.library)
 
---- The path of a plug-in, which lies beside librille.
+--- The path of a plug-in. Installed ones have a folder beside librille; in a build they lie beside it themselves.
 ---@param file string
 ---@return string
 function native.plugin_path(file)
-  return host.library:gsub("[^/]*$", "") .. file
+  local beside = host.library:gsub("[^/]*$", "")
+  local installed = beside .. "rille/"
+  return (require("luv").fs_stat(installed) and installed or beside) .. file
 end
 
 ---@type table<string, boolean>
