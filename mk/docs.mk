@@ -1,1 +1,6 @@
-# The docs' examples.
+# Runs the examples of README.md and docs/, and checks what they refer to. tests/docs/examples_spec.lua has the rules.
+.PHONY: test-docs
+
+test-docs: ranks
+	@scripts/install-packages test
+	$(BUILD)/rille test tests/docs
