@@ -99,7 +99,7 @@ local function triangle_filter(from, to, device)
   return weights / weights:sum(2, { keepdim = true })
 end
 
---- Bilinear, as Pillow does it.
+--- A copy in another size. It is bilinear, as Pillow's.
 ---@param picture rille.Tensor
 ---@param height integer
 ---@param width integer

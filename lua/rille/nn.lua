@@ -1,4 +1,4 @@
---- `rille.nn`: layers. A layer is a callable table that holds its tensors, so a network is any table of layers.
+--- `rille.nn`: layers, which are callable tables that hold their tensors, so that a network is any table of layers.
 local autograd = require("rille.autograd")
 local check = require("rille.check")
 local errors = require("rille.errors")
@@ -9,6 +9,7 @@ local tensors = require("rille.tensor")
 
 local nn = {}
 
+--- A table of tensors and layers, which is called like a function.
 ---@class rille.Layer
 ---@field weight rille.Tensor
 ---@field bias? rille.Tensor
@@ -63,7 +64,9 @@ local function gated(layer, x)
   return ops.swiglu(layer.gate(x), layer.up(x))
 end
 
---- The kinds of layer, for wrapping tensors that exist already, such as a checkpoint's.
+--- Layers around tensors that exist already, such as a checkpoint's: `nn.wrap.Linear({ weight = w })`. It has each kind
+--- of layer.
+---@type table<string, fun(fields: table): rille.Layer>
 nn.wrap = {
   Linear = nn.layer(function(layer, x)
     return project(layer, x)
@@ -102,7 +105,7 @@ function nn.add(residual, layer, x)
   return getmetatable(layer) == LINEAR and project(layer --[[@as rille.Layer]], x, residual) or residual + layer(x)
 end
 
---- The weight starts uniform within ±1/sqrt(inputs), and the bias, unless it is false, at 0.
+--- x · weightᵀ + bias. The weight starts uniform within ±1/sqrt(inputs), and the bias, unless it is false, at 0.
 ---@param inputs integer
 ---@param outputs integer
 ---@param options? { bias: boolean?, dtype: rille.Dtype?, seed: integer? }
@@ -133,6 +136,7 @@ function nn.Embedding(count, width, options)
   })
 end
 
+--- RMS norm over the last dimension. The weight starts at 1, and eps is 1e-6 by default.
 ---@param width integer
 ---@param options? { eps: number?, dtype: rille.Dtype? }
 ---@return rille.Layer
@@ -142,6 +146,7 @@ function nn.RMSNorm(width, options)
   return nn.wrap.RMSNorm({ weight = constant_parameter(shape, 1, options.dtype), eps = options.eps })
 end
 
+--- Layer norm over the last dimension. The weight starts at 1 and the bias at 0, and eps is 1e-5 by default.
 ---@param width integer
 ---@param options? { eps: number?, dtype: rille.Dtype? }
 ---@return rille.Layer

@@ -1,4 +1,4 @@
---- `rille.options`: a recipe's flags and config file, from one declaration. Written here rather than on argparse,
+--- A recipe's flags and config file, from one declaration. Written here rather than on argparse,
 --- which ends the process, refuses values that start with a dash, and knows nothing of config files.
 local check = require("rille.check")
 local errors = require("rille.errors")
@@ -8,13 +8,12 @@ local utf8 = require("rille.utf8")
 
 local options = {}
 
---- { "max-new-tokens", "integer", 64, "What it means", min = 1 }: the flag, its kind, its default and its help.
---- A kind is "integer", "number", "string", "flag", "list" (of strings; repeats add up), or a list of choices.
+--- One of a recipe's options, such as `{ "max-new-tokens", "integer", 64, "The longest completion", min = 1 }`.
 ---@class rille.Option
----@field [1] string
----@field [2] string|string[]
----@field [3] any
----@field [4] string
+---@field [1] string the flag, without its dashes
+---@field [2] string|string[] "integer", "number", "string", "flag", "list" (of strings; repeats add up), or the choices
+---@field [3] any the default
+---@field [4] string what --help says
 ---@field min? number
 ---@field max? number
 ---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters

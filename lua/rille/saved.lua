@@ -4,7 +4,7 @@ local shapes = require("rille.tensor.shapes")
 
 local saved = {}
 
---- Such a table, or a function from a name to a new tensor, which lets a file be read one tensor at a time.
+--- What `state` gave, or a function from a name to a new tensor, which lets a file be read one tensor at a time.
 ---@alias rille.Saved table<string, rille.Tensor>|fun(name: string): rille.Tensor?
 
 ---@param source rille.Saved

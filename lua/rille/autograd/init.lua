@@ -1,4 +1,5 @@
---- `rille.autograd`: records ops on a tape. `backward.lua` plays it back.
+--- `rille.autograd`: your own differentiable ops, and recomputation. Ops are recorded on a tape, which
+--- `backward.lua` plays back.
 local async = require("rille.async")
 local check = require("rille.check")
 local dtypes = require("rille.tensor.dtypes")
@@ -34,13 +35,14 @@ local autograd = {}
 ---@field _remade? rille.Tensor its result, made again for the ops that saved it
 ---@field _buffers? table<integer, rille.Tensor>
 ---@field _released? boolean
----@field [string] any
+---@field [string] any what forward leaves for backward
 local Context = {}
 Context.__index = Context
 
+--- What `rille.autograd.op` makes a function of.
 ---@class rille.Op
----@field name string
----@field forward fun(context: rille.OpContext, ...): ...
+---@field name string for messages
+---@field forward fun(context: rille.OpContext, ...): ... gets the arguments, and returns the results
 ---@field backward fun(context: rille.OpContext, ...): ... gets a gradient per result, and returns one per argument
 ---@field remake? fun(context: rille.OpContext): rille.Tensor its first result from what it saved, if that is cheap
 
@@ -164,7 +166,7 @@ local function with_mode(no_grad, fn, ...)
   return task_local.with("no_grad", no_grad, fn, ...)
 end
 
---- Calls `fn(...)` with recording off in this task.
+--- Calls `fn(...)` without recording gradients. Other tasks go on recording.
 ---@param fn function
 ---@param ... any
 ---@return any ...

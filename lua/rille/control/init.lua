@@ -95,6 +95,7 @@ function control.options(arguments, description, ...)
   return options
 end
 
+--- An environment's copies, and the policy that plays in them.
 ---@class rille.ControlTask
 ---@field definition rille.EnvDefinition
 ---@field policy rille.Policy

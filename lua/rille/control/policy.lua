@@ -21,6 +21,7 @@ local tensors = require("rille.tensor")
 ---@field dtype? rille.Dtype
 ---@field seed? integer
 
+--- An actor and a critic, behind one normaliser of observations.
 ---@class rille.Policy
 ---@field spaces rille.Spaces
 ---@field device rille.Device the default one when it was made
@@ -138,7 +139,7 @@ local function logprobs_of(self, outputs, actions)
   return all:gather(2, actions:unsqueeze(2)):squeeze(2), all
 end
 
---- The log-probs of actions that `sample` gave, and the entropy in each state. Differentiable.
+--- The log-probs of a rollout's actions, and the entropy in each state. Differentiable.
 ---@param observations rille.Tensor
 ---@param actions rille.Tensor
 ---@return rille.Tensor logprobs
@@ -244,7 +245,7 @@ local function load_tensors(self, path)
   end)
 end
 
---- Reads what `save` wrote, such as a run's final/.
+--- Reads the policy that `policy:save` wrote, such as a run's final/.
 ---@param folder string
 ---@return rille.Policy
 function Policy.load(folder)

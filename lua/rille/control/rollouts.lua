@@ -24,6 +24,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field cu_seqlens integer[]
 ---@field bootstrap boolean[] false where the episode terminated
 
+--- Plays a policy in the copies of an environment.
 ---@class rille.ControlRollouts
 ---@field package env rille.Env
 ---@field package policy rille.Policy
@@ -179,9 +180,9 @@ local function cut(self)
     { rewards = picked("rewards", steps), observations = observations, cu_seqlens = offsets, bootstrap = bootstrap }
 end
 
---- Plays T steps in each copy, going on from the last rollout. `step` picks the random numbers.
+--- Plays --horizon steps in each copy, going on from the last rollout. `step` picks the random numbers.
 ---@param step integer
----@return rille.NamedTensors batch `observations`, `actions` and `logprobs`, with T N rows in the order of the traces
+---@return rille.NamedTensors batch `observations`, `actions` and `logprobs`, with their rows in the order of the traces
 ---@return rille.Traces
 function Rollouts:collect(step)
   scope(play, self, step)
@@ -208,6 +209,7 @@ function Rollouts:state()
   return state
 end
 
+--- Restores what `state` gave.
 ---@param source rille.Saved
 function Rollouts:load_state(source)
   local function fetch(name)
@@ -222,6 +224,7 @@ function Rollouts:load_state(source)
   end
 end
 
+--- Closes the environment's copies.
 function Rollouts:close()
   self.env:close()
 end

@@ -17,12 +17,13 @@ local step = require("rille.flow.step")
 local streams = require("rille.flow.streams")
 local terminal = require("rille.terminal")
 
+--- A flow-matching model with its prompts and rewards.
 ---@class rille.FlowJob
 ---@field model rille.FlowModel
 ---@field layout rille.Layout
 ---@field options table<string, any>
----@field sigmas number[]
----@field trained_steps integer of each sample's path
+---@field sigmas number[] the noise levels of a path
+---@field trained_steps integer how many steps of each sample's path are trained on
 ---@field prompts rille.FlowPrompts
 ---@field held_out? rille.FlowPrompts
 ---@field embeddings rille.Embeddings
@@ -150,8 +151,9 @@ local function introduce(job)
   end
 end
 
---- Loads and checks everything. The data and the rewards come first, since the model may need a long download.
----@param options table<string, any>
+--- Loads and checks what `rille.flow.OPTIONS` describes. The data and the rewards come first, since the model may need
+--- a long download.
+---@param options table<string, any> from `rille.run.options`
 ---@return rille.FlowJob
 function Job.load(options)
   if type(options) ~= "table" or not options.sampling_steps then
@@ -205,6 +207,8 @@ function Job:score(prompts, samples)
   self.scorer:score(prompts.rewards, samples)
 end
 
+--- Samples and scores a step's prompts, timed as phases of `run` if that is given. Every rank must call it.
+---@type fun(self: rille.FlowJob, step: integer, run?: rille.Run): rille.FlowRollout
 Job.roll_out = Rollout.take
 
 --- The starting model's velocity, with no gradient.

@@ -12,6 +12,7 @@ local terminal = require("rille.terminal")
 local utf8 = require("rille.utf8")
 local warnings = require("rille.rl.warnings")
 
+--- What an image model's run logs and shows.
 ---@class rille.FlowReport
 ---@field package run rille.Run
 ---@field package job rille.FlowJob
@@ -24,6 +25,7 @@ local GRID, TILE = 10, 256
 --- How many of the training prompts are evaluated where none are held out.
 local USUAL_PROMPTS = 4
 
+--- Makes the report through which a recipe logs its steps and evaluates.
 ---@param run rille.Run
 ---@param job rille.FlowJob
 ---@param optimizer? rille.AdamW whose average of the weights is evaluated, if it keeps one

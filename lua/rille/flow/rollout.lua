@@ -14,6 +14,7 @@ local tensors = require("rille.tensor")
 ---@field package share? integer whose ranks train on it, from 1
 ---@field package path? integer its place among their paths, from 0
 
+--- A step's samples, with the paths that they took from noise to a picture.
 ---@class rille.FlowRollout
 ---@field samples rille.FlowSample[] a prompt's are adjacent
 ---@field groups { samples: rille.FlowSample[] }[] by prompt
@@ -33,7 +34,7 @@ Rollout.__index = Rollout
 ---@field sigma_next number[]
 ---@field logprobs rille.Tensor as they were sampled
 ---@field advantages rille.Tensor
----@field size integer
+---@field size integer how many steps it has
 
 ---@param job rille.FlowJob
 ---@param step integer
@@ -75,7 +76,7 @@ local function deal(self)
   return by_rank, most
 end
 
---- Samples and scores a step's prompts. Every rank must call it.
+--- `job:roll_out`.
 ---@param job rille.FlowJob
 ---@param step integer
 ---@param run? rille.Run to time the two as its phases

@@ -9,6 +9,7 @@ local tensors = require("rille.tensor")
 
 local sampler = {}
 
+--- One picture of a prompt.
 ---@class rille.FlowSample
 ---@field prompt string
 ---@field row table
@@ -19,7 +20,7 @@ local sampler = {}
 ---@field logprobs? number[] of each step
 ---@field reward? number nil if it is not scored
 ---@field failure? string why it is not scored, unless the rewards chose so
----@field advantage? number
+---@field advantage? number which the recipe sets
 
 --- The embeddings of the samples' prompts, each once, and the place in them of each sample's, from 0.
 ---@param job rille.FlowJob

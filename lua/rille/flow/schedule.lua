@@ -4,7 +4,8 @@ local ffi = require("ffi")
 
 local schedule = {}
 
---- The levels before each step and after the last. A shift above 1 spends more of the steps at high noise.
+--- The noise levels before each step and after the last, from 1 to 0. A shift above 1 spends more of the steps at high
+--- noise.
 ---@param steps integer
 ---@param shift? number 1 by default
 ---@return number[]

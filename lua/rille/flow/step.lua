@@ -11,7 +11,8 @@ local tensors = require("rille.tensor")
 
 local step = {}
 
----@alias rille.Levels number|number[] one for all samples, or one for each
+--- Noise levels: one for all samples, or one for each.
+---@alias rille.Levels number|number[]
 
 --- The first dimension of each tensor counts the samples.
 ---@class rille.FlowStep

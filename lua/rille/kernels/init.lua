@@ -18,9 +18,11 @@ ffi.cdef("extern const rille_kernel_plugin rille_plugin;")
 
 local kernels = {}
 
+--- Is called like a function: it checks its arguments against the signature, makes the results, and runs the body for
+--- the tensors' device. No gradient flows through it.
 ---@class rille.Kernel
 ---@field name string
----@field signature string
+---@field signature string its arguments and results
 ---@field bodies table<string, function> by name ("reference", an ISA, "cpu", "cuda"), each callable like the kernel
 ---@field source string "built in", or the path of its plug-in
 ---@field tally { calls: number, seconds: number } what it has cost in this process
@@ -203,6 +205,7 @@ function kernels.list()
   return names
 end
 
+--- The kernel of that name, built in or loaded.
 ---@param name string
 ---@return rille.Kernel
 function kernels.get(name)

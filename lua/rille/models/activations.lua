@@ -1,5 +1,6 @@
 --- The results of a rollout's matrix products, kept for the training pass. That would compute the very same bits, so it
---- can look them up instead; the cheap ops between the products run again, and build the tape as always.
+--- can look them up instead; the cheap ops between the products run again, and build the tape as always. Every sequence
+--- prefix that went through the model has a place, until there are `capacity` of them.
 local Batch = require("rille.models.batch")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.kernels")
@@ -11,7 +12,7 @@ local ADVICE = "lower --keep-activations"
 
 local gather, scatter = kernels.get("gather"), kernels.get("scatter")
 
---- Every sequence prefix that went through the model has a place, until there are `capacity` of them.
+--- What an engine has kept of its rollout, for the scoring option `activations`.
 ---@class rille.Activations
 ---@field lookups integer rows that were looked up so far
 ---@field overflowed boolean some row has found no room since it was last cleared

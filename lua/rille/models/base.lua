@@ -5,6 +5,7 @@ local json = require("rille.json")
 local lora = require("rille.models.lora")
 local scope = require("rille.scope")
 
+--- Which class a model has: `Model`, `FlowModel`, `Decoder` or `Classifier`.
 ---@alias rille.ModelKind "language"|"flow"|"decoder"|"classifier"
 
 ---@class rille.BaseModel

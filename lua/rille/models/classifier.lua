@@ -12,6 +12,7 @@ local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local tensors = require("rille.tensor")
 
+--- An image classifier, such as a ViT.
 ---@class rille.Classifier: rille.BaseModel
 ---@field labels string[] the classes' names; class 0 comes first
 ---@field _network rille.ClassifierNetwork

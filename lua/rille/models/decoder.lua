@@ -11,6 +11,7 @@ local new_class = require("rille.models.base")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 
+--- The half of an image autoencoder that turns latents into pictures.
 ---@class rille.Decoder: rille.BaseModel
 ---@field _network rille.DecoderNetwork
 local Decoder = new_class("decoder")

@@ -14,6 +14,7 @@ local shapes = require("rille.tensor.shapes")
 local task_local = require("rille.task_local")
 local tensors = require("rille.tensor")
 
+--- A flow-matching transformer, such as FLUX.
 ---@class rille.FlowModel: rille.BaseModel
 ---@field _network rille.FluxNetwork
 local FlowModel = new_class("flow")

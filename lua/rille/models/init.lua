@@ -75,7 +75,7 @@ end
 
 ---@class rille.ModelOptions
 ---@field dtype? rille.Dtype bf16 by default
----@field device? rille.Device
+---@field device? rille.Device `rille.device()` by default
 ---@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
 ---@field subfolder? string where the model is within the folder or the hub's repository
 ---@field seed? integer of a new model's weights
@@ -169,7 +169,8 @@ local function filled(model, weights)
   return model
 end
 
---- Loads a model whose parameters all require gradients. Its class follows from its config.json.
+--- Loads a model whose parameters all require gradients. Its config.json decides whether it is a `Model` of language, a
+--- `FlowModel`, a `Decoder` or a `Classifier`.
 ---@param name string a folder, or a name on the Hugging Face hub
 ---@param options? rille.ModelOptions
 ---@return any model

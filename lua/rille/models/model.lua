@@ -27,10 +27,11 @@ local scoring = require("rille.models.scoring")
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
 
+--- A causal language model. Its scoring calls are differentiable, and compute a prefix that sequences share only once.
 ---@class rille.Model: rille.BaseModel
 ---@field vocab_size integer
 ---@field max_length integer the most tokens that a sequence may have
----@field eos_ids integer[]
+---@field eos_ids integer[] the tokens that end a sample
 ---@field _generation_config? table
 ---@field _network rille.Network
 local Model = new_class("language")

@@ -7,7 +7,8 @@ local tensors = require("rille.tensor")
 
 local patches = {}
 
---- With p the patch's side, element [c, p·i + a, p·j + b] becomes feature p²·c + p·a + b of token i·(W/p) + j.
+--- Cuts latents into square patches, which are a transformer's tokens. With p the patch's side, element [c, p·i + a,
+--- p·j + b] becomes feature p²·c + p·a + b of token i·(W/p) + j.
 ---@param latents rille.Tensor [B, C, H, W]
 ---@param patch? integer 2 by default, as in FLUX
 ---@return rille.Tensor tokens [B, H·W/p², C·p²]
@@ -25,7 +26,7 @@ function patches.pack(latents, patch)
   end)
 end
 
---- The inverse, for latents of this height and width.
+--- The inverse of `pack`, for latents of this height and width.
 ---@param tokens rille.Tensor
 ---@param height integer
 ---@param width integer
@@ -54,7 +55,7 @@ function patches.unpack(tokens, height, width, patch)
   end)
 end
 
---- The position (0, i, j) of each token of such a grid.
+--- The position (0, i, j) of each token in a grid of patches.
 ---@param rows integer
 ---@param columns integer
 ---@return rille.Tensor ids f32 [rows · columns, 3]

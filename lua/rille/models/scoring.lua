@@ -19,6 +19,7 @@ local scoring = {}
 --- By the number of a completion's token: the ids that stand before it, which are read but not scored.
 ---@alias rille.Inserts table<integer, integer[]>
 
+--- Completions of one prompt, as token ids.
 ---@class rille.ScoringGroup
 ---@field prompt integer[]
 ---@field completions integer[][]

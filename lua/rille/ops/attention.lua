@@ -89,12 +89,12 @@ end
 
 ---@class rille.AttentionOptions
 ---@field layout? "BSND"|"BNSD"|"1TND"|"1NTD" B batch, S or T tokens, N heads, D their width; BSND by default
----@field causal? boolean
+---@field causal? boolean a token attends only to itself and to those before it
 ---@field scale? number 1 / sqrt(D) by default
 ---@field cu_seqlens? rille.Tensor|integer[] where the packed sequences start, and the total
 
---- The result is [B, S, N, D] in every layout. k and v may have fewer heads than q. Unless packed, they may also be
---- longer: causal queries are then the last positions.
+--- softmax(q · kᵀ · scale) · v, as [B, S, N, D] in every layout. k and v may have fewer heads than q. Unless packed,
+--- they may also be longer: causal queries are then the last positions.
 ---@param q rille.Tensor
 ---@param k rille.Tensor
 ---@param v rille.Tensor

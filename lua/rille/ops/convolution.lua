@@ -147,6 +147,7 @@ local function check_pictures(x, what)
   return x._shape[4]
 end
 
+--- Convolves pictures whose channels come last. The stride is 1 and the padding 0 by default.
 ---@param x rille.Tensor [B, H, W, C]
 ---@param weight rille.Tensor [outputs, C, rows, columns], as PyTorch has it
 ---@param bias? rille.Tensor
@@ -172,8 +173,7 @@ function convolution.conv2d(x, weight, bias, options)
   return convolve(x, weight, bias, step)
 end
 
---- Normalises each group of neighbouring channels over a whole picture. It is made of plain ops, since it costs little
---- beside the convolution that follows it.
+--- Normalises each group of neighbouring channels over a whole picture.
 ---@param x rille.Tensor [B, H, W, C]
 ---@param groups integer
 ---@param weight rille.Tensor [C]
@@ -194,6 +194,7 @@ function convolution.group_norm(x, groups, weight, bias, eps)
       / (pixels * each)
     return means:unsqueeze(3):expand({ batch, groups, each }):reshape({ batch, 1, 1, channels })
   end
+  -- Plain ops will do, since this costs little beside the convolution that follows it.
   return scope(function()
     local wide = x:to("f32")
     local centred = wide - group_means(wide)

@@ -12,12 +12,12 @@ local transfer = require("rille.tensor.transfer")
 local gae = kernels.get("gae")
 
 ---@class rille.GaeArguments
----@field rewards rille.Tensor|number[] L for each sequence
----@field values rille.Tensor|number[] L + 1 for each sequence
+---@field rewards rille.Tensor|number[] those of all sequences, end to end
+---@field values rille.Tensor|number[] one more than rewards in each sequence
 ---@field cu_seqlens rille.Tensor|integer[] where each sequence's rewards start, and their total
 ---@field bootstrap? rille.Tensor|(boolean|integer)[] whether each sequence's last value counts; none does by default
----@field gamma? number 1 by default
----@field lambda? number 0.95 by default
+---@field gamma? number the discount; 1 by default
+---@field lambda? number the trace decay; 0.95 by default
 
 ---@param value any
 ---@param dtype rille.Dtype
@@ -55,7 +55,8 @@ local function estimate(arguments)
   return gae(rewards, values, offsets, bootstrap, gamma, check.number(arguments.lambda or 0.95, "gae: lambda", 0, 1))
 end
 
---- f32 advantages and returns, one for each reward. No gradient flows through them.
+--- Generalised advantage estimation over packed sequences: f32 advantages and returns, one for each reward. No gradient
+--- flows through them.
 ---@param arguments rille.GaeArguments
 ---@return rille.Tensor advantages
 ---@return rille.Tensor returns

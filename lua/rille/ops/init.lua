@@ -1,4 +1,4 @@
---- `rille.ops`: the fused ops that models are made of. All but `sample` and `gae` are differentiable.
+--- `rille.ops`: the fused ops that models are made of, all differentiable but `sample` and `gae`.
 require("rille.tensor")
 local attention = require("rille.ops.attention")
 local autograd = require("rille.autograd")
@@ -46,7 +46,7 @@ function ops.token_logprobs(hidden, weight, targets, options)
   end)
 end
 
---- Over the last dimension; eps is 1e-6 by default.
+--- x / sqrt(mean(x²) + eps) · weight, over the last dimension. eps is 1e-6 by default.
 ---@type fun(x: rille.Tensor, weight: rille.Tensor, eps?: number): rille.Tensor
 ops.rms_norm = autograd.op({
   name = "rms_norm",
@@ -65,7 +65,7 @@ ops.rms_norm = autograd.op({
   end,
 })
 
---- Over the last dimension; eps is 1e-5 by default.
+--- (x - mean) / sqrt(variance + eps) · weight + bias, over the last dimension. eps is 1e-5 by default.
 ---@type fun(x: rille.Tensor, weight: rille.Tensor, bias: rille.Tensor, eps?: number): rille.Tensor
 ops.layer_norm = autograd.op({
   name = "layer_norm",

@@ -15,9 +15,12 @@ local sample = kernels.get("sample")
 
 ---@class rille.SamplingOptions
 ---@field temperature? number 1 by default; below 1e-6 is greedy
----@field top_p? number
----@field top_k? integer 0, the default, is no limit
+---@field top_p? number draw from the likeliest tokens that have this much mass; 1 by default
+---@field top_k? integer draw from this many likeliest tokens; 0, the default, is no limit
 ---@field seed? integer
+
+---@class rille.SampleOptions: rille.SamplingOptions
+---@field stream? integer another sequence of the same seed
 
 ---@class rille.Sampling
 ---@field temperature number 0 when greedy
@@ -44,9 +47,9 @@ function sampling.settings(options, what)
   }
 end
 
---- One id per row of logits: [B, V] gives i32 [B, 1]. Each row has a random stream of its own.
+--- Draws an id from each row of logits: [B, V] gives i32 [B, 1]. Each row has a random stream of its own.
 ---@param logits rille.Tensor
----@param options? rille.SamplingOptions
+---@param options? rille.SampleOptions
 ---@return rille.Tensor
 function sampling.sample(logits, options)
   options = check.options(options, { "temperature", "top_p", "top_k", "seed", "stream" }, "sample")

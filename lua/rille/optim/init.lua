@@ -37,6 +37,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field average? rille.Tensor
 ---@field updates integer
 
+--- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up.
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
 ---@field steps integer how many updates were made
@@ -240,6 +241,7 @@ function AdamW:_update(squares, lr)
   return norm or 0, usable
 end
 
+--- Drops the gradients without an update.
 function AdamW:zero_grad()
   for _, slot in ipairs(self.slots) do
     slot.weight:zero_grad()

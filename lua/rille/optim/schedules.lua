@@ -3,6 +3,8 @@ local check = require("rille.check")
 
 local schedules = {}
 
+--- The names that `schedule` takes.
+---@type string[]
 schedules.NAMES = { "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial" }
 
 local POLYNOMIAL_END = 1e-7
@@ -10,7 +12,7 @@ local POLYNOMIAL_END = 1e-7
 ---@class rille.ScheduleOptions
 ---@field lr number the peak
 ---@field steps? integer all of them, warm-up included; the constant schedules need none
----@field warmup? integer
+---@field warmup? integer steps over which the rate rises from 0
 ---@field cycles? number of cosine_with_restarts, 1 by default
 ---@field power? number of polynomial, 1 by default
 
@@ -32,7 +34,7 @@ local DECAYS = {
 }
 
 --- A function from the optimizer step, counted from 0, to its learning rate.
----@param name string
+---@param name string one of `SCHEDULES`, which are as in transformers
 ---@param options rille.ScheduleOptions
 ---@return fun(step: integer): number
 function schedules.new(name, options)

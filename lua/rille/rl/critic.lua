@@ -9,6 +9,7 @@ local safetensors = require("rille.safetensors")
 local tensors = require("rille.tensor")
 local tokenizers = require("rille.tokenizer")
 
+--- Predicts the return from each state of a sample.
 ---@class rille.Critic
 ---@field head rille.Layer f32, whatever the model's dtype
 ---@field model? rille.Model nil where the head is on the policy
@@ -42,7 +43,8 @@ local function check_same_ids(model, policy)
   end
 end
 
---- The head starts at 0, so that the first advantages hold no noise from it.
+--- A critic for PPO: a value head on the policy, or on a model of its own. The head starts at 0, so that the first
+--- advantages hold no noise from it.
 ---@param policy rille.Model
 ---@param name? string a hub name or a folder, for a critic that shares no weights with the policy
 ---@return rille.Critic

@@ -12,6 +12,7 @@ local groups = {}
 ---@field row_number? integer in that
 ---@field discarded? rille.Group[] those that dynamic sampling drew before it
 
+--- A sample with its row and its reward.
 ---@class rille.ScoredSample
 ---@field staleness? integer in an asynchronous run, the updates between its first token and its step
 ---@field discarded? boolean by dynamic sampling
@@ -52,10 +53,10 @@ function groups.has_equal_rewards(group)
 end
 
 ---@class rille.AdvantageOptions
----@field scale? boolean false: do not divide
----@field leave_one_out? boolean the mean is the others'
+---@field scale? boolean false: do not divide by the deviation
+---@field leave_one_out? boolean the mean is that of the other samples
 ---@field eps? number 1e-4 by default
----@field limit? number clamps them to within this of 0
+---@field limit? number clamps the advantages to within this of 0
 
 --- Sets each sample's `advantage` to (reward - mean) / (deviation + eps) within the list. It is exactly 0 for a
 --- sample that is not scored, and where all rewards are equal.
@@ -220,7 +221,7 @@ function groups.reward_summary(list)
   }
 end
 
---- Those, and the ones that follow from the completions.
+--- The metrics that follow from the samples: `samples`, `tokens`, `reward`, `entropy`, `completion_length` and more.
 ---@param list rille.Group[]
 ---@return table<string, number>
 function groups.summary(list)

@@ -14,13 +14,14 @@ local sharing = require("rille.rl.sharing")
 local terminal = require("rille.terminal")
 local tokenizers = require("rille.tokenizer")
 
+--- A language model with its prompts and rewards.
 ---@class rille.Job
 ---@field model rille.Model
 ---@field layout rille.Layout
 ---@field tokenizer rille.Tokenizer
 ---@field engine rille.Engine
 ---@field prompts rille.Prompts
----@field held_out? rille.Prompts
+---@field held_out? rille.Prompts those of --eval-data
 ---@field options table<string, any>
 ---@field measures table<string, fun(sample: rille.ScoredSample): number> more figures for evaluations, by name
 ---@field package episodes? rille.Episodes
@@ -73,8 +74,9 @@ local function prompts_of(job, rows)
   end, job.episodes and job.episodes.tools)
 end
 
---- Loads and checks everything. The data and the rewards come first, since the model may need a long download.
----@param options table<string, any>
+--- Loads and checks what `rille.rl.OPTIONS` describes. The data and the rewards come first, since the model may need a
+--- long download.
+---@param options table<string, any> from `rille.run.options`
 ---@return rille.Job
 function Job.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)

@@ -7,6 +7,7 @@ local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
 
+--- The mean and variance of all the items that `update` was given.
 ---@class rille.Moments
 ---@field count integer how many items were seen
 ---@field mean rille.Tensor f32, in an item's shape; 0 at first
@@ -15,6 +16,7 @@ local tensors = require("rille.tensor")
 local Moments = { __name = "moments" }
 Moments.__index = Moments
 
+--- Makes a running mean and variance, for normalising returns or observations.
 ---@param shape? integer[] of one item; by default a number
 ---@return rille.Moments
 function Moments.new(shape)
@@ -67,12 +69,14 @@ function Moments:update(items)
   return got[1] > 0 and scope(merge, self, items)
 end
 
+--- (x - mean) / deviation.
 ---@param x rille.Tensor
 ---@return rille.Tensor
 function Moments:normalize(x)
   return (x - self.mean) / self.deviation
 end
 
+--- x · deviation + mean.
 ---@param x rille.Tensor
 ---@return rille.Tensor
 function Moments:denormalize(x)

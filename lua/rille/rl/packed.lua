@@ -3,6 +3,7 @@ local errors = require("rille.errors")
 local json = require("rille.json")
 local tensors = require("rille.tensor")
 
+--- Moves per-token numbers between one tensor and the samples' own lists.
 ---@class rille.PackedSamples
 ---@field samples rille.ScoredSample[]
 ---@field offsets integer[] where each sample's tokens start, from 0, and their total
@@ -10,6 +11,7 @@ local tensors = require("rille.tensor")
 local Packed = { __name = "packed samples" }
 Packed.__index = Packed
 
+--- Lays samples end to end.
 ---@param samples rille.ScoredSample[]
 ---@return rille.PackedSamples
 function Packed.new(samples)

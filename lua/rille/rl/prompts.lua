@@ -6,6 +6,7 @@ local rollout = require("rille.rollout")
 local shuffle = require("rille.shuffle")
 local terminal = require("rille.terminal")
 
+--- A row of the data, as the model gets it.
 ---@class rille.Prompt
 ---@field ids integer[]
 ---@field text string before any chat template; for a list of messages, after it
@@ -13,9 +14,10 @@ local terminal = require("rille.terminal")
 ---@field chat_options? table what the template was given with it
 ---@field row table
 ---@field row_number integer
----@field place string
+---@field place string of the row, such as "train.csv:14"
 ---@field rows rille.Rows the data set that it is from
 
+--- A data set's prompts, all checked.
 ---@class rille.Prompts
 ---@field rows rille.Rows
 ---@field package encode fun(row: table): rille.Prompt without its row and place
@@ -199,6 +201,7 @@ function Prompts.new(rows, tokenizer, options, limit, check_row, tools)
   end, { limit = limit, skip = options.skip_long_prompts, noun = "prompt", advice = advice })
 end
 
+--- How many prompts there are, without the rows that were left out.
 ---@return integer
 function Prompts:count()
   return #self.usable

@@ -5,6 +5,7 @@ local terminal = require("rille.terminal")
 local utf8 = require("rille.utf8")
 local warnings = require("rille.rl.warnings")
 
+--- What a language-model run logs and shows.
 ---@class rille.Report
 ---@field package run rille.Run
 ---@field package job rille.Job
@@ -17,6 +18,7 @@ Report.__index = Report
 
 local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 
+--- Makes the report through which a recipe logs its steps and evaluates.
 ---@param run rille.Run
 ---@param job rille.Job
 ---@return rille.Report

@@ -1,5 +1,6 @@
 --- The stream of sampled and scored groups that a recipe trains on. Each prompt is a task, so the engine works on while
---- rewards wait, and with --max-staleness the tasks run ahead of training.
+--- rewards wait, and with --max-staleness the tasks run ahead of training. Prompts have numbers that count through the
+--- whole run, and a number alone decides the row and the random streams.
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
@@ -7,9 +8,9 @@ local groups = require("rille.rl.groups")
 local json = require("rille.json")
 local sharing = require("rille.rl.sharing")
 
---- Prompts have numbers that count through the whole run. A number alone decides the row and the random streams.
+--- The stream of groups that a recipe trains on.
 ---@class rille.Rollouts
----@field state { passed_over: integer[] } for checkpoints: not yet trained on, though a later number was
+---@field state { passed_over: integer[] } for checkpoints: prompts not yet trained on, though a later one is
 ---@field package job rille.Job
 ---@field package started? integer the highest number that has a task, on any rank
 ---@field package untrained integer[] the numbers up to that which no step has taken, in order
@@ -22,6 +23,7 @@ local sharing = require("rille.rl.sharing")
 local Rollouts = {}
 Rollouts.__index = Rollouts
 
+--- What `rl.rollouts` reads: how far sampling runs ahead, and dynamic sampling.
 ---@type rille.Option[]
 Rollouts.OPTIONS = {
   { "max-staleness", "integer", 0, "Steps by which sampling may run ahead of training", min = 0, max = 1024 },
@@ -30,6 +32,7 @@ Rollouts.OPTIONS = {
   { "max-redraws", "integer", 8, "How often it tries for each group", min = 0, max = 1000 },
 }
 
+--- Makes the stream of sampled and scored groups. Give its `state` to `rille.run.start` as an extra.
 ---@param job rille.Job
 ---@return rille.Rollouts
 function Rollouts.new(job)

@@ -1,11 +1,11 @@
 --- Means of named figures that arrive in parts, such as a micro-batch at a time.
-
 ---@class rille.Tally
 ---@field package sums table<string, number>
 ---@field package counts table<string, integer>
 local Tally = { __name = "tally" }
 Tally.__index = Tally
 
+--- Makes an empty tally.
 ---@return rille.Tally
 function Tally.new()
   return setmetatable({ sums = {}, counts = {} }, Tally)
@@ -21,7 +21,8 @@ local function sum_and_count(figure)
   return figure:detach():sum():item(), figure:numel()
 end
 
---- A number counts once, and a tensor once for each element; a mask gives the share that is true.
+--- Takes in more figures. A number counts once, and a tensor once for each element; a mask gives the share that is
+--- true.
 ---@param figures table<string, number|rille.Tensor>
 function Tally:add(figures)
   for name, figure in pairs(figures) do
@@ -37,6 +38,7 @@ function Tally:across(layout)
   return setmetatable({ sums = layout:sum(self.sums), counts = layout:sum(self.counts) }, Tally)
 end
 
+--- The mean of each figure, by its name.
 ---@param into? table<string, any> a table to add them to
 ---@return table<string, any>
 function Tally:means(into)

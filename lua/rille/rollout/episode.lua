@@ -14,11 +14,14 @@ local errors = require("rille.errors")
 ---@field turns? rille.Turn[] of an episode, after the prompt
 ---@field result? any what the episode's function returned
 
+--- One sample that is made over several turns. Seed your own draws from `step`, `key` and `member`.
 ---@class rille.Episode
 ---@field step integer
----@field key integer
+---@field key integer of its prompt
 ---@field member integer its number among the prompt's episodes
----@field [string] any
+---@field prompt? string in a recipe, as a reward sees it
+---@field row? table in a recipe, the row of the data
+---@field [string] any for your own use
 ---@field package _engine rille.Engine
 ---@field package _request rille.Request its prompt and its settings
 ---@field package _options rille.GenerateOptions

@@ -14,6 +14,8 @@ local tool_calls = require("rille.rollout.tool_calls")
 
 local rollout = {}
 
+--- The well-formed tool calls in a model's reply: JSON between `<tool_call>` tags, as Qwen writes them, or the whole
+--- text, as Llama 3 does. Nothing in them is run.
 ---@param text string
 ---@return rille.ToolCall[]
 function rollout.tool_calls(text)
@@ -33,17 +35,18 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@class rille.GenerateOptions: rille.SamplingOptions
 ---@field n? integer samples per prompt, 1 by default
 ---@field max_new_tokens? integer 64 by default
----@field ignore_eos? boolean
----@field stop? string|string[]
----@field stop_ids? integer[]
+---@field ignore_eos? boolean go on past the model's end tokens
+---@field stop? string|string[] text that ends a sample
+---@field stop_ids? integer[] tokens that end a sample
 ---@field step? integer with the seed and the keys, picks the random streams; 0 by default
 ---@field keys? integer[] one per prompt; its position by default
 
+--- One completion of a prompt.
 ---@class rille.Sample
 ---@field tokens integer[] with the stop token
----@field logprobs number[] before top-k and top-p
----@field text? string
----@field finish "stop"|"length"
+---@field logprobs number[] of each token, before top-k and top-p
+---@field text? string up to the stop token or text; nil if the engine has no tokenizer
+---@field finish "stop"|"length" why it ended
 ---@field versions integer[] the `model.version` that drew each token
 ---@field entropy number the mean over its tokens
 
@@ -57,6 +60,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@class rille.Sequence
 ---@field member integer
 
+--- Samples from a model. Calls from several tasks share its passes.
 ---@class rille.Engine
 ---@field activations? rille.Activations since it was last idle; for the scoring option of that name
 ---@field model rille.Model
@@ -68,6 +72,7 @@ Engine.__index = Engine
 
 local ENGINE_OPTIONS = { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens", "keep_activations" }
 
+--- Makes an engine that samples from the model's live weights.
 ---@param model rille.Model
 ---@param tokenizer? rille.Tokenizer without one, prompts are id lists and samples have no text
 ---@param options? rille.EngineOptions
@@ -98,8 +103,8 @@ function rollout.new(model, tokenizer, options)
 end
 
 --- Does nothing: the engine reads the weights that are trained.
----@param _step? integer
-function Engine.sync_weights(_, _step) end
+---@type fun(self: rille.Engine, step?: integer)
+Engine.sync_weights = function() end
 
 --- Totals since the engine was made, and the cache's use in tokens.
 ---@return table<string, integer>

@@ -12,7 +12,7 @@ local sft = {}
 --- The options that mean the same as in the RL recipes.
 local SHARED = " model dtype lora lora-alpha data eval-size where template chat "
 
---- What `sft.load` reads.
+--- What `sft.load` reads: the model and the data.
 ---@type rille.Option[]
 sft.OPTIONS = {}
 for _, option in ipairs(rl.OPTIONS) do
@@ -28,15 +28,24 @@ for _, option in ipairs({
   table.insert(sft.OPTIONS, option)
 end
 
+--- A language model with answers to imitate.
 ---@class rille.SftJob
 ---@field model rille.Model
 ---@field layout rille.Layout
 ---@field tokenizer rille.Tokenizer
----@field options table<string, any>
+---@field package options table<string, any>
 ---@field examples rille.Prompts
----@field held_out? rille.Prompts
-local SftJob = { save = Job.save, micro_batches = Job.micro_batches }
+---@field held_out? rille.Prompts those of --eval-data
+local SftJob = {}
 SftJob.__index = SftJob
+
+--- Writes the model and its tokenizer, as transformers loads them. LoRA is merged, and also in adapter/.
+---@type fun(self: rille.SftJob, folder: string)
+SftJob.save = Job.save
+
+--- This rank's part of the groups, in micro-batches of --micro-tokens. Run them with `layout:each`.
+---@type fun(self: rille.SftJob, groups: rille.Group[]): rille.MicroBatch[]
+SftJob.micro_batches = Job.micro_batches
 
 ---@param job rille.SftJob
 ---@param rows rille.Rows
@@ -56,8 +65,8 @@ local function examples_of(job, rows)
   })
 end
 
---- Loads the model, and checks every row.
----@param options table<string, any>
+--- Loads what `rille.sft.OPTIONS` describes, and checks every row.
+---@param options table<string, any> from `rille.run.options`
 ---@return rille.SftJob
 function sft.load(options)
   local job, rows, held_out = setmetatable({ options = options }, SftJob), Job.load_data(options)

@@ -3,6 +3,7 @@ local ffi = require("ffi")
 
 local dtypes = {}
 
+--- The type of a tensor's elements.
 ---@alias rille.Dtype "f32"|"bf16"|"i32"|"i64"|"u8"|"bool"
 
 --- In the order of C's rille_dtype.

@@ -16,14 +16,18 @@ local Tensor = handle.Tensor
 
 local elementwise = {}
 
+--- A number stands for a tensor that is full of it.
 ---@alias rille.Operand rille.Tensor|number
+
+---@alias rille.UnaryMethod fun(self: rille.Tensor): rille.Tensor
+---@alias rille.BinaryMethod fun(self: rille.Operand, other: rille.Operand): rille.Tensor
 
 local unary, binary, where = kernels.get("unary"), kernels.get("binary"), kernels.get("where")
 
 --- A method from the unary kernel's op of that name. Integers become f32 first.
 ---@param name string
 ---@param slope fun(x: rille.Tensor, y: rille.Tensor): any dy/dx
----@return fun(self: rille.Tensor): rille.Tensor
+---@return rille.UnaryMethod
 local function unary_op(name, slope)
   return autograd.op({
     name = name,
@@ -41,25 +45,38 @@ end
 
 -- stylua: ignore start
 local function flat() return 0 end
+--- e to the power of each element.
 Tensor.exp = unary_op("exp", function(_, y) return y end)
+--- exp(x) - 1, without the loss of precision near 0.
 Tensor.expm1 = unary_op("expm1", function(x) return x:exp() end)
+--- The natural logarithm.
 Tensor.log = unary_op("log", function(x) return x ^ -1 end)
+--- log(1 + x), without the loss of precision near 0.
 Tensor.log1p = unary_op("log1p", function(x) return (x + 1) ^ -1 end)
+--- The square root.
 Tensor.sqrt = unary_op("sqrt", function(_, y) return (y * 2) ^ -1 end)
+--- The sine, of radians.
 Tensor.sin = unary_op("sin", function(x) return x:cos() end)
+--- The cosine, of radians.
 Tensor.cos = unary_op("cos", function(x) return -x:sin() end)
+--- The hyperbolic tangent.
 Tensor.tanh = unary_op("tanh", function(_, y) return -y * y + 1 end)
+--- The error function.
 Tensor.erf = unary_op("erf", function(x) return (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
+--- 1 / (1 + exp(-x)).
 Tensor.sigmoid = unary_op("sigmoid", function(_, y) return y - y * y end)
+--- x · sigmoid(x).
 Tensor.silu = unary_op("silu", function(x, y) return y + x:sigmoid() * (-y + 1) end)
+--- Rounds down.
 Tensor.floor = unary_op("floor", flat)
+--- Rounds up.
 Tensor.ceil = unary_op("ceil", flat)
---- Ties go to the even neighbour.
+--- Rounds to the nearest whole number; ties go to the even one.
 Tensor.round = unary_op("round", flat)
 -- stylua: ignore end
 
---- The tanh form. Whole activations go through it, so its backward is one kernel.
----@type fun(self: rille.Tensor): rille.Tensor
+--- GELU, in its tanh form.
+---@type rille.UnaryMethod
 Tensor.gelu = autograd.op({
   name = "gelu",
   forward = function(context, x)
@@ -67,7 +84,7 @@ Tensor.gelu = autograd.op({
     return unary(dtypes.is_floating(handle.checked(x, "gelu: the tensor")._dtype) and x or x:to("f32"), "gelu")
   end,
   backward = function(context, grad)
-    return kernels.get("gelu_backward")(grad, context:saved())
+    return kernels.get("gelu_backward")(grad, context:saved()) -- one kernel, since whole activations go through it
   end,
 })
 
@@ -118,7 +135,7 @@ end
 ---@param name string
 ---@param partial_a rille.Partial
 ---@param partial_b rille.Partial
----@return fun(a: rille.Operand, b: rille.Operand): rille.Tensor
+---@return rille.BinaryMethod
 local function binary_op(name, partial_a, partial_b)
   local is_linear, needs_floats = name == "add" or name == "sub", name == "div" or name == "pow"
   return autograd.op({
@@ -156,23 +173,30 @@ end
 
 -- stylua: ignore start
 local function unchanged(grad) return grad end
+--- `t + other`. The operands broadcast as in NumPy, here and in all arithmetic.
 Tensor.add = binary_op("add", unchanged, unchanged)
+--- `t - other`.
 Tensor.sub = binary_op("sub", unchanged, function(grad) return -grad end)
+--- `t * other`, element by element.
 Tensor.mul = binary_op("mul", function(grad, _, b) return grad * b end, function(grad, a) return grad * a end)
+--- `t / other`. Integers become f32.
 Tensor.div = binary_op("div",
   function(grad, _, b) return grad / b end,
   function(grad, a, b) return -grad * (a / b) / b end)
+--- `t ^ other`. Integers become f32.
 Tensor.pow = binary_op("pow",
   function(grad, a, b) return grad * elementwise.where(b:eq(0), 0, b * a ^ (b - 1)) end,
   function(grad, a, b) return grad * elementwise.where(a:eq(0), 0, a ^ b * a:log()) end)
+--- The larger of each pair of elements. Equal ones share the gradient.
 Tensor.maximum = binary_op("maximum", share_of_larger, share_of_smaller)
+--- The smaller of each pair of elements. Equal ones share the gradient.
 Tensor.minimum = binary_op("minimum", share_of_smaller, share_of_larger)
 -- stylua: ignore end
 
 ---@param name string
 ---@param op string
 ---@param swapped? boolean
----@return fun(a: rille.Operand, b: rille.Operand): rille.Tensor bool
+---@return rille.BinaryMethod
 local function comparison(name, op, swapped)
   local function compare(a, b)
     local left, right = aligned(a, b, name)
@@ -185,9 +209,18 @@ local function comparison(name, op, swapped)
   end
 end
 
-Tensor.eq, Tensor.ne = comparison("eq", "eq"), comparison("ne", "ne")
-Tensor.lt, Tensor.le = comparison("lt", "lt"), comparison("le", "le")
-Tensor.gt, Tensor.ge = comparison("gt", "lt", true), comparison("ge", "le", true)
+--- A bool tensor: where it is equal to `other`.
+Tensor.eq = comparison("eq", "eq")
+--- A bool tensor: where it is not equal to `other`.
+Tensor.ne = comparison("ne", "ne")
+--- A bool tensor: where it is less than `other`.
+Tensor.lt = comparison("lt", "lt")
+--- A bool tensor: where it is at most `other`.
+Tensor.le = comparison("le", "le")
+--- A bool tensor: where it is greater than `other`.
+Tensor.gt = comparison("gt", "lt", true)
+--- A bool tensor: where it is at least `other`.
+Tensor.ge = comparison("ge", "le", true)
 
 --- `a` where the bool tensor `condition` holds, and else `b`.
 ---@type fun(condition: rille.Tensor, a: rille.Operand, b: rille.Operand): rille.Tensor
@@ -219,21 +252,45 @@ end
 local composed = elementwise.composed
 
 -- stylua: ignore start
+--- `-t`.
+---@type rille.UnaryMethod
 Tensor.neg = composed(function(x) return x * -1 end)
+--- The absolute value.
+---@type rille.UnaryMethod
 Tensor.abs = composed(function(x) return x:maximum(x * -1) + 0 end) -- adding 0 turns -0 into 0
+--- -1, 0 or 1.
+---@type rille.UnaryMethod
 Tensor.sign = composed(function(x) return (x:gt(0) - x:lt(0)):to(x._dtype) end)
+--- x · x.
+---@type rille.UnaryMethod
 Tensor.square = composed(function(x) return x * x end)
+--- 1 / sqrt(x).
+---@type rille.UnaryMethod
 Tensor.rsqrt = composed(function(x) return Tensor.div(1, x:sqrt()) end)
+--- x where it is above 0, and else 0.
+---@type rille.UnaryMethod
 Tensor.relu = composed(function(x) return elementwise.where(x:le(0), 0, x) end)
+--- A bool tensor: where it is NaN.
+---@type rille.UnaryMethod
 Tensor.isnan = composed(function(x) return x:ne(x) end)
+--- A bool tensor: where it is neither NaN nor infinite.
+---@type rille.UnaryMethod
 Tensor.isfinite = composed(function(x) return (x - x):eq(0) end)
+--- A bool tensor: where it is 0.
+---@type rille.UnaryMethod
 Tensor.logical_not = composed(function(x) return x:eq(0) end)
+--- A bool tensor: where neither is 0.
+---@type rille.BinaryMethod
 Tensor.logical_and = composed(function(a, b) return (a:ne(0) * Tensor.ne(b, 0)):ne(0) end)
+--- A bool tensor: where either is not 0.
+---@type rille.BinaryMethod
 Tensor.logical_or = composed(function(a, b) return (a:ne(0) + Tensor.ne(b, 0)):ne(0) end)
+--- A copy with `value` where the bool tensor `mask` holds.
+---@type fun(self: rille.Tensor, mask: rille.Tensor, value: rille.Operand): rille.Tensor
 Tensor.masked_fill = composed(function(x, mask, value) return elementwise.where(mask, value, x) end)
 -- stylua: ignore end
 
---- Either bound may be nil. The gradient passes at the bounds themselves.
+--- Holds each element within the bounds, of which either may be nil. The gradient passes at the bounds themselves.
 ---@type fun(self: rille.Tensor, low?: rille.Operand, high?: rille.Operand): rille.Tensor
 Tensor.clamp = composed(function(x, low, high)
   if low == nil and high == nil then

@@ -50,6 +50,16 @@ local function writer(what, op)
   end
 end
 
-Tensor.copy_, Tensor.fill_ = writer("copy_"), writer("fill_")
-Tensor.add_, Tensor.sub_ = writer("add_", "add"), writer("sub_", "sub")
-Tensor.mul_, Tensor.div_ = writer("mul_", "mul"), writer("div_", "div")
+--- Overwrites the elements with those of `source`, from any device, and returns the tensor. No write is recorded, so a
+--- tensor that requires a gradient needs `rille.no_grad` or `detach`.
+Tensor.copy_ = writer("copy_")
+--- Sets every element, and returns the tensor.
+Tensor.fill_ = writer("fill_")
+--- Adds in place, and returns the tensor.
+Tensor.add_ = writer("add_", "add")
+--- Subtracts in place, and returns the tensor.
+Tensor.sub_ = writer("sub_", "sub")
+--- Multiplies in place, and returns the tensor.
+Tensor.mul_ = writer("mul_", "mul")
+--- Divides in place, and returns the tensor.
+Tensor.div_ = writer("div_", "div")

@@ -34,7 +34,7 @@ local pick = autograd.op({
   end,
 })
 
---- Whole entries along a dimension, which the shape of `indices` replaces.
+--- Picks whole entries along a dimension, which the shape of `indices` replaces. Indices count from 0.
 ---@type fun(self: rille.Tensor, dim: integer, indices: rille.Tensor|table): rille.Tensor
 Tensor.index_select = composed(function(x, dim, indices)
   dim, indices = views.dimension(x, dim, "index_select"), create.indices(indices, x._device, "index_select: indices")
@@ -62,7 +62,8 @@ local function folded_index(x, dim, index, what)
   return handle.view(index, shapes.around(index._shape, dim)), index._shape
 end
 
---- result[i][j] = t[i][index[i][j]] for dim 2, and likewise for others.
+--- Picks elements along a dimension: for dim 2, `result[i][j]` is the element of row i that `index[i][j]` names.
+--- Indices count from 0.
 ---@type fun(self: rille.Tensor, dim: integer, index: rille.Tensor|table): rille.Tensor
 Tensor.gather = composed(function(x, dim, index)
   dim = views.dimension(x, dim, "gather")

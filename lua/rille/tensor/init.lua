@@ -9,6 +9,10 @@ require("rille.tensor.matmul")
 require("rille.tensor.reductions")
 require("rille.tensor.values")
 
+--- An array of numbers on a device. Dimensions and positions count from 1, or from the end if negative; indices that
+--- are data count from 0. It has `+`, `-`, `*`, `/` and `^`, and `t[i]` is entry i of its first dimension.
+---@class rille.Tensor
+
 return {
   tensor = create.tensor,
   zeros = create.zeros,
@@ -23,9 +27,9 @@ return {
   where = require("rille.tensor.elementwise").where,
   is_tensor = handle.is_tensor,
 
-  --- Bytes of tensor memory: in use, cached for reuse, and the most that was ever in use.
+  --- Bytes of tensor memory: in use, cached for reuse, and the most that was ever in use; and the allocations so far.
   ---@param name? rille.Device
-  ---@return { live: number, cached: number, peak: number }
+  ---@return { live: number, cached: number, peak: number, allocations: number }
   memory = function(name)
     local memory = handle.DEVICES[device.require(name, "memory: the device")].memory
     return { live = memory.live, cached = memory.cached, peak = memory.peak, allocations = memory.allocations }

@@ -60,7 +60,8 @@ local multiply = autograd.op({
   end,
 })
 
---- Sums in f32. A vector counts as a row on the left and as a column on the right.
+--- The matrix product, with batches as in NumPy, summed in f32. A vector counts as a row on the left and as a column on
+--- the right.
 ---@type fun(self: rille.Tensor, other: rille.Tensor): rille.Tensor
 Tensor.matmul = elementwise.composed(function(a, b)
   local rank_a, rank_b = #a._shape, #handle.checked(b, "matmul: the other operand")._shape

@@ -13,7 +13,11 @@ local views = require("rille.tensor.views")
 ---@class rille.Tensor
 local Tensor = handle.Tensor
 
----@alias rille.ReductionOptions { keepdim: boolean?, dtype: rille.Dtype? }
+--- A reduction goes over all elements, or along `dim` if that is given.
+---@class rille.ReductionOptions
+---@field keepdim? boolean the reduced dimensions stay, with size 1
+---@field dtype? rille.Dtype of the result, for `sum` only
+
 ---@alias rille.Reduction fun(self: rille.Tensor, dim?: integer, options?: rille.ReductionOptions): rille.Tensor
 
 local composed = elementwise.composed
@@ -45,7 +49,7 @@ local function reduced(context, op, x, dim, options)
   return handle.view(result, options.keepdim and context.kept or dim and shapes.without(shape, dim) or {})
 end
 
---- Integers sum to i64, unless the option `dtype` says otherwise.
+--- The sum. That of integers is i64, unless the option `dtype` says otherwise.
 ---@type rille.Reduction
 Tensor.sum = autograd.op({
   name = "sum",
@@ -57,7 +61,7 @@ Tensor.sum = autograd.op({
   end,
 })
 
---- Equal extremes share the gradient. argmax and argmin give integers, so their backward is never reached.
+--- argmax and argmin give integers, so their backward is never reached.
 ---@param op string
 ---@return rille.Reduction
 local function extreme(op)
@@ -76,9 +80,14 @@ local function extreme(op)
   })
 end
 
-Tensor.max, Tensor.min = extreme("max"), extreme("min")
---- Indices from 0, as i64; of equal extremes, the first.
-Tensor.argmax, Tensor.argmin = extreme("argmax"), extreme("argmin")
+--- The largest element. Equal ones share the gradient.
+Tensor.max = extreme("max")
+--- The smallest element. Equal ones share the gradient.
+Tensor.min = extreme("min")
+--- The index of the largest element, from 0 and as i64; of equal ones, the first.
+Tensor.argmax = extreme("argmax")
+--- The index of the smallest element, from 0 and as i64; of equal ones, the first.
+Tensor.argmin = extreme("argmin")
 
 ---@param x rille.Tensor
 ---@param dim? integer
@@ -101,15 +110,17 @@ end
 
 local KEEP = { keepdim = true }
 
+--- The mean, computed in f32.
 Tensor.mean = in_f32("mean", function(x, dim, options)
   return x:sum(dim, options) / length(x, dim)
 end)
 
---- Divides by n - 1.
+--- The variance, over n - 1.
 Tensor.var = in_f32("var", function(x, dim, options)
   return (x - x:mean(dim, KEEP)):square():sum(dim, options) / math.max(0, length(x, dim) - 1)
 end)
 
+--- The standard deviation, over n - 1.
 Tensor.std = in_f32("std", function(x, dim, options)
   return x:var(dim, options):sqrt()
 end)
@@ -123,29 +134,34 @@ local function shift_for(x, dim)
   return elementwise.where(largest:isfinite(), largest, 0)
 end
 
+--- log(sum(exp(x))), which does not overflow.
 Tensor.logsumexp = in_f32("logsumexp", function(x, dim, options)
   local shift = shift_for(x, dim)
   local total = (x - shift):exp():sum(dim, options)
   return total:log() + shift:reshape(total._shape)
 end)
 
---- Along the last dimension by default.
+--- The logarithm of `softmax`, along the last dimension by default.
+---@type fun(self: rille.Tensor, dim?: integer): rille.Tensor
 Tensor.log_softmax = in_f32("log_softmax", function(x, dim)
   local shifted = x - shift_for(x, dim or -1)
   return shifted - shifted:exp():sum(dim or -1, KEEP):log()
 end)
 
---- Along the last dimension by default.
+--- exp(x) / sum(exp(x)), along the last dimension by default.
+---@type fun(self: rille.Tensor, dim?: integer): rille.Tensor
 Tensor.softmax = in_f32("softmax", function(x, dim)
   local weights = (x - shift_for(x, dim or -1)):exp()
   return weights / weights:sum(dim or -1, KEEP)
 end)
 
+--- A bool tensor: whether any element is not 0.
 ---@type rille.Reduction
 Tensor.any = composed(function(x, dim, options)
   return x:ne(0):sum(dim, options):gt(0)
 end)
 
+--- A bool tensor: whether no element is 0.
 ---@type rille.Reduction
 Tensor.all = composed(function(x, dim, options)
   return x:eq(0):sum(dim, options):eq(0)

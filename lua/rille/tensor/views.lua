@@ -111,7 +111,7 @@ local permute = autograd.op({
   end,
 })
 
---- Dimension d of the result is dimension order[d] of the tensor.
+--- A view in which dimension d is the tensor's dimension `order[d]`.
 ---@param order integer[]
 ---@return rille.Tensor
 function Tensor:permute(order)
@@ -126,6 +126,7 @@ function Tensor:permute(order)
   return permute(self, dims)
 end
 
+--- A view with two dimensions swapped.
 ---@param first integer
 ---@param second integer
 ---@return rille.Tensor
@@ -151,7 +152,7 @@ local narrow = autograd.op({
   end,
 })
 
---- `count` entries along a dimension, from number `first`.
+--- A view of `count` entries along a dimension, from number `first`.
 ---@param dim integer
 ---@param first integer
 ---@param count integer
@@ -165,7 +166,7 @@ function Tensor:narrow(dim, first, count)
   return narrow(self, dim, first, check.integer(count, "narrow: count", 0, size - first + 1))
 end
 
---- One entry along a dimension, which the result lacks. `t[i]` is `t:select(1, i)`.
+--- A view of one entry along a dimension, which the result lacks. `t[i]` is `t:select(1, i)`.
 ---@param dim integer
 ---@param position integer
 ---@return rille.Tensor
@@ -206,6 +207,7 @@ local convert = autograd.op({
   end,
 })
 
+--- The tensor with no gaps in memory: a view if it has none, and else a copy.
 ---@return rille.Tensor
 function Tensor:contiguous()
   return convert(handle.checked(self, "contiguous: the tensor"), raw.contiguous)
