@@ -1,0 +1,140 @@
+--- What `help` shows for each kind of thing, as plain text.
+local host = require("rille.host")
+local json = require("rille.json")
+local public = require("rille.help.public")
+local signature = require("rille.help.signature")
+
+local pages = {}
+
+local LONGEST_LABEL = 34
+
+--- The parts that are not empty, with a blank line between them.
+---@param ... string
+---@return string
+function pages.join(...)
+  local parts = {}
+  for _, part in ipairs({ ... }) do
+    parts[#parts + 1] = part ~= "" and part or nil
+  end
+  return table.concat(parts, "\n\n")
+end
+
+---@param text string
+---@return string
+local function paragraph(text)
+  return signature.wrap(text, "", "")
+end
+
+--- Two columns under a title. A label that is too long has a line to itself.
+---@param title string
+---@param rows string[][]
+---@return string
+function pages.columns(title, rows)
+  local lines, width = { title }, 0
+  for _, row in ipairs(rows) do
+    width = #row[1] <= LONGEST_LABEL and math.max(width, #row[1]) or width
+  end
+  local indent = (" "):rep(width + 4)
+  for _, row in ipairs(rows) do
+    local is_long = #row[1] > width and row[2] ~= ""
+    lines[#lines + 1] = is_long and "  " .. row[1] or nil
+    local first = is_long and indent or "  " .. row[1] .. indent:sub(#row[1] + 3)
+    lines[#lines + 1] = signature.wrap(row[2], first, indent)
+  end
+  return rows[1] and table.concat(lines, "\n") or ""
+end
+
+--- A row for each function, with the names of its parameters and its first sentence.
+---@param functions rille.help.Function[]
+---@return string[][]
+function pages.function_rows(functions)
+  local rows = {}
+  for i, fn in ipairs(functions) do
+    local names = {}
+    for j, param in ipairs(fn.params) do
+      names[j] = param.name .. (param.is_optional and "?" or "")
+    end
+    rows[i] = { ("%s(%s)"):format(fn.key, table.concat(names, ", ")), fn.text:match("^(.-[^.]%.) ") or fn.text }
+  end
+  return rows
+end
+
+--- A function, with the fields of the plain tables that it takes and gives.
+---@param fn rille.help.Function
+---@return string
+function pages.of_function(fn)
+  local notes = pages.columns("", signature.notes(fn)):gsub("^\n", "")
+  local text = pages.join(signature.call(fn), paragraph(fn.text), notes)
+  for _, name in ipairs(public.mentioned(fn.params, fn.returns)) do
+    local topic = public.types[name]
+    if topic and not topic.functions[1] then
+      text = pages.join(text, pages.of_topic(topic))
+    end
+  end
+  return text
+end
+
+---@param owner rille.help.Topic
+---@param field rille.help.Slot
+---@return string
+function pages.of_field(owner, field)
+  return pages.join(owner.title .. "." .. signature.slot(field), paragraph(field.text))
+end
+
+--- A module, a class or an alias.
+---@param topic rille.help.Topic
+---@return string
+function pages.of_topic(topic)
+  local heading = paragraph(topic.title .. (topic.type and " = " .. signature.short(topic.type) or ""))
+  if not (topic.value or topic.functions[1]) then
+    heading = topic.text == "" and heading or heading .. "\n" .. signature.wrap(topic.text, "  ", "  ")
+    return topic.fields[1] and pages.columns(heading, signature.fields(topic.fields)) or heading
+  end
+  return pages.join(
+    heading,
+    paragraph(topic.text),
+    pages.columns(topic.value and "Values" or "Fields", signature.fields(topic.fields)),
+    pages.columns(topic.value and "Functions" or "Methods", pages.function_rows(topic.functions))
+  )
+end
+
+---@param kernel rille.Kernel
+---@return string
+function pages.of_kernel(kernel)
+  return pages.join(
+    signature.wrap(tostring(kernel), "", "  "),
+    ("Source: %s. Bodies: %s."):format(kernel.source, table.concat(json.keys(kernel.bodies), ", ")),
+    pages.of_topic(public.types["rille.Kernel"])
+  )
+end
+
+--- The comment at the top of each built-in recipe, by its name.
+---@type table<string, string>
+pages.recipes = {}
+for path, source in pairs(host.files) do
+  local name = path:match("^recipes/([%w_]+)%.lua$")
+  if name then
+    pages.recipes[name] = ("\n" .. source):match("^(.-)\n[^-]"):gsub("\n%-%- ?", "\n"):sub(2)
+  end
+end
+
+---@param name string
+---@return string
+function pages.of_recipe(name)
+  return pages.join(pages.recipes[name], ("`rille run %s --help` lists its options."):format(name))
+end
+
+---@return string
+function pages.overview()
+  local rows = {}
+  for i, module in ipairs(public.modules) do
+    rows[i] = { module.name, module.text }
+  end
+  return pages.join(
+    'help(x) describes a function, a module, an object or a name: help(rille.ops), help("Tensor:narrow").',
+    pages.columns("Modules", rows),
+    paragraph("Recipes: " .. table.concat(json.keys(pages.recipes), ", ") .. '. Try help("grpo").')
+  )
+end
+
+return pages
