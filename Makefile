@@ -31,9 +31,10 @@ bench-growth bench-staleness: bench-%: all
 clean:
 	rm -rf $(BUILD)
 
-# Bit-exact results need each a * b + c to round as written, so contraction stays off.
+# Bit-exact results need each a * b + c to round as written, so contraction stays off. Debugging information
+# names sources from the checkout's top, so that nothing installed holds its path.
 RILLE_CFLAGS = -std=c11 -D_GNU_SOURCE -Wall -Wextra $(WERROR) -fPIC -fopenmp -ffp-contract=off -fno-math-errno \
-	-I. -Ihost/include -Ikernels/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
+	-ffile-prefix-map="$$PWD"=. -I. -Ihost/include -Ikernels/include $(PACKAGE_CFLAGS) $(SANITIZE) $(CFLAGS)
 # luv's pkg-config file is broken on Debian, and its header folder also holds the headers of plain Lua 5.1.
 PACKAGE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) \
 	-idirafter $(PKG_CONFIG_SYSROOT_DIR)/usr/include/lua5.1
@@ -67,8 +68,11 @@ LIBRARY = $(BUILD)/librille.so.$(VERSION)
 
 binaries: $(BUILD)/rille $(BUILD)/librille_onednn.so
 
+# `make install` links it again, with the way to the installed library.
+LINK_COMMAND = $(CC) $(SANITIZE) $(LDFLAGS) $(BUILD)/obj/host/cli/main.o -L$(BUILD) -lrille
+
 $(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
-	@$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $< -L$(BUILD) -lrille -Wl,-rpath,'$$ORIGIN'
+	@$(LINK_COMMAND) -o $@ -Wl,-rpath,'$$ORIGIN'
 
 $(BUILD)/librille.so: $(LIBRARY)
 	@ln -sf $(<F) $(BUILD)/$(SONAME)

@@ -1,1 +1,25 @@
-# Installing, and the Debian package.
+# `make install`, `make uninstall` and `make deb`; docs/install.md is the manual.
+.PHONY: install uninstall deb test-install
+
+PREFIX ?= /usr/local
+# The script gets these through the environment, where a space or a quote does no harm. Make itself passes on DESTDIR,
+# BINDIR, LIBDIR and INCLUDEDIR, which have no default here.
+install uninstall: export PREFIX := $(PREFIX)
+INSTALL_RILLE = scripts/install $(LIBRARY) $(LINK_COMMAND)
+
+install: all
+	@$(INSTALL_RILLE)
+
+uninstall:
+	@scripts/install --remove
+
+deb: ranks
+	@scripts/install-packages deb
+	@rm -rf $(BUILD)/deb
+	@DESTDIR=$(BUILD)/deb/debian/rille PREFIX=/usr BINDIR= INCLUDEDIR= \
+		LIBDIR=lib/$$(dpkg-architecture --query DEB_HOST_MULTIARCH) $(INSTALL_RILLE) >/dev/null
+	@scripts/deb $(BUILD)/deb $(VERSION)
+
+test-install: deb
+	@scripts/install-packages test embedding
+	$(BUILD)/rille test tests/install

@@ -5,10 +5,11 @@ MPI_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c 2>/de
 binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
 
 # It is never unloaded, since MPI has threads and exit handlers.
-$(BUILD)/librille_mpi.so: $(wildcard host/comm/mpi/*.[ch]) host/include/ffi/mpi.h kernels/include/rille_kernel.h
+$(BUILD)/librille_mpi.so: $(wildcard host/comm/mpi/*.[ch]) host/include/ffi/mpi.h kernels/include/rille_kernel.h \
+		mk/plugins.map
 	@mkdir -p $(@D)
 	@echo "link $@"
-	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete,-Bsymbolic-functions \
+	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete,--version-script=mk/plugins.map \
 		$(LDFLAGS) -o $@ $(filter %.c,$^) $(shell pkg-config --libs ompi-c)
 
 ranks:

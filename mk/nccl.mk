@@ -11,12 +11,10 @@ $(NCCL_OBJECTS): RILLE_CFLAGS += $(NCCL_CFLAGS)
 
 binaries: $(NCCL_PLUGIN)
 
-# As in the CUDA plug-in, the runtime is linked in, and LD_LIBRARY_PATH can name another NCCL. It is never unloaded,
-# since NCCL has threads.
-$(BUILD)/librille_nccl.so: $(NCCL_OBJECTS)
+# It is never unloaded, since NCCL has threads.
+$(BUILD)/librille_nccl.so: $(NCCL_OBJECTS) mk/plugins.map
 	@echo "link $@"
-	@$(NVCC) -shared $(CUDA_TARGETS) -o $@ $(NCCL_OBJECTS) -l:libnccl.so.2 \
-		-Xlinker=--no-undefined,--exclude-libs=ALL,--enable-new-dtags,-z,nodelete \
-		$(if $(NCCL_LIBRARIES),-L$(NCCL_LIBRARIES) -Xlinker=-rpath=$(NCCL_LIBRARIES))
+	@$(LINK_GPU_PLUGIN) -Xlinker=--no-undefined,-z,nodelete -o $@ $(NCCL_OBJECTS) \
+		$(call from_folder,$(NCCL_LIBRARIES)) -l:libnccl.so.2
 
 -include $(NCCL_OBJECTS:.o=.d)

@@ -2,15 +2,10 @@
 local async = require("rille.async")
 local files = require("support.files")
 local fs = require("rille.fs")
+local succeed = require("support.succeed")
 
 local ARCHIVE = assert(os.getenv("RILLE_DIST"), "run this with make test-dist")
 local PLACE = "/moved here"
-
-local function succeed(command, options)
-  local result = async.exec(command, options)
-  assert.equal(0, result.status, result.stdout .. result.stderr)
-  return result.stdout
-end
 
 describe("the archive", function()
   local root = files.folder()
