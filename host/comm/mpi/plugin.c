@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 
-#include "host/comm/mpi/clock.h"
+#include "host/comm/clock.h"
 #include "host/comm/mpi/job.h"
 
 // While pieces keep ending, the thread does not pause. Otherwise it pauses for a small part of the time since the last
@@ -181,8 +181,7 @@ void rille_mpi_close(rille_mpi *mpi, int abort_status) {
     pthread_mutex_unlock(&mpi->lock);
     pthread_cond_signal(&mpi->has_news);
     // Joining and making a subgroup wait for other ranks, which after a failure may never come.
-    struct timespec until = clock_after(CLOCK_REALTIME, SECOND);
-    if ((abort_status ? pthread_timedjoin_np(mpi->thread, NULL, &until) : pthread_join(mpi->thread, NULL)) == 0)
+    if (abort_status ? join_within(mpi->thread, SECOND) : pthread_join(mpi->thread, NULL) == 0)
         free(mpi);
     else
         job_abort_at_exit(abort_status, true);

@@ -1,6 +1,6 @@
 #include "host/comm/mpi/roll_call.h"
 
-#include "host/comm/mpi/clock.h"
+#include "host/comm/clock.h"
 
 enum { QUESTION = 1, ANSWER };
 

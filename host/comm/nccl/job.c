@@ -4,10 +4,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 
 // A short wait ends within the busy polls; a long one must leave the core to a thread that has work.
-enum { BUSY_POLLS = 200, PAUSE_NANOSECONDS = 50000 };
+enum { BUSY_POLLS = 200, PAUSE = 50 * MICROSECOND };
 
 bool fail_job(rille_nccl *job, const char *format, ...) {
     pthread_mutex_lock(&job->lock);
@@ -68,17 +67,11 @@ void set_state(rille_nccl *job, rille_nccl_request *request, rille_nccl_state st
     pthread_mutex_unlock(&job->lock);
 }
 
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
 void pause_polling(int *polls) {
     if (*polls < BUSY_POLLS) {
         ++*polls;
         sched_yield();
     } else {
-        nanosleep(&(struct timespec){.tv_nsec = PAUSE_NANOSECONDS}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = PAUSE}, NULL);
     }
 }

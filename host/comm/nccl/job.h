@@ -7,6 +7,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "host/comm/clock.h"
+
 #pragma GCC visibility push(default)
 #include "ffi/nccl.h"
 #pragma GCC visibility pop
@@ -55,6 +57,5 @@ rille_nccl_request *pop_request(request_queue *queue);
 void hand_over(rille_nccl *job, request_queue *queue, rille_nccl_request *request);
 void set_state(rille_nccl *job, rille_nccl_request *request, rille_nccl_state state);
 
-double seconds_now(void);
 // Between two looks at something that cannot wake a thread. `polls` counts them since the last progress.
 void pause_polling(int *polls);

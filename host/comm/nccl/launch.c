@@ -21,8 +21,12 @@ static ncclResult_t state_of(const rille_nccl_communicator *communicator) {
     return status == ncclSuccess ? state : status;
 }
 
-static bool check_deadline(rille_nccl *job, double deadline, const char *what) {
-    return seconds_now() < deadline ||
+static int64_t new_deadline(const rille_nccl *job) {
+    return clock_now(CLOCK_MONOTONIC) + nanoseconds_in(job->settings.timeout);
+}
+
+static bool check_deadline(rille_nccl *job, int64_t deadline, const char *what) {
+    return clock_now(CLOCK_MONOTONIC) < deadline ||
            fail_job(job, "%s did not end in %g s, although all its ranks had started it (see RILLE_DIST_TIMEOUT)", what,
                     job->settings.timeout);
 }
@@ -52,7 +56,7 @@ static void watch_running(launcher *l) {
 // A call may go on in the background. Until it has ended, neither NCCL nor its stream may be given another.
 static bool settle(launcher *l, const rille_nccl_communicator *communicator, ncclResult_t status, const char *what) {
     rille_nccl *job = l->job;
-    double deadline = seconds_now() + job->settings.timeout;
+    int64_t deadline = new_deadline(job);
     if (!check_nccl(job, status, what))
         return false;
     for (int polls = 0; !job->has_failed; pause_polling(&polls)) {
@@ -129,7 +133,7 @@ static void launch(launcher *l, rille_nccl_request *r) {
                check_cuda(job, cudaStreamWaitEvent(c->stream, r->event, 0), "cudaStreamWaitEvent") &&
                settle(l, c, enqueue(r), r->what) &&
                check_cuda(job, cudaEventRecord(r->event, c->stream), "cudaEventRecord")) {
-        r->deadline = seconds_now() + job->settings.timeout;
+        r->deadline = new_deadline(job);
         push_request(&l->running, r);
         set_state(job, r, RILLE_NCCL_LAUNCHED);
     }

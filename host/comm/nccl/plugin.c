@@ -1,12 +1,11 @@
 // The caller's side of the plug-in. It has its own copy of CUDA's runtime, which shares the back end's context.
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "host/comm/nccl/job.h"
 
 // An abort may wait for ranks that have not failed, and those end only when this process has.
-enum { ABORT_SECONDS = 5 };
+#define ABORT_PATIENCE (5 * SECOND)
 
 _Static_assert(sizeof(rille_nccl_name) == 24 && sizeof(rille_nccl_signature) == 24, "they are compared as bytes");
 
@@ -93,21 +92,16 @@ void rille_nccl_release(rille_nccl *job, rille_nccl_request *request) {
     request->event = NULL;
 }
 
-static bool join_within(pthread_t thread, double seconds) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += (time_t)(seconds < INT_MAX ? seconds : INT_MAX) + 1;
-    return pthread_timedjoin_np(thread, NULL, &deadline) == 0;
-}
-
 void rille_nccl_close(rille_nccl *job) {
     pthread_mutex_lock(&job->lock);
     job->is_closing = true;
     pthread_cond_broadcast(&job->has_news);
     pthread_mutex_unlock(&job->lock);
-    if (job->thread_count > 1 && (job->has_failed || !join_within(job->launching_thread, job->settings.timeout))) {
+    // A second more, so that a call which times out meanwhile is the one that is named.
+    int64_t patience = nanoseconds_in(job->settings.timeout) + SECOND;
+    if (job->thread_count > 1 && (job->has_failed || !join_within(job->launching_thread, patience))) {
         fail_job(job, "closing NCCL did not end in %g s (see RILLE_DIST_TIMEOUT)", job->settings.timeout);
-        if (!join_within(job->launching_thread, ABORT_SECONDS))
+        if (!join_within(job->launching_thread, ABORT_PATIENCE))
             pthread_detach(job->launching_thread);
     }
     if (job->thread_count > 0)

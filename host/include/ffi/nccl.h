@@ -52,8 +52,7 @@ typedef struct rille_nccl_request {
     struct rille_nccl_request *next;
     void *event;
     int round, notes_missing;
-    int64_t place;
-    double deadline;
+    int64_t place, deadline;
 } rille_nccl_request;
 
 // As NCCL_VERSION_CODE, of the library that was loaded and of the oldest that will do.
