@@ -1,0 +1,85 @@
+-- Rows for attention. Sizes are B, H, G, D, and each of `parts` is a segment's queries and keys.
+local inputs = require("support.op_table.inputs")
+local rille = require("rille")
+
+local randn, i32, indices, laid_out = inputs.randn, inputs.i32, inputs.indices, inputs.laid_out
+local each, reference = inputs.each, inputs.reference
+
+local rows = {}
+
+--- Enough of them to go into blocks together, and some that end inside the keys that they share.
+local SIBLINGS = {}
+for i = 1, 20 do
+  SIBLINGS[i] = { 1 + i % 2, 20 + i * 53 % 170 }
+end
+
+local ATTENTION = each("causal", { true, false }, {
+  { sizes = { 1, 1, 1, 1 }, parts = { { 1, 1 } } },
+  { sizes = { 1, 2, 1, 4 }, parts = { { 0, 3 } } },
+  { sizes = { 0, 2, 1, 4 }, parts = { { 2, 2 } } },
+  { sizes = { 2, 4, 2, 7 }, parts = { { 5, 5 }, { 0, 0 }, { 1, 9 }, { 13, 14 } }, layout = "heads_first" },
+  { sizes = { 1, 3, 1, 5 }, parts = { { 99, 131 } }, layout = "padded" },
+  { sizes = { 1, 2, 2, 67 }, parts = { { 1, 259 }, { 7, 130 }, { 3, 3 } }, key_rows = 40 },
+  { sizes = { 1, 6, 2, 18 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150 },
+})
+--- More queries than a block holds.
+table.insert(ATTENTION, { sizes = { 1, 1, 1, 3 }, parts = { { 779, 781 } }, causal = true })
+
+-- Tensor cores take bf16 heads of 64 and 128. Tiles are twice as tall once there are enough to fill the GPU.
+local FLASH = each("only", { "bf16" }, {
+  { sizes = { 2, 2, 1, 64 }, parts = { { 5, 5 }, { 0, 0 }, { 1, 65 }, { 35, 64 } }, causal = true },
+  { sizes = { 1, 3, 3, 128 }, parts = { { 17, 70 }, { 2, 1 } }, causal = false, layout = "heads_first" },
+  { sizes = { 1, 3, 1, 64 }, parts = { { 131, 131 } }, causal = true },
+  { sizes = { 2, 1, 1, 128 }, parts = { { 141, 200 } }, causal = true },
+  { sizes = { 1, 2, 2, 128 }, parts = { { 1, 259 }, { 7, 130 }, { 3, 3 } }, key_rows = 70, causal = true },
+  { sizes = { 1, 6, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true },
+  { sizes = { 1, 2, 1, 64 }, parts = { { 9, 20 } }, causal = true, layout = "padded" },
+  { sizes = { 1, 2, 1, 64 }, parts = { { 0, 3 } }, causal = true },
+})
+
+local function attention_inputs(T, case)
+  local batch, heads, kv_heads, width = unpack(case.sizes)
+  local segments, queries, keys = {}, 0, 0
+  for i, part in ipairs(case.parts) do
+    segments[i], queries, keys = { queries, part[1], keys, part[2] }, queries + part[1], keys + part[2]
+  end
+  local kv_shape = { batch, case.key_rows or keys, kv_heads, width }
+  local q = laid_out(case.layout, { batch, queries, heads, width }, T)
+  local k, v = laid_out(case.layout, kv_shape, T), laid_out(case.layout, kv_shape, T)
+  local key_rows = case.key_rows and indices({ keys }, case.key_rows)
+  for i = 1, case.shared_keys and #segments or 0 do
+    local count = math.min(case.shared_keys, segments[i][4])
+    key_rows:narrow(1, segments[i][3] + 1, count):copy_(rille.arange(count, { dtype = "i32" }))
+  end
+  return { q, k, v, i32(segments), key_rows, 1.5 / math.sqrt(width), case.causal }
+end
+
+-- Scores reach 6 and are off by a few units, which exp turns into a relative error of the weights.
+local ATTENTION_UNITS = 32
+-- To be multiplied in bf16, the weights, and in backward the scores' gradients, are rounded to 8 bits.
+local ONE_BF16_ROUNDING = 2 ^ 16
+
+rows.attention = {
+  units = ATTENTION_UNITS,
+  bf16_units = { ONE_BF16_ROUNDING, ATTENTION_UNITS },
+  cases = ATTENTION,
+  gpu_cases = FLASH,
+  run = function(k, T, case)
+    return k.attention(unpack(attention_inputs(T, case), 1, 7))
+  end,
+}
+
+rows.attention_backward = {
+  units = ATTENTION_UNITS,
+  bf16_units = { ONE_BF16_ROUNDING, ONE_BF16_ROUNDING, ONE_BF16_ROUNDING },
+  cases = ATTENTION,
+  gpu_cases = FLASH,
+  run = function(k, T, case)
+    local given = attention_inputs(T, case)
+    given[8], given[9] = reference("attention", unpack(given, 1, 7))
+    given[10] = randn(given[1]:shape(), T)
+    return k.attention_backward(unpack(given, 1, 10))
+  end,
+}
+
+return rows
