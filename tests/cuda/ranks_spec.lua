@@ -10,18 +10,7 @@ local PRELUDE = [[rille.device("cuda")
   local world, ASYNC = rille.dist.world(), { async = true }
 ]]
 
-local function run(count, code, env)
-  return ranks.start(count, { files.write("script.lua", PRELUDE .. code) }, env).wait()
-end
-
-local function assert_prints(text, child)
-  assert.same({ 0, text, "" }, { child.status, child.stdout, child.stderr })
-end
-
-local function assert_fails(text, child)
-  assert.equal(1, child.status, child.stderr)
-  assert.matches(text, child.stderr)
-end
+local run, assert_prints, assert_fails = ranks.runner(PRELUDE), ranks.assert_prints, ranks.assert_fails
 
 describe("the NCCL plug-in", function()
   on(1, "works with a communicator of one", function()
@@ -32,19 +21,18 @@ end)
 describe("the CPU's specs of ranks pass:", function()
   for count in pairs({ [1] = true, [2] = true, [3] = true, [GPUS] = true }) do
     on(count, "collectives", function()
-      local child = ranks.start(count, { "tests/ranks/collectives.lua", tostring(count), "cuda" }).wait()
-      assert_prints(("ok\n"):rep(count), child)
+      ranks.assert_passes(count, "collectives", { count, "cuda" })
     end)
   end
 
   for _, widths in ipairs({ { 1, 1 }, { 1, 2 }, { 1, 4 }, { 2, 1, 2 } }) do
-    local count, arguments = 0, { "tests/ranks/stages.lua" }
-    for i, width in ipairs(widths) do
-      count, arguments[i + 1] = count + width, tostring(width)
+    local count, arguments = 0, { unpack(widths) }
+    for _, width in ipairs(widths) do
+      count = count + width
     end
     table.insert(arguments, "cuda")
     on(count, "stages of widths " .. table.concat(widths, " "), function()
-      assert_prints(("ok\n"):rep(count), ranks.start(count, arguments, { RILLE_DIST_CHECK = "1" }).wait())
+      ranks.assert_passes(count, "stages", arguments, { RILLE_DIST_CHECK = "1" })
     end)
   end
 end)
@@ -112,10 +100,10 @@ describe("calls on the GPU", function()
   on(2, "that differ are reported, where NCCL would hang", function()
     local code = "if world.rank == 0 then world:send(rille.ones({ 2 }), 1) else world:recv(rille.ones({ 3 }), 0) end"
     local child = run(2, code)
-    assert_fails("the ranks' calls differ: .*send%(f32%[2%] on cuda, to rank 1%)", child)
-    assert_fails("recv%(f32%[3%] on cuda, from rank 0%)", child)
+    assert.matches("the ranks' calls differ: .*send%(f32%[2%] on cuda, to rank 1%)", child.stderr)
+    assert_fails("recv(f32[3] on cuda, from rank 0)", child)
     code = 'world:all_reduce(rille.ones({}, { device = world.rank == 0 and "cpu" or "cuda" }))'
-    assert_fails("and rank 1 all_reduce%(f32%[%] on cuda, sum%)", run(2, code, { RILLE_DIST_CHECK = "1" }))
+    assert_fails("and rank 1 all_reduce(f32[] on cuda, sum)", run(2, code, { RILLE_DIST_CHECK = "1" }))
   end)
 
   on(2, "are refused in a graph", function()
@@ -130,7 +118,9 @@ describe("a job on GPUs ends", function()
 
   on(2, "when a rank raises", function()
     local code = 'if world.rank == 1 then error("no luck") end world:all_reduce(rille.ones({})):item()'
-    assert_fails("rank 1: [^\n]*no luck", run(2, WARM .. code))
+    local child = run(2, WARM .. code)
+    assert.equal(1, child.status, child.stderr)
+    assert.matches("rank 1: [^\n]*no luck", child.stderr)
   end)
 
   on(2, "at the timeout when a rank stalls, also if the call is never awaited", function()
@@ -139,7 +129,7 @@ describe("a job on GPUs ends", function()
       world:all_reduce(rille.ones({}), { async = %s })]]
     for _, is_async in ipairs({ "false", "true" }) do
       local child = run(2, WARM .. code:format(is_async))
-      assert_fails("all_reduce%(f32%[%] on cuda, sum%) did not end in 1 s: rank 1 is busy", child)
+      assert_fails("all_reduce(f32[] on cuda, sum) did not end in 1 s: rank 1 is busy", child)
     end
   end)
 end)

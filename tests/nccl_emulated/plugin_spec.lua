@@ -1,6 +1,5 @@
 -- What only the emulator can show of the NCCL plug-in: its calls, slow kernels, planted failures, and other machines.
 local command = require("support.command")
-local files = require("support.files")
 local ranks = require("support.ranks")
 
 assert(os.getenv("RILLE_EMULATOR_GPUS"), "run this through make test-nccl-emulated")
@@ -14,18 +13,7 @@ local PRELUDE = [[local ffi = require("ffi")
   local function sum(value) return world:all_reduce(rille.full({}, value, { device = "cuda" })) end
 ]]
 
-local function run(count, code, env)
-  return ranks.start(count, { files.write("script.lua", PRELUDE .. code) }, env).wait()
-end
-
-local function assert_prints(text, child)
-  assert.same({ 0, text, "" }, { child.status, child.stdout, child.stderr })
-end
-
-local function assert_fails(text, child)
-  assert.equal(1, child.status, child.stderr)
-  assert.matches(text, child.stderr, 1, true)
-end
+local run, assert_prints, assert_fails = ranks.runner(PRELUDE), ranks.assert_prints, ranks.assert_fails
 
 describe("the NCCL plug-in", function()
   it("makes a communicator at its first call, once for the same ranks, and finalizes it at the end", function()
@@ -123,6 +111,14 @@ describe("the NCCL plug-in", function()
     local child = run(2, "print(sum(1):item())", { RILLE_EMULATOR_FAIL = "ncclCommFinalize:1" })
     assert.same({ 0, "2\n2\n" }, { child.status, child.stdout })
     assert.matches("while closing: ncclCommFinalize failed in NCCL", child.stderr)
+  end)
+
+  it("closes with a host that is destroyed without a farewell", function()
+    local code = [[
+      require("rille.dist.launch").is_rank = function() return false end
+      require("rille.dist.mpi").at_close(function() print(calls("ncclCommDestroy")) end)
+      assert(sum(1):item() == 2)]]
+    assert_prints("1\n1\n", run(2, code))
   end)
 
   it("refuses an old NCCL, as doctor shows", function()

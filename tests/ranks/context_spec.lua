@@ -5,13 +5,9 @@ local refuses = require("support.refuses")
 local rille = require("rille")
 
 local function passes(count, script, widths, env)
-  local arguments = { "tests/ranks/context/" .. script .. ".lua" }
-  for i, width in ipairs(widths) do
-    arguments[i + 1] = tostring(width)
-  end
+  local arguments = { unpack(widths) }
   table.insert(arguments, rille.device())
-  local child = ranks.start(count, arguments, env).wait()
-  assert.same({ 0, ("ok\n"):rep(count), "" }, { child.status, child.stdout, child.stderr })
+  ranks.assert_passes(count, "context/" .. script, arguments, env)
 end
 
 local function on_each(layouts, script)

@@ -14,9 +14,7 @@ local function script(code)
   return { files.write("script.lua", code) }
 end
 
-local function run(count, code, env)
-  return ranks.start(count, script(code), env).wait()
-end
+local run = ranks.runner("")
 
 local function outcome(child)
   return { child.status, (child.stderr:gsub("%S*script%.lua:%d+: ", "")) }
@@ -40,6 +38,27 @@ describe("a job that ends well", function()
   it("before it has joined prints its text once", function()
     local child = run(2, MODULES .. 'errors.finished("help")')
     assert.same({ 0, "help\n", "" }, { child.status, child.stdout, child.stderr })
+  end)
+end)
+
+describe("a host that is destroyed without a farewell, as an application's is,", function()
+  -- The command says farewell only if it is a rank.
+  local AS_GUEST = JOINED
+    .. [[
+    require("rille.dist.launch").is_rank = function() return false end
+    require("rille.dist.mpi").at_close(function(in_good_order) print(in_good_order) io.stdout:flush() end)
+    ]]
+
+  it("leaves the job in good order", function()
+    local child = run(2, AS_GUEST .. "world:barrier()")
+    assert.same({ 0, "true\ntrue\n", "" }, { child.status, child.stdout, child.stderr })
+  end)
+
+  it("waits for nobody if it has a call under way, and leaves the rest to the launcher", function()
+    local code = "if world.rank == 0 then world:barrier({ async = true }) else async.sleep(600) end"
+    local child = run(2, AS_GUEST .. code)
+    assert.matches("^false\n", child.stdout)
+    assert.matches('rank 0.*without calling "finalize"', child.stderr)
   end)
 end)
 

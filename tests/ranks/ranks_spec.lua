@@ -1,31 +1,23 @@
 -- Real processes under mpirun, over shared memory.
 local command = require("support.command")
 local files = require("support.files")
+local ranks = require("support.ranks")
 local refuses = require("support.refuses")
 local rille = require("rille")
-local start = require("support.ranks").start
 
-local function run(ranks, code, env)
-  return start(ranks, { files.write("script.lua", "local world = rille.dist.world()\n" .. code) }, env).wait()
-end
-
-local function fails(child, text)
-  assert.equal(1, child.status, child.stderr)
-  assert.matches(text, child.stderr, 1, true)
-end
+local run = ranks.runner("local world = rille.dist.world()\n")
+local assert_fails, assert_passes, assert_prints = ranks.assert_fails, ranks.assert_passes, ranks.assert_prints
 
 describe("collectives", function()
-  for _, ranks in ipairs({ 1, 2, 3, 5 }) do
-    it(("give the values worked by hand on %d ranks, and in subgroups"):format(ranks), function()
-      local child = start(ranks, { "tests/ranks/collectives.lua", tostring(ranks) }).wait()
-      assert.same({ 0, ("ok\n"):rep(ranks), "" }, { child.status, child.stdout, child.stderr })
+  for _, count in ipairs({ 1, 2, 3, 5 }) do
+    it(("give the values worked by hand on %d ranks, and in subgroups"):format(count), function()
+      assert_passes(count, "collectives", { count })
     end)
   end
 
-  for _, ranks in ipairs({ 2, 3 }) do
-    it(("put each piece of a long tensor in its place on %d ranks"):format(ranks), function()
-      local child = start(ranks, { "tests/ranks/long_tensors.lua" }).wait()
-      assert.same({ 0, ("ok\n"):rep(ranks), "" }, { child.status, child.stdout, child.stderr })
+  for _, count in ipairs({ 2, 3 }) do
+    it(("put each piece of a long tensor in its place on %d ranks"):format(count), function()
+      assert_passes(count, "long_tensors", {})
     end)
   end
 
@@ -74,37 +66,42 @@ describe("collectives", function()
     refuses("all_gather: the tensor must be a tensor, got 3", world.all_gather, world, 3)
     refuses("send: rank 0 is this one", world.send, world, x, 0)
     refuses('unknown option "asnc"', world.barrier, world, { asnc = true })
-    fails(run(2, "world:all_to_all(rille.ones({ 3 }))"), "dimension 1 of f32[3] does not divide among 2 ranks")
+    assert_fails("dimension 1 of f32[3] does not divide among 2 ranks", run(2, "world:all_to_all(rille.ones({ 3 }))"))
   end)
 
   it("report a message of the wrong size", function()
     local code = "if world.rank == 0 then world:send(rille.ones({ %d }), 1) else world:recv(rille.ones({ 3 }), 0) end"
-    fails(run(2, code:format(2)), "rank 1: ")
-    fails(run(2, code:format(2)), "recv(f32[3], from rank 0) failed: the message is shorter than the tensor")
-    fails(run(2, code:format(4)), "recv(f32[3], from rank 0) failed: MPI_ERR_TRUNCATE")
+    assert_fails("rank 1: ", run(2, code:format(2)))
+    assert_fails("recv(f32[3], from rank 0) failed: the message is shorter than the tensor", run(2, code:format(2)))
+    assert_fails("recv(f32[3], from rank 0) failed: MPI_ERR_TRUNCATE", run(2, code:format(4)))
     -- These differ only after a whole piece.
     code = code:gsub("{ 3 }", "{ %%d }")
-    fails(run(2, code:format(2 ^ 20, 2 ^ 20 + 1)), "the message is shorter than the tensor")
-    fails(run(2, code:format(2 ^ 20 + 1, 2 ^ 20)), "MPI_ERR_TRUNCATE")
+    assert_fails("the message is shorter than the tensor", run(2, code:format(2 ^ 20, 2 ^ 20 + 1)))
+    assert_fails("MPI_ERR_TRUNCATE", run(2, code:format(2 ^ 20 + 1, 2 ^ 20)))
   end)
 
   it("that differ are reported with RILLE_DIST_CHECK", function()
     local child = run(2, "world:all_reduce(rille.ones({ 2 + world.rank }))", { RILLE_DIST_CHECK = "1" })
-    fails(child, "rank 0 calls all_reduce(f32[2], sum), and rank 1 all_reduce(f32[3], sum)")
-    local checked = start(3, { "tests/ranks/collectives.lua", "3" }, { RILLE_DIST_CHECK = "1" }).wait()
-    assert.same({ 0, "" }, { checked.status, checked.stderr })
+    assert_fails("rank 0 calls all_reduce(f32[2], sum), and rank 1 all_reduce(f32[3], sum)", child)
+    assert_passes(3, "collectives", { 3 }, { RILLE_DIST_CHECK = "1" })
+  end)
+
+  it("are not checked, and so return at once with async, while RILLE_DIST_CHECK is 0 or empty", function()
+    local code = [[
+      if world.rank == 1 then world:recv(rille.zeros({}), 0) return world:barrier() end
+      local work = world:barrier({ async = true })
+      world:send(rille.ones({}), 1)
+      work:await()]]
+    for _, value in ipairs({ "0", "" }) do
+      assert_prints("", run(2, code, { RILLE_DIST_CHECK = value }))
+    end
   end)
 end)
 
 describe("pipeline stages", function()
-  for widths, ranks in pairs({ ["1 4"] = 5, ["2 1 2"] = 5, ["1 1"] = 2 }) do
-    it("of widths " .. widths .. " pass tensors round their ring, both ways", function()
-      local arguments = { "tests/ranks/stages.lua" }
-      for width in widths:gmatch("%d") do
-        arguments[#arguments + 1] = width
-      end
-      local child = start(ranks, arguments, { RILLE_DIST_CHECK = "1" }).wait()
-      assert.same({ 0, ("ok\n"):rep(ranks), "" }, { child.status, child.stdout, child.stderr })
+  for widths, count in pairs({ [{ 1, 4 }] = 5, [{ 2, 1, 2 }] = 5, [{ 1, 1 }] = 2 }) do
+    it("of widths " .. table.concat(widths, " ") .. " pass tensors round their ring, both ways", function()
+      assert_passes(count, "stages", widths, { RILLE_DIST_CHECK = "1" })
     end)
   end
 
@@ -152,7 +149,7 @@ describe("the launcher", function()
   end)
 
   it("says what is missing: mpirun, or srun's --mpi", function()
-    fails(run(2, "", { PATH = files.folder() }), "cannot start mpirun; on Debian")
+    assert_fails("cannot start mpirun; on Debian", run(2, "", { PATH = files.folder() }))
     local child = command.run({ "-e", "rille.dist.world()" }, { env = { SLURM_STEP_NUM_TASKS = "2" } })
     assert.equal(2, child.status)
     assert.matches("with srun, add --mpi=pmix", child.stderr, 1, true)
@@ -189,7 +186,7 @@ describe("the launcher", function()
       assert.equal(2, child.status)
       assert.matches("as by torchrun", child.stderr)
     end
-    local copies = start(2, { "ppo_control", "--out", files.folder() .. "/run" }).wait()
+    local copies = ranks.start(2, { "ppo_control", "--out", files.folder() .. "/run" }).wait()
     local refusal = "rille: ppo_control runs on one rank only, and these 2 would be lone copies\n"
     assert.same({ 2, refusal }, { copies.status, copies.stderr })
   end)

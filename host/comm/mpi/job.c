@@ -116,9 +116,9 @@ bool job_advance(mpi_job *job, rille_mpi_request **done) {
 }
 
 void job_leave(mpi_job *job, int abort_status) {
-    if (abort_status)
+    if (abort_status > 0)
         job_abort_at_exit(abort_status, job->group_count == 0);
-    else if (job->group_count > 0)
+    else if (abort_status == 0 && job->group_count > 0)
         MPI_Finalize();
     for (mpi_lane *lane = job->lanes, *next = NULL; lane; lane = next) {
         next = lane->next;

@@ -183,6 +183,8 @@ void rille_mpi_close(rille_mpi *mpi, int abort_status) {
     // Joining and making a subgroup wait for other ranks, which after a failure may never come.
     if (abort_status ? join_within(mpi->thread, SECOND) : pthread_join(mpi->thread, NULL) == 0)
         free(mpi);
+    else if (abort_status == RILLE_MPI_ABANDON)
+        pthread_detach(mpi->thread);
     else
         job_abort_at_exit(abort_status, true);
 }

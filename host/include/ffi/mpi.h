@@ -66,6 +66,9 @@ int rille_mpi_is_done(rille_mpi *mpi, const rille_mpi_request *request);
 // A request with a ticket that is done and has not been taken yet, or NULL.
 rille_mpi_request *rille_mpi_take_done(rille_mpi *mpi);
 void rille_mpi_set_state(rille_mpi *mpi, const rille_mpi_state *state);
-// No request is touched afterwards. With 0 every rank must call it. With another status, the whole job is aborted with
-// that status when this process exits.
+
+enum { RILLE_MPI_ABANDON = -1 };
+
+// Neither the owner nor a request is touched afterwards. With 0 every rank must call it. With a status above 0, the
+// whole job is aborted with that when this process exits. RILLE_MPI_ABANDON leaves MPI and the process as they are.
 void rille_mpi_close(rille_mpi *mpi, int abort_status);

@@ -13,15 +13,18 @@ local raw = require("rille.tensor.raw")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 
+--- Ranks that communicate. All of them must make the same collective calls in the same order. No gradient flows through
+--- a call, and other tasks run while it waits.
 ---@class rille.ProcessGroup
----@field rank integer from 0
----@field size integer
----@field number? integer among the MPI plug-in's groups; nil for a group of one
----@field members integer[] their ranks in the job
----@field identity integer the same on all members, and for no other group
+---@field rank integer this process's place in the group, from 0
+---@field size integer the number of ranks
+---@field _number? integer among the MPI plug-in's groups; nil for a group of one
+---@field _members integer[] their ranks in the job
+---@field _identity integer the same on all members, and for no other group
 local Group = { __name = "group" }
 Group.__index = Group
 
+--- With `async`, a call returns a `rille.Work` at once. Leave its tensor alone until that is awaited.
 ---@alias rille.CollectiveOptions { async: boolean? }
 
 --- A collective under way.
@@ -34,7 +37,7 @@ Group.__index = Group
 local Work = { __name = "handle of a collective" }
 Work.__index = Work
 
---- Gives what the blocking call would. Awaiting twice is harmless.
+--- Waits for the call, and gives what it would have without `async`. Awaiting twice is harmless.
 ---@return rille.Tensor?
 function Work:await()
   check.self(self, Work, "await")
@@ -66,7 +69,7 @@ end
 ---@return any request
 local function start_on_cpu(group, call)
   local tensor, held = call.from or call.to, {}
-  local fields = { kind = "RILLE_MPI_" .. call.name:upper(), group = group.number, peer = call.peer }
+  local fields = { kind = "RILLE_MPI_" .. call.name:upper(), group = group._number, peer = call.peer }
   fields.count = check.integer(call.count or 0, call.name .. ": the elements of one rank's part", 0, 2 ^ 31 - 1)
   fields.dtype, fields.reduction =
     tensor and dtypes.INFO[tensor._dtype].code, "RILLE_MPI_" .. (call.reduction or "sum"):upper()
@@ -96,14 +99,14 @@ end
 ---@param number? integer
 ---@return rille.ProcessGroup
 function Group.new(rank, size, number)
-  local group = setmetatable({ rank = rank, size = size, members = {}, identity = 0 }, Group)
+  local group = setmetatable({ rank = rank, size = size, _members = {}, _identity = 0 }, Group)
   for i = 1, size do
-    group.members[i] = i - 1
+    group._members[i] = i - 1
   end
   if size > 1 and number then
-    group.number = number
+    group._number = number
     -- Now, since later only some ranks may come to use NCCL.
-    nccl.mpi_group = add_mpi_group(group, group.members)
+    nccl.mpi_group = add_mpi_group(group, group._members)
   end
   return group
 end
@@ -134,8 +137,8 @@ end
 local function perform(group, call, options)
   local is_async = check.options(options, { "async" }, call.name).async
   local work = setmetatable({ what = call.what, finish = call.finish }, Work)
-  if group.number then
-    if (os.getenv("RILLE_DIST_CHECK") or "0") ~= "0" and call.name ~= "send" and call.name ~= "recv" then
+  if group._number then
+    if (os.getenv("RILLE_DIST_CHECK") or ""):find("[^0]") and call.name ~= "send" and call.name ~= "recv" then
       scope(check_agreement, group, call.what)
     end
     if call.is_on_gpu then
@@ -238,18 +241,19 @@ local function other_rank(group, name, rank)
   return rank
 end
 
+--- Waits until every rank has called it.
 ---@param options? rille.CollectiveOptions
----@return rille.Work?
+---@return rille.Work? work with `async`
 function Group:barrier(options)
   check.self(self, Group, "barrier")
   return perform(self, { name = "barrier", what = "barrier()" }, options)
 end
 
---- In place.
+--- Replaces the tensor, on every rank, with the sum, maximum or minimum of all ranks' tensors. bf16 is summed in f32.
 ---@param tensor rille.Tensor
----@param reduction? "sum"|"max"|"min"|rille.CollectiveOptions sum by default
+---@param reduction? "sum"|"max"|"min"|rille.CollectiveOptions "sum" by default; the options may stand in its place
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any tensor itself, or with `async` a `rille.Work`
 function Group:all_reduce(tensor, reduction, options)
   if type(reduction) == "table" then
     return self:all_reduce(tensor, "sum", reduction)
@@ -260,11 +264,11 @@ function Group:all_reduce(tensor, reduction, options)
   return perform(self, in_place(call, tensor, reducing_dtype(call, tensor)), options)
 end
 
---- In place.
+--- Fills every rank's tensor with the root's.
 ---@param tensor rille.Tensor
----@param root integer
+---@param root integer a rank of the group
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any tensor itself, or with `async` a `rille.Work`
 function Group:broadcast(tensor, root, options)
   check.self(self, Group, "broadcast")
   local call = collective(self, "broadcast", tensor, check.integer(root, "broadcast: the root", 0, self.size - 1))
@@ -272,10 +276,10 @@ function Group:broadcast(tensor, root, options)
   return perform(self, in_place(call, tensor), options)
 end
 
---- The ranks' tensors joined along dimension 1; numbers become a vector.
----@param tensor rille.Tensor
+--- The ranks' tensors joined along dimension 1. Tensors with no dimensions become a vector.
+---@param tensor rille.Tensor of the same shape on every rank
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any gathered a new tensor, or with `async` a `rille.Work`
 function Group:all_gather(tensor, options)
   local call = collective(self, "all_gather", tensor)
   local shape = shapes.copy(tensor._shape)
@@ -283,10 +287,10 @@ function Group:all_gather(tensor, options)
   return perform(self, into_new(call, tensor, shape), options)
 end
 
---- This rank's part, along dimension 1, of the sum.
----@param tensor rille.Tensor
+--- This rank's part, along dimension 1, of the sum of all ranks' tensors.
+---@param tensor rille.Tensor whose dimension 1 divides among the ranks
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any part a new tensor, or with `async` a `rille.Work`
 function Group:reduce_scatter(tensor, options)
   local call = collective(self, "reduce_scatter", tensor)
   local shape = shapes.with(tensor._shape, 1, part_of(self, call.name, tensor))
@@ -294,10 +298,10 @@ function Group:reduce_scatter(tensor, options)
   return perform(self, into_new(call, tensor, shape, reducing_dtype(call, tensor)), options)
 end
 
---- Part r of the result, along dimension 1, is the part for this rank of rank r's tensor.
----@param tensor rille.Tensor
+--- Cuts each rank's tensor along dimension 1 into a part for every rank. Part r of the result comes from rank r.
+---@param tensor rille.Tensor whose dimension 1 divides among the ranks
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any received a new tensor, or with `async` a `rille.Work`
 function Group:all_to_all(tensor, options)
   local call = collective(self, "all_to_all", tensor)
   part_of(self, call.name, tensor)
@@ -305,21 +309,22 @@ function Group:all_to_all(tensor, options)
   return perform(self, into_new(call, tensor, tensor._shape), options)
 end
 
+--- Sends the tensor to another rank, which must call `recv`.
 ---@param tensor rille.Tensor
 ---@param rank integer
 ---@param options? rille.CollectiveOptions
----@return rille.Work?
+---@return rille.Work? work with `async`
 function Group:send(tensor, rank, options)
   local call = collective(self, "send", tensor, "to rank " .. tostring(rank))
   call.peer, call.from, call.count = other_rank(self, "send", rank), raw.contiguous(tensor), tensor._count
   return perform(self, call, options)
 end
 
---- In place. Messages between two ranks arrive in the order in which they were sent.
----@param tensor rille.Tensor
+--- Fills the tensor with the next message from another rank. Messages arrive in the order in which they were sent.
+---@param tensor rille.Tensor of the message's size and dtype
 ---@param rank integer
 ---@param options? rille.CollectiveOptions
----@return any
+---@return any tensor itself, or with `async` a `rille.Work`
 function Group:recv(tensor, rank, options)
   local call = collective(self, "recv", tensor, "from rank " .. tostring(rank))
   call.peer = other_rank(self, "recv", rank)
@@ -338,15 +343,15 @@ function Group:split(colour)
   split_count = split_count + 1
   local offer = split_count * (mpi.size or 1) + (mpi.rank or 0)
   local own = create.tensor({ { colour, offer } }, { dtype = "i64", device = "cpu" })
-  local group, ranks = setmetatable({ members = {} }, Group), {}
+  local group, ranks = setmetatable({ _members = {} }, Group), {}
   for i, other in ipairs(self:all_gather(own):totable()) do
     if other[1] == colour then
-      group.rank, group.identity = i - 1 == self.rank and #ranks or group.rank, group.identity or other[2]
+      group.rank, group._identity = i - 1 == self.rank and #ranks or group.rank, group._identity or other[2]
       table.insert(ranks, i - 1)
-      table.insert(group.members, self.members[i])
+      table.insert(group._members, self._members[i])
     end
   end
-  group.size, group.number = #ranks, #ranks > 1 and add_mpi_group(self, ranks) or nil
+  group.size, group._number = #ranks, #ranks > 1 and add_mpi_group(self, ranks) or nil
   return group
 end
 

@@ -31,6 +31,15 @@ local last_ticket = 0
 local own_state = ffi.new("rille_mpi_state")
 ---@type function[], fun(in_good_order: boolean)[]
 local finishers, closers = {}, {}
+---@type userdata[]
+local guards = {}
+
+--- An application may destroy its host without a farewell, and the plug-ins' threads must not outlive that. Finalizers
+--- run from the newest to the oldest, so a guard can use whatever was made before it.
+local function add_guard()
+  guards[#guards + 1] = newproxy(true)
+  getmetatable(guards[#guards]).__gc = mpi.drop
+end
 
 ---@return string path
 ---@return boolean exists
@@ -75,6 +84,7 @@ local function begin_joining()
     errors.raise("cannot join the job: out of memory or threads")
   end
   library, job = result, opened
+  add_guard()
 end
 
 --- Joins the job, unless this process has. No task runs meanwhile, since MPI changes the environment as it starts.
@@ -104,6 +114,7 @@ function mpi.is_used()
   return job ~= nil
 end
 
+--- Joins the job, and raises at the timeout or at Ctrl-C.
 function mpi.open()
   local seconds, started = mpi.timeout(), uv.hrtime()
   if not launch.can_meet() then
@@ -162,7 +173,7 @@ end
 
 --- Notes for roll calls what this rank waits for, or with "" that it does not. A call that timed out stays.
 ---@param what string
-function mpi.note_waiting(what)
+local function note_waiting(what)
   if own_state.has_timed_out == 0 then
     ffi.copy(own_state.call, what:sub(1, ffi.sizeof(own_state.call) - 1))
     library.rille_mpi_set_state(job, own_state)
@@ -218,8 +229,8 @@ end
 --- Notes that a call has taken too long, after which the job cannot end well.
 ---@param what string
 ---@return string message that names the ranks that hold it up
-function mpi.time_out(what)
-  mpi.note_waiting(what)
+local function time_out(what)
+  note_waiting(what)
   own_state.has_timed_out = 1
   library.rille_mpi_set_state(job, own_state)
   return ("%s did not end in %g s: %s"):format(what, mpi.timeout(), roll.describe(mpi.call_roll()))
@@ -237,18 +248,18 @@ function mpi.wait_until(is_over, what)
     if not job then
       return nil -- the task was left behind, and the loop turns once more as the host closes
     end
-    mpi.note_waiting(what)
+    note_waiting(what)
     if is_over() then
       return true
     elseif uv.hrtime() > deadline then
       return false
     end
   end
-  mpi.note_waiting(what)
+  note_waiting(what)
   if not watch(look) then
-    errors.raise("%s", mpi.time_out(what))
+    errors.raise("%s", time_out(what))
   end
-  mpi.note_waiting("")
+  note_waiting("")
 end
 
 --- Lets other tasks run until the request is done.
@@ -275,6 +286,7 @@ end
 ---@param fn fun(in_good_order: boolean)
 function mpi.at_close(fn)
   table.insert(closers, 1, fn)
+  add_guard()
 end
 
 --- Does what is left to do after a script that went well.
@@ -292,18 +304,34 @@ function mpi.finish()
   end
 end
 
+---@param in_good_order boolean
+---@param abort_status integer as rille_mpi_close takes it
+local function close(in_good_order, abort_status)
+  for _, fn in ipairs(closers) do
+    local ok, err = xpcall(fn, errors.trace, in_good_order)
+    if not ok then
+      terminal.alert("rille: rank %d: while closing: %s", mpi.rank, errors.describe(err))
+    end
+  end
+  library.rille_mpi_close(job, abort_status)
+  job = nil
+end
+
 ---@param status integer of the job
 ---@param aborts boolean whether this process's exit is to end all others; if not, every rank must call this
 function mpi.close(status, aborts)
   if job then
-    for _, fn in ipairs(closers) do
-      local ok, err = xpcall(fn, errors.trace, status == 0)
-      if not ok then
-        terminal.alert("rille: rank %d: while closing: %s", mpi.rank, errors.describe(err))
-      end
-    end
-    library.rille_mpi_close(job, aborts and status or 0)
-    job = nil
+    close(status == 0, aborts and status or 0)
+  end
+end
+
+--- Leaves the job as the host closes, and never ends the process. MPI is finalized, which waits for the other ranks,
+--- unless this one is in the middle of something.
+function mpi.drop()
+  if job then
+    release_done()
+    local is_idle = mpi.rank ~= nil and own_state.has_timed_out == 0 and next(under_way) == nil
+    close(is_idle, is_idle and 0 or library.RILLE_MPI_ABANDON)
   end
 end
 

@@ -151,7 +151,9 @@ local function open()
   after_waking:unref()
   mpi.at_finish(wait_for_all)
   mpi.at_close(function(in_good_order)
-    after_waking:close()
+    if not after_waking:is_closing() then
+      after_waking:close()
+    end
     close(in_good_order)
   end)
 end
@@ -174,15 +176,15 @@ end
 ---@param call rille.Collective
 ---@return table fields of a rille_nccl_request
 local function describe(group, call)
-  local members, kind, root, sender, receiver = group.members, call.name, call.peer or 0, 0, 0
+  local members, kind, root, sender, receiver = group._members, call.name, call.peer or 0, 0, 0
   if kind == "send" or kind == "recv" then
     sender, receiver = kind == "send" and group.rank or root, kind == "send" and root or group.rank
     members, kind, root = { members[sender + 1], members[receiver + 1] }, "send", 0
   end
-  local sequence = ("%d %d %d"):format(group.identity, sender, receiver)
+  local sequence = ("%d %d %d"):format(group._identity, sender, receiver)
   serials[sequence] = (serials[sequence] or 0) + 1
   return {
-    name = { group = group.identity, sender = sender, receiver = receiver, serial = serials[sequence] },
+    name = { group = group._identity, sender = sender, receiver = receiver, serial = serials[sequence] },
     signature = {
       count = call.count,
       kind = "RILLE_MPI_" .. kind:upper(),
