@@ -1,4 +1,4 @@
---- `rille.dist`: the ranks of a job.
+--- `rille.dist`: the ranks of a job, and the calls between them.
 local Group = require("rille.dist.group")
 local Stages = require("rille.dist.stages")
 local errors = require("rille.errors")
@@ -7,7 +7,12 @@ local launch = require("rille.dist.launch")
 local mpi = require("rille.dist.mpi")
 require("rille.tensor")
 
-local dist = { OPTIONS = flags.OPTIONS }
+local dist = {}
+
+--- The options of a parallel layout, such as `--shard`. A recipe that passes them to `rille.run.options` can use
+--- several ranks.
+---@type rille.Option[]
+dist.OPTIONS = flags.OPTIONS
 
 ---@type rille.ProcessGroup?
 local world
@@ -29,7 +34,7 @@ function dist.world()
 end
 
 --- Cuts the world into pipeline stages of these widths, in order of rank. Every rank must call it.
----@param widths integer[]
+---@param widths integer[] at least two, which add up to the number of ranks
 ---@return rille.Stages
 function dist.stages(widths)
   return Stages.new(dist.world(), widths)

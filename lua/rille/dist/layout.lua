@@ -21,9 +21,11 @@ local scope = require("rille.scope")
 local task_local = require("rille.task_local")
 local turns = require("rille.dist.turns")
 
+--- How a recipe's work lies across ranks. Every rank must make the same calls in the same order; on one rank they do
+--- the plain thing.
 ---@class rille.Layout
----@field rank integer among the ranks that run the recipe; under --stages only rank 0 does
----@field size integer
+---@field rank integer this one's place among the ranks that run the recipe; under `--stages` only rank 0 does
+---@field size integer the number of those ranks
 ---@field shares integer how many micro-batches run side by side
 ---@field share integer which of them is this rank's, from 1
 ---@field grid rille.Grid
@@ -131,9 +133,9 @@ function Layout:adamw(network, options)
   return self.is_plain and optim.adamw(network, options) or Optimizer.new(self, network, options)
 end
 
---- Calls `fn(batch)` for each micro-batch, in a scope. Gradients start on their way to the other ranks during the last
---- one's backward, and the stages of a split model work on several at once.
----@param batches any[]
+--- Calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the other ranks during the
+--- last one's backward, and the stages of a split model work on several at once.
+---@param batches any[] from `job:micro_batches`
 ---@param fn fun(batch: any, ...)
 ---@param ... any more arguments for `fn`
 function Layout:each(batches, fn, ...)
@@ -159,7 +161,7 @@ function Layout:each(batches, fn, ...)
   end
 end
 
---- A value from each share of the micro-batches, in their order. All ranks get the same list.
+--- A value from each set of ranks that has micro-batches of its own, in their order. All ranks get the same list.
 ---@param value any plain data
 ---@return any[]
 function Layout:gather(value)
@@ -176,6 +178,7 @@ end
 ---@param figures table<string, number>
 ---@return table<string, number>
 function Layout:sum(figures)
+  check.self(self, Layout, "sum")
   local sums = {}
   for _, part in ipairs(self:gather(check.type(figures, "table", "sum: the figures"))) do
     for _, name in ipairs(json.keys(part)) do

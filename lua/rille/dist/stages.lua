@@ -4,15 +4,19 @@ local check = require("rille.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.errors")
 
+--- A ring of pipeline stages: forward from the last is the first. A stage's first rank leads it.
 ---@class rille.Stages
----@field index integer of this rank's stage, from 1
----@field count integer
----@field group rille.ProcessGroup this rank's stage
+---@field index integer the number of this rank's stage, from 1
+---@field count integer the number of stages
+---@field group rille.ProcessGroup the ranks of this stage
 ---@field package leaders table<integer, rille.ProcessGroup> by direction, so that the two never share an order
 local Stages = { __name = "stages" }
 Stages.__index = Stages
 
 local FORWARD, BACKWARD = 1, -1
+
+--- The dtype is f32 by default. With `async` a receive returns at once, and its tensor is filled when it is awaited.
+---@alias rille.StageOptions { dtype: rille.Dtype?, async: boolean? }
 
 ---@param world rille.ProcessGroup
 ---@param widths integer[]
@@ -41,15 +45,15 @@ function Stages.new(world, widths)
   return setmetatable({ index = index, count = #widths, group = group, leaders = leaders }, Stages)
 end
 
+---@param self rille.Stages
 ---@param name string
 ---@param direction integer
----@return fun(self: rille.Stages, tensor: rille.Tensor): rille.Work?
-local function sender(name, direction)
-  return function(self, tensor)
-    check.self(self, Stages, name)
-    if self.group.rank == 0 then
-      return self.leaders[direction]:send(tensor, (self.index - 1 + direction) % self.count, { async = true })
-    end
+---@param tensor rille.Tensor
+---@return rille.Work?
+local function send(self, name, direction, tensor)
+  check.self(self, Stages, name)
+  if self.group.rank == 0 then
+    return self.leaders[direction]:send(tensor, (self.index - 1 + direction) % self.count, { async = true })
   end
 end
 
@@ -62,7 +66,7 @@ end
 local Receipt = { __name = "handle of a receive" }
 Receipt.__index = Receipt
 
---- Every rank of the stage must await its receives in the same order. Awaiting twice is harmless.
+--- Waits for the tensor. The ranks of a stage must await their receives in the same order. Awaiting twice is harmless.
 ---@return rille.Tensor
 function Receipt:await()
   check.self(self, Receipt, "await")
@@ -74,27 +78,57 @@ function Receipt:await()
   return self.tensor
 end
 
+---@param self rille.Stages
 ---@param name string
 ---@param direction integer
----@return fun(self: rille.Stages, shape: integer[], options?: table): rille.Tensor, rille.StageReceipt?
-local function receiver(name, direction)
-  return function(self, shape, options)
-    check.self(self, Stages, name)
-    options = check.options(options, { "dtype", "async" }, name)
-    local tensor = errors.at(name, create.zeros, shape, { dtype = options.dtype })
-    local receipt = setmetatable({ group = self.group, tensor = tensor }, Receipt)
-    if self.group.rank == 0 then
-      receipt.receive =
-        self.leaders[direction]:recv(tensor, (self.index - 1 - direction) % self.count, { async = true })
-    end
-    if options.async then
-      return tensor, receipt
-    end
-    return receipt:await()
+---@param shape integer[]
+---@param options? rille.StageOptions
+---@return rille.Tensor
+---@return rille.StageReceipt?
+local function receive(self, name, direction, shape, options)
+  check.self(self, Stages, name)
+  options = check.options(options, { "dtype", "async" }, name)
+  local tensor = errors.at(name, create.zeros, shape, { dtype = options.dtype })
+  local receipt = setmetatable({ group = self.group, tensor = tensor }, Receipt)
+  if self.group.rank == 0 then
+    receipt.receive = self.leaders[direction]:recv(tensor, (self.index - 1 - direction) % self.count, { async = true })
   end
+  if options.async then
+    return tensor, receipt
+  end
+  return receipt:await()
 end
 
-Stages.send_forward, Stages.send_backward = sender("send_forward", FORWARD), sender("send_backward", BACKWARD)
-Stages.recv_forward, Stages.recv_backward = receiver("recv_forward", FORWARD), receiver("recv_backward", BACKWARD)
+--- On a stage's leader, starts sending the tensor to the next stage. Does nothing on its other ranks.
+---@param tensor rille.Tensor
+---@return rille.Work? work on the leader
+function Stages:send_forward(tensor)
+  return send(self, "send_forward", FORWARD, tensor)
+end
+
+--- As `send_forward`, to the stage before.
+---@param tensor rille.Tensor
+---@return rille.Work? work on the leader
+function Stages:send_backward(tensor)
+  return send(self, "send_backward", BACKWARD, tensor)
+end
+
+--- Receives what the stage before has sent forward. Every rank of this stage must call it, and gets the tensor.
+---@param shape integer[]
+---@param options? rille.StageOptions
+---@return rille.Tensor tensor
+---@return rille.StageReceipt? receipt with `async`
+function Stages:recv_forward(shape, options)
+  return receive(self, "recv_forward", FORWARD, shape, options)
+end
+
+--- As `recv_forward`, for what the next stage has sent backward.
+---@param shape integer[]
+---@param options? rille.StageOptions
+---@return rille.Tensor tensor
+---@return rille.StageReceipt? receipt with `async`
+function Stages:recv_backward(shape, options)
+  return receive(self, "recv_backward", BACKWARD, shape, options)
+end
 
 return Stages

@@ -4,13 +4,15 @@ local Plan = require("rille.dist.context.plan")
 local check = require("rille.check")
 local errors = require("rille.errors")
 
+--- The U × R ranks that share out the tokens of a sequence.
 ---@class rille.ContextParallel
----@field group rille.ProcessGroup all U × R ranks
----@field ring rille.ProcessGroup
----@field ulysses rille.ProcessGroup
+---@field group rille.ProcessGroup all of them
+---@field ring rille.ProcessGroup the R with which this rank passes keys round
+---@field ulysses rille.ProcessGroup the U with which it trades rows for heads
 local Context = { __name = "context" }
 Context.__index = Context
 
+--- Each width is 1 by default, and their product must divide the number of ranks.
 ---@alias rille.ContextOptions { ulysses: integer?, ring: integer? }
 
 ---@param options? rille.ContextOptions
@@ -53,7 +55,7 @@ function Context.among(world, options)
   return Context.new(world:split(math.floor(world.rank / (ulysses * ring))), options)
 end
 
---- It sends nothing, but every rank of the group must give the same options.
+--- Decides which rank holds which rows of a batch. It sends nothing, but every rank must give the same options.
 ---@param options rille.PlanOptions
 ---@return rille.ContextPlan
 function Context:plan(options)

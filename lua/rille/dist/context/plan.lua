@@ -13,6 +13,7 @@ local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local spans = require("rille.dist.context.spans")
 
+--- Which rank holds which rows. One plan serves every layer, and `split`, `gather` and `attention` are differentiable.
 ---@class rille.ContextPlan
 ---@field package context rille.ContextParallel
 ---@field package parts rille.Partition
@@ -23,10 +24,11 @@ local spans = require("rille.dist.context.spans")
 local Plan = { __name = "plan" }
 Plan.__index = Plan
 
+--- The tokens of a batch, and which of them form a sequence. By default they all do.
 ---@class rille.PlanOptions
 ---@field length integer tokens over all ranks
 ---@field cu_seqlens? rille.Tensor|integer[] where the packed sequences start, and the total
----@field runs? { first: integer, count: integer, keys: integer[] }[] of a `rille.Batch`
+---@field runs? { first: integer, count: integer, keys: integer[] }[] for sequences that share prefixes
 
 ---@param context rille.ContextParallel
 ---@param options rille.PlanOptions
@@ -68,7 +70,7 @@ end
 
 --- This rank's rows of a tensor that every rank has.
 ---@param x rille.Tensor [B, S, ...]
----@return rille.Tensor
+---@return rille.Tensor part [B, this rank's rows, ...]
 function Plan:split(x)
   check.self(self, Plan, "split")
   if handle.checked(x, "split: the tensor")._shape[2] ~= self.parts.length then
@@ -77,9 +79,9 @@ function Plan:split(x)
   return partition.split(x, self.parts)
 end
 
---- The ranks' rows in their first order, on every rank.
+--- The inverse of `split`: all ranks' rows in their order, on every rank.
 ---@param x rille.Tensor [B, this rank's rows, ...]
----@return rille.Tensor
+---@return rille.Tensor whole [B, S, ...]
 function Plan:gather(x)
   check.self(self, Plan, "gather")
   local rows = spans.count(self.own)
@@ -113,7 +115,7 @@ local function check_operands(plan, q, k, v)
 end
 
 --- `rille.ops.attention` over the whole sequence, from this rank's rows and for them. The result is [B, rows, N, D].
----@param q rille.Tensor
+---@param q rille.Tensor this rank's rows, as are k and v
 ---@param k rille.Tensor
 ---@param v rille.Tensor
 ---@param options? { causal: boolean?, layout: string?, scale: number? }
