@@ -15,12 +15,9 @@ local whole = recipes.complete("grpo", FLAGS)
 local seconds = (uv.hrtime() - started) / 1e9
 
 local function assert_unbroken(out)
-  assert.same(recipes.lines(whole.out .. "/metrics.jsonl"), recipes.lines(out .. "/metrics.jsonl"))
+  recipes.assert_same_run(whole.out, out, 8)
   -- A kill just after the last save leaves the checkpoint that was about to be removed.
   assert.equal("step-7 step-8", (table.concat(fs.list(out .. "/checkpoints"), " "):gsub("^step%-6 ", "")))
-  for _, name in ipairs({ "samples.jsonl", "final/model.safetensors", "checkpoints/step-8/optimizer.safetensors" }) do
-    assert.is_true(fs.read(whole.out .. "/" .. name) == fs.read(out .. "/" .. name), name)
-  end
 end
 
 describe("a run", function()

@@ -1,16 +1,9 @@
 -- Ranks on two hosts, over TCP.
 local files = require("support.files")
 local hosts = require("support.hosts")
+local ranks = require("support.ranks")
 
-describe("across two hosts", function()
-  local pair, reason = hosts.open()
-  if not pair then
-    return pending(reason)
-  end
-  teardown(function()
-    pair:close()
-  end)
-
+hosts.describe("across two hosts", function(pair)
   local function run(ranks_on_each, code)
     return pair:start(ranks_on_each, { files.write("script.lua", "local world = rille.dist.world()\n" .. code) }).wait()
   end
@@ -25,13 +18,11 @@ describe("across two hosts", function()
   end)
 
   it("collectives give the values worked by hand, and so do those of subgroups", function()
-    local child = pair:start(2, { "tests/ranks/collectives.lua", "4" }).wait()
-    assert.same({ 0, ("ok\n"):rep(4), "" }, { child.status, child.stdout, child.stderr })
+    ranks.assert_prints(("ok\n"):rep(4), pair:start(2, { "tests/ranks/collectives.lua", "4" }).wait())
   end)
 
   it("each piece of a long tensor gets to its place", function()
-    local child = pair:start(1, { "tests/ranks/long_tensors.lua" }).wait()
-    assert.same({ 0, "ok\nok\n", "" }, { child.status, child.stdout, child.stderr })
+    ranks.assert_prints("ok\nok\n", pair:start(1, { "tests/ranks/long_tensors.lua" }).wait())
   end)
 
   it("an all-reduce of two ranks sends the tensor's bytes once each way", function()
@@ -52,8 +43,6 @@ describe("across two hosts", function()
       world:barrier() require("luv").os_setenv("RILLE_DIST_TIMEOUT", "1")
       while world.rank == 1 do end
       world:barrier()]]
-    local child = run(1, code)
-    assert.equal(1, child.status)
-    assert.matches("barrier() did not end in 1 s: rank 1 is busy outside any collective", child.stderr, 1, true)
+    ranks.assert_fails("barrier() did not end in 1 s: rank 1 is busy outside any collective", run(1, code))
   end)
 end)

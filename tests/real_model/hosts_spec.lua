@@ -6,15 +6,7 @@ local recipes = require("support.recipes")
 
 local MODEL, PARAMETERS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134.5e6, 3
 
-describe("SmolLM2 across two hosts", function()
-  local pair, reason = hosts.open()
-  if not pair then
-    return pending(reason)
-  end
-  teardown(function()
-    pair:close()
-  end)
-
+hosts.describe("SmolLM2 across two hosts", function(pair)
   it("trains on-policy over TCP, and only rank 0 prints and writes", function()
     -- The hosts reach nothing but each other, so the model is fetched here.
     local model = command.run({ "run", "tests/bench/find_model.lua", MODEL }).stdout:match("[^\n]+")

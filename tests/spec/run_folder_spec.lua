@@ -3,6 +3,7 @@ local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local merged = require("support.merged")
 local recipes = require("support.recipes")
 
 -- Two prompts of eight samples, and an evaluation of five rows before steps 1, 3 and 5.
@@ -13,13 +14,7 @@ local TRAPPED =
   recipes.reward('if calls == 4 * 16 + 3 * 5 + 1 then load(os.getenv("AT_STEP_5") or "")() end ' .. recipes.LETTERS)
 
 local function run(changes, trap)
-  local flags = { reward = TRAPPED }
-  for _, some in ipairs({ FLAGS, changes or {} }) do
-    for name, value in pairs(some) do
-      flags[name] = value
-    end
-  end
-  return recipes.run("grpo", flags, { env = { AT_STEP_5 = trap } })
+  return recipes.run("grpo", merged({ reward = TRAPPED }, FLAGS, changes), { env = { AT_STEP_5 = trap } })
 end
 
 local function signal(name)
@@ -49,10 +44,7 @@ describe("a run folder", function()
   end)
 
   local function assert_same_run(out)
-    assert.same(recipes.lines(whole.out .. "/metrics.jsonl"), recipes.lines(out .. "/metrics.jsonl"))
-    for _, name in ipairs({ "samples.jsonl", "final/model.safetensors", "checkpoints/step-6/optimizer.safetensors" }) do
-      assert.is_true(fs.read(whole.out .. "/" .. name) == fs.read(out .. "/" .. name), name)
-    end
+    recipes.assert_same_run(whole.out, out, 6)
   end
 
   it("holds every option as resolved, and its format's version", function()

@@ -1,17 +1,14 @@
 -- Runs the `rille` command under test as a child process.
 local async = require("rille.async")
+local merged = require("support.merged")
 local uv = require("luv")
 
 local command = {}
 
 local function environment(overrides)
-  local variables = uv.os_environ()
-  for name, value in pairs(overrides or {}) do
-    variables[name] = value or nil
-  end
   local list = {}
-  for name, value in pairs(variables) do
-    list[#list + 1] = name .. "=" .. value
+  for name, value in pairs(merged(uv.os_environ(), overrides)) do
+    list[#list + 1] = value and name .. "=" .. value or nil
   end
   return list
 end

@@ -1,6 +1,7 @@
 -- Two hosts on this machine: namespaces with a name, a network card and a disk each, joined by a veth pair and by
 -- nothing else. A process holds each open, and is tethered to this one, so they go however the specs end.
 local async = require("rille.async")
+local busted = require("busted")
 local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
@@ -77,6 +78,20 @@ function Pair:close()
     host.holder.kill("sighup")
     host.holder.wait()
   end
+end
+
+-- A `describe` whose body gets a pair, and which is pending where there can be none.
+function hosts.describe(name, body)
+  busted.describe(name, function()
+    local pair, reason = hosts.open()
+    if not pair then
+      return busted.pending(reason)
+    end
+    busted.teardown(function()
+      pair:close()
+    end)
+    body(pair)
+  end)
 end
 
 -- Runs mpirun on the first host, for `rille run ARGUMENTS` as that many ranks on each. Returns support.command's child.

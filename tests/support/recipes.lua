@@ -1,4 +1,5 @@
 -- Runs recipes on the tiny Llama, with a reward that it can learn: the share of lower-case letters.
+local assert = require("luassert")
 local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
@@ -59,6 +60,15 @@ function recipes.lines(path, key, with_timings)
     records[#records + 1] = (not key or record[key] ~= nil) and record or nil
   end
   return records
+end
+
+-- Two run folders have the same metrics, and the same bytes of samples, final weights and that step's optimizer.
+function recipes.assert_same_run(expected, got, step)
+  assert.same(recipes.lines(expected .. "/metrics.jsonl"), recipes.lines(got .. "/metrics.jsonl"))
+  local state = ("checkpoints/step-%d/optimizer.safetensors"):format(step)
+  for _, name in ipairs({ "samples.jsonl", "final/model.safetensors", state }) do
+    assert.is_true(fs.read(expected .. "/" .. name) == fs.read(got .. "/" .. name), name)
+  end
 end
 
 return recipes
