@@ -81,9 +81,13 @@ int data_fail(rille_host *host, rille_data *data, size_t offset, const char *for
     return host_fail(host, "%s:%zu: %s", data->name, data_line_at(data, offset), cause);
 }
 
-int data_add_row(rille_host *host, rille_data *data, size_t start, size_t end) {
+int data_check_size(rille_host *host, rille_data *data, size_t start, size_t end) {
     if (end - start > (size_t)ROW_LIMIT_MIB << 20)
         return data_fail(host, data, start, "the row is larger than the limit of %d MiB", ROW_LIMIT_MIB);
+    return 0;
+}
+
+int data_add_row(rille_host *host, rille_data *data, size_t start, size_t end) {
     if (data->count == data->row_capacity) {
         size_t capacity = data->count / 2 * 3 + 64;
         rille_data_row *rows = realloc(data->rows, capacity * sizeof *rows);

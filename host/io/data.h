@@ -25,7 +25,10 @@ size_t data_line_at(rille_data *data, size_t offset);
 int data_fail(rille_host *host, rille_data *data, size_t offset, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 
-// Notes the row from `start` up to `end`, unless it is too large.
+// Fails if the row from `start` up to `end` is too large.
+int data_check_size(rille_host *host, rille_data *data, size_t start, size_t end);
+
+// Notes a row whose size was checked.
 int data_add_row(rille_host *host, rille_data *data, size_t start, size_t end);
 
 // The offset after the BOM at `at`, or `at`. Files that were joined have one where each began.

@@ -68,7 +68,7 @@ static int read_row(rille_host *host, csv_row *row, bool *used, size_t width, ri
         }
     }
     row->end = row->next - (row->next > start && data->text[row->next - 1] == '\n');
-    return 0;
+    return data_check_size(host, data, start, row->end);
 }
 
 int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const rille_csv_dialect *dialect,
@@ -92,8 +92,8 @@ int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const r
         if (row.last_filled > width)
             return data_fail(
                 host, data, start,
-                "the row has %zu cells but the header has %zu; a cell that holds the separator goes in quotes",
-                row.cells, width);
+                "the row has %zu cells but the header has %zu; a cell that holds the separator goes in quotes%s",
+                row.cells, width, data->count ? "" : ". If this row is the header, delete the lines above it");
         if (data_add_row(host, data, start, row.end) < 0)
             return -1;
     }

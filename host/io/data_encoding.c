@@ -2,6 +2,7 @@
 #include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "host/io/data.h"
 #include "host/runtime/host.h"
@@ -43,13 +44,21 @@ static int convert(rille_host *host, rille_data *data, const char *encoding) {
                   : 0;
 }
 
-// For text that is not UTF-8. A valid UTF-8 character in it means damage or a mixture, not an older encoding.
+// For text that is not UTF-8. A valid UTF-8 character in it means damage or a mixture, not an older encoding, unless it
+// starts with the byte of one of these letters: before a closing quote or a no-break space, they form one by chance.
 static bool looks_western(const rille_data *data) {
+    static const char word_endings[] = "\xDF\xE0\xE8\xE9"; // ß à è é
+    const char *text = data->text;
     int run = 0;
     for (size_t at = 0; at < data->size; at++) {
+        if ((unsigned char)text[at] < 0x80) {
+            run = 0;
+            continue;
+        }
+        run += run == 0 || text[at] != text[at - 1]; // a rule of dashes is no word
         size_t left = data->size - at;
-        run = (unsigned char)data->text[at] < 0x80 ? 0 : run + 1;
-        if (run == FOREIGN_RUN || (run > 0 && rille_utf8_valid_length(data->text + at, left < 4 ? left : 4) > 0))
+        bool is_utf8 = rille_utf8_valid_length(text + at, left < 4 ? left : 4) > 0;
+        if (run == FOREIGN_RUN || (is_utf8 && !strchr(word_endings, text[at])))
             return false;
     }
     return true;
@@ -92,4 +101,15 @@ int rille_data_normalize(rille_host *host, rille_data *data) {
                          "byte 0x%02X is not UTF-8, and the file is not all Windows-1252 either; save it as UTF-8",
                          (unsigned char)data->text[valid]);
     return convert(host, data, "WINDOWS-1252") < 0 ? -1 : 1;
+}
+
+size_t rille_data_fold(char *folded, size_t capacity, const char *name, size_t size) {
+    utf8proc_uint8_t *text = NULL;
+    utf8proc_ssize_t length = utf8proc_map((const utf8proc_uint8_t *)name, (utf8proc_ssize_t)size, &text,
+                                           UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE);
+    size_t written = length > 0 && (size_t)length <= capacity ? (size_t)length : 0;
+    if (written)
+        memcpy(folded, text, written);
+    free(text);
+    return written;
 }

@@ -9,13 +9,14 @@ static size_t skip_space(const rille_data *data, size_t at) {
     return data_skip_bom(data, at + strspn(data->text + at, " \t\n"));
 }
 
-// Where the brackets that open at `at` close; in bad JSON, somewhere past the fault.
+// Where the brackets that open at `at` close; in bad JSON, somewhere past the fault. A line of JSON Lines that was cut
+// short must not take the rest of the file with it, so a line that starts an object right after a value ends the row.
 static size_t object_end(const char *text, size_t at) {
     bool in_string = false;
     for (size_t depth = 0; text[at]; at++) {
         char c = text[at];
-        if (in_string && c == '\n')
-            return at + 1;
+        if (c == '\n' && (in_string || (text[at + 1] == '{' && !strchr(",:[ \t\n", text[at - 1]))))
+            return at + in_string;
         if (c == '"')
             in_string = !in_string;
         else if (in_string)
@@ -49,6 +50,8 @@ static int index_row(rille_host *host, rille_data *data, json_t *columns, size_t
                          shown < 40 ? (int)shown : 40, data->text + start);
     }
     *at = object_end(data->text, start);
+    if (data_check_size(host, data, start, *at) < 0)
+        return -1;
     json_fault fault;
     json_t *row = json_parse(&fault, data->text + start, *at - start, JSON_REJECT_DUPLICATES);
     if (!row)
@@ -60,6 +63,9 @@ static int index_row(rille_host *host, rille_data *data, json_t *columns, size_t
             data->rows[data->count - 1].has_new_column = true;
             json_object_set_new_nocheck(columns, key, json_null());
         }
+        if (json_object_size(columns) > RILLE_DATA_COLUMN_LIMIT)
+            status = data_fail(host, data, start, "the rows so far have more columns than the limit of %d",
+                               RILLE_DATA_COLUMN_LIMIT);
     }
     json_decref(row);
     return status;

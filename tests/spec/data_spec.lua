@@ -1,7 +1,11 @@
 local data = require("rille.data")
 local files = require("support.files")
+local fs = require("rille.fs")
 local json = require("rille.json")
+local models = require("support.models")
+local recipes = require("support.recipes")
 local refuses = require("support.refuses")
+local rille = require("rille")
 
 local function open(name, text)
   return data.load(files.write(name, text))
@@ -84,6 +88,9 @@ describe("data as people save it", function()
     ["a title"] = "Support tickets\n" .. CSV,
     ["a title padded with commas"] = "Tickets,\n,\n" .. CSV .. ",\n,\n",
     ["a title with a comma above semicolons"] = "Tickets, all\n" .. separated_by(";"),
+    ["a title with a comma, and a blank row"] = "Tickets, May 2024\n\n" .. CSV,
+    ["a title and a table that start in the second column"] = ",Tickets\n," .. replace(CSV, "\n([^a])", "\n,%1"),
+    ["a million empty rows at the end"] = CSV .. (",\n"):rep(1e6),
     ["comments"] = "# made by a, b, c\n# in May\n" .. CSV,
     ["empty columns"] = "," .. replace(CSV, "\n([^a])", ",\n,%1"),
     ["two files joined"] = replace(CSV, "plain", "\u{FEFF}text,label\nplain"),
@@ -98,6 +105,63 @@ describe("data as people save it", function()
   gives_the_rows("a JSON array named .jsonl", "a.jsonl", array)
   gives_the_rows("JSON Lines named .json", "a.json", JSONL)
   gives_the_rows("indented objects", "a.jsonl", replace(JSONL, '{"', '{\n  "'))
+
+  it("finds the header of other tables under a title", function()
+    for text, expected in pairs({
+      ["My prompts\nprompt\nhello\n"] = { prompt = "hello" },
+      ["Tickets, May 2024\nid,text,label\n1,hi,a\n"] = { id = "1", text = "hi", label = "a" },
+      ["Survey,\n,\nWhy?,2024\nhi,a\n"] = { ["Why?"] = "hi", ["2024"] = "a" },
+    }) do
+      assert.same({ expected }, list_of(open("a.csv", text)))
+    end
+  end)
+
+  it("says so where the first line may be a title or the header", function()
+    for _, title in ipairs({ "Tickets, May 2024\n", "Exported,2024-05-01\n\n" }) do
+      assert.matches("a.csv:1 was taken for the header; if it is a title", open("a.csv", title .. CSV).notes[1])
+    end
+    refuses("If this row is the header, delete the lines above it", open, "a.csv", "Survey\nWhy?,answer\nhi,a\n")
+  end)
+
+  it("reads Windows-1252 that holds a character of UTF-8 by chance, or a rule of dashes", function()
+    local rows = open("a.csv", "a,b,c\n\132Spa\223\147,\171\160caf\233\160\187,\151\151\151\151\151\n")
+    assert.same({ a = "„Spaß“", b = "«\u{A0}café\u{A0}»", c = "—————" }, rows:get(1))
+  end)
+
+  it("finds a row's values under names in another case", function()
+    for name, text in pairs({
+      ["a.csv"] = "TEXT\u{A0},RÉPONSE,id,Id\nhi,oui,1,2\n",
+      ["a.jsonl"] = '{"Text": "hi", "Re\u{301}ponse": "oui", "id": "1", "Id": "2"}',
+    }) do
+      local row = open(name, text):get(1)
+      assert.same({ "hi", "oui", "1", "2" }, { row.text, row["réponse"], row.id, row.Id })
+      assert.same({}, { row.ID, row.label, row[1] })
+      assert.equal(4, #json.keys(row))
+    end
+  end)
+
+  it("gives a recipe the clean file's prompts and rewards, through --template, --answer and a reward file", function()
+    local reward = recipes.reward("return #sample.row.text")
+    local function samples(name, text)
+      local config = files.write("config.json", json.encode({ reward = { "exact", reward } }))
+      local flags = { data = files.write(name, text), template = "Q: {text}", answer = "label", reward = false }
+      flags.config, flags["group-size"] = config, 1
+      local records = recipes.lines(recipes.complete("rollout", flags).out .. "/samples.jsonl")
+      for i, record in ipairs(records) do
+        records[i] = { record.prompt, record.reward }
+      end
+      return records
+    end
+    local expected = {}
+    for i, row in ipairs(ROWS) do
+      expected[i] = { "Q: " .. row.text, #row.text }
+    end
+    local sheet = "Tickets;\n;\n" .. replace(replace(separated_by(";"), "text;label", "Text;LABEL"), ";\n$", ";x\n;\n")
+    assert.same(expected, samples("a.csv", replace(replace(sheet, "\n", "\r\n"), "é", "\233")))
+    assert.same(expected, samples("a.txt", "\255\254" .. widen(replace(sheet, ";", "\t"), 0, 1)))
+    local list = "[" .. replace(replace(replace(JSONL, "}\n{", "},{"), '""', '"x"'), '"text"', '"Text"') .. "]"
+    assert.same(expected, samples("a.jsonl", "\u{FEFF}" .. list))
+  end)
 
   it("says what was assumed", function()
     assert.same({}, open("a.csv", CSV).notes)
@@ -140,6 +204,7 @@ describe("CSV and TSV", function()
       { { prompt = "red; green" }, { prompt = "a, b" }, { prompt = "blue; pink" }, { prompt = "prompt" } },
       list_of(rows)
     )
+    assert.same({ { prompt = "a|b" }, { prompt = "c|d" } }, list_of(open("a.csv", "prompt\na|b\nc|d\n")))
   end)
 
   it("do not take decimal commas for separators", function()
@@ -172,7 +237,6 @@ describe("CSV and TSV", function()
       ["a,b\n"] = "a.csv has no rows, only a header",
       [" \n"] = "a.csv has no rows",
       [""] = "a.csv has no rows",
-      [("a,"):rep(100001)] = "more columns than the limit",
     }) do
       refuses(expected, open, "a.csv", text)
     end
@@ -200,11 +264,47 @@ describe("JSON rows", function()
       ['[{"a": 1}]\n[{"a": 2}]'] = "a.json:2: text follows the end of the array",
       ['{"version": 1, "data": [{"a": 1}]}'] = 'the rows seem to be its "data"',
       ['{"a": {"0": 1}, "b": {"0": 2}}'] = 'orient="records"',
-      ['{"a":' .. ("["):rep(2000)] = "nested deeper than the limit",
       ["[]"] = "a.json has no rows",
     }) do
       refuses(expected, open, "a.json", text)
     end
+  end)
+end)
+
+-- How the two forms of torch.save start.
+local TORCH = "PK\3\4" .. ("\0"):rep(22) .. "\22\0\12\0pytorch_model/data.pkl"
+local OLD_TORCH = "\128\2\138\nl\252\156F\249 j\168P\25."
+
+describe("weights in another format", function()
+  local function folder_with(name, head)
+    local folder = models.copy("llama")
+    fs.remove(folder .. "/model.safetensors")
+    fs.append(folder .. "/" .. name, head)
+    return folder
+  end
+
+  it("are recognised in a folder or as a file, with the way to convert them", function()
+    for _, case in ipairs({
+      { "pytorch_model.bin", TORCH, [['cpu').items()}, "%s/model.safetensors")]] },
+      { "pytorch_model.bin", OLD_TORCH, [[weights_only=False).items()}, "%s/model.safetensors")]] },
+      { "pytorch_model-00001-of-00002.bin", TORCH, 'from_pretrained("%s").save_pretrained' },
+      { "diffusion_pytorch_model.bin", TORCH, '"%s/diffusion_pytorch_model.safetensors")' },
+      { "q4.gguf", "GGUF\3\0\0\0", 'from_pretrained("%s", gguf_file="q4.gguf")' },
+      { "model.safetensors", "\128\4\149", "%s/model.safetensors is a pickle" },
+    }) do
+      local folder = folder_with(case[1], case[2])
+      refuses(case[3]:format(folder), rille.models.load, folder)
+      refuses(case[3]:format(folder), rille.models.load, folder .. "/" .. case[1])
+    end
+    refuses("is a GGUF file", rille.models.load, files.write("q4.gguf", "GGUF\3\0\0\0"):match("(.*)/"))
+    refuses("is a GGUF file", rille.models.load, files.write("download", "GGUF\3\0\0\0"))
+  end)
+
+  it("do no harm beside safetensors", function()
+    local folder = models.copy("llama")
+    fs.append(folder .. "/pytorch_model.bin", TORCH)
+    fs.append(folder .. "/a.gguf", "GGUF\3\0\0\0")
+    assert.equal("llama", rille.models.load(folder).config.model_type)
   end)
 end)
 
@@ -214,6 +314,10 @@ describe("data.load", function()
       ["PAR1\21\4"] = "pandas.read_parquet",
       ["\128\4\149"] = "pandas.read_pickle",
       ["(lp0\n."] = "pandas.read_pickle",
+      ["ccopy_reg\n_reconstructor"] = "pandas.read_pickle",
+      [TORCH] = "torch.load",
+      [OLD_TORCH] = "weights_only=False",
+      ['\8\1\0\0\0\0\0\0{"w":'] = "a safetensors file",
       ["GGUF\3\0\0\0"] = "a GGUF model",
       ["\31\139\8\0"] = "gunzip",
       ["PK\3\4\20\0"] = "save the sheet as CSV",
@@ -221,6 +325,36 @@ describe("data.load", function()
     }) do
       refuses(expected, open, "a.jsonl", head)
     end
+    local path = files.write("a.parquet", "PAR1\21\4")
+    refuses(('read_parquet("%s").to_json("%s.jsonl"'):format(path, path), data.load, path)
+    assert.same({ PAR10 = "1", GGUF = "2" }, open("a.csv", "PAR10,GGUF\n1,2\n"):get(1))
+  end)
+
+  it("takes 100,000 columns and 1,000 levels, and no more", function()
+    local function columns(count, format, separator)
+      local parts = {}
+      for j = 1, count do
+        parts[j] = format:format(j)
+      end
+      return table.concat(parts, separator) .. "\n"
+    end
+    assert.equal("100000", open("a.csv", columns(1e5, "c%d", ",") .. columns(1e5, "%d", ",")):get(1).c100000)
+    refuses("more columns than the limit of 100000", open, "a.csv", columns(1e5 + 1, "c%d", ","))
+    local spread = columns(1e5 + 1, '{"c%d": 1}', "\n")
+    refuses("a.jsonl:100001: the rows so far have more columns than the limit", open, "a.jsonl", spread)
+    local function nested(levels)
+      return '{"a":' .. ("["):rep(levels - 1) .. ("]"):rep(levels - 1) .. "}"
+    end
+    assert.equal(1, open("a.jsonl", nested(1000)):count())
+    refuses("nested deeper than the limit of 1000", open, "a.jsonl", nested(1001))
+  end)
+
+  it("refuses a row of over 64 MiB before parsing it, and does not take a line that was cut short for one", function()
+    local filler = ("x"):rep(2 ^ 26)
+    local too_large = ":2: the row is larger than the limit of 64 MiB"
+    refuses(too_large, open, "a.csv", "sep=,\na" .. filler .. "\n1\n")
+    refuses(too_large, open, "a.jsonl", '{"a": 1}\n{"a": ' .. filler .. "}")
+    refuses("a.jsonl:1:7: invalid JSON", open, "a.jsonl", '{"a": 1\n{"a": "' .. filler .. '"}')
   end)
 
   it("names a file that cannot be read", function()

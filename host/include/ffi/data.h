@@ -5,6 +5,8 @@
 
 typedef struct rille_data rille_data;
 
+enum { RILLE_DATA_COLUMN_LIMIT = 100000 };
+
 typedef struct {
     size_t start, line;
     uint32_t size;
@@ -18,6 +20,9 @@ int rille_data_append(rille_host *host, rille_data *data, const char *bytes, siz
 
 // Turns the bytes into UTF-8 with LF line ends and no BOM. Returns 1 if they were taken for Windows-1252, else 0.
 int rille_data_normalize(rille_host *host, rille_data *data);
+
+// Writes a column's name with no case and with plain spaces. Returns the size; 0 if it is not UTF-8 or does not fit.
+size_t rille_data_fold(char *folded, size_t capacity, const char *name, size_t size);
 
 const char *rille_data_text(const rille_data *data);
 size_t rille_data_size(const rille_data *data);

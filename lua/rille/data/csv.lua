@@ -51,9 +51,9 @@ local function has_plain_quotes(file, dialect, header)
 end
 
 ---@param file rille.data.File
----@return string[] columns
+---@param columns rille.data.Names to add to
 ---@return fun(i: integer): table decode
-return function(file)
+return function(file, columns)
   local found = layout.find(file)
   if not found then
     errors.raise("%s has no rows", file.path)
@@ -72,8 +72,14 @@ return function(file)
   if found.titled then
     table.insert(file.notes, ("%s:%d is the header; the text above it was skipped"):format(file.path, header_line))
   end
+  if found.could_be_title then
+    table.insert(
+      file.notes,
+      ("%s:%d was taken for the header; if it is a title, delete it"):format(file.path, header_line)
+    )
+  end
 
-  local columns, position = {}, {}
+  local position = {}
   for j, name in ipairs(names) do
     if name:find("%S") or used[j - 1] then
       if not name:find("%S") then
@@ -86,16 +92,16 @@ return function(file)
       if position[name] then
         errors.raise("%s:%d: two columns are named %s; rename one", file.path, header_line, check.describe(name))
       end
-      columns[#columns + 1], position[name] = name, j
+      columns:add(name)
+      position[name] = j
     end
   end
-  local shape = getmetatable(json.object({}, columns))
-  return columns,
-    function(i)
-      local cells, row = assert(layout.read_row(file, dialect, file:row(i).start, #names)), {}
-      for _, name in ipairs(columns) do
-        row[name] = cells[position[name]] or ""
-      end
-      return setmetatable(row, shape)
+  local shape = getmetatable(json.object({}, columns.list))
+  return function(i)
+    local cells, row = assert(layout.read_row(file, dialect, file:row(i).start, #names)), {}
+    for _, name in ipairs(columns.list) do
+      row[name] = cells[position[name]] or ""
     end
+    return setmetatable(row, shape)
+  end
 end

@@ -1,34 +1,14 @@
---- A data file whose text is held in C, and the files that are refused on sight.
+--- A data file whose text is held in C.
 local async = require("rille.async")
 local errors = require("rille.errors")
 local ffi = require("ffi")
+local foreign = require("rille.data.foreign")
 local native = require("rille.native")
 local utf8 = require("rille.utf8")
 
 local C = native.declare("data")
 
 local CHUNK_SIZE = 2 ^ 20
-local AS_LINES = '(FILE).to_json("data.jsonl", orient="records", lines=True)'
-local PICKLE = "a Python pickle; if you trust it, convert it with pandas.read_pickle" .. AS_LINES
-
---- A pattern for a file's first bytes, and what to say of such a file.
-local FOREIGN = {
-  ["^PAR1[^,;\t]"] = "a Parquet file; convert it with pandas.read_parquet" .. AS_LINES,
-  ["^ARROW1%z"] = "an Arrow file; convert it with pandas.read_feather" .. AS_LINES,
-  ["^\xFF\xFF\xFF\xFF"] = "an Arrow file; convert it with datasets.Dataset.from_file" .. AS_LINES,
-  ["^\x80[\2-\5]"] = PICKLE,
-  ["^%([ld]p%d+\n"] = PICKLE,
-  ["^GGUF[^,;\t]"] = "a GGUF model, which cannot be converted to data; data is JSON Lines, JSON, CSV or TSV",
-  ["^\x1F\x8B"] = "compressed with gzip; unpack it with gunzip",
-  ["^%(\xB5/\xFD"] = "compressed with Zstandard; unpack it with unzstd",
-  ["^BZh%d1AY"] = "compressed with bzip2; unpack it with bunzip2",
-  ["^\xFD7zXZ"] = "compressed with xz; unpack it with unxz",
-  ["^PK\3\4"] = "an Excel workbook (xlsx) or another zip archive; save the sheet as CSV UTF-8, or unzip the archive",
-  ["^\xD0\xCF\x11\xE0"] = "an Excel workbook (xls); save the sheet as CSV UTF-8",
-  ["^SQLite format 3%z"] = "an SQLite database; export a table with sqlite3 -header -csv",
-  ["^version https://git%-lfs"] = "a Git LFS pointer; fetch the data itself with git lfs pull",
-  ["^%s*<!%a+ [Hh][Tt][Mm][Ll]"] = "a web page; download the raw file instead",
-}
 
 ---@class rille.data.File
 ---@field path string
@@ -73,10 +53,9 @@ end
 ---@param stream file*
 local function fill(self, stream)
   local chunk, message = stream:read(CHUNK_SIZE)
-  for pattern, description in pairs(FOREIGN) do
-    if chunk and chunk:match(pattern) then
-      errors.raise("%s is %s", self.path, description)
-    end
+  local format = chunk and foreign.format(chunk)
+  if format then
+    errors.raise("%s is %s", self.path, foreign.as_data(format, self.path))
   end
   while chunk do
     File.check(C.rille_data_append(native.host, self.handle, chunk, #chunk))

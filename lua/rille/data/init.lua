@@ -1,5 +1,6 @@
 --- Data sets: rows from JSON Lines, JSON, CSV or TSV, or from a Lua list.
 local File = require("rille.data.file")
+local Names = require("rille.data.names")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local json = require("rille.json")
@@ -12,7 +13,7 @@ local data = {}
 ---@field notes string[] what was assumed in reading the file (its encoding, a title), for a recipe to show
 ---@field package name string
 ---@field package size integer
----@field package names string[]
+---@field package names rille.data.Names
 ---@field package decode fun(i: integer): table
 ---@field package locate fun(i: integer): string
 local Rows = { __name = "data set" }
@@ -23,7 +24,7 @@ function Rows:count()
   return self.size
 end
 
---- Row `i`, from column to value. A negative `i` counts from the end.
+--- Row `i`, from column to value. A negative `i` counts from the end. In a file's row, `row.city` also finds "City".
 ---@param i integer
 ---@return table<string, any>
 function Rows:get(i)
@@ -40,31 +41,14 @@ end
 --- The columns in the order of their first appearance. A row of JSON need not have them all.
 ---@return string[]
 function Rows:columns()
-  local copy = {}
-  for j, name in ipairs(self.names) do
-    copy[j] = name
-  end
-  return copy
-end
-
----@param name string
----@return string
-local function loosely(name)
-  local first = name:find("%S")
-  return first and name:match(".*%S", first):lower() or ""
+  return table.move(self.names.list, 1, #self.names.list, 1, {})
 end
 
 --- The column that `name` means: the one spelled so, or else the one that differs only in case and outer spaces.
 ---@param name string
 ---@return string?
 function Rows:column(name)
-  local wanted, near = loosely(check.type(name, "string", "column: the name")), {}
-  for _, column in ipairs(self.names) do
-    if column == name then
-      return column
-    end
-    near[#near + 1] = loosely(column) == wanted and column or nil
-  end
+  local near = self.names:matching(check.type(name, "string", "column: the name"))
   if near[2] then
     errors.raise('%s: "%s" could mean the column "%s" or "%s"; spell it exactly', self.name, name, near[1], near[2])
   end
@@ -83,7 +67,7 @@ function Rows:position(i, what)
 end
 
 function Rows:__tostring()
-  return ("%s: %d rows of %s"):format(self.name, self.size, table.concat(self.names, ", "))
+  return ("%s: %d rows of %s"):format(self.name, self.size, table.concat(self.names.list, ", "))
 end
 
 --- The text decides where it can, since files are often misnamed.
@@ -103,16 +87,27 @@ end
 ---@return rille.Rows
 function data.load(path)
   local file = File.read(check.type(path, "string", "data.load: the path"))
-  local names, decode = (is_json(file) and read_json or read_csv)(file)
+  local names = Names.new()
+  local decode = (is_json(file) and read_json or read_csv)(file, names)
   if file:count() == 0 then
-    errors.raise("%s has no rows%s", path, names[1] and ", only a header" or "")
+    errors.raise("%s has no rows%s", path, names.list[1] and ", only a header" or "")
+  end
+  local function loose_value(row, key)
+    local near = type(key) == "string" and names:matching(key)
+    if near and #near == 1 then
+      return rawget(row, near[1])
+    end
   end
   return setmetatable({
     name = path,
     notes = file.notes,
     size = file:count(),
     names = names,
-    decode = decode,
+    decode = function(i)
+      local row = decode(i)
+      getmetatable(row).__index = loose_value
+      return row
+    end,
     locate = function(i)
       return ("%s:%d"):format(path, tonumber(file:row(i).line))
     end,
@@ -131,13 +126,11 @@ function data.from_list(list, name)
   local function locate(i)
     return ("%s:%d"):format(name, i)
   end
-  local rows, names, seen = {}, {}, {}
+  local rows, names = {}, Names.new()
   for i, row in ipairs(list) do
     rows[i] = check.type(row, "table", locate(i) .. ": a row")
     for _, key in ipairs(json.keys(row)) do
-      if not seen[key] then
-        names[#names + 1], seen[key] = check.type(key, "string", locate(i) .. ": a column's name"), true
-      end
+      names:add(check.type(key, "string", locate(i) .. ": a column's name"))
     end
   end
   return setmetatable({

@@ -29,9 +29,9 @@ local function refuse_wrapper(path, object)
 end
 
 ---@param file rille.data.File
----@return string[] columns
+---@param columns rille.data.Names to add to
 ---@return fun(i: integer): table decode
-return function(file)
+return function(file, columns)
   file.check(C.rille_data_index_json(native.host, file.handle))
   local function decode(i)
     return json.decode(file:text(file:row(i).start, file:row(i).size))
@@ -39,15 +39,12 @@ return function(file)
   if file:count() == 1 and file.extension ~= "jsonl" and not file:text(0, file:row(1).start):find("[", 1, true) then
     refuse_wrapper(file.path, decode(1))
   end
-  local columns, seen = {}, {}
   for i = 1, file:count() do
     if file:row(i).has_new_column then
       for _, key in ipairs(json.keys(decode(i))) do
-        if not seen[key] then
-          columns[#columns + 1], seen[key] = key, true
-        end
+        columns:add(key)
       end
     end
   end
-  return columns, decode
+  return decode
 end

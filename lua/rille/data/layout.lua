@@ -10,19 +10,25 @@ local layout = {}
 local SEPARATORS = { ",", ";", "\t", "|" }
 local SEPARATOR_NAMES = { [","] = "commas", [";"] = "semicolons", ["\t"] = "tabs", ["|"] = "bars" }
 local SAMPLE_ROWS = 200
+local SAMPLE_CELLS = 500000 -- a spreadsheet may save a million empty rows
 local TITLE_LINES = 20
-local COLUMN_LIMIT = 100000
+local COLUMN_LIMIT = C.RILLE_DATA_COLUMN_LIMIT
+--- What a column of prompts is usually called. Alone on a line, such a word is a header and no title.
+local PROMPT_NAMES = { prompt = true, question = true, text = true }
 
 ---@class rille.data.Line
 ---@field cells string[]
 ---@field start integer
 ---@field filled integer how many cells are not blank
+---@field first_filled integer
 ---@field after_blank boolean
+---@field is_prose boolean whether a space follows its first separator, as in a sentence
 
 ---@class rille.data.Layout
 ---@field separator string
 ---@field start integer the header's offset
 ---@field titled boolean whether text stands above it
+---@field could_be_title boolean
 ---@field width integer
 ---@field fitting integer how many of the sampled lines, the header included, have its width
 
@@ -63,20 +69,23 @@ end
 ---@return rille.data.Line[]
 local function sample(file, separator, at)
   local quoted, plain = layout.dialect(separator, { padded = true }), layout.dialect(separator, { quotes = false })
-  local lines, after_blank = {}, false
-  while at < file.size and #lines < SAMPLE_ROWS do
+  local lines, after_blank, cells_read = {}, false, 0
+  while at < file.size and #lines < SAMPLE_ROWS and (cells_read < SAMPLE_CELLS or #lines == 0) do
     local cells, next_row = layout.read_row(file, quoted, at)
     if not cells then
       cells, next_row = layout.read_row(file, plain, at)
     end
-    local filled = 0
-    for _, text in ipairs(assert(cells)) do
-      filled = filled + (text:find("%S") and 1 or 0)
+    local line = { cells = assert(cells), start = at, filled = 0, after_blank = after_blank }
+    for j, text in ipairs(cells) do
+      if text:find("%S") then
+        line.filled, line.first_filled = line.filled + 1, line.first_filled or j
+      end
     end
-    if filled > 0 then
-      lines[#lines + 1] = { cells = cells, start = at, filled = filled, after_blank = after_blank }
+    if line.filled > 0 then
+      local text = file:text(at, math.min(next_row - at, 4096))
+      lines[#lines + 1], line.is_prose = line, text:match(separator .. "(.)") == " "
     end
-    at, after_blank = next_row, filled == 0
+    at, after_blank, cells_read = next_row, line.filled == 0, cells_read + #cells
   end
   return lines
 end
@@ -93,41 +102,79 @@ local function has_names(line)
   return line.filled > 1
 end
 
---- The index of the line that follows the titles. A title is a comment, a line with only its first cell filled, or
---- a block that is narrower than the header and has a blank row below it. Any other first line is the header, so
---- that a header that lacks a name is reported and not skipped.
+--- Whether a line above `header` is a title: one cell that starts no later than the header, or a sentence with commas
+--- that is narrower than the header or set apart from it.
+---@param line rille.data.Line
+---@param header rille.data.Line
+---@return boolean
+local function is_title(line, header)
+  if line.filled == 1 then
+    return line.first_filled <= header.first_filled
+  end
+  return line.is_prose and not header.is_prose and (header.after_blank or line.filled < header.filled)
+end
+
+--- Whether a line is the header, given the lines above it that are not comments, and the one below. It may follow
+--- titles, or a narrower block and a blank row.
+---@param line rille.data.Line
+---@param above rille.data.Line[]
+---@param below rille.data.Line
+---@return boolean
+local function is_header(line, above, below)
+  local all_titles, is_widest = true, true
+  for _, other in ipairs(above) do
+    all_titles, is_widest = all_titles and is_title(other, line), is_widest and line.filled > other.filled
+  end
+  if line.filled == 1 then
+    local is_known = PROMPT_NAMES[line.cells[line.first_filled]:lower()]
+    return is_known and all_titles and (#above == 0 or above[1].cells[1]:find("%S%s+%S") ~= nil)
+  elseif not has_names(line) then
+    -- A spreadsheet pads its title to the table's width, and a blank row then leaves no doubt.
+    return all_titles and line.after_blank and #above > 0 and above[1].filled == 1 and #above[1].cells == #line.cells
+  end
+  return (all_titles or line.after_blank and is_widest) and not (is_title(line, below) and has_names(below))
+end
+
+--- The index of the header. In doubt it is the first line, so that one that lacks a name is reported and not skipped.
 ---@param lines rille.data.Line[]
 ---@return integer
 local function find_header(lines)
-  local all_titles, widest = true, 0
+  local above = {}
   for i = 1, math.min(#lines - 1, TITLE_LINES) do
     local line = lines[i]
     local is_comment = line.cells[1]:match("^#") and #line.cells ~= #lines[#lines].cells
     if not is_comment then
-      if line.filled > widest and has_names(line) and (all_titles or line.after_blank) then
+      if is_header(line, above, lines[i + 1]) then
         return i
       end
-      all_titles = all_titles and line.filled == 1 and line.cells[1] ~= ""
-      widest = math.max(widest, line.filled)
+      above[#above + 1] = line
     end
   end
   return 1
 end
 
---- Whether the lines from `header` on are a table, and not one column in which some values hold the separator.
----@param file rille.data.File
----@param separator string
+--- Whether the header could as well be a title that is as wide as the table.
 ---@param lines rille.data.Line[]
 ---@param header integer
 ---@return boolean
-local function is_table(file, separator, lines, header)
+local function could_be_title(lines, header)
+  local line, below, further = unpack(lines, header, header + 2)
+  local is_set_apart = further
+    and (below.after_blank and not further.after_blank or line.is_prose and not below.is_prose)
+  return is_set_apart and has_names(below) or false
+end
+
+--- Whether the lines from `header` on are a table, and not one column in which some values hold the separator.
+---@param lines rille.data.Line[]
+---@param header integer
+---@return boolean
+local function is_table(lines, header)
   local line, above, wide = lines[header], lines[header - 1], 0
   for i = header + 1, #lines do
     wide = wide + (lines[i].filled > 1 and 1 or 0)
   end
   local is_set_apart = line.after_blank or #above.cells > 1 or above.cells[1]:find("%s")
-  local is_prose = file:text(line.start, lines[header + 1].start - line.start):find(separator .. " ", 1, true)
-  return 2 * wide >= #lines - header and not (is_prose and not is_set_apart)
+  return line.filled == 1 or 2 * wide >= #lines - header and not (line.is_prose and not is_set_apart)
 end
 
 ---@param file rille.data.File
@@ -140,7 +187,7 @@ local function try(file, separator, at)
     return nil
   end
   local header = find_header(lines)
-  if header > 1 and not is_table(file, separator, lines, header) then
+  if header > 1 and not is_table(lines, header) then
     header = 1
   end
   local width, fitting = #lines[header].cells, 0
@@ -149,7 +196,14 @@ local function try(file, separator, at)
     local fits = #cells >= lines[header].filled and not table.concat(cells, "", width + 1):find("%S")
     fitting = fitting + (fits and 1 or 0)
   end
-  return { separator = separator, start = lines[header].start, titled = header > 1, width = width, fitting = fitting }
+  return {
+    separator = separator,
+    start = lines[header].start,
+    titled = header > 1,
+    could_be_title = could_be_title(lines, header),
+    width = width,
+    fitting = fitting,
+  }
 end
 
 --- Positive where `a` explains the file better than `b`.

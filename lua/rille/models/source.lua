@@ -1,6 +1,7 @@
 --- Where a model's files are: a folder or a hub name, and in a diffusers pipeline, a folder within that.
 local Config = require("rille.models.config")
 local errors = require("rille.errors")
+local foreign_weights = require("rille.models.foreign_weights")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
 local json = require("rille.json")
@@ -46,6 +47,7 @@ end
 ---@param subfolder? string
 ---@return rille.ModelSource
 local function new(root, subfolder)
+  foreign_weights.refuse_file(root)
   local self = setmetatable({ root = root, prefix = subfolder and subfolder .. "/" or "" }, Source)
   self.name, self.folder = subfolder and root .. "/" .. subfolder or root, self:fetch({ "config.json" })
   return self
@@ -67,6 +69,9 @@ end
 function Source.open(root, subfolder, part)
   local self = new(root, subfolder or Source.is_pipeline(root) and part or nil)
   local config = self:config("config.json")
+  if fs.kind(root) and fs.kind(self.folder) == "directory" then -- not the hub's cache, which may hold only some files
+    foreign_weights.refuse_folder(self.folder)
+  end
   if not config and fs.kind(self.folder .. "/adapter_config.json") then
     errors.raise("%s holds a LoRA adapter; load the merged model, or the base model and then load_adapter", self.name)
   elseif not config and fs.kind(self.folder .. "/pytorch_lora_weights.safetensors") then
