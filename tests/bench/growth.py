@@ -1,10 +1,14 @@
 """Measures how Rille's time and memory grow with the work, and prints a report in Markdown. It needs no peer.
 
-A time is that of the second step, after one of warm-up. Memory is the resident size of the whole process.
+A time is that of the second step, after one of warm-up. Memory is the resident size of the whole process. For
+data files, both are what the file adds, and times are processor seconds.
 """
 
+import csv
 import json
+import random
 import re
+import resource
 import shutil
 import sys
 import tempfile
@@ -14,7 +18,7 @@ from pathlib import Path
 
 from bench import Bench, Run, option_parser, positive
 from markdown import duration, gigabytes, table, verdict
-from process import output_of
+from process import Record, output_of
 from workload import STEP, Workload
 
 GROWTH = 10
@@ -31,6 +35,10 @@ QWEN_HALF_BILLION = {
     "rope_theta": 1000000,
 }
 QWEN_MEMORY_LIMIT = 16e9
+# So small that a run's time and memory are those of its data.
+TINY = QWEN_HALF_BILLION | {"hidden_size": 28, "intermediate_size": 32, "num_hidden_layers": 1}
+DATA_ROWS = [10_000, 100_000, 1_000_000]
+FEW_ROWS = 100
 
 
 @cache
@@ -67,14 +75,19 @@ def micro_tokens(bench: Bench) -> str:
     return table([f"`--micro-tokens`, of the step's {tokens}", "Peak memory", "Step"], rows)
 
 
-def qwen(bench: Bench) -> str:
-    model = bench.folder / "qwen"
+def random_model(bench: Bench, name: str, config: Record) -> Path:
+    model = bench.folder / name
     model.mkdir()
-    (model / "config.json").write_text(json.dumps(QWEN_HALF_BILLION), encoding="utf-8")
+    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
     # A model's vocabulary may be larger than its tokenizer's.
     for path in bench.model.glob("tokenizer*.json"):
         shutil.copy(path, model)
     output_of(bench.script("write_random_weights.lua", model))
+    return model
+
+
+def qwen(bench: Bench) -> str:
+    model = random_model(bench, "qwen", QWEN_HALF_BILLION)
     run = bench.train(flags={"model": model})
     shutil.rmtree(model)
     flops = STEP.flops(QWEN_HALF_BILLION)
@@ -106,12 +119,69 @@ def long_run(bench: Bench) -> str:
     return f"{table(['After step', 'Resident', 'Peak so far'], rows)}\n\n{note}"
 
 
-MEASUREMENTS = {"length": length, "batch": batch, "micro-tokens": micro_tokens, "qwen": qwen, "long-run": long_run}
+def write_rows(path: Path, count: int) -> None:
+    """Prompts of about 20 words, of which some need quotes, escapes or more than ASCII."""
+    words = ["the", "card", "was", "declined,", "why", "is", "my", "transfer", "pending?", '"now"', "café", "and\nthen"]
+    draw = random.Random(0)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        if path.suffix == ".csv":
+            writer.writerow(["prompt", "answer"])
+        for number in range(count):
+            prompt = f"{number}: {' '.join(draw.choices(words, k=draw.randint(10, 30)))}"
+            if path.suffix == ".csv":
+                writer.writerow([prompt, number])
+            else:
+                print(json.dumps({"prompt": prompt, "answer": number}, ensure_ascii=False), file=file)
+
+
+def children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def data(bench: Bench) -> str:
+    model, rows = random_model(bench, "tiny", TINY), []
+
+    def one_step(path: Path) -> Record:
+        """The recipe loads the file, checks each row through the chat template and the tokenizer, and shuffles."""
+        sizes = {"batch-size": 1, "group-size": 2, "max-new-tokens": 1, "steps": 1}
+        before = children_seconds()
+        run = bench.recipe({"model": model, "data": path, "chat": "auto", **sizes})
+        return {"seconds": children_seconds() - before, "bytes": run.peak_bytes}
+
+    for suffix in ["csv", "jsonl"]:
+        path = bench.folder / f"rows.{suffix}"
+        write_rows(path, FEW_ROWS)
+        base = one_step(path)
+        for count in bench.options.data_rows:
+            write_rows(path, count)
+            size, loaded = path.stat().st_size, json.loads(output_of(bench.script("load_rows.lua", path)))
+            if loaded["rows"] != count:
+                sys.exit(f"Rille read {loaded['rows']} of {count} rows")
+            prepared = {key: value - base[key] for key, value in one_step(path).items()}
+            rows.append([f"{count:,} rows of {suffix.upper()}", f"{size / 1e6:.1f} MB"])
+            for cost in (loaded, prepared):
+                seconds = cost["seconds"]
+                rows[-1] += [duration(seconds), f"{seconds / size * 1e9:.0f}", f"{cost['bytes'] / size:.2f}"]
+    costs = ["ns a byte", "Peak bytes a byte"]
+    return table(["File", "Size", "`data.load`", *costs, "Added to a run", *costs], rows)
+
+
+MEASUREMENTS = {
+    "length": length,
+    "batch": batch,
+    "micro-tokens": micro_tokens,
+    "qwen": qwen,
+    "long-run": long_run,
+    "data": data,
+}
 
 
 def main() -> None:
     parser = option_parser(__doc__, MEASUREMENTS)
     parser.add_argument("--long-steps", type=positive, default=500, help="of the long run (default: %(default)s)")
+    parser.add_argument("--data-rows", type=positive, nargs="+", default=DATA_ROWS, help="(default: %(default)s)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, Path(folder))
