@@ -13,8 +13,8 @@ native.C = ffi.load(host.library)
 ---@return string
 function native.plugin_path(file)
   local beside = host.library:gsub("[^/]*$", "")
-  local installed = beside .. "rille/"
-  return (require("luv").fs_stat(installed) and installed or beside) .. file
+  local installed = require("luv").fs_realpath(beside .. "rille/")
+  return (installed and installed .. "/" or beside) .. file
 end
 
 ---@type table<string, boolean>
