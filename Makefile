@@ -1,11 +1,10 @@
-# Targets: all (the default), run, run-flow, bench, bench-growth, bench-staleness and clean; mk/ has the rest:
-# the CUDA plug-in, dist and gpu-check, the tests and the linters.
+# Builds the library and the command. Targets: all (the default), run, run-flow and clean; mk/ has the rest.
 BUILD ?= build
 CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit libpng libjpeg zlib
 
-.PHONY: all binaries run run-flow bench bench-growth bench-staleness clean
+.PHONY: all binaries run run-flow clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
 all:
 	@scripts/install-packages build
@@ -18,15 +17,6 @@ run: all
 run-flow: all
 	@scripts/install-packages fashion-mnist
 	$(BUILD)/rille run flow_grpo $(ARGS)
-
-# For example: make bench ARGS='--only step,top-p'
-bench: ranks
-	@scripts/install-packages bench
-	@"$$(scripts/python-env)" tests/bench/compare.py --rille $(BUILD)/rille $(ARGS)
-
-bench-growth bench-staleness: bench-%: all
-	@command -v python3 >/dev/null || scripts/install-packages python
-	@python3 tests/bench/$*.py --rille $(BUILD)/rille $(ARGS)
 
 clean:
 	rm -rf $(BUILD)
@@ -66,6 +56,9 @@ VERSION := $(shell sed -n 's/^.define RILLE_VERSION "\(.*\)"$$/\1/p' host/includ
 SONAME = librille.so.$(firstword $(subst ., ,$(VERSION)))
 LIBRARY = $(BUILD)/librille.so.$(VERSION)
 
+# Ends a compiler's command. Its warnings also stay in a file, so that `make lint` need not compile everything again.
+KEEP_WARNINGS = 2>$@.warnings; status=$$?; cat $@.warnings >&2; [ -s $@.warnings ] || rm $@.warnings; exit $$status
+
 binaries: $(BUILD)/rille $(BUILD)/librille_onednn.so
 
 # `make install` links it again, with the way to the installed library.
@@ -87,26 +80,26 @@ $(LIBRARY): $(LIBRARY_OBJECTS) host/exports.map
 $(BUILD)/librille_onednn.so: kernels/onednn/convolution.c kernels/include/rille_kernel.h
 	@mkdir -p $(@D)
 	@echo "link $@"
-	@$(CC) $(RILLE_CFLAGS) -shared -Wl,-z,nodelete $(LDFLAGS) -o $@ $< -ldnnl
+	@$(CC) $(RILLE_CFLAGS) -shared -Wl,-z,nodelete $(LDFLAGS) -o $@ $< -ldnnl $(KEEP_WARNINGS)
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@echo "cc $<"
-	@$(CC) $(RILLE_CFLAGS) -MMD -MP -c -o $@ $<
+	@$(CC) $(RILLE_CFLAGS) -MMD -MP -c -o $@ $< $(KEEP_WARNINGS)
 
 define ISA_RULE
 $(BUILD)/obj/$(1)/%.o: kernels/cpu/%.c
 	@mkdir -p $$(@D)
 	@echo "cc $$< ($(1))"
-	@$$(CC) $$(RILLE_CFLAGS) $$(KERNEL_CFLAGS) $$(FLAGS_$(1)) -DRILLE_ISA=$(1) -MMD -MP -c -o $$@ $$<
+	@$$(CC) $$(RILLE_CFLAGS) $$(KERNEL_CFLAGS) $$(FLAGS_$(1)) -DRILLE_ISA=$(1) -MMD -MP -c -o $$@ $$< $$(KEEP_WARNINGS)
 endef
 $(foreach isa,$(ISAS),$(eval $(call ISA_RULE,$(isa))))
 
 # The folders are prerequisites so that removing a file counts as a change.
 $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua recipes -type d)
 	@mkdir -p $(@D)
-	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ -
+	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ - $(KEEP_WARNINGS)
 
-include mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/cuda_emulator.mk mk/dist.mk mk/test.mk mk/lint.mk
-include mk/install.mk mk/embedding.mk mk/fuzz.mk mk/api.mk mk/docs.mk
+include mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/install.mk mk/dist.mk mk/api.mk mk/bench.mk
+include mk/test.mk mk/test_isas.mk mk/cuda_emulator.mk mk/test_cuda.mk mk/embedding.mk mk/fuzz.mk mk/docs.mk mk/lint.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

@@ -34,7 +34,7 @@ $(BUILD)/obj/cuda/%.o: kernels/cuda/%.cu
 	@echo "nvcc $<"
 	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -Xptxas=-v --keep --keep-dir=$(@:.o=.keep) -c -o $@ $(HERE)/$< 2>$(@:.o=.log) || \
 		{ cat $(@:.o=.log); exit 1; }
-	@grep -vE '^ptxas info|bytes stack frame' $(@:.o=.log) || true
+	@{ grep -vE '^ptxas info|bytes stack frame' $(@:.o=.log) >&2 || true; } $(KEEP_WARNINGS)
 	@mv $(@:.o=.keep)/$*.compute_90.ptx $(@:.o=.ptx) && rm -r $(@:.o=.keep)
 
 -include $(CUDA_OBJECTS:.o=.d)

@@ -5,8 +5,7 @@ DIST = $(BUILD)/dist/rille
 
 dist: ranks
 	@scripts/install-packages test dist
-	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_mpi.so \
-		$(BUILD)/librille_onednn.so $(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
+	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_*.so
 
 # For example: make gpu-check ARGS='kernels bench'
 gpu-check: ranks
@@ -14,4 +13,4 @@ gpu-check: ranks
 	@scripts/gpu-check --rille $(BUILD)/rille --out $(BUILD)/gpu-check $(ARGS)
 
 test-dist: dist
-	RILLE_DIST=$(abspath $(DIST)).tar.gz $(BUILD)/rille test tests/dist
+	@RILLE_DIST=$(abspath $(DIST)).tar.gz $(call side_by_side,$(BUILD)/rille test,$(wildcard tests/dist/*_spec.lua))

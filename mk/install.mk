@@ -22,4 +22,4 @@ deb: ranks
 
 test-install: deb
 	@scripts/install-packages test embedding
-	$(BUILD)/rille test tests/install
+	@$(call side_by_side,$(BUILD)/rille test,$(wildcard tests/install/*_spec.lua))

@@ -9,10 +9,12 @@ C_SOURCES := $(call files_named,*.c)
 C_HEADERS := $(call files_named,*.h)
 CXX_FILES := $(call files_named,*.cu) $(call files_named,*.cuh) $(call files_named,*.cc)
 LUA_FILES = $(call files_named,*.lua) .busted .luacheckrc
-SHELL_FILES = $(shell grep -rlE '^#!.*[/ ](ba)?sh$$' .ci scripts tests/cuda tests/dist)
+SHELL_FILES = $(shell grep -rlE --exclude='*.lua' '^#!.*[/ ](ba)?sh$$' .ci scripts tests)
 
+# The tools are fetched first, one at a time, since they share a package cache.
 lint:
-	@$(MAKE) --no-print-directory --keep-going $(LINTERS)
+	@for tool in stylua ruff lua-language-server; do scripts/lint-tool $$tool --version >/dev/null || true; done
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --output-sync $(LINTERS)
 
 format: lint-packages
 	@clang-format -i $(C_SOURCES) $(C_HEADERS) $(CXX_FILES)
@@ -38,7 +40,7 @@ lint-luacheck:
 
 lint-shellcheck:
 	@echo shellcheck
-	@shellcheck $(SHELL_FILES)
+	@shellcheck --external-sources --check-sourced $(SHELL_FILES)
 
 lint-ruff:
 	@echo ruff
@@ -53,10 +55,13 @@ lint-lua-types:
 		--logpath=$(abspath $(LINT_BUILD))/luals/log --metapath=$(abspath $(LINT_BUILD))/luals/meta \
 		>$(LINT_BUILD)/lua-types.txt || { sed 's/.*\r//' $(LINT_BUILD)/lua-types.txt; exit 1; }
 
+COMPILED = $(LIBRARY_OBJECTS) $(BUILD)/obj/host/cli/main.o $(CUDA_OBJECTS) $(NCCL_OBJECTS) $(BUILD)/librille_*.so
+
 # This and clang-tidy run in a second make, which can ask pkg-config about packages that were installed just now.
 lint-warnings:
-	@echo "$(CC) -Werror"
-	@$(MAKE) --no-print-directory $(JOBS) --keep-going --silent BUILD=$(LINT_BUILD) WERROR=-Werror binaries
+	@echo "$(CC)'s warnings"
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --silent binaries
+	@! cat $(COMPILED:=.warnings) 2>/dev/null | grep ''
 
 lint-clang-tidy:
 	@echo clang-tidy

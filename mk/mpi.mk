@@ -10,7 +10,7 @@ $(BUILD)/librille_mpi.so: $(wildcard host/comm/mpi/*.[ch]) host/include/ffi/mpi.
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete,--version-script=mk/plugins.map \
-		$(LDFLAGS) -o $@ $(filter %.c,$^) $(shell pkg-config --libs ompi-c)
+		$(LDFLAGS) -o $@ $(filter %.c,$^) $(shell pkg-config --libs ompi-c) $(KEEP_WARNINGS)
 
 ranks:
 	@scripts/install-packages build mpi

@@ -1,0 +1,38 @@
+# Tests of the CUDA and NCCL plug-ins that need no GPU: on the emulator, and of what nvcc made.
+.PHONY: cuda-emulator test-cuda-emulated test-nccl-emulated test-cuda-build
+
+# tests/cuda/run has the specs that a real GPU gets too. Those in tests/cuda_emulator need the emulator.
+ON_EMULATOR = $(SANITIZER_OPTIONS) $(FEW_CASES) RILLE_CUDA_PLUGIN=$(abspath $(EMULATED_PLUGIN)) RILLE_CUDA_CACHE=off \
+	RILLE_EMULATOR_PROBE=$(abspath $(EMULATOR_PROBE))
+EMULATED_SUITES = $(addprefix emulated-,library recipes kernels invariance runtime)
+EMULATED_AGAIN = $(addprefix emulated-again-,kernels invariance)
+.PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
+
+cuda-emulator:
+	@$(if $(and $(CUDA_HOME),$(NCCL_HOME)),,$(error this needs CUDA's and NCCL's headers; scripts/cuda-toolkit gets them))
+	@scripts/install-packages build test mpi cuda-emulator
+	@$(MAKE_SANITIZED) all
+	@$(MAKE) --no-print-directory $(JOBS) --silent $(EMULATED_PLUGIN) $(EMULATOR_PROBE)
+
+# The emulated machine has five GPUs for this. Leaks are not reported, since Open MPI has its own.
+test-nccl-emulated: cuda-emulator
+	@$(ON_EMULATOR) ASAN_OPTIONS=exitcode=99:detect_leaks=0 RILLE_EMULATOR_GPUS=5 \
+		tests/cuda/run $(BUILD)/sanitized/rille ranks --exclude-tags=more tests/cuda/layouts_spec.lua tests/nccl_emulated $(ARGS)
+
+test-cuda-emulated: cuda-emulator
+	@$(MAKE) --no-print-directory $(JOBS) --silent $(PLANTED_PLUGINS)
+	@$(MAKE) --no-print-directory $(JOBS) --keep-going --output-sync $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
+
+$(EMULATED_SUITES): emulated-%:
+	@$(ON_EMULATOR) tests/cuda/run $(BUILD)/sanitized/rille $*
+
+# Once more with the other GEMM, and with the threads in another order.
+$(EMULATED_AGAIN): emulated-again-%:
+	@$(ON_EMULATOR) RILLE_CUDA_GEMM=own RILLE_EMULATOR_SEED=2 tests/cuda/run $(BUILD)/sanitized/rille $*
+
+emulated-faults:
+	@$(ON_EMULATOR) $(BUILD)/sanitized/rille test tests/cuda_emulator
+
+test-cuda-build: all
+	@scripts/install-packages test
+	$(BUILD)/rille test tests/cuda_build
