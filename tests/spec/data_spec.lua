@@ -116,6 +116,12 @@ describe("data as people save it", function()
     end
   end)
 
+  it("takes no header for a title", function()
+    assert.same({ "question", "answer" }, open("a.csv", "question, answer\n\nup,down\nin,out\n"):columns())
+    assert.same({ "a, b", "c" }, open("a.csv", '"a, b",c\n\nup,down\nin,out\n'):columns())
+    assert.equal(3, open("a.csv", "English word\ncat\nquestion\ndog\n"):count())
+  end)
+
   it("says so where the first line may be a title or the header", function()
     for _, title in ipairs({ "Tickets, May 2024\n", "Exported,2024-05-01\n\n" }) do
       assert.matches("a.csv:1 was taken for the header; if it is a title", open("a.csv", title .. CSV).notes[1])

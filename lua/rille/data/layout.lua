@@ -13,7 +13,7 @@ local SAMPLE_ROWS = 200
 local SAMPLE_CELLS = 500000 -- a spreadsheet may save a million empty rows
 local TITLE_LINES = 20
 local COLUMN_LIMIT = C.RILLE_DATA_COLUMN_LIMIT
---- What a column of prompts is usually called. Alone on a line, such a word is a header and no title.
+--- What a column of prompts is usually called. A line that starts with such a cell is a header and no title.
 local PROMPT_NAMES = { prompt = true, question = true, text = true }
 
 ---@class rille.data.Line
@@ -83,7 +83,7 @@ local function sample(file, separator, at)
     end
     if line.filled > 0 then
       local text = file:text(at, math.min(next_row - at, 4096))
-      lines[#lines + 1], line.is_prose = line, text:match(separator .. "(.)") == " "
+      lines[#lines + 1], line.is_prose = line, text:match('^[^"]-' .. separator .. "(.)") == " "
     end
     at, after_blank, cells_read = next_row, line.filled == 0, cells_read + #cells
   end
@@ -102,13 +102,21 @@ local function has_names(line)
   return line.filled > 1
 end
 
+---@param line rille.data.Line
+---@return boolean
+local function names_prompts(line)
+  return PROMPT_NAMES[line.cells[line.first_filled]:lower()] == true
+end
+
 --- Whether a line above `header` is a title: one cell that starts no later than the header, or a sentence with commas
 --- that is narrower than the header or set apart from it.
 ---@param line rille.data.Line
 ---@param header rille.data.Line
 ---@return boolean
 local function is_title(line, header)
-  if line.filled == 1 then
+  if names_prompts(line) then
+    return false
+  elseif line.filled == 1 then
     return line.first_filled <= header.first_filled
   end
   return line.is_prose and not header.is_prose and (header.after_blank or line.filled < header.filled)
@@ -126,8 +134,8 @@ local function is_header(line, above, below)
     all_titles, is_widest = all_titles and is_title(other, line), is_widest and line.filled > other.filled
   end
   if line.filled == 1 then
-    local is_known = PROMPT_NAMES[line.cells[line.first_filled]:lower()]
-    return is_known and all_titles and (#above == 0 or above[1].cells[1]:find("%S%s+%S") ~= nil)
+    return names_prompts(line)
+      and (#above == 0 or #above == 1 and all_titles and above[1].cells[1]:find("%S%s+%S") ~= nil)
   elseif not has_names(line) then
     -- A spreadsheet pads its title to the table's width, and a blank row then leaves no doubt.
     return all_titles and line.after_blank and #above > 0 and above[1].filled == 1 and #above[1].cells == #line.cells
