@@ -1,6 +1,7 @@
 -- Random texts and ids, beside a model of byte-level BPE in plain Lua that reads tokenizer.json for itself.
 local fs = require("rille.fs")
 local json = require("rille.json")
+local tokenizer = require("rille.tokenizer")
 local tokenizers = require("support.tokenizers")
 local utf8 = require("rille.utf8")
 
@@ -28,8 +29,7 @@ for byte = 0, 255 do
   hidden = hidden + (is_visible and 0 or 1)
 end
 
-local function model_of(name)
-  local folder = "tests/fixtures/tokenizers/" .. name
+local function model_of(folder)
   local file = json.read(folder .. "/tokenizer.json")
   local model = { bytes = {}, ids = {}, ranks = {}, takes_whole_words = file.model.ignore_merges, pieces = {} }
   model.normalizes = file.normalizer ~= json.null
@@ -111,7 +111,7 @@ end
 
 for _, name in ipairs({ "gpt2", "smollm2", "llama3", "qwen2" }) do
   describe("a tokenizer like " .. name, function()
-    local tok, model, added = tokenizers.load(name), model_of(name)
+    local tok, model, added = tokenizers.load(name), model_of("tests/fixtures/tokenizers/" .. name)
 
     it("gives ids whose bytes in the file are the text, and decodes them to it", function()
       local pieces = { " ", "\n", "\r\n", "\t", "'s", "'LL", "12", "<|", "|>", " the", "rille" }
@@ -165,3 +165,39 @@ for _, name in ipairs({ "gpt2", "smollm2", "llama3", "qwen2" }) do
     end)
   end)
 end
+
+-- A trained vocabulary seldom has two merges compete for a letter. Over three letters they always do.
+describe("a tokenizer with random merges", function()
+  local function random_merges(file)
+    local vocab, tokens, size = {}, { "a", "b", "c" }, 0
+    local function add(token)
+      vocab[token], size = size, size + 1
+    end
+    for _, token in ipairs(json.keys(BYTE_OF)) do
+      add(token)
+    end
+    file.model.vocab, file.model.merges, file.added_tokens = vocab, {}, json.array()
+    while #file.model.merges < 30 do
+      local left, right = tokens[random(random(#tokens))], tokens[random(random(#tokens))]
+      if not vocab[left .. right] then
+        add(left .. right)
+        table.insert(tokens, left .. right)
+        table.insert(file.model.merges, { left, right })
+      end
+    end
+  end
+
+  it("applies them by rank, and of equal ones the leftmost", function()
+    for seed = 1, 20 do
+      math.randomseed(seed)
+      local folder = tokenizers.copy("gpt2", { ["tokenizer.json"] = random_merges })
+      local tok, model = tokenizer.load(folder), model_of(folder)
+      for _ = 1, 50 do
+        local word = ("."):rep(random(40)):gsub(".", function()
+          return string.char(96 + random(3))
+        end)
+        assert.same(encode_word(model, word), tok:encode(word, PLAIN), ("seed %d, %s"):format(seed, word))
+      end
+    end
+  end)
+end)
