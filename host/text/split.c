@@ -1,21 +1,26 @@
 #include "host/text/split.h"
 
-// One search may pass over a long run a few times. A pattern that backtracks far more than that is stopped.
-enum { BASE_STEPS = 1000000, STEPS_PER_BYTE = 16 };
-
 static int fail_with_code(rille_host *host, const char *what, int code) {
     PCRE2_UCHAR cause[256];
     pcre2_get_error_message(code, cause, sizeof cause);
     return host_fail(host, "%s: %s", what, (const char *)cause);
 }
 
-int split_compile(rille_host *host, split_pattern *result, text_span source) {
+// PCRE2 calls this before each item of a metered pattern. Its own match limit would not do: that starts afresh at each
+// position, and does not count the bytes that an item scans.
+static int pay(pcre2_callout_block *item, void *data) {
+    split_walk *walk = data;
+    *walk->steps_left -= 1 + llabs((long long)item->current_position - (long long)walk->paid_to);
+    walk->paid_to = item->current_position;
+    return *walk->steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
+}
+
+int split_compile(rille_host *host, split_pattern *result, text_span source, bool is_metered) {
     int code;
     PCRE2_SIZE offset;
-    *result = (split_pattern){
-        .code = pcre2_compile((PCRE2_SPTR)source.data, source.size, PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C,
-                              &code, &offset, NULL),
-    };
+    uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C | (is_metered ? PCRE2_AUTO_CALLOUT : 0);
+    *result =
+        (split_pattern){.code = pcre2_compile((PCRE2_SPTR)source.data, source.size, options, &code, &offset, NULL)};
     if (!result->code)
         return fail_with_code(host, "invalid pattern", code);
     // Where the system allows no JIT, PCRE2 interprets the pattern instead.
@@ -26,6 +31,7 @@ int split_compile(rille_host *host, split_pattern *result, text_span source) {
         split_free(result);
         return text_no_memory(host);
     }
+    pcre2_set_match_limit(result->context, UINT32_MAX);
     return 0;
 }
 
@@ -38,7 +44,7 @@ void split_free(split_pattern *pattern) {
 // With no match left, reports an empty one at the end of the text.
 static int search(rille_host *host, split_walk *walk, split_pattern *pattern) {
     text_span text = walk->text;
-    pcre2_set_match_limit(pattern->context, (uint32_t)(BASE_STEPS + STEPS_PER_BYTE * text.size));
+    pcre2_set_callout(pattern->context, pay, walk);
     // Checking the UTF-8 again at every search would take quadratic time.
     int code = pcre2_match(pattern->code, (PCRE2_SPTR)text.data, text.size, walk->searched, PCRE2_NO_UTF_CHECK,
                            pattern->match, pattern->context);

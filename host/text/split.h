@@ -12,16 +12,18 @@ typedef struct {
     pcre2_match_context *context;
 } split_pattern;
 
-// A walk through one valid UTF-8 text, which starts with the other fields zeroed.
+// A walk through one valid UTF-8 text, which starts with all but the first two fields zeroed.
 typedef struct {
     text_span text;
+    int64_t *steps_left;           // a metered pattern takes one for each item tried and each byte passed
+    size_t paid_to;                // where it last paid
     size_t taken;                  // the end of the last piece
     size_t searched;               // where the search goes on
     size_t match_start, match_end; // of the last match
 } split_walk;
 
 // On failure nothing is left to free.
-int split_compile(rille_host *host, split_pattern *result, text_span source);
+int split_compile(rille_host *host, split_pattern *result, text_span source, bool is_metered);
 void split_free(split_pattern *pattern);
 
 // Sets `piece` to the next piece, which is never empty, and returns 1; at the end returns 0.

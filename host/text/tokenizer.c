@@ -9,16 +9,20 @@
 
 enum {
     MEBIBYTE = 1 << 20,
-    FILE_LIMIT = 256 * MEBIBYTE,
     TEXT_LIMIT = 64 * MEBIBYTE,
     ADDED_TOKEN_LIMIT = 1024,
+    ALL_ADDED_TOKENS_LIMIT = 4 * MEBIBYTE,
     STAGE_LIMIT = 32,
+    // What the metered patterns may take in one call.
+    BASE_STEPS = 1000000,
+    STEPS_PER_BYTE = 500,
 };
 
 struct rille_tokenizer {
     char *outline;
     bpe_model model;
     added_tokens raw_tokens, normalized_tokens;
+    size_t added_bytes;
     bool uses_nfc;
     split_pattern stages[STAGE_LIMIT]; // one without code adds the prefix space
     int stage_count;
@@ -30,6 +34,7 @@ typedef struct {
     rille_host *host;
     rille_tokenizer *tokenizer;
     text_buffer normalized, scratch;
+    int64_t steps_left;
 } encoding;
 
 static int check_text(rille_host *host, text_span text) {
@@ -53,8 +58,6 @@ static int read_description(rille_host *host, rille_tokenizer *tokenizer, json_t
 }
 
 int rille_tokenizer_create(rille_host *host, rille_tokenizer **result, const char *json, size_t size) {
-    if (size > FILE_LIMIT)
-        return host_fail(host, "the file has %zu bytes; the limit is %d MiB", size, FILE_LIMIT / MEBIBYTE);
     json_error_t error;
     json_t *root = json_loadb(json, size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &error);
     if (!root)
@@ -99,9 +102,12 @@ static int add_stage(rille_host *host, rille_tokenizer *tokenizer, split_pattern
     return 0;
 }
 
-int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size) {
+int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size,
+                              bool is_metered) {
     split_pattern stage;
-    return split_compile(host, &stage, (text_span){pattern, size}) < 0 ? -1 : add_stage(host, tokenizer, stage);
+    if (split_compile(host, &stage, (text_span){pattern, size}, is_metered) < 0)
+        return -1;
+    return add_stage(host, tokenizer, stage);
 }
 
 int rille_tokenizer_add_prefix_space(rille_host *host, rille_tokenizer *tokenizer) {
@@ -112,6 +118,9 @@ int rille_tokenizer_add_token(rille_host *host, rille_tokenizer *tokenizer, cons
     text_span name = {text, size};
     if (size > ADDED_TOKEN_LIMIT)
         return host_fail(host, "an added token has %zu bytes; the limit is %d", size, ADDED_TOKEN_LIMIT);
+    tokenizer->added_bytes += size;
+    if (tokenizer->added_bytes > ALL_ADDED_TOKENS_LIMIT)
+        return host_fail(host, "the added tokens exceed the limit of %d MiB in all", ALL_ADDED_TOKENS_LIMIT / MEBIBYTE);
     if (check_text(host, name) < 0)
         return -1;
     vocabulary *vocab = &tokenizer->model.vocab;
@@ -164,7 +173,7 @@ static int encode_piece(encoding *call, text_span text, int stage) {
         return status;
     }
 
-    split_walk walk = {.text = text};
+    split_walk walk = {.text = text, .steps_left = &call->steps_left};
     for (;;) {
         text_span piece;
         int status = split_next(call->host, &piece, &walk, &tokenizer->stages[stage]);
@@ -207,7 +216,7 @@ static int encode_raw(encoding *call, text_span text) {
 int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size) {
     if (check_text(host, (text_span){text, size}) < 0)
         return -1;
-    encoding call = {.host = host, .tokenizer = tokenizer};
+    encoding call = {.host = host, .tokenizer = tokenizer, .steps_left = BASE_STEPS + STEPS_PER_BYTE * (int64_t)size};
     tokenizer->result.size = 0;
     int status = encode_around(&call, (text_span){text, size}, &tokenizer->raw_tokens, encode_raw);
     free(call.normalized.data);

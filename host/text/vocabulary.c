@@ -81,6 +81,8 @@ int32_t vocabulary_find(const vocabulary *vocab, text_span name) {
 int vocabulary_add(rille_host *host, vocabulary *vocab, text_span name, int32_t id) {
     if (name.size == 0)
         return host_fail(host, "token %d is empty", id);
+    if (name.size > TOKEN_NAME_LIMIT)
+        return host_fail(host, "token %d has %zu bytes; the limit is %d", id, name.size, TOKEN_NAME_LIMIT);
     if (id >= VOCABULARY_LIMIT || vocab->names.size + name.size > UINT32_MAX)
         return host_fail(host, "the vocabulary is too large; the limit is %d tokens", VOCABULARY_LIMIT);
     const vocabulary_token *owner = vocabulary_get(vocab, id);

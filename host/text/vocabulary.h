@@ -4,7 +4,7 @@
 
 #include "host/text/span.h"
 
-enum { VOCABULARY_LIMIT = 1 << 22 };
+enum { VOCABULARY_LIMIT = 1 << 22, TOKEN_NAME_LIMIT = 4096 };
 
 typedef struct {
     uint32_t offset, size; // of the name; a size of 0 marks an id without a token

@@ -1,9 +1,9 @@
 local errors = require("rille.errors")
 local json = require("rille.json")
+local refuses = require("support.refuses")
 local tokenizer = require("rille.tokenizer")
 local tokenizers = require("support.tokenizers")
 
-local refuses = tokenizers.refuses
 local FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 local PATTERN = "pre_tokenizer.pretokenizers.1.pattern.Regex"
 
@@ -81,8 +81,36 @@ describe("tokenizer.load", function()
   end)
 
   it("stops a pattern that backtracks without end", function()
-    local tok = tokenizers.load_with("qwen2", FILE, PATTERN, "(?:a|aa)+$")
-    refuses("Split pattern failed on this text: match limit", tok.encode, tok, ("a"):rep(100) .. "!")
+    -- In one search; a little in each of many; and by scanning alone.
+    for pattern, length in pairs({ ["(?:a|aa)+$"] = 100, ["(?:a|aa){1,12}b|."] = 10000, ["(?=a*+b)|a"] = 100000 }) do
+      local tok = tokenizers.load_with("qwen2", FILE, PATTERN, pattern)
+      refuses("Split pattern failed on this text: match limit", tok.encode, tok, ("a"):rep(length) .. "!")
+    end
+  end)
+
+  it("has limits on what a small file could multiply", function()
+    local function list(count, item)
+      local items = {}
+      for i = 1, count do
+        items[i] = item(i)
+      end
+      return items
+    end
+    local stages = list(33, function()
+      return { type = "Digits" }
+    end)
+    local tokens = list(4200, function(i)
+      return ("x"):rep(1000) .. i
+    end)
+    for _, case in ipairs({
+      { "a Split pattern has 65537 bytes; the limit is 65536", "qwen2", PATTERN, ("a"):rep(65537) },
+      { "token 700 has 4097 bytes; the limit is 4096", "qwen2", "model.vocab." .. ("a"):rep(4097), 700 },
+      { "too many stages; the limit is 32", "qwen2", "pre_tokenizer.pretokenizers", stages },
+      { "the added tokens exceed the limit of 4 MiB in all", "gpt2", "added_tokens", tokens },
+      { "the limit of 1024 ids", "options", "post_processor.special_tokens.<s>.ids", list(1025, math.abs) },
+    }) do
+      refuses(case[1], tokenizers.load_with, case[2], FILE, case[3], case[4])
+    end
   end)
 
   it("works or gives a message, whichever value of its files is of the wrong kind", function()

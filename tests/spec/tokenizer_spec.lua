@@ -1,10 +1,10 @@
 local files = require("support.files")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local refuses = require("support.refuses")
 local tokenizer = require("rille.tokenizer")
 local tokenizers = require("support.tokenizers")
 
-local refuses = tokenizers.refuses
 local PLAIN = { add_special_tokens = false }
 
 local function assert_equals_transformers(tok, name)

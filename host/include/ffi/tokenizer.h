@@ -27,8 +27,10 @@ const char *rille_tokenizer_outline(const rille_tokenizer *tokenizer);
 // Comes before any added token, because those are normalized too.
 void rille_tokenizer_use_nfc(rille_tokenizer *tokenizer);
 
-// Appends a stage that cuts each piece before and after every match of a PCRE2 pattern.
-int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size);
+// Appends a stage that cuts each piece before and after every match of a PCRE2 pattern. A metered one is slower, but
+// is stopped once its work is out of proportion to the text.
+int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size,
+                              bool is_metered);
 
 // Appends a stage that puts a space before each piece that does not start with one.
 int rille_tokenizer_add_prefix_space(rille_host *host, rille_tokenizer *tokenizer);

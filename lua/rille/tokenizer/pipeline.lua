@@ -18,15 +18,18 @@ local pipeline = {}
 ---@field before integer[] the ids that the post-processor puts before a text's
 ---@field after integer[]
 
+local PATTERN_BYTES, IDS_AROUND_TEXT = 2 ^ 16, 1024
+
 local BYTE_LEVEL_WORDS = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
 -- The Digits stage goes by Rust's tables, not Oniguruma's, so it also knows the numbers of Unicode 17.
 local DIGIT = [=[[\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}]]=]
 
 ---@param self rille.tokenizer.Pipeline
 ---@param pattern string
-local function add_split(self, pattern)
+---@param is_from_file? boolean it may then take any time, unless it is metered
+local function add_split(self, pattern, is_from_file)
   local translated = regex.translate(pattern)
-  native.check(C.rille_tokenizer_add_split(native.host, self.handle, translated, #translated))
+  native.check(C.rille_tokenizer_add_split(native.host, self.handle, translated, #translated, is_from_file == true))
 end
 
 ---@alias rille.tokenizer.Stages table<string, fun(self: rille.tokenizer.Pipeline, stage: table)>
@@ -60,7 +63,11 @@ function pre_tokenizers.Split(self, stage)
   end
   local pattern = field.need(stage, "pattern", "object")
   local literal = field.get(pattern, "String", "string")
-  add_split(self, literal and regex.quote(literal) or field.need(pattern, "Regex", "string"))
+  local source = literal or field.need(pattern, "Regex", "string")
+  if #source > PATTERN_BYTES then
+    errors.raise("a Split pattern has %d bytes; the limit is %d", #source, PATTERN_BYTES)
+  end
+  add_split(self, literal and regex.quote(literal) or source, true)
 end
 
 ---@param self rille.tokenizer.Pipeline
@@ -91,7 +98,11 @@ function post_processors.TemplateProcessing(self, stage)
     else
       local name = field.need(field.need(piece, "SpecialToken", "object"), "id", "string")
       local token = field.need(field.need(stage, "special_tokens", "object"), name, "object")
-      for _, id in ipairs(field.need(token, "ids", "list")) do
+      local ids = field.need(token, "ids", "list")
+      if #self.before + #self.after + #ids > IDS_AROUND_TEXT then
+        errors.raise('"single" adds more than the limit of %d ids', IDS_AROUND_TEXT)
+      end
+      for _, id in ipairs(ids) do
         table.insert(texts == 0 and self.before or self.after, check.integer(id, "the id of " .. name, 0))
       end
     end
