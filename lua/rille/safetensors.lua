@@ -51,6 +51,24 @@ local function check_entry(entry, available)
   end
 end
 
+--- Tensors that share bytes would let a small file fill any memory.
+---@param file rille.TensorFile
+local function check_apart(file)
+  local ranges = {}
+  for _, name in ipairs(json.keys(file.entries)) do
+    local first, last = unpack(file.entries[name].data_offsets, 1, 2)
+    ranges[#ranges + 1] = first < last and { name = name, first = first, last = last } or nil
+  end
+  table.sort(ranges, function(a, b)
+    return a.first < b.first or a.first == b.first and a.name < b.name
+  end)
+  for i = 2, #ranges do
+    if ranges[i].first < ranges[i - 1].last then
+      errors.raise("%s: the tensors %s and %s overlap", file.path, ranges[i - 1].name, ranges[i].name)
+    end
+  end
+end
+
 ---@param file rille.TensorFile
 ---@param descriptor integer
 local function read_header(file, descriptor)
@@ -61,8 +79,10 @@ local function read_header(file, descriptor)
   end
   if start:match("^version https://git") then
     errors.raise("%s is a Git LFS pointer, not the weights; run git lfs pull", file.path)
-  elseif start:sub(9, 9) ~= "{" or length > MAX_HEADER_BYTES then
+  elseif start:sub(9, 9) ~= "{" or length >= 2 ^ 53 then
     errors.raise("%s is not a safetensors file: it does not start with a header's length and its JSON", file.path)
+  elseif length > MAX_HEADER_BYTES then
+    errors.raise("%s has a header of %.0f bytes; the limit is %d MB", file.path, length, MAX_HEADER_BYTES / 1e6)
   elseif 8 + length > size then
     errors.raise("%s ends inside its header; was its download or copy cut short?", file.path)
   end
@@ -72,8 +92,10 @@ local function read_header(file, descriptor)
   for _, name in ipairs(json.keys(file.entries)) do
     errors.at(("%s: tensor %s"):format(file.path, name), check_entry, file.entries[name], size - file.start)
   end
+  check_apart(file)
 end
 
+--- Reads and checks a file's header, and none of its tensors.
 ---@param path string
 ---@return rille.TensorFile
 function safetensors.open(path)
@@ -84,9 +106,9 @@ function safetensors.open(path)
   return file
 end
 
---- nil if the file has no tensor of that name.
+--- Reads one tensor; nil if the file has none of that name.
 ---@param name string
----@param place? rille.Device
+---@param place? rille.Device where the tensor goes; by default, the default device
 ---@param range? { skipped: integer, count: integer } to read only these of its elements, as a vector
 ---@return rille.Tensor?
 function TensorFile:read(name, place, range)
@@ -109,7 +131,7 @@ function TensorFile:read(name, place, range)
   return transfer.placed(tensor, place or device.default())
 end
 
---- Every tensor of a file, by name.
+--- Reads every tensor of a file, by name. f16 and f64 become f32.
 ---@param path string
 ---@param options? { device: rille.Device? }
 ---@return table<string, rille.Tensor>
@@ -176,7 +198,7 @@ end
 
 --- Writes the tensors, and replaces the file only once they are all on the disk.
 ---@param path string
----@param tensors table<string, rille.Tensor|rille.DeferredTensor>
+---@param tensors table<string, rille.Tensor|rille.DeferredTensor> by name
 function safetensors.save(path, tensors)
   check.type(path, "string", "safetensors.save: the path")
   if handle.is_tensor(tensors) then

@@ -69,6 +69,23 @@ describe("http.request", function()
     assert.equal("refused", kind(replying({ body = "12345" }), { limit = 4 }))
   end)
 
+  it("has limits on a reply's body and its headers", function()
+    local headers = {}
+    for i = 1, 300 do
+      headers["X-" .. i] = ("a"):rep(1000)
+    end
+    for expected, reply in pairs({
+      ["limit of 67108864 bytes"] = { body = ("a"):rep(2 ^ 26 + 1), length = 2 ^ 40 },
+      ["limit of 256 KiB"] = { headers = headers },
+    }) do
+      local _, failure = http.request(serve(function()
+        return reply
+      end).url)
+      assert.equal("refused", failure.kind)
+      assert.matches(expected, failure.message)
+    end
+  end)
+
   it("drops the connection when its task is cancelled", function()
     local server = serve(never)
     local task = async.spawn(http.request, server.url)

@@ -3,6 +3,7 @@ local async = require("rille.async")
 local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
+local http = require("rille.http")
 local http_server = require("support.http_server")
 local hub = require("rille.hub")
 local mock_hub = require("support.mock_hub")
@@ -251,6 +252,33 @@ describe("hub.folder", function()
       end
     end)
 
+    it("refuses a text file past its limit, whether or not the size is announced", function()
+      mock.alter = function(request, reply)
+        reply.length = request.method == "HEAD" and 2 ^ 26 + 1 or nil
+        return reply
+      end
+      refuses("larger than the limit of 64 MiB", hub.folder, "org/model", { "config.json" })
+      assert.equal(1, #mock.server.requests)
+      mock.alter = function(request, reply)
+        reply.length = request.method == "HEAD" and "2, 2" or nil -- as good as none
+        reply.body = request.method == "GET" and (" "):rep(2 ^ 26 + 1) or nil
+        return reply
+      end
+      refuses("larger than the limit of 64 MiB", hub.folder, "org/model", { "config.json" })
+      assert.same({}, fs.list(repository .. "/blobs"))
+    end)
+
+    it("does not read an error page without end, and keeps what it has", function()
+      alter_weights(function(_, count)
+        return count == 1 and { body = WEIGHTS:sub(1, 10), length = #WEIGHTS, cut = true }
+          or { status = 503, body = (" "):rep(2 ^ 21), length = 2 ^ 40 }
+      end)
+      refuses("HTTP status 503 and more than the limit of 1 MiB", fetch_weights)
+      mock.alter = nil
+      fetch_weights()
+      assert.same({ "all", "bytes=10-", "bytes=10-" }, ranges())
+    end)
+
     it("says how to pass a folder when there is neither network nor cache", function()
       uv.os_setenv("HF_ENDPOINT", dead.url)
       refuses("--model /path/to/folder", hub.folder, "org/model", ALL)
@@ -281,6 +309,53 @@ describe("hub.folder", function()
         assert.equal(i <= count and "Bearer hf_file" or "Bearer hf_variable", request.headers.authorization)
       end
       assert.is_nil(mock.store.requests[1].headers.authorization)
+    end)
+
+    it("takes another host, or the hub's name as a user name, for a stranger", function()
+      uv.os_setenv("HF_TOKEN", "hf_secret")
+      for i, address in ipairs({
+        mock.server.url:gsub("127.0.0.1", "localhost") .. "",
+        mock.server.url .. "@" .. mock.store.url:match("//(.*)"),
+      }) do
+        local authorization
+        mock.alter = function(request, reply)
+          if request.path:match("^/stored") then
+            authorization = request.headers.authorization or ""
+          else
+            reply.headers.Location = address .. reply.headers.Location:match("/stored.*")
+          end
+          return reply
+        end
+        uv.os_setenv("HF_HOME", home .. "/" .. i)
+        fetch_weights()
+        assert.not_matches("Bearer", authorization)
+      end
+    end)
+
+    it("follows no redirect from HTTPS to HTTP, or to another protocol", function()
+      -- The mock has no TLS, so its requests lose their "s" on the way.
+      local request = http.request
+      http.request = function(url, options)
+        return request(url:gsub("^https", "http"), options)
+      end
+      finally(function()
+        http.request = request
+      end)
+      uv.os_setenv("HF_ENDPOINT", (mock.server.url:gsub("^http", "https")))
+      refuses("redirects to an address that is not HTTPS", fetch_weights)
+      mock.alter = function()
+        return { status = 302, headers = { Location = "file://" .. home } }
+      end
+      refuses("redirects to an address that is not HTTPS", fetch_weights)
+      assert.same({}, mock.store.requests)
+    end)
+
+    it("keeps a password in HF_ENDPOINT from the store, and out of messages", function()
+      uv.os_setenv("HF_ENDPOINT", (mock.server.url:gsub("//", "//me:secret@")))
+      fetch_weights()
+      assert.equal("Basic bWU6c2VjcmV0", mock.server.requests[1].headers.authorization)
+      assert.is_nil(mock.store.requests[1].headers.authorization)
+      assert.not_matches("secret", refuses("has no model named", hub.folder, "org/modle", ALL) .. said)
     end)
 
     it("explains a gated model, and does not show the token", function()

@@ -1,6 +1,8 @@
 local files = require("support.files")
+local fs = require("rille.fs")
 local json = require("rille.json")
 local refuses = require("support.refuses")
+local uv = require("luv")
 
 local function repeats(text)
   assert.equal(text, json.encode(json.decode(text)))
@@ -62,6 +64,14 @@ describe("json.decode", function()
   it("nests 1,000 deep and no deeper", function()
     repeats(('{"a":'):rep(1000) .. "1.0" .. ("}"):rep(1000))
     refuses("x:1:1001: invalid JSON: nested deeper than the limit of 1000", json.decode, ("["):rep(1e6), "x")
+  end)
+
+  it("does not read a file past the limit", function()
+    local path = files.write("large.json", "[")
+    fs.with_descriptor(path, "r+", function(descriptor)
+      assert(uv.fs_ftruncate(descriptor, 2 ^ 30 + 1))
+    end)
+    refuses("large.json is larger than the limit of 1 GiB", json.read, path)
   end)
 end)
 

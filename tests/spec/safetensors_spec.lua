@@ -80,7 +80,7 @@ describe("safetensors.load", function()
   end)
 
   it("names the file and the fault", function()
-    local word = "\0\0\0\0"
+    local word, whole_word = "\0\0\0\0", '{"dtype":"I32","shape":[],"data_offsets":[0,4]}'
     for _, case in ipairs({
       { "cannot read", files.folder() .. "/missing" },
       { "is not a safetensors file", files.folder() },
@@ -89,6 +89,9 @@ describe("safetensors.load", function()
       { "is not a safetensors file", files.write("w", ("\xff"):rep(8) .. "{}") },
       { "is a Git LFS pointer", files.write("w", "version https://git-lfs.github.com/spec/v1\n") },
       { "ends inside its header", files.write("w", bytes("uint64_t", { 100 }) .. "{}") },
+      { "header of 100000001 bytes; the limit is 100 MB", files.write("w", bytes("uint64_t", { 1e8 + 1 }) .. "{") },
+      { "nested deeper than the limit of 1000", file_of('{"x":' .. ("["):rep(1e5), "") },
+      { "the tensors a and b overlap", file_of(('{"a":%s,"b":%s}'):format(whole_word, whole_word), word) },
       { "(header):1:", file_of('{"x":', "") },
       { "tensor x: its entry must be a table, got 1", file_of('{"x":1}', "") },
       { "tensor x: ", file_of('{"x":null}', "") },

@@ -30,6 +30,13 @@ function address.parse(url)
   }
 end
 
+--- "scheme://host:port" in lower case, with any user name and password; nil if `url` is not HTTP or HTTPS.
+---@param url string
+---@return string?
+function address.origin(url)
+  return not url:find("%c") and url:lower():match("^https?://[^/?#]+") or nil
+end
+
 --- Whether a host from `parse` names this machine.
 ---@param host string
 ---@return boolean

@@ -1,4 +1,5 @@
 --- HTTP requests that wait on the loop. Redirects are left to the caller, who knows which headers may follow one.
+local address = require("rille.http.address")
 local check = require("rille.check")
 local client = require("rille.http.client")
 local errors = require("rille.errors")
@@ -50,13 +51,6 @@ function http.variable(...)
       return value
     end
   end
-end
-
---- "scheme://host:port" in lower case, with any user name and password; nil if `url` is not HTTP or HTTPS.
----@param url string
----@return string?
-function http.origin(url)
-  return not url:find("%c") and url:lower():match("^https?://[^/?#]+") or nil
 end
 
 ---@param given table<string, string>
@@ -158,7 +152,7 @@ end
 ---@return rille.http.Failure? failure
 function http.request(url, options)
   options = check.options(options, OPTIONS, "http.request")
-  if not http.origin(check.type(url, "string", "http.request: the address")) then
+  if not address.origin(check.type(url, "string", "http.request: the address")) then
     errors.raise("http.request: the address must start with http:// or https://, got %s", check.describe(url))
   end
   local transfer = start(url, options)

@@ -22,19 +22,13 @@ local LOCK_POLL_SECONDS = 0.1
 local Cache = {}
 Cache.__index = Cache
 
--- Whatever becomes part of a path passes one of these four checks.
+-- Whatever becomes part of a path passes one of these three checks, or that of rille.hub.files.
 
 ---@param name string
 ---@return boolean
 function Cache.is_model_name(name)
   local plain = name:match("^[%w_][%w_.-]*$") or name:match("^[%w_][%w_.-]*/[%w_][%w_.-]*$")
   return plain ~= nil and #name <= 200 and not name:find("%.%.") and not name:find("%-%-")
-end
-
----@param file any
----@return boolean
-function Cache.is_file_name(file)
-  return type(file) == "string" and not file:find("[%c\\]") and not ("/" .. file .. "/"):find("/%.?%.?/")
 end
 
 ---@param commit string

@@ -2,9 +2,13 @@
 local Remote = require("rille.hub.remote")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local model_files = require("rille.hub.files")
 local progress = require("rille.hub.progress")
 local terminal = require("rille.terminal")
 local uv = require("luv")
+
+-- Of redirects and error pages, which are not kept.
+local OTHER_BODY_BYTES = 2 ^ 20
 
 ---@class rille.hub.Download
 ---@field remote rille.hub.Remote
@@ -27,12 +31,20 @@ local function broken(message)
   return { kind = "broken", message = message }
 end
 
---- Makes one request for what is missing. A failure that is raised means that the bytes so far cannot be trusted.
+---@param file string
+---@param size number
+---@return rille.hub.Failure?
+local function too_large(file, size)
+  local cause = model_files.too_large(file, size)
+  return cause and { kind = "refused", message = cause } or nil
+end
+
+--- Makes one request for what is missing. A failure that is raised ends the request, and as a rule discards the file.
 ---@param self rille.hub.Download
 ---@return rille.hub.Failure?
 local function transfer(self)
   local entry, first = self.entry, size_of(self.partial) or 0
-  local have, began = first, false
+  local have, began, discarded = first, false, 0
   ---@param reply rille.http.Reply
   local function check_commit(reply)
     if (reply.headers["x-repo-commit"] or entry.commit) ~= entry.commit then
@@ -44,6 +56,11 @@ local function transfer(self)
   ---@param bytes string
   local function receive(reply, bytes)
     if reply.status ~= 200 and reply.status ~= 206 then
+      discarded = discarded + #bytes
+      if discarded > OTHER_BODY_BYTES then
+        local message = "the server answered with HTTP status %d and more than the limit of 1 MiB"
+        error({ kind = "refused", message = message:format(reply.status), keeps_bytes = true })
+      end
       return
     elseif not began then
       check_commit(reply)
@@ -57,6 +74,8 @@ local function transfer(self)
     began, have = true, have + #bytes
     if have > (entry.size or have) then
       error(broken(("the server sent more than the %.0f bytes that it announced"):format(entry.size)))
+    elseif not entry.size and too_large(self.file, have) then
+      error(too_large(self.file, have))
     end
     fs.append(self.partial, bytes)
     self.show(have)
@@ -85,7 +104,7 @@ local function attempt(self)
   terminal.clear()
   if not ok and type(failure) ~= "table" then
     error(failure, 0)
-  elseif not ok then
+  elseif not ok and not failure.keeps_bytes then
     fs.remove(self.partial)
   end
   local have = size_of(self.partial) or 0
@@ -104,6 +123,8 @@ end
 return function(remote, file, entry, blob)
   if size_of(blob) and size_of(blob) == (entry.size or size_of(blob)) then
     return nil
+  elseif too_large(file, entry.size or 0) then
+    return too_large(file, entry.size)
   end
   local partial = blob .. ".incomplete"
   if (size_of(partial) or 0) > (entry.size or 0) then

@@ -1,16 +1,12 @@
---- Model folders: local ones, and those of the Hugging Face hub, fetched into its standard cache.
+--- `rille.hub`: model folders, local ones and those of the Hugging Face hub.
 local Cache = require("rille.hub.cache")
-local Remote = require("rille.hub.remote")
 local check = require("rille.check")
-local download = require("rille.hub.download")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
-local settings = require("rille.hub.settings")
-local terminal = require("rille.terminal")
+local model_files = require("rille.hub.files")
+local snapshot = require("rille.hub.snapshot")
 
 local hub = {}
-
-local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass their folder: --model /path/to/folder"
 
 --- "no folder X", with the nearest name where the path first goes wrong.
 ---@param path string
@@ -32,139 +28,10 @@ local function no_folder(path)
   return "there is no folder " .. path .. hint
 end
 
---- Raises `message`. "runs/final" could be a hub name, but is more likely a mistyped path if "runs" is here.
----@param name string
----@param message string
-local function give_up(name, message)
-  local is_local = fs.kind(name:match("^(.*)/") or "") == "directory"
-  errors.raise("%s", is_local and no_folder(name) .. ", and " .. message or message)
-end
-
----@param remote rille.hub.Remote
----@param cache rille.hub.Cache
----@param file string
----@param failure rille.hub.Failure
----@return string
-local function explain(remote, cache, file, failure)
-  local name, hub_address = remote.name, remote.shown
-  local token_advice = remote.token and "check that your token is valid and may read it" or "set HF_TOKEN"
-  if failure.kind == "gated" then
-    return ("%s is gated: ask for access at %s/%s, and %s"):format(name, hub_address, name, token_advice)
-  elseif failure.kind == "unknown" then
-    local text = "%s has no model named %s. Check the spelling, or pass a folder; if the model is private, %s"
-    return text:format(hub_address, name, token_advice)
-  elseif failure.kind == "gone" then
-    return ("the cached version of %s is not on the hub; remove %s/refs/main to get the newest"):format(
-      name,
-      cache.folder
-    )
-  end
-  local hint = failure.message:find("certificate") and " (SSL_CERT_FILE names the certificates to trust)" or ""
-  return ("cannot fetch %s/%s from %s: %s%s. %s"):format(name, file, hub_address, failure.message, hint, PASS_A_FOLDER)
-end
-
---- Whether the server knows the model at all. Some mirrors answer alike for a missing file and a missing model, and a
---- wrong HF_ENDPOINT must not leave the cache believing that files do not exist.
----@param remote rille.hub.Remote
----@param cache rille.hub.Cache
----@return rille.hub.Failure?
-local function confirm_model(remote, cache)
-  local entry, failure = remote:look_up(cache:any_file() or "config.json", cache.commit)
-  if entry and not entry.commit and not cache:any_file() then
-    entry, failure = remote:look_up("model_index.json", cache.commit) -- what a diffusers pipeline has in its place
-  end
-  if entry and entry.commit and not cache.commit then
-    cache:set_commit(entry.commit)
-  end
-  if entry and not entry.commit then
-    return { kind = entry.revision == "main" and "unknown" or "gone", message = "the model is not there" }
-  end
-  return failure
-end
-
---- Brings each file into the cache, or marks it as absent. Returns the file at which the hub gave no answer, and why.
----@param remote rille.hub.Remote
----@param cache rille.hub.Cache
----@param files string[]
----@return string?
----@return rille.hub.Failure?
-local function fetch(remote, cache, files)
-  local absent, confirmed = {}, false
-  for _, file in ipairs(files) do
-    local entry, failure = remote:look_up(file, cache.commit)
-    if not entry then
-      return file, failure
-    end
-    if entry.commit and not cache.commit then
-      cache:set_commit(entry.commit)
-    end
-    confirmed = confirmed or entry.commit ~= nil
-    if entry.etag then
-      cache:with_lock(entry.etag, remote.name .. "/" .. file, function()
-        failure = download(remote, file, entry, cache:blob(entry.etag))
-        if failure then
-          errors.raise("%s", explain(remote, cache, file, failure))
-        end
-        cache:link(file, entry.etag)
-      end)
-    else
-      absent[#absent + 1] = file
-    end
-  end
-  local failure = not confirmed and confirm_model(remote, cache)
-  if failure then
-    return files[1] or "config.json", failure
-  end
-  for _, file in ipairs(absent) do
-    cache:mark_absent(file)
-  end
-end
-
 ---@param name string
 ---@param files string[]
 ---@return string
-local function cached_folder(name, files)
-  local cache, wanted = Cache.open(settings.cache(), name), {}
-  for _, file in ipairs(files) do
-    wanted[#wanted + 1] = not cache:knows(file) and file or nil
-  end
-  if #wanted == 0 and cache.commit then
-    return cache:snapshot()
-  elseif settings.is_offline() then
-    if not cache:any_file() then
-      give_up(
-        name,
-        ("%s is not cached in %s, and HF_HUB_OFFLINE is set. %s"):format(name, settings.cache(), PASS_A_FOLDER)
-      )
-    end
-    return cache:snapshot()
-  end
-  local remote = Remote.new(name)
-  local file, failure = fetch(remote, cache, wanted)
-  if file and failure then
-    -- A cache that another tool filled need not say which files the model lacks, and may well be complete.
-    if failure.kind ~= "unreachable" or remote.has_answered or not cache:any_file() then
-      give_up(name, explain(remote, cache, file, failure))
-    end
-    terminal.say("Cannot reach %s to ask for %s; going on with the cached files of %s", remote.shown, file, name)
-  end
-  return cache:snapshot()
-end
-
---- The local folder for a folder or a hub name, after fetching those of `files` that the model has. The caller checks
---- which of them exist.
----@param name string
----@param files string[] paths within the model
----@return string
-function hub.folder(name, files)
-  if check.type(name, "string", "hub.folder: the name") == "" or name:find("%c") then
-    errors.raise("a model is a folder or a hub name such as ORG/NAME, got %s", check.describe(name))
-  end
-  for _, file in ipairs(check.type(files, "table", "hub.folder: files")) do
-    if not Cache.is_file_name(file) then
-      errors.raise("%s: %s is not the name of a file inside the model's folder", name, check.describe(file))
-    end
-  end
+local function find(name, files)
   local kind = fs.kind(name)
   if kind == "directory" then
     return name
@@ -175,7 +42,34 @@ function hub.folder(name, files)
   elseif not Cache.is_model_name(name) then
     errors.raise("%s", no_folder(name))
   end
-  return cached_folder(name, files)
+  local folder, message = snapshot(name, files)
+  if not folder then
+    -- "runs/final" could be a hub name, but is more likely a mistyped path if "runs" is here.
+    local is_local = fs.kind(name:match("^(.*)/") or "") == "directory"
+    errors.raise("%s", is_local and no_folder(name) .. ", and " .. message or message)
+  end
+  return folder --[[@as string]]
+end
+
+--- The local folder of a model, after fetching those of `files` that it has into the hub's cache. The caller checks
+--- which of them exist. Other tasks run during a download.
+---@param name string a folder, or a name on the Hugging Face hub
+---@param files string[] paths within the model, such as "config.json"
+---@return string folder
+function hub.folder(name, files)
+  if check.type(name, "string", "hub.folder: the name") == "" or name:find("%c") then
+    errors.raise("a model is a folder or a hub name such as ORG/NAME, got %s", check.describe(name))
+  end
+  for _, file in ipairs(check.type(files, "table", "hub.folder: files")) do
+    if not model_files.is_name(file) then
+      errors.raise("%s: %s is not the name of a file inside the model's folder", name, check.describe(file))
+    end
+  end
+  local folder = find(name, files)
+  for _, file in ipairs(files) do
+    model_files.check(folder, file)
+  end
+  return folder
 end
 
 return hub

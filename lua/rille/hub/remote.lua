@@ -1,5 +1,6 @@
 --- One model on the hub: requests with their redirects and retries, and what the replies mean.
 local Cache = require("rille.hub.cache")
+local address = require("rille.http.address")
 local async = require("rille.async")
 local http = require("rille.http")
 local settings = require("rille.hub.settings")
@@ -15,6 +16,7 @@ local TRIES = { unreachable = 3, broken = 6 }
 ---@field message string
 ---@field pause? number seconds that the server asked us to wait
 ---@field advanced? boolean the attempt got further than any before it
+---@field keeps_bytes? boolean it casts no doubt on what was downloaded before
 
 ---@class rille.hub.Entry
 ---@field revision string how the file was asked for: "main" or a commit
@@ -79,14 +81,14 @@ function Remote:request(revision, file, options, is_enough)
   local headers = options.headers or {}
   headers["accept-encoding"], options.headers, options.stall = "identity", headers, settings.stall()
   for _ = 0, REDIRECT_LIMIT do
-    local is_own = http.origin(url) == http.origin(self.endpoint)
+    local is_own = address.origin(url) == address.origin(self.endpoint)
     headers.authorization = is_own and self.token and "Bearer " .. self.token or nil
     local reply, failure = http.request(url, options)
     self.has_answered = self.has_answered or reply ~= nil
     if not reply or is_enough(reply) or not reply.redirect then
       return reply, failure --[[@as rille.hub.Failure?]]
     end
-    local origin = http.origin(reply.redirect)
+    local origin = address.origin(reply.redirect)
     if not origin or origin:match("^http:") and url:lower():match("^https:") then
       return nil, { kind = "refused", message = "the server redirects to an address that is not HTTPS" }
     end

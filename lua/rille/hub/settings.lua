@@ -1,4 +1,5 @@
 --- The environment variables that Hugging Face's own tools read. They are read at each use.
+local address = require("rille.http.address")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local http = require("rille.http")
@@ -41,7 +42,7 @@ end
 ---@return string
 function settings.endpoint()
   local endpoint = (http.variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
-  if not http.origin(endpoint) then
+  if not address.origin(endpoint) then
     errors.raise("HF_ENDPOINT must start with https:// or http://")
   end
   return endpoint

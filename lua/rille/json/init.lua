@@ -1,4 +1,4 @@
---- JSON. Decoded tables index plainly, and remember enough to be encoded as they were read.
+--- `rille.json`: JSON, whose decoded tables index plainly and remember enough to be encoded as they were read.
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
@@ -8,6 +8,7 @@ local shape = require("rille.json.shape")
 local utf8 = require("rille.utf8")
 
 local json = {
+  --- Stands for `null`, since a table cannot hold nil. It is truthy.
   null = shape.null,
   encode = require("rille.json.encode"),
   array = shape.array,
@@ -17,6 +18,7 @@ local json = {
 }
 
 local BOM = "\239\187\191"
+local MOST_BYTES = 2 ^ 30
 
 --- The value of a JSON text. Of a repeated key, the last value counts.
 ---@param text string
@@ -38,7 +40,10 @@ end
 ---@param path string
 ---@return any
 function json.read(path)
-  return json.decode(fs.read(check.type(path, "string", "json.read: the path")), path)
+  if fs.size(check.type(path, "string", "json.read: the path")) > MOST_BYTES then
+    errors.raise("%s is larger than the limit of 1 GiB for JSON", path)
+  end
+  return json.decode(fs.read(path), path)
 end
 
 --- Writes a file that people read too, such as a config.

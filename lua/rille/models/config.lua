@@ -31,12 +31,32 @@ function Config:get(key, default)
   return value
 end
 
+--- Architectures loop over their layers and widths before they meet a weight that could contradict the config.
+---@param key string
+---@return integer
+local function largest(key)
+  return key:find("layer") and 2 ^ 12 or key:find("position") and 2 ^ 31 - 1 or 2 ^ 24
+end
+
+---@param self rille.ModelConfig
+---@param key string
+---@param default? integer
+---@param lowest integer
+---@return integer
+local function integer(self, key, default, lowest)
+  local value = check.integer(self:get(key, default), self.place .. ": " .. key, lowest, 2 ^ 31 - 1)
+  if value > largest(key) then
+    errors.raise("%s: %s is %d; the limit is %d", self.place, key, value, largest(key))
+  end
+  return value
+end
+
 --- A positive integer, which is required unless there is a default.
 ---@param key string
 ---@param default? integer
 ---@return integer
 function Config:size(key, default)
-  return check.integer(self:get(key, default), self.place .. ": " .. key, 1, 2 ^ 31 - 1)
+  return integer(self, key, default, 1)
 end
 
 --- As `size`, where 0 will do.
@@ -44,7 +64,7 @@ end
 ---@param default integer
 ---@return integer
 function Config:count(key, default)
-  return check.integer(self:get(key, default), self.place .. ": " .. key, 0, 2 ^ 31 - 1)
+  return integer(self, key, default, 0)
 end
 
 ---@param key string

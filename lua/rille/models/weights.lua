@@ -3,6 +3,7 @@
 local errors = require("rille.errors")
 local hollow = require("rille.tensor.hollow")
 local json = require("rille.json")
+local model_files = require("rille.hub.files")
 local nn = require("rille.nn")
 local raw = require("rille.tensor.raw")
 local safetensors = require("rille.safetensors")
@@ -28,7 +29,7 @@ local function shard_names(path)
     errors.raise("%s has no weight_map", path)
   end
   for _, file in pairs(index.weight_map) do
-    if type(file) ~= "string" or file:find("[/%c]") then
+    if not model_files.is_name(file) or file:find("/") then
       errors.raise("%s names the shard %s, which is not a file in its folder", path, json.encode(file))
     end
     listed[file] = true

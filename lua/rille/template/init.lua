@@ -1,6 +1,5 @@
---- Chat templates: the part of Jinja that they use, rendered as transformers renders it. See docs/chat-templates.md.
+--- `rille.template`: the part of Jinja that chat templates use, rendered as transformers renders it.
 local check = require("rille.check")
-local errors = require("rille.errors")
 local globals = require("rille.template.globals")
 local inputs = require("rille.template.inputs")
 local lexer = require("rille.template.lexer")
@@ -10,6 +9,7 @@ local statements = require("rille.template.statements")
 
 local template = {}
 
+--- A compiled template, which can be rendered any number of times.
 ---@class rille.Template
 ---@field package name string
 ---@field package run rille.template.Run
@@ -34,9 +34,7 @@ end
 ---@param variables? table<string, any> whatever `json.encode` takes; `json.null` is none
 ---@return string
 function Template:render(variables)
-  if getmetatable(self) ~= Template then
-    errors.raise("render is a method: write template:render(variables)")
-  end
+  check.self(self, Template, "render")
   variables = variables == nil and {} or check.type(variables, "table", "render: the variables") --[[@as table]]
   limits.begin(self.name)
   local out = limits.buffer()

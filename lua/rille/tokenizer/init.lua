@@ -1,4 +1,4 @@
---- Byte-level BPE tokenizers from Hugging Face's files: GPT-2, SmolLM2, Llama 3, Qwen2 and their kin.
+--- `rille.tokenizer`: byte-level BPE tokenizers from Hugging Face's files, for GPT-2, SmolLM2, Llama 3 and Qwen.
 local added = require("rille.tokenizer.added")
 local chat = require("rille.tokenizer.chat")
 local check = require("rille.check")
@@ -16,6 +16,7 @@ local C = native.declare("tokenizer")
 
 local tokenizer = {}
 
+--- Turns text and conversations into token ids, and ids into text.
 ---@class rille.Tokenizer
 ---@field bos_id integer? the token that the files name as the start of a text, whether or not `encode` adds it
 ---@field eos_id integer? the token that the files name as the end of a text or a turn
@@ -35,9 +36,7 @@ local id_pointer = ffi.typeof("const int32_t *")
 ---@param method string
 ---@return ffi.cdata*
 local function handle_of(self, method)
-  if getmetatable(self) ~= Tokenizer then
-    errors.raise("%s: call it with a colon, as in tok:%s(...)", method, method)
-  end
+  check.self(self, Tokenizer, method)
   return self._pipeline.handle
 end
 
@@ -56,7 +55,7 @@ end
 
 --- The text's token ids, with BOS or whatever else tokenizer.json says to add.
 ---@param text string valid UTF-8
----@param options? { add_special_tokens: boolean? } default: true
+---@param options? { add_special_tokens: boolean? } `add_special_tokens = false` leaves those out
 ---@return integer[]
 function Tokenizer:encode(text, options)
   local handle = handle_of(self, "encode")
@@ -76,7 +75,7 @@ end
 
 --- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
 ---@param ids integer[]
----@param options? { skip_special_tokens: boolean? } default: false
+---@param options? { skip_special_tokens: boolean? } `skip_special_tokens = true` drops BOS, EOS and so on
 ---@return string
 function Tokenizer:decode(ids, options)
   local handle = handle_of(self, "decode")
@@ -97,11 +96,11 @@ function Tokenizer:decode(ids, options)
 end
 
 --- The conversation as the model's chat template writes it. Every option is a variable of the template.
----@param messages table[] such as { { role = "user", content = "Hello" } }
+---@param messages table[] such as `{ { role = "user", content = "Hello" } }`
 ---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
 ---@return string
 function Tokenizer:chat(messages, options)
-  handle_of(self, "chat")
+  check.self(self, Tokenizer, "chat")
   return chat.render(self._config, self._name, messages, options)
 end
 
@@ -111,7 +110,7 @@ end
 ---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
 ---@return integer[]
 function Tokenizer:encode_chat(messages, options)
-  handle_of(self, "encode_chat")
+  check.self(self, Tokenizer, "encode_chat")
   local ids = self:encode(self:chat(messages, options), { add_special_tokens = false })
   local bos = self._pipeline.before[1]
   if bos and ids[1] ~= bos then
@@ -120,13 +119,14 @@ function Tokenizer:encode_chat(messages, options)
   return ids
 end
 
+--- Whether the model has a chat template, which `chat` needs.
 ---@return boolean
 function Tokenizer:has_chat_template()
-  handle_of(self, "has_chat_template")
+  check.self(self, Tokenizer, "has_chat_template")
   return next(self._config.templates) ~= nil
 end
 
---- The id of the one token that stands for this text, such as "<|im_end|>" or " the"; nil if there is none.
+--- The id of the one token that stands for this text, such as `"<|im_end|>"` or `" the"`; nil if there is none.
 ---@param text string
 ---@return integer?
 function Tokenizer:token_id(text)
@@ -146,7 +146,7 @@ end
 --- Writes the tokenizer and its chat template into a folder, from which Rille and transformers load the same.
 ---@param folder string made if it is missing
 function Tokenizer:save(folder)
-  handle_of(self, "save")
+  check.self(self, Tokenizer, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   fs.write(folder .. "/tokenizer.json", self._source)
   config.write(self._config, folder, self._added)
@@ -184,7 +184,7 @@ local function combine(self)
   self.eos_id = beside.names.eos_token and self:token_id(beside.names.eos_token)
 end
 
---- Loads the tokenizer of a model.
+--- Loads the tokenizer and the chat template of a model.
 ---@param name string a folder, or a name on the Hugging Face hub
 ---@return rille.Tokenizer
 function tokenizer.load(name)
