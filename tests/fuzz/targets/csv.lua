@@ -1,0 +1,16 @@
+-- An input is a data file. Its length picks the extension, which counts where the text leaves a doubt.
+local data = require("rille.data")
+local json = require("rille.json")
+local target = require("fuzz.target")
+
+local NAMES = { "rows.csv", "rows.tsv", "rows.txt" }
+
+local function run(input)
+  local rows = target.try(data.load, target.file(NAMES[#input % #NAMES + 1], input))
+  -- Loading has checked every row, so here even a clear message is a finding. Encoding checks the UTF-8.
+  for i = 1, rows and rows:count() or 0 do
+    json.encode({ rows:get(i), rows:place(i) })
+  end
+end
+
+return { run = run }

@@ -1,0 +1,42 @@
+-- An input is tokenizer.json, tokenizer_config.json and a text, with form feeds between them. Any other input is a
+-- text for one of the specs' tokenizers.
+local target = require("fuzz.target")
+local tokenizer = require("rille.tokenizer")
+local tokenizers = require("support.tokenizers")
+local utf8 = require("rille.utf8")
+
+local stored = {}
+for i, name in ipairs(tokenizers.NAMES) do
+  stored[i] = tokenizers.load(name)
+end
+
+local function use(tok, bytes)
+  local text, ids = utf8.repair(bytes), {}
+  target.try(tok.encode, tok, bytes, { add_special_tokens = false })
+  for i, id in ipairs(target.try(tok.encode, tok, text) or {}) do
+    assert(id >= 0 and id < tok:vocab_size(), "an id is outside the vocabulary")
+    ids[i] = id
+  end
+  for i = 1, #bytes do
+    ids[#ids + 1] = bytes:byte(i) * (i % 3 + 1)
+  end
+  local decoded = tok:decode(ids, { skip_special_tokens = #bytes % 2 == 0 })
+  assert(utf8.valid_length(decoded) == #decoded, "decoded text is not UTF-8")
+  tok:token_id(bytes)
+end
+
+local function run(input)
+  local description, config, text = input:match("^({[^\f]*)\f([^\f]*)\f(.*)$")
+  if not description then
+    return use(stored[#input % #stored + 1], input)
+  end
+  target.file("tokenizer.json", description)
+  target.file("tokenizer_config.json", config)
+  local tok = target.try(tokenizer.load, target.folder)
+  if tok then
+    use(tok, text)
+    target.try(tok.encode_chat, tok, { { role = "user", content = "a" } })
+  end
+end
+
+return { run = run, mutate = target.mutate_json }
