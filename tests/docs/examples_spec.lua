@@ -1,4 +1,4 @@
--- Runs the fenced blocks of README.md and docs/*.md. Those of a page run in order, in one scratch folder.
+-- Runs the fenced blocks of README.md and the pages in docs/. Those of a page run in order, in one scratch folder.
 --
 --   ```sh      runs in bash, and no command may fail
 --   ```lua     runs as a script. `print(x) --> 3` must print that line, in which ... stands for anything

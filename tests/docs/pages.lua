@@ -31,12 +31,20 @@ function pages.read(path)
   return pages.parse(path, fs.read(path))
 end
 
-function pages.all()
-  local all = { pages.read("README.md") }
-  for _, name in ipairs(fs.list("docs")) do
-    all[#all + 1] = name:match("%.md$") and pages.read("docs/" .. name) or nil
+local function add_folder(list, folder)
+  for _, name in ipairs(fs.list(folder)) do
+    local path = folder .. "/" .. name
+    if fs.kind(path) == "directory" then
+      add_folder(list, path)
+    elseif name:match("%.md$") then
+      list[#list + 1] = pages.read(path)
+    end
   end
-  return all
+  return list
+end
+
+function pages.all()
+  return add_folder({ pages.read("README.md") }, "docs")
 end
 
 -- The commands of a shell block, each with the lines that continue it.

@@ -1,4 +1,4 @@
--- What README.md and docs/*.md refer to must exist: links and their anchors, paths, make targets and flags.
+-- What README.md and docs/ refer to must exist: links and their anchors, paths, make targets and flags.
 local async = require("rille.async")
 local command = require("support.command")
 local fs = require("rille.fs")
