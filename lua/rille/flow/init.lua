@@ -4,6 +4,7 @@ local patches = require("rille.models.patches")
 local rewards = require("rille.rl.rewards")
 local schedule = require("rille.flow.schedule")
 local step = require("rille.flow.step")
+local tables = require("rille.tables")
 
 local flow = {
   sigmas = schedule.sigmas,
@@ -56,8 +57,7 @@ flow.OPTIONS = {
   { "rollout-tokens", "integer", 4096, "Tokens per batch in sampling; changes memory and speed only", min = 1 },
   { "micro-tokens", "integer", 4096, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
 }
-for _, list in ipairs({ rewards.OPTIONS, flags.only({ "shard", "shard-size", "offload", "ulysses" }) }) do
-  table.move(list, 1, #list, #flow.OPTIONS + 1, flow.OPTIONS)
-end
+tables.extend(flow.OPTIONS, rewards.OPTIONS)
+tables.extend(flow.OPTIONS, flags.only({ "shard", "shard-size", "offload", "ulysses" }))
 
 return flow

@@ -4,12 +4,13 @@ local fs = require("rille.fs")
 local groups = require("rille.rl.groups")
 local image = require("rille.image")
 local json = require("rille.json")
+local logging = require("rille.rl.logging")
 local sampler = require("rille.flow.sampler")
 local scope = require("rille.scope")
 local streams = require("rille.flow.streams")
+local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 local terminal = require("rille.terminal")
-local utf8 = require("rille.utf8")
 local warnings = require("rille.rl.warnings")
 
 --- What an image model's run logs and shows.
@@ -34,36 +35,14 @@ function Report.new(run, job, optimizer)
   return setmetatable({ run = run, job = job, optimizer = optimizer }, Report)
 end
 
----@param run rille.Run
----@param samples rille.FlowSample[]
----@param is_evaluation? boolean
-local function log_samples(run, samples, is_evaluation)
-  local records = {}
-  for i, sample in ipairs(samples) do
-    records[i] = {
-      evaluation = is_evaluation,
-      place = utf8.repair(sample.place),
-      prompt = sample.prompt,
-      reward = sample.reward or json.null,
-      failure = sample.failure,
-      advantage = sample.advantage,
-      timesteps = sample.timesteps,
-    }
-  end
-  run:log_samples(records)
-end
-
 --- Logs a step's samples, and its metrics: their summary, and those given.
 ---@param rollout rille.FlowRollout
 ---@param extra table<string, any>
 function Report:step(rollout, extra)
   self.run:phase(nil)
-  local metrics = groups.reward_summary(rollout.groups)
-  for key, value in pairs(extra) do
-    metrics[key] = value
-  end
+  local metrics = tables.overlay(groups.reward_summary(rollout.groups), extra)
   warnings.of_step(self.run, rollout.samples, metrics, "a larger --group-size or a higher --eta")
-  log_samples(self.run, rollout.samples)
+  logging.samples(self.run, rollout.samples)
   self.run:log(metrics)
 end
 
@@ -116,7 +95,8 @@ end
 ---@return table[]
 local function evaluate(job)
   local prompts, layout, results = job.held_out or job.prompts, job.layout, {}
-  local count = math.min(prompts:count(), job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS)
+  local positions = tables.spread(prompts:count(), job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS)
+  local count = #positions
   if count * job.options.eval_samples > streams.SAMPLES then
     errors.usage("an evaluation may have %d pictures; lower --eval-size or --eval-samples", streams.SAMPLES)
   end
@@ -124,7 +104,7 @@ local function evaluate(job)
     local own = {}
     for number = layout.rank + 1, count, layout.size do
       terminal.status("evaluating: %d of %d prompts done", number - 1, count)
-      own[number] = scope(evaluate_prompt, job, prompts, math.floor((number - 1) * prompts:count() / count) + 1, number)
+      own[number] = scope(evaluate_prompt, job, prompts, positions[number], number)
     end
     return own
   end)
@@ -158,19 +138,11 @@ local function evaluate_and_log(self)
     return optimizer and optimizer:with_average(evaluate, self.job) or evaluate(self.job)
   end)
   run:phase(nil)
-  local summary, line, shown = groups.reward_summary(results), {}, ""
-  for _, key in ipairs({ "reward", "unscored", "reward_failures" }) do
-    line["eval_" .. key] = summary[key]
+  local summary, figures = groups.reward_summary(results), {}
+  for i, result in ipairs(results) do
+    figures[i] = result.figures
   end
-  for _, name in ipairs(json.keys(results[1].figures)) do
-    local total = 0
-    for _, result in ipairs(results) do
-      total = total + result.figures[name]
-    end
-    line["eval_" .. name], shown = total / #results, ("%s  %s %.3f"):format(shown, name, total / #results)
-  end
-  log_samples(run, groups.samples(results), true)
-  run:log_evaluation(line)
+  local shown = logging.evaluation(run, groups.samples(results), summary, figures)
   terminal.print("step %d  evaluation: reward %.3f%s  %s", run.step, summary.reward, shown, save_grid(self, results))
 end
 

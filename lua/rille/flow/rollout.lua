@@ -1,12 +1,12 @@
 --- A step's samples with their paths. Every rank knows all rewards and log-probs, but a path is large, so it stays with
 --- the ranks that train on it: one, or under --ulysses, a set that shares its tokens.
 local check = require("rille.check")
-local parts = require("rille.flow.parts")
 local sampler = require("rille.flow.sampler")
 local schedule = require("rille.flow.schedule")
 local scope = require("rille.scope")
 local shuffle = require("rille.shuffle")
 local streams = require("rille.flow.streams")
+local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 
 ---@class rille.FlowSample
@@ -125,7 +125,7 @@ end
 ---@return rille.FlowSample[][]
 function Rollout:updates(size)
   check.self(self, Rollout, "updates")
-  return parts(self.samples, check.integer(size, "updates: the size", 1))
+  return tables.parts(self.samples, check.integer(size, "updates: the size", 1))
 end
 
 ---@param self rille.FlowRollout
@@ -168,7 +168,7 @@ function Rollout:each_batch(samples, fn)
       own[#own + 1] = { sample = sample, t = t }
     end
   end
-  layout:each(parts(own, self.job:samples_in(self.job.options.micro_tokens), most), function(steps)
+  layout:each(tables.parts(own, self.job:samples_in(self.job.options.micro_tokens), most), function(steps)
     fn(batch_of(self, steps))
   end)
 end

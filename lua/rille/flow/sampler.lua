@@ -1,10 +1,10 @@
 --- Takes samples from noise to pictures, on this rank alone. A sample's bits depend on its prompt and its streams, and
 --- not on its batch.
 local errors = require("rille.errors")
-local parts = require("rille.flow.parts")
 local schedule = require("rille.flow.schedule")
 local scope = require("rille.scope")
 local step = require("rille.flow.step")
+local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 
 local sampler = {}
@@ -75,7 +75,7 @@ end
 ---@return any[] results
 local function in_batches(job, samples, fn)
   local at_once, results = job:samples_in(job.options.rollout_tokens), {}
-  for i, some in ipairs(parts(samples, at_once)) do
+  for i, some in ipairs(tables.parts(samples, at_once)) do
     results[i] = scope(fn, some, (i - 1) * at_once + 1)
   end
   return results

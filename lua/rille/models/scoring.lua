@@ -6,6 +6,7 @@ local create = require("rille.tensor.create")
 local errors = require("rille.errors")
 local ops = require("rille.ops")
 local scope = require("rille.scope")
+local tables = require("rille.tables")
 
 local scoring = {}
 
@@ -54,10 +55,10 @@ end
 ---@return integer[] ids
 ---@return integer[] positions of the completion's tokens
 local function join(prompt, completion, inserts)
-  local ids, positions = table.move(prompt, 1, #prompt, 1, {}), {}
+  local ids, positions = tables.extend({}, prompt), {}
   for i, id in ipairs(completion) do
     if inserts[i] then
-      table.move(inserts[i], 1, #inserts[i], #ids + 1, ids)
+      tables.extend(ids, inserts[i])
     end
     ids[#ids + 1], positions[i] = id, #ids + 1
   end

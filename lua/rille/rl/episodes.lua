@@ -4,6 +4,7 @@ local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local json = require("rille.json")
+local tables = require("rille.tables")
 local user_code = require("rille.rl.user_code")
 
 ---@class rille.Episodes
@@ -28,16 +29,6 @@ function Episodes.load(path)
   return setmetatable({ path = path, play = file.play, tools = file.tools }, Episodes)
 end
 
----@param prompt rille.Prompt
----@return rille.Conversation|integer[]
-local function opening_of(prompt)
-  local conversation = { messages = prompt.messages }
-  for key, value in pairs(prompt.chat_options or {}) do
-    conversation[key] = value
-  end
-  return prompt.messages and conversation or prompt.ids
-end
-
 ---@param engine rille.Engine
 ---@param prompts rille.Prompt[]
 ---@param settings rille.GenerateOptions
@@ -45,7 +36,7 @@ end
 function Episodes:sample(engine, prompts, settings)
   local openings = {}
   for i, prompt in ipairs(prompts) do
-    openings[i] = opening_of(prompt)
+    openings[i] = prompt.messages and tables.overlay({ messages = prompt.messages }, prompt.chat_options) or prompt.ids
   end
   return engine:episodes(openings, function(episode, position)
     local prompt = prompts[position]

@@ -1,5 +1,6 @@
 --- Arithmetic on groups of samples: advantages, micro-batches and a step's summary.
 local check = require("rille.check")
+local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 
 local groups = {}
@@ -193,7 +194,7 @@ end
 function groups.samples(list)
   local samples = {}
   for _, group in ipairs(list) do
-    table.move(group.samples, 1, #group.samples, #samples + 1, samples)
+    tables.extend(samples, group.samples)
   end
   return samples
 end

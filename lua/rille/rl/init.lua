@@ -3,6 +3,7 @@ local Rollouts = require("rille.rl.rollouts")
 local groups = require("rille.rl.groups")
 local minibatches = require("rille.rl.minibatches")
 local rewards = require("rille.rl.rewards")
+local tables = require("rille.tables")
 
 local rl = {
   load = require("rille.rl.job").load,
@@ -50,6 +51,6 @@ rl.OPTIONS = {
   { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
 }
-table.move(rewards.OPTIONS, 1, #rewards.OPTIONS, #rl.OPTIONS + 1, rl.OPTIONS)
+tables.extend(rl.OPTIONS, rewards.OPTIONS)
 
 return rl

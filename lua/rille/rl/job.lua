@@ -11,6 +11,7 @@ local loading = require("rille.rl.loading")
 local rewards = require("rille.rl.rewards")
 local rollout = require("rille.rollout")
 local sharing = require("rille.rl.sharing")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 local tokenizers = require("rille.tokenizer")
 
@@ -121,9 +122,7 @@ function Job:sample(prompts, overrides)
   for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "stop" }) do
     settings[key] = options[key]
   end
-  for key, value in pairs(overrides) do
-    settings[key] = value
-  end
+  tables.overlay(settings, overrides)
   for i, prompt in ipairs(prompts) do
     ids[i], list[i] = prompt.ids, { prompt = prompt.ids, samples = {}, rows = prompt.rows }
     list[i].row_number = prompt.row_number
@@ -152,28 +151,23 @@ end
 ---@param run? rille.Run to time the two as its phases
 ---@return rille.Group[]
 function Job:roll_out(prompts, overrides, run)
-  local own, numbers, settings = {}, {}, { keys = {} }
+  local own, numbers, settings = {}, {}, tables.overlay({}, overrides)
+  settings.keys = {}
   for number, prompt in ipairs(prompts) do
     if sharing.is_own(self.layout, number) then
       own[#own + 1], numbers[#own + 1] = prompt, number
       settings.keys[#own] = overrides.keys and overrides.keys[number] or number
     end
   end
-  for key, value in pairs(overrides) do
-    settings[key] = settings[key] or value
+  local function phase(name)
+    return run and run:phase(name)
   end
-  if run then
-    run:phase("rollout")
-  end
+  phase("rollout")
   return sharing.gather_groups(self, prompts[1] and prompts[1].rows, function()
     local list, by_number = self:sample(own, settings), {}
-    if run then
-      run:phase("reward")
-    end
+    phase("reward")
     self:score(list)
-    if run then
-      run:phase("rollout") -- which the other ranks may not have ended
-    end
+    phase("rollout") -- which the other ranks may not have ended
     for i, group in ipairs(list) do
       by_number[numbers[i]] = group
     end

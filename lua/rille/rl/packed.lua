@@ -1,6 +1,7 @@
 --- Samples laid end to end, to move per-token numbers between one tensor and the samples' own lists.
 local errors = require("rille.errors")
 local json = require("rille.json")
+local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 
 --- Moves per-token numbers between one tensor and the samples' own lists.
@@ -28,7 +29,7 @@ end
 function Packed:join(field)
   local values = {}
   for _, sample in ipairs(self.samples) do
-    table.move(sample[field], 1, #sample[field], #values + 1, values)
+    tables.extend(values, sample[field])
   end
   return tensors.tensor(values)
 end

@@ -217,14 +217,6 @@ function Prompts:get(position)
   return prompt
 end
 
---- One of `count` prompts that are evenly spread, because files are often sorted by their answer.
----@param index integer from 1 to count
----@param count integer
----@return rille.Prompt
-function Prompts:spaced(index, count)
-  return self:get(math.floor((index - 1) * self:count() / count) + 1)
-end
-
 --- The prompts from one position to another, in the file's order.
 ---@param first integer
 ---@param last integer

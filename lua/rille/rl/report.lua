@@ -1,8 +1,8 @@
 --- What a language-model run logs and shows: its steps, its warnings and its evaluations.
 local groups = require("rille.rl.groups")
-local json = require("rille.json")
+local logging = require("rille.rl.logging")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
-local utf8 = require("rille.utf8")
 local warnings = require("rille.rl.warnings")
 
 --- What a language-model run logs and shows.
@@ -14,7 +14,7 @@ local warnings = require("rille.rl.warnings")
 local Report = {}
 Report.__index = Report
 
----@alias rille.Evaluation { step: integer, figures: table<string, number>, examples: rille.ScoredSample[] }
+---@alias rille.Evaluation { step: integer, reward: number, examples: rille.ScoredSample[] }
 
 local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 
@@ -24,30 +24,6 @@ local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 ---@return rille.Report
 function Report.new(run, job)
   return setmetatable({ run = run, job = job }, Report)
-end
-
----@param run rille.Run
----@param list rille.Group[]
----@param is_evaluation? boolean
-local function log_samples(run, list, is_evaluation)
-  local records = {}
-  for i, sample in ipairs(groups.samples(list)) do
-    records[i] = {
-      evaluation = is_evaluation,
-      place = utf8.repair(sample.place),
-      prompt = sample.prompt,
-      completion = sample.text,
-      tokens = sample.tokens,
-      finish = sample.finish,
-      reward = sample.reward or json.null,
-      failure = sample.failure,
-      advantage = sample.advantage,
-      turns = sample.turns,
-      staleness = sample.staleness,
-      discarded = sample.discarded,
-    }
-  end
-  run:log_samples(records)
 end
 
 ---@param run rille.Run
@@ -107,14 +83,12 @@ function Report:step(kept, extra)
   local metrics = groups.summary(list)
   metrics.discarded_groups = self.run.options.dynamic_sampling and #list - #kept or nil
   add_turns_and_staleness(metrics, groups.samples(list))
-  for key, value in pairs(extra or {}) do
-    metrics[key] = value
-  end
+  tables.overlay(metrics, extra)
   warn(self.run, list, metrics)
   if self.job.engine.activations and self.job.engine.activations.overflowed then
     self.run:warn("the rollout has more tokens than --keep-activations, so it saves little or no time", "activations")
   end
-  log_samples(self.run, list)
+  logging.samples(self.run, groups.samples(list))
   self.run:log(metrics)
   return metrics
 end
@@ -123,17 +97,15 @@ end
 ---@param job rille.Job
 ---@return rille.Group[]
 local function answer_held_out(job)
-  local prompts, size, list = assert(job.held_out), job.options.eval_size, {}
-  local count = math.min(prompts:count(), size or math.huge)
-  local at_once = PROMPTS_AT_ONCE * job.layout.size
-  for first = 1, count, at_once do
-    terminal.status("evaluating: %d of %d prompts done", first - 1, count)
+  local prompts, list = assert(job.held_out), {}
+  local positions = tables.spread(prompts:count(), job.options.eval_size)
+  for _, part in ipairs(tables.parts(positions, PROMPTS_AT_ONCE * job.layout.size)) do
+    terminal.status("evaluating: %d of %d prompts done", #list, #positions)
     local some = {}
-    for i = first, math.min(count, first + at_once - 1) do
-      some[#some + 1] = prompts:spaced(i, count)
+    for i, position in ipairs(part) do
+      some[i] = prompts:get(position)
     end
-    some = job:roll_out(some, { n = 1, temperature = 0 })
-    table.move(some, 1, #some, first, list)
+    tables.extend(list, job:roll_out(some, { n = 1, temperature = 0 }))
   end
   return list
 end
@@ -146,30 +118,25 @@ function Report:evaluate_if_due()
   self.run:phase("evaluation")
   local list = self.run:protect_evaluation(answer_held_out, self.job)
   self.run:phase(nil)
-  local samples, summary, line, shown = groups.samples(list), groups.summary(list), {}, ""
-  for _, key in ipairs({ "reward", "completion_length", "cut_off", "unscored", "reward_failures" }) do
-    line["eval_" .. key] = summary[key]
-  end
-  for _, name in ipairs(json.keys(self.job.measures)) do
-    local total = 0
-    for _, sample in ipairs(samples) do
-      total = total + self.job.measures[name](sample)
+  local samples, summary, figures = groups.samples(list), groups.summary(list), {}
+  for i, sample in ipairs(samples) do
+    figures[i] = {}
+    for name, measure in pairs(self.job.measures) do
+      figures[i][name] = measure(sample)
     end
-    line["eval_" .. name], shown = total / #samples, ("%s  %s %.3f"):format(shown, name, total / #samples)
   end
+  local shown = logging.evaluation(self.run, samples, summary, figures)
   if summary.reward_failures > 0 then
     shown = ("%s  reward failures %d"):format(shown, summary.reward_failures)
   end
-  log_samples(self.run, list, true)
-  self.run:log_evaluation(line)
   local text = "step %d  held-out reward %.3f%s  length %.1f  cut off %.0f%%"
   terminal.print(text, self.run.step, summary.reward, shown, summary.completion_length, 100 * summary.cut_off)
 
   local examples = {}
-  for i = 1, math.min(EXAMPLES_SHOWN, #samples) do
-    examples[i] = samples[math.floor((i - 1) * #samples / math.min(EXAMPLES_SHOWN, #samples)) + 1]
+  for i, position in ipairs(tables.spread(#samples, EXAMPLES_SHOWN)) do
+    examples[i] = samples[position]
   end
-  self.last = { step = self.run.step, figures = line, examples = examples }
+  self.last = { step = self.run.step, reward = summary.reward, examples = examples }
   self.first = self.first or self.last
 end
 
@@ -192,7 +159,7 @@ function Report:show_before_and_after()
     show_answer("after", sample)
   end
   local text = "\nHeld-out reward: %.3f at step %d, %.3f at step %d"
-  terminal.print(text, first.figures.eval_reward, first.step, last.figures.eval_reward, last.step)
+  terminal.print(text, first.reward, first.step, last.reward, last.step)
 end
 
 return Report

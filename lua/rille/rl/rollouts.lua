@@ -7,6 +7,7 @@ local errors = require("rille.errors")
 local groups = require("rille.rl.groups")
 local json = require("rille.json")
 local sharing = require("rille.rl.sharing")
+local tables = require("rille.tables")
 
 --- The stream of groups that a recipe trains on.
 ---@class rille.Rollouts
@@ -159,8 +160,8 @@ function Rollouts:take(run)
   for _, number in ipairs(self.untrained) do
     table.insert(taken[number] and list or left, taken[number] or number)
   end
-  self.untrained = table.move(left, 1, #left, 1, {})
-  table.move(self.postponed, 1, #self.postponed, #left + 1, left)
+  self.untrained = tables.extend({}, left)
+  tables.extend(left, self.postponed)
   -- Of the numbers that are left, those at the very end need no mention.
   local last = self.started
   while left[#left] == last do

@@ -2,6 +2,7 @@
 --- advantages, totals and minibatches are those of one rank, and training is shared evenly whoever sampled what.
 local check = require("rille.check")
 local groups = require("rille.rl.groups")
+local tables = require("rille.tables")
 
 local sharing = {}
 
@@ -13,25 +14,15 @@ function sharing.is_own(layout, number)
   return (number - 1) % layout.size == layout.rank
 end
 
----@param original table
----@return table
-local function copy_of(original)
-  local copy = {}
-  for key, value in pairs(original) do
-    copy[key] = value
-  end
-  return copy
-end
-
 --- A copy of the group that belongs to these rows, or to none. Every rank has the data, so a row need not travel.
 ---@param group rille.Group
 ---@param rows? rille.Rows
 ---@return rille.Group
 local function with_rows(group, rows)
-  local copy, row = copy_of(group), rows and rows:get(group.row_number)
+  local copy, row = tables.overlay({}, group), rows and rows:get(group.row_number)
   copy.rows, copy.samples, copy.discarded = rows, {}, group.discarded and {}
   for i, sample in ipairs(group.samples) do
-    copy.samples[i] = copy_of(sample)
+    copy.samples[i] = tables.overlay({}, sample)
     copy.samples[i].row = row
   end
   for i, discarded in ipairs(group.discarded or {}) do

@@ -2,6 +2,9 @@
 --- users add stands between them as inserts, which are not trained on.
 local check = require("rille.check")
 local errors = require("rille.errors")
+local tables = require("rille.tables")
+
+local extend = tables.extend
 
 ---@class rille.Conversation: table<string, any> any other key is a variable of the chat template
 ---@field messages table[]
@@ -41,21 +44,11 @@ local OUT_OF_ROOM = setmetatable({}, {
   end,
 })
 
----@param list any[]
----@param more any[]
----@return any[] list
-local function extend(list, more)
-  return table.move(more, 1, #more, #list + 1, list)
-end
-
 --- What the chat template is given for a conversation's prompt.
 ---@param conversation rille.Conversation
 ---@return table
 function Episode.chat_options(conversation)
-  local options = { add_generation_prompt = true }
-  for key, value in pairs(conversation) do
-    options[key] = value
-  end
+  local options = tables.overlay({ add_generation_prompt = true }, conversation)
   options.messages = nil
   return options
 end

@@ -2,6 +2,7 @@
 --- A group is admitted only when its longest possible completions fit, so a running sequence is never evicted.
 local Batch = require("rille.models.batch")
 local Pages = require("rille.rollout.pages")
+local tables = require("rille.tables")
 
 --- What the cache holds of a sequence: a prefix of it, or nothing.
 ---@class rille.Cached
@@ -163,7 +164,7 @@ end
 ---@param sequence rille.Sequence
 function Scheduler:plan_prefill(plan, sequence)
   local prompt, tokens, cached = sequence.request.prompt, sequence.tokens, sequence.cached
-  local ids, known = table.move(tokens, 1, #tokens, #prompt + 1, table.move(prompt, 1, #prompt, 1, {})), #cached.slots
+  local ids, known = tables.extend(tables.extend({}, prompt), tokens), #cached.slots
   local keys = known == 0 and plan.batch:add(ids, #ids) or plan.batch:add_rest(ids, cached.slots)
   self:place_new_rows(plan)
   table.insert(plan.sequences, sequence)

@@ -3,6 +3,9 @@ local Prompts = require("rille.rl.prompts")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
 local json = require("rille.json")
+local tables = require("rille.tables")
+
+local extend = tables.extend
 
 ---@class rille.Example: rille.Prompt
 ---@field ids integer[] its longest sequence
@@ -13,13 +16,6 @@ local json = require("rille.json")
 ---@field package end_ids integer[] that stop a rollout; the first is added where one is needed
 local Examples = {}
 Examples.__index = Examples
-
----@param list any[]
----@param more any[]
----@return any[] list
-local function extend(list, more)
-  return table.move(more, 1, #more, #list + 1, list)
-end
 
 ---@param text string
 ---@param start string

@@ -5,6 +5,7 @@ local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompts")
 local loading = require("rille.rl.loading")
 local rl = require("rille.rl")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 
 local sft = {}
@@ -18,15 +19,13 @@ sft.OPTIONS = {}
 for _, option in ipairs(rl.OPTIONS) do
   sft.OPTIONS[#sft.OPTIONS + 1] = SHARED:find(" " .. option[1] .. " ", 1, true) and option or nil
 end
-for _, option in ipairs({
+tables.extend(sft.OPTIONS, {
   { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = true },
   { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
   { "max-row-tokens", "integer", nil, "A longer row is an error [what the model has room for]", min = 2 },
   { "skip-long-rows", "flag", false, "Count and leave out such rows instead" },
   { "batch-size", "integer", 16, "Rows per step", min = 1, max = 2 ^ 20, fixed = true },
-}) do
-  table.insert(sft.OPTIONS, option)
-end
+})
 
 --- A language model with answers to imitate.
 ---@class rille.SftJob
@@ -106,9 +105,8 @@ end
 ---@return integer tokens
 function SftJob:held_out_batch()
   local all, examples = assert(self.held_out), {}
-  local count = math.min(all:count(), self.options.eval_size or math.huge)
-  for i = 1, count do
-    examples[i] = all:spaced(i, count)
+  for i, position in ipairs(tables.spread(all:count(), self.options.eval_size)) do
+    examples[i] = all:get(position)
   end
   return groups_of(examples)
 end
