@@ -1,7 +1,7 @@
 --- How ranks share out a step's samples. Each prompt is sampled on one rank, and then every rank learns all groups. So
 --- advantages, totals and minibatches are those of one rank, and training is shared evenly whoever sampled what.
+local MicroBatch = require("rille.rl.micro_batch")
 local check = require("rille.check")
-local groups = require("rille.rl.groups")
 local tables = require("rille.tables")
 
 local sharing = {}
@@ -67,7 +67,7 @@ local function deal(list, shares, wanted)
     local prompt = #group.prompt
     for _, sample in ipairs(group.samples) do
       if not wanted or wanted(sample) then
-        local length = groups.length_of(sample)
+        local length = MicroBatch.length_of(sample)
         middles[sample], total, prompt = total + prompt + length / 2, total + prompt + length, 0
       end
     end
@@ -88,13 +88,13 @@ end
 function sharing.micro_batches(layout, list, max_tokens, wanted)
   local share_of, own, most = deal(list, layout.shares, wanted), {}, 0
   for share = 1, layout.shares do
-    local batches = groups.micro_batches(list, max_tokens, function(sample)
+    local batches = MicroBatch.pack(list, max_tokens, function(sample)
       return share_of[sample] == share
     end)
     own, most = share == layout.share and batches or own, math.max(most, #batches)
   end
   for i = 1, most do
-    own[i] = own[i] or groups.empty_batch()
+    own[i] = own[i] or MicroBatch.new()
     own[i].is_dealt = true
   end
   return own
