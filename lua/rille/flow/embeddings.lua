@@ -3,6 +3,7 @@
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local safetensors = require("rille.safetensors")
+local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
 local terminal = require("rille.terminal")
@@ -88,6 +89,26 @@ function Embeddings:read(prompts, model)
     return tensors.stack(list)
   end
   return stacked(Embeddings.TEXT), stacked(Embeddings.POOLED)
+end
+
+---@class rille.EmbeddedPrompts
+---@field text rille.Tensor
+---@field pooled rille.Tensor
+---@field rows table<string, integer> of each prompt in those two, from 0
+
+--- Reads those of the samples' prompts, each once.
+---@param samples rille.FlowSample[] at least one
+---@param model rille.FlowModel
+---@return rille.EmbeddedPrompts
+function Embeddings:of_samples(samples, model)
+  local prompts, rows = {}, {}
+  for _, sample in ipairs(samples) do
+    if not rows[sample.prompt] then
+      rows[sample.prompt], prompts[#prompts + 1] = #prompts, sample.prompt
+    end
+  end
+  local text, pooled = scope(self.read, self, prompts, model)
+  return { text = text, pooled = pooled, rows = rows }
 end
 
 return Embeddings

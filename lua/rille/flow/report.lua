@@ -76,7 +76,7 @@ local function evaluate_prompt(job, prompts, position, number)
     samples[i].stream = streams.of_noise(0, (number - 1) * count + i)
     samples[i].first_stream = samples[i].stream
   end
-  sampler.draw(job, samples)
+  sampler.draw(job, samples, job.embeddings:of_samples(samples, job.model))
   job:score(prompts, samples)
   local result = { samples = samples, figures = {}, tiles = {} }
   for i, sample in ipairs(samples) do

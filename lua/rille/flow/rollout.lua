@@ -20,9 +20,7 @@ local tensors = require("rille.tensor")
 ---@field groups { samples: rille.FlowSample[] }[] by prompt
 ---@field package job rille.FlowJob
 ---@field package latents rille.Tensor [paths · steps, tokens, features]
----@field package text rille.Tensor
----@field package pooled rille.Tensor
----@field package places table<string, integer> of each prompt in those two
+---@field package embedded rille.EmbeddedPrompts of the samples that this rank trains on
 local Rollout = { __name = "rollout" }
 Rollout.__index = Rollout
 
@@ -89,8 +87,13 @@ function Rollout.take(job, step, run)
   local self, layout = plan(job, step), job.layout
   local by_rank, most = deal(self)
   local own, paths = by_rank[layout.rank], sampler.new_paths(job, most)
+  local trained = { self.samples[1] } -- so that an empty batch has its shapes
+  for _, sample in ipairs(self.samples) do
+    trained[#trained + 1] = sample.share == layout.share and sample or nil
+  end
   local results = job:on_every_rank(function()
-    sampler.draw(job, own, paths)
+    self.embedded = job.embeddings:of_samples(trained, job.model)
+    sampler.draw(job, own, self.embedded, paths)
     phase("reward")
     job:score(job.prompts, own)
     sampler.drop_pictures(own)
@@ -107,11 +110,6 @@ function Rollout.take(job, step, run)
       sample.logprobs, sample.reward, sample.failure = result.logprobs, result.reward, result.failure
     end
   end
-  local trained = { self.samples[1] } -- so that an empty batch has its shapes
-  for _, sample in ipairs(self.samples) do
-    trained[#trained + 1] = sample.share == layout.share and sample or nil
-  end
-  self.text, self.pooled, self.places = sampler.embeddings(job, trained)
   self.latents = scope(function()
     local all = layout.context and layout.context.group:all_gather(paths) or paths
     return all:reshape({ -1, job.canvas.tokens, job.canvas.features })
@@ -133,22 +131,16 @@ end
 ---@return rille.FlowBatch
 local function batch_of(self, steps)
   local job, batch = self.job, { size = #steps, sigma = {}, sigma_next = {} }
-  local rows, next_rows, prompts, timesteps, logprobs, advantages = {}, {}, {}, {}, {}, {}
+  local rows, next_rows, samples, timesteps, logprobs, advantages = {}, {}, {}, {}, {}, {}
   for i, each in ipairs(steps) do
     local sample, t = each.sample, each.t
-    rows[i], prompts[i] = sample.path * (#job.sigmas - 1) + t - 1, self.places[sample.prompt]
+    rows[i], samples[i] = sample.path * (#job.sigmas - 1) + t - 1, sample
     next_rows[i], batch.sigma[i], batch.sigma_next[i] = rows[i] + 1, job.sigmas[t], job.sigmas[t + 1]
     timesteps[i], logprobs[i] = schedule.timestep(job.sigmas[t]), sample.logprobs[t]
     advantages[i] = check.number(sample.advantage, "each_batch: a sample's advantage")
   end
-  batch.inputs = {
-    latents = self.latents:index_select(1, rows),
-    text = self.text:index_select(1, prompts),
-    pooled = self.pooled:index_select(1, prompts),
-    timestep = timesteps,
-    guidance = job.options.guidance,
-    image_ids = job.canvas.ids,
-  }
+  batch.inputs = sampler.conditions(job, samples, self.embedded)
+  batch.inputs.latents, batch.inputs.timestep = self.latents:index_select(1, rows), timesteps
   batch.next_latents = self.latents:index_select(1, next_rows)
   batch.logprobs, batch.advantages = tensors.tensor(logprobs), tensors.tensor(advantages)
   return batch
@@ -175,7 +167,7 @@ end
 
 --- Lets go of the paths now.
 function Rollout:free()
-  for _, tensor in ipairs({ self.latents, self.text, self.pooled }) do
+  for _, tensor in ipairs({ self.latents, self.embedded.text, self.embedded.pooled }) do
     tensor:free()
   end
 end

@@ -22,21 +22,18 @@ local sampler = {}
 ---@field failure? string why it is not scored, unless the rewards chose so
 ---@field advantage? number which the recipe sets
 
---- The embeddings of the samples' prompts, each once, and the place in them of each sample's, from 0.
+--- The model's inputs that stay the same along these samples' paths.
 ---@param job rille.FlowJob
----@param samples rille.FlowSample[] at least one
----@return rille.Tensor text
----@return rille.Tensor pooled
----@return table<string, integer> places by prompt
-function sampler.embeddings(job, samples)
-  local prompts, places = {}, {}
-  for _, sample in ipairs(samples) do
-    if not places[sample.prompt] then
-      places[sample.prompt], prompts[#prompts + 1] = #prompts, sample.prompt
-    end
+---@param samples rille.FlowSample[]
+---@param embedded rille.EmbeddedPrompts
+---@return table
+function sampler.conditions(job, samples, embedded)
+  local rows = {}
+  for i, sample in ipairs(samples) do
+    rows[i] = embedded.rows[sample.prompt]
   end
-  local text, pooled = scope(job.embeddings.read, job.embeddings, prompts, job.model)
-  return text, pooled, places
+  local text, pooled = embedded.text:index_select(1, rows), embedded.pooled:index_select(1, rows)
+  return { text = text, pooled = pooled, guidance = job.options.guidance, image_ids = job.canvas.ids }
 end
 
 --- A sample's first latents, and then the noise of `steps` steps.
@@ -54,14 +51,10 @@ end
 --- A function that gives the velocity of these samples' latents before step t.
 ---@param job rille.FlowJob
 ---@param samples rille.FlowSample[]
+---@param embedded rille.EmbeddedPrompts
 ---@return fun(latents: rille.Tensor, t: integer): rille.Tensor
-local function velocity_for(job, samples)
-  local rows, text, pooled, places = {}, sampler.embeddings(job, samples)
-  for i, sample in ipairs(samples) do
-    rows[i] = places[sample.prompt]
-  end
-  local inputs = { text = text:index_select(1, rows), pooled = pooled:index_select(1, rows) }
-  inputs.guidance, inputs.image_ids = job.options.guidance, job.canvas.ids
+local function velocity_for(job, samples, embedded)
+  local inputs = sampler.conditions(job, samples, embedded)
   return function(latents, t)
     inputs.latents, inputs.timestep = latents, schedule.timestep(job.sigmas[t])
     return job.model:forward(inputs)
@@ -89,8 +82,9 @@ end
 
 ---@param job rille.FlowJob
 ---@param samples rille.FlowSample[]
+---@param embedded rille.EmbeddedPrompts
 ---@return rille.FlowStarts
-local function starts_of(job, samples)
+local function starts_of(job, samples, embedded)
   local different, noises, rows = {}, {}, {}
   for _, sample in ipairs(samples) do
     if not rows[sample.first_stream] then
@@ -100,17 +94,18 @@ local function starts_of(job, samples)
   end
   local latents = tensors.cat(noises)
   local velocities = in_batches(job, different, function(some, first)
-    return velocity_for(job, some)(latents:narrow(1, first, #some), 1)
+    return velocity_for(job, some, embedded)(latents:narrow(1, first, #some), 1)
   end)
   return { latents = latents, velocity = tensors.cat(velocities), rows = rows }
 end
 
 ---@param job rille.FlowJob
 ---@param samples rille.FlowSample[] as many as go through the model at once
+---@param velocity_at fun(latents: rille.Tensor, t: integer): rille.Tensor
 ---@param starts rille.FlowStarts
 ---@param paths? rille.Tensor
-local function draw_batch(job, samples, starts, paths)
-  local sigmas, steps, velocity_at, rows, noises = job.sigmas, #job.sigmas - 1, velocity_for(job, samples), {}, {}
+local function draw_batch(job, samples, velocity_at, starts, paths)
+  local sigmas, steps, rows, noises = job.sigmas, #job.sigmas - 1, {}, {}
   for i, sample in ipairs(samples) do
     rows[i], noises[i] = starts.rows[sample.first_stream], paths and noise_of(job, sample.stream, steps)
   end
@@ -140,12 +135,13 @@ end
 --- sample its `logprobs`. Without, they follow the ODE.
 ---@param job rille.FlowJob
 ---@param samples rille.FlowSample[]
+---@param embedded rille.EmbeddedPrompts of their prompts, and perhaps of more
 ---@param paths? rille.Tensor [samples or more, steps, tokens, features]
-function sampler.draw(job, samples, paths)
+function sampler.draw(job, samples, embedded, paths)
   scope(function()
-    local starts = samples[1] and scope(starts_of, job, samples)
+    local starts = samples[1] and scope(starts_of, job, samples, embedded)
     in_batches(job, samples, function(some, first)
-      draw_batch(job, some, starts, paths and paths:narrow(1, first, #some))
+      draw_batch(job, some, velocity_for(job, some, embedded), starts, paths and paths:narrow(1, first, #some))
     end)
   end)
 end
