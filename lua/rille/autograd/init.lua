@@ -1,5 +1,5 @@
 --- `rille.autograd`: your own differentiable ops, and recomputation. Ops are recorded on a tape, which
---- `backward.lua` plays back.
+--- `Tensor:backward` plays back.
 local async = require("rille.async")
 local check = require("rille.check")
 local dtypes = require("rille.tensor.dtypes")

@@ -45,7 +45,8 @@ local HIDDEN = { package = true, private = true, protected = true }
 ---@return string after
 local function cut(text, is_end)
   local depth, is_quoted = 0, false
-  for at, character in text:gmatch("()(.)") do
+  for at = 1, #text do
+    local character = text:sub(at, at)
     if character == '"' then
       is_quoted = not is_quoted
     elseif not is_quoted then

@@ -80,13 +80,14 @@ local function nearest(word)
       spellings[#spellings + 1], meant[spelling] = spelling, meant[spelling] or entry.name
     end
   end
-  return meant[check.nearest(word:sub(1, 100), spellings)]
+  return meant[check.nearest(word, spellings)]
 end
 
 --- The page for a name or its end. A method may be written as the docs do: "model:logprobs", or "t:narrow".
 ---@param word string
 ---@return string
 function names.look_up(word)
+  word = word:sub(1, 100) -- it may be a whole completion, and the search for the nearest name is slow
   local found = ending_in(word)
     or ending_in((word:gsub("^%l", string.upper)))
     or ending_in(word:match("^%l[%w_]*:(.+)") or word)

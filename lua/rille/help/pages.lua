@@ -54,7 +54,7 @@ function pages.function_rows(functions)
     for j, param in ipairs(fn.params) do
       names[j] = param.name .. (param.is_optional and "?" or "")
     end
-    rows[i] = { ("%s(%s)"):format(fn.key, table.concat(names, ", ")), fn.text:match("^(.-[^.]%.) ") or fn.text }
+    rows[i] = { ("%s(%s)"):format(fn.key, table.concat(names, ", ")), signature.summary(fn.text) }
   end
   return rows
 end
@@ -128,7 +128,7 @@ end
 function pages.overview()
   local rows = {}
   for i, module in ipairs(public.modules) do
-    rows[i] = { module.name, module.text }
+    rows[i] = { module.name, signature.summary(module.text) }
   end
   return pages.join(
     'help(x) describes a function, a module, an object or a name: help(rille.ops), help("Tensor:narrow").',

@@ -7,6 +7,7 @@ local sources = require("rille.help.sources")
 
 --- The public names of the modules and classes that also hold what only Rille itself may use.
 local ONLY = {
+  ["rille.app"] = "",
   ["rille.async"] = "channel exec map request sleep spawn timeout",
   ["rille.autograd"] = "op recompute",
   ["rille.control"] = "backward_of load minibatches moments options task",
@@ -89,8 +90,8 @@ end
 local function module_topic(name, module, submodules)
   local file = sources.file_of(name)
   local heading = (file and file.heading or ""):gsub("^`[^`]+`: ", ""):gsub("^%l", string.upper)
-  local topic = { name = name, title = name, module = name, value = module, fields = {}, functions = {} }
-  topic.text = heading:match("^(.-%.) ") or heading
+  local topic =
+    { name = name, title = name, text = heading, module = name, value = module, fields = {}, functions = {} }
   for _, key in ipairs(json.keys(module)) do
     local value = module[key]
     if is_public(name, key) and not submodules[name .. "." .. key] then
@@ -176,8 +177,9 @@ end
 -- `rille` loads a module when it is first asked for, so its own keys do not show them all.
 for path in pairs(host.files) do
   local key = path:match("^lua/rille/([%w_]+)")
-  if key and key ~= "help" and type(rille[key]) == "table" then
-    modules["rille." .. key] = rille[key]
+  local value = key and key ~= "help" and rille[key]
+  if type(value) == "table" then
+    modules["rille." .. key] = value
   end
 end
 for _, name in ipairs(OTHER_MODULES) do

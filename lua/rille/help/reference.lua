@@ -106,7 +106,8 @@ function reference.files()
       end
     end
     files["api/" .. file_of(module.name)] = text .. "\n"
-    table.insert(rows, ("| %s | %s | %s |"):format(link_to(module, "api/"), module.text, table.concat(classes, ", ")))
+    local cells = { link_to(module, "api/"), signature.summary(module.text), table.concat(classes, ", ") }
+    table.insert(rows, "| " .. table.concat(cells, " | ") .. " |")
   end
   files["api.md"] = pages.join(NOTICE, "# API reference", INTRODUCTION, table.concat(rows, "\n")) .. "\n"
   return files

@@ -10,6 +10,13 @@ function signature.short(text)
   return (text:gsub("rille%.", ""))
 end
 
+--- A description's first sentence.
+---@param text string
+---@return string
+function signature.summary(text)
+  return text:match("^(.-[^.]%.) ") or text
+end
+
 --- As in "dim?: integer".
 ---@param slot rille.help.Slot
 ---@return string
