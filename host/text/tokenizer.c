@@ -13,8 +13,8 @@ enum {
     ADDED_TOKEN_LIMIT = 1024,
     ALL_ADDED_TOKENS_LIMIT = 4 * MEBIBYTE,
     STAGE_LIMIT = 32,
-    // What the metered patterns may take in one call.
-    BASE_STEPS = 1000000,
+    // What the metered patterns may take in one call. The base is for real ones that are quadratic, such as \s+$.
+    BASE_STEPS = 20000000,
     STEPS_PER_BYTE = 500,
 };
 

@@ -88,6 +88,11 @@ describe("tokenizer.load", function()
     end
   end)
 
+  it("lets a quadratic pattern pass over a run as long as real text has", function()
+    local tok, text = tokenizers.load_with("qwen2", FILE, PATTERN, "\\s+$"), (" "):rep(3000) .. "x"
+    assert.equal(text, tok:decode(tok:encode(text)))
+  end)
+
   it("has limits on what a small file could multiply", function()
     local function list(count, item)
       local items = {}
