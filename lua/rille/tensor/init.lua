@@ -2,10 +2,12 @@
 local create = require("rille.tensor.create")
 local device = require("rille.device")
 local handle = require("rille.tensor.handle")
-local indexing = require("rille.tensor.indexing")
+local joining = require("rille.tensor.joining")
 require("rille.autograd.backward")
 require("rille.tensor.in_place")
+require("rille.tensor.indexing")
 require("rille.tensor.matmul")
+require("rille.tensor.printing")
 require("rille.tensor.reductions")
 require("rille.tensor.values")
 
@@ -22,8 +24,8 @@ return {
   rand = create.rand,
   randn = create.randn,
   seed = create.seed,
-  cat = indexing.cat,
-  stack = indexing.stack,
+  cat = joining.cat,
+  stack = joining.stack,
   where = require("rille.tensor.elementwise").where,
   is_tensor = handle.is_tensor,
 
