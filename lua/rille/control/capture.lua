@@ -118,7 +118,7 @@ end
 --- A function that calls `loss_of(inputs)`, runs backward from its first result, and gives its results, which hold
 --- until the next call. Lua values in `loss_of` are read once, so whatever changes must be in tensors.
 ---@param loss_of fun(inputs: rille.NamedTensors): rille.Tensor, ...
----@param options? { use_graph_capture: boolean? }
+---@param options? { use_graph_capture: boolean? } unless that is false, the first call is recorded and then replayed
 ---@return fun(inputs: rille.NamedTensors): rille.Tensor, ...
 function capture.backward_of(loss_of, options)
   check.type(loss_of, "function", "backward_of: its first argument")

@@ -199,7 +199,7 @@ function Rollouts:summary()
   return { episodes = self.episodes, episode_return = reward / #self.recent, episode_length = length / #self.recent }
 end
 
---- For a checkpoint, as an optimizer's `state`.
+--- What a checkpoint holds of the copies and their episodes.
 ---@return table<string, rille.Tensor>
 function Rollouts:state()
   start(self)

@@ -14,7 +14,7 @@ local step = {}
 --- Noise levels: one for all samples, or one for each.
 ---@alias rille.Levels number|number[]
 
---- The first dimension of each tensor counts the samples.
+--- What `flow.step` takes. The first dimension of each tensor counts the samples.
 ---@class rille.FlowStep
 ---@field latents rille.Tensor
 ---@field velocity rille.Tensor
@@ -117,7 +117,7 @@ local LEVELS = { "sigma", "sigma_next" }
 local NOISY = { "eta", "variant", "sde", unpack(LEVELS) }
 local STEP = { "latents", "velocity", "next_latents", "noise", "seed", "stream", unpack(NOISY) }
 
---- A stochastic step, in f32. The log-probs and the clean estimate are differentiable, with the next latents constant.
+--- A step with noise, from one level to the next, in f32. The log-probs and the clean estimate are differentiable, with the next latents constant.
 ---@param options rille.FlowStep
 ---@return rille.Tensor next_latents
 ---@return rille.Tensor clean
@@ -164,7 +164,7 @@ function step.ode(options)
 end
 
 --- For each sample, the KL divergence per element between the steps that two velocities give from the same latents.
----@param options table `velocity` and `reference`, and the levels and the noise as for a step
+---@param options table `velocity` and `reference`; and as for `step`, `sigma`, `sigma_next`, `eta`, `variant` and `sde`
 ---@return rille.Tensor
 function step.kl(options)
   check.options(check.type(options, "table", "kl: its argument"), { "velocity", "reference", unpack(NOISY) }, "kl")

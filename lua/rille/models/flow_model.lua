@@ -29,7 +29,7 @@ local FlowModel = new_class("flow")
 ---@field text_ids? rille.Tensor|number[][] [T, 3]; zeros by default
 
 ---@class rille.FlowOptions
----@field recompute? boolean|number every block's activations in backward, or those of this share of the blocks
+---@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
 ---@field adapter? boolean false leaves LoRA out
 
 --- How a pass differs where the model lies across ranks.
@@ -164,7 +164,7 @@ end
 
 --- Writes a folder that Rille and diffusers load, with any adapters merged in.
 ---@param folder string
----@param options? { shard_bytes: number? } the most in one file; 10 GB by default
+---@param options? { shard_bytes: number? } the most bytes in one file are 10 GB by default
 function FlowModel:save(folder, options)
   check.self(self, FlowModel, "save")
   diffusers.save(self.config, lora.merged(self), folder, options)

@@ -78,7 +78,7 @@ end
 ---@field device? rille.Device `rille.device()` by default
 ---@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
 ---@field subfolder? string where the model is within the folder or the hub's repository
----@field seed? integer of a new model's weights
+---@field seed? integer of the weights, for `new` only
 
 ---@param source rille.ModelSource
 ---@param config rille.ModelConfig

@@ -12,7 +12,7 @@ local scoring = {}
 
 ---@class rille.ScoringOptions
 ---@field temperature? number 1 by default, and when it is 0
----@field recompute? boolean|number keep one activation per block, or per this fraction of them, and remake the rest
+---@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
 ---@field activations? rille.Activations an engine's, from which to take what it has computed already
 ---@field adapter? boolean false switches LoRA off for this call
 ---@field states? boolean also give the hidden states

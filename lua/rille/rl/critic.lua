@@ -90,7 +90,7 @@ end
 
 --- Runs the policy and the critic, in one pass where the head is on the policy. Differentiable.
 ---@param batch rille.MicroBatch
----@param scoring { temperature: number?, recompute: boolean? }
+---@param scoring { temperature: number?, recompute: (boolean|number)? }
 ---@return rille.Tensor logprobs the policy's, one for each token
 ---@return rille.Tensor values of the state before each token
 ---@return rille.Tensor all_values with the state after each sample's last token too, as `ops.gae` takes them

@@ -83,7 +83,7 @@ function Moments:denormalize(x)
   return x * self.deviation + self.mean
 end
 
---- For a checkpoint, as an optimizer's `state`.
+--- What a checkpoint holds of them.
 ---@return table<string, rille.Tensor>
 function Moments:state()
   local count = tensors.tensor(self.count, { dtype = "i64" })

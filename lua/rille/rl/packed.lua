@@ -47,7 +47,8 @@ function Packed:at_ends(field)
   return tensors.tensor(values)
 end
 
---- Gives each sample its part of each tensor, as a list under that name. A tensor has L entries for each, or L + 1.
+--- Gives each sample its part of each tensor, as a list under that name. A tensor has an entry for each token,
+--- or one more than that for each sample.
 ---@param fields table<string, rille.Tensor>
 function Packed:split(fields)
   local count, tokens = #self.samples, self.offsets[#self.offsets]

@@ -74,8 +74,8 @@ local function add_turns_and_staleness(metrics, samples)
 end
 
 --- Logs a step's samples, and its metrics: their summary, and those given.
----@param kept rille.Group[]
----@param extra? table<string, any>
+---@param kept rille.Group[] the step's groups
+---@param extra? table<string, any> more metrics
 ---@return table<string, any> metrics
 function Report:step(kept, extra)
   self.run:phase(nil)

@@ -6,7 +6,8 @@ local tables = require("rille.tables")
 
 local extend = tables.extend
 
----@class rille.Conversation: table<string, any> any other key is a variable of the chat template
+--- A prompt that goes through the chat template. Any other key is a variable of the template.
+---@class rille.Conversation: table<string, any>
 ---@field messages table[]
 ---@field tools? table[]
 
@@ -99,7 +100,7 @@ local function write_messages(self)
   end
 end
 
---- Adds a message, such as { role = "tool", content = "12" }, as the chat template writes it.
+--- Adds a message, such as `{ role = "tool", content = "12" }`, as the chat template writes it.
 ---@param message table
 function Episode:add_message(message)
   check_open(self, "add_message")

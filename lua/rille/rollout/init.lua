@@ -30,7 +30,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field max_sequences? integer that run at once; 256 by default
 ---@field cache_tokens? integer room in the KV cache; by default 2 GiB of them, or an eighth of a GPU
 ---@field prefill_tokens? integer prompt tokens per pass; 2048 by default
----@field keep_activations? integer of this many tokens, for the training pass; 0 by default
+---@field keep_activations? integer tokens whose matrix products are kept for the training pass; 0 by default
 
 ---@class rille.GenerateOptions: rille.SamplingOptions
 ---@field n? integer samples per prompt, 1 by default
@@ -62,7 +62,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 
 --- Samples from a model. Calls from several tasks share its passes.
 ---@class rille.Engine
----@field activations? rille.Activations since it was last idle; for the scoring option of that name
+---@field activations? rille.Activations with `keep_activations`, for the scoring option `activations`
 ---@field model rille.Model
 ---@field tokenizer? rille.Tokenizer
 ---@field package runner rille.Runner
@@ -106,7 +106,8 @@ end
 ---@type fun(self: rille.Engine, step?: integer)
 Engine.sync_weights = function() end
 
---- Totals since the engine was made, and the cache's use in tokens.
+--- Totals since the engine was made: `tokens`, `prefill_tokens`, `reused_tokens`, `passes` and `graph_replays`. And in
+--- tokens, `cache_used`, `cache_peak` and `cache_capacity`.
 ---@return table<string, integer>
 function Engine:stats()
   check.self(self, Engine, "stats")
