@@ -117,7 +117,8 @@ local LEVELS = { "sigma", "sigma_next" }
 local NOISY = { "eta", "variant", "sde", unpack(LEVELS) }
 local STEP = { "latents", "velocity", "next_latents", "noise", "seed", "stream", unpack(NOISY) }
 
---- A step with noise, from one level to the next, in f32. The log-probs and the clean estimate are differentiable, with the next latents constant.
+--- A step with noise, from one level to the next, in f32. The log-probs and the clean estimate are differentiable, with
+--- the next latents constant.
 ---@param options rille.FlowStep
 ---@return rille.Tensor next_latents
 ---@return rille.Tensor clean
