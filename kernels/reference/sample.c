@@ -1,3 +1,4 @@
+#include <float.h>
 #include <stdlib.h>
 
 #include "kernels/philox.h"
@@ -36,8 +37,9 @@ static const candidate *pick(const candidate *tokens, int64_t size, int64_t rank
 // From candidates that are sorted by rank.
 static int64_t draw(const sample_args *args, int64_t row, candidate *tokens, int64_t size) {
     double temperature = get(args->temperature, row * args->temperature->strides[0]);
-    if (temperature <= 0)
+    if (!(temperature > 0))
         return tokens[0].id;
+    temperature = fmin(temperature, FLT_MAX); // or a masked token's weight would be NaN
     int64_t top_k = get_integer(args->top_k, row * args->top_k->strides[0]);
     size = top_k > 0 ? min_i64(top_k, size) : size;
     double total = 0;

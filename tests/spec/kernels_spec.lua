@@ -84,6 +84,26 @@ describe("Philox4x32-10", function()
   end)
 end)
 
+describe("the sampling kernel", function()
+  it("is greedy at a temperature of NaN, and at an infinite one draws any token that is not masked", function()
+    local ROWS = 32
+    local logits = rille.tensor({ -math.huge, 1, 3, 2 }):expand({ ROWS, 4 })
+    local streams = rille.arange(ROWS * 5, { dtype = "i64" }):reshape({ ROWS, 5 })
+    local top_p, top_k = rille.full({ ROWS }, 0.99), i32(0):expand({ ROWS })
+    for _, set in ipairs({ "reference", unpack(ISAS) }) do
+      local function drawn(temperature)
+        local seen, sample = {}, kernels.get("sample").bodies[set]
+        for _, id in ipairs(sample(logits, rille.full({ ROWS }, temperature), top_p, top_k, streams):totable()) do
+          seen[id] = true
+        end
+        return seen
+      end
+      assert.same({ [2] = true }, drawn(0 / 0), set)
+      assert.same({ true, true, true }, drawn(math.huge), set)
+    end
+  end)
+end)
+
 describe("a kernel", function()
   local rms_norm, binary, matmul = kernels.get("rms_norm"), kernels.get("binary"), kernels.get("matmul")
   local x, weight = rille.ones({ 2, 3 }), rille.ones({ 3 })
