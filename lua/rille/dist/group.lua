@@ -253,7 +253,7 @@ end
 ---@param tensor rille.Tensor
 ---@param reduction? "sum"|"max"|"min"|rille.CollectiveOptions "sum" by default; the options may stand in its place
 ---@param options? rille.CollectiveOptions
----@return any tensor itself, or with `async` a `rille.Work`
+---@return any result the same tensor, or with `async` a `rille.Work`
 function Group:all_reduce(tensor, reduction, options)
   if type(reduction) == "table" then
     return self:all_reduce(tensor, "sum", reduction)
@@ -268,7 +268,7 @@ end
 ---@param tensor rille.Tensor
 ---@param root integer a rank of the group
 ---@param options? rille.CollectiveOptions
----@return any tensor itself, or with `async` a `rille.Work`
+---@return any result the same tensor, or with `async` a `rille.Work`
 function Group:broadcast(tensor, root, options)
   check.self(self, Group, "broadcast")
   local call = collective(self, "broadcast", tensor, check.integer(root, "broadcast: the root", 0, self.size - 1))
@@ -324,7 +324,7 @@ end
 ---@param tensor rille.Tensor of the message's size and dtype
 ---@param rank integer
 ---@param options? rille.CollectiveOptions
----@return any tensor itself, or with `async` a `rille.Work`
+---@return any result the same tensor, or with `async` a `rille.Work`
 function Group:recv(tensor, rank, options)
   local call = collective(self, "recv", tensor, "from rank " .. tostring(rank))
   call.peer = other_rank(self, "recv", rank)
