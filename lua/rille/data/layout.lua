@@ -76,7 +76,7 @@ local function sample(file, separator, at)
       cells, next_row = layout.read_row(file, plain, at)
     end
     local line = { cells = assert(cells), start = at, filled = 0, after_blank = after_blank }
-    for j, text in ipairs(cells) do
+    for j, text in ipairs(line.cells) do
       if text:find("%S") then
         line.filled, line.first_filled = line.filled + 1, line.first_filled or j
       end
@@ -85,7 +85,7 @@ local function sample(file, separator, at)
       local text = file:text(at, math.min(next_row - at, 4096))
       lines[#lines + 1], line.is_prose = line, text:match('^[^"]-' .. separator .. "(.)") == " "
     end
-    at, after_blank, cells_read = next_row, line.filled == 0, cells_read + #cells
+    at, after_blank, cells_read = next_row, line.filled == 0, cells_read + #line.cells
   end
   return lines
 end
