@@ -104,7 +104,7 @@ local function attempt(self)
   terminal.clear()
   if not ok and type(failure) ~= "table" then
     error(failure, 0)
-  elseif not ok and not failure.keeps_bytes then
+  elseif not ok and not assert(failure).keeps_bytes then
     fs.remove(self.partial)
   end
   local have = size_of(self.partial) or 0
