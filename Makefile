@@ -50,7 +50,7 @@ CPU_SOURCES := $(wildcard kernels/cpu/*.c)
 LIBRARY_OBJECTS := $(foreach isa,$(ISAS),$(CPU_SOURCES:kernels/cpu/%.c=$(BUILD)/obj/$(isa)/%.o)) \
 	$(LIBRARY_SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/embedded_files.o
 EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h kernels/include/*.h)) \
-	host/include/rille_env.h
+	host/include/rille.h host/include/rille_env.h
 
 VERSION := $(shell sed -n 's/^.define RILLE_VERSION "\(.*\)"$$/\1/p' host/include/rille.h)
 SONAME = librille.so.$(firstword $(subst ., ,$(VERSION)))

@@ -109,7 +109,7 @@ end
 ---@param metrics table<string, any>
 local function train(batch, step, metrics)
   optimizer.lr = schedule(step - 1)
-  metrics.lr, metrics.updates = optimizer.lr, 0
+  metrics.lr, metrics.updates = optimizer:rate(), 0
   for epoch = 1, options.epochs do
     local minibatches =
       control.minibatches(batch, options.minibatches, { seed = options.seed, step = step, epoch = epoch })

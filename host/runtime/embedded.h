@@ -6,5 +6,12 @@ typedef struct {
     const char *text;
 } embedded_file;
 
-// Ends with a NULL path.
+// Lua's FFI finds the functions of host/include/ffi here, so that the library need not export them.
+typedef struct {
+    const char *name;
+    void *address;
+} private_function;
+
+// Each ends with NULLs.
 extern const embedded_file embedded_files[];
+extern const private_function private_functions[];

@@ -1,11 +1,15 @@
 #include "host/runtime/host.h"
 
+#include <dlfcn.h>
 #include <lauxlib.h>
+#include <luajit.h>
 #include <lualib.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "host/embed/entry.h"
+#include "host/embed/shared_loop.h"
 #include "host/runtime/modules.h"
 #include "rille.h"
 
@@ -43,8 +47,15 @@ void rille_interrupt_clear(rille_host *host) {
     atomic_store(&host->interrupts, 0);
 }
 
+// If the program has a Lua of its own, our calls reach that one, and would crash.
+static bool has_other_lua(void) {
+    Dl_info common, own;
+    return dladdr((void *)lua_gettop, &common) && dladdr((void *)luaJIT_setmode, &own) &&
+           common.dli_fbase != own.dli_fbase;
+}
+
 rille_host *rille_host_create(void) {
-    rille_host *host = calloc(1, sizeof *host);
+    rille_host *host = has_other_lua() ? NULL : calloc(1, sizeof *host);
     if (!host)
         return NULL;
     if (uv_loop_init(&host->loop) != 0) {
@@ -75,6 +86,8 @@ static const char close_lua_handles[] = "local uv = package.loaded.luv\n"
 void rille_host_destroy(rille_host *host) {
     if (!host)
         return;
+    host->is_busy = true;
+    shared_loop_close(host->shared_loop);
     gpu_finish(&host->gpu);
     uv_close((uv_handle_t *)&host->wake, NULL);
     uv_run(&host->loop, UV_RUN_NOWAIT);
@@ -90,18 +103,35 @@ void rille_host_destroy(rille_host *host) {
     free(host);
 }
 
-int rille_host_command(rille_host *host, int argc, char *const *argv) {
-    lua_State *lua = host->lua;
-    lua_settop(lua, 0);
-    if (luaL_loadstring(lua, "return require('rille.cli').main(...)") == 0) {
-        lua_newtable(lua);
-        for (int i = 1; i < argc; i++) {
-            lua_pushstring(lua, argv[i]);
-            lua_rawseti(lua, -2, i);
-        }
-        if (lua_pcall(lua, 1, 1, 0) == 0)
-            return (int)lua_tointeger(lua, -1);
+typedef struct {
+    int count;
+    char *const *arguments;
+    int status;
+} command;
+
+static int run_command(lua_State *lua) {
+    command *given = lua_touserdata(lua, 1);
+    luaL_loadstring(lua, "return require('rille.cli').main(...)");
+    lua_newtable(lua);
+    for (int i = 1; i < given->count; i++) {
+        lua_pushstring(lua, given->arguments[i]);
+        lua_rawseti(lua, -2, i);
     }
-    fprintf(stderr, "rille: %s\n", lua_tostring(lua, -1));
-    return 1;
+    lua_call(lua, 1, 1);
+    given->status = (int)lua_tointeger(lua, -1);
+    return 0;
+}
+
+int rille_host_command(rille_host *host, int argc, char *const *argv) {
+    if (embed_is_reentered(host))
+        return RILLE_USAGE;
+    command given = {.count = argc, .arguments = argv, .status = RILLE_FAILED};
+    host->is_busy = true;
+    if (lua_cpcall(host->lua, run_command, &given) != 0)
+        fprintf(stderr, "rille: %s\n", lua_tostring(host->lua, -1));
+    lua_settop(host->lua, 0);
+    host->is_busy = false;
+    rille_interrupt_clear(host);
+    shared_loop_wake(host->shared_loop);
+    return given.status;
 }

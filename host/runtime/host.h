@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <uv.h>
 
 #include "ffi/runtime.h"
@@ -14,7 +15,9 @@ struct rille_host {
     atomic_int interrupts;
     allocator memory[RILLE_DEVICES];
     host_gpu gpu;
-    char error[1024];
+    struct shared_loop *shared_loop; // NULL unless it is attached
+    bool is_busy;                    // inside one of the application's calls
+    char error[4096];
 };
 
 // Leaves a message for rille_host_error and returns the failure status, -1.

@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 #include <lauxlib.h>
+#include <limits.h>
 #include <luv/luv.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "host/io/json_module.h"
@@ -55,7 +57,7 @@ static void install_searcher(lua_State *lua) {
     lua_pop(lua, 1);
 }
 
-// The module `rille.host`: the host's pointer, this library's path and the embedded files by path.
+// The module `rille.host`, which types/rille_host.lua describes.
 static void push_host_module(lua_State *lua, rille_host *host) {
     lua_newtable(lua);
     lua_pushlightuserdata(lua, host);
@@ -66,7 +68,8 @@ static void push_host_module(lua_State *lua, rille_host *host) {
     Dl_info library;
     if (!dladdr(embedded_files, &library))
         luaL_error(lua, "cannot find librille's own path");
-    lua_pushstring(lua, library.dli_fname);
+    char path[PATH_MAX]; // absolute, since the application may change its folder
+    lua_pushstring(lua, library.dli_fname[0] != '/' && realpath(library.dli_fname, path) ? path : library.dli_fname);
     lua_setfield(lua, -2, "library");
 
     lua_newtable(lua);
@@ -75,11 +78,33 @@ static void push_host_module(lua_State *lua, rille_host *host) {
         lua_setfield(lua, -2, file->path);
     }
     lua_setfield(lua, -2, "files");
+
+    lua_newtable(lua);
+    for (const private_function *function = private_functions; function->name; function++) {
+        lua_pushlightuserdata(lua, function->address);
+        lua_setfield(lua, -2, function->name);
+    }
+    lua_setfield(lua, -2, "functions");
+}
+
+// luv's own way with an error in a callback is to print it and exit. This leaves it for the scheduler to raise.
+static int call_back(lua_State *lua, int arguments, int results, int flags) {
+    (void)flags;
+    int top = lua_gettop(lua) - arguments - 1, failure = lua_pcall(lua, arguments, results, 0);
+    if (!failure)
+        return lua_gettop(lua) - top;
+    lua_getfield(lua, LUA_REGISTRYINDEX, "rille.host");
+    lua_insert(lua, -2);
+    lua_setfield(lua, -2, "callback_error");
+    lua_settop(lua, top);
+    uv_stop(luv_loop(lua));
+    return -failure;
 }
 
 int modules_install(lua_State *lua) {
     rille_host *host = lua_touserdata(lua, 1);
     luv_set_loop(lua, &host->loop);
+    luv_set_callback(lua, call_back);
 
     lua_getglobal(lua, "package");
     install_searcher(lua);
@@ -87,6 +112,8 @@ int modules_install(lua_State *lua) {
     luaL_register(lua, NULL, c_modules);
     lua_getfield(lua, -2, "loaded");
     push_host_module(lua, host);
+    lua_pushvalue(lua, -1);
+    lua_setfield(lua, LUA_REGISTRYINDEX, "rille.host");
     lua_setfield(lua, -2, "rille.host");
 
     lua_getglobal(lua, "require");

@@ -30,6 +30,8 @@ typedef struct {
     heap *source;
     rille_pool *pool;
     int references;
+    void (*release)(void *); // of a lent storage, which has no place
+    void *owner;
 } block;
 
 void allocator_init(allocator *memory) {
@@ -129,21 +131,36 @@ rille_storage *rille_storage_create(rille_host *host, rille_device device, int64
     return &b->storage;
 }
 
+rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *owner) {
+    block *b = malloc(sizeof *b);
+    if (!b)
+        return NULL;
+    *b = (block){.storage = {.data = data, .is_lent = 1}, .references = 1, .release = release, .owner = owner};
+    return &b->storage;
+}
+
 rille_storage *rille_storage_retain(rille_storage *storage) {
     ((block *)storage)->references++;
     return storage;
 }
 
-void rille_storage_release(rille_storage *storage) {
-    block *b = (block *)storage;
-    if (!b || --b->references > 0)
-        return;
+static void give_back(block *b) {
     if (is_marked(b))
         ASAN_POISON_MEMORY_REGION(b->place->data, b->place->bytes);
     double bytes = (double)(b->place->bytes - red_zone(b));
     (is_alone(b) ? heap_free_alone : heap_give_back)(b->source, b->place);
     count(b->memory, -bytes);
     rille_pool_release(b->pool);
+}
+
+void rille_storage_release(rille_storage *storage) {
+    block *b = (block *)storage;
+    if (!b || --b->references > 0)
+        return;
+    if (b->place)
+        give_back(b);
+    else if (b->release)
+        b->release(b->owner);
     free(b);
 }
 

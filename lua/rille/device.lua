@@ -1,4 +1,5 @@
 --- The devices that tensors can live on, and the CPU's kernel set and thread count.
+local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local gpu = require("rille.gpu")
@@ -21,8 +22,8 @@ while C.rille_kernel_set_name(#device.sets) ~= nil do
     { name = ffi.string(C.rille_kernel_set_name(index)), supported = C.rille_kernel_set_supported(index) ~= 0 }
 end
 
----@type string?, integer?
-local isa, threads
+---@type string?
+local isa
 
 --- The CPU kernel set in use: the one that RILLE_ISA names, or else the fastest that the processor has.
 ---@return string
@@ -58,15 +59,14 @@ end
 ---@param count? integer
 ---@return integer
 function device.threads(count)
+  local shared = async._shared()
   if count ~= nil then
-    threads = check.integer(count, "threads: the count", 1, 1024)
+    shared.threads = check.integer(count, "threads: the count", 1, 1024)
+  elseif not shared.threads then
+    shared.threads = launch.share_of_cores(C.rille_processor_count(), container_quota())
   end
-  threads = threads or launch.share_of_cores(C.rille_processor_count(), container_quota())
-  return threads
+  return shared.threads
 end
-
----@type rille.Device
-local default = "cpu"
 
 --- The device of that name, or the default one for nil. Raises unless tensors can live on it.
 ---@param name any
@@ -76,15 +76,16 @@ function device.require(name, what)
   if name ~= nil and check.one_of(name, { "cpu", "cuda" }, what) == "cuda" and gpu.obstacle() then
     errors.raise('%s "%s" is not available: %s', what, name, gpu.obstacle())
   end
-  return name or default
+  return name or async._shared().device or "cpu"
 end
 
 --- Where new tensors and models go unless they are told otherwise; sets it first if a name is given.
 ---@param name? rille.Device
 ---@return rille.Device
 function device.default(name)
-  default = device.require(name, "device:")
-  return default
+  name = device.require(name, "device:")
+  async._shared().device = name
+  return name
 end
 
 --- Lets other tasks run until the device has done its work so far, so that the next read does not block.

@@ -7,8 +7,8 @@ local tensors = require("rille.tensor")
 --- Submodules load on first use, which keeps start-up short.
 -- stylua: ignore
 local SUBMODULES = {
-  async = true, autograd = true, control = true, data = true, dist = true, env = true, flow = true, hub = true,
-  image = true, json = true, kernels = true, models = true, nn = true, ops = true, optim = true, rl = true,
+  app = true, async = true, autograd = true, control = true, data = true, dist = true, env = true, flow = true,
+  hub = true, image = true, json = true, kernels = true, models = true, nn = true, ops = true, optim = true, rl = true,
   rollout = true, run = true, safetensors = true, sft = true, template = true, tokenizer = true,
 }
 

@@ -5,8 +5,14 @@ local host = require("rille.host")
 
 local native = {}
 
+--- The functions and constants of the headers that are declared.
 ---@type any
-native.C = ffi.load(host.library)
+native.C = setmetatable({}, {
+  __index = function(C, name)
+    C[name] = host.functions[name] and ffi.cast(name .. " *", host.functions[name]) or ffi.C[name]
+    return C[name]
+  end,
+})
 
 --- The path of a plug-in. Installed ones have a folder beside librille; in a build they lie beside it themselves.
 ---@param file string
@@ -20,6 +26,14 @@ end
 ---@type table<string, boolean>
 local declared = {}
 
+--- The library does not export its private functions, so each becomes a type for its address to be cast to.
+---@param start string of a declaration
+---@param name string
+---@return string?
+local function as_type(start, name)
+  return host.functions[name] and "\ntypedef " .. start
+end
+
 --- Declares a header and those of ours that it includes, each once.
 ---@param header string as an #include names it
 local function include(header)
@@ -29,7 +43,8 @@ local function include(header)
     for included in text:gmatch('#include "([^"]+)"') do
       include(included)
     end
-    ffi.cdef((text:gsub("\n#[^\n]*", "")))
+    text = text:gsub("#ifdef __cplusplus.-#endif", "")
+    ffi.cdef((text:gsub("\n#[^\n]*", ""):gsub("\n(%l[^\n(]-(rille_[%w_]+)%()", as_type)))
   end
 end
 

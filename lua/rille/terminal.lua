@@ -1,5 +1,7 @@
 --- What people see: results on stdout, and notes and one live status line on stderr. Control characters in model and
---- user text are shown as escapes, so they cannot steer the terminal.
+--- user text are shown as escapes, so they cannot steer the terminal. An application, a background run
+--- or the REPL's prompt may take the lines in the terminal's place.
+local async = require("rille.async")
 local utf8 = require("rille.utf8")
 local uv = require("luv")
 
@@ -22,13 +24,34 @@ end
 --- Whether stderr is a terminal that can redraw a line.
 ---@return boolean
 function terminal.is_live()
-  return uv.guess_handle(2) == "tty" and os.getenv("TERM") ~= "dumb"
+  return not async._shared().on_line and uv.guess_handle(2) == "tty" and os.getenv("TERM") ~= "dumb"
 end
 
 --- Takes the status line off the screen.
 function terminal.clear()
-  io.stderr:write(erase)
-  erase = ""
+  if erase ~= "" then
+    io.stderr:write(erase)
+    erase = ""
+  end
+end
+
+---@param shared rille.Shared
+---@param stream file*
+---@param line string
+local function show(shared, stream, line)
+  if shared.on_line then
+    return shared.on_line(line)
+  end
+  terminal.clear()
+  stream:write(line .. "\n")
+  stream:flush()
+end
+
+--- Shows a background run's line where its starter's notes go.
+---@param shared rille.Shared the starter's
+---@param line string
+function terminal._relay(shared, line)
+  show(shared, io.stderr, harmless("%s", line))
 end
 
 --- From now on only `alert` shows anything. For the ranks that leave the talking to another.
@@ -51,8 +74,7 @@ end
 ---@param format string
 ---@param ... any
 function terminal.alert(format, ...)
-  terminal.clear()
-  io.stderr:write(harmless(format, ...) .. "\n")
+  show(async._shared(), io.stderr, harmless(format, ...))
 end
 
 --- A line on stderr.
@@ -69,9 +91,7 @@ end
 ---@param ... any
 function terminal.print(format, ...)
   if not is_muted then
-    terminal.clear()
-    io.stdout:write(harmless(format, ...) .. "\n")
-    io.stdout:flush()
+    show(async._shared(), io.stdout, harmless(format, ...))
   end
 end
 

@@ -2,10 +2,7 @@
 // They are private to Rille's own Lua modules.
 #pragma once
 
-typedef struct rille_host rille_host;
-
-// The message that the last failed call left. Valid until the next failure.
-const char *rille_host_error(const rille_host *host);
+#include "rille.h"
 
 // Ends a sleep of the host's loop. Any thread may call it.
 void rille_host_wake(void *host);

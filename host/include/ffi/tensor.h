@@ -11,6 +11,7 @@ typedef struct {
     void *data;
     // Raised by every write, so that packed copies and saved tensors can tell that they are stale.
     double version;
+    int is_lent; // by the application, whose writes raise no version
 } rille_storage;
 
 // Memory for the temporaries of graphs: what is freed in it serves nobody else. NULL when memory runs out.
@@ -20,6 +21,8 @@ void rille_pool_release(rille_pool *pool);
 
 // The contents are undefined, and `pool` may be NULL. Returns NULL when memory runs out.
 rille_storage *rille_storage_create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool);
+// The application's memory on the CPU. `release`, unless NULL, gets `owner` after the last reference has gone.
+rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *owner);
 // Returns its argument.
 rille_storage *rille_storage_retain(rille_storage *storage);
 void rille_storage_release(rille_storage *storage);

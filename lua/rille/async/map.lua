@@ -3,8 +3,6 @@ local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 
---- The first result of `fn(item, index)` for each item, in the list's order. The first error cancels the other tasks
---- and is raised.
 ---@param list any[]
 ---@param fn fun(item: any, index: integer): any
 ---@return any[]

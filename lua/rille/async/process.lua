@@ -2,11 +2,15 @@
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local ffi = require("ffi")
 local uv = require("luv")
 
 local process = {}
 
 local DEFAULT_LIMIT = 64 * 2 ^ 20
+
+ffi.cdef("int waitpid(int id, int *status, int options);")
+local waitpid = ffi.C.waitpid
 
 --- The ids of the programs that run. A command may end while tasks still wait for some, and takes those along.
 ---@type table<integer, boolean>
@@ -15,6 +19,7 @@ process._reaper = newproxy(true)
 getmetatable(process._reaper).__gc = function()
   for id in pairs(running) do
     uv.kill(id, "sigkill")
+    waitpid(id, nil, 0) -- or it would stay a zombie for as long as an application lives
   end
 end
 
@@ -119,8 +124,7 @@ local function start(program, settings, input, limit, done)
   return stop
 end
 
---- Waits for the program to end, whatever its status. Cancelling the task kills it.
----@param command string[] the program, which is looked up in PATH, and its arguments
+---@param command string[]
 ---@param options? rille.ExecOptions
 ---@return rille.ExecResult
 function process.exec(command, options)
@@ -133,6 +137,7 @@ function process.exec(command, options)
     args = arguments,
     cwd = options.cwd and c_string(options.cwd, "exec: cwd"),
     env = process.environment(check.type(options.env or {}, "table", "exec: env")),
+    detached = not async._is_foreground(), -- out of reach of the terminal's Ctrl-C
   }
   local input = check.type(options.input or "", "string", "exec: input")
   local limit = check.integer(options.limit or DEFAULT_LIMIT, "exec: limit", 0)

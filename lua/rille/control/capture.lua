@@ -1,6 +1,7 @@
 --- Functions of tensors that are recorded once for each set of shapes, and then replayed from C. On small networks, an
 --- op costs far more in Lua than in its kernel.
 local Graph = require("rille.graph")
+local async = require("rille.async")
 local autograd = require("rille.autograd")
 local check = require("rille.check")
 local errors = require("rille.errors")
@@ -140,6 +141,7 @@ function capture.backward_of(loss_of, options)
   end
   local replay = replayer(run)
   return function(inputs)
+    async.breathe() -- as backward would
     local recording = replay(inputs)
     check_no_gradient(recording.grads)
     for leaf, grad in pairs(recording.grads) do

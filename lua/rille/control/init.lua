@@ -3,6 +3,7 @@ local Folder = require("rille.run.folder")
 local Moments = require("rille.rl.moments")
 local Policy = require("rille.control.policy")
 local Rollouts = require("rille.control.rollouts")
+local async = require("rille.async")
 local capture = require("rille.control.capture")
 local check = require("rille.check")
 local env = require("rille.env")
@@ -123,6 +124,10 @@ function control.task(options)
   local act = capture.forward(function(inputs)
     return policy:for_environment((policy:sample(inputs.observations)))
   end, is_captured)
+  local on_job = async._shared().on_job
+  if on_job then
+    on_job({ model = policy })
+  end
   return setmetatable(
     { definition = definition, policy = policy, rollouts = rollouts, options = options, act = act },
     Task

@@ -1,6 +1,7 @@
 --- Finds an environment by name, in a Lua file or in a shared library, and checks what it says of itself.
 local CCopies = require("rille.env.c_copies")
 local LuaCopies = require("rille.env.lua_copies")
+local app = require("rille.app")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
@@ -28,12 +29,14 @@ local function run_file(path)
   return result --[[@as table]]
 end
 
----@param source string|table
+---@param source any
 ---@return rille.EnvDefinition
 local function read(source)
   local fields, new_copies
   if type(source) == "table" then
     fields, new_copies = LuaCopies.read(source)
+  elseif type(source) == "cdata" then
+    fields, new_copies = CCopies.read(source)
   elseif MODULES[source] then
     fields, new_copies = LuaCopies.read(require("rille.env." .. MODULES[source]))
   elseif source:match("%.so[.%d]*$") then
@@ -47,25 +50,41 @@ local function read(source)
   return setmetatable(self, Definition)
 end
 
---- `source` is a built-in name, the path of a Lua file or a shared library, or a table such as a file returns.
+--- `source` is anything that `load` takes, or a rille_env_definition.
+---@param source any
+---@param name string for messages
+---@return rille.EnvDefinition
+function definition.of(source, name)
+  if getmetatable(source) == Definition then
+    return source
+  end
+  local self = errors.at(name, read, source)
+  self.name = name
+  return self
+end
+
+--- `source` is a name in `rille.app` or a built-in one, the path of a Lua file or a shared library, or a table such as
+--- a file returns.
 ---@param source string|table
 ---@return rille.EnvDefinition
 function definition.load(source)
-  if getmetatable(source) == Definition then
-    return source --[[@as rille.EnvDefinition]]
-  elseif type(source) ~= "table" and type(source) ~= "string" then
+  if type(source) == "table" then
+    return definition.of(source, "the environment")
+  elseif type(source) ~= "string" then
     errors.raise("an environment is a name, a path or a table, got %s", check.describe(source))
-  elseif type(source) == "string" and not MODULES[source] and fs.kind(source) ~= "file" then
+  elseif app[source] ~= nil then
+    return definition.of(
+      check.type(app[source], "table", "the environment rille.app." .. source),
+      "the environment " .. source
+    )
+  elseif not MODULES[source] and fs.kind(source) ~= "file" then
     errors.raise(
       'no file or built-in environment named "%s"; built in: %s',
       source,
       table.concat(definition.NAMES, ", ")
     )
   end
-  local name = type(source) == "string" and "the environment " .. source or "the environment"
-  local self = errors.at(name, read, source)
-  self.name = name
-  return self
+  return definition.of(source, "the environment " .. source)
 end
 
 return definition

@@ -1,6 +1,7 @@
 --- `rille.env`: batches of environments. Whatever language the copies are written in, this file keeps their time
 --- limits, resets them, and checks what goes in and comes out.
 local Random = require("rille.env.random")
+local async = require("rille.async")
 local check = require("rille.check")
 local create = require("rille.tensor.create")
 local definitions = require("rille.env.definition")
@@ -213,6 +214,7 @@ end
 ---@return rille.EnvStep
 ---@return rille.EnvEpisode[] finished in the order of their copies
 function Env:step(actions, into)
+  async.breathe()
   check_open(self, "step")
   if not self.lengths[1] then
     errors.raise("step: call reset first")

@@ -58,7 +58,7 @@ function linear.packed(weight, in_out)
   end
   weight._packed = weight._packed or {}
   local packed = weight._packed[in_out]
-  if not (packed and packed.version == weight._storage.version) then
+  if not (packed and packed.version == weight._storage.version) or weight._storage.is_lent ~= 0 then
     local matrix = in_out and weight or weight:transpose(1, 2)
     local count = packed_size(unpack(matrix._shape))
     local tensor = packed and packed.tensor or handle.empty({ count }, weight._dtype, "cpu"):keep()

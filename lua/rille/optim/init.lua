@@ -40,6 +40,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 --- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up.
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
+---@field _held_lr? number wins over `lr`, which a recipe may set at each step
 ---@field steps integer how many updates were made
 ---@field settings table
 ---@field slots rille.AdamWSlot[]
@@ -107,7 +108,7 @@ end
 --- The rate that the next update will use.
 ---@return number
 function AdamW:rate()
-  local lr = self.lr
+  local lr = self._held_lr or self.lr
   return check.number(type(lr) == "function" and lr(self.steps) or lr, "adamw: the learning rate", 0)
 end
 

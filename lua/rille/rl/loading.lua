@@ -1,4 +1,5 @@
 --- What recipes do alike with their options, whatever they train.
+local async = require("rille.async")
 local data = require("rille.data")
 local device = require("rille.device")
 local errors = require("rille.errors")
@@ -31,12 +32,16 @@ function loading.lora(options)
   return options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
 end
 
---- Says which model runs where.
+--- Says which model runs where, and shows it to a run in the background.
 ---@param job { model: rille.BaseModel, layout: rille.Layout }
 function loading.introduce(job)
   local ranks = job.layout.grid.world.size
   local place = (ranks > 1 and ranks .. " ranks, each " or "") .. device.describe(job.model.device)
   terminal.say("%s on %s", tostring(job.model), place)
+  local on_job = async._shared().on_job
+  if on_job then
+    on_job(job)
+  end
 end
 
 return loading

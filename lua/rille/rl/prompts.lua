@@ -101,6 +101,9 @@ function Prompts.check_messages(messages)
   end
 end
 
+--- The variables that the chat template gets for a prompt that has no row.
+Prompts.CHAT_OPTIONS = { add_generation_prompt = true, date_string = TEMPLATE_DATE }
+
 --- The variables that the chat template gets for a row's prompt. Tool schemas come from its `tools` column, if any.
 ---@param rows rille.Rows
 ---@param row table

@@ -94,7 +94,7 @@ local function abandon(self, call)
   end
 end
 
---- A task of its own, so that cancelling one caller leaves the others alone.
+--- A task of its own, so that cancelling or interrupting one caller leaves the others alone.
 ---@param self rille.Driver
 local function drive(self)
   if self.activations and self.scheduler.pages.used == 0 then
@@ -131,7 +131,7 @@ function Driver:complete(call)
     end
     if not self.is_running then
       self.is_running = true
-      async.spawn(drive, self)
+      async._spawn_apart(async._shared(), drive, self)
     end
     return function()
       abandon(self, call)

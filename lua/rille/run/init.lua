@@ -23,7 +23,7 @@ local run = { options = settings.resolve }
 ---@field package parts rille.RunParts
 ---@field package first_step integer where this process took over
 ---@field package saved_step integer of the newest checkpoint
----@field package progress? string the line of the last step
+---@field _progress? string the line of the last step
 ---@field package has_config boolean
 ---@field package step_started number
 ---@field package seconds_per_step? number a running mean
@@ -114,7 +114,22 @@ function run.start(options, optimizer, extras)
   fields.saved_step = step
   fields.has_config, fields.step_started, fields.warned = false, now(), {}
   fields.phase_started, fields.phase_seconds, fields.profile = now(), {}, options.profile and Profile.new() or nil
-  return setmetatable(fields, Run)
+  local self, on_start = setmetatable(fields, Run), async._shared().on_start
+  if on_start then
+    on_start(self, optimizer)
+  end
+  return self
+end
+
+--- Starts a built-in recipe or a Lua file in the background, and returns once it has loaded what it needs. It trains
+--- whenever the caller waits, as at the REPL's prompt, and shows nothing but warnings and its end.
+---@param recipe string
+---@param options? table<string, any> by key, as `max_new_tokens` for --max-new-tokens; a list repeats the option
+---@return rille.BackgroundRun
+function run.spawn(recipe, options)
+  local BackgroundRun = require("rille.run.background")
+  local arguments = BackgroundRun.arguments_of(check.type(options or {}, "table", "spawn: the options"))
+  return BackgroundRun.start(check.type(recipe, "string", "spawn: the recipe"), arguments)
 end
 
 --- Ends the current phase, and starts the one named, if any. A step's line in metrics.jsonl gets the seconds of each of
@@ -152,6 +167,10 @@ local function append_metrics(self, line)
     started_folder(self):append("metrics.jsonl", { line })
     self.events = self.events or Events.open(self.options.out, self.first_step > 0 and self.first_step + 1 or 0)
     self.events:add(line)
+  end
+  local on_metrics = async._shared().on_metrics
+  if on_metrics then
+    on_metrics(line)
   end
 end
 
@@ -203,7 +222,8 @@ function Run:steps()
   local function announce_stop()
     if not has_announced then
       has_announced = true
-      terminal.say("Stopping after this step, with a checkpoint; press Ctrl-C again to quit now")
+      local advice = async._is_foreground() and "; press Ctrl-C again to quit now" or ""
+      terminal.say("Stopping after this step, with a checkpoint%s", advice)
     end
   end
   return function()
@@ -219,9 +239,10 @@ function Run:steps()
       errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
     end
     async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
+    async.breathe()
     self:phase(nil)
     self.step, self.step_started, self.phase_seconds = self.step + 1, now(), {}
-    terminal.status("%s", self.progress or ("step %d/%d is under way"):format(self.step, options.steps))
+    terminal.status("%s", self._progress or ("step %d/%d is under way"):format(self.step, options.steps))
     return self.step
   end
 end
@@ -314,9 +335,9 @@ function Run:log(metrics)
     parts[#parts + 1] = is_shown and shown[2]:format(line[shown[1]] * shown[3]) or nil
   end
   parts[#parts + 1] = terminal.duration((self.options.steps - self.step) * self.seconds_per_step) .. " left"
-  self.progress = table.concat(parts, "  ")
+  self._progress = table.concat(parts, "  ")
   local show = terminal.is_live() and terminal.status or terminal.print
-  show("%s", self.progress)
+  show("%s", self._progress)
 end
 
 --- Appends an evaluation's own line to metrics.jsonl.
@@ -354,6 +375,13 @@ end
 function Run:warn_unless_finite(norm)
   if norm - norm ~= 0 then
     self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
+  end
+end
+
+--- Lets go of the folder of a run that has ended without `finish`.
+function Run:_close()
+  if self.folder then
+    self.folder:close()
   end
 end
 

@@ -100,6 +100,7 @@ local function wrap(storage, offset, shape, strides, dtype, device)
   end
   return tensor
 end
+handle.wrap = wrap
 
 ---@param value any
 ---@return boolean

@@ -1,4 +1,5 @@
---- What `--reward` names: built-in rewards, users' Lua files and URLs.
+--- What `--reward` names: built-in rewards, functions in `rille.app`, users' Lua files and URLs.
+local app = require("rille.app")
 local built_in = require("rille.rl.rewards.built_in")
 local check = require("rille.check")
 local errors = require("rille.errors")
@@ -58,6 +59,18 @@ rewards.OPTIONS = {
 ---@type rille.BuiltInRewards
 local FOR_TEXT = { names = "exact, number, episode", makers = built_in }
 
+---@param name string
+---@param score function
+---@return rille.Reward
+local function from_function(name, score)
+  return {
+    name = name,
+    score = function(sample)
+      return (score(sample)) -- a second result, such as gsub's count, is no failure
+    end,
+  }
+end
+
 --- Runs a reward file, and returns its reward.
 ---@param path string
 ---@return rille.Reward
@@ -70,12 +83,7 @@ local function from_file(path)
       check.describe(score)
     )
   end
-  return {
-    name = path,
-    score = function(sample)
-      return (score(sample)) -- a second result, such as gsub's count, is no failure
-    end,
-  }
+  return from_function(path, score)
 end
 
 ---@param name string
@@ -83,7 +91,9 @@ end
 ---@param known string
 ---@return rille.Reward
 local function from_outside(name, number, known)
-  if fs.kind(name) then
+  if app[name] ~= nil then
+    return from_function(name, check.type(app[name], "function", "the reward rille.app." .. name))
+  elseif fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
     errors.usage('--reward "%s" is not %s, a URL or a Lua file that exists', name, known)
@@ -103,7 +113,8 @@ function rewards.load(names, answer, known)
   end
   local outside = {}
   for i, name in ipairs(names) do
-    outside[i] = not known.makers[name] and from_outside(name, #names > 1 and i or nil, known.names)
+    outside[i] = (app[name] ~= nil or not known.makers[name])
+      and from_outside(name, #names > 1 and i or nil, known.names)
   end
   return function(rows)
     local list = {}

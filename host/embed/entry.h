@@ -1,0 +1,13 @@
+// The one way from the application into Lua.
+#pragma once
+
+#include <stdbool.h>
+
+#include "rille.h"
+
+// Calls the function `method` of lua/rille/embed, and returns its status. Each letter of `kinds` takes an argument:
+// s a string, p a pointer (for both, NULL is nil), i an int, d a double.
+int embed_enter(rille_host *host, const char *method, const char *kinds, ...);
+
+// Whether the host is inside a call already, so that this one comes from a callback. If so, that is the host's error.
+bool embed_is_reentered(rille_host *host);

@@ -1,0 +1,62 @@
+--- Finds a recipe, built in or in a file, and makes a function of it.
+local check = require("rille.check")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local gpu = require("rille.gpu")
+local host = require("rille.host")
+
+local recipe = {}
+
+---@param name string
+---@return string source
+function recipe.built_in(name)
+  local source = host.files["recipes/" .. name .. ".lua"]
+  if not source then
+    local names = {}
+    for path in pairs(host.files) do
+      names[#names + 1] = path:match("^recipes/([%w_]+)%.lua$")
+    end
+    table.sort(names)
+    errors.usage(
+      'no file or built-in recipe named "%s"; did you mean "%s"? Built in: %s',
+      name,
+      check.nearest(name, names),
+      table.concat(names, ", ")
+    )
+  end
+  return source
+end
+
+--- A function that runs the source with these arguments.
+---@param source string
+---@param chunk_name string
+---@param arguments string[]
+---@param globals? table
+---@return fun()
+function recipe.compile(source, chunk_name, arguments, globals)
+  local chunk, message = load(source, chunk_name, nil, globals or _G)
+  if not chunk then
+    errors.raise("%s", message)
+  end
+  _G.rille = require("rille")
+  return function()
+    assert(chunk)(unpack(arguments))
+    gpu.block() -- or a fault after the last read would be lost
+  end
+end
+
+--- The same for a file, or else the built-in recipe of that name.
+---@param name string
+---@param arguments string[] gets the name at 0
+---@param globals? table
+---@return fun()
+function recipe.load(name, arguments, globals)
+  arguments[0] = name
+  local kind = fs.kind(name)
+  if kind and kind ~= "directory" or name:find("/", 1, true) or name:match("%.lua$") then
+    return recipe.compile(fs.read(name), "@" .. name, arguments, globals)
+  end
+  return recipe.compile(recipe.built_in(name), "=[rille] recipes/" .. name .. ".lua", arguments, globals)
+end
+
+return recipe
