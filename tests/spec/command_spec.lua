@@ -110,6 +110,32 @@ describe("the REPL", function()
     assert.matches("oops", child.stderr)
   end)
 
+  it("breaks a long table into lines, and cuts cycles, long lists and objects' insides short", function()
+    local input = "t = { name = ('x'):rep(90), inner = { 1, 2 }, ['a b'] = rille.ones({ 3, 3 }), f = print }\n"
+      .. "t.self = t\nt\nrille.zeros({ 60 }):totable()\n{ rille.async.channel(1) }\n"
+    local lines = {
+      "{",
+      '  ["a b"] = tensor f32[3, 3],',
+      "  f = function,",
+      "  inner = { 1, 2 },",
+      '  name = "' .. ("x"):rep(90) .. '",',
+      "  self = { ... },",
+      "}\n{",
+      " " .. (" 0,"):rep(33),
+      " " .. (" 0,"):rep(17) .. " ... 10 more,",
+      "}",
+      "{ <channel> }\n",
+    }
+    assert.equal(table.concat(lines, "\n"), command.run({}, { input = input }).stdout)
+  end)
+
+  it("fails for piped input with an error, an unfinished entry, or a task that fails", function()
+    for _, input in ipairs({ "error('x')\n1\n", "f(\n", "rille.async.spawn(error)\nrille.async.sleep(0)\n" }) do
+      assert.equal(1, command.run({}, { input = input }).status, input)
+    end
+    assert.equal(0, command.run({}, { input = "local x = 1\n\nassert(x == 1)" }).status)
+  end)
+
   it("shows control characters as text", function()
     assert.equal("\\x1b[2J\n", command.run({}, { input = '"\\27[2J"\n' }).stdout)
   end)

@@ -53,7 +53,7 @@ local COMMANDS = {
 local function dispatch(arguments)
   local name = table.remove(arguments, 1)
   if not name then
-    return require("rille.cli.repl").run()
+    return require("rille.repl").run()
   end
   if not COMMANDS[name] then
     local nearest = check.nearest(name, { "run", "new", "report", "test", "doctor", "-e", "--version", "--help" })
@@ -88,11 +88,23 @@ local function show(ending)
   end
 end
 
+--- Has the runs that are still in the background save their steps.
+local function stop_background_runs()
+  local BackgroundRun = package.loaded["rille.run.background"]
+  for _, run in ipairs(BackgroundRun and BackgroundRun.stop_all() or {}) do
+    run:await()
+  end
+end
+
 ---@param arguments string[]
 ---@return integer status
 function cli.main(arguments)
   launch.claim_rank()
+  async._shared().on_line = nil -- an application that runs the command asks for its printing
+  async.defer_interrupts(nil)
   local ending = ending_of(xpcall(dispatch, errors.trace, arguments))
+  local after = ending_of(xpcall(stop_background_runs, errors.trace))
+  ending = ending.status == 0 and after.status ~= 0 and after or ending
   if launch.is_rank() then
     return require("rille.dist.farewell").leave(ending, show)
   end

@@ -1,0 +1,102 @@
+--- What Tab does: it completes names, fields and methods, and paths inside quotes. It calls nothing that is typed.
+local fs = require("rille.fs")
+local json = require("rille.json")
+
+local completion = {}
+
+local KEYWORDS =
+  "and break do else elseif end false for function if in local nil not or repeat return then true until while"
+local MOST_SHOWN, WIDTH = 200, 80
+
+--- The value of a path such as `a.b[1].c`.
+---@param path string
+---@return any
+local function value_at(path)
+  local value = _G ---@type any
+  for key in path:gmatch("[%w_]+") do
+    value = value[tonumber(key) or key]
+  end
+  return value
+end
+
+--- Those of the value itself, and of the tables that it inherits from.
+---@param value any
+---@return string[]
+local function members_of(value)
+  local names = type(value) == "table" and require("rille.help").members(value) or {}
+  for _ = 1, 10 do
+    for _, key in ipairs(type(value) == "table" and json.keys(value) or {}) do
+      names[#names + 1] = type(key) == "string" and key:match("^[%a_][%w_]*$") or nil
+    end
+    local metatable = getmetatable(value)
+    value = type(metatable) == "table" and rawget(metatable, "__index") or nil
+  end
+  return names
+end
+
+--- What could stand in place of the text's last word, and that word.
+---@param text string
+---@return string[] candidates
+---@return string word
+local function candidates_for(text)
+  local quoted = text:gsub([[(["']).-%1]], ""):match([=[["'](.*)$]=])
+  if quoted then
+    local folder, word = quoted:match("^(.-)([^/]*)$")
+    local names = fs.list(folder .. ".")
+    for i, name in ipairs(names) do
+      names[i] = fs.kind(folder .. name) == "directory" and name .. "/" or name
+    end
+    return names, word
+  end
+  local path, separator, word = text:gsub("%.%.", " "):match("([%w_.%[%]]*)([.:])([%w_]*)$")
+  if not path then
+    local names = members_of(_G)
+    for keyword in KEYWORDS:gmatch("%l+") do
+      names[#names + 1] = keyword
+    end
+    return names, text:match("[%w_]*$")
+  end
+  local value, names = value_at(path), {}
+  for _, name in ipairs(path ~= "" and members_of(value) or {}) do
+    names[#names + 1] = (separator == "." or type(value[name]) == "function") and name or nil
+  end
+  return names, word
+end
+
+---@param names string[]
+---@return string
+local function in_columns(names)
+  local width, cells = 0, {}
+  for _, name in ipairs(names) do
+    width = math.max(width, #name + 2)
+  end
+  local columns = math.max(1, math.floor(WIDTH / width))
+  for i = 1, math.min(#names, MOST_SHOWN) do
+    local is_last_in_row = i % columns == 0 or i == #names
+    cells[i] = names[i] .. (i == #names and "" or is_last_in_row and "\n" or (" "):rep(width - #names[i]))
+  end
+  return table.concat(cells) .. (#names > MOST_SHOWN and "..." or "")
+end
+
+--- May raise, as for a path that leads to no value.
+---@param text string before the cursor
+---@return string insertion
+---@return string? choices to show, if there are several and they share nothing more
+function completion.complete(text)
+  if text:match("^%s*$") then
+    return "  "
+  end
+  local candidates, word = candidates_for(text)
+  local fitting = {}
+  for _, name in ipairs(candidates) do
+    fitting[name] = name:sub(1, #word) == word and (word ~= "" or not name:match("^[_.]")) or nil
+  end
+  local names = json.keys(fitting)
+  local common = names[1] or word
+  while names[1] and names[#names]:sub(1, #common) ~= common do
+    common = common:gsub("[^\128-\191]?[\128-\191]*$", "", 1)
+  end
+  return common:sub(#word + 1), names[2] and common == word and in_columns(names) or nil
+end
+
+return completion

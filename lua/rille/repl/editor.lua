@@ -1,0 +1,121 @@
+--- Lines from a terminal: Lua's side of host/cli/line_editor.c.
+local async = require("rille.async")
+local completion = require("rille.repl.completion")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local native = require("rille.native")
+local terminal = require("rille.terminal")
+local uv = require("luv")
+
+local C = native.declare("line_editor")
+
+---@class rille.LineEditor: rille.LineSource
+---@field package editor any
+---@field package socket integer
+---@field package watch any
+---@field package packets string[] that are not yet handled
+local Editor = {}
+Editor.__index = Editor
+
+--- Nil if there is no place for it.
+---@return string?
+local function history_path()
+  local home = os.getenv("HOME")
+  local state = (os.getenv("XDG_STATE_HOME") or ""):match("^/.*") or home and home .. "/.local/state"
+  local path = os.getenv("RILLE_HISTORY") or state and state .. "/rille/history" or ""
+  return path ~= "" and pcall(fs.make_folder, path:match("^(.+)/") or ".") and path or nil
+end
+
+---@return rille.LineEditor
+function Editor.open()
+  local editor = C.rille_editor_open(history_path())
+  if editor == nil then
+    errors.raise("cannot start the line editor: out of memory, file descriptors or threads")
+  end
+  local socket = C.rille_editor_socket(editor)
+  return setmetatable({ editor = editor, socket = socket, watch = uv.new_poll(socket), packets = {} }, Editor)
+end
+
+--- The socket does not block, and is full only while the terminal is slow.
+---@param self rille.LineEditor
+---@param kind integer
+---@param text string
+local function send(self, kind, text)
+  local packet = string.char(kind) .. text:sub(1, C.RILLE_EDITOR_PACKET_BYTES - 1)
+  while select(3, uv.fs_write(self.socket, packet)) == "EAGAIN" do
+    uv.sleep(1)
+  end
+end
+
+--- Shows what tasks print above the line that is being typed.
+---@param self rille.LineEditor
+---@return fun() undo
+local function take_output(self)
+  local shared, plain_print = async._shared(), _G.print
+  function shared.on_line(line)
+    send(self, C.RILLE_EDITOR_SHOW, line)
+  end
+  rawset(_G, "print", function(...)
+    if not shared.on_line then
+      return plain_print(...) -- someone has kept this function
+    end
+    local texts = { ... }
+    for i = 1, select("#", ...) do
+      texts[i] = tostring(texts[i])
+    end
+    shared.on_line(table.concat(texts, "\t"))
+  end)
+  return function()
+    shared.on_line = nil
+    rawset(_G, "print", plain_print)
+  end
+end
+
+---@param self rille.LineEditor
+---@param wait fun(is_over: fun(): any)
+---@return string packet that ends the line
+local function answer_tabs(self, wait)
+  while true do
+    wait(function()
+      return self.packets[1]
+    end)
+    local packet = table.remove(self.packets, 1)
+    if packet:byte() ~= C.RILLE_EDITOR_TAB then
+      return packet
+    end
+    local ok, insertion, choices = pcall(completion.complete, packet:sub(2))
+    if ok and choices then
+      terminal.alert("%s", choices)
+    end
+    send(self, C.RILLE_EDITOR_INSERT, ok and insertion or "")
+  end
+end
+
+---@param prompt string
+---@param wait fun(is_over: fun(): any)
+---@return string|false|nil
+function Editor:read(prompt, wait)
+  terminal.clear()
+  io.stdout:flush()
+  self.watch:start("r", function()
+    table.insert(self.packets, uv.fs_read(self.socket, C.RILLE_EDITOR_PACKET_BYTES) or nil)
+  end)
+  local undo = take_output(self)
+  send(self, C.RILLE_EDITOR_READ, prompt)
+  local ok, packet = xpcall(answer_tabs, errors.trace, self, wait)
+  undo()
+  self.watch:stop()
+  if not ok then
+    error(packet, 0)
+  elseif packet:byte() == C.RILLE_EDITOR_DROPPED then
+    return false
+  end
+  return packet:byte() == C.RILLE_EDITOR_LINE and packet:sub(2) or nil
+end
+
+function Editor:close()
+  self.watch:close()
+  C.rille_editor_close(self.editor)
+end
+
+return Editor
