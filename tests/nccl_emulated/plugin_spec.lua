@@ -115,9 +115,9 @@ describe("the NCCL plug-in", function()
 
   it("closes with a host that is destroyed without a farewell", function()
     local code = [[
-      require("rille.dist.launch").is_rank = function() return false end
       require("rille.dist.mpi").at_close(function() print(calls("ncclCommDestroy")) end)
-      assert(sum(1):item() == 2)]]
+      assert(sum(1):item() == 2)
+      require("rille.dist.launch").is_rank = function() return false end]]
     assert_prints("1\n1\n", run(2, code))
   end)
 
