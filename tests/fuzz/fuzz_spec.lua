@@ -74,7 +74,7 @@ local PLANTED = {
     name = "tokenizer",
     fault = "a buffer that is too small for C",
     file = "tokenizer/init",
-    edit = { "local array = id_array(#ids)", "local array = id_array(math.min(#ids, 200))" },
+    edit = { "local array = id_array(#ids)", "local array = id_array(math.min(#ids, 100))" },
     report = "heap-buffer-overflow",
   },
   {

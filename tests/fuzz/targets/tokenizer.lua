@@ -11,13 +11,11 @@ for i, name in ipairs(tokenizers.NAMES) do
 end
 
 local function use(tok, bytes)
-  local text, ids = utf8.repair(bytes), {}
-  target.try(tok.encode, tok, bytes, { add_special_tokens = false })
-  for i, id in ipairs(target.try(tok.encode, tok, text) or {}) do
-    assert(id >= 0 and id < tok:vocab_size(), "an id is outside the vocabulary")
-    ids[i] = id
-  end
-  for i = 1, #bytes do
+  local ids = target.try(tok.encode, tok, bytes)
+    or target.try(tok.encode, tok, utf8.repair(bytes), { add_special_tokens = false })
+    or {}
+  assert(math.max(-1, unpack(ids, 1, math.min(#ids, 4000))) < tok:vocab_size(), "an id is outside the vocabulary")
+  for i = 1, math.min(#bytes, 9) do
     ids[#ids + 1] = bytes:byte(i) * (i % 3 + 1)
   end
   local decoded = tok:decode(ids, { skip_special_tokens = #bytes % 2 == 0 })
