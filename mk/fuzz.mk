@@ -28,18 +28,13 @@ $(FUZZ_BUILD)/obj/%.o: %.c
 	@echo "clang $<"
 	@clang $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c -o $@ $<
 
-# A library, since Lua's FFI cannot load a program.
-$(FUZZ_BUILD)/librille_fuzz.so: $(FUZZ_OBJECTS) $(FUZZ_SHARED_OBJECTS)
-	@$(CC) -shared -fopenmp $(LDFLAGS) -o $@ $^ $(LIBRARIES)
-
 # The harness is not instrumented: its hook runs at every line of Lua.
 $(FUZZ_BUILD)/harness.o: tests/fuzz/harness.c
 	@mkdir -p $(@D)
 	@$(CC) $(RILLE_CFLAGS) -MMD -MP -c -o $@ $<
 
-$(FUZZ_BUILD)/fuzzer: $(FUZZ_BUILD)/harness.o | $(FUZZ_BUILD)/librille_fuzz.so
+$(FUZZ_BUILD)/fuzzer: $(FUZZ_BUILD)/harness.o $(FUZZ_OBJECTS) $(FUZZ_SHARED_OBJECTS)
 	@echo "link $@"
-	@clang $(SANITIZERS) -fsanitize=fuzzer $(LDFLAGS) -o $@ $< -L$(@D) -lrille_fuzz -Wl,-rpath,'$$ORIGIN' \
-		$(shell pkg-config --libs luajit)
+	@clang $(SANITIZERS) -fsanitize=fuzzer -rdynamic $(LDFLAGS) -o $@ $^ $(LIBRARIES) -lgomp
 
 -include $(FUZZ_OBJECTS:.o=.d) $(FUZZ_BUILD)/harness.d
