@@ -86,6 +86,12 @@ describe("a prefix with a space", function()
     end)
   end
 
+  it("has a library that exports the functions of the installed headers, and nothing else", function()
+    local functions = declared(fs.list(prefix .. "/include"), "-I" .. prefix .. "/include")
+    assert.is_true(functions.rille_version)
+    assert.same(functions, exported(lib .. "/librille.so"))
+  end)
+
   it("has the plug-ins that were built, and each exports only its entry points", function()
     local function entry_points(header, stem)
       local names = declared({ header }, "-Ihost/include", "-Ikernels/include")
