@@ -1,4 +1,4 @@
-local Prompts = require("rille.rl.prompts")
+local Prompts = require("rille.rl.prompt_set")
 local default_task = require("rille.rl.default_task")
 local files = require("support.files")
 local fixtures = require("support.models")

@@ -1,5 +1,5 @@
 local Examples = require("rille.sft.examples")
-local Prompts = require("rille.rl.prompts")
+local Prompts = require("rille.rl.prompt_set")
 local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.fs")

@@ -1,10 +1,9 @@
 --- A language model with its prompts and rewards, as a recipe's options describe them.
 local Episodes = require("rille.rl.episodes")
 local Layout = require("rille.dist.layout")
-local Prompts = require("rille.rl.prompts")
+local Prompts = require("rille.rl.prompt_set")
 local autograd = require("rille.autograd")
 local default_task = require("rille.rl.default_task")
-local device = require("rille.device")
 local errors = require("rille.errors")
 local groups = require("rille.rl.groups")
 local loading = require("rille.rl.loading")
@@ -13,7 +12,6 @@ local rollout = require("rille.rollout")
 local sharing = require("rille.rl.sharing")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
-local tokenizers = require("rille.tokenizer")
 
 --- A language model with its prompts and rewards.
 ---@class rille.Job
@@ -31,31 +29,6 @@ local tokenizers = require("rille.tokenizer")
 ---@field package scorer rille.Scorer
 local Job = {}
 Job.__index = Job
-
---- The rows to train on, and the held-out ones.
----@param options table<string, any>
----@return rille.Rows
----@return rille.Rows?
-function Job.load_data(options)
-  local rows = options.data and loading.rows(options.data) or default_task.training()
-  return rows,
-    options.eval_data and loading.rows(options.eval_data) or not options.data and default_task.held_out() or nil
-end
-
---- Makes the options' device the default one, since that is where a micro-batch's tensors go.
----@param options table<string, any>
----@return rille.Model
----@return rille.Tokenizer
-function Job.load_model(options)
-  local request = { dtype = options.dtype, device = options.device, lora = loading.lora(options) }
-  local model = Layout.of(options):load_model(options.model, request)
-  device.default(model.device)
-  local tokenizer = tokenizers.load(options.model)
-  if options.chat == "on" and not tokenizer:has_chat_template() then
-    errors.usage("--chat on: %s has no chat template", options.model)
-  end
-  return model, tokenizer
-end
 
 ---@param job rille.Job
 ---@param rows rille.Rows
@@ -84,7 +57,7 @@ function Job.load(options)
   job.scorer = rewards.scorer(options, job.layout.size)
   local rewards_for = rewards.load(options.reward, options.answer)
   job.episodes = options.episode and Episodes.load(options.episode)
-  local rows, held_out = Job.load_data(options)
+  local rows, held_out = loading.data(options)
   if not (options.data or options.eval_data) then
     job.measures.lenient = default_task.lenient
   end
@@ -92,7 +65,7 @@ function Job.load(options)
     job.rewards[each] = rewards_for(each)
   end
 
-  job.model, job.tokenizer = Job.load_model(options)
+  job.model, job.tokenizer = loading.language_model(options)
   job.engine = rollout.new(job.model, job.tokenizer, {
     cache_tokens = options.cache_tokens,
     use_graph_capture = options.graph_capture ~= "off",

@@ -1,8 +1,8 @@
 --- Turns a row into the tokens that supervised fine-tuning trains on, each in the context that a rollout would give it.
-local Prompts = require("rille.rl.prompts")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
 local json = require("rille.json")
+local prompts = require("rille.rl.prompts")
 local tables = require("rille.tables")
 
 local extend = tables.extend
@@ -103,7 +103,7 @@ end
 ---@param chat_options table
 ---@return rille.Example
 function Examples:conversation(messages, first, chat_options)
-  Prompts.check_messages(messages)
+  prompts.check_messages(messages)
   local example = { groups = {}, ids = {} }
   local sample, sequence, written -- of the newest sequence: what it trains, all its ids, and its text
   for number = first, #messages do
@@ -157,7 +157,7 @@ end
 ---@param column string
 ---@return string|table[]
 local function answer_in(row, column)
-  local answer = Prompts.content_in(row, column)
+  local answer = prompts.content_in(row, column)
   return type(answer[1]) == "table" and answer[1].role and answer or columns.text(row, column)
 end
 
@@ -179,15 +179,15 @@ function Examples.encoder(rows, model, tokenizer, options)
   if not (answer_column or messages_column) then
     columns.missing(rows, '"completion" or "answer"', '--answer, or a "messages" column and no --template')
   end
-  local prompt_of = Prompts.reader(rows, options.template)
+  local prompt_of = prompts.reader(rows, options.template)
 
   return function(row)
-    local chat_options = Prompts.chat_options(rows, row)
+    local chat_options = prompts.chat_options(rows, row)
     local has_messages = messages_column and (row[messages_column] or json.null) ~= json.null
-    local messages = has_messages and Prompts.content_in(row, messages_column --[[@as string]])
+    local messages = has_messages and prompts.content_in(row, messages_column --[[@as string]])
     local last = type(messages) == "table" and messages[#messages]
     if answer_column and not (type(last) == "table" and last.role == "assistant") then
-      local prompt = Prompts.format(prompt_of(row), tokenizer, options.chat, chat_options)
+      local prompt = prompts.format(prompt_of(row), tokenizer, options.chat, chat_options)
       return self:answered(prompt, answer_in(row, answer_column))
     elseif type(messages) ~= "table" then
       errors.raise('"messages" must be a list such as [{"role": "user", "content": "text"}, ...]')

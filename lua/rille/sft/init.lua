@@ -2,7 +2,7 @@
 local Examples = require("rille.sft.examples")
 local Job = require("rille.rl.job")
 local Layout = require("rille.dist.layout")
-local Prompts = require("rille.rl.prompts")
+local Prompts = require("rille.rl.prompt_set")
 local loading = require("rille.rl.loading")
 local rl = require("rille.rl")
 local tables = require("rille.tables")
@@ -68,8 +68,8 @@ end
 ---@param options table<string, any> from `rille.run.options`
 ---@return rille.SftJob
 function sft.load(options)
-  local job, rows, held_out = setmetatable({ options = options }, SftJob), Job.load_data(options)
-  job.layout, job.model, job.tokenizer = Layout.of(options), Job.load_model(options)
+  local job, rows, held_out = setmetatable({ options = options }, SftJob), loading.data(options)
+  job.layout, job.model, job.tokenizer = Layout.of(options), loading.language_model(options)
   job.examples, job.held_out = examples_of(job, rows), held_out and examples_of(job, held_out)
   loading.introduce(job)
   local count, name = job.examples:count(), options.data or "The default task"
