@@ -87,6 +87,9 @@ local function evaluate_prompt(job, prompts, position, number)
     result.figures[name] = tensors.tensor(job.measures[name](samples), { device = "cpu" }):mean():item()
   end
   sampler.drop_pictures(samples)
+  for _, sample in ipairs(samples) do
+    sample.row = nil -- the result goes to every rank, and none needs it
+  end
   return result
 end
 
