@@ -8,6 +8,7 @@ local public = require("rille.help.public")
 local recipes = require("support.recipes")
 local reference = require("rille.help.reference")
 local rille = require("rille")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 
 local function assert_none(problems, advice)
@@ -84,6 +85,14 @@ local function objects()
 end
 
 describe("the API reference", function()
+  it("is what the annotations give", function()
+    local stored, stale = texts_in("docs/api", ".", { ["docs/api.md"] = fs.read("docs/api.md") }), {}
+    for path, text in pairs(reference.files()) do
+      stale[#stale + 1], stored["docs/" .. path] = stored["docs/" .. path] ~= text and "docs/" .. path or nil, nil
+    end
+    assert_none(tables.extend(stale, json.keys(stored)), "these pages are stale; run `make api`")
+  end)
+
   it("lists only what modules and objects really have", function()
     local say, show = stub(terminal, "say"), stub(terminal, "print")
     local missing, ok, holders = {}, pcall(objects)
