@@ -5,7 +5,8 @@ DIST = $(BUILD)/dist/rille
 
 dist: ranks
 	@scripts/install-packages test dist
-	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_*.so
+	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_mpi.so \
+		$(BUILD)/librille_onednn.so $(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
 
 # For example: make gpu-check ARGS='kernels bench'
 gpu-check: ranks

@@ -3,12 +3,13 @@ NCCL_HOME ?= $(realpath $(patsubst %/include/nccl.h,%,$(firstword \
 	$(wildcard $(addsuffix /include/nccl.h,$(CUDA_HOME) $(CUDA_TOP) $(if $(CUDA_HOME),/usr))))))
 NCCL_LIBRARIES = $(firstword $(dir $(wildcard $(addsuffix /libnccl.so.2,$(NCCL_HOME)/lib64 $(NCCL_HOME)/lib))))
 NCCL_CFLAGS = -fvisibility=hidden -isystem $(CUDA_HOME)/include -idirafter $(NCCL_HOME)/include
+NCCL_PLUGIN = $(if $(and $(NVCC),$(NCCL_HOME)),$(BUILD)/librille_nccl.so)
 
 NCCL_SOURCES := $(wildcard host/comm/nccl/*.c)
 NCCL_OBJECTS := $(NCCL_SOURCES:%.c=$(BUILD)/obj/%.o)
 $(NCCL_OBJECTS): RILLE_CFLAGS += $(NCCL_CFLAGS)
 
-binaries: $(if $(and $(NVCC),$(NCCL_HOME)),$(BUILD)/librille_nccl.so)
+binaries: $(NCCL_PLUGIN)
 
 # It is never unloaded, since NCCL has threads.
 $(BUILD)/librille_nccl.so: $(NCCL_OBJECTS) mk/plugins.map
