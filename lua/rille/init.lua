@@ -1,4 +1,4 @@
---- `require "rille"`: every public name.
+--- `require "rille"`: tensors, and the functions that make them. The other modules are its fields.
 local autograd = require("rille.autograd")
 local device = require("rille.device")
 local gpu = require("rille.gpu")
@@ -20,6 +20,7 @@ end
 
 local rille = {
   synchronize = synchronize,
+  --- Of this release, such as "0.1.0".
   version = require("rille.host").version,
   device = device.default,
   isa = device.isa,

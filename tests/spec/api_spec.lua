@@ -115,6 +115,20 @@ describe("the API reference", function()
     end
   end)
 
+  it("describes every function and every class, and types every parameter", function()
+    local lacking = {}
+    for _, topic in ipairs(public.topics) do
+      lacking[#lacking + 1] = topic.text == "" and topic.functions[1] and topic.title or nil
+      for _, fn in ipairs(topic.functions) do
+        lacking[#lacking + 1] = fn.text == "" and fn.name or nil
+        for _, param in ipairs(fn.params) do
+          lacking[#lacking + 1] = not param.type and ("%s: %s"):format(fn.name, param.name) or nil
+        end
+      end
+    end
+    assert_none(lacking, "these are public, so give each a description or a type in lua/rille")
+  end)
+
   it("has lost none of the names in help/public.lua", function()
     local missing = {}
     for owner, names in pairs(public.ONLY) do

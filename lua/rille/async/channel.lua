@@ -3,6 +3,7 @@ local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 
+--- A queue between tasks that holds a limited number of values.
 ---@class rille.Channel
 ---@field package capacity integer
 ---@field package values table<integer, any>

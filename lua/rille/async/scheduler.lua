@@ -9,6 +9,7 @@ local uv = require("luv")
 
 local scheduler = {}
 
+--- A function that runs while the others wait.
 ---@class rille.Task
 ---@field state table values that belong to this task alone, such as the no-grad flag and the scope
 ---@field _family rille.Family

@@ -9,6 +9,7 @@ local read_json = require("rille.data.json")
 
 local data = {}
 
+--- The rows of a data set.
 ---@class rille.Rows
 ---@field notes string[] what was assumed in reading the file (its encoding, a title), for a recipe to show
 ---@field package name string
@@ -19,6 +20,7 @@ local data = {}
 local Rows = { __name = "data set" }
 Rows.__index = Rows
 
+--- The number of rows.
 ---@return integer
 function Rows:count()
   return self.size

@@ -1,4 +1,4 @@
---- `rille.env`: batches of environments. Whatever language the copies are written in, this file keeps their time
+--- `rille.env`: batches of environments. Whatever language the copies are written in, Rille keeps their time
 --- limits, resets them, and checks what goes in and comes out.
 local Random = require("rille.env.random")
 local async = require("rille.async")
@@ -28,6 +28,7 @@ local env = { NAMES = definitions.NAMES, load = definitions.load }
 
 ---@alias rille.EnvEpisode { copy: integer, reward: number, length: integer }
 
+--- Copies of an environment that step together.
 ---@class rille.Env
 ---@field definition rille.EnvDefinition
 ---@field count integer
@@ -40,8 +41,8 @@ local env = { NAMES = definitions.NAMES, load = definitions.load }
 local Env = { __name = "env" }
 Env.__index = Env
 
---- Makes `count` copies of what `env.load` takes or gives. Their random numbers follow from `seed` and `stream`.
----@param source string|table
+--- Makes `count` copies of an environment. Their random numbers follow from `seed` and `stream`.
+---@param source string|table a name, the path of a Lua file or a shared library, or a table such as a file returns
 ---@param options? { count: integer?, seed: integer?, stream: integer? }
 ---@return rille.Env
 function env.open(source, options)

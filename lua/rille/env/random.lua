@@ -5,6 +5,7 @@ local native = require("rille.native")
 
 local C = native.declare("env")
 
+--- The random numbers that an environment's `reset` and `step` are given.
 ---@class rille.EnvRandom
 ---@field episode integer from 1
 ---@field draws integer in this episode

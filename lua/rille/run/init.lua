@@ -14,6 +14,7 @@ local uv = require("luv")
 
 local run = { options = settings.resolve }
 
+--- A recipe's open run folder: it counts the steps, logs, and writes checkpoints.
 ---@class rille.Run
 ---@field step integer the current step; before the loop, the last one that is done
 ---@field options table<string, any>

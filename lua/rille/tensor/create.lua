@@ -108,6 +108,7 @@ local function filled(what, shape, value, options)
   end)
 end
 
+--- A tensor that is full of one value.
 ---@param shape integer[]
 ---@param value number|boolean
 ---@param options? rille.TensorOptions
@@ -116,6 +117,7 @@ function create.full(shape, value, options)
   return filled("full", shape, value, options)
 end
 
+--- A tensor of zeros.
 ---@param shape integer[]
 ---@param options? rille.TensorOptions
 ---@return rille.Tensor
@@ -123,6 +125,7 @@ function create.zeros(shape, options)
   return filled("zeros", shape, 0, options)
 end
 
+--- A tensor of ones.
 ---@param shape integer[]
 ---@param options? rille.TensorOptions
 ---@return rille.Tensor
@@ -130,7 +133,7 @@ function create.ones(shape, options)
   return filled("ones", shape, 1, options)
 end
 
---- 0, 1, ..., count - 1.
+--- The vector 0, 1, ..., count - 1.
 ---@param count integer
 ---@param options? rille.TensorOptions
 ---@return rille.Tensor
@@ -183,9 +186,9 @@ local function random(what, distribution)
   end
 end
 
---- Standard normal.
+--- A tensor of standard normal draws.
 create.randn = random("randn", "normal")
---- Uniform on [0, 1).
+--- A tensor of draws that are uniform on [0, 1).
 create.rand = random("rand", "uniform")
 
 --- Indices as an i32 tensor, from a tensor of any integer dtype or from Lua lists.

@@ -102,6 +102,7 @@ local function wrap(storage, offset, shape, strides, dtype, device)
 end
 handle.wrap = wrap
 
+--- Whether the value is a tensor.
 ---@param value any
 ---@return boolean
 function handle.is_tensor(value)
@@ -223,6 +224,7 @@ function Tensor:keep()
   return self
 end
 
+--- The size along each dimension, as a new list.
 ---@return integer[]
 function Tensor:shape()
   return shapes.copy(handle.checked(self, "shape: the tensor")._shape)
@@ -241,16 +243,19 @@ function Tensor:numel()
   return handle.checked(self, "numel: the tensor")._count
 end
 
+--- The type of its elements.
 ---@return rille.Dtype
 function Tensor:dtype()
   return handle.checked(self, "dtype: the tensor")._dtype
 end
 
+--- Where its elements are.
 ---@return rille.Device
 function Tensor:device()
   return handle.checked(self, "device: the tensor")._device
 end
 
+--- Whether its elements lie in memory in order and without gaps.
 ---@return boolean
 function Tensor:is_contiguous()
   local shape, strides, expected = self._shape, self._strides, 1
