@@ -46,7 +46,7 @@ local function flatten(value, inside)
   elseif type(value) ~= "table" or inside[value] then
     return nil
   end
-  local copy = { [SHAPE] = shape.of(value) }
+  local copy = { [SHAPE] = flatten(shape.of(value), inside) }
   inside[value] = true
   for key, item in pairs(value) do
     if PLAIN[type(key)] then
