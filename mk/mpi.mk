@@ -6,7 +6,7 @@ binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
 
 # It is never unloaded, since MPI has threads and exit handlers.
 $(BUILD)/librille_mpi.so: $(wildcard host/comm/mpi/*.[ch]) host/include/ffi/mpi.h kernels/include/rille_kernel.h \
-		mk/plugins.map
+		host/comm/clock.h mk/plugins.map
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(CC) $(RILLE_CFLAGS) $(MPI_CFLAGS) -shared -pthread -Wl,-z,nodelete,--version-script=mk/plugins.map \

@@ -47,6 +47,14 @@ describe("collectives", function()
     assert.same({ 0, "" }, { child.status, child.stderr })
   end)
 
+  it("carry a data file's row, with the order of its columns", function()
+    local code = [[
+      local row = rille.data.load(%q):get(world.rank + 1)
+      local all = require("rille.dist.messages").gather(world, row)
+      if world.rank == 0 then print(table.concat(rille.json.keys(all[2]), " "), all[2].z) end]]
+    assert.equal("z a\t3\n", run(2, code:format(files.write("rows.csv", "z,a\n1,2\n3,4\n"))).stdout)
+  end)
+
   it("give every rank the same bits of a sum, in every run", function()
     local code = [[
       local sum = world:all_reduce(rille.randn({ 100003 }, { seed = world.rank }))

@@ -6,7 +6,7 @@ local completion = {}
 
 local KEYWORDS =
   "and break do else elseif end false for function if in local nil not or repeat return then true until while"
-local MOST_SHOWN, WIDTH = 200, 80
+local MOST_SHOWN, WIDTH, MOST_ANCESTORS = 200, 80, 10
 
 --- The value of a path such as `a.b[1].c`.
 ---@param path string
@@ -19,17 +19,17 @@ local function value_at(path)
   return value
 end
 
---- Those of the value itself, and of the tables that it inherits from.
+--- Of Rille's own modules and objects, the public names; of any other value, all that it has and inherits.
 ---@param value any
 ---@return string[]
 local function members_of(value)
-  local names = type(value) == "table" and require("rille.help").members(value) or {}
-  for _ = 1, 10 do
-    for _, key in ipairs(type(value) == "table" and json.keys(value) or {}) do
-      names[#names + 1] = type(key) == "string" and key:match("^[%a_][%w_]*$") or nil
+  local names = {}
+  for _ = 1, MOST_ANCESTORS do
+    for _, list in ipairs(type(value) == "table" and { require("rille.help").members(value) } or {}) do
+      table.move(list, 1, #list, #names + 1, names)
     end
     local metatable = getmetatable(value)
-    value = type(metatable) == "table" and rawget(metatable, "__index") or nil
+    value = type(metatable) == "table" and not metatable.__name and rawget(metatable, "__index") or nil
   end
   return names
 end

@@ -1,4 +1,5 @@
 --- Picks and checks a data set's prompts, and deals them out in batches.
+local async = require("rille.async")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
 local prompts = require("rille.rl.prompts")
@@ -13,6 +14,9 @@ local terminal = require("rille.terminal")
 ---@field package orders table<integer, { seed: integer, position_of: function }> by the redraw
 local Prompts = {}
 Prompts.__index = Prompts
+
+--- A million rows take over a minute, in which people want to see progress and to be able to stop.
+local ROWS_PER_LOOK = 1000
 
 --- How long a row's `ids` may be, and what the messages about that say.
 ---@alias rille.LengthRule { limit: integer, skip: boolean, noun: string, advice: string }
@@ -38,10 +42,16 @@ function Prompts.select(rows, where, encode, rule)
     return length <= limit
   end
   for number = 1, rows:count() do
+    if number % ROWS_PER_LOOK == 0 then
+      terminal.status("checking row %d of %d", number, rows:count())
+      async.check_interrupt()
+      async.breathe()
+    end
     if errors.at(rows:place(number), is_usable, rows:get(number)) then
       table.insert(self.usable, number)
     end
   end
+  terminal.clear()
   if wanted == 0 then
     errors.raise("%s: neither this row nor any other has what --where asks for", rows:place(1))
   elseif #self.usable == 0 then

@@ -225,20 +225,20 @@ end
 ---@return string ... the text of each sample
 function BackgroundRun:sample(prompt, options)
   check.self(self, BackgroundRun, "sample")
-  local tokenizer = self.tokenizer
+  local tokenizer = self.tokenizer --[[@as rille.Tokenizer]]
   if not tokenizer then
-    return errors.raise("sample: %s has no language model; use its `model`", self.recipe)
+    errors.raise("sample: %s has no language model; use its `model`", self.recipe)
   elseif type(prompt) ~= "string" then
     check.list(prompt, "sample: the prompt, if no string,")
   end
-  local Prompts, settings, texts = require("rille.rl.prompts"), { seed = self.draws }, {}
+  local prompts, settings, texts = require("rille.rl.prompts"), { seed = self.draws }, {}
   for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "stop" }) do
     settings[key] = self.options[key]
   end
   for key, value in pairs(check.type(options or {}, "table", "sample: the options")) do
     settings[key] = value
   end
-  local ids = Prompts.format(prompt, tokenizer, self.options.chat or "auto", Prompts.CHAT_OPTIONS).ids
+  local ids = prompts.format(prompt, tokenizer, self.options.chat or "auto", prompts.CHAT_OPTIONS).ids
   self.engine, self.draws = self.engine or require("rille.rollout").new(self.model, tokenizer), self.draws + 1
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
     texts[i] = sample.text
