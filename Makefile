@@ -71,10 +71,11 @@ $(BUILD)/librille.so: $(LIBRARY)
 	@ln -sf $(<F) $(BUILD)/$(SONAME)
 	@ln -sf $(SONAME) $@
 
+# It is never unloaded, since OpenMP's threads outlive the last host.
 $(LIBRARY): $(LIBRARY_OBJECTS) host/exports.map
 	@echo "link $@"
-	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,-soname,$(SONAME),--version-script=host/exports.map -o $@ \
-		$(LIBRARY_OBJECTS) $(LIBRARIES)
+	@$(CC) -shared -fopenmp $(SANITIZE) $(LDFLAGS) -Wl,-z,nodelete,-soname,$(SONAME),--version-script=host/exports.map \
+		-o $@ $(LIBRARY_OBJECTS) $(LIBRARIES)
 
 # It is never unloaded, since oneDNN has a cache and thread-local state.
 $(BUILD)/librille_onednn.so: kernels/onednn/convolution.c kernels/include/rille_kernel.h

@@ -28,6 +28,13 @@ local function find_program(name)
   end
 end
 
+---@return string
+local function state_of_mpi()
+  local path, exists = mpi.plugin()
+  local loads, cause = pcall(require("ffi").load, path)
+  return loads and "available" or "missing: " .. (exists and cause or "make ranks builds its plug-in")
+end
+
 ---@param arguments string[]
 function doctor.run(arguments)
   if arguments[1] then
@@ -47,7 +54,7 @@ function doctor.run(arguments)
     show("", "cuda: available: %s, %.1f GB", gpu.name(), gpu.bytes() / 1e9)
     show("", "  GPUs: %d, of which this process takes number %d", select(2, gpu.place()), (gpu.place()))
   end
-  show("ranks", "mpi: %s", select(2, mpi.plugin()) and "available" or "missing: make ranks builds its plug-in")
+  show("ranks", "mpi: %s", state_of_mpi())
   show("", "mpirun: %s", find_program("mpirun") or "missing: rille run -n needs it on PATH")
   show("", "nccl: %s", nccl.obstacle() and "missing: " .. nccl.obstacle() or "available: " .. nccl.version())
   local built_in = #kernels.list()
