@@ -24,7 +24,7 @@ struct rille_editor {
     // The rest belongs to the thread.
     EditLine *edit;
     History *lines;
-    bool is_reading, is_dropped, is_closed;
+    bool is_reading, is_pasting, is_dropped, is_closed;
     char prompt[16], packet[RILLE_EDITOR_PACKET_BYTES + 1];
 };
 
@@ -72,11 +72,31 @@ static char obey(rille_editor *editor) {
 static unsigned char on_tab(EditLine *edit, int key) {
     (void)key;
     rille_editor *editor = editor_of(edit);
+    if (editor->is_pasting)
+        return el_insertstr(edit, "\t") == 0 ? CC_REFRESH : CC_ERROR;
     const LineInfo *line = el_line(edit);
     tell(editor, RILLE_EDITOR_TAB, line->buffer, (size_t)(line->cursor - line->buffer));
     while (obey(editor) != RILLE_EDITOR_INSERT && !editor->is_closed) {
     }
     return CC_REFRESH;
+}
+
+static unsigned char on_paste_start(EditLine *edit, int key) {
+    (void)key;
+    editor_of(edit)->is_pasting = true;
+    return CC_NORM;
+}
+
+static unsigned char on_paste_end(EditLine *edit, int key) {
+    (void)key;
+    editor_of(edit)->is_pasting = false;
+    return CC_NORM;
+}
+
+// Has the terminal mark what is pasted, so that a tab in it completes nothing.
+static void mark_pastes(bool is_on) {
+    fputs(is_on ? "\033[?2004h" : "\033[?2004l", stdout);
+    fflush(stdout);
 }
 
 // As signals, Ctrl-C would reach the programs that tasks run, and Ctrl-Z would leave the terminal raw. So they are
@@ -88,10 +108,12 @@ static void make_terminal_raw(const rille_editor *editor) {
         modes.c_cc[VINTR] = modes.c_cc[VSUSP] = _POSIX_VDISABLE;
         tcsetattr(STDIN_FILENO, TCSANOW, &modes);
     }
+    mark_pastes(true);
 }
 
 static void suspend(const rille_editor *editor) {
     el_set(editor->edit, EL_PREP_TERM, 0);
+    mark_pastes(false);
     raise(SIGTSTP);
     make_terminal_raw(editor);
     el_set(editor->edit, EL_REFRESH);
@@ -156,7 +178,8 @@ static void read_line(rille_editor *editor) {
     char *line = typed && !editor->is_dropped && !editor->is_closed ? strndup(typed, strcspn(typed, "\n")) : NULL;
     if (!line)
         puts(editor->is_dropped ? "^C" : "");
-    fflush(stdout);
+    editor->is_pasting &= !editor->is_dropped;
+    mark_pastes(false);
     if (line && *line)
         remember(editor, line);
     int kind = line ? RILLE_EDITOR_LINE : editor->is_dropped ? RILLE_EDITOR_DROPPED : RILLE_EDITOR_END;
@@ -175,10 +198,13 @@ static void configure(rille_editor *editor) {
     el_set(edit, EL_PROMPT, prompt_of);
     el_set(edit, EL_HIST, history, editor->lines);
     el_set(edit, EL_ADDFN, "rille-complete", "Complete a name", on_tab);
-    const char *keys[][2] = {{"^I", "rille-complete"},      {"^R", "em-inc-search-prev"},
-                             {"^W", "ed-delete-prev-word"}, {"\033[3~", "ed-delete-next-char"},
-                             {"\033[1~", "ed-move-to-beg"}, {"\033[4~", "ed-move-to-end"},
-                             {"\033[1;5D", "ed-prev-word"}, {"\033[1;5C", "em-next-word"}};
+    el_set(edit, EL_ADDFN, "rille-paste-start", "Take tabs as text", on_paste_start);
+    el_set(edit, EL_ADDFN, "rille-paste-end", "Complete at tabs again", on_paste_end);
+    const char *keys[][2] = {{"\033[200~", "rille-paste-start"}, {"\033[201~", "rille-paste-end"},
+                             {"^I", "rille-complete"},           {"^R", "em-inc-search-prev"},
+                             {"^W", "ed-delete-prev-word"},      {"\033[3~", "ed-delete-next-char"},
+                             {"\033[1~", "ed-move-to-beg"},      {"\033[4~", "ed-move-to-end"},
+                             {"\033[1;5D", "ed-prev-word"},      {"\033[1;5C", "em-next-word"}};
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
         el_set(edit, EL_BIND, keys[i][0], keys[i][1], NULL);
     el_source(edit, NULL);

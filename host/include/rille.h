@@ -39,18 +39,20 @@ const char *rille_host_error(const rille_host *host);
 // unanswered, this one included. Safe in a signal handler, in a callback and from any thread.
 int rille_host_interrupt(rille_host *host);
 
-// Does what the `rille` command does with these arguments (argv[0] is the program's name), printing included.
+// Does what the `rille` command does with these arguments (argv[0] is the program's name). Unlike the other
+// calls it prints, a script's os.exit may end the process, and its REPL handles signals.
 int rille_host_command(rille_host *host, int argc, char *const *argv);
 
 // ---- Values
 
-// A tensor's elements in the CPU's memory.
+// A tensor's elements.
 typedef struct {
     void *data;
     const char *dtype; // "f32", "bf16", "i32", "i64", "u8" or "bool"
     int rank;
     const int64_t *shape;
     const int64_t *strides; // in elements; NULL for row-major order. Those from Rille are always NULL
+    const char *device;     // "cpu", or NULL for that; no other is taken yet
 } rille_buffer;
 
 typedef enum { RILLE_NIL, RILLE_BOOLEAN, RILLE_NUMBER, RILLE_STRING, RILLE_JSON, RILLE_TENSOR } rille_kind;
@@ -60,7 +62,7 @@ typedef struct {
     rille_kind kind;
     double number;    // also a boolean, as 0 or 1
     const char *text; // Rille's ends with NUL
-    size_t length;    // of the text; the application may leave it 0 for a text that ends with NUL
+    size_t length;    // of the text; the application may give SIZE_MAX for one that ends with NUL
     rille_buffer tensor;
 } rille_value;
 

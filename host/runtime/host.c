@@ -130,6 +130,7 @@ int rille_host_command(rille_host *host, int argc, char *const *argv) {
     if (lua_cpcall(host->lua, run_command, &given) != 0)
         fprintf(stderr, "rille: %s\n", lua_tostring(host->lua, -1));
     lua_settop(host->lua, 0);
+    host_fail(host, "the command has printed why it ended with status %d", given.status);
     host->is_busy = false;
     rille_interrupt_clear(host);
     shared_loop_wake(host->shared_loop);

@@ -84,6 +84,37 @@ static void is_interrupted_from_another_thread(rille_host *host, const char *fol
     }
 }
 
+static void treats_a_file_as_the_command_does(rille_host *host, const char *folder) {
+    char code[4200], endless[4096], failing[4096];
+    snprintf(endless, sizeof endless, "%s/endless.lua", folder);
+    snprintf(failing, sizeof failing, "%s/failing.lua", folder);
+    snprintf(code, sizeof code, "folder = '%s'", folder);
+    OK(rille_host_eval(host, code));
+    OK(rille_host_eval(host, "local write = require('rille.fs').write\n"
+                             "write(folder .. '/endless.lua', 'while true do rille.ones({ 4 }):sum() end')\n"
+                             "write(folder .. '/failing.lua', 'rille.async.spawn(error, \"unheard\")')"));
+    FAILS(rille_host_run(host, failing, NULL), RILLE_FAILED, "unheard");
+    pthread_t thread;
+    pthread_create(&thread, NULL, interrupt_soon, host);
+    FAILS(rille_host_run(host, endless, NULL), RILLE_INTERRUPTED, "interrupted");
+    pthread_join(thread, NULL);
+
+    // A run answers an interrupt by itself, between its steps.
+    pthread_create(&thread, NULL, interrupt_soon, host);
+    FAILS(rille_host_eval(host, "local options = rille.run.options({ '--out', folder, '--steps', '1e9' }, '')\n"
+                                "for _ in rille.run.start(options):steps() do end"),
+          RILLE_INTERRUPTED, "interrupted");
+    pthread_join(thread, NULL);
+    OK(rille_host_eval(host, ""));
+
+    OK(rille_host_eval(host, "late = rille.async.spawn(function() rille.async.sleep(0.2) error('late') end)\n"
+                             "assert(not rille.async.timeout(0, late.await, late))"));
+    int status;
+    while ((status = rille_host_poll(host, 0)) == RILLE_RUNNING) {
+    }
+    FAILS(status, RILLE_FAILED, "late");
+}
+
 static void keeps_hosts_apart(rille_host *host, const char *folder) {
     (void)folder;
     rille_host *other = rille_host_create();
@@ -165,6 +196,7 @@ int main(int argc, char **argv) {
         {"trains in silence, and installs no signal handler", leaves_signals_alone},
         {"computes alike under the application's rounding mode, and keeps that", ignores_rounding_mode},
         {"is interrupted from another thread, and goes on", is_interrupted_from_another_thread},
+        {"loses no interrupt and no error, and repeats none", treats_a_file_as_the_command_does},
         {"shares nothing with a second host", keeps_hosts_apart},
         {"leaks nothing in 1,000 cycles", leaks_nothing},
         {"leaves no child process behind", leaves_no_process},

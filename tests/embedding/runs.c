@@ -94,7 +94,8 @@ static void is_cancelled_and_resumed(rille_host *host, const char *folder) {
 static void is_cancelled_without_checkpoints(rille_host *host, const char *folder) {
     const char *options[] = {"--steps", "1000000", "--save-every", "0", "--out", folder, NULL};
     OK(rille_host_start(host, "pole", "ppo_control", options));
-    CHECK(rille_host_poll(host, 0.01) == RILLE_RUNNING);
+    OK(rille_host_command(host, 3, (char *[]){"rille", "-e", "rille.async.sleep(0.1)"}));
+    CHECK(rille_host_poll(host, 0.01) == RILLE_RUNNING && rille_host_status(host, "pole") == RILLE_RUNNING);
     OK(rille_host_cancel(host, "pole"));
     CHECK(rille_host_wait(host, "pole") == RILLE_INTERRUPTED);
     OK(rille_host_poll(host, 1));
@@ -215,7 +216,7 @@ int main(int argc, char **argv) {
     const test_case cases[] = {
         {"trains frame by frame to the same bits, while its policy acts", is_polled},
         {"saves when it is cancelled or interrupted, and resumes to the same bits", is_cancelled_and_resumed},
-        {"stops at once if it writes no checkpoints", is_cancelled_without_checkpoints},
+        {"goes on beside a command, and stops at once if it writes no checkpoints", is_cancelled_without_checkpoints},
         {"resumes a run whose host was destroyed", is_destroyed_while_running},
         {"trains on two threads at once, to the same bits", trains_on_two_threads},
         {"runs two hosts on the application's loop, which ends with their work", shares_a_loop},

@@ -36,8 +36,8 @@ static void passes_values_to_lua(rille_host *host, const char *folder) {
     (void)folder;
     float numbers[] = {1, 2, 3};
     rille_value result, arguments[] = {
-                            {.kind = RILLE_TENSOR, .tensor = {numbers, "f32", 1, (int64_t[]){3}, NULL}},
-                            {.kind = RILLE_JSON, .text = "{\"by\": 2}"},
+                            {.kind = RILLE_TENSOR, .tensor = {numbers, "f32", 1, (int64_t[]){3}, NULL, "cpu"}},
+                            {.kind = RILLE_JSON, .text = "{\"by\": 2}", .length = SIZE_MAX},
                         };
     OK(rille_host_eval(host, "function scale(t, how) kept = t return t * how.by end\n"
                              "function first() return kept:totable()[1] end"));
@@ -52,6 +52,8 @@ static void passes_values_to_lua(rille_host *host, const char *folder) {
     memset(&odd.number, 0xff, sizeof odd.number);
     OK(rille_host_call(host, "tostring", 1, &odd, &result));
     CHECK(result.kind == RILLE_STRING && strcmp(result.text, "nan") == 0 && result.length == 3);
+    OK(rille_host_call(host, "string.len", 1, &(rille_value){.kind = RILLE_STRING, .text = "cut short"}, &result));
+    CHECK(result.number == 0);
     odd.number = -INFINITY;
     OK(rille_host_call(host, "math.abs", 1, &odd, &result));
     CHECK(result.number == INFINITY);
@@ -95,7 +97,7 @@ static void lends_memory(rille_host *host, const char *folder) {
     OK(rille_host_eval(host, "assert(rille.app.weight == nil and row:sum():item() == 30) row:free()"));
     CHECK(released == 1);
 
-    rille_buffer column = {&numbers[0][1], "f32", 1, (int64_t[]){2}, (int64_t[]){3}};
+    rille_buffer column = {&numbers[0][1], "f32", 1, (int64_t[]){2}, (int64_t[]){3}, NULL};
     OK(rille_host_lend(host, "weight", &column, count_release, &released));
     OK(rille_host_eval(host, "assert(rille.app.weight:sum():item() == 14) rille.app.weight:narrow(1, 1, 1)"));
     OK(rille_host_remove(host, "weight"));
@@ -111,10 +113,15 @@ static void refuses_bad_buffers(rille_host *host, const char *folder) {
         rille_buffer buffer;
         const char *text;
     } wrong[] = {
-        {{numbers, "f64", 1, two, NULL}, "dtype"},       {{numbers, NULL, 1, two, NULL}, "dtype"},
-        {{numbers, "f32", 9, two, NULL}, "rank"},        {{numbers, "f32", 1, NULL, NULL}, "shape is NULL"},
-        {{numbers, "f32", 1, negative, NULL}, "a size"}, {{numbers, "f32", 1, two, negative}, "a stride"},
-        {{NULL, "f32", 1, two, NULL}, "data is NULL"},   {{(char *)numbers + 1, "f32", 1, two, NULL}, "not aligned"},
+        {{numbers, "f64", 1, two, NULL, NULL}, "dtype"},
+        {{numbers, NULL, 1, two, NULL, NULL}, "dtype"},
+        {{numbers, "f32", 9, two, NULL, NULL}, "rank"},
+        {{numbers, "f32", 1, NULL, NULL, NULL}, "shape is NULL"},
+        {{numbers, "f32", 1, negative, NULL, NULL}, "a size"},
+        {{numbers, "f32", 1, two, negative, NULL}, "a stride"},
+        {{NULL, "f32", 1, two, NULL, NULL}, "data is NULL"},
+        {{(char *)numbers + 1, "f32", 1, two, NULL, NULL}, "not aligned"},
+        {{numbers, "f32", 1, two, NULL, "cuda"}, "device"},
     };
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
         FAILS(rille_host_lend(host, "x", &wrong[i].buffer, count_release, &released), RILLE_FAILED, wrong[i].text);

@@ -104,5 +104,12 @@ describe("a run in the background", function()
     child = command.run({ "-e", code:format(failing, files.folder()) })
     assert.equal(1, child.status)
     assert.matches("r.lua:1: late", child.stderr)
+
+    local start = "for _ in rille.run.start(rille.run.options(arg, '')):steps() do "
+    local paths = { files.write("a.lua", start .. "rille.async.sleep(0.3) error('early') end") }
+    paths[2], out = files.write("b.lua", start .. "rille.async.sleep(0.6) end"), files.folder()
+    code = "rille.run.spawn(%q, { out = %q }) rille.run.spawn(%q, { out = %q }) rille.async.sleep(0.01)"
+    child = command.run({ "-e", code:format(paths[1], files.folder(), paths[2], out) })
+    assert.same({ 1, { "step-1" } }, { child.status, fs.list(out .. "/checkpoints") })
   end)
 end)

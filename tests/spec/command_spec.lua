@@ -130,7 +130,7 @@ describe("the REPL", function()
   end)
 
   it("fails for piped input with an error, an unfinished entry, or a task that fails", function()
-    for _, input in ipairs({ "error('x')\n1\n", "f(\n", "rille.async.spawn(error)\nrille.async.sleep(0)\n" }) do
+    for _, input in ipairs({ "error('x')\n1\n", "f(\n", "rille.async.spawn(error)\n" }) do
       assert.equal(1, command.run({}, { input = input }).status, input)
     end
     assert.equal(0, command.run({}, { input = "local x = 1\n\nassert(x == 1)" }).status)

@@ -125,6 +125,7 @@ describe("the REPL in a terminal", function()
       "while true do rille.ones({ 4 }):sum() end",
       "while true do end",
       "while true do pcall(function() while true do end end) end",
+      "while true do pcall(rille.async.sleep, 1) end",
       "rille.async.spawn(function() while true do rille.ones({ 4 }):sum() end end) rille.async.sleep(600)",
     }) do
       write(("print('in ' .. %d) %s\r"):format(i, endless))
@@ -134,9 +135,47 @@ describe("the REPL in a terminal", function()
     end
     enter("function unfinished(")
     write("half a line")
+    see("half a line$")
+    press("C-c")
+    see("half a line%^C\n>$")
+    -- The presses come while no task gives way.
+    write("print('busy') require('luv').sleep(500) rille.async.sleep(600)\r")
+    see("\nbusy$")
     press("C-c", "C-c", "C-c")
-    see("half a line%^C\n> %^C\n> %^C\n>$")
-    assert.equal("5", enter("kept"))
+    see("busy\n.*interrupted\n.*>$")
+    write("kept + 1\r")
+    see("\n6\n>$")
+  end)
+
+  it("takes a pasted tab as text", function()
+    tmux("set-buffer", "ri\t= 'a\tb'\nrille.version and ri:byte(2)\n")
+    tmux("paste-buffer", "-p")
+    see("\n9\n>$")
+  end)
+
+  it("works without the editor where its output is redirected", function()
+    local output = files.folder() .. "/output"
+    write("os.exit(3)\r")
+    see("status 3\nshell%$$")
+    write(("clear; %s > %s; echo status $?\r"):format(uv.exepath(), output))
+    see("^Rille [^\n]*\n>$")
+    press("a", "C-c")
+    see("%^C\n>$")
+    press("4", "Enter", "C-d")
+    see("status 0")
+    assert.equal("4\n", fs.read(output))
+  end)
+
+  it("saves its runs when the terminal closes", function()
+    local out = files.folder()
+    spawn_grpo(out, "steps = 1e6, save_every = 1e6")
+    local pid = tonumber(enter("run:await(1) return require('luv').os_getpid()"):match("%d+$"))
+    tmux("new-window")
+    tmux("kill-window", "-a")
+    while uv.fs_readlink(("/proc/%d/exe"):format(pid)) do
+      async.sleep(0.02)
+    end
+    assert.matches("^step%-%d+$", fs.list(out .. "/checkpoints")[1])
   end)
 
   it("runs tasks at the prompt, and shows what they print above the line being typed", function()

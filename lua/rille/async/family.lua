@@ -19,6 +19,7 @@ local C = native.C
 ---@field tasks table<rille.Task, boolean> those that have not ended
 ---@field is_stopping? boolean it is asked to stop, as by a Ctrl-C for it alone
 ---@field was_interrupted? boolean one of its tasks has raised Ctrl-C
+---@field proxy? rille.Family a run that it waits for, which hears Ctrl-C too, as it might never give way
 ---@field deferral? { notice: function? }
 local Family = {}
 Family.__index = Family
@@ -31,9 +32,16 @@ end
 
 Family.foreground = Family.new({})
 
+---@param self rille.Family
+---@return boolean
+local function hears_ctrl_c(self)
+  local foreground = Family.foreground
+  return (self == foreground or self == foreground.proxy) and C.rille_interrupt_pending(native.host) > 0
+end
+
 ---@return boolean
 function Family:interrupt_pending()
-  return self.is_stopping or self == Family.foreground and C.rille_interrupt_pending(native.host) > 0
+  return self.is_stopping or hears_ctrl_c(self)
 end
 
 function Family:check_interrupt()
@@ -41,7 +49,8 @@ function Family:check_interrupt()
     return
   elseif not self.deferral then
     self.is_stopping, self.was_interrupted = false, true
-    if self == Family.foreground then
+    if hears_ctrl_c(self) then
+      Family.foreground.was_interrupted = true
       C.rille_interrupt_clear(native.host)
     end
     errors.interrupted()

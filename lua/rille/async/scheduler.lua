@@ -78,12 +78,13 @@ local function run_ready()
   end
 end
 
---- Takes failed tasks off the list of those that nobody has awaited.
----@param is_meant fun(task: rille.Task): boolean
-local function overlook(is_meant)
-  for i = #unobserved, 1, -1 do
-    if is_meant(unobserved[i]) then
-      table.remove(unobserved, i)
+---@generic T
+---@param list T[]
+---@param is_meant fun(item: T): boolean
+local function remove_from(list, is_meant)
+  for i = #list, 1, -1 do
+    if is_meant(list[i]) then
+      table.remove(list, i)
     end
   end
 end
@@ -231,13 +232,18 @@ function Task:await()
   if not self._outcome then
     scheduler.wait(function(done)
       self.watchers[#self.watchers + 1] = done
+      return function()
+        remove_from(self.watchers, function(other)
+          return other == done
+        end)
+      end
     end)
   end
   local outcome = assert(self._outcome)
   if outcome[1] then
     return unpack(outcome, 2, outcome.n)
   end
-  overlook(function(failed)
+  remove_from(unobserved, function(failed)
     return failed == self
   end)
   error(self._cancelled and CANCELLED or outcome[2], 0)
@@ -291,7 +297,7 @@ function scheduler.call(fn, ...)
   Family.foreground, caller._family = outer, outer
   if family.was_interrupted then
     family:cancel()
-    overlook(function(failed)
+    remove_from(unobserved, function(failed)
       return failed._family == family and errors.status(failed._outcome[2]) == 130
     end)
   end
@@ -322,14 +328,15 @@ function scheduler.poll(seconds)
 end
 
 --- Raises the error of a task that has failed with nobody waiting for it, if there is one.
-function scheduler.raise_unwatched()
+---@param family? rille.Family to which it must belong
+function scheduler.raise_unwatched(family)
   for _, task in ipairs(unobserved) do
-    if not task.watchers[1] then
+    if not task.watchers[1] and (family or task._family) == task._family then
       task:await()
     end
   end
 end
 
-scheduler.turn_until = turn_until
+scheduler.run_ready, scheduler.turn_until = run_ready, turn_until
 
 return scheduler

@@ -88,12 +88,33 @@ local function show(ending)
   end
 end
 
---- Has the runs that are still in the background save their steps.
-local function stop_background_runs()
+---@return table<rille.BackgroundRun, boolean>
+local function background_runs()
   local BackgroundRun = package.loaded["rille.run.background"]
-  for _, run in ipairs(BackgroundRun and BackgroundRun.stop_all() or {}) do
-    run:await()
+  return BackgroundRun and BackgroundRun._running() or {}
+end
+
+--- Has the runs that the command leaves in the background save their steps, all of them though one fails.
+---@param others table<rille.BackgroundRun, boolean> from before the command
+---@param ending rille.Ending
+---@return rille.Ending
+local function stop_background_runs(others, ending)
+  local own = {}
+  for run in pairs(background_runs()) do
+    if not others[run] then
+      own[#own + 1] = run
+      run:stop()
+    end
   end
+  for _, run in ipairs(own) do
+    local ok, err = xpcall(run.await, errors.trace, run)
+    if not ok and ending.status == 0 then
+      ending = ending_of(ok, err)
+    elseif not ok then
+      show(ending_of(ok, err))
+    end
+  end
+  return ending
 end
 
 ---@param arguments string[]
@@ -102,9 +123,8 @@ function cli.main(arguments)
   launch.claim_rank()
   async._shared().on_line = nil -- an application that runs the command asks for its printing
   async.defer_interrupts(nil)
-  local ending = ending_of(xpcall(dispatch, errors.trace, arguments))
-  local after = ending_of(xpcall(stop_background_runs, errors.trace))
-  ending = ending.status == 0 and after.status ~= 0 and after or ending
+  local others = background_runs()
+  local ending = stop_background_runs(others, ending_of(xpcall(dispatch, errors.trace, arguments)))
   if launch.is_rank() then
     return require("rille.dist.farewell").leave(ending, show)
   end

@@ -142,7 +142,7 @@ end
 local function wait(run)
   local stop = BackgroundRun.stop_all ---@type function
   while run.status == "running" do
-    local ok, err = xpcall(as_task, errors.trace, run.await, run)
+    local ok, err = xpcall(as_task, errors.trace, run._attend, run)
     if not ok and errors.status(err) ~= C.RILLE_INTERRUPTED then
       error(err, 0)
     elseif not ok then
@@ -298,6 +298,7 @@ return function(name, ...)
   if status == C.RILLE_OK and result ~= "" then
     on_line(tostring(result)) -- as of --help
   elseif status == C.RILLE_INTERRUPTED and name ~= "status" and name ~= "wait" and name ~= "run" then
+    C.rille_interrupt_clear(native.host)
     BackgroundRun.stop_all()
   end
   return status, errors.describe(result)

@@ -25,6 +25,7 @@ local values = {}
 ---@return rille.Tensor
 function values.lent(buffer, what, release, owner)
   local dtype = check.one_of(buffer.dtype ~= nil and ffi.string(buffer.dtype) or nil, dtypes.NAMES, what .. ": dtype")
+  check.one_of(buffer.device ~= nil and ffi.string(buffer.device) or "cpu", { "cpu" }, what .. ": device")
   local shape, strides = {}, buffer.strides ~= nil and {} or nil
   if check.integer(buffer.rank, what .. ": rank", 0, shapes.MAX_RANK) > 0 and buffer.shape == nil then
     errors.raise("%s: shape is NULL", what)
@@ -69,7 +70,7 @@ function values.read(value, what)
     if value.text == nil then
       errors.raise("%s: text is NULL", what)
     end
-    local text = value.length > 0 and ffi.string(value.text, value.length) or ffi.string(value.text)
+    local text = value.length + 1 == 0 and ffi.string(value.text) or ffi.string(value.text, value.length)
     return kind == C.RILLE_STRING and text or json.decode(text, what)
   elseif kind == C.RILLE_TENSOR then
     local lent = values.lent(value.tensor, what)
@@ -89,6 +90,7 @@ function values.describe(buffer, tensor, anchors)
   local plain = transfer.to(raw.contiguous(handle.checked(tensor, "the tensor")), "cpu")
   local shape = ffi.new("int64_t[?]", #plain._shape, plain._shape)
   table.insert(anchors, { plain, shape })
+  buffer.device = plain._device
   buffer.data, buffer.dtype, buffer.rank, buffer.shape = handle.pointer(plain), plain._dtype, #plain._shape, shape
 end
 

@@ -72,11 +72,12 @@ local function take_output(self)
 end
 
 ---@param self rille.LineEditor
----@param wait fun(is_over: fun(): any)
+---@param wait rille.PromptWait
 ---@return string packet that ends the line
 local function answer_tabs(self, wait)
   while true do
-    wait(function()
+    repeat -- a SIGINT is from before the editor took Ctrl-C as a key
+    until wait(function()
       return self.packets[1]
     end)
     local packet = table.remove(self.packets, 1)
@@ -92,7 +93,7 @@ local function answer_tabs(self, wait)
 end
 
 ---@param prompt string
----@param wait fun(is_over: fun(): any)
+---@param wait rille.PromptWait
 ---@return string|false|nil
 function Editor:read(prompt, wait)
   terminal.clear()

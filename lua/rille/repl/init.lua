@@ -1,6 +1,5 @@
 --- The REPL. Each entry runs as a task, so it can wait, and an error or Ctrl-C returns to the prompt. Other tasks run
 --- while a line is awaited.
-local Family = require("rille.async.family")
 local async = require("rille.async")
 local errors = require("rille.errors")
 local gpu = require("rille.gpu")
@@ -10,13 +9,17 @@ local show = require("rille.repl.show")
 local terminal = require("rille.terminal")
 local uv = require("luv")
 
-local C = native.declare("line_editor")
+native.declare("line_editor")
+local C = native.declare("repl_signals")
 
 local repl = {}
 
---- `read` gives a line, false for one that Ctrl-C dropped, or nil at the end. It waits by calling `wait`.
+--- Runs tasks until `is_over()`, and gives true; or until a SIGINT, and gives false.
+---@alias rille.PromptWait fun(is_over: fun(): any): boolean
+
+--- `read` gives a line, false for one that Ctrl-C dropped, or nil at the end.
 ---@class rille.LineSource
----@field read fun(self: rille.LineSource, prompt: string, wait: fun(is_over: fun(): any)): string|false|nil
+---@field read fun(self: rille.LineSource, prompt: string, wait: rille.PromptWait): string|false|nil
 ---@field close fun(self: rille.LineSource)
 
 local INSTRUCTIONS_PER_LOOK, PIPE_MILLISECONDS = 10000, 10
@@ -31,11 +34,12 @@ local function plain_lines(prompts)
     read = function(_, prompt, wait)
       io.stderr:write(prompts and prompt or "")
       timer:start(PIPE_MILLISECONDS, PIPE_MILLISECONDS, uv.stop)
-      wait(function()
+      local is_ready = wait(function()
         return C.rille_input_is_ready() == 1
       end)
       timer:stop()
-      return io.stdin:read("*l")
+      io.stderr:write(is_ready and "" or "\n")
+      return is_ready and io.stdin:read("*l")
     end,
     close = function()
       timer:close()
@@ -87,9 +91,9 @@ end
 
 --- Lets Ctrl-C into a loop that neither waits nor computes with tensors. Rille's own code stops only where it chooses.
 local function look_for_interrupt()
-  if async._is_foreground() and coroutine.running() and debug.getinfo(2, "S").source:sub(1, 8) ~= "=[rille]" then
+  if coroutine.running() and debug.getinfo(2, "S").source:sub(1, 8) ~= "=[rille]" then
     async.check_interrupt()
-    if Family.foreground.was_interrupted and not async.is_cancelled() then
+    if scheduler.current()._family.was_interrupted then
       -- A pcall in the loop has caught it, so it is raised at every instruction from now on.
       debug.sethook(look_for_interrupt, "", 1)
       errors.interrupted()
@@ -108,6 +112,7 @@ local function evaluate(chunk, is_interactive)
     print_results(chunk())
     gpu.block() -- or a later entry would get the blame for this one's fault
   end)
+  scheduler.run_ready() -- its new tasks start, and its cancelled ones end
   debug.sethook()
   C.rille_interrupt_clear(native.host)
   if not ok then
@@ -121,61 +126,101 @@ local function help(topic)
   terminal.print("%s", require("rille.help").text(topic))
 end
 
----@param lines rille.LineSource
----@param is_interactive boolean
----@return integer status
-local function converse(lines, is_interactive)
-  local status = 0
-  local function report(err, place)
+---@class rille.ReplState
+---@field is_interactive boolean
+---@field status integer
+---@field has_exited? boolean
+
+---@param state rille.ReplState
+---@param err any
+---@param place? string
+local function report(state, err, place)
+  if errors.status(err) == 0 and err ~= "" then
+    terminal.print("%s", err) -- as of --help
+  elseif errors.status(err) ~= 0 then
     terminal.alert("%s%s", place or "", (errors.describe(err):gsub("\n\t%[[Cr][^\n]*", "")))
-    status = is_interactive and 0 or 1
+    state.status = state.is_interactive and state.status or 1
   end
+end
+
+--- Ends the REPL after os.exit, and after a signal that is not a person's Ctrl-C.
+---@param state rille.ReplState
+---@param err any
+local function leave_if_asked(state, err)
+  if state.has_exited then
+    errors.finished("")
+  elseif C.rille_repl_is_terminated() ~= 0 or errors.status(err) == 130 and not state.is_interactive then
+    errors.interrupted(errors.status(err) == 130 and err or nil)
+  end
+end
+
+---@param state rille.ReplState
+---@param lines rille.LineSource
+local function converse(state, lines)
   local function wait(is_over)
-    repeat
+    while true do
       local ok, err = pcall(scheduler.turn_until, function()
         scheduler.raise_unwatched()
-        return is_over()
+        return state.has_exited or is_over()
       end)
-      if not ok and Family.foreground.was_interrupted then
-        error(err, 0) -- a signal, not a key
-      elseif not ok then
-        report(err, "in the background: ")
+      leave_if_asked(state, err)
+      if ok or errors.status(err) == 130 then
+        return ok
       end
-    until ok
+      report(state, err, "in the background: ")
+    end
   end
   while true do
     local chunk, message = read_entry(function(prompt)
       return lines:read(prompt, wait)
     end)
     if not chunk and not message then
-      return status
+      return
     end
     local ok, err = false, message
     if chunk then
-      ok, err = pcall(evaluate, chunk, is_interactive)
+      ok, err = pcall(evaluate, chunk, state.is_interactive)
     end
-    if not ok and errors.status(err) == 130 and not is_interactive then
-      error(err, 0)
-    elseif not ok and errors.status(err) == 0 then
-      terminal.print("%s", err) -- as of --help
-    elseif not ok then
-      report(err, errors.status(err) == 130 and "\n" or nil)
+    leave_if_asked(state, err)
+    if not ok then
+      report(state, err, errors.status(err) == 130 and "\n" or nil)
     end
+  end
+end
+
+--- A person's os.exit and signals leave by the ordinary way, which saves the runs and restores the terminal.
+---@param state rille.ReplState
+---@return fun() undo
+local function guard_exits(state)
+  local plain_exit = os.exit
+  rawset(os, "exit", function(status)
+    state.has_exited, state.status = true, status == false and 1 or tonumber(status) or 0
+    errors.finished("")
+  end)
+  C.rille_repl_take_signals(native.host)
+  return function()
+    C.rille_repl_return_signals()
+    rawset(os, "exit", plain_exit)
   end
 end
 
 ---@return integer status 1 if piped input had an error
 function repl.run()
   _G.rille, _G.help = require("rille"), help
-  local is_interactive = uv.guess_handle(0) == "tty"
-  local has_editor = is_interactive and uv.guess_handle(1) == "tty" and terminal.is_live()
-  if is_interactive then
+  local state = { is_interactive = uv.guess_handle(0) == "tty", status = 0 }
+  local has_editor = state.is_interactive and uv.guess_handle(1) == "tty" and terminal.is_live()
+  local lines = has_editor and require("rille.repl.editor").open() or plain_lines(state.is_interactive)
+  local undo = state.is_interactive and guard_exits(state)
+  if state.is_interactive then
     terminal.say("Rille %s. `rille` is loaded; try help(). Tab completes, and Ctrl-D leaves.", _G.rille.version)
   end
-  local lines = has_editor and require("rille.repl.editor").open() or plain_lines(is_interactive)
-  local ok, result = xpcall(converse, errors.trace, lines, is_interactive)
+  local ok, err = xpcall(converse, errors.trace, state, lines)
   lines:close()
-  return ok and result or error(result, 0)
+  if undo then
+    undo()
+  end
+  C.rille_interrupt_clear(native.host)
+  return (ok or state.has_exited) and state.status or error(err, 0)
 end
 
 return repl

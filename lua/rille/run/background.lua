@@ -4,6 +4,8 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local json = require("rille.json")
 local recipe = require("rille.run.recipe")
+local scheduler = require("rille.async.scheduler")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 
 --- A recipe that runs in the background. Looking at it and sampling from it do not change its results.
@@ -100,7 +102,11 @@ end
 ---@param outer rille.Shared
 local function run_to_end(self, main, outer)
   running[self] = true
-  local ok, err = xpcall(main, errors.trace)
+  local ok, err = xpcall(function()
+    main()
+    async.sleep(0) -- as at a command's end, its last tasks get to start, and their errors count
+    scheduler.raise_unwatched(self.task._family)
+  end, errors.trace)
   local is_stopped = errors.status(err) == 130 or async.is_cancelled()
   self.status = (ok or errors.status(err) == 0) and "finished" or is_stopped and "stopped" or "failed"
   self.message = not ok and (async.is_cancelled() and "cancelled" or tostring(err)) or nil
@@ -117,6 +123,24 @@ local function run_to_end(self, main, outer)
   end
 end
 
+--- As `wait_until`, and a Ctrl-C meanwhile reaches the run too.
+---@param self rille.BackgroundRun
+---@param is_reached fun(): any
+local function attend(self, is_reached)
+  local family = scheduler.current()._family
+  family.proxy = self.task._family
+  local ok, err = pcall(wait_until, self, is_reached)
+  family.proxy = nil
+  if not ok then
+    error(err, 0)
+  end
+end
+
+--- Waits for the run's end, as if the caller ran it.
+function BackgroundRun:_attend()
+  attend(self, function() end)
+end
+
 --- Returns once the recipe has called `rille.run.start`, or has ended.
 ---@param name string of a built-in recipe or a file
 ---@param arguments string[]
@@ -127,13 +151,16 @@ function BackgroundRun.start(name, arguments, given_name)
   local fields = { status = "running", step = 0, metrics = {}, log = {}, waiters = {}, draws = 0 }
   fields.recipe, fields._name = name, given_name
   local self, outer = setmetatable(fields, BackgroundRun), async._shared()
+  outer = given_name and tables.overlay({}, outer) or outer -- an application keeps its lines while it runs the command
   self.task = async._spawn_apart(listen(self, outer), run_to_end, self, main, outer)
-  local ok, err = pcall(wait_until, self, function()
+  local ok, err = pcall(attend, self, function()
     return self.run
   end)
   if not ok then
     self:cancel()
     error(err, 0)
+  elseif self.status == "stopped" and not self.run then
+    errors.interrupted()
   end
   return self
 end
@@ -159,14 +186,17 @@ function BackgroundRun.arguments_of(options)
   return arguments
 end
 
+--- The runs that have not ended.
+---@return table<rille.BackgroundRun, boolean>
+function BackgroundRun._running()
+  return tables.overlay({}, running)
+end
+
 --- Asks every run to stop.
----@return rille.BackgroundRun[] runs
 function BackgroundRun.stop_all()
-  local runs = json.keys(running)
-  for _, run in ipairs(runs) do
+  for run in pairs(running) do
     run:stop()
   end
-  return runs
 end
 
 --- Asks the run to stop, and returns at once. If it writes checkpoints, it first finishes and saves its step.
@@ -203,9 +233,7 @@ function BackgroundRun:latest()
   check.self(self, BackgroundRun, "latest")
   local latest = {}
   for _, line in ipairs(self.metrics) do
-    for name, value in pairs(line) do
-      latest[name] = value
-    end
+    tables.overlay(latest, line)
   end
   return json.object(latest, { "step" })
 end
@@ -235,9 +263,7 @@ function BackgroundRun:sample(prompt, options)
   for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "stop" }) do
     settings[key] = self.options[key]
   end
-  for key, value in pairs(check.type(options or {}, "table", "sample: the options")) do
-    settings[key] = value
-  end
+  tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))
   local ids = prompts.format(prompt, tokenizer, self.options.chat or "auto", prompts.CHAT_OPTIONS).ids
   self.engine, self.draws = self.engine or require("rille.rollout").new(self.model, tokenizer), self.draws + 1
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
