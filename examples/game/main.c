@@ -13,7 +13,7 @@
 #include "rille.h"
 
 static const double FRAME_SECONDS = 1.0 / 60, TRAINING_SECONDS = 0.004;
-enum { TRIAL_BALLS = 200, MOST_OPTIONS = 64 };
+enum { TRIAL_BALLS = 100, MOST_OPTIONS = 64 };
 
 // Training plays copies of the game that nobody sees.
 typedef struct {

@@ -100,6 +100,11 @@ local KNOWN_ELSEWHERE = {
   loss_type = "loss",
   model_name_or_path = "model",
   dataset_name = "data",
+  num_iterations = "updates",
+  num_ppo_epochs = "epochs",
+  num_train_epochs = "steps",
+  gradient_accumulation_steps = "micro_tokens",
+  kl_coef = "beta",
 }
 
 ---@param name string
@@ -137,7 +142,10 @@ local function read_flags(set, arguments)
     local name, equals, text = arguments[index]:match("^%-%-([^=]+)(=?)(.*)$")
     local key = options.key(name or "")
     local option = set.by_key[key]
-    if not option then
+    if not option and arguments[index]:sub(1, 1) ~= "-" and fs.kind(arguments[index]) then
+      local flag = fs.kind(arguments[index]) == "directory" and "--out" or set.by_key.data and "--data" or "--config"
+      errors.raise('"%s" follows no option; did you mean %s %s?', arguments[index], flag, arguments[index])
+    elseif not option then
       local given = name and "--" .. name or arguments[index]
       errors.raise(
         'unknown option "%s"; did you mean --%s? (--help lists all)',

@@ -29,6 +29,10 @@ describe("the rille command", function()
       ['did you mean "doctor"'] = { "docter" },
       ['did you mean "grpo"'] = { "run", "gpro" },
       ["did you mean --steps"] = { "run", "grpo", "--step", "1" },
+      ['did you mean "rille run grpo"'] = { "grpo" },
+      ["did you mean --out tests?"] = { "run", "grpo", "--resume", "tests" },
+      ["did you mean --data README.md?"] = { "run", "grpo", "README.md" },
+      ["did you mean --beta"] = { "run", "grpo", "--kl_coef", "1" },
       ["-e needs a chunk"] = { "-e" },
       ["run needs a Lua file"] = { "run" },
     }) do

@@ -175,6 +175,13 @@ describe("rille report", function()
     end)
   end
 
+  it("passes over the empty folder of a run that failed at once", function()
+    local good = run_of(2, rising)
+    local child = command.run({ "report", files.folder(), good })
+    assert.matches("^note: .* is empty", child.stderr)
+    assert.same({ 0, "file" }, { child.status, fs.kind(good .. "/report.html") })
+  end)
+
   it("says what is wrong with its arguments, and then writes nothing", function()
     local good, damaged = run_of(2, rising), run_of(2, rising)
     fs.append(damaged .. "/metrics.jsonl", "oops\n")

@@ -55,7 +55,9 @@ local function dispatch(arguments)
   if not name then
     return require("rille.repl").run()
   end
-  if not COMMANDS[name] then
+  if not COMMANDS[name] and (name:match("%.lua$") or require("rille.host").files["recipes/" .. name .. ".lua"]) then
+    errors.usage('unknown command "%s"; did you mean "rille run %s"?', name, name)
+  elseif not COMMANDS[name] then
     local nearest = check.nearest(name, { "run", "new", "report", "test", "doctor", "-e", "--version", "--help" })
     errors.usage('unknown command "%s"; did you mean "%s"?\n%s', name, nearest, USAGE)
   end

@@ -150,13 +150,16 @@ end
 ---@param arguments string[]
 function report.run(arguments)
   local runs = {}
-  for i, argument in ipairs(arguments) do
+  for _, argument in ipairs(arguments) do
     if argument == "--help" or argument == "-h" then
       errors.finished("Usage: " .. USAGE)
     elseif argument:sub(1, 1) == "-" then
       errors.usage('report has no option "%s"; %s', argument, USAGE)
+    elseif arguments[2] and fs.kind(argument) == "directory" and not fs.list(argument)[1] then
+      terminal.say("note: %s is empty, as a run that fails before its first step leaves it", argument)
+    else
+      runs[#runs + 1] = logs.read((argument:gsub("(.)/+$", "%1")))
     end
-    runs[i] = logs.read((argument:gsub("(.)/+$", "%1")))
   end
   if not runs[1] then
     errors.usage("report needs a run folder: %s", USAGE)

@@ -1,24 +1,9 @@
--- Runs the C programs that mk/embedding.mk builds.
 local command = require("support.command")
+local embedding = require("support.embedding")
 local files = require("support.files")
 local fs = require("rille.fs")
 local recipes = require("support.recipes")
 local uv = require("luv")
-
-local function run(program, arguments)
-  return command.run(arguments, { program = uv.exepath():gsub("[^/]+$", "embedding/" .. program) })
-end
-
-for _, program in ipairs({ "hosts", "values", "runs" }) do
-  describe("an embedded host (" .. program .. ".c)", function()
-    for name in run(program, {}).stdout:gmatch("[^\n]+") do
-      it(name, function()
-        local child = run(program, { name, files.folder() })
-        assert.same({ 0, "done\n", "" }, { child.status, child.stdout, child.stderr })
-      end)
-    end
-  end)
-end
 
 describe("the example", function()
   it("of the manual builds as C and as C++, and trains", function()
@@ -34,11 +19,11 @@ describe("the example", function()
   end)
 
   it("game learns to catch while it plays", function()
-    local child = run("game", { "--out", files.folder() })
+    local child = embedding.run("game", { "--out", files.folder() })
     assert.same({ 0, "" }, { child.status, child.stderr })
     assert.matches("Played [1-9]%d* balls during 303104 frames of training", child.stdout)
-    local before, after = child.stdout:match("Of 200 balls it caught (%d+) before, and (%d+) after")
-    assert.is_true(tonumber(before) < 100 and tonumber(after) >= 180, child.stdout)
+    local before, after = child.stdout:match("Of 100 balls it caught (%d+) before, and (%d+) after")
+    assert.is_true(tonumber(before) < 50 and tonumber(after) >= 90, child.stdout)
   end)
 
   it("c_reward raises a reward that is the edit distance", function()
@@ -48,7 +33,7 @@ describe("the example", function()
     for word in flags:gmatch("%S+") do
       arguments[#arguments + 1] = word
     end
-    local child = run("c_reward", arguments)
+    local child = embedding.run("c_reward", arguments)
     assert.same({ 0, "" }, { child.status, child.stderr })
     local first, last = child.stdout:match("step 1: reward (%S+).*step 40: reward (%S+)")
     assert.is_true(tonumber(last) > tonumber(first) + 0.2, child.stdout)

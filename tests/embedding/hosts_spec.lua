@@ -1,0 +1,3 @@
+describe("a host", function()
+  require("support.embedding").add_cases("hosts", it, assert)
+end)
