@@ -61,14 +61,18 @@ describe("a #search finds nothing in", function()
   end
 end)
 
--- The leak shows on any input. No seed reaches the others.
+-- The leak shows on any input. No seed reaches the others, but a few hundred mutations do: the order of Lua's tables
+-- varies, so one seed does not always give the same search.
 local PLANTED = {
   {
     name = "safetensors",
-    fault = "a missing check of a type",
+    fault = "missing checks of types",
     file = "safetensors",
-    edit = { 'check.type(entry.data_offsets, "table", "data_offsets")', "entry.data_offsets" },
-    report = "attempt to index",
+    edit = {
+      'require("rille.check")',
+      'setmetatable({ type = assert, integer = assert }, { __index = require("rille.check") })',
+    },
+    report = "Lua fault: ",
   },
   {
     name = "tokenizer",
@@ -79,10 +83,10 @@ local PLANTED = {
   },
   {
     name = "template",
-    fault = "a missing check of operands",
-    file = "template/operators",
-    edit = { "if not x or not y then", "if not x then" },
-    report = "attempt to perform arithmetic",
+    fault = "a missing check for unknown filters",
+    file = "template/library",
+    edit = { "self.calls[name] or limits.fail", "self.calls[name] or nil and limits.fail" },
+    report = "attempt to call",
   },
   {
     name = "csv",

@@ -1,5 +1,6 @@
 // Joins libFuzzer to the Lua file that RILLE_FUZZ_TARGET names. That file returns a table with `run(input)`, any error
-// of which is a finding, and perhaps `mutate(input, seed)`.
+// of which is a finding, and perhaps `mutate(input, seed)`. If `run` returns false, the lines of Lua that the input
+// reached do not count towards keeping it.
 #include <lauxlib.h>
 #include <luajit.h>
 #include <stdbool.h>
@@ -101,9 +102,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     lua_pushlstring(lua, (const char *)data, size);
     last_line = 0;
     lua_sethook(lua, on_line, LUA_MASKLINE, 0);
-    int status = lua_pcall(lua, 1, 0, TRACEBACK);
+    int status = lua_pcall(lua, 1, 1, TRACEBACK);
     lua_sethook(lua, NULL, 0, 0);
     abort_on_error(status);
+    if (lua_isboolean(lua, -1) && !lua_toboolean(lua, -1))
+        memset(counters, 0, sizeof counters);
+    lua_settop(lua, TARGET);
     // The collector cannot see what earlier inputs left in C.
     if (__sanitizer_get_current_allocated_bytes() > COLLECT_ABOVE_BYTES)
         lua_gc(lua, LUA_GCCOLLECT, 0);

@@ -15,6 +15,8 @@ local function run(input)
   if compiled then
     target.try(compiled.render, compiled, variables)
   end
+  -- Nearly every mutation is a new syntax error. Kept, those would crowd out the templates that run.
+  return compiled ~= nil
 end
 
 -- stylua: ignore
