@@ -44,7 +44,9 @@ local function show(shared, stream, line)
   end
   terminal.clear()
   stream:write(line .. "\n")
-  stream:flush()
+  if stream == io.stdout then
+    stream:flush()
+  end
 end
 
 --- Shows a background run's line where its starter's notes go.

@@ -110,14 +110,24 @@ describe("data as people save it", function()
     for text, expected in pairs({
       ["My prompts\nprompt\nhello\n"] = { prompt = "hello" },
       ["Tickets, May 2024\nid,text,label\n1,hi,a\n"] = { id = "1", text = "hi", label = "a" },
-      ["Survey,\n,\nWhy?,2024\nhi,a\n"] = { ["Why?"] = "hi", ["2024"] = "a" },
+      ["Prompt,,\nid,prompt,answer\na,hi,there\n"] = { id = "a", prompt = "hi", answer = "there" },
+      ["Question\n\nprompt,answer\nhi,there\n"] = { prompt = "hi", answer = "there" },
     }) do
       assert.same({ expected }, list_of(open("a.csv", text)))
     end
   end)
 
   it("takes no header for a title", function()
-    assert.same({ "question", "answer" }, open("a.csv", "question, answer\n\nup,down\nin,out\n"):columns())
+    for text, expected in pairs({
+      ["country, capital\n\nFrance,Paris\nItaly,Rome\n"] = { "country", "capital" },
+      ["first name, last name\n\nAda,King\nAlan,Kay\n"] = { "first name", "last name" },
+      [", word, label\na,cat,animal\nb,fig,fruit\n"] = { "column1", "word", "label" },
+      ["sentence,\n\nIt rains.,1\nIt pours.,2\n"] = { "sentence", "column2" },
+      ["field name\ntext\ntitle\nbody\n"] = { "field name" },
+    }) do
+      assert.same(expected, open("a.csv", text):columns())
+    end
+    refuses("a.csv:2", open, "a.csv", "word, label\ncat,animal,pet\nfig,fruit,food\n")
     assert.same({ "a, b", "c" }, open("a.csv", '"a, b",c\n\nup,down\nin,out\n'):columns())
     assert.equal(3, open("a.csv", "English word\ncat\nquestion\ndog\n"):count())
   end)
