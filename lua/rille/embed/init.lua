@@ -106,7 +106,7 @@ function calls.call(path, count, arguments, result)
       values.read(ffi.cast("rille_value *", given(arguments, "the list of arguments")) + i - 1, "argument " .. i)
   end
   as_task(function()
-    local value, anchors = fn(unpack(list, 1, count)), {}
+    local value, anchors = assert(fn)(unpack(list, 1, count)), {}
     if result then
       values.write(ffi.cast("rille_value *", result), value, anchors, path .. ": its result")
     end
