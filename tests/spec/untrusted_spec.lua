@@ -57,6 +57,12 @@ describe("a hub token", function()
     assert.matches("chat_template.jinja is a link to .*/token; if that file belongs to the model", child.stderr)
     assert_no_token(child)
   end)
+
+  it("is not copied through such a link by a model that saves its tokenizer's files unread", function()
+    local model, out = rille.models.load(with_link("chat_template.jinja", files.write("token", TOKEN))), files.folder()
+    refuses("chat_template.jinja is a link to", model.save, model, out)
+    assert.is_nil(fs.kind(out .. "/chat_template.jinja"))
+  end)
 end)
 
 describe("a model's folder", function()

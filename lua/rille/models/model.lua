@@ -6,6 +6,7 @@ local check = require("rille.check")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
+local model_files = require("rille.hub.files")
 local new_class = require("rille.models.base")
 local peft = require("rille.models.peft")
 local safetensors = require("rille.safetensors")
@@ -140,6 +141,7 @@ function Model:save(folder)
   end
   local from = not fs.kind(folder .. "/tokenizer.json") and self._source.folder
   for _, name in ipairs(from and TOKENIZER_FILES or {}) do
+    model_files.check(from --[[@as string]], name)
     if fs.kind(from .. "/" .. name) then
       fs.write(folder .. "/" .. name, fs.read(from .. "/" .. name))
     end
