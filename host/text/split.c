@@ -52,6 +52,8 @@ static int search(rille_host *host, split_walk *walk, split_pattern *pattern) {
         walk->match_start = walk->match_end = text.size;
         return 0;
     }
+    if (code == PCRE2_ERROR_MATCHLIMIT)
+        return host_fail(host, "the tokenizer's Split pattern takes more steps on this text than the limit allows");
     if (code < 0)
         return fail_with_code(host, "the tokenizer's Split pattern failed on this text", code);
     const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(pattern->match);

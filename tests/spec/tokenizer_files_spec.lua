@@ -84,7 +84,7 @@ describe("tokenizer.load", function()
     -- In one search; a little in each of many; and by scanning alone.
     for pattern, length in pairs({ ["(?:a|aa)+$"] = 100, ["(?:a|aa){1,12}b|."] = 10000, ["(?=a*+b)|a"] = 100000 }) do
       local tok = tokenizers.load_with("qwen2", FILE, PATTERN, pattern)
-      refuses("Split pattern failed on this text: match limit", tok.encode, tok, ("a"):rep(length) .. "!")
+      refuses("takes more steps on this text than the limit", tok.encode, tok, ("a"):rep(length) .. "!")
     end
   end)
 

@@ -66,6 +66,17 @@ describe("a hub token", function()
 end)
 
 describe("a model's folder", function()
+  it("may link to a template, or to another of its own JSON files, but to no other file inside or outside", function()
+    local folder = with_link("chat_template.jinja", files.write("chatml.jinja", "mine"))
+    fs.rename(folder .. "/config.json", folder .. "/config_32k.json")
+    assert(uv.fs_symlink("config_32k.json", folder .. "/config.json"))
+    assert.equal(272, rille.models.load(folder).vocab_size)
+    assert.equal("mine", rille.tokenizer.load(folder):chat({ { role = "user", content = "hi" } }))
+    for _, target in ipairs({ "model.safetensors", files.write("secrets.json", "{}") }) do
+      refuses("config.json is a link to", rille.models.load, with_link("config.json", target))
+    end
+  end)
+
   it("may link to files of the same name, to those of a cache, and to any weights", function()
     for file, name in pairs({
       ["config.json"] = "config.json",

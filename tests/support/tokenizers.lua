@@ -59,13 +59,4 @@ function tokenizers.load_with(name, file, path, value)
   }))
 end
 
--- Asserts that fn(...) raises bad input, not a fault in code, with `text` in its message.
-function tokenizers.refuses(text, fn, ...)
-  local assert = require("luassert")
-  local ok, message = pcall(fn, ...)
-  assert.is_false(ok, "expected an error with: " .. text)
-  assert.matches(text, message, 1, true)
-  assert.equal(1, require("rille.errors").status(message), message)
-end
-
 return tokenizers

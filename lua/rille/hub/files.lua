@@ -34,12 +34,15 @@ function files.too_large(file, size)
 end
 
 --- Text files are saved again with a trained model, so a link could have one of the user's secrets published. Caches
---- link to files that are named by their hash, and people to files of the same name.
+--- link to files that are named by their hash, and people to files of the same name, to templates, and to the folder's
+--- other JSON files.
+---@param folder string
 ---@param path string
-local function check_link(path)
-  local target = uv.fs_realpath(path) or path
+local function check_link(folder, path)
+  local target, inside = uv.fs_realpath(path) or path, (uv.fs_realpath(folder) or folder) .. "/"
   local parent, name = target:match("([^/]*)/([^/]*)$")
-  if name ~= path:match("[^/]*$") and parent ~= "blobs" and not name:find(HASH) then
+  local is_alike = name:match("%.jinja$") or name:match("%.json$") and target:sub(1, #inside) == inside
+  if name ~= path:match("[^/]*$") and parent ~= "blobs" and not name:find(HASH) and not is_alike then
     errors.raise("%s is a link to %s; if that file belongs to the model, put a copy in the link's place", path, target)
   end
 end
@@ -57,7 +60,7 @@ function files.check(folder, file)
   if cause then
     errors.raise("cannot read %s: %s", path, cause)
   elseif limit_of(file) then
-    check_link(path)
+    check_link(folder, path)
   end
 end
 

@@ -43,7 +43,7 @@ end
 local function rotary(config, head_width)
   local axes, speeds = {}, {}
   local sizes = check.list(config:get("axes_dims_rope", { 16, 56, 56 }), config.place .. ": axes_dims_rope")
-  for axis, size in ipairs(sizes) do
+  for axis, size in ipairs(#sizes == 3 and sizes or {}) do
     check.integer(size, config.place .. ": axes_dims_rope", 0, head_width)
     for _, speed in ipairs(frequencies(math.floor(size / 2))) do
       -- As ops.norm_rope wants them: the cosine is even and the sine odd, so the first of a pair turns backwards.
