@@ -24,8 +24,8 @@ test-real-model: two-hosts
 
 test-ranks: two-hosts
 	@scripts/install-packages test
-	@$(call side_by_side,$(BUILD)/rille test --exclude-tags=slow,$(wildcard tests/ranks/*_spec.lua))
+	@$(call side_by_side,$(BUILD)/rille test --exclude-tags=slow $(MORE),$(wildcard tests/ranks/*_spec.lua))
 
 test-ranks-slow: ranks
 	@scripts/install-packages test
-	$(BUILD)/rille test --tags=slow tests/ranks
+	$(BUILD)/rille test --tags=slow $(MORE) tests/ranks

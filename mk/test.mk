@@ -1,5 +1,5 @@
 # `make test` needs no Python, network or GPU. The other suites have a build of their own, or need the real model.
-.PHONY: test test-sanitized test-mishaps test-real-model
+.PHONY: test test-sanitized test-more-sanitized test-more-ranks test-mishaps test-real-model
 
 SPECS = $(wildcard tests/spec/*_spec.lua)
 
@@ -31,7 +31,19 @@ MAKE_SANITIZED = $(MAKE) --no-print-directory BUILD=$(BUILD)/sanitized SANITIZE=
 test-sanitized:
 	@scripts/install-packages build test
 	@$(SANITIZER_OPTIONS) $(MAKE_SANITIZED) all
-	@$(SANITIZER_OPTIONS) $(FEW_CASES) $(call side_by_side,$(BUILD)/sanitized/rille test,$(SPECS))
+	@$(SANITIZER_OPTIONS) $(FEW_CASES) $(call side_by_side,$(BUILD)/sanitized/rille test $(MORE),$(SPECS))
+
+# Specs tagged `more` repeat a path that others take, at length or in another combination. `make test` runs its own;
+# the slower suites leave them to these two targets.
+MORE = --exclude-tags=more
+more_specs_in = $(shell grep -l '"\#more ' $(1))
+
+test-more-sanitized:
+	@$(MAKE) --no-print-directory test-sanitized MORE=--tags=more SPECS='$(call more_specs_in,$(SPECS))'
+
+test-more-ranks: two-hosts
+	@scripts/install-packages test
+	@$(call side_by_side,$(BUILD)/rille test --tags=more,$(call more_specs_in,tests/ranks/*_spec.lua))
 
 test-mishaps: all
 	@scripts/install-packages test

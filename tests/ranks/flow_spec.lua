@@ -16,11 +16,11 @@ end
 describe("flow_grpo matches one rank, with a ratio of exactly 1, under", function()
   local EVERYTHING = { beta = 0.5, ema = 0.5, advantage = "global" }
   for _, layout in ipairs({
-    { "data parallel 2", 2, {}, EVERYTHING },
-    { "full sharding 4", 4, { shard = "full" }, EVERYTHING },
-    { "hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, { lora = 2, beta = 0.5 } },
+    { "#more data parallel 2", 2, {}, EVERYTHING },
+    { "#more full sharding 4", 4, { shard = "full" }, EVERYTHING },
+    { "#more hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, { lora = 2, beta = 0.5 } },
     { "hybrid_zero2 with offload", 2, { shard = "hybrid_zero2", offload = true, recompute = true }, EVERYTHING },
-    { "Ulysses 2", 2, { ulysses = 2 }, EVERYTHING },
+    { "#more Ulysses 2", 2, { ulysses = 2 }, EVERYTHING },
     { "sharding 4 with Ulysses 2", 4, { shard = "full", ulysses = 2, recompute = true }, { lora = 2, beta = 0.5 } },
   }) do
     it(layout[1], function()
@@ -40,7 +40,7 @@ describe("flow_grpo matches one rank, with a ratio of exactly 1, under", functio
 end)
 
 describe("flow_grpo on several ranks", function()
-  it("keeps the ratio at 1 in bf16 under Ulysses, where a rank has no text and its set no sample", function()
+  it("#more keeps the ratio at 1 in bf16 under Ulysses, where a rank has no text and its set no sample", function()
     local embeddings, path = flux.expected("embeddings"), files.folder() .. "/short.safetensors"
     for name, tensor in pairs(embeddings) do
       embeddings[name] = name:match("^prompt") and tensor:narrow(1, 1, 1) or tensor

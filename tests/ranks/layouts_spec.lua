@@ -9,19 +9,19 @@ local recipes = require("support.recipes")
 local LAYOUTS = {
   { "data parallel 2", 2, {}, exact = true },
   { "full sharding 4", 4, { shard = "full" }, exact = true },
-  { "hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, exact = true },
+  { "#more hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, exact = true },
   { "hybrid_zero2 2 x 2", 4, { shard = "hybrid_zero2", ["shard-size"] = 2 }, exact = true },
   { "sharding 3 with offload", 3, { shard = "hybrid_full", offload = true }, exact = true },
   { "tensor 2", 2, { ["tensor-parallel"] = 2 } },
   { "Ulysses 2", 2, { ulysses = 2 } },
-  { "ring 2", 2, { ring = 2 } },
+  { "#more ring 2", 2, { ring = 2 } },
   { "ring 3", 3, { ring = 3 } },
   { "Ulysses 2 x ring 2", 4, { ulysses = 2, ring = 2 } },
   { "stages 1,2", 3, { stages = "1,2" } },
-  { "stages 1,4", 5, { stages = "1,4" } },
+  { "#more stages 1,4", 5, { stages = "1,4" } },
   { "stages 1,1,2", 4, { stages = "1,1,2" } },
   { "sharding 4 with ring 2", 4, { shard = "full", ring = 2 } },
-  { "sharding 2 with tensor 2", 4, { shard = "full", ["tensor-parallel"] = 2 } },
+  { "#more sharding 2 with tensor 2", 4, { shard = "full", ["tensor-parallel"] = 2 } },
   { "tensor 2 with Ulysses 2", 4, { ["tensor-parallel"] = 2, ulysses = 2 } },
 }
 
@@ -32,7 +32,7 @@ local function compare(recipe, common, ranks, flags)
 end
 
 for _, recipe in ipairs({ "grpo", "ppo" }) do
-  describe(recipe .. " matches one rank under", function()
+  describe((recipe == "ppo" and "#more " or "") .. recipe .. " matches one rank under", function()
     for _, layout in ipairs(LAYOUTS) do
       it(layout[1], function()
         local run = compare(recipe, { beta = 0.05, ["eval-data"] = recipes.DATA }, layout[2], layout[3])
@@ -64,7 +64,7 @@ local WAYS_TO_CUT = {
 for _, layout in ipairs(WAYS_TO_CUT) do
   describe("under " .. layout[1], function()
     for _, name in ipairs({ "gpt2", "qwen2", "qwen3", "llama3" }) do
-      it(name .. " trains and is saved as on one rank", function()
+      it((name == "gpt2" and "" or "#more ") .. name .. " trains and is saved as on one rank", function()
         local common = { model = layouts.model(name) }
         local run = compare("grpo", common, layout[2], layout[3])
         local final, state = layouts.tensors(run, "final/model.safetensors"), layouts.state(run, 2)
@@ -79,12 +79,18 @@ for _, layout in ipairs(WAYS_TO_CUT) do
     end
 
     for _, name in ipairs({ "gpt2", "llama3" }) do
-      it("LoRA on " .. name .. " does, with a reference, two updates and recomputation", function()
-        local common = { model = layouts.model(name), lora = 3, beta = 0.1, updates = 2, loss = "gspo" }
-        local run = compare("grpo", common, layout[2], layouts.merged(layout[3], { ["recompute-fraction"] = 0.5 }))
-        assert_same_final(layouts.alone("grpo", common), run, "final/model.safetensors")
-        assert_same_final(layouts.alone("grpo", common), run, "final/adapter/adapter_model.safetensors")
-      end)
+      it(
+        (name == "llama3" and "" or "#more ")
+          .. "LoRA on "
+          .. name
+          .. " does, with a reference, two updates and recomputation",
+        function()
+          local common = { model = layouts.model(name), lora = 3, beta = 0.1, updates = 2, loss = "gspo" }
+          local run = compare("grpo", common, layout[2], layouts.merged(layout[3], { ["recompute-fraction"] = 0.5 }))
+          assert_same_final(layouts.alone("grpo", common), run, "final/model.safetensors")
+          assert_same_final(layouts.alone("grpo", common), run, "final/adapter/adapter_model.safetensors")
+        end
+      )
     end
 
     it("PPO's separate critic does", function()
@@ -123,7 +129,7 @@ describe("in bf16", function()
 
   local hybrid = { shard = "hybrid_full", ["shard-size"] = 2, ring = 2 }
   for _, layout in ipairs({ { 3, { stages = "1,2" } }, { 4, hybrid } }) do
-    it(("a run on %d ranks repeats to the bit"):format(layout[1]), function()
+    it(("#more a run on %d ranks repeats to the bit"):format(layout[1]), function()
       local function weights()
         local run = layouts.complete(layout[1], "ppo", layouts.merged(layout[2], { dtype = "bf16" }), {})
         return fs.read(run.out .. "/checkpoints/step-2/optimizer.safetensors")

@@ -143,19 +143,22 @@ describe("--resume", function()
     { "ppo", { 3, { stages = "1,2" } }, { 2, { ["tensor-parallel"] = 2 } }, { 3, { shard = "full" } } },
   }
   for _, journey in ipairs(JOURNEYS) do
-    it(journey[1] .. " goes on with another number of ranks at each step", function()
-      local out, run = files.folder() .. "/run", nil
-      for step = 1, 3 do
-        local ranks, layout = unpack(journey[step + 1])
-        run = layouts.complete(
-          ranks,
-          journey[1],
-          layouts.merged(COMMON, layout, { steps = step, out = out, resume = step > 1 })
-        )
+    it(
+      (journey[1] == "ppo" and "#more " or "") .. journey[1] .. " goes on with another number of ranks at each step",
+      function()
+        local out, run = files.folder() .. "/run", nil
+        for step = 1, 3 do
+          local ranks, layout = unpack(journey[step + 1])
+          run = layouts.complete(
+            ranks,
+            journey[1],
+            layouts.merged(COMMON, layout, { steps = step, out = out, resume = step > 1 })
+          )
+        end
+        assert.matches("the number of ranks changes from %d to 3", run.stderr)
+        layouts.assert_alike(layouts.alone(journey[1], COMMON), run)
       end
-      assert.matches("the number of ranks changes from %d to 3", run.stderr)
-      layouts.assert_alike(layouts.alone(journey[1], COMMON), run)
-    end)
+    )
   end
 
   it("takes another layout on the same ranks", function()
