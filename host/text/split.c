@@ -1,5 +1,7 @@
 #include "host/text/split.h"
 
+#include "ffi/tokenizer.h"
+
 static int fail_with_code(rille_host *host, const char *what, int code) {
     PCRE2_UCHAR cause[256];
     pcre2_get_error_message(code, cause, sizeof cause);
@@ -15,12 +17,12 @@ static int pay(pcre2_callout_block *item, void *data) {
     return *walk->steps_left < 0 ? PCRE2_ERROR_MATCHLIMIT : 0;
 }
 
-int split_compile(rille_host *host, split_pattern *result, text_span source, bool is_metered) {
+int split_compile(rille_host *host, split_pattern *result, text_span source, int kept, bool is_metered) {
     int code;
     PCRE2_SIZE offset;
     uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C | (is_metered ? PCRE2_AUTO_CALLOUT : 0);
-    *result =
-        (split_pattern){.code = pcre2_compile((PCRE2_SPTR)source.data, source.size, options, &code, &offset, NULL)};
+    *result = (split_pattern){.kept = kept};
+    result->code = pcre2_compile((PCRE2_SPTR)source.data, source.size, options, &code, &offset, NULL);
     if (!result->code)
         return fail_with_code(host, "invalid pattern", code);
     // Where the system allows no JIT, PCRE2 interprets the pattern instead.
@@ -65,14 +67,17 @@ static int search(rille_host *host, split_walk *walk, split_pattern *pattern) {
 }
 
 int split_next(rille_host *host, text_span *piece, split_walk *walk, split_pattern *pattern) {
-    if (walk->taken == walk->text.size)
-        return 0;
-    while (walk->taken == walk->match_end) {
-        if (search(host, walk, pattern) < 0)
-            return -1;
+    while (walk->taken < walk->text.size) {
+        while (walk->taken == walk->match_end) {
+            if (search(host, walk, pattern) < 0)
+                return -1;
+        }
+        bool is_gap = walk->taken < walk->match_start;
+        size_t end = is_gap ? walk->match_start : walk->match_end;
+        *piece = text_slice(walk->text, walk->taken, end);
+        walk->taken = end;
+        if (pattern->kept & (is_gap ? RILLE_SPLIT_GAPS : RILLE_SPLIT_MATCHES))
+            return 1;
     }
-    size_t end = walk->taken < walk->match_start ? walk->match_start : walk->match_end;
-    *piece = text_slice(walk->text, walk->taken, end);
-    walk->taken = end;
-    return 1;
+    return 0;
 }

@@ -10,6 +10,7 @@ typedef struct {
     pcre2_code *code;
     pcre2_match_data *match;
     pcre2_match_context *context;
+    int kept; // RILLE_SPLIT_*
 } split_pattern;
 
 // A walk through one valid UTF-8 text, which starts with all but the first two fields zeroed.
@@ -23,8 +24,8 @@ typedef struct {
 } split_walk;
 
 // On failure nothing is left to free.
-int split_compile(rille_host *host, split_pattern *result, text_span source, bool is_metered);
+int split_compile(rille_host *host, split_pattern *result, text_span source, int kept, bool is_metered);
 void split_free(split_pattern *pattern);
 
-// Sets `piece` to the next piece, which is never empty, and returns 1; at the end returns 0.
+// Sets `piece` to the next piece that is kept, which is never empty, and returns 1; at the end returns 0.
 int split_next(rille_host *host, text_span *piece, split_walk *walk, split_pattern *pattern);

@@ -102,10 +102,10 @@ static int add_stage(rille_host *host, rille_tokenizer *tokenizer, split_pattern
     return 0;
 }
 
-int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size,
+int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size, int kept,
                               bool is_metered) {
     split_pattern stage;
-    if (split_compile(host, &stage, (text_span){pattern, size}, is_metered) < 0)
+    if (split_compile(host, &stage, (text_span){pattern, size}, kept, is_metered) < 0)
         return -1;
     return add_stage(host, tokenizer, stage);
 }
@@ -116,6 +116,8 @@ int rille_tokenizer_add_prefix_space(rille_host *host, rille_tokenizer *tokenize
 
 int rille_tokenizer_add_token(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size, int flags) {
     text_span name = {text, size};
+    if (size == 0)
+        return host_fail(host, "an added token is empty");
     if (size > ADDED_TOKEN_LIMIT)
         return host_fail(host, "an added token has %zu bytes; the limit is %d", size, ADDED_TOKEN_LIMIT);
     tokenizer->added_bytes += size;

@@ -71,7 +71,7 @@ vocabulary_token *vocabulary_get(const vocabulary *vocab, int32_t id) {
     if (id < 0 || id >= vocabulary_size(vocab))
         return NULL;
     vocabulary_token *token = (vocabulary_token *)vocab->tokens.data + id;
-    return token->size ? token : NULL;
+    return token->exists ? token : NULL;
 }
 
 int32_t vocabulary_find(const vocabulary *vocab, text_span name) {
@@ -79,8 +79,6 @@ int32_t vocabulary_find(const vocabulary *vocab, text_span name) {
 }
 
 int vocabulary_add(rille_host *host, vocabulary *vocab, text_span name, int32_t id) {
-    if (name.size == 0)
-        return host_fail(host, "token %d is empty", id);
     if (name.size > TOKEN_NAME_LIMIT)
         return host_fail(host, "token %d has %zu bytes; the limit is %d", id, name.size, TOKEN_NAME_LIMIT);
     if (id >= VOCABULARY_LIMIT || vocab->names.size + name.size > UINT32_MAX)
@@ -97,7 +95,7 @@ int vocabulary_add(rille_host *host, vocabulary *vocab, text_span name, int32_t 
         if (!text_append(&vocab->tokens, &(vocabulary_token){0}, sizeof(vocabulary_token)))
             return text_no_memory(host);
     }
-    vocabulary_token token = {.offset = (uint32_t)vocab->names.size, .size = (uint32_t)name.size};
+    vocabulary_token token = {.offset = (uint32_t)vocab->names.size, .size = (uint32_t)name.size, .exists = true};
     if (!text_append(&vocab->names, name.data, name.size))
         return text_no_memory(host);
     ((vocabulary_token *)vocab->tokens.data)[id] = token;

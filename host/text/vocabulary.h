@@ -7,7 +7,8 @@
 enum { VOCABULARY_LIMIT = 1 << 22, TOKEN_NAME_LIMIT = 4096 };
 
 typedef struct {
-    uint32_t offset, size; // of the name; a size of 0 marks an id without a token
+    uint32_t offset, size; // of the name, which may be empty
+    bool exists;           // false for an id without a token
     bool is_added;
     uint8_t flags; // RILLE_TOKEN_*, of an added token
 } vocabulary_token;

@@ -149,6 +149,23 @@ def options() -> dict[str, Any]:
     return {"tokenizer.json": describe(tokenizer), "tokenizer_config.json": settings}
 
 
+def removed() -> dict[str, Any]:
+    """Splits that drop their matches or, inverted as OLMo 2's is, all else; and empty tokens wherever one can stand."""
+    tokenizer = train()
+    drops_matches = Split(Regex(r"ll|(?=[A-Z])"), "removed")
+    keeps_matches = Split(Regex(r" ?\p{L}+|\p{N}{0,3}"), "removed", invert=True)
+    last = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = Sequence([drops_matches, keeps_matches, last])
+    tokenizer.add_special_tokens(["<|im_start|>", END])
+    description = describe(tokenizer)
+    vocab, (first, second) = description["model"]["vocab"], description["added_tokens"]
+    vocab[""] = len(vocab)
+    tokens = [first, first | {"content": ""}, second]
+    description["added_tokens"] = [token | {"id": len(vocab) + i} for i, token in enumerate(tokens)]
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "", "eos_token": END}
+    return {"tokenizer.json": description, "tokenizer_config.json": settings}
+
+
 OPTION_TEXTS = [
     "a \t\u3000<left> b<right> \n\u00a0c <right>most <right>  <left>a<left>a<l",
     "rille rilles _rille \u00e9rille (rille) rille\u0301 2rille \u24b6rille rille",
@@ -174,7 +191,7 @@ def write(folder: Path, files: dict[str, Any], texts: list[str]) -> None:
 
 def main() -> None:
     shutil.rmtree(ROOT, ignore_errors=True)
-    for family in [gpt2, smollm2, llama3, qwen2]:
+    for family in [gpt2, smollm2, llama3, qwen2, removed]:
         write(ROOT / family.__name__, family(), AWKWARD)
     write(ROOT / "options", options(), AWKWARD + OPTION_TEXTS)
 

@@ -1,4 +1,5 @@
 local errors = require("rille.errors")
+local files = require("support.files")
 local json = require("rille.json")
 local refuses = require("support.refuses")
 local tokenizer = require("rille.tokenizer")
@@ -35,6 +36,31 @@ describe("tokenizer.load", function()
     assert.equal("<|endoftext|>", tok:decode({ 699, 700 }))
   end)
 
+  it("gives transformers' ids with Splits that remove text and with empty tokens, also after saving", function()
+    local facts, folder = tokenizers.expected("removed"), files.folder()
+    tokenizers.load("removed"):save(folder)
+    for _, tok in ipairs({ tokenizers.load("removed"), tokenizer.load(folder) }) do
+      assert.same({ facts.vocab_size, facts.bos_id, facts.eos_id }, { tok:vocab_size(), tok.bos_id, tok.eos_id })
+      for _, case in ipairs(facts.cases) do
+        local ids = case.given.ids or tok:encode(case.given.text)
+        assert.same({ case.expected.ids, case.expected.text }, { ids, tok:decode(ids) })
+      end
+      assert.equal("", tok:decode({ tok:token_id("") }))
+    end
+  end)
+
+  it("gives no id to an empty added token that the vocabulary lacks", function()
+    local size = tokenizers.load("gpt2"):vocab_size()
+    local tok = load_edited("gpt2", {
+      [FILE] = function(file)
+        file.added_tokens[2] = { content = "", id = size }
+        file.added_tokens[3] = { content = "<x>", id = size + 1 }
+      end,
+    })
+    assert.is_nil(tok:token_id(""))
+    assert.same({ size }, tok:encode("<x>"))
+  end)
+
   it("reads an integer past 64 bits in tokenizer.json", function()
     assert.truthy(tokenizers.load_with("gpt2", FILE, "truncation", json.decode('{"max_length":99999999999999999999}')))
   end)
@@ -52,7 +78,11 @@ describe("tokenizer.load", function()
     { "model.merges.2", { "z", "q" }, 'merge 2 needs the token "zq"' },
     { "normalizer", { type = "NFKC" }, 'unsupported normalizer "NFKC"' },
     { "pre_tokenizer.pretokenizers.1", { type = "Metaspace" }, 'unsupported pre_tokenizer "Metaspace"' },
-    { "pre_tokenizer.pretokenizers.1.behavior", "Removed", 'pre_tokenizer: unsupported Split behavior "Removed"' },
+    {
+      "pre_tokenizer.pretokenizers.1.behavior",
+      "Contiguous",
+      'pre_tokenizer: unsupported Split behavior "Contiguous"',
+    },
     { "pre_tokenizer.pretokenizers.3", { type = "Digits" }, "the pre_tokenizer must have one ByteLevel stage" },
     { "pre_tokenizer", json.null, "the pre_tokenizer must have one ByteLevel stage" },
     { "pre_tokenizer.pretokenizers.2.add_prefix_space", true, "add_prefix_space is true here and false in" },

@@ -18,6 +18,12 @@ enum {
     RILLE_TOKEN_RSTRIP = 16,
 };
 
+// The pieces that a split keeps.
+enum {
+    RILLE_SPLIT_MATCHES = 1,
+    RILLE_SPLIT_GAPS = 2, // the text between matches
+};
+
 int rille_tokenizer_create(rille_host *host, rille_tokenizer **result, const char *json, size_t size);
 void rille_tokenizer_destroy(rille_tokenizer *tokenizer);
 
@@ -27,15 +33,16 @@ const char *rille_tokenizer_outline(const rille_tokenizer *tokenizer);
 // Comes before any added token, because those are normalized too.
 void rille_tokenizer_use_nfc(rille_tokenizer *tokenizer);
 
-// Appends a stage that cuts each piece before and after every match of a PCRE2 pattern. A metered one is slower, but
-// is stopped once its work is out of proportion to the text.
-int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size,
+// Appends a stage that cuts each piece before and after every match of a PCRE2 pattern, and passes on the parts
+// that `kept` names. A metered one is slower, but is stopped once its work is out of proportion to the text.
+int rille_tokenizer_add_split(rille_host *host, rille_tokenizer *tokenizer, const char *pattern, size_t size, int kept,
                               bool is_metered);
 
 // Appends a stage that puts a space before each piece that does not start with one.
 int rille_tokenizer_add_prefix_space(rille_host *host, rille_tokenizer *tokenizer);
 
-// Makes `text` a token that is never split; once per text. Returns its id: the vocabulary's, or else the next free one.
+// Makes `text`, which is not empty, a token that is never split; once per text. Returns its id: the vocabulary's, or
+// else the next free one.
 int rille_tokenizer_add_token(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size, int flags);
 
 // One more than the highest id.

@@ -70,10 +70,20 @@ function added.register(handle, listed, mentioned)
       end
     end
   end
+  -- As in the tokenizers library, an empty token takes no id, so those after it move up from the ids in the file.
+  local registered, follows_empty = {}, false
   for _, token in ipairs(tokens) do
-    register(handle, token)
+    if token.content == "" then
+      follows_empty = true
+    else
+      if follows_empty then
+        token.id = nil
+      end
+      register(handle, token)
+      registered[#registered + 1] = token
+    end
   end
-  return tokens
+  return registered
 end
 
 return added

@@ -61,7 +61,7 @@ end
 ---@param self rille.tokenizer.Config
 local function read_mentioned(self)
   local function mention(key, value, is_named)
-    if value ~= nil and value ~= json.null and value ~= "" then
+    if value ~= nil and value ~= json.null then
       local token = errors.at(key, added.read, value, true)
       self.mentioned[#self.mentioned + 1] = token
       self.names[key] = is_named and token.content or nil

@@ -24,12 +24,16 @@ local BYTE_LEVEL_WORDS = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}
 -- The Digits stage goes by Rust's tables, not Oniguruma's, so it also knows the numbers of Unicode 17.
 local DIGIT = [=[[\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}]]=]
 
+local ALL_PIECES = C.RILLE_SPLIT_MATCHES + C.RILLE_SPLIT_GAPS
+
 ---@param self rille.tokenizer.Pipeline
 ---@param pattern string
+---@param kept integer which pieces go on to the next stage
 ---@param is_from_file? boolean it may then take any time, unless it is metered
-local function add_split(self, pattern, is_from_file)
+local function add_split(self, pattern, kept, is_from_file)
   local translated = regex.translate(pattern)
-  native.check(C.rille_tokenizer_add_split(native.host, self.handle, translated, #translated, is_from_file == true))
+  local is_metered = is_from_file == true
+  native.check(C.rille_tokenizer_add_split(native.host, self.handle, translated, #translated, kept, is_metered))
 end
 
 ---@alias rille.tokenizer.Stages table<string, fun(self: rille.tokenizer.Pipeline, stage: table)>
@@ -50,24 +54,33 @@ local pre_tokenizers = {}
 ---@param self rille.tokenizer.Pipeline
 ---@param stage table
 function pre_tokenizers.Digits(self, stage)
-  add_split(self, DIGIT .. (field.get(stage, "individual_digits", "boolean") and "" or "+"))
+  add_split(self, DIGIT .. (field.get(stage, "individual_digits", "boolean") and "" or "+"), ALL_PIECES)
+end
+
+--- "invert" swaps the matches with the text between them, which changes nothing when both are kept.
+---@param stage table a Split
+---@return integer
+local function kept_pieces(stage)
+  local behavior = field.need(stage, "behavior", "string")
+  if behavior == "Isolated" then
+    return ALL_PIECES
+  elseif behavior ~= "Removed" then
+    errors.raise('unsupported Split behavior "%s"; Rille has Isolated and Removed', behavior)
+  end
+  return field.get(stage, "invert", "boolean") and C.RILLE_SPLIT_MATCHES or C.RILLE_SPLIT_GAPS
 end
 
 ---@param self rille.tokenizer.Pipeline
 ---@param stage table
 function pre_tokenizers.Split(self, stage)
-  -- "invert" swaps the matches with the text between them, which changes nothing when both are kept apart.
-  local behavior = field.need(stage, "behavior", "string")
-  if behavior ~= "Isolated" then
-    errors.raise('unsupported Split behavior "%s"; Rille has Isolated', behavior)
-  end
+  local kept = kept_pieces(stage)
   local pattern = field.need(stage, "pattern", "object")
   local literal = field.get(pattern, "String", "string")
   local source = literal or field.need(pattern, "Regex", "string")
   if #source > PATTERN_BYTES then
     errors.raise("a Split pattern has %d bytes; the limit is %d", #source, PATTERN_BYTES)
   end
-  add_split(self, literal and regex.quote(literal) or source, true)
+  add_split(self, literal and regex.quote(literal) or source, kept, true)
 end
 
 ---@param self rille.tokenizer.Pipeline
@@ -78,7 +91,7 @@ function pre_tokenizers.ByteLevel(self, stage)
     native.check(C.rille_tokenizer_add_prefix_space(native.host, self.handle))
   end
   if field.get(stage, "use_regex", "boolean", true) then
-    add_split(self, BYTE_LEVEL_WORDS)
+    add_split(self, BYTE_LEVEL_WORDS, ALL_PIECES)
   end
 end
 
