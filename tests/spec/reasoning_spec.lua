@@ -1,0 +1,20 @@
+local reasoning = require("rille.rollout.reasoning")
+
+describe("the text after reasoning", function()
+  it("is all of a reply that has none", function()
+    assert.equal("I think 7", reasoning.after("I think 7"))
+  end)
+
+  it("follows the last closing tag, wherever the reasoning was opened", function()
+    assert.equal("\n7", reasoning.after("<think>5</think>\n7"))
+    assert.equal("7", reasoning.after("<think>5</think>6<think>no</think>7"))
+    assert.equal("7", reasoning.after("5</think>7"))
+    assert.equal("7", reasoning.after("5</think>7", true))
+  end)
+
+  it("is empty while the reasoning is unfinished", function()
+    assert.equal("", reasoning.after("<think>7"))
+    assert.equal("", reasoning.after("<think>5</think>6<think>7"))
+    assert.equal("", reasoning.after("7", true))
+  end)
+end)
