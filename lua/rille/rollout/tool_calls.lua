@@ -1,30 +1,129 @@
 --- Finds the tool calls in what a model wrote. They are parsed as JSON, and nothing in them is run.
 local json = require("rille.json")
+local lpeg = require("lpeg")
+local reasoning = require("rille.rollout.reasoning")
 
 ---@alias rille.ToolCall { name: string, arguments: table }
 
+local P, S, C, Cp = lpeg.P, lpeg.S, lpeg.C, lpeg.Cp
+
+local QWEN_TAG = "<tool_call>"
+local LLAMA_TAG = "<|python_tag|>"
+local TAG = P(QWEN_TAG) + LLAMA_TAG + reasoning.OPENING + reasoning.CLOSING
+local NEXT_TAG = (1 - TAG) ^ 0 * C(TAG) * Cp()
+
+-- JSON has "<" and "\" only in strings. Giving up at any other keeps the time linear when no object is ever closed.
+local STRING = '"' * ("\\" * P(1) + (1 - S('"\\'))) ^ 0 * '"'
+local NEXT_BRACE = (STRING + (1 - S('{}"<\\'))) ^ 0 * C(S("{}")) * Cp()
+
+-- An object that prose follows is only quoted. The closing tag may be missing, since a stop string is cut from the text.
+local CALL_END = S(" \t\r\n") ^ 0 * (S(";,") + #(P("{") + "</tool_call>" + "<|eo" + TAG) + -P(1))
+
+local CALL_KEYS = { name = true, arguments = true, parameters = true, type = true, id = true }
+
+--- The text of the JSON object at `at`, and the position after it.
 ---@param text string
----@return rille.ToolCall?
-local function call_in(text)
-  local is_json, value = pcall(json.decode, text)
-  if is_json and type(value) == "table" and type(value.name) == "string" then
-    local arguments = value.arguments or value.parameters or json.object({}, {})
-    local is_object = type(arguments) == "table" and arguments ~= json.null and not json.is_array(arguments)
-    return is_object and { name = value.name, arguments = arguments } or nil
+---@param at integer
+---@return string?
+---@return integer?
+local function object_at(text, at)
+  local first = text:match("^%s*(){", at)
+  local position = first
+  local depth = 0
+  while position do
+    local brace
+    brace, position = NEXT_BRACE:match(text, position)
+    depth = depth + (brace == "{" and 1 or -1)
+    if position and depth == 0 then
+      return text:sub(first, position - 1), position
+    end
   end
 end
 
---- The well-formed calls: each between <tool_call> tags, as Qwen writes them, or the whole text, as Llama 3 does. The
---- last closing tag may be missing, since a stop string is cut from the text.
 ---@param text string
+---@return any value nil if the text is not JSON
+local function decoded(text)
+  local is_json, value = pcall(json.decode, text)
+  if is_json then
+    return value
+  end
+end
+
+--- With no tag to say so, an object is a call only if it has arguments and nothing foreign: answers have names too.
+---@param object table
+---@return boolean
+local function has_shape_of_call(object)
+  for key in pairs(object) do
+    if not CALL_KEYS[key] then
+      return false
+    end
+  end
+  return object.arguments ~= nil or object.parameters ~= nil
+end
+
+---@param text string an object
+---@param is_tagged boolean
+---@return rille.ToolCall?
+local function call_in(text, is_tagged)
+  local object = decoded(text)
+  if not (object and type(object.name) == "string" and (is_tagged or has_shape_of_call(object))) then
+    return nil
+  end
+  local arguments = object.arguments
+  if arguments == nil then
+    arguments = object.parameters
+  end
+  if arguments == nil or arguments == json.null then
+    arguments = json.object({}, {})
+  elseif type(arguments) == "string" then
+    arguments = decoded(arguments)
+  end
+  if type(arguments) == "table" and arguments ~= json.null and not json.is_array(arguments) then
+    return { name = object.name, arguments = arguments }
+  end
+end
+
+--- Appends the calls that follow one another from `at`.
+---@param calls rille.ToolCall[]
+---@param text string
+---@param at integer
+---@param is_tagged boolean
+---@return integer position after the objects, so that tags in their strings are not taken for the model's own
+local function read_calls(calls, text, at, is_tagged)
+  while true do
+    local object, after = object_at(text, at)
+    if not (object and after) then
+      return at
+    end
+    at = CALL_END:match(text, after)
+    if not at then
+      return after
+    end
+    calls[#calls + 1] = call_in(object, is_tagged)
+  end
+end
+
+--- The well-formed calls outside reasoning: after <tool_call>, as Qwen writes them, or after <|python_tag|> or at the
+--- start of the answer, as Llama 3 does.
+---@param text string
+---@param starts_inside? boolean whether the prompt opened the reasoning
 ---@return rille.ToolCall[]
-return function(text)
-  local calls = { call_in(text) }
-  local _, opened = text:find("<tool_call>", 1, true)
-  while opened do
-    local closing = text:find("</tool_call>", opened, true) or #text + 1
-    calls[#calls + 1] = call_in(text:sub(opened + 1, closing - 1))
-    _, opened = text:find("<tool_call>", closing, true)
+return function(text, starts_inside)
+  local calls = {}
+  local is_reasoning = starts_inside
+  local tag = nil
+  local at = 1
+  while at do
+    if tag == reasoning.OPENING then
+      is_reasoning = true
+    elseif tag == reasoning.CLOSING then
+      if not is_reasoning then
+        calls = {} -- nothing in the text opened it, so all that came before was reasoning
+      end
+      is_reasoning = false
+    end
+    at = read_calls(is_reasoning and {} or calls, text, at, tag == QWEN_TAG or tag == LLAMA_TAG)
+    tag, at = NEXT_TAG:match(text, at)
   end
   return calls
 end
