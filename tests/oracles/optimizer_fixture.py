@@ -1,13 +1,15 @@
-"""Writes tests/fixtures/optimizer.json: steps of PyTorch's AdamW, and transformers' learning-rate schedules."""
+"""Writes tests/fixtures/optimizer.json: steps of PyTorch's AdamW, transformers' learning-rate schedules, and the
+weights of each tiny model that its Trainer decays."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import get_scheduler
+from transformers import AutoModelForCausalLM, Trainer, get_scheduler
 
 PATH = Path(__file__).resolve().parents[1] / "fixtures" / "optimizer.json"
+MODELS = ["gpt2", "llama", "qwen2", "qwen3"]
 # Two whole vectors of 16 and a tail.
 ELEMENTS = 37
 ADAMW_STEPS = 6
@@ -42,6 +44,12 @@ def schedule_case(name: str, warmup: int, **options: float) -> dict[str, Any]:
     return {"name": name, "lr": SCHEDULE_LR, "warmup": warmup, "steps": SCHEDULE_STEPS, **options, "rates": rates}
 
 
+def decayed_names(model: torch.nn.Module) -> list[str]:
+    # Of tied weights, the Trainer lists both names.
+    listed = Trainer.get_decay_parameter_names(None, model)
+    return sorted(name for name, _ in model.named_parameters() if name in listed)
+
+
 def main() -> None:
     torch.manual_seed(0)
     adamw = [
@@ -52,7 +60,9 @@ def main() -> None:
     variants += [("cosine_with_restarts", {"cycles": cycles}) for cycles in (1, 3)]
     variants += [("polynomial", {"power": power}) for power in (1.0, 2.5)]
     schedules = [schedule_case(name, warmup, **options) for name, options in variants for warmup in (0, 4)]
-    PATH.write_text(json.dumps({"adamw": adamw, "schedules": schedules}) + "\n")
+    models = {name: AutoModelForCausalLM.from_pretrained(PATH.parent / "models" / name) for name in MODELS}
+    decayed = {name: decayed_names(model) for name, model in models.items()}
+    PATH.write_text(json.dumps({"adamw": adamw, "schedules": schedules, "decayed": decayed}) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from optimizer_fixture import decayed_names
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
@@ -112,10 +113,15 @@ class Trainer:
         if self.backbone is not self.policy:
             critic |= dict(self.backbone.named_parameters())
         self.weights = {"policy": dict(self.policy.named_parameters()), "critic": critic}
-        self.optimizers = {
-            name: torch.optim.AdamW(self.weights[name].values(), lr=flags[lr], weight_decay=flags["weight-decay"])
-            for name, lr in (("policy", "lr"), ("critic", "critic-lr"))
-        }
+        decayed = decayed_names(self.policy) + decayed_names(self.backbone)
+        decayed += decayed_names(torch.nn.ModuleDict({"value_head": self.head}))
+        self.optimizers = {}
+        for network, lr in (("policy", "lr"), ("critic", "critic-lr")):
+            groups = [
+                {"params": [weight], "weight_decay": flags["weight-decay"] if name in decayed else 0}
+                for name, weight in self.weights[network].items()
+            ]
+            self.optimizers[network] = torch.optim.AdamW(groups, lr=flags[lr])
         self.beta, self.returns_seen, self.mean, self.deviation = flags["beta"], [], 0.0, 1.0
         self.gradients: dict[str, list[float]] = {}
 

@@ -99,6 +99,11 @@ for _, layout in ipairs(WAYS_TO_CUT) do
       assert_same_final(layouts.alone("ppo", common), run, "final/critic/model.safetensors")
     end)
 
+    it("weight decay spares the same weights, in the policy and in the critic", function()
+      local common = { critic = layouts.model("gpt2"), ["critic-lr"] = 1e-3, ["weight-decay"] = 10 }
+      compare("ppo", common, layout[2], layout[3])
+    end)
+
     it("supervised fine-tuning does", function()
       compare("sft", { ["eval-data"] = recipes.DATA }, layout[2], layout[3])
     end)

@@ -23,7 +23,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field lr? number|fun(step: integer): number a rate, or a schedule; 1e-3 by default
 ---@field betas? number[] { 0.9, 0.999 } by default
 ---@field eps? number 1e-8 by default
----@field weight_decay? number 0 by default
+---@field weight_decay? number 0 by default; it spares the norms and biases of a model or a critic
 ---@field max_grad_norm? number gradients are scaled down to this total norm; nil or 0 leaves them
 ---@field average? number keeps a running average of the weights, of which each update leaves this share
 
@@ -36,6 +36,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field variance? rille.Tensor
 ---@field average? rille.Tensor
 ---@field updates integer
+---@field weight_decay number
 
 --- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up.
 ---@class rille.AdamW
@@ -48,6 +49,13 @@ local AdamW = { __name = "optimizer", LACKS_STATE = "the optimizer's state has n
 AdamW.__index = AdamW
 optim._AdamW = AdamW
 
+--- Whether it is a model or a critic, and not a plain table of layers or tensors, or an iterator.
+---@param network table|function
+---@return boolean
+function AdamW.is_model(network)
+  return type(network) == "table" and type(network.parameters) == "function"
+end
+
 --- The (name, tensor) pairs of a model or a table of layers or tensors; an iterator over such pairs is itself.
 ---@param network table|function
 ---@return fun(): string?, rille.Tensor?
@@ -55,8 +63,7 @@ function AdamW.parameters_of(network)
   if type(network) == "function" then
     return network
   end
-  local has_own = type(network) == "table" and type(network.parameters) == "function"
-  return has_own and network:parameters() or nn.parameters(network)
+  return AdamW.is_model(network) and network:parameters() or nn.parameters(network)
 end
 
 --- It may have no weights, as on a rank that holds none of them.
@@ -83,9 +90,20 @@ function AdamW.new(parameters, options)
     elseif edge and not weight:is_contiguous() and not weight._is_hollow then
       errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
     end
-    slots[#slots + 1] = edge and { name = name, weight = weight, updates = 0 } or nil
+    if edge then
+      slots[#slots + 1] = { name = name, weight = weight, updates = 0, weight_decay = settings.weight_decay }
+    end
   end
   return setmetatable({ lr = lr, steps = 0, settings = settings, slots = slots }, AdamW)
+end
+
+--- As in transformers' Trainer, a model's biases and norms' weights do not decay. They are its only vectors.
+---@param slot rille.AdamWSlot
+---@param whole rille.Tensor the weight in its own shape, which a rank's shard of it has lost
+function AdamW.spare_norm_or_bias(slot, whole)
+  if #whole._shape < 2 then
+    slot.weight_decay = 0
+  end
 end
 
 --- An optimizer for a model, a table of layers or tensors, or an iterator over (name, tensor).
@@ -100,6 +118,8 @@ function optim.adamw(parameters, options)
   for _, slot in ipairs(optimizer.slots) do
     if slot.weight._part then
       errors.raise("adamw: %s lies across ranks, so its optimizer must come from layout:adamw", slot.name)
+    elseif AdamW.is_model(parameters) then
+      AdamW.spare_norm_or_bias(slot, slot.weight)
     end
   end
   return optimizer
@@ -228,7 +248,7 @@ function AdamW:_update(squares, lr)
         slot.updates = slot.updates + 1
         -- stylua: ignore
         adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
-          settings.beta1, settings.beta2, settings.eps, settings.weight_decay, slot.updates)
+          settings.beta1, settings.beta2, settings.eps, slot.weight_decay, slot.updates)
         slot.weight:zero_grad()
       end
       if slot.average then

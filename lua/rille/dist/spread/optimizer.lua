@@ -22,14 +22,18 @@ local AdamW = optim._AdamW
 local Optimizer = setmetatable({ __name = "optimizer", is_spread = true }, AdamW)
 Optimizer.__index = Optimizer
 
----@alias rille.OptimizerRequest { names: string[], addresses: table<string, table>, options: rille.AdamWOptions }
+---@class rille.OptimizerRequest
+---@field names string[]
+---@field addresses table<string, table>
+---@field options? rille.AdamWOptions
+---@field is_model boolean
 
 ---@param layout rille.Layout
----@param names string[]
+---@param request rille.OptimizerRequest
 ---@param parts table<string, rille.Part>
----@param options? rille.AdamWOptions
 ---@return rille.SpreadAdamW
-local function create(layout, names, parts, options)
+local function create(layout, request, parts)
+  local names = request.names
   local own, own_names = {}, {}
   for _, name in ipairs(names) do
     if parts[name] and parts[name].stored then
@@ -41,7 +45,12 @@ local function create(layout, names, parts, options)
   local self = AdamW.new(function()
     index = index + 1
     return own_names[index], own[index] and own[index].stored
-  end, options) --[[@as rille.SpreadAdamW]]
+  end, request.options) --[[@as rille.SpreadAdamW]]
+  if request.is_model then
+    for _, slot in ipairs(self.slots) do
+      AdamW.spare_norm_or_bias(slot, parts[slot.name].whole)
+    end
+  end
   self.layout, self.names, self.parts, self.own = layout, names, parts, own
   layout.mirror:add(setmetatable(self, Optimizer))
   return self
@@ -65,8 +74,9 @@ function Optimizer.new(layout, network, options)
   if #names == 0 then
     errors.raise("adamw: none of the tensors given requires a gradient")
   end
-  local self = create(layout, names, parts, options)
-  layout.mirror:tell(layout, "_follow_optimizer", { names = names, addresses = addresses, options = options })
+  local request = { names = names, addresses = addresses, options = options, is_model = AdamW.is_model(network) }
+  local self = create(layout, request, parts)
+  layout.mirror:tell(layout, "_follow_optimizer", request)
   return self
 end
 
@@ -78,7 +88,7 @@ function Optimizer.follow(layout, request)
   for name, address in pairs(request.addresses) do
     parts[name] = layout.mirror.objects[address.model].parts[address.name]
   end
-  create(layout, request.names, parts, request.options)
+  create(layout, request, parts)
 end
 
 ---@param self rille.SpreadAdamW
