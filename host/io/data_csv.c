@@ -71,29 +71,38 @@ static int read_row(rille_host *host, csv_row *row, bool *used, size_t width, ri
     return data_check_size(host, data, start, row->end);
 }
 
-int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const rille_csv_dialect *dialect,
-                         size_t header, size_t needed, size_t width) {
+static int fail_on_width(rille_host *host, rille_data *data, size_t start, size_t cells, size_t expected,
+                         bool has_header) {
+    const char *advice = cells > expected ? "; a cell that holds the separator goes in quotes" : "";
+    if (!has_header)
+        return data_fail(host, data, start, "the row has %zu cell%s but --columns names %zu%s", cells,
+                         cells == 1 ? "" : "s", expected, advice);
+    if (cells < expected)
+        return data_fail(host, data, start, "the row has only %zu of the header's %zu cells", cells, expected);
+    return data_fail(host, data, start, "the row has %zu cells but the header has %zu%s%s", cells, expected, advice,
+                     data->count ? "" : ". If this row is the header, delete the lines above it");
+}
+
+int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const rille_csv_dialect *dialect, size_t first,
+                         bool has_header, size_t needed, size_t width) {
     data->count = 0;
-    csv_row row;
-    if (read_row(host, &row, NULL, 0, data, dialect, header) < 0)
+    csv_row row = {.end = first, .next = first};
+    if (has_header && read_row(host, &row, NULL, 0, data, dialect, first) < 0)
         return -1;
-    size_t header_size = row.end - header;
+    size_t header_size = row.end - first;
     while (row.next < data->size) {
         size_t start = data_skip_bom(data, row.next);
         if (read_row(host, &row, used, width, data, dialect, start) < 0)
             return -1;
         // Joined files repeat their header. In a single column, such a line could as well be a value.
         bool is_header = needed > 1 && row.end - start == header_size &&
-                         memcmp(data->text + start, data->text + header, header_size) == 0;
+                         memcmp(data->text + start, data->text + first, header_size) == 0;
         if (row.last_filled == 0 || is_header)
             continue;
         if (row.cells < needed)
-            return data_fail(host, data, start, "the row has only %zu of the header's %zu cells", row.cells, needed);
+            return fail_on_width(host, data, start, row.cells, needed, has_header);
         if (row.last_filled > width)
-            return data_fail(
-                host, data, start,
-                "the row has %zu cells but the header has %zu; a cell that holds the separator goes in quotes%s",
-                row.cells, width, data->count ? "" : ". If this row is the header, delete the lines above it");
+            return fail_on_width(host, data, start, row.cells, width, has_header);
         if (data_add_row(host, data, start, row.end) < 0)
             return -1;
     }

@@ -1,4 +1,5 @@
 // From the bytes that an editor or a spreadsheet saved to UTF-8 with LF line ends.
+#include <errno.h>
 #include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,60 +10,9 @@
 
 #include "ffi/utf8.h"
 
-// Western languages do not put this many accented letters or signs in a row; other scripts do.
-enum { FOREIGN_RUN = 5 };
-
-// UTF-16 and UTF-32 are known by their BOM, or by the zeros around an ASCII first character.
-static const char *wide_encoding(const unsigned char *b, size_t size) {
-    if (size < 2)
-        return NULL;
-    if ((b[0] == 0xFF && b[1] == 0xFE) || (b[0] && !b[1]))
-        return size >= 4 && !b[2] && !b[3] ? "UTF-32LE" : "UTF-16LE";
-    if ((b[0] == 0xFE && b[1] == 0xFF) || (!b[0] && b[1]))
-        return "UTF-16BE";
-    return size >= 4 && !b[0] && !b[1] && b[3] ? "UTF-32BE" : NULL;
-}
-
-static int convert(rille_host *host, rille_data *data, const char *encoding) {
-    iconv_t converter = iconv_open("UTF-8", encoding);
-    if ((intptr_t)converter == -1)
-        return host_fail(host, "%s: this system cannot read %s; save the file as UTF-8", data->name, encoding);
-    size_t capacity = 3 * data->size + 1, unread = data->size, room = capacity - 1;
-    char *text = malloc(capacity), *from = data->text, *to = text;
-    if (text)
-        iconv(converter, &from, &unread, &to, &room);
-    iconv_close(converter);
-    if (!text)
-        return host_fail(host, "%s: the file does not fit in memory", data->name);
-    free(data->text);
-    *to = 0;
-    data->text = text;
-    data->size = (size_t)(to - text);
-    data->text_capacity = capacity;
-    return unread ? data_fail(host, data, data->size, "the text is neither UTF-8 nor valid %s; save the file as UTF-8",
-                              encoding)
-                  : 0;
-}
-
-// For text that is not UTF-8. A valid UTF-8 character in it means damage or a mixture, not an older encoding, unless it
-// starts with the byte of one of these letters: before a closing quote or a no-break space, they form one by chance.
-static bool looks_western(const rille_data *data) {
-    static const char word_endings[] = "\xDF\xE0\xE8\xE9"; // ß à è é
-    const char *text = data->text;
-    int run = 0;
-    for (size_t at = 0; at < data->size; at++) {
-        if ((unsigned char)text[at] < 0x80) {
-            run = 0;
-            continue;
-        }
-        run += run == 0 || text[at] != text[at - 1]; // a rule of dashes is no word
-        size_t left = data->size - at;
-        bool is_utf8 = rille_utf8_valid_length(text + at, left < 4 ? left : 4) > 0;
-        if (run == FOREIGN_RUN || (is_utf8 && !strchr(word_endings, text[at])))
-            return false;
-    }
-    return true;
-}
+// What UTF-16's BOM becomes when it is read in the other byte order.
+#define SWAPPED_BOM "\xEF\xBF\xBE"
+#define ENCODING_ADVICE "name the file's encoding with --encoding"
 
 static void unify_line_ends(rille_data *data) {
     char *text = data->text;
@@ -84,23 +34,72 @@ static void unify_line_ends(rille_data *data) {
     data->size = size;
 }
 
-int rille_data_normalize(rille_host *host, rille_data *data) {
-    const char *wide = wide_encoding((const unsigned char *)data->text, data->size);
-    if (wide && convert(host, data, wide) < 0)
+// Appends the bytes as UTF-8. Sets `stray` to the first that the encoding does not have, if there is one.
+static int append_converted(rille_host *host, const char **stray, rille_data *data, iconv_t converter, char *bytes,
+                            size_t unread) {
+    for (bool is_end = false; !is_end;) {
+        char buffer[65536];
+        char *to = buffer;
+        size_t room = sizeof buffer;
+        // A last call with no input gives the letter that some encodings hold back, in case an accent follows.
+        is_end = unread == 0;
+        if (iconv(converter, is_end ? NULL : &bytes, &unread, &to, &room) == (size_t)-1 && errno != E2BIG) {
+            *stray = bytes;
+            unread = 0;
+        }
+        if (rille_data_append(host, data, buffer, sizeof buffer - room) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+// Replaces the text with `bytes`, which are in the converter's encoding.
+static int convert(rille_host *host, rille_data *data, iconv_t converter, const char *encoding, char *bytes) {
+    size_t size = data->size;
+    data->text = NULL;
+    data->size = data->text_capacity = 0;
+    const char *stray = NULL;
+    if (append_converted(host, &stray, data, converter, bytes, size) < 0)
         return -1;
-    bool says_utf8 = data_skip_bom(data, 0) > 0;
+    bool lost_bom = strncmp(bytes, DATA_BOM, 3) == 0 && data_skip_bom(data, 0) == 0;
+    if (lost_bom || strncmp(data->text, SWAPPED_BOM, 3) == 0)
+        return data_fail(host, data, 0, "the file starts with the BOM of %s, so it is not %s; check --encoding",
+                         lost_bom ? "UTF-8" : "the other byte order", encoding);
     unify_line_ends(data);
-    if (strlen(data->text) < data->size)
-        return data_fail(host, data, strlen(data->text),
-                         "a zero byte: the file is damaged, or is not JSON Lines, JSON, CSV or TSV");
-    size_t valid = rille_utf8_valid_length(data->text, data->size);
-    if (valid == data->size)
-        return 0;
-    if (says_utf8 || !looks_western(data))
+    if (stray)
+        return data_fail(host, data, data->size, "the text is not %s from byte 0x%02X on; check --encoding", encoding,
+                         (unsigned char)*stray);
+    return 0;
+}
+
+static int decode(rille_host *host, rille_data *data, const char *encoding) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return host_fail(host, "%s: unknown encoding \"%s\"; `iconv -l` lists the names that --encoding takes",
+                         data->name, encoding);
+    char *bytes = data->text;
+    int status = convert(host, data, converter, encoding, bytes);
+    free(bytes);
+    iconv_close(converter);
+    return status;
+}
+
+int rille_data_normalize(rille_host *host, rille_data *data, const char *encoding) {
+    if (!encoding)
+        unify_line_ends(data);
+    else if (decode(host, data, encoding) < 0)
+        return -1;
+    size_t before_zero = strlen(data->text);
+    size_t valid = rille_utf8_valid_length(data->text, before_zero);
+    if (valid < before_zero)
         return data_fail(host, data, valid,
-                         "byte 0x%02X is not UTF-8, and the file is not all Windows-1252 either; save it as UTF-8",
+                         "byte 0x%02X is not UTF-8; " ENCODING_ADVICE ", such as windows-1250, GBK or UTF-16",
                          (unsigned char)data->text[valid]);
-    return convert(host, data, "WINDOWS-1252") < 0 ? -1 : 1;
+    if (before_zero < data->size)
+        return data_fail(host, data, before_zero,
+                         "a zero byte: the file is damaged, is not JSON Lines, JSON, CSV or TSV, or is in UTF-16 or "
+                         "UTF-32; if so, " ENCODING_ADVICE ", such as UTF-16LE");
+    return 0;
 }
 
 size_t rille_data_fold(char *folded, size_t capacity, const char *name, size_t size) {

@@ -27,13 +27,6 @@ local function replace(text, pattern, by)
   return (text:gsub(pattern, by))
 end
 
--- Every sample's only character outside ASCII is é, U+00E9.
-local function widen(text, before, after)
-  return replace(replace(text, "é", "\233"), ".", function(byte)
-    return ("\0"):rep(before) .. byte .. ("\0"):rep(after)
-  end)
-end
-
 local ROWS = {
   { text = "Is the café open, or not?", label = "007" },
   { text = 'She said "no"\nand left', label = "1.50" },
@@ -68,11 +61,6 @@ describe("data as people save it", function()
       CR = replace(text, "\n", "\r"),
       ["no last line break"] = text:sub(1, -2),
       ["blank lines"] = "\n" .. replace(text, '(007"?}?\n)', "%1 \n\n") .. "\n\n",
-      ["UTF-16 LE"] = "\255\254" .. widen(text, 0, 1),
-      ["UTF-16 BE"] = "\254\255" .. widen(text, 1, 0),
-      ["UTF-16 without a BOM"] = widen(text, 0, 1),
-      ["UTF-32"] = "\255\254\0\0" .. widen(text, 0, 3),
-      ["Windows-1252"] = replace(text, "é", "\233"),
     }) do
       gives_the_rows(name .. ", " .. case, name, saved)
     end
@@ -139,11 +127,6 @@ describe("data as people save it", function()
     refuses("If this row is the header, delete the lines above it", open, "a.csv", "Survey\nWhy?,answer\nhi,a\n")
   end)
 
-  it("reads Windows-1252 that holds a character of UTF-8 by chance, or a rule of dashes", function()
-    local rows = open("a.csv", "a,b,c\n\132Spa\223\147,\171\160caf\233\160\187,\151\151\151\151\151\n")
-    assert.same({ a = "„Spaß“", b = "«\u{A0}café\u{A0}»", c = "—————" }, rows:get(1))
-  end)
-
   it("finds a row's values under names in another case", function()
     for name, text in pairs({
       ["a.csv"] = "TEXT\u{A0},RÉPONSE,id,Id\nhi,oui,1,2\n",
@@ -173,17 +156,17 @@ describe("data as people save it", function()
       expected[i] = { "Q: " .. row.text, #row.text }
     end
     local sheet = "Tickets;\n;\n" .. replace(replace(separated_by(";"), "text;label", "Text;LABEL"), ";\n$", ";x\n;\n")
-    assert.same(expected, samples("a.csv", replace(replace(sheet, "\n", "\r\n"), "é", "\233")))
-    assert.same(expected, samples("a.txt", "\255\254" .. widen(replace(sheet, ";", "\t"), 0, 1)))
+    assert.same(expected, samples("a.csv", replace(sheet, "\n", "\r\n")))
+    assert.same(expected, samples("a.txt", replace(sheet, ";", "\t")))
     local list = "[" .. replace(replace(replace(JSONL, "}\n{", "},{"), '""', '"x"'), '"text"', '"Text"') .. "]"
     assert.same(expected, samples("a.jsonl", "\u{FEFF}" .. list))
   end)
 
   it("says what was assumed", function()
     assert.same({}, open("a.csv", CSV).notes)
-    local rows = open("a.csv", "Prices\n\n,name,price\n0,tea,\128 2\n")
+    local rows = open("a.csv", "Prices\n\n,name,price\n0,tea,€ 2\n")
     assert.same({ column1 = "0", name = "tea", price = "€ 2" }, rows:get(1))
-    assert.matches("Windows%-1252.*a.csv:3 is the header.*column 1 has no name", table.concat(rows.notes))
+    assert.matches("a.csv:3 is the header.*column 1 has no name", table.concat(rows.notes))
   end)
 end)
 
@@ -248,7 +231,6 @@ describe("CSV and TSV", function()
       ["a,b;c\n1,2;3\n"] = "separated by commas or by semicolons",
       ["a,b\né,1\n\233,2\n"] = "a.csv:3: byte 0xE9 is not UTF-8",
       ["a,b\n\207\240\232\226\229\242,2\n"] = "a.csv:2: byte 0xCF is not UTF-8",
-      ["\255\254a\0\n\0\0\216"] = "a.csv:2: the text is neither UTF-8 nor valid UTF-16LE",
       ["a,b\n1,\0\n"] = "a.csv:2: a zero byte",
       ["a,b\n"] = "a.csv has no rows, only a header",
       [" \n"] = "a.csv has no rows",

@@ -18,8 +18,9 @@ int rille_data_create(rille_host *host, rille_data **result, const char *name);
 void rille_data_free(rille_data *data);
 int rille_data_append(rille_host *host, rille_data *data, const char *bytes, size_t size);
 
-// Turns the bytes into UTF-8 with LF line ends and no BOM. Returns 1 if they were taken for Windows-1252, else 0.
-int rille_data_normalize(rille_host *host, rille_data *data);
+// Turns the bytes into UTF-8 with LF line ends and no BOM. `encoding` is a name for iconv, or NULL for UTF-8. After a
+// failure the data can only be freed.
+int rille_data_normalize(rille_host *host, rille_data *data, const char *encoding);
 
 // Writes a column's name with no case and with plain spaces. Returns the size; 0 if it is not UTF-8 or does not fit.
 size_t rille_data_fold(char *folded, size_t capacity, const char *name, size_t size);
@@ -48,7 +49,7 @@ typedef struct {
 const char *rille_csv_read_cell(rille_csv_cell *cell, const rille_data *data, const rille_csv_dialect *dialect,
                                 size_t at);
 
-// Finds and checks the rows below the header at offset `header`. Each needs `needed` cells, and may fill no more than
-// `width`. Sets `used[j]`, of `width` entries, where some row fills column j.
-int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const rille_csv_dialect *dialect,
-                         size_t header, size_t needed, size_t width);
+// Finds and checks the rows from offset `first` on, less the header if one is there. Each needs `needed` cells, and may
+// fill no more than `width`. Sets `used[j]`, of `width` entries, where some row fills column j.
+int rille_data_index_csv(rille_host *host, bool *used, rille_data *data, const rille_csv_dialect *dialect, size_t first,
+                         bool has_header, size_t needed, size_t width);

@@ -38,6 +38,19 @@ function File:text(start, size)
   return ffi.string(C.rille_data_text(self.handle) + start, size < left and size or left)
 end
 
+---@param offset integer
+---@return integer
+function File:line_at(offset)
+  return select(2, self:text(0, offset):gsub("\n", "")) + 1
+end
+
+--- The file and the line of an offset, for messages.
+---@param offset integer
+---@return string
+function File:place(offset)
+  return ("%s:%d"):format(self.path, self:line_at(offset))
+end
+
 ---@return integer
 function File:count()
   return tonumber(C.rille_data_count(self.handle)) --[[@as integer]]
@@ -68,8 +81,9 @@ local function fill(self, stream)
 end
 
 ---@param path string
+---@param encoding? string as iconv names it; UTF-8 by default
 ---@return rille.data.File
-function File.read(path)
+function File.read(path, encoding)
   local result = ffi.new("rille_data *[1]")
   File.check(C.rille_data_create(native.host, result, path))
   local handle = ffi.gc(result[0], C.rille_data_free)
@@ -86,9 +100,7 @@ function File.read(path)
   if not ok then
     error(err, 0)
   end
-  if File.check(C.rille_data_normalize(native.host, handle)) == 1 then
-    self.notes[1] = path .. " is not UTF-8, and was read as Windows-1252"
-  end
+  File.check(C.rille_data_normalize(native.host, handle, encoding))
   self.size = tonumber(C.rille_data_size(handle)) --[[@as integer]]
   collectgarbage("step", self.size / 1024) -- the collector cannot see these bytes, and must free earlier files
   return self

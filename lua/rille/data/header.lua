@@ -1,5 +1,7 @@
 --- Tells a table's header from the titles above it. The plain reading holds wherever it gives a table, so that no file
 --- with a header on its first line loses that; a bolder one is for files that would otherwise not load.
+local headers = {}
+
 local TITLE_LINES = 20
 --- What a column of prompts is usually called.
 local PROMPT_NAMES = { prompt = true, question = true, text = true }
@@ -92,7 +94,7 @@ end
 ---@param lines rille.data.Line[]
 ---@param header integer
 ---@return integer
-local function count_fitting(lines, header)
+function headers.count_fitting(lines, header)
   local width, fitting = #lines[header].cells, 0
   for i = header, #lines do
     local cells = lines[i].cells
@@ -113,15 +115,41 @@ local function could_be_title(lines, header)
   return is_set_apart and has_names(below) or false
 end
 
+--- Whether the header could as well be a row: a name is a number or a sentence, or is also a value of its column.
+---@param lines rille.data.Line[]
+---@param header integer
+---@return boolean
+function headers.could_be_data(lines, header)
+  local names = lines[header].cells
+  for _, name in ipairs(names) do
+    if #name > 64 or name:match("^%p*%d[%d%p]*$") or name:match("%S%s.*[.?!]$") then
+      return true
+    end
+  end
+  local whole = table.concat(names, "\0")
+  for i = header + 1, #lines do
+    local cells = lines[i].cells
+    -- Joined files repeat their header.
+    if table.concat(cells, "\0"):gsub("^\u{FEFF}", "") ~= whole then
+      for j, text in ipairs(cells) do
+        if text == names[j] and text:find("%S") then
+          return true
+        end
+      end
+    end
+  end
+  return false
+end
+
 ---@param lines rille.data.Line[] the first that are not blank
 ---@param separator string
 ---@return integer header its index
 ---@return integer fitting how many of the lines, from it on, have its width
 ---@return boolean could_be_title
-return function(lines, separator)
+function headers.find(lines, separator)
   local header, likely = find(lines, is_plainly_header), find(lines, is_likely_header)
   local function is_whole(index)
-    return count_fitting(lines, index) == #lines - index + 1
+    return headers.count_fitting(lines, index) == #lines - index + 1
   end
   if likely > header and is_whole(likely) then
     local has_better_names = names_prompts(lines[likely]) and not names_prompts(lines[header])
@@ -130,5 +158,7 @@ return function(lines, separator)
     -- Prompts may hold bars.
     header = names_prompts(lines[1]) and not names_prompts(lines[2]) and 1 or header
   end
-  return header, count_fitting(lines, header), likely > header or could_be_title(lines, header)
+  return header, headers.count_fitting(lines, header), likely > header or could_be_title(lines, header)
 end
+
+return headers

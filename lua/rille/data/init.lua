@@ -11,7 +11,8 @@ local data = {}
 
 --- The rows of a data set.
 ---@class rille.Rows
----@field notes string[] what was assumed in reading the file (its encoding, a title), for a recipe to show
+---@field notes string[] what was assumed in reading the file (a title, an unnamed column), for a recipe to show
+---@field header_line? integer where the columns' names were read; nil for JSON, for a list and with `columns`
 ---@field package name string
 ---@field package size integer
 ---@field package names rille.data.Names
@@ -53,6 +54,8 @@ function Rows:column(name)
   local near = self.names:matching(check.type(name, "string", "column: the name"))
   if near[2] then
     errors.raise('%s: "%s" could mean the column "%s" or "%s"; spell it exactly', self.name, name, near[1], near[2])
+  elseif self.names.refusals[near[1]] then
+    errors.raise("%s", self.names.refusals[near[1]])
   end
   return near[1]
 end
@@ -84,15 +87,56 @@ local function is_json(file)
   return file.extension:find("json") ~= nil or not named_csv and head:match("^%s*[{[]") ~= nil
 end
 
+--- iconv takes an empty name for the locale's encoding, and a suffix such as //IGNORE for leave to change the text.
+---@param encoding any
+local function check_encoding(encoding)
+  if not check.type(encoding, "string", "data.load: encoding"):match("^%w[^/%z]*$") then
+    errors.raise("--encoding must be a name such as windows-1250, with no //suffix; got %s", check.describe(encoding))
+  end
+end
+
+---@param columns any
+local function check_columns(columns)
+  if #check.list(columns, "data.load: columns") == 0 then
+    errors.raise("--columns must name at least one column")
+  end
+  local seen = {}
+  for j, name in ipairs(columns) do
+    if not check.type(name, "string", "data.load: a column's name"):find("%S") then
+      errors.raise("--columns gives column %d no name", j)
+    elseif seen[name] then
+      errors.raise("--columns has %s twice", check.describe(name))
+    end
+    seen[name] = true
+  end
+end
+
+---@class rille.DataOptions
+---@field encoding? string the file's encoding, as iconv names it; UTF-8 by default
+---@field columns? string[] names for the columns of a CSV or TSV file that has no header
+
 --- Reads a file and checks every row. The text stays outside Lua's heap, and `get` decodes a row each time.
 ---@param path string
+---@param options? rille.DataOptions
 ---@return rille.Rows
-function data.load(path)
-  local file = File.read(check.type(path, "string", "data.load: the path"))
+function data.load(path, options)
+  check.type(path, "string", "data.load: the path")
+  options = check.options(options, { "encoding", "columns" }, "data.load")
+  if options.encoding ~= nil then
+    check_encoding(options.encoding)
+  end
+  if options.columns ~= nil then
+    check_columns(options.columns)
+  end
+  local file = File.read(path, options.encoding)
   local names = Names.new()
-  local decode = (is_json(file) and read_json or read_csv)(file, names)
-  if file:count() == 0 then
-    errors.raise("%s has no rows%s", path, names.list[1] and ", only a header" or "")
+  local decode, header_line
+  if not is_json(file) then
+    decode, header_line = read_csv(file, names, options.columns)
+  elseif options.columns then
+    errors.raise("%s is JSON, whose rows name their own columns; --columns is for CSV or TSV with no header", path)
+  else
+    decode = read_json(file, names)
   end
   local function loose_value(row, key)
     local near = type(key) == "string" and names:matching(key)
@@ -103,6 +147,7 @@ function data.load(path)
   return setmetatable({
     name = path,
     notes = file.notes,
+    header_line = header_line,
     size = file:count(),
     names = names,
     decode = function(i)

@@ -33,6 +33,9 @@ end
 ---@return fun(i: integer): table decode
 return function(file, columns)
   file.check(C.rille_data_index_json(native.host, file.handle))
+  if file:count() == 0 then
+    errors.raise("%s has no rows", file.path)
+  end
   local function decode(i)
     return json.decode(file:text(file:row(i).start, file:row(i).size))
   end

@@ -1,7 +1,7 @@
 --- Finds the layout of a CSV or TSV file, by trying each separator on its first lines.
 local errors = require("rille.errors")
 local ffi = require("ffi")
-local find_header = require("rille.data.header")
+local headers = require("rille.data.header")
 local native = require("rille.native")
 
 local C = native.declare("data")
@@ -25,9 +25,11 @@ local COLUMN_LIMIT = C.RILLE_DATA_COLUMN_LIMIT
 
 ---@class rille.data.Layout
 ---@field separator string
----@field start integer the header's offset
+---@field start integer the offset of the header, or of the first row if the columns were named
 ---@field titled boolean whether text stands above it
 ---@field could_be_title boolean
+---@field could_be_data boolean
+---@field fits_names boolean whether its first row has as many cells as columns were named, and more than one
 ---@field width integer
 ---@field fitting integer how many of the sampled lines, the header included, have its width
 
@@ -90,21 +92,47 @@ local function sample(file, separator, at)
   return lines
 end
 
+--- With no header to go by, a separator must give the named columns, or else cut every line alike.
+---@param lines rille.data.Line[]
+---@param separator string
+---@param named integer
+---@return rille.data.Layout
+local function without_header(lines, separator, named)
+  local cells = lines[1].cells
+  local fitting = headers.count_fitting(lines, 1)
+  local fits_names = named > 1 and #cells >= named and not table.concat(cells, "", named + 1):find("%S")
+  return {
+    separator = separator,
+    start = lines[1].start,
+    titled = false,
+    could_be_title = false,
+    could_be_data = true,
+    fits_names = fits_names,
+    width = (fits_names or fitting == #lines) and #cells or 1,
+    fitting = fitting,
+  }
+end
+
 ---@param file rille.data.File
 ---@param separator string
 ---@param at integer
+---@param named? integer
 ---@return rille.data.Layout?
-local function try(file, separator, at)
+local function try(file, separator, at, named)
   local lines = sample(file, separator, at)
   if #lines == 0 then
     return nil
+  elseif named then
+    return without_header(lines, separator, named)
   end
-  local header, fitting, could_be_title = find_header(lines, separator)
+  local header, fitting, could_be_title = headers.find(lines, separator)
   return {
     separator = separator,
     start = lines[header].start,
     titled = header > 1,
     could_be_title = could_be_title,
+    could_be_data = headers.could_be_data(lines, header),
+    fits_names = false,
     width = #lines[header].cells,
     fitting = fitting,
   }
@@ -115,7 +143,9 @@ end
 ---@param b rille.data.Layout
 ---@return integer
 local function compare(a, b)
-  if (a.width > 1) ~= (b.width > 1) then
+  if a.fits_names ~= b.fits_names then
+    return a.fits_names and 1 or -1
+  elseif (a.width > 1) ~= (b.width > 1) then
     return a.width - b.width
   end
   return a.fitting ~= b.fitting and a.fitting - b.fitting or a.width - b.width
@@ -123,16 +153,17 @@ end
 
 --- Nil for a file with no text.
 ---@param file rille.data.File
+---@param named? integer how many columns were named, for a file with no header
 ---@return rille.data.Layout?
-function layout.find(file)
+function layout.find(file, named)
   local stated_line, stated = file:text(0, 16):match('^("?sep=([,;\t|])"?\n)')
   if stated then
-    return try(file, stated, #stated_line)
+    return try(file, stated, #stated_line, named)
   end
   local usual = file.extension == "tsv" and "\t" or ","
-  local best, rival = try(file, usual, 0), nil
+  local best, rival = try(file, usual, 0, named), nil
   for _, separator in ipairs(SEPARATORS) do
-    local other = best and separator ~= usual and try(file, separator, 0)
+    local other = best and separator ~= usual and try(file, separator, 0, named)
     if best and other and other.width > 1 then
       local margin = compare(other, best)
       if margin > 0 then

@@ -6,6 +6,7 @@ local C = native.declare("data")
 
 ---@class rille.data.Names
 ---@field list string[]
+---@field refusals table<string, string> why a column may not be asked for
 ---@field package exact table<string, string[]>
 ---@field package loose table<string, string[]>
 local Names = {}
@@ -44,7 +45,7 @@ end
 
 ---@return rille.data.Names
 function Names.new()
-  return setmetatable({ list = {}, exact = {}, loose = {} }, Names)
+  return setmetatable({ list = {}, refusals = {}, exact = {}, loose = {} }, Names)
 end
 
 return Names
