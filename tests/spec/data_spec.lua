@@ -219,6 +219,14 @@ describe("CSV and TSV", function()
     assert.equal(2, open("a.tsv", 'a\tb\n"open\tx\nclose"\ty\n'):count())
   end)
 
+  it("refuse a last row of totals, and no row that only looks like one", function()
+    local expected = 'a.csv:4: this row holds the total of the column "b"'
+    refuses(expected, open, "a.csv", "a,b,c\none,0.1,x\ntwo,0.2,y\nTotal,0.3,\n,,\n")
+    refuses(expected, open, "a.csv", "a;b\none;1,5\ntwo;2\nGrand total:;3,5\n")
+    assert.equal(3, open("a.csv", "word,letters\none,3\nfour,4\ntotal,5\n"):count())
+    assert.equal(3, open("a.csv", "word,value\none,1\ntwo,2\nthree,3\n"):count())
+  end)
+
   it("name the line and the cause of a bad row", function()
     for text, expected in pairs({
       ['a,b\n"x\ny",1\nonly\n'] = "a.csv:4: the row has only 1 of the header's 2 cells",

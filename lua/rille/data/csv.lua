@@ -5,6 +5,7 @@ local ffi = require("ffi")
 local json = require("rille.json")
 local layout = require("rille.data.layout")
 local native = require("rille.native")
+local refuse_totals = require("rille.data.totals")
 
 local C = native.declare("data")
 
@@ -104,5 +105,6 @@ return function(file, columns, given)
     end
     return setmetatable(row, shape)
   end
+  refuse_totals(file, columns.list, decode)
   return decode, header_line
 end
