@@ -16,7 +16,7 @@ local NEXT_TAG = (1 - TAG) ^ 0 * C(TAG) * Cp()
 local STRING = '"' * ("\\" * P(1) + (1 - S('"\\'))) ^ 0 * '"'
 local NEXT_BRACE = (STRING + (1 - S('{}"<\\'))) ^ 0 * C(S("{}")) * Cp()
 
--- An object that prose follows is only quoted. The closing tag may be missing, since a stop string is cut from the text.
+-- An object that prose follows is only quoted. The closing tag may be missing, since stop strings are cut off.
 local CALL_END = S(" \t\r\n") ^ 0 * (S(";,") + #(P("{") + "</tool_call>" + "<|eo" + TAG) + -P(1))
 
 local CALL_KEYS = { name = true, arguments = true, parameters = true, type = true, id = true }

@@ -2,6 +2,9 @@
 local check = require("rille.check")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
+local numbers = require("rille.rl.rewards.numbers")
+local rational = require("rille.rl.rewards.rational")
+local reasoning = require("rille.rollout.reasoning")
 
 ---@type table<string, fun(rows: rille.Rows, answer: string): rille.Reward>
 local built_in = {}
@@ -13,55 +16,69 @@ local function trimmed(text)
   return first and text:match("^.*%S", first) or ""
 end
 
---- The first number after the last "####", or else the last number. Commas may group thousands.
----@param text string
----@return number?
-local function final_number(text)
-  local marked, numbers, at = text:match("^.*####(.*)$"), {}, 1
-  text = (marked or text):gsub("\226\136\146", "-")
-  while text:find("%.?%d", at) do
-    local first = text:find("%.?%d", at)
-    first = first + (text:sub(first - 1, first):match("^[%w.]%.") and 1 or 0) -- a full stop, not a decimal point
-    at = text:match("^%d*()", first)
-    while at > first and text:match("^,%d%d%d%f[%D]", at) do
-      at = at + 4
-    end
-    at = text:match("^%.%d+()", at) or at
-    local before = text:sub(math.max(1, first - 3), first - 1)
-    local sign = (" " .. before):match("[^%w)]%-%$?$") and -1 or 1
-    numbers[#numbers + 1] = sign * tonumber((text:sub(first, at - 1):gsub(",", "")))
-  end
-  return numbers[marked and 1 or #numbers]
+--- A row's answer as text without its reasoning, and as the row holds it.
+---@param row table
+---@param column string
+---@return string
+---@return any
+local function answer_of(row, column)
+  return reasoning.after(columns.text(row, column)), row[column]
 end
 
---- A reward that reads the answer and the completion alike, and gives 1 where they agree.
+--- A reward of 1 where what follows a reply's reasoning matches the row's answer, and else 0.
 ---@param name string
----@param read fun(text: string): any
----@param column string
+---@param expected fun(row: table): any
+---@param matches fun(reply: string, answer: any): boolean
 ---@return rille.Reward
-local function comparing(name, read, column)
-  local function expected(row)
-    local value = name == "number" and type(row[column]) == "number" and row[column] or read(columns.text(row, column))
-    if value == nil or value == "" or type(row[column]) == "table" then
-      errors.raise('the reward "%s" finds no answer in "%s", which is %s', name, column, check.describe(row[column]))
-    end
-    return value
-  end
+local function comparing(name, expected, matches)
   return {
     name = name,
     expected = expected,
     score = function(sample)
-      return read(sample.text) == expected(sample.row) and 1 or 0
+      local reply = reasoning.after(sample.text, sample.starts_in_reasoning)
+      return matches(reply, expected(sample.row)) and 1 or 0
     end,
   }
 end
 
 function built_in.exact(rows, answer)
-  return comparing("exact", trimmed, columns.find(rows, answer, "--answer"))
+  local column = columns.find(rows, answer, "--answer")
+  local function expected(row)
+    local text, stored = answer_of(row, column)
+    text = trimmed(text)
+    if text == "" or type(stored) == "table" then
+      errors.raise('the reward "exact" finds no answer in "%s", which is %s', column, check.describe(stored))
+    end
+    return type(stored) == "number" and numbers.bare(text) or text
+  end
+  return comparing("exact", expected, function(reply, wanted)
+    if type(wanted) == "string" then
+      return trimmed(reply) == wanted
+    end
+    local value = numbers.bare(trimmed(reply))
+    return value ~= nil and rational.equal(value, wanted)
+  end)
 end
 
 function built_in.number(rows, answer)
-  return comparing("number", final_number, columns.find(rows, answer, "--answer"))
+  local column = columns.find(rows, answer, "--answer")
+  local function expected(row)
+    local text, stored = answer_of(row, column)
+    local value = numbers.in_answer(text)
+    if not value or type(stored) == "table" then
+      errors.raise(
+        'the reward "number" finds no answer in "%s": %s is not one value, such as 1250, 3.5 or 2/3 '
+          .. "(mend the row, or use --reward exact or a reward of your own)",
+        column,
+        check.describe(stored)
+      )
+    end
+    return value
+  end
+  return comparing("number", expected, function(reply, wanted)
+    local value = numbers.in_reply(reply)
+    return value ~= nil and numbers.agree(value, wanted)
+  end)
 end
 
 function built_in.episode()
