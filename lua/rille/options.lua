@@ -4,6 +4,7 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local tables = require("rille.tables")
 local utf8 = require("rille.utf8")
 
 local options = {}
@@ -11,7 +12,7 @@ local options = {}
 --- One of a recipe's options, such as `{ "max-new-tokens", "integer", 64, "The longest completion", min = 1 }`.
 ---@class rille.Option
 ---@field [1] string the flag, without its dashes
----@field [2] string|string[] "integer", "number", "string", "flag", "list" (of strings; repeats add up), or the choices
+---@field [2] string|string[] "integer", "number", "string", "flag", "list" (of strings), "numbers", or the choices
 ---@field [3] any the default
 ---@field [4] string what --help says
 ---@field min? number
@@ -30,11 +31,34 @@ function options.key(flag)
   return (flag:gsub("%-", "_"))
 end
 
+--- The kinds whose value is a list, to which a repeated flag adds.
+local IS_LIST = { list = true, numbers = true }
+
 local ESCAPES = { n = "\n", t = "\t", ["\\"] = "\\" }
 --- In a maths prompt, \times is not a tab followed by "imes".
 local LATEX_COMMANDS = {}
 for name in ("times text textbf textit tfrac theta tan tau triangle neq nabla not"):gmatch("%S+") do
   LATEX_COMMANDS[name] = true
+end
+
+--- A list of numbers, from one number, a list, or text such as "1,0.5".
+---@param option rille.Option
+---@param value any
+---@param what string
+---@return number[]
+local function checked_numbers(option, value, what)
+  local items = type(value) == "table" and check.list(value, what) or { value }
+  if type(value) == "string" then
+    items = {}
+    for item in (value .. ","):gmatch("([^,]*),") do
+      table.insert(items, tonumber(item) or item)
+    end
+  end
+  local numbers = json.array()
+  for i, item in ipairs(items) do
+    numbers[i] = check.number(item, ("%s: item %d"):format(what, i), option.min, option.max)
+  end
+  return numbers
 end
 
 ---@param option rille.Option
@@ -49,6 +73,8 @@ local function checked(option, value, what)
     return check[kind](value, what, option.min, option.max)
   elseif kind == "flag" then
     return check.type(value, "boolean", what)
+  elseif kind == "numbers" then
+    return checked_numbers(option, value, what)
   elseif kind == "list" then
     local list = json.array()
     for i, item in ipairs(type(value) == "table" and check.list(value, what) or { value }) do
@@ -102,7 +128,7 @@ local KNOWN_ELSEWHERE = {
   dataset_name = "data",
   num_iterations = "updates",
   num_ppo_epochs = "epochs",
-  num_train_epochs = "steps",
+  num_train_epochs = "train_epochs",
   gradient_accumulation_steps = "micro_tokens",
   kl_coef = "beta",
 }
@@ -111,7 +137,11 @@ local KNOWN_ELSEWHERE = {
 ---@return string flag
 function Set:nearest(name)
   local key = options.key(name)
-  return (self.by_key[KNOWN_ELSEWHERE[key]] or self.by_key[check.nearest(key, self.order)])[1]
+  local known = KNOWN_ELSEWHERE[key]
+  if known == "train_epochs" and not self.by_key[known] then
+    known = "steps"
+  end
+  return (self.by_key[known] or self.by_key[check.nearest(key, self.order)])[1]
 end
 
 local BOOLEANS = { [""] = true, ["true"] = true, ["false"] = false }
@@ -158,8 +188,8 @@ local function read_flags(set, arguments)
         errors.raise("--%s needs a value", name)
       end
     end
-    if option[2] == "list" and values[key] then
-      table.insert(values[key], flag_value(option, text)[1])
+    if IS_LIST[option[2]] and values[key] then
+      tables.extend(values[key], flag_value(option, text))
     else
       values[key] = flag_value(option, text)
     end
@@ -218,12 +248,12 @@ function Set:defaults(lacks_model)
   local values = {}
   for key, option in pairs(self.by_key) do
     local default = lacks_model and option.without_model or option[3]
-    values[key] = option[2] == "list" and checked(option, default or {}, key) or default
+    values[key] = IS_LIST[option[2]] and checked(option, default or {}, key) or default
   end
   return values
 end
 
-local PLACEHOLDERS = { integer = " N", number = " X", string = " TEXT", list = " TEXT", flag = "" }
+local PLACEHOLDERS = { integer = " N", number = " X", string = " TEXT", list = " TEXT", numbers = " X,X", flag = "" }
 
 ---@param value any
 ---@return any

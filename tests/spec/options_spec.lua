@@ -7,6 +7,7 @@ local DECLARED = {
   { "template", "string", nil, "Text", escapes = true },
   { "stop", "list", nil, "Strings" },
   { "reward", "list", { "exact" }, "Rewards" },
+  { "weights", "numbers", nil, "Factors" },
   { "chat", { "auto", "on", "off" }, "auto", "Choice" },
   { "ignore-eos", "flag", false, "Flag" },
 }
@@ -36,6 +37,19 @@ describe("options", function()
     assert.same({ { "---", "-1" }, { "number" } }, { options.stop, options.reward })
   end)
 
+  it("take numbers between commas, from repeated flags, or from a file's list", function()
+    assert.same({}, parse().weights)
+    assert.same({ -1, 0.5, 2e-3 }, parse("--weights", "-1, 0.5", "--weights=2e-3").weights)
+    local cases = { ["[1.0, 0.5]"] = { 1, 0.5 }, ['"1,0.5"'] = { 1, 0.5 }, ["2"] = { 2 }, ["[]"] = {} }
+    for text, expected in pairs(cases) do
+      assert.same(expected, parse("--config", files.write("a.json", '{"weights": ' .. text .. "}")).weights)
+    end
+    misused('--weights: item 2 must be a number, got ""', "--weights", "1,,2")
+    misused('--weights: item 1 must be a number, got "1;2"', "--weights", "1;2")
+    misused("--weights: item 2 must be a number", "--weights", "1,inf")
+    misused("weights: item 1 must be a number, got true", "--config", files.write("a.json", '{"weights": [true]}'))
+  end)
+
   it("read escapes where a shell makes line breaks hard to type", function()
     assert.equal("a\nb\\n \\d", parse("--template", "a\\nb\\\\n \\d").template)
     assert.equal("2 \\times 3\nnext", parse("--template", "2 \\times 3\\nnext").template)
@@ -56,6 +70,13 @@ describe("options", function()
     misused('unknown option "--max-tokens"; did you mean --max-new-tokens?', "--max-tokens", "3")
     misused("did you mean --lr?", "--learning-rate", "3")
     misused('a.json: unknown key "sted"; did you mean "seed"?', "--config", files.write("a.json", '{"sted": 1}'))
+  end)
+
+  it("suggest --train-epochs for TRL's num_train_epochs, or --steps where there is none", function()
+    misused("did you mean --steps?", "--num_train_epochs", "3")
+    local with_epochs = { { "train-epochs", "integer", nil, "Passes" } }
+    local _, message = pcall(rille.run.options, { "--num_train_epochs", "3" }, "A test.", with_epochs)
+    assert.matches("did you mean --train-epochs?", message, 1, true)
   end)
 
   it("refuse values of the wrong kind", function()
