@@ -182,6 +182,7 @@ static const char *count_letters(void *calls, const rille_sample *sample, double
     CHECK(strcmp(rille_sample_column(sample, "n"), "[1,2]") == 0 ||
           strcmp(rille_sample_column(sample, "n"), "[1, 2]") == 0);
     CHECK(strcmp(rille_sample_column(sample, "prompt"), sample->prompt) == 0 && !rille_sample_column(sample, "other"));
+    CHECK(strcmp(rille_sample_column(sample, "z"), "null") == 0);
     CHECK(sample->token_count == 3 && sample->tokens[2] >= 0 && strcmp(sample->finish, "length") == 0);
     CHECK(!sample->picture && sample->text[sample->length] == '\0');
     int call = ++*(int *)calls;
@@ -195,7 +196,7 @@ static void scores_in_c(rille_host *host, const char *folder) {
     snprintf(data, sizeof data, "%s/data.jsonl", folder);
     snprintf(out, sizeof out, "%s/run", folder);
     FILE *file = fopen(data, "w");
-    CHECK(file && fputs("{\"prompt\": \"hello\", \"n\": [1, 2]}\n", file) >= 0 && fclose(file) == 0);
+    CHECK(file && fputs("{\"prompt\": \"hello\", \"n\": [1, 2], \"z\": null}\n", file) >= 0 && fclose(file) == 0);
     int calls = 0, status;
     OK(rille_host_add_reward(host, "mine", count_letters, &calls));
     // clang-format off

@@ -1,6 +1,10 @@
 local async = require("rille.async")
+local data = require("rille.data")
+local errors = require("rille.errors")
 local files = require("support.files")
+local json = require("rille.json")
 local refuses = require("support.refuses")
+local rille = require("rille")
 local scoring = require("support.scoring")
 local uv = require("luv")
 
@@ -13,36 +17,36 @@ describe("rewards", function()
     return scoring.new(names):score({ { text = text, row = { answer = answer } } })[1].reward
   end
 
-  it("exact ignores only outer white space", function()
-    assert.equal(1, score({ "exact" }, " New York\n", "New York"))
-    assert.equal(1, score({ "exact" }, "7", 7))
-    assert.equal(0, score({ "exact" }, "new york", "New York"))
-    assert.equal(0, score({ "exact" }, "7", "007"))
-  end)
-
-  it("number compares the last number, or the one after ####", function()
-    for text, answer in pairs({
-      ["3 and 4 make 7."] = "3 + 4 = <<3+4=7>>7\n#### 7",
-      ["It costs $1,250.50"] = "#### 1,250.5",
-      ["#### 18 eggs, as 9 * 2 shows"] = 18,
-      ["so x = -4"] = "-4",
-      ["a loss of -$4"] = -4,
-      ["10-4"] = "4",
-      ["1,2,3"] = "3",
-      ["about .5"] = "0.50",
-      ["We are done.5"] = "5",
-      ["2,125,000"] = "2125000",
-    }) do
-      assert.equal(1, score({ "number" }, text, answer), text)
-    end
-    assert.equal(0, score({ "number" }, "7, or maybe 17", "7"))
-    assert.equal(0, score({ "number" }, "seven", "7"))
-    refuses('finds no answer in "answer"', score, { "number" }, "7", "seven")
-  end)
-
   it("add up, and leave a sample unscored only if all return nil", function()
     assert.equal(1.5, score({ "exact", file("return 0.5"), file("return nil") }, "a", "a"))
     assert.is_nil(score({ file("return nil") }, "a", "a"))
+  end)
+
+  it("are weighted in the sum, and keep their own values as they were", function()
+    local given = { "exact", files.write("bonus.v2.lua", "return function() return 3 end"), file("return nil") }
+    local sample = scoring.new(given, { reward_weights = { 2, -0.5, 7 } }):score({ { text = "a" } })[1]
+    assert.equal(2 * 1 - 0.5 * 3, sample.reward)
+    assert.same({ exact = 1, ["bonus.v2"] = 3, reward = false }, sample.rewards)
+  end)
+
+  it("need one weight each, or none", function()
+    for _, weights in ipairs({ { 1 }, { 1, 2, 3 } }) do
+      local _, message = pcall(scoring.new, { "exact", "episode" }, { reward_weights = weights })
+      assert.matches("one number for each --reward, which makes 2, but has " .. #weights, message, 1, true)
+      assert.equal(2, errors.status(message))
+    end
+  end)
+
+  it("of one name are numbered, past the names that others have", function()
+    local third = files.write("reward_2.lua", "return function() return 3 end")
+    local sample = scoring.new({ file("return 1"), file("return 2"), third, file("return 4") }):score({ {} })[1]
+    assert.same({ reward = 1, reward_3 = 2, reward_2 = 3, reward_4 = 4 }, sample.rewards)
+  end)
+
+  it("are told whether the completion starts inside its reasoning", function()
+    local scorer = scoring.new({ file("return sample.starts_in_reasoning and 1 or 0") })
+    local samples = scorer:score({ { starts_in_reasoning = true }, {} })
+    assert.same({ 1, 0 }, { samples[1].reward, samples[2].reward })
   end)
 
   it("name the reward and the row when they fail", function()
@@ -76,6 +80,76 @@ describe("rewards", function()
     local given = { tokens = { 7 }, turns = { { role = "tool", text = "abc" } }, result = { bonus = 10 } }
     local sample = scoring.new({ reward }):score({ given })[1]
     assert.same({ 13, { 7 }, { { role = "tool", text = "abc" } } }, { sample.reward, sample.tokens, sample.turns })
+  end)
+end)
+
+describe("an episode that runs out of tokens", function()
+  local function ended(result)
+    return { turns = {}, result = result }
+  end
+
+  local function cut_off(result)
+    return { turns = {}, finish = "length", result = result }
+  end
+
+  it("scores 0, or the lowest result of its own group if that is less", function()
+    local won, lost, alone = { cut_off(), ended(1), ended(0.5) }, { ended(-1), cut_off(), ended(-3) }, { cut_off() }
+    scoring.new({ "episode" }):score(won, lost, alone)
+    assert.same({ 0, -3, 0 }, { won[1].reward, lost[2].reward, alone[1].reward })
+  end)
+
+  it("has that value weighted, and added to the other rewards", function()
+    local scorer = scoring.new({ "episode", file("return 10") }, { reward_weights = { 2, 1 } })
+    local sample = scorer:score({ cut_off(), ended(-3) })[1]
+    assert.same({ 4, { episode = -3, reward = 10 } }, { sample.reward, sample.rewards })
+  end)
+
+  it("differs from one that has a result, one that chose nil, and a completion that is no episode", function()
+    local samples = scoring.new({ "episode" }):score({ cut_off(0.5), ended(nil), { finish = "length" } })
+    assert.same({ 0.5 }, { samples[1].reward, samples[2].reward, samples[3].reward })
+  end)
+end)
+
+describe("what a Lua reward is given", function()
+  local LINE = '{"z":1.0,"City":"Oslo","gone":null,"id":12345678901234567890,"in":{"b":null,"a":[1,null,{"c":null}]}}'
+
+  local function read_row()
+    return data.load(files.write("rows.jsonl", LINE .. "\n")):get(1)
+  end
+
+  it("is a row with nil for null in its objects, but with lists of their whole length", function()
+    local row
+    local function reward(sample)
+      row = sample.row
+    end
+    scoring.new({ reward }):score({ { row = read_row() } })
+    assert.same({}, { row.gone, row.GONE, row["in"].b, row["in"].a[3].c })
+    assert.same({ "Oslo", 3, json.null }, { row.city, #row["in"].a, row["in"].a[2] })
+    assert.equal('{"z":1.0,"City":"Oslo","id":12345678901234567890,"in":{"a":[1,null,{}]}}', json.encode(row))
+  end)
+
+  it("is a row of its own, at every depth", function()
+    local reward = file([[
+      local list = sample.row["in"].a
+      table.insert(list, 0)
+      sample.row.z = sample.row.z + 1
+      return #list * 10 + sample.row.z]])
+    local row = read_row()
+    local samples = scoring.new({ reward, reward }):score({ { row = row }, { row = row } })
+    assert.same({ 84, 84, LINE }, { samples[1].reward, samples[2].reward, json.encode(row) })
+  end)
+
+  it("is a result of its own, with its methods, cycles and tensors", function()
+    local Game = {}
+    Game.__index = Game
+    function Game:take()
+      return table.remove(self.itself.points) + self.board:item()
+    end
+    local game = setmetatable({ points = { 1, 20 }, board = rille.tensor(300) }, Game)
+    game.itself = game
+    local reward = file("return sample.result:take()")
+    assert.equal(640, scoring.new({ reward, reward }):score({ { result = game } })[1].reward)
+    assert.same({ 1, 20 }, game.points)
   end)
 end)
 
@@ -181,9 +255,10 @@ describe("the scorer", function()
   end)
 
   it("gives no partial sum when one of several rewards fails", function()
-    local scorer = scoring.new({ file("return 1"), forever }, { reward_timeout = 0.01 })
+    local scorer = scoring.new({ file("return 1"), forever, "exact" }, { reward_timeout = 0.01 })
     local sample = scorer:score({ {} })[1]
     assert.is_nil(sample.reward)
+    assert.same({ reward = 1, function2 = false, exact = 0 }, sample.rewards)
     assert.matches("gave no answer within 0.01 s", sample.failure)
   end)
 

@@ -3,6 +3,7 @@ local errors = require("rille.errors")
 local ffi = require("ffi")
 local json = require("rille.json")
 local scope = require("rille.scope")
+local user_code = require("rille.rl.user_code")
 local values = require("rille.embed.values")
 
 local callbacks = {}
@@ -77,9 +78,11 @@ function callbacks.of_reward(address, user_data)
     local reward = values.number_at(result)
     return reward == reward and reward or nil
   end
-  return function(input)
+  local function reward(input)
     return scope(score, input)
   end
+  user_code.written_in_c[reward] = true
+  return reward
 end
 
 ---@param address lightuserdata of a rille_metrics_callback

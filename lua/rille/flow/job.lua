@@ -166,7 +166,7 @@ function Job.load(options)
   local built_in = picture_rewards.built_in(function()
     return job.files.classifier
   end)
-  local make_rewards = rewards.load(options.reward, options.answer, built_in)
+  local make_rewards = rewards.load(options.reward, options.answer, options.reward_weights, built_in)
   job.files = files_of(options)
   job.measures = job.files.measures or {}
   load_prompts(job, make_rewards)
@@ -200,11 +200,11 @@ function Job:on_every_rank(fn)
   end)
 end
 
---- Sets each sample's `reward`.
+--- Sets each sample's `reward` and `rewards`.
 ---@param prompts rille.FlowPrompts that they are of
 ---@param samples rille.FlowSample[] with their pictures
 function Job:score(prompts, samples)
-  self.scorer:score(prompts.rewards, samples)
+  self.scorer:score(prompts.rewards, { { samples = samples } })
 end
 
 --- Samples and scores a step's prompts, timed as phases of `run` if that is given. Every rank must call it.

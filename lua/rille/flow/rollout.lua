@@ -10,6 +10,7 @@ local tables = require("rille.tables")
 local tensors = require("rille.tensor")
 
 ---@class rille.FlowSample
+---@field rewards? table<string, number|false> each reward's own value, by its label; false if it gave none
 ---@field timesteps? integer[] the steps of its path that it trains on, from 1
 ---@field package share? integer whose ranks train on it, from 1
 ---@field package path? integer its place among their paths, from 0
@@ -100,14 +101,14 @@ function Rollout.take(job, step, run)
     phase("rollout") -- which the other ranks may not have ended
     local sent = {}
     for i, sample in ipairs(own) do
-      sent[i] = { logprobs = sample.logprobs, reward = sample.reward, failure = sample.failure }
+      sent[i] =
+        { logprobs = sample.logprobs, reward = sample.reward, rewards = sample.rewards, failure = sample.failure }
     end
     return sent
   end)
   for rank = 0, layout.size - 1 do
     for i, sample in ipairs(by_rank[rank]) do
-      local result = results[rank + 1][i]
-      sample.logprobs, sample.reward, sample.failure = result.logprobs, result.reward, result.failure
+      tables.overlay(sample, results[rank + 1][i])
     end
   end
   self.latents = scope(function()

@@ -55,7 +55,7 @@ end
 function Job.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)
   job.scorer = rewards.scorer(options, job.layout.size)
-  local rewards_for = rewards.load(options.reward, options.answer)
+  local rewards_for = rewards.load(options.reward, options.answer, options.reward_weights)
   job.episodes = options.episode and Episodes.load(options.episode)
   local rows, held_out = loading.data(options)
   if not (options.data or options.eval_data) then
@@ -110,11 +110,12 @@ function Job:sample(prompts, overrides)
   return list
 end
 
---- Sets each sample's `reward`. The groups come from one data set. Calls from several tasks share one limit.
+--- Sets each sample's `reward` and `rewards`. The groups come from one data set. Calls from several tasks share one
+--- limit.
 ---@param list rille.Group[]
 function Job:score(list)
   if list[1] then
-    self.scorer:score(self.rewards[list[1].rows], groups.samples(list))
+    self.scorer:score(self.rewards[list[1].rows], list)
   end
 end
 

@@ -8,7 +8,8 @@ local user_code = require("rille.rl.user_code")
 --- that takes, it uses up one sleep.
 local SLEEPS = 10
 
---- The reward gets tables of its own, so that it cannot change what is trained on or logged.
+--- The reward gets tables of its own, so that it cannot change what is trained on or logged. The row and the result
+--- may be large, and are copied only for users' Lua.
 ---@param sample rille.ScoredSample|rille.FlowSample
 ---@return rille.RewardInput
 local function input_of(sample)
@@ -23,6 +24,7 @@ local function input_of(sample)
     text = sample.text,
     tokens = table.move(sample.tokens, 1, #sample.tokens, 1, {}),
     finish = sample.finish,
+    starts_in_reasoning = sample.starts_in_reasoning,
     prompt = sample.prompt,
     row = sample.row,
     turns = turns,

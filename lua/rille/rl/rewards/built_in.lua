@@ -81,13 +81,4 @@ function built_in.number(rows, answer)
   end)
 end
 
-function built_in.episode()
-  return {
-    name = "episode",
-    score = function(sample)
-      return sample.result
-    end,
-  }
-end
-
 return built_in

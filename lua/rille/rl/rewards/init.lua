@@ -2,16 +2,19 @@
 local app = require("rille.app")
 local built_in = require("rille.rl.rewards.built_in")
 local check = require("rille.check")
+local episode = require("rille.rl.rewards.episode")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local tables = require("rille.tables")
 local url = require("rille.rl.rewards.url")
 local user_code = require("rille.rl.user_code")
 
 local rewards = { scorer = require("rille.rl.rewards.scorer").new }
 
---- What a scorer reads.
+--- The rewards' weights, and what a scorer reads.
 ---@type rille.Option[]
 rewards.OPTIONS = {
+  { "reward-weights", "numbers", nil, "Such as 1,0.5: a factor for each --reward, in their order [1 for each]" },
   { "reward-concurrency", "integer", 64, "Samples that are scored at once", min = 1 },
   { "reward-timeout", "number", 60, "Seconds that one try of a reward may wait; 0: no limit", min = 0, max = 1e6 },
   { "reward-retries", "integer", 3, "Further tries after a timeout or a server's failure", min = 0, max = 1000 },
@@ -23,7 +26,9 @@ rewards.OPTIONS = {
 ---@field prompt string
 ---@field row table
 ---@field place string of the row
----@field reward? number nil if it is not scored
+---@field starts_in_reasoning? boolean the prompt opened a <think> block
+---@field reward? number the weighted sum of the rewards; nil if it is not scored
+---@field rewards? table<string, number|false> each reward's own value, by its label; false if it gave none
 ---@field failure? string why it is not scored, unless the rewards chose so
 ---@field advantage? number
 
@@ -32,6 +37,7 @@ rewards.OPTIONS = {
 ---@field text? string
 ---@field tokens? integer[]
 ---@field finish? string
+---@field starts_in_reasoning? boolean
 ---@field picture? rille.Tensor
 ---@field prompt string
 ---@field row table
@@ -46,9 +52,11 @@ rewards.OPTIONS = {
 ---@field suggests_wrong_url? boolean
 
 ---@class rille.Reward
----@field name string
+---@field name string in messages
+---@field label? string in metrics and samples.jsonl; `rewards.load` gives each reward one that no other has
+---@field weight? number set by `rewards.load`
 ---@field score? fun(sample: rille.RewardInput): number?, rille.RewardFailure?
----@field score_all? fun(samples: table[]): number[] in its place, for a built-in reward that is faster in batches
+---@field score_all? fun(samples: table[], groups: table[]): table<integer, number> at once; `score` does the rest
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
 --- The rewards that go by name.
@@ -57,15 +65,21 @@ rewards.OPTIONS = {
 ---@field makers table<string, fun(rows: rille.Rows, answer: string): rille.Reward>
 
 ---@type rille.BuiltInRewards
-local FOR_TEXT = { names = "exact, number, episode", makers = built_in }
+local FOR_TEXT = { names = "exact, number, episode", makers = tables.overlay({ episode = episode }, built_in) }
 
 ---@param name string
+---@param label string
 ---@param score function
 ---@return rille.Reward
-local function from_function(name, score)
+local function from_function(name, label, score)
   return {
     name = name,
+    label = label,
     score = function(sample)
+      if not user_code.written_in_c[score] then
+        sample.row = user_code.own_row(sample.row)
+        sample.result = user_code.own_copy(sample.result)
+      end
       return (score(sample)) -- a second result, such as gsub's count, is no failure
     end,
   }
@@ -83,7 +97,8 @@ local function from_file(path)
       check.describe(score)
     )
   end
-  return from_function(path, score)
+  local stem = path:match("[^/]*$"):gsub("(.)%.[^.]*$", "%1")
+  return from_function(path, stem, score)
 end
 
 ---@param name string
@@ -92,7 +107,7 @@ end
 ---@return rille.Reward
 local function from_outside(name, number, known)
   if app[name] ~= nil then
-    return from_function(name, check.type(app[name], "function", "the reward rille.app." .. name))
+    return from_function(name, name, check.type(app[name], "function", "the reward rille.app." .. name))
   elseif fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
@@ -101,25 +116,55 @@ local function from_outside(name, number, known)
   return url.reward(name, number)
 end
 
+--- Of rewards with one label, the second gets "_2" after it, and so on.
+---@param labels string[]
+---@return string[]
+local function distinct(labels)
+  local first_with, result = {}, {}
+  for i, label in ipairs(labels) do
+    first_with[label] = first_with[label] or i
+  end
+  for i, label in ipairs(labels) do
+    local count = 1
+    result[i] = label
+    while (first_with[result[i]] or i) ~= i do
+      count = count + 1
+      result[i] = ("%s_%d"):format(label, count)
+    end
+    first_with[result[i]] = i
+  end
+  return result
+end
+
 --- A function that gives the rewards for a data set. Files are run now, and once only.
 ---@param names string[]
 ---@param answer string the column that built-in rewards compare with
+---@param weights? number[] one for each name, or none
 ---@param known? rille.BuiltInRewards those for text by default
 ---@return fun(rows: rille.Rows): rille.Reward[]
-function rewards.load(names, answer, known)
+function rewards.load(names, answer, weights, known)
+  weights = weights or {}
   known = known or FOR_TEXT
   if #names == 0 then
     errors.usage("there is no reward; give --reward %s, a Lua file or a URL", known.names)
+  elseif #weights > 0 and #weights ~= #names then
+    local text = "--reward-weights needs one number for each --reward, which makes %d, but has %d: %s"
+    errors.usage(text, #names, #weights, table.concat(weights, ", "))
   end
-  local outside = {}
+  local outside, labels = {}, {}
   for i, name in ipairs(names) do
-    outside[i] = (app[name] ~= nil or not known.makers[name])
-      and from_outside(name, #names > 1 and i or nil, known.names)
+    if app[name] ~= nil or not known.makers[name] then
+      outside[i] = from_outside(name, #names > 1 and i or nil, known.names)
+    end
+    labels[i] = outside[i] and outside[i].label or name
   end
+  labels = distinct(labels)
   return function(rows)
     local list = {}
     for i, name in ipairs(names) do
       list[i] = outside[i] or known.makers[name](rows, answer)
+      list[i].label = labels[i]
+      list[i].weight = weights[i] or 1
     end
     return list
   end

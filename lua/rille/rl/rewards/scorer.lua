@@ -4,6 +4,7 @@ local Slots = require("rille.rl.rewards.slots")
 local async = require("rille.async")
 local attempt = require("rille.rl.rewards.attempt")
 local errors = require("rille.errors")
+local samples_of = require("rille.rl.groups").samples
 local terminal = require("rille.terminal")
 
 local FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30
@@ -69,27 +70,35 @@ local function report(self, reward, sample, failure)
   return message
 end
 
---- Adds the rewards in their order. One failure voids the sum: without that term, the sample would rank above or below
---- its group for no reason of its own.
+--- Adds the weighted rewards in their order. One failure voids the sum: without that term, the sample would rank above
+--- or below its group for no reason of its own. The other rewards still count in their own means.
 ---@param self rille.Scorer
 ---@param list rille.Reward[]
 ---@param sample rille.ScoredSample
 ---@param known fun(reward: rille.Reward): number? what has been computed for all samples at once
----@return { reward: number?, failure: string? }
+---@return { reward: number?, rewards: table<string, number|false>, failure: string? }
 local function add_up(self, list, sample, known)
-  local sum
+  local values, sum, first_failure = {}, nil, nil
   for _, reward in ipairs(list) do
     local value, failure = known(reward), nil
     if not value then
       value, failure = ask(self, reward, sample)
     end
     if failure then
-      return { failure = report(self, reward, sample, failure) }
+      local message = report(self, reward, sample, failure)
+      first_failure = first_failure or message
+    else
+      self.has_answered[reward] = true
     end
-    self.has_answered[reward] = true
-    sum = value and (sum or 0) + value or sum
+    if value then
+      sum = (sum or 0) + reward.weight * value
+    end
+    values[reward.label] = value or false
   end
-  return { reward = sum }
+  if first_failure then
+    return { rewards = values, failure = first_failure }
+  end
+  return { rewards = values, reward = sum }
 end
 
 ---@param self rille.Scorer
@@ -102,13 +111,15 @@ local function count(self, failure)
   end
 end
 
---- Sets each sample's `reward`, or its `failure`. An error, or the caller's cancellation, cancels what is left.
+--- Sets each sample's `rewards`, and its `reward` or its `failure`. An error, or the caller's cancellation, cancels
+--- what is left.
 ---@param list rille.Reward[]
----@param samples rille.ScoredSample[]|rille.FlowSample[]
-function Scorer:score(list, samples)
+---@param groups { samples: rille.ScoredSample[]|rille.FlowSample[] }[]
+function Scorer:score(list, groups)
+  local samples = samples_of(groups)
   local outcomes, counted, batched = {}, 0, {}
   for _, reward in ipairs(list) do
-    batched[reward] = reward.score_all and reward.score_all(samples) or {}
+    batched[reward] = reward.score_all and reward.score_all(samples, groups) or {}
   end
   async.map(samples, function(sample, i)
     outcomes[i] = self.slots:with(add_up, self, list, sample, function(reward)
@@ -117,8 +128,9 @@ function Scorer:score(list, samples)
     -- In the samples' order, not the replies': failures take longest, so a few would otherwise all come in a row.
     while outcomes[counted + 1] do
       counted = counted + 1
-      samples[counted].reward, samples[counted].failure = outcomes[counted].reward, outcomes[counted].failure
-      count(self, outcomes[counted].failure)
+      local scored, outcome = samples[counted], outcomes[counted]
+      scored.reward, scored.rewards, scored.failure = outcome.reward, outcome.rewards, outcome.failure
+      count(self, outcome.failure)
     end
   end)
 end

@@ -125,7 +125,9 @@ function url.reward(text, number)
     end
     return reward_in(reply.body, parts)
   end
-  return { name = number and ("%s (number %d)"):format(parts.shown, number) or parts.shown, score = score }
+  local name = number and ("%s (number %d)"):format(parts.shown, number) or parts.shown
+  -- Metrics are passed around, and a curve should go on when its server moves, so the label has no part of the URL.
+  return { name = name, label = "url", score = score }
 end
 
 return url

@@ -1,0 +1,46 @@
+--- The reward `episode`: what the episode's function returned.
+
+--- Whether the sample is an episode that used up its tokens before it had a result.
+---@param sample rille.ScoredSample
+---@return boolean
+local function has_run_out(sample)
+  return sample.turns ~= nil and sample.finish == "length" and sample.result == nil
+end
+
+--- The values of the episodes that ran out: 0, or the lowest result of their group if that is less. Left unscored, they
+--- would drop out of the mean, and running out would cost nothing.
+---@param samples rille.ScoredSample[]
+---@param groups { samples: rille.ScoredSample[] }[] that they are in
+---@return table<integer, number>
+local function score_run_out(samples, groups)
+  local lowest_beside = {}
+  for _, group in ipairs(groups) do
+    local lowest = 0
+    for _, sample in ipairs(group.samples) do
+      if type(sample.result) == "number" and sample.result < lowest then
+        lowest = sample.result
+      end
+    end
+    for _, sample in ipairs(group.samples) do
+      lowest_beside[sample] = lowest
+    end
+  end
+  local values = {}
+  for i, sample in ipairs(samples) do
+    if has_run_out(sample) then
+      values[i] = lowest_beside[sample]
+    end
+  end
+  return values
+end
+
+---@return rille.Reward
+return function()
+  return {
+    name = "episode",
+    score_all = score_run_out,
+    score = function(sample)
+      return sample.result
+    end,
+  }
+end
