@@ -17,20 +17,44 @@ local job = rl.load(options)
 local prompts = not options.data and job.held_out or job.prompts
 options.steps = math.min(options.steps or math.huge, math.ceil(prompts:count() / options.batch_size))
 
-local run = rille.run.start(options)
-local report = rl.report(run, job)
-if prompts ~= job.held_out then
-  report:evaluate_if_due() -- once, since the weights never change
+-- Checkpoints hold these, so a resumed run ends on the means of all its samples.
+local sampled, held_out = { sum = 0, scored = 0, unscored = 0 }, { sum = 0, scored = 0, unscored = 0 }
+local run = rille.run.start(options, nil, { sampled = sampled, held_out = held_out })
+local report = rl.report(run, job, { trains = false })
+
+---@param total table<string, number>
+---@param summary table<string, number> of more samples
+local function add(total, summary)
+  local scored = summary.samples - summary.unscored
+  if scored > 0 then
+    total.sum = total.sum + summary.reward * scored
+  end
+  total.scored = total.scored + scored
+  total.unscored = total.unscored + summary.unscored
 end
 
-local total, scored = 0, 0
+---@param total table<string, number>
+---@param what string
+local function show(total, what)
+  if total.scored > 0 then
+    local text = "Mean reward %.4f over the %d %s that were scored; %d unscored"
+    terminal.print(text, total.sum / total.scored, total.scored, what, total.unscored)
+  elseif total.unscored > 0 then
+    terminal.print("No mean reward over the %s; all %d unscored", what, total.unscored)
+  end
+end
+
+if options.data and job.held_out then
+  run.data_name = options.data
+  local summary = report:evaluate_if_due() -- once, since the weights never change
+  if summary then
+    add(held_out, summary)
+  end
+end
 for step in run:steps() do
   local batch = prompts:range((step - 1) * options.batch_size + 1, step * options.batch_size)
-  local metrics = report:step(run:protect(job.roll_out, job, batch, { step = step }, run))
-  local count = metrics.samples - metrics.unscored
-  total, scored = total + (count > 0 and metrics.reward * count or 0), scored + count
+  add(sampled, report:step(run:protect(job.roll_out, job, batch, { step = step }, run)))
 end
 run:finish()
-if scored > 0 then
-  terminal.print("Mean reward %.4f over the %d samples that were scored now", total / scored, scored)
-end
+show(sampled, "samples of " .. (options.data or options.eval_data or "the default task's held-out rows"))
+show(held_out, "greedy answers to held-out " .. (options.eval_data or "rows"))

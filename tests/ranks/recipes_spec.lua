@@ -92,12 +92,21 @@ describe("on several ranks", function()
     end)
   end
 
-  for _, case in ipairs({ { "grpo", {} }, { "grpo", { stages = "1,1" } }, { "ppo", { shard = "full" } } }) do
+  for _, case in ipairs({ { "grpo", {} }, { "grpo", { stages = "1,1" } } }) do
     it(("%s goes on when every group is skipped, with %s"):format(case[1], next(case[2]) or "no flag"), function()
-      local flags = { reward = recipes.reward(case[1] == "grpo" and "return 1" or "return nil") }
+      local flags = { reward = recipes.reward("return 1") }
       local run = layouts.complete(2, case[1], layouts.merged(flags, case[2]))
       assert.same(layouts.metrics(layouts.alone(case[1], flags)), layouts.metrics(run))
       assert.is_true(checkpoint(layouts.alone(case[1], flags), 2) == checkpoint(run, 2))
+    end)
+  end
+
+  for recipe, layout in pairs({ grpo = { stages = "1,1" }, ppo = { shard = "full" } }) do
+    it(recipe .. " goes through steps that score nothing, and fails once at its end", function()
+      local flags = layouts.merged({ reward = recipes.reward("return nil") }, layout)
+      local run = layouts.start(2, recipe, flags).wait()
+      assert.same({ 1, 1 }, { run.status, count(run.stderr, "no training sample was scored") }, run.stderr)
+      assert.equal(2, #layouts.metrics(run))
     end)
   end
 

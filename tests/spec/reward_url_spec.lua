@@ -39,6 +39,14 @@ describe("a reward URL", function()
     )
   end)
 
+  it("is sent a row's nulls, and goes by a name that tells nothing of the URL", function()
+    local server = serve(by_length)
+    local row = json.decode('{"b":null,"a":[null]}')
+    local sample = scoring.new({ server.url .. "/secret", server.url }):score({ { text = "ab", row = row } })[1]
+    assert.matches('"row":{"b":null,"a":[null]}', server.requests[1].body, 1, true)
+    assert.same({ url = 2, url_2 = 2 }, sample.rewards)
+  end)
+
   it("may answer null, which is no failure", function()
     local scorer = scoring.new({ always({ body = '{"reward": null, "why": "unsure"}' }).url })
     local sample = scorer:score({ {} })[1]
@@ -197,7 +205,7 @@ describe("a reward URL", function()
       assert.matches("Step 3 is saved; go on with --resume", failed.stderr, 1, true)
       assert.matches("32 samples in a row could not be scored .* answered with status 500\n$", failed.stderr)
       assert.equal(2, select(2, failed.stderr:gsub("status 500", "")))
-      assert.matches("step 2/5  reward [%d.]+  reward failures 10", failed.stdout)
+      assert.matches("step 2/5  reward [%d.]+ %(10 unscored%)  reward failures 10", failed.stdout)
       assert.matches("status 500", recipes.lines(failed.out .. "/samples.jsonl", "failure")[1].failure)
 
       server.healthy_for = math.huge

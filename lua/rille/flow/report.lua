@@ -1,4 +1,5 @@
 --- What a flow run logs and shows: its steps, its warnings, and its evaluations with their grids.
+local ScoreWatch = require("rille.rl.score_watch")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local groups = require("rille.rl.groups")
@@ -17,6 +18,7 @@ local warnings = require("rille.rl.warnings")
 ---@class rille.FlowReport
 ---@field package run rille.Run
 ---@field package job rille.FlowJob
+---@field package watch rille.ScoreWatch
 ---@field package optimizer? rille.AdamW
 local Report = {}
 Report.__index = Report
@@ -26,13 +28,13 @@ local GRID, TILE = 10, 256
 --- How many of the training prompts are evaluated where none are held out.
 local USUAL_PROMPTS = 4
 
---- Makes the report through which a recipe logs its steps and evaluates.
+--- Makes the report through which a recipe logs its steps and evaluates. It fails a run in which nothing is scored.
 ---@param run rille.Run
 ---@param job rille.FlowJob
 ---@param optimizer? rille.AdamW whose average of the weights is evaluated, if it keeps one
 ---@return rille.FlowReport
 function Report.new(run, job, optimizer)
-  return setmetatable({ run = run, job = job, optimizer = optimizer }, Report)
+  return setmetatable({ run = run, job = job, optimizer = optimizer, watch = ScoreWatch.new(run, job) }, Report)
 end
 
 --- Logs a step's samples, and its metrics: their summary, and those given.
@@ -44,6 +46,7 @@ function Report:step(rollout, extra)
   warnings.of_step(self.run, rollout.samples, metrics, "a larger --group-size or a higher --eta")
   logging.samples(self.run, rollout.samples)
   self.run:log(metrics)
+  self.watch:after_step(rollout.samples, #rollout.groups)
 end
 
 --- The root mean square difference between two of the pictures, over all pairs and pixels, where white is 1.
@@ -145,8 +148,10 @@ local function evaluate_and_log(self)
   for i, result in ipairs(results) do
     figures[i] = result.figures
   end
-  local shown = logging.evaluation(run, groups.samples(results), summary, figures)
-  terminal.print("step %d  evaluation: reward %.3f%s  %s", run.step, summary.reward, shown, save_grid(self, results))
+  local samples = groups.samples(results)
+  local shown = logging.evaluation(run, samples, summary, figures)
+  terminal.print("step %d  evaluation: %s  %s", run.step, shown, save_grid(self, results))
+  self.watch:after_evaluation(samples)
 end
 
 --- Evaluates, if an evaluation is due.

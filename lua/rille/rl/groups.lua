@@ -86,6 +86,26 @@ function groups.samples(list)
   return samples
 end
 
+--- `reward/NAME`, each reward's own mean, and `unscored/NAME`, the count of the samples that are not in it.
+---@param samples rille.ScoredSample[]
+---@return table<string, number>
+local function each_reward(samples)
+  local values_of, metrics = {}, {}
+  for _, sample in ipairs(samples) do
+    for name, value in pairs(sample.rewards or {}) do
+      values_of[name] = values_of[name] or {}
+      if value then
+        table.insert(values_of[name], value)
+      end
+    end
+  end
+  for name, values in pairs(values_of) do
+    metrics["reward/" .. name] = mean_and_deviation(values)
+    metrics["unscored/" .. name] = #samples - #values
+  end
+  return metrics
+end
+
 --- The metrics that follow from the rewards alone.
 ---@param list { samples: table[] }[]
 ---@return table<string, number>
@@ -99,14 +119,14 @@ function groups.reward_summary(list)
   end
   local rewards = rewards_of(samples)
   local reward, deviation = mean_and_deviation(rewards)
-  return {
+  return tables.overlay(each_reward(samples), {
     samples = #samples,
     reward = reward,
     reward_std = deviation,
     unscored = #samples - #rewards,
     reward_failures = failures,
     equal_groups = flat / #list,
-  }
+  })
 end
 
 --- The metrics that follow from the samples: `samples`, `tokens`, `reward`, `entropy`, `completion_length` and more.

@@ -1,8 +1,22 @@
 --- What the reports of language models and of image models log alike.
 local json = require("rille.json")
+local mean_text = require("rille.run.mean_text")
 local utf8 = require("rille.utf8")
 
 local logging = {}
+
+--- The metrics of a summary that an evaluation logs, with those of each reward.
+local EVALUATED = { reward = true, unscored = true, reward_failures = true, completion_length = true, cut_off = true }
+
+---@param rewards table<string, number|false>
+---@return table
+local function with_nulls(rewards)
+  local object = json.object()
+  for name, value in pairs(rewards) do
+    object[name] = value or json.null
+  end
+  return object
+end
 
 --- Appends samples to samples.jsonl. Each kind of sample has some of these fields.
 ---@param run rille.Run
@@ -19,6 +33,7 @@ function logging.samples(run, samples, is_evaluation)
       tokens = sample.tokens,
       finish = sample.finish,
       reward = sample.reward or json.null,
+      rewards = sample.rewards and with_nulls(sample.rewards),
       failure = sample.failure,
       advantage = sample.advantage,
       turns = sample.turns,
@@ -37,9 +52,15 @@ end
 ---@param figures table<string, number>[] more to log, as their means
 ---@return string
 function logging.evaluation(run, samples, summary, figures)
-  local line, shown = {}, ""
-  for _, key in ipairs({ "reward", "completion_length", "cut_off", "unscored", "reward_failures" }) do
-    line["eval_" .. key] = summary[key]
+  local line = {}
+  for key, value in pairs(summary) do
+    if EVALUATED[key:match("^[^/]*")] then
+      line["eval_" .. key] = value
+    end
+  end
+  local shown = "reward " .. mean_text("%.3f", summary.reward, summary.unscored)
+  if summary.reward_failures > 0 then
+    shown = ("%s  reward failures %d"):format(shown, summary.reward_failures)
   end
   for _, name in ipairs(json.keys(figures[1])) do
     local total = 0

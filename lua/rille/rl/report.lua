@@ -1,6 +1,9 @@
 --- What a language-model run logs and shows: its steps, its warnings and its evaluations.
+local ScoreWatch = require("rille.rl.score_watch")
+local check = require("rille.check")
 local groups = require("rille.rl.groups")
 local logging = require("rille.rl.logging")
+local mean_text = require("rille.run.mean_text")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 local warnings = require("rille.rl.warnings")
@@ -9,21 +12,24 @@ local warnings = require("rille.rl.warnings")
 ---@class rille.Report
 ---@field package run rille.Run
 ---@field package job rille.Job
+---@field package watch rille.ScoreWatch
 ---@field package first? rille.Evaluation
 ---@field package last? rille.Evaluation
 local Report = {}
 Report.__index = Report
 
----@alias rille.Evaluation { step: integer, reward: number, examples: rille.ScoredSample[] }
+---@alias rille.Evaluation { step: integer, reward: string, examples: rille.ScoredSample[] }
 
 local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 
---- Makes the report through which a recipe logs its steps and evaluates.
+--- Makes the report through which a recipe logs its steps and evaluates. It fails a run in which nothing is scored.
 ---@param run rille.Run
 ---@param job rille.Job
+---@param options? { trains: boolean? } false for a recipe that only samples, which is never stopped before its end
 ---@return rille.Report
-function Report.new(run, job)
-  return setmetatable({ run = run, job = job }, Report)
+function Report.new(run, job, options)
+  local only_samples = check.options(options, { "trains" }, "report").trains == false
+  return setmetatable({ run = run, job = job, watch = ScoreWatch.new(run, job, only_samples) }, Report)
 end
 
 ---@param run rille.Run
@@ -90,6 +96,7 @@ function Report:step(kept, extra)
   end
   logging.samples(self.run, groups.samples(list))
   self.run:log(metrics)
+  self.watch:after_step(groups.samples(list), #kept)
   return metrics
 end
 
@@ -111,6 +118,7 @@ local function answer_held_out(job)
 end
 
 --- Evaluates, if there are held-out prompts and an evaluation is due.
+---@return table<string, number>? summary of its samples, as `rl.summary` gives it
 function Report:evaluate_if_due()
   if not (self.job.held_out and self.run:evaluation_due()) then
     return
@@ -126,18 +134,18 @@ function Report:evaluate_if_due()
     end
   end
   local shown = logging.evaluation(self.run, samples, summary, figures)
-  if summary.reward_failures > 0 then
-    shown = ("%s  reward failures %d"):format(shown, summary.reward_failures)
-  end
-  local text = "step %d  held-out reward %.3f%s  length %.1f  cut off %.0f%%"
-  terminal.print(text, self.run.step, summary.reward, shown, summary.completion_length, 100 * summary.cut_off)
+  local text = "step %d  held-out %s  length %.1f  cut off %.0f%%"
+  terminal.print(text, self.run.step, shown, summary.completion_length, 100 * summary.cut_off)
+  self.watch:after_evaluation(samples)
 
   local examples = {}
   for i, position in ipairs(tables.spread(#samples, EXAMPLES_SHOWN)) do
     examples[i] = samples[position]
   end
-  self.last = { step = self.run.step, reward = summary.reward, examples = examples }
+  self.last =
+    { step = self.run.step, reward = mean_text("%.3f", summary.reward, summary.unscored), examples = examples }
   self.first = self.first or self.last
+  return summary
 end
 
 ---@param label string
@@ -158,7 +166,7 @@ function Report:show_before_and_after()
     show_answer("before", first.examples[i])
     show_answer("after", sample)
   end
-  local text = "\nHeld-out reward: %.3f at step %d, %.3f at step %d"
+  local text = "\nHeld-out reward: %s at step %d, %s at step %d"
   terminal.print(text, first.reward, first.step, last.reward, last.step)
 end
 

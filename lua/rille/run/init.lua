@@ -8,6 +8,7 @@ local errors = require("rille.errors")
 local fs = require("rille.fs")
 local gpu = require("rille.gpu")
 local json = require("rille.json")
+local mean_text = require("rille.run.mean_text")
 local settings = require("rille.run.settings")
 local terminal = require("rille.terminal")
 local uv = require("luv")
@@ -18,6 +19,7 @@ local run = { options = settings.resolve }
 ---@class rille.Run
 ---@field step integer the current step; before the loop, the last one that is done
 ---@field options table<string, any>
+---@field data_name? string for the progress line, where it is not plain which rows its figures are of
 ---@field package folder? rille.RunFolder on rank 0
 ---@field package events? rille.Events on rank 0, from the first metrics on
 ---@field package layout? rille.Layout if the recipe can use several ranks
@@ -305,11 +307,10 @@ local function line_of(step, metrics)
   return line
 end
 
---- The metrics that the progress line shows, where a step has them: the key, its format and its scale.
+--- The metrics that the progress line shows after any reward, where a step has them: the key, its format and its scale.
 local SHOWN = {
   { "env_steps", "%d environment steps", 1 },
   { "episode_return", "return %.1f", 1 },
-  { "reward", "reward %.3f", 1 },
   { "reward_failures", "reward failures %d", 1, quiet_at = 0 },
   { "loss", "loss %.4f", 1, unless = "reward" },
   { "kl", "KL %.3g", 1 },
@@ -331,6 +332,12 @@ function Run:log(metrics)
 
   self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
   local parts = { ("step %d/%d"):format(self.step, self.options.steps) }
+  if self.data_name then
+    parts[1] = ("%s of %s"):format(parts[1], self.data_name)
+  end
+  if type(metrics.reward) == "number" then
+    table.insert(parts, "reward " .. mean_text("%.3f", metrics.reward, metrics.unscored))
+  end
   for _, shown in ipairs(SHOWN) do
     local is_shown = type(line[shown[1]]) == "number" and not line[shown.unless] and line[shown[1]] ~= shown.quiet_at
     parts[#parts + 1] = is_shown and shown[2]:format(line[shown[1]] * shown[3]) or nil
@@ -377,6 +384,12 @@ function Run:warn_unless_finite(norm)
   if norm - norm ~= 0 then
     self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
   end
+end
+
+--- A table that checkpoints hold, for what the run has yet to make good.
+---@return table
+function Run:_unfinished()
+  return self.parts.unfinished
 end
 
 --- Lets go of the folder of a run that has ended without `finish`.
