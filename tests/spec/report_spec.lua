@@ -105,6 +105,24 @@ describe("rille report", function()
     assert.equal("98760123", table.concat(shown))
   end)
 
+  it("gives the count of unscored samples beside each mean, and each reward's own curve and values", function()
+    local folder = run_of(3, function(step)
+      local line = { reward = step, unscored = step, ["reward/<a>"] = step / 2, ["unscored/<a>"] = 10 }
+      line["reward/b"], line["unscored/b"] = json.null, 16
+      line.eval_reward, line.eval_unscored = step < 3 and 0.25 or json.null, step + 2
+      return line
+    end, { { completion = "c", reward = 3, rewards = { ["<a>"] = 1.5, b = json.null } } })
+    local page, child = page_of(folder)
+    assert.matches("eval_reward 0.25 (3 unscored) → none (5 unscored)", page, 1, true)
+    assert.matches("step 2: 2 %(2 unscored%).*>6 unscored<", chart_of(page, "reward"))
+    local own = chart_of(page:match("(.-)The other metrics"), "reward/&lt;a&gt;")
+    assert.matches(">30 unscored<", own)
+    assert.near(1.5, values_in(own)[1][3], 2e-3)
+    assert.matches("&lt;a&gt; 1%.5<.->b none<", page)
+    assert.matches("^warning: [^\n]*The reward b scored no sample in any step.\n$", child.stderr)
+    assert.not_matches("[^%a]nan[^%a]", page)
+  end)
+
   it("reads only the end of a long log, and leaves a line that is being written", function()
     local folder =
       run_of(10, rising, { { completion = ("long"):rep(2 ^ 21), reward = 5 }, { completion = "last", reward = 1 } })

@@ -1,6 +1,7 @@
 --- One metric of several runs as an SVG chart.
 local html = require("rille.report.html")
 local logs = require("rille.report.logs")
+local mean_text = require("rille.run.mean_text")
 
 local element = html.element
 
@@ -8,16 +9,37 @@ local WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 210, 52, 14, 10, 24
 --- A longer curve is drawn as the means of this many stretches. A shorter one than the second has its points marked.
 local MOST_POINTS, MOST_MARKED = 150, 30
 
----@param series rille.Series
----@return { x: number, y: number }[]
-local function points_of(series)
+---@param run rille.RunLogs
+---@param name string
+---@return { x: number, y: number, unscored: number? }[]
+local function points_of(run, name)
+  local series = run.series[name]
   local points, each = {}, math.ceil(#series.values / MOST_POINTS)
   for first = 1, #series.values, math.max(each, 1) do
     local last = math.min(first + each - 1, #series.values)
     local y = logs.mean(series, first, last)
-    points[#points + 1] = y - y == 0 and { x = (series.steps[first] + series.steps[last]) / 2, y = y } or nil
+    if y - y == 0 then
+      local from, to = series.steps[first], series.steps[last]
+      table.insert(points, { x = (from + to) / 2, y = y, unscored = logs.unscored(run, name, from, to) })
+    end
   end
   return points
+end
+
+--- Under a chart of mean rewards, how many samples each run's curve leaves out.
+---@param name string
+---@param runs rille.RunLogs[]
+---@param class_of fun(run: integer): string
+---@return rille.Content
+local function unscored_note(name, runs, class_of)
+  local counts = {}
+  for i, run in ipairs(runs) do
+    local count = logs.unscored(run, name, 0, math.huge)
+    if count then
+      table.insert(counts, element("span", { ("%.0f unscored"):format(count), class = class_of(i), title = run.path }))
+    end
+  end
+  return counts[1] ~= nil and element("p", { "In all: ", counts, class = "note" })
 end
 
 --- Round numbers that span a range, and a function from a value to its share of their span.
@@ -52,7 +74,7 @@ end
 return function(name, runs, class_of)
   local curves, bounds = {}, { x = { math.huge, -math.huge }, y = { math.huge, -math.huge } }
   for i, run in ipairs(runs) do
-    curves[i] = run.series[name] and points_of(run.series[name]) or {}
+    curves[i] = run.series[name] and points_of(run, name) or {}
     for _, point in ipairs(curves[i]) do
       for key, range in pairs(bounds) do
         range[1], range[2] = math.min(range[1], point[key]), math.max(range[2], point[key])
@@ -84,7 +106,8 @@ return function(name, runs, class_of)
   for i, points in ipairs(curves) do
     local corners, group = {}, { class = class_of(i), element("title", { runs[i].path }) }
     for j, point in ipairs(points) do
-      local label = element("title", { ("%s, step %.0f: %.5g"):format(runs[i].path, point.x, point.y) })
+      local value = mean_text("%.5g", point.y, point.unscored)
+      local label = element("title", { ("%s, step %.0f: %s"):format(runs[i].path, point.x, value) })
       corners[j] = x_of(point.x) .. "," .. y_of(point.y)
       group[#group + 1] = #points <= MOST_MARKED
           and element("circle", { label, cx = x_of(point.x), cy = y_of(point.y), r = 2.5 })
@@ -95,5 +118,5 @@ return function(name, runs, class_of)
   end
   local box, label = ("0 0 %d %d"):format(WIDTH, HEIGHT), name .. " by step"
   local picture = element("svg", { svg, viewBox = box, role = "img", ["aria-label"] = label })
-  return element("figure", { element("figcaption", { name }), picture })
+  return element("figure", { element("figcaption", { name }), picture, unscored_note(name, runs, class_of) })
 end

@@ -1,4 +1,5 @@
 --- What a run's metrics say is wrong with it, in plain words.
+local json = require("rille.json")
 local logs = require("rille.report.logs")
 
 --- A run's start and end are each this share of its steps, and at least one step.
@@ -73,5 +74,14 @@ return function(run)
     return count > 0
   end)
   warn_if(failed > 0, "In %d of the steps a reward failed; samples.jsonl has the causes.", failed)
+  for _, name in ipairs(json.keys(run.series)) do
+    local reward = name:match("^reward/(.*)")
+    if reward then
+      local scored = steps_where(run, name, function(mean)
+        return mean == mean
+      end)
+      warn_if(scored == 0, "The reward %s scored no sample in any step.", reward)
+    end
+  end
   return warnings
 end

@@ -8,7 +8,9 @@ local fs = require("rille.fs")
 local html = require("rille.report.html")
 local json = require("rille.json")
 local logs = require("rille.report.logs")
+local mean_text = require("rille.run.mean_text")
 local samples = require("rille.report.samples")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 
 local report = {}
@@ -18,10 +20,10 @@ local element = html.element
 local USAGE = "rille report RUN... writes report.html in the first of these run folders"
 local COLOURS = 7
 
---- The metrics that come first. The loss of an on-policy step says little, so it is here only where there is no reward.
+--- The metrics that come first, after the rewards.
 -- stylua: ignore
 local FOREMOST = {
-  "eval_reward", "reward", "eval_judged", "eval_diversity", "episode_return", "eval_loss",
+  "eval_judged", "eval_diversity", "episode_return", "eval_loss",
   "completion_length", "cut_off", "entropy", "kl", "equal_groups", "grad_norm",
 }
 
@@ -58,12 +60,19 @@ end
 ---@return string
 local function outcome_of(run)
   for _, name in ipairs({ "eval_reward", "eval_loss", "reward", "episode_return", "loss" }) do
-    local values = {}
-    for _, value in ipairs(run.series[name] and run.series[name].values or {}) do
-      values[#values + 1] = value == value and value or nil
+    local series = run.series[name] or { steps = {}, values = {} }
+    local is_reward = logs.unscored(run, name, 0, 0) ~= nil
+    local known = {}
+    for i, value in ipairs(series.values) do
+      if value == value or is_reward then -- that nothing was scored is an outcome too
+        table.insert(known, i)
+      end
     end
-    if values[1] then
-      return ("%s %.4g → %.4g"):format(name, values[1], values[#values])
+    local function text_of(i)
+      return mean_text("%.4g", series.values[i], logs.unscored(run, name, series.steps[i], series.steps[i]))
+    end
+    if known[1] then
+      return ("%s %s → %s"):format(name, text_of(known[1]), text_of(known[#known]))
     end
   end
   return ""
@@ -86,6 +95,27 @@ local function overview(runs)
   return { html.table({ "Run", "Recipe", "Steps", "Time in steps", "First and last" }, rows), warnings }
 end
 
+--- The loss of an on-policy step says little, so it comes first only where there is no reward. A lone reward's own
+--- curve repeats the sum's.
+---@param names table<string, boolean> of all metrics
+---@return string[]
+local function foremost_of(names)
+  if not (names.reward or names.episode_return) then
+    return tables.extend({ "loss", "eval_reward" }, FOREMOST)
+  end
+  local foremost, own, count = { "eval_reward", "reward" }, {}, 0
+  for _, name in ipairs(json.keys(names)) do
+    if name:find("^reward/") then
+      count = count + 1
+      tables.extend(own, { "eval_" .. name, name })
+    end
+  end
+  if count > 1 then
+    tables.extend(foremost, own)
+  end
+  return tables.extend(foremost, FOREMOST)
+end
+
 ---@param runs rille.RunLogs[]
 ---@return rille.Content
 local function curves(runs)
@@ -95,8 +125,7 @@ local function curves(runs)
       names[name] = true
     end
   end
-  local foremost = { not (names.reward or names.episode_return) and "loss" or FOREMOST[1], unpack(FOREMOST) }
-  for _, name in ipairs(foremost) do
+  for _, name in ipairs(foremost_of(names)) do
     first[#first + 1], names[name] = names[name] and chart(name, runs, class_of) or nil, nil
   end
   for i, name in ipairs(json.keys(names)) do

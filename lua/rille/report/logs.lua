@@ -119,4 +119,25 @@ function logs.mean(series, first, last)
   return total / count
 end
 
+--- How many samples a mean reward leaves out, from one step to another; nil for a metric that has no such count.
+---@param run rille.RunLogs
+---@param name string of the mean, such as "eval_reward/exact"
+---@param first_step number
+---@param last_step number
+---@return number?
+function logs.unscored(run, name, first_step, last_step)
+  local prefix, suffix = name:match("^(.-)reward(.*)$")
+  local series = prefix and run.series[prefix .. "unscored" .. suffix]
+  if not series then
+    return nil
+  end
+  local count = 0
+  for i, step in ipairs(series.steps) do
+    if step >= first_step and step <= last_step then
+      count = count + series.values[i]
+    end
+  end
+  return count
+end
+
 return logs

@@ -3,6 +3,7 @@ local base64 = require("rille.http.base64")
 local fs = require("rille.fs")
 local html = require("rille.report.html")
 local json = require("rille.json")
+local mean_text = require("rille.run.mean_text")
 
 local element = html.element
 
@@ -19,6 +20,20 @@ local function text_cell(value, keeps_end)
       or text:sub(1, TEXT_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "…"
   end
   return element("div", { text, class = "text" })
+end
+
+--- A sample's reward, and if that is a sum, each reward's own value.
+---@param sample table
+---@return rille.Content
+local function reward_cell(sample)
+  local cell = { ("%.4g"):format(sample.reward) } ---@type rille.Content[]
+  local names = type(sample.rewards) == "table" and json.keys(sample.rewards) or {}
+  if names[2] then
+    for _, name in ipairs(names) do
+      table.insert(cell, element("p", { name, " ", mean_text("%.4g", sample.rewards[name]), class = "note" }))
+    end
+  end
+  return cell
 end
 
 --- The scored samples of the last tenth of the steps, best first, each text once. Of equals the later comes first.
@@ -48,7 +63,7 @@ local function tables(run)
     for i = first, last, direction do
       local sample = ranked[i]
       local step = ("%.0f%s"):format(sample.step, sample.evaluation and " (evaluation)" or "")
-      rows[#rows + 1] = { ("%.4g"):format(sample.reward), step, text_cell(sample.prompt, true) }
+      rows[#rows + 1] = { reward_cell(sample), step, text_cell(sample.prompt, true) }
       rows[#rows][4] = has_text
           and { text_cell(sample.completion), sample.finish == "length" and element("i", { "cut off" }) }
         or nil

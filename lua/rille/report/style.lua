@@ -9,6 +9,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em .9em .3em 0; borde
 .warning { border-left: 4px solid #d55e00; background: #d55e0018; padding: .5em .8em; }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1em 1.5em; }
 figure { margin: 0; } figcaption { font-weight: 600; overflow-wrap: anywhere; }
+.note { margin: 0; font-size: 13px; color: var(--faint); } .note span { margin-right: .8em; }
 img { width: 100%; image-rendering: pixelated; }
 summary { cursor: pointer; margin: 1em 0; }
 svg line { stroke: var(--line); } svg text { fill: var(--faint); font-size: 11px; }
