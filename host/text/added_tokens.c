@@ -73,6 +73,11 @@ int32_t added_tokens_next(text_span *before, added_tokens_walk *walk, const adde
     text_span text = walk->text;
     while (walk->searched < text.size) {
         size_t start = walk->searched++;
+        if (walk->has_escapes && added_tokens_escape_at(text, start)) {
+            walk->searched = start + added_tokens_escape_at(text, start);
+            text_next(text, &walk->searched);
+            continue;
+        }
         if (!trie->is_first_byte[(uint8_t)text.data[start]])
             continue;
         int32_t id = longest_at(&walk->searched, trie, text, start);

@@ -14,9 +14,17 @@ typedef struct {
 // A walk through one text, which starts with the other fields zeroed.
 typedef struct {
     text_span text;
+    bool has_escapes;
     size_t searched; // where the search goes on
     size_t taken;    // the end of the last token, with any white space that it took
 } added_tokens_walk;
+
+// The size of the escape character at `offset`; 0 if there is none, or if it has nothing to escape.
+static inline size_t added_tokens_escape_at(text_span text, size_t offset) {
+    static const char escape[] = "\xEF\xB7\x90";
+    size_t size = sizeof escape - 1;
+    return text.size - offset > size && memcmp(text.data + offset, escape, size) == 0 ? size : 0;
+}
 
 // False if memory has run out.
 bool added_tokens_insert(added_tokens *trie, text_span text, int32_t id);

@@ -33,7 +33,8 @@ struct rille_tokenizer {
 typedef struct {
     rille_host *host;
     rille_tokenizer *tokenizer;
-    text_buffer normalized, scratch;
+    bool has_escapes;
+    text_buffer normalized, unescaped, scratch;
     int64_t steps_left;
 } encoding;
 
@@ -189,7 +190,7 @@ static int encode_piece(encoding *call, text_span text, int stage) {
 // Gives the trie's tokens their ids, and passes each stretch of text between them to `encode_plain`.
 static int encode_around(encoding *call, text_span text, const added_tokens *trie,
                          int (*encode_plain)(encoding *, text_span)) {
-    added_tokens_walk walk = {.text = text};
+    added_tokens_walk walk = {.text = text, .has_escapes = call->has_escapes};
     for (;;) {
         text_span before;
         int32_t id = added_tokens_next(&before, &walk, trie, &call->tokenizer->model.vocab);
@@ -203,7 +204,17 @@ static int encode_around(encoding *call, text_span text, const added_tokens *tri
 }
 
 static int encode_normalized(encoding *call, text_span text) {
-    return encode_piece(call, text, 0);
+    if (!call->has_escapes)
+        return encode_piece(call, text, 0);
+    char *plain = text_reserve(&call->unescaped, text.size);
+    if (!plain)
+        return text_no_memory(call->host);
+    size_t size = 0;
+    for (size_t i = 0; i < text.size; i++) {
+        i += added_tokens_escape_at(text, i);
+        plain[size++] = text.data[i];
+    }
+    return encode_piece(call, (text_span){plain, size}, 0);
 }
 
 static int encode_raw(encoding *call, text_span text) {
@@ -215,13 +226,16 @@ static int encode_raw(encoding *call, text_span text) {
     return encode_around(call, text, &call->tokenizer->normalized_tokens, encode_normalized);
 }
 
-int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size) {
+int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size,
+                               bool has_escapes) {
     if (check_text(host, (text_span){text, size}) < 0)
         return -1;
     encoding call = {.host = host, .tokenizer = tokenizer, .steps_left = BASE_STEPS + STEPS_PER_BYTE * (int64_t)size};
+    call.has_escapes = has_escapes;
     tokenizer->result.size = 0;
     int status = encode_around(&call, (text_span){text, size}, &tokenizer->raw_tokens, encode_raw);
     free(call.normalized.data);
+    free(call.unescaped.data);
     free(call.scratch.data);
     return status < 0 ? -1 : (int64_t)(tokenizer->result.size / sizeof(int32_t));
 }

@@ -10,6 +10,18 @@ function tables.extend(list, more)
   return table.move(more, 1, #more, #list + 1, list)
 end
 
+---@param list any[]
+---@param value any
+---@return boolean
+function tables.contains(list, value)
+  for _, item in ipairs(list) do
+    if item == value then
+      return true
+    end
+  end
+  return false
+end
+
 --- Sets every key of `over` in `under`.
 ---@param under table
 ---@param over? table

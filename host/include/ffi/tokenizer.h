@@ -51,8 +51,10 @@ int rille_tokenizer_size(const rille_tokenizer *tokenizer);
 // Sets `result` to the id of the token that stands for this text, or to -1.
 int rille_tokenizer_find(rille_host *host, int32_t *result, rille_tokenizer *tokenizer, const char *text, size_t size);
 
-// Returns the number of ids, which are left as int32_t in the tokenizer's result.
-int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size);
+// Returns the number of ids, which are left as int32_t in the tokenizer's result. In text that `has_escapes`, U+FDD0
+// is dropped, and the character after it is plain text that starts no added token.
+int64_t rille_tokenizer_encode(rille_host *host, rille_tokenizer *tokenizer, const char *text, size_t size,
+                               bool has_escapes);
 
 // Returns the number of bytes left in the result, which need not be valid UTF-8. An id without a token gives none.
 int64_t rille_tokenizer_decode(rille_host *host, rille_tokenizer *tokenizer, const int32_t *ids, size_t count,

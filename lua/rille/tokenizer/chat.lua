@@ -1,7 +1,9 @@
 --- Conversations as text: what transformers does around a chat template.
 local check = require("rille.check")
 local errors = require("rille.errors")
+local fs = require("rille.fs")
 local json = require("rille.json")
+local utf8 = require("rille.utf8")
 
 local chat = {}
 
@@ -84,6 +86,21 @@ function chat.render(config, name, messages, options)
   -- Compiled on first use, so that a template that Rille cannot read does not stand in the way of plain text.
   chosen.compiled = chosen.compiled or require("rille.template").compile(chosen.source, chosen.origin)
   return chosen.compiled:render(variables)
+end
+
+--- A template that a user gives. One that does not compile is refused now.
+---@param path string
+---@return { source: string, origin: string, compiled: any }
+function chat.read_template(path)
+  local source = fs.read(path):gsub("^\239\187\191", "")
+  if path:match("%.json$") then
+    local settings = check.type(json.decode(source, path), "table", path)
+    source = check.type(settings.chat_template, "string", path .. ": chat_template")
+  end
+  if utf8.valid_length(source) < #source then
+    errors.raise("%s is not UTF-8 text; save it as UTF-8", path)
+  end
+  return { source = source, origin = path, compiled = require("rille.template").compile(source, path) }
 end
 
 return chat

@@ -1,9 +1,11 @@
 --- `rille.tokenizer`: byte-level BPE tokenizers from Hugging Face's files, for GPT-2, SmolLM2, Llama 3 and Qwen.
+local ChatFormat = require("rille.chat.format")
 local added = require("rille.tokenizer.added")
 local chat = require("rille.tokenizer.chat")
 local check = require("rille.check")
 local config = require("rille.tokenizer.config")
 local errors = require("rille.errors")
+local escapes = require("rille.chat.escapes")
 local ffi = require("ffi")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
@@ -24,7 +26,8 @@ local tokenizer = {}
 ---@field package _source string the text of tokenizer.json, kept for `save`
 ---@field package _pipeline rille.tokenizer.Pipeline
 ---@field package _config rille.tokenizer.Config
----@field package _added rille.tokenizer.AddedToken[]
+---@field package _format? rille.ChatFormat
+---@field _added rille.tokenizer.AddedToken[]
 local Tokenizer = { __name = "tokenizer" }
 Tokenizer.__index = Tokenizer
 
@@ -53,15 +56,14 @@ local function only_option(options, key, default, method)
   return check.type(value, "boolean", method .. ": " .. key)
 end
 
---- The text's token ids, with BOS or whatever else tokenizer.json says to add.
----@param text string valid UTF-8
----@param options? { add_special_tokens: boolean? } `add_special_tokens = false` leaves those out
+---@param self rille.Tokenizer
+---@param text string
+---@param adds_special boolean
+---@param has_escapes boolean
 ---@return integer[]
-function Tokenizer:encode(text, options)
-  local handle = handle_of(self, "encode")
-  check.type(text, "string", "encode: the text")
-  local adds_special = only_option(options, "add_special_tokens", true, "encode")
-  local count = native.check(C.rille_tokenizer_encode(native.host, handle, text, #text))
+local function encode(self, text, adds_special, has_escapes)
+  local handle = self._pipeline.handle
+  local count = native.check(C.rille_tokenizer_encode(native.host, handle, text, #text, has_escapes))
   local before = adds_special and self._pipeline.before or {}
   local ids = table.move(before, 1, #before, 1, new_table(#before + count, 0))
   local found = ffi.cast(id_pointer, C.rille_tokenizer_result(handle))
@@ -71,6 +73,45 @@ function Tokenizer:encode(text, options)
   -- Using `self` down here also keeps the collector from freeing what `found` points to.
   local after = adds_special and self._pipeline.after or {}
   return table.move(after, 1, #after, #before + count + 1, ids)
+end
+
+--- The text's token ids, with BOS or whatever else tokenizer.json says to add.
+---@param text string valid UTF-8
+---@param options? { add_special_tokens: boolean? } `add_special_tokens = false` leaves those out
+---@return integer[]
+function Tokenizer:encode(text, options)
+  check.self(self, Tokenizer, "encode")
+  check.type(text, "string", "encode: the text")
+  return encode(self, text, only_option(options, "add_special_tokens", true, "encode"), false)
+end
+
+--- The ids of an escaped text that goes on from another.
+---@param text rille.Escaped
+---@return integer[]
+function Tokenizer:_encode_part(text)
+  return encode(self, text, false, escapes.are_in(text))
+end
+
+--- The ids of an escaped text with exactly one BOS if the tokenizer adds it, also where the text has its own.
+---@param text rille.Escaped
+---@return integer[]
+function Tokenizer:_encode_prompt(text)
+  local ids = encode(self, text, true, escapes.are_in(text))
+  if ids[2] and ids[2] == ids[1] and ids[1] == self._pipeline.before[1] then
+    table.remove(ids, 1)
+  end
+  return ids
+end
+
+--- The ids of what the chat template wrote. Of the tokens that `encode` adds, it gets only BOS.
+---@param text rille.Escaped
+---@return integer[]
+function Tokenizer:_encode_rendered(text)
+  local ids, bos = self:_encode_part(text), self._pipeline.before[1]
+  if bos and ids[1] ~= bos then
+    table.insert(ids, 1, bos)
+  end
+  return ids
 end
 
 --- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
@@ -104,19 +145,44 @@ function Tokenizer:chat(messages, options)
   return chat.render(self._config, self._name, messages, options)
 end
 
---- The ids of `chat(messages, options)`. If the tokenizer adds BOS, they start with one, whether or not the template
---- writes it.
+--- The ids of `chat(messages, options)`, in which a control token's name in a message stays text. If the tokenizer adds
+--- BOS, they start with one, whether or not the template writes it.
 ---@param messages table[]
 ---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
 ---@return integer[]
 function Tokenizer:encode_chat(messages, options)
   check.self(self, Tokenizer, "encode_chat")
-  local ids = self:encode(self:chat(messages, options), { add_special_tokens = false })
-  local bos = self._pipeline.before[1]
-  if bos and ids[1] ~= bos then
-    table.insert(ids, 1, bos)
+  self:chat(messages, options) -- which checks both
+  self._format = self._format or ChatFormat.new(self)
+  return self:_encode_rendered(self._format:render(messages, options or {}))
+end
+
+--- Puts a file's chat template in the place of the model's own, also for `save`.
+---@param path string Jinja, or JSON with a "chat_template"
+function Tokenizer:_use_template(path)
+  self._config.templates = { default = chat.read_template(path) }
+  self._format = nil
+end
+
+--- Whether the name occurs anywhere in the chat template.
+---@param name string
+---@return boolean
+function Tokenizer:_template_mentions(name)
+  for _, template in pairs(self._config.templates) do
+    if template.source:find(name, 1, true) then
+      return true
+    end
   end
-  return ids
+  return false
+end
+
+--- Makes a token the one that `eos_id` and the saved files name.
+---@param id integer of an added token
+function Tokenizer:_set_eos(id)
+  local name = self:decode({ id })
+  self.eos_id = id
+  self._config.settings.eos_token = name
+  self._config.names.eos_token = name
 end
 
 --- Whether the model has a chat template, which `chat` needs.

@@ -1,0 +1,136 @@
+--- A conversation as a model's chat template writes it. Nothing that it holds is left out without an error.
+local Coverage = require("rille.chat.coverage")
+local errors = require("rille.errors")
+local probe = require("rille.chat.probe")
+local reasoning = require("rille.rollout.reasoning")
+local tables = require("rille.tables")
+
+---@class rille.ChatConversation
+---@field format rille.ChatFormat
+---@field messages rille.Message[]
+---@field variables table<string, any> of the template
+local Conversation = {}
+Conversation.__index = Conversation
+
+--- Stands for an assistant's text, to find what the template writes before and after that.
+Conversation.PLACE = "_73020_"
+
+-- Llama 3.2's template writes today's date unless it is given one, and a run must not depend on the day. This is the
+-- date that Llama 3.1's template always writes.
+local TEMPLATE_DATE = "26 Jul 2024"
+
+---@param format rille.ChatFormat
+---@param messages rille.Message[] which are changed
+---@param variables? table<string, any>
+---@return rille.ChatConversation
+function Conversation.new(format, messages, variables)
+  for _, message in ipairs(messages) do
+    if message.role == "assistant" then
+      message.content = format:split_end(message.content) -- the template writes its own
+    end
+  end
+  variables = tables.overlay({ date_string = TEMPLATE_DATE }, variables)
+  return setmetatable({ format = format, messages = messages, variables = variables }, Conversation)
+end
+
+--- The first messages and then others, as the template writes them.
+---@param count integer
+---@param more rille.Message[]
+---@param is_prompt boolean the assistant's next turn is opened
+---@return rille.Escaped
+function Conversation:render(count, more, is_prompt)
+  local list = tables.extend(table.move(self.messages, 1, count, 1, {}), more)
+  for i, message in ipairs(list) do
+    list[i] = probe.in_dialect(message, self.format.frames.dialect)
+  end
+  self.variables.add_generation_prompt = is_prompt
+  return self.format:render(list, self.variables)
+end
+
+--- Raises that the template leaves something out.
+---@param what string
+function Conversation.refuse_loss(what)
+  errors.raise("the chat template leaves out %s; change the data, or give another template with --chat-template", what)
+end
+
+--- As `render`, after checking that all of `more` is written.
+---@param self rille.ChatConversation
+---@param count integer
+---@param more rille.Message[]
+---@param is_prompt boolean
+---@param noun string what errors call each of them, before its number
+---@return rille.Escaped
+local function render_whole(self, count, more, is_prompt, noun)
+  local text = self:render(count, more, is_prompt)
+  local coverage, marked = Coverage.new(), {}
+  for i, message in ipairs(more) do
+    marked[i] = coverage:mark(message, ("%s %d"):format(noun, i), is_prompt or i < #more)
+  end
+  local lost = coverage:first_lost(self:render(count, marked, is_prompt))
+  if lost then
+    Conversation.refuse_loss(lost)
+  end
+  return text
+end
+
+--- The prompt for the assistant's turn after the first messages.
+---@param count integer
+---@return rille.Escaped
+function Conversation:prompt_after(count)
+  return render_whole(self, 0, table.move(self.messages, 1, count, 1, {}), true, "message")
+end
+
+--- The text before and after the place; nil if the template left it out.
+---@param text rille.Escaped
+---@return rille.Escaped?
+---@return rille.Escaped?
+function Conversation.split(text)
+  return text:match("^(.*)" .. Conversation.PLACE .. "(.*)$")
+end
+
+--- The prompt for what the model says next. A last message of the assistant's is continued, as with transformers'
+--- `continue_final_message`.
+---@return rille.Escaped
+function Conversation:prompt()
+  local count = #self.messages
+  local last = self.messages[count]
+  if last.role ~= "assistant" then
+    return self:prompt_after(count)
+  elseif count == 1 or last.tool_calls then
+    errors.raise(
+      "the prompt ends with the assistant's turn, which can be continued only if it is text and follows another"
+    )
+  end
+  local asked = self:prompt_after(count - 1)
+  -- Templates drop reasoning from a finished turn, or put empty reasoning before it.
+  if last.content:find("</?think>") and not last.reasoning_content then
+    return asked .. self.format.escape_reply(reasoning.continuing(asked, last.content))
+  elseif last.content == "" and not last.reasoning_content then
+    return asked
+  end
+  local list = table.move(self.messages, 1, count, 1, {})
+  list[count] = tables.overlay(tables.overlay({}, last), { content = last.content .. Conversation.PLACE })
+  return (assert(Conversation.split(render_whole(self, 0, list, false, "message"))))
+end
+
+--- What the template writes from the end of the model's words, through more messages, to the start of its next ones.
+---@param more rille.Message[]
+---@param has_ended boolean the model has written an end token, so the template's is left out
+---@return rille.Escaped
+function Conversation:between_turns(more, has_ended)
+  local count = #self.messages - (self.messages[#self.messages].role == "assistant" and 1 or 0)
+  local list = table.move(self.messages, 1, count, 1, {})
+  list[count + 1] = { role = "assistant", content = Conversation.PLACE }
+  local answered = Conversation.new(self.format, list, self.variables)
+  local _, text = Conversation.split(render_whole(answered, #list, more, true, "added message"))
+  if not text then
+    errors.raise("the chat template leaves out what the assistant says")
+  end
+  ---@cast text -nil
+  local closing = has_ended and self.format:through_end(text)
+  local is_own = closing
+    and (self.format:split_end(closing) == "" or self.format.frames.between:sub(1, #closing) == closing)
+  return is_own and text:sub(#closing + 1) or text
+end
+
+return Conversation
