@@ -15,7 +15,7 @@ local options = rille.run.options(arg, "Improves a flow-matching image model wit
   { "lr", "number", nil, "AdamW's learning rate [1e-5; with --lora or without --model 3e-4]", min = 0, max = 10 },
   { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
   { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
-  { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
+  { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
   { "ema", "number", nil, "Evaluate and save an average of the weights, which keeps this share at each update",
     min = 0, max = 0.999999, fixed = true, without_model = 0.98 },

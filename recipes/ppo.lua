@@ -15,7 +15,7 @@ local options = rille.run.options(arg, "Fine-tunes a model with PPO.", rl.OPTION
   { "lr", "number", nil, "The policy's learning rate [1e-5, or 2e-4 with --lora]", min = 0, max = 10 },
   { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How both learning rates change" },
   { "warmup-steps", "integer", 0, "Updates over which they rise from 0", min = 0 },
-  { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
+  { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
   { "max-grad-norm", "number", 1, "Each network's gradient is clipped to this norm; 0: never", min = 0 },
   { "epsilon", "number", 0.2, "The ratio is clipped to within this of 1", min = 0 },
   { "epsilon-high", "number", nil, "Another bound for ratios above 1 [--epsilon]", min = 0 },

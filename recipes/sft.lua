@@ -12,7 +12,7 @@ local options = rille.run.options(arg, "Fine-tunes a language model on given ans
   { "lr", "number", nil, "AdamW's learning rate [2e-5, or 2e-4 with --lora]", min = 0, max = 10 },
   { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
   { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
-  { "weight-decay", "number", 0, "AdamW's weight decay", min = 0 },
+  { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
   { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },

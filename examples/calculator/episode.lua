@@ -42,7 +42,7 @@ end
 ---@param episode rille.Episode
 local function play(episode)
   for _ = 1, 4 do
-    local calls = rille.rollout.tool_calls(episode:generate().text)
+    local calls = rille.rollout.tool_calls(episode:generate())
     if #calls == 0 then
       return
     end

@@ -12,7 +12,7 @@ local options = {}
 --- One of a recipe's options, such as `{ "max-new-tokens", "integer", 64, "The longest completion", min = 1 }`.
 ---@class rille.Option
 ---@field [1] string the flag, without its dashes
----@field [2] string|string[] "integer", "number", "string", "flag", "list" (of strings), "numbers", or the choices
+---@field [2] string|string[] "integer", "number", "string", "flag", "list" (of strings), "numbers", "object" or choices
 ---@field [3] any the default
 ---@field [4] string what --help says
 ---@field min? number
@@ -22,6 +22,7 @@ local options = {}
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
 ---@field without_model? any its default where no --model is given, and the recipe is a demonstration
+---@field replaces? string the key of an option that says the same in another way
 ---@field displaces? string[] keys of the options that a resumed run drops when this one changes
 
 --- The option's key in the result and in config files.
@@ -75,6 +76,12 @@ local function checked(option, value, what)
     return check.type(value, "boolean", what)
   elseif kind == "numbers" then
     return checked_numbers(option, value, what)
+  elseif kind == "object" then
+    local object = type(value) == "string" and json.decode(value, what) or value
+    if type(object) ~= "table" or json.is_array(object) then
+      errors.raise('%s must be an object such as {"name": false}, got %s', what, check.describe(object))
+    end
+    return json.decode(json.encode(object))
   elseif kind == "list" then
     local list = json.array()
     for i, item in ipairs(type(value) == "table" and check.list(value, what) or { value }) do
@@ -253,7 +260,8 @@ function Set:defaults(lacks_model)
   return values
 end
 
-local PLACEHOLDERS = { integer = " N", number = " X", string = " TEXT", list = " TEXT", numbers = " X,X", flag = "" }
+local PLACEHOLDERS =
+  { integer = " N", number = " X", string = " TEXT", list = " TEXT", numbers = " X,X", object = " JSON", flag = "" }
 
 ---@param value any
 ---@return any

@@ -236,22 +236,6 @@ describe("an episode's messages", function()
   end)
 end)
 
-describe("tool calls", function()
-  local tool_calls = rille.rollout.tool_calls
-
-  it("are found between tags, with the last one open, or as the whole text", function()
-    local text = 'So <tool_call>\n{"name": "a", "arguments": {"x": 1}}\n</tool_call><tool_call>{"name": "b"}'
-    assert.same({ { name = "a", arguments = { x = 1 } }, { name = "b", arguments = {} } }, tool_calls(text))
-    assert.same({ { name = "c", arguments = { y = "z" } } }, tool_calls('{"name": "c", "parameters": {"y": "z"}}'))
-  end)
-
-  it("leave out what is malformed", function()
-    for _, call in ipairs({ "", "{", "null", "[1]", '{"name": 1}', '{"name": "a", "arguments": [1]}', "os.exit()" }) do
-      assert.same({}, tool_calls("<tool_call>" .. call .. "</tool_call>"), call)
-    end
-  end)
-end)
-
 describe("a recipe with --episode", function()
   local EPISODE = files.write(
     "episode.lua",

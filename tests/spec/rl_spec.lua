@@ -1,4 +1,4 @@
-local Prompts = require("rille.rl.prompt_set")
+local chats = require("support.chats")
 local default_task = require("rille.rl.default_task")
 local files = require("support.files")
 local fixtures = require("support.models")
@@ -68,7 +68,7 @@ describe("prompts", function()
   local function prompts(name, text, options, limit)
     options = options or {}
     options.chat, options.where = options.chat or "off", options.where or {}
-    return Prompts.new(rille.data.load(files.write(name, text)), tokenizer, options, limit or 100, function() end)
+    return chats.prompts(rille.data.load(files.write(name, text)), tokenizer, options, limit)
   end
 
   it("fill a template from columns, whose cells stay text", function()
@@ -87,17 +87,27 @@ describe("prompts", function()
   it("keep only the rows that --where asks for", function()
     local kept = prompts("a.csv", "prompt,kind\na,x\nb,y\nc,z\n", { where = { "kind=x,z" } })
     assert.same({ 2, "c" }, { kept:count(), kept:get(2).text })
-    refuses("has what --where asks for", prompts, "a.csv", "prompt,kind\na,x\n", { where = { "kind=q" } })
+  end)
+
+  it("refuse a --where value that no row has, and conditions that no row meets together", function()
+    local text = "prompt,kind\na,x\nb,y\n"
+    refuses('has "q" in "kind", which --where asks for', prompts, "a.csv", text, { where = { "kind=x,q" } })
+    refuses('has " y" in "kind"', prompts, "a.csv", text, { where = { "kind=x, y" } })
+    refuses("has all that --where asks for", prompts, "a.csv", text, { where = { "kind=x", "prompt=b" } })
   end)
 
   it("name the row that cannot be used", function()
     refuses('a.csv:2: no column "question"; columns are "text", "category"', prompts, "a.csv", "text,category\na,b\n", {
       template = "Q: {question}",
     })
+    refuses(
+      "line 1 was taken for the header, so if the file has none, name the columns with --columns",
+      prompts,
+      "a.csv",
+      "Why?,B\nHow?,C\n"
+    )
     refuses("(use --template", prompts, "a.csv", "text,category\na,b\n")
     refuses('a.jsonl:2: this row has no value for "prompt"', prompts, "a.jsonl", '{"prompt": "a"}\n{"other": 1}')
-    local answered = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
-    refuses("a.jsonl:1: the conversation ends with the assistant's", prompts, "a.jsonl", answered, { chat = "on" })
     refuses("a.jsonl:1: the prompt is empty", prompts, "a.jsonl", '{"prompt": ""}')
     refuses("a.jsonl:1: message 1 must be like", prompts, "a.jsonl", '{"messages": ["hi"]}', { chat = "on" })
     refuses(

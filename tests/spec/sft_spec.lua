@@ -1,5 +1,4 @@
-local Examples = require("rille.sft.examples")
-local Prompts = require("rille.rl.prompt_set")
+local chats = require("support.chats")
 local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.fs")
@@ -37,28 +36,13 @@ local function say(role, content)
 end
 
 describe("an SFT example", function()
-  local model = rille.models.load(fixtures.path("llama"))
-
   local function encode(row, options, folder)
-    local tokenizer, rows = rille.tokenizer.load(folder or TOOL_MODEL), rille.data.from_list({ row }, "rows")
-    options = options or {}
-    options.chat = options.chat or "auto"
-    return Examples.encoder(rows, model, tokenizer, options)(rows:get(1)), tokenizer, rows
+    local tokenizer = rille.tokenizer.load(folder or TOOL_MODEL)
+    return chats.example(row, tokenizer, options), tokenizer
   end
 
-  -- Each sequence's text, with what is trained on in brackets.
-  local function shown(...)
-    local example, tokenizer = encode(...)
-    local texts = {}
-    for g, group in ipairs(example.groups) do
-      local sample, text = group.samples[1], tokenizer:decode(group.prompt) .. "["
-      for i, id in ipairs(sample.tokens) do
-        local between = sample.inserts and sample.inserts[i]
-        text = text .. (between and "]" .. tokenizer:decode(between) .. "[" or "") .. tokenizer:decode({ id })
-      end
-      texts[g] = (text .. "]"):gsub("<|im_start|>", "^"):gsub("<|im_end|>", "$"):gsub("\n", " ")
-    end
-    return table.concat(texts, " | ")
+  local function shown(row, options, folder)
+    return chats.trained(row, rille.tokenizer.load(folder or TOOL_MODEL), options)
   end
 
   local chat = { say("user", "a"), say("assistant", "b"), say("user", "c"), say("assistant", "d") }
@@ -91,10 +75,10 @@ describe("an SFT example", function()
       { with_bos, "auto", "assistant: he end" },
       { with_bos, "off", "he end" },
     }) do
-      local options = { chat = case[2], where = {} }
-      local example, tokenizer, rows = encode({ prompt = "in t", answer = "he end" }, options, case[1])
+      local options, row = { chat = case[2] }, { prompt = "in t", answer = "he end" }
+      local example, tokenizer = encode(row, options, case[1])
       local tokens = example.groups[1].samples[1].tokens
-      assert.same(Prompts.new(rows, tokenizer, options, 999, function() end):get(1).ids, example.groups[1].prompt)
+      assert.same(chats.prompt(row, tokenizer, options).ids, example.groups[1].prompt)
       assert.equal(case[3], tokenizer:decode({ unpack(tokens, 1, #tokens - 1) }))
       assert.equal(tokenizer.eos_id, tokens[#tokens])
     end
@@ -106,15 +90,23 @@ describe("an SFT example", function()
     assert.equal("a?[(hm)b$] | a?b$c?[(hm)d$]", shown({ messages = chat }, nil, with_template(thinks_last)))
   end)
 
-  it("gets an end token where the template writes none", function()
+  it("gets an end token in place of the closing text, where the template writes no token", function()
     local bare = with_template("{% for m in messages %}{{ m.content }};{% endfor %}")
-    assert.equal("a;[b;$] | a;b;c;[d;$]", shown({ messages = chat }, nil, bare))
+    assert.equal("a;[b$] | a;b;c;[d$]", shown({ messages = chat }, nil, bare))
   end)
 
   it("is refused where something would be lost or is missing", function()
     local calls = { role = "assistant", content = "", tool_calls = { { ["function"] = { name = "add" } } } }
-    local other_prompt = with_template("{{ messages[-1].content }}{{ '>' if add_generation_prompt }}")
-    refuses("leaves tool calls out", encode, { messages = { chat[1], calls } }, nil, fixtures.path("llama"))
+    local other_prompt = with_template(
+      "{% for m in messages %}{{ m.content | length }}{{ m.content }}{% endfor %}{{ '>' if add_generation_prompt }}"
+    )
+    refuses(
+      "leaves out the call of add in message 2",
+      encode,
+      { messages = { chat[1], calls } },
+      nil,
+      fixtures.path("llama")
+    )
     refuses("does not write message 2 as a continuation", encode, { messages = chat }, nil, other_prompt)
     refuses("no assistant's turn", encode, { messages = { chat[1] } })
     refuses("starts with the assistant", encode, { messages = { chat[2] } })

@@ -1,5 +1,6 @@
 --- `rille.flow`: flow matching, and the parts that recipes for image models are written with.
 local flags = require("rille.dist.flags")
+local loading = require("rille.rl.loading")
 local patches = require("rille.models.patches")
 local rewards = require("rille.rl.rewards")
 local schedule = require("rille.flow.schedule")
@@ -57,6 +58,7 @@ flow.OPTIONS = {
   { "rollout-tokens", "integer", 4096, "Tokens per batch in sampling; changes memory and speed only", min = 1 },
   { "micro-tokens", "integer", 4096, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
 }
+tables.extend(flow.OPTIONS, { loading.TRAIN_EPOCHS, unpack(loading.FILE_OPTIONS) })
 tables.extend(flow.OPTIONS, rewards.OPTIONS)
 tables.extend(flow.OPTIONS, flags.only({ "shard", "shard-size", "offload", "ulysses" }))
 

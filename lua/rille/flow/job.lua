@@ -109,7 +109,7 @@ local function load_prompts(job, make_rewards)
   job.embeddings = Embeddings.open(job.files.embeddings)
   same_files(job.layout.grid.team, job.embeddings.paths, EMBEDDING_BYTES_TO_COMPARE)
   local function prompts_in(path)
-    local rows = loading.rows(path)
+    local rows = loading.rows(path, job.options)
     local prompts = Prompts.new(rows, make_rewards(rows), job.options)
     prompts:check_each(function(sample)
       job.embeddings:check_present(sample.prompt)
@@ -118,6 +118,7 @@ local function load_prompts(job, make_rewards)
     return prompts
   end
   job.prompts, job.held_out = prompts_in(job.files.data), job.files.eval_data and prompts_in(job.files.eval_data)
+  loading.count_steps(job.options, job.prompts:count())
 end
 
 --- The transformer's weights come last, when all that its config decides has been checked.

@@ -6,7 +6,7 @@ local shuffle = require("rille.shuffle")
 ---@class rille.FlowPrompts
 ---@field rewards rille.Reward[]
 ---@field package rows rille.Rows
----@field package column string
+---@field package column rille.Field
 ---@field package position_of fun(number: integer): integer
 local Prompts = {}
 Prompts.__index = Prompts

@@ -61,7 +61,7 @@ end
 
 --- The probability that the classifier gives to the class that a column names.
 ---@param classifier rille.Classifier
----@param column string
+---@param column rille.Field
 ---@return rille.Reward
 local function by_classifier(classifier, column)
   local classes = classes_by_name(classifier.labels)

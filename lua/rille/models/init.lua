@@ -138,10 +138,10 @@ end
 
 --- The shapes of a model, for which only its config.json is fetched.
 ---@param name string
----@param kind "flow"|"decoder"
+---@param kind rille.ModelKind
 ---@return any model
 function models._outline_config(name, kind)
-  local source, config = Source.open(name, nil, KINDS[kind].part)
+  local source, config = Source.open(name, nil, KINDS[kind].part or KINDS.flow.part)
   return (outline(source, config, { kind = kind }, "models.load"))
 end
 

@@ -1,10 +1,10 @@
 --- `--episode FILE`: a user's function that plays each sample over several turns.
+local Conversation = require("rille.chat.conversation")
 local Episode = require("rille.rollout.episode")
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local json = require("rille.json")
-local tables = require("rille.tables")
 local user_code = require("rille.rl.user_code")
 
 ---@class rille.Episodes
@@ -34,13 +34,16 @@ end
 ---@param settings rille.GenerateOptions
 ---@return rille.Sample[]
 function Episodes:sample(engine, prompts, settings)
-  local openings = {}
+  local ids, conversations = {}, {}
   for i, prompt in ipairs(prompts) do
-    openings[i] = prompt.messages and tables.overlay({ messages = prompt.messages }, prompt.chat_options) or prompt.ids
+    ids[i], conversations[i] = prompt.ids, prompt.conversation
+    if prompt.is_formatted then -- any conversation shows what the template writes between turns
+      conversations[i] = Conversation.new(engine.format, { { role = "user", content = "." } })
+    end
   end
-  return engine:episodes(openings, function(episode, position)
+  return engine:_episodes(ids, conversations, function(episode, position)
     local prompt = prompts[position]
-    episode.prompt, episode.row = prompt.text, prompt.row
+    episode.prompt, episode.row = prompt.text, user_code.own_row(prompt.row)
     local ok, result = pcall(self.play, episode)
     if not ok and (Episode.is_ending(result) or errors.status(result) == 130 or async.is_cancelled()) then
       error(result, 0)

@@ -1,6 +1,7 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
 local Rollouts = require("rille.rl.rollouts")
 local groups = require("rille.rl.groups")
+local loading = require("rille.rl.loading")
 local minibatches = require("rille.rl.minibatches")
 local rewards = require("rille.rl.rewards")
 local tables = require("rille.tables")
@@ -35,11 +36,15 @@ rl.OPTIONS = {
   { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
   { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
   { "chat", { "auto", "on", "off" }, "auto", "Wrap prompts in the chat template; auto: if there is one" },
+  { "system", "string", nil, "The system message of rows that have none", escapes = true },
+  { "chat-template", "string", nil, "A Jinja file in place of the model's template", file = true },
+  { "chat-kwargs", "object", nil, 'Variables of the template, such as {"enable_thinking": false}' },
+  { "preview", "flag", false, "Show the first rows as the model will see them, and stop" },
   { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },
   { "skip-long-prompts", "flag", false, "Count and leave out such rows instead" },
   { "episode", "string", nil, "A Lua file that plays each sample over several turns", file = true },
-  { "answer", "string", "answer", "The column that built-in rewards compare with" },
-  { "reward", "list", { "exact" }, "exact, number, episode, a Lua file or a URL; several add up" },
+  { "answer", "string", nil, "The column, or column.field, that built-in rewards compare with [answer]" },
+  { "reward", "list", nil, "exact, number, episode, a Lua file or a URL; several add up [number or exact]" },
   { "batch-size", "integer", 4, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 8, "Samples per prompt", min = 1, max = 2 ^ 20 },
   { "max-new-tokens", "integer", 64, "The longest completion", min = 1 },
@@ -51,6 +56,7 @@ rl.OPTIONS = {
   { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
 }
+tables.extend(rl.OPTIONS, loading.FILE_OPTIONS)
 tables.extend(rl.OPTIONS, rewards.OPTIONS)
 
 return rl

@@ -2,11 +2,17 @@
 local Episodes = require("rille.rl.episodes")
 local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompt_set")
+local RowReader = require("rille.rl.row_reader")
+local answers = require("rille.rl.answers")
 local autograd = require("rille.autograd")
 local default_task = require("rille.rl.default_task")
+local end_token = require("rille.rl.end_token")
 local errors = require("rille.errors")
 local groups = require("rille.rl.groups")
+local json = require("rille.json")
 local loading = require("rille.rl.loading")
+local preview = require("rille.rl.preview")
+local prompt_encoding = require("rille.rl.prompts")
 local rewards = require("rille.rl.rewards")
 local rollout = require("rille.rollout")
 local sharing = require("rille.rl.sharing")
@@ -30,48 +36,97 @@ local terminal = require("rille.terminal")
 local Job = {}
 Job.__index = Job
 
+--- Checks every row, and sets the job's `prompts` and `held_out`.
 ---@param job rille.Job
----@param rows rille.Rows
----@return rille.Prompts
-local function prompts_of(job, rows)
-  local options = job.options
-  local limit = math.min(job.model.max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
+---@param training rille.RowSelection
+---@param held_out? rille.RowSelection
+---@param outline rille.Model
+---@param format rille.ChatFormat
+---@return integer? end_id with which their samples end
+local function load_prompts(job, training, held_out, outline, format)
+  local options, readers = job.options, {}
+  local limit = math.min(outline.max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
   if limit < 1 then
-    errors.usage(
-      "--max-new-tokens %d leaves no room for a prompt in the model's %d tokens",
-      options.max_new_tokens,
-      job.model.max_length
-    )
+    local text = "--max-new-tokens %d leaves no room for a prompt in the model's %d tokens"
+    errors.usage(text, options.max_new_tokens, outline.max_length)
   end
-  return Prompts.new(rows, job.tokenizer, options, limit, function(row)
-    rewards.check_row(job.rewards[rows], row)
-  end, job.episodes and job.episodes.tools)
+  local function encoder(rows)
+    readers[rows] = RowReader.new(rows, format, options, job.episodes and job.episodes.tools)
+    local encode = prompt_encoding.encoder(readers[rows], rows, options)
+    return function(row)
+      local prompt = encode(row)
+      outline:_check_ids(prompt.ids, "the prompt")
+      rewards.check_row(job.rewards[rows], row)
+      return prompt
+    end
+  end
+  local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
+  local rule = { limit = limit, skip = options.skip_long_prompts, noun = "prompt", advice = advice }
+  -- A game's rows may all have one prompt.
+  local identify = job.episodes and function(_, row)
+    return json.encode(row)
+  end
+  job.prompts, job.held_out = Prompts.load(training, held_out, encoder, rule, identify)
+  local reader = readers[training.rows]
+  if reader.has_final_answers then
+    local text =
+      'note: the last turn in "%s" is the answer, and is not shown; in a column "prompt" it would be continued'
+    terminal.say(text, reader.dialogue.name)
+  end
+  return reader:end_id()
 end
 
---- Loads and checks what `rille.rl.OPTIONS` describes. The data and the rewards come first, since the model may need a
---- long download.
+---@param job rille.Job
+---@param tokenizer rille.Tokenizer
+local function show_preview(job, tokenizer)
+  preview.show(job.prompts, job.held_out, function(prompt)
+    local text = tokenizer:decode(prompt.ids) .. "[[the model's reply]]"
+    for _, reward in ipairs(job.rewards[prompt.rows]) do
+      if reward.expected then
+        local answer = answers.text(prompt.row, answers.field(prompt.rows, job.options.answer))
+        text = ("%s\n(the reward %s compares it with %s)"):format(text, reward.name, terminal.quoted(answer, 1000))
+      end
+    end
+    return text
+  end)
+end
+
+--- Loads and checks what `rille.rl.OPTIONS` describes. The weights come last, since they may need a long download.
 ---@param options table<string, any> from `rille.run.options`
 ---@return rille.Job
 function Job.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)
   job.scorer = rewards.scorer(options, job.layout.size)
-  local rewards_for = rewards.load(options.reward, options.answer, options.reward_weights)
   job.episodes = options.episode and Episodes.load(options.episode)
-  local rows, held_out = loading.data(options)
+  local training, held_out = loading.data(options)
   if not (options.data or options.eval_data) then
     job.measures.lenient = default_task.lenient
   end
-  for _, each in ipairs({ rows, held_out }) do
-    job.rewards[each] = rewards_for(each)
+  if not options.reward[1] then
+    options.reward = json.array({ answers.default_reward({ training, held_out }, options.answer) })
+  end
+  local rewards_for = rewards.load(options.reward, options.answer, options.reward_weights)
+  for _, selection in ipairs({ training, held_out }) do
+    job.rewards[selection.rows] = rewards_for(selection.rows)
   end
 
-  job.model, job.tokenizer = loading.language_model(options)
+  local outline, format = loading.outline(options)
+  local end_id = load_prompts(job, training, held_out, outline, format)
+  loading.count_steps(options, job.prompts:count())
+  if options.preview then
+    show_preview(job, format.tokenizer)
+  end
+
+  job.model, job.tokenizer = loading.language_model(options), format.tokenizer
+  if options.lora and not (options.ignore_eos or options.stop[1]) then
+    end_token.check_learnable(job, format, format.stop_ids)
+  end
+  end_token.record(job.model, format, end_id)
   job.engine = rollout.new(job.model, job.tokenizer, {
     cache_tokens = options.cache_tokens,
     use_graph_capture = options.graph_capture ~= "off",
     keep_activations = options.keep_activations,
   })
-  job.prompts, job.held_out = prompts_of(job, rows), held_out and prompts_of(job, held_out)
   loading.introduce(job)
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   terminal.say("%s: %d prompts, %s", options.data or "The default task", job.prompts:count(), evaluated)

@@ -1,8 +1,6 @@
 --- Picks and checks a data set's prompts, and deals them out in batches.
-local async = require("rille.async")
-local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
-local prompts = require("rille.rl.prompts")
+local json = require("rille.json")
 local shuffle = require("rille.shuffle")
 local terminal = require("rille.terminal")
 
@@ -15,46 +13,31 @@ local terminal = require("rille.terminal")
 local Prompts = {}
 Prompts.__index = Prompts
 
---- A million rows take over a minute, in which people want to see progress and to be able to stop.
-local ROWS_PER_LOOK = 1000
+local OVERLAPS_NAMED = 5
 
 --- How long a row's `ids` may be, and what the messages about that say.
 ---@alias rille.LengthRule { limit: integer, skip: boolean, noun: string, advice: string }
 
---- The rows that --where asks for. Checks every one now, so that a bad one cannot end a run hours later.
----@param rows rille.Rows
----@param where string[]
+--- Checks every row now, so that a bad one cannot end a run hours later.
+---@param selection rille.RowSelection
 ---@param encode fun(row: table): rille.Prompt
 ---@param rule rille.LengthRule
+---@param visit fun(prompt: rille.Prompt, row: table, number: integer) for each that is used
 ---@return rille.Prompts
-function Prompts.select(rows, where, encode, rule)
-  local self, limit = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Prompts), rule.limit
-  local is_wanted, wanted = columns.filter(rows, where), 0
-  local function is_usable(row)
-    if not is_wanted(row) then
-      return false
-    end
-    wanted = wanted + 1
-    local length = #encode(row).ids
-    if length > limit and not rule.skip then
-      errors.raise("the %s has %d tokens, which is over the limit of %d; %s", rule.noun, length, limit, rule.advice)
-    end
-    return length <= limit
-  end
-  for number = 1, rows:count() do
-    if number % ROWS_PER_LOOK == 0 then
-      terminal.status("checking row %d of %d", number, rows:count())
-      async.check_interrupt()
-      async.breathe()
-    end
-    if errors.at(rows:place(number), is_usable, rows:get(number)) then
+local function check_all(selection, encode, rule, visit)
+  local rows, limit, wanted = selection.rows, rule.limit, #selection.numbers
+  local self = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Prompts)
+  selection:each(function(row, number)
+    local prompt = encode(row)
+    if #prompt.ids <= limit then
       table.insert(self.usable, number)
+      visit(prompt, row, number)
+    elseif not rule.skip then
+      local text = "the %s has %d tokens, which is over the limit of %d; %s"
+      errors.raise(text, rule.noun, #prompt.ids, limit, rule.advice)
     end
-  end
-  terminal.clear()
-  if wanted == 0 then
-    errors.raise("%s: neither this row nor any other has what --where asks for", rows:place(1))
-  elseif #self.usable == 0 then
+  end)
+  if #self.usable == 0 then
     errors.raise("%s: this and every other %s is over the limit of %d tokens", rows:place(1), rule.noun, limit)
   elseif #self.usable < wanted then
     local skipped = wanted - #self.usable
@@ -63,20 +46,52 @@ function Prompts.select(rows, where, encode, rule)
   return self
 end
 
----@param rows rille.Rows
----@param tokenizer rille.Tokenizer
----@param options table<string, any> where, template, chat and skip_long_prompts
----@param limit integer the most tokens in a prompt
----@param check_row fun(row: table) raises if the rewards cannot score this row
----@param tools? table[] schemas for the chat template, for rows that have none of their own
+---@param held_out rille.Prompts
+---@param twins table<integer, string> by a held-out row's number, the place of the training row that it repeats
+local function report_overlap(held_out, twins)
+  local numbers, named = json.keys(twins), {}
+  for i = 1, math.min(#numbers, OVERLAPS_NAMED) do
+    named[i] = ("%s is %s"):format(held_out.rows:place(numbers[i]), twins[numbers[i]])
+  end
+  if numbers[1] then
+    local more = #numbers > #named and (", and %d more"):format(#numbers - #named) or ""
+    local text = "warning: %d of %d held-out rows are also training rows: %s%s"
+    terminal.say(text, #numbers, held_out:count(), table.concat(named, ", "), more)
+  end
+end
+
+--- The prompts to train on and the held-out ones. Those that are in both are counted and named.
+---@param training rille.RowSelection
+---@param held_out? rille.RowSelection
+---@param encoder fun(rows: rille.Rows): fun(row: table): rille.Prompt
+---@param rule rille.LengthRule
+---@param identify? fun(prompt: rille.Prompt, row: table): string what two equal rows share; the prompt by default
 ---@return rille.Prompts
-function Prompts.new(rows, tokenizer, options, limit, check_row, tools)
-  local content = prompts.reader(rows, options.template)
-  local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
-  return Prompts.select(rows, options.where, function(row)
-    check_row(row)
-    return prompts.format(content(row), tokenizer, options.chat, prompts.chat_options(rows, row, tools))
-  end, { limit = limit, skip = options.skip_long_prompts, noun = "prompt", advice = advice })
+---@return rille.Prompts?
+function Prompts.load(training, held_out, encoder, rule, identify)
+  local encode, numbers_of, twins = encoder(training.rows), {}, {}
+  identify = identify or function(prompt)
+    return prompt.rendered
+  end
+  local evaluated = held_out
+    and check_all(held_out, encoder(held_out.rows), rule, function(prompt, row, number)
+      local key = identify(prompt, row)
+      numbers_of[key] = numbers_of[key] or {}
+      table.insert(numbers_of[key], number)
+    end)
+  local trained = check_all(training, encode, rule, function(prompt, row, number)
+    local key = evaluated and identify(prompt, row) or ""
+    if numbers_of[key] then
+      for _, twin in ipairs(numbers_of[key]) do
+        twins[twin] = training.rows:place(number)
+      end
+      numbers_of[key] = nil
+    end
+  end)
+  if evaluated then
+    report_overlap(evaluated, twins)
+  end
+  return trained, evaluated
 end
 
 --- How many prompts there are, without the rows that were left out.

@@ -25,7 +25,7 @@ local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 --- Makes the report through which a recipe logs its steps and evaluates. It fails a run in which nothing is scored.
 ---@param run rille.Run
 ---@param job rille.Job
----@param options? { trains: boolean? } false for a recipe that only samples, which is never stopped before its end
+---@param options? { trains: boolean? } a recipe that only samples sets it false, and is never stopped early
 ---@return rille.Report
 function Report.new(run, job, options)
   local only_samples = check.options(options, { "trains" }, "report").trains == false

@@ -6,6 +6,7 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local groups = require("rille.rl.groups")
 local json = require("rille.json")
+local loading = require("rille.rl.loading")
 local sharing = require("rille.rl.sharing")
 local tables = require("rille.tables")
 
@@ -24,9 +25,10 @@ local tables = require("rille.tables")
 local Rollouts = {}
 Rollouts.__index = Rollouts
 
---- What `rl.rollouts` reads: how far sampling runs ahead, and dynamic sampling.
+--- What `rl.rollouts` reads: how long it goes on, how far sampling runs ahead, and dynamic sampling.
 ---@type rille.Option[]
 Rollouts.OPTIONS = {
+  loading.TRAIN_EPOCHS,
   { "max-staleness", "integer", 0, "Steps by which sampling may run ahead of training", min = 0, max = 1024 },
   { "max-stale-weight", "number", 5, "A stale token is left out once it has become this much likelier", min = 1 },
   { "dynamic-sampling", "flag", false, "Replace a group whose rewards are all equal with another prompt's" },

@@ -2,7 +2,10 @@
 --- users add stands between them as inserts, which are not trained on.
 local check = require("rille.check")
 local errors = require("rille.errors")
+local escapes = require("rille.chat.escapes")
+local messages = require("rille.chat.messages")
 local tables = require("rille.tables")
+local utf8 = require("rille.utf8")
 
 local extend = tables.extend
 
@@ -29,10 +32,12 @@ local extend = tables.extend
 ---@field package _engine rille.Engine
 ---@field package _request rille.Request its prompt and its settings
 ---@field package _options rille.GenerateOptions
----@field package _conversation? rille.Conversation
+---@field package _conversation? rille.ChatConversation
 ---@field package _ids integer[] all so far
 ---@field package _unread integer[] those of them that came after the last turn
 ---@field package _messages table[] that are not yet among them
+---@field package _deferred function[]
+---@field package _has_run_out? boolean
 ---@field package _cached rille.Cached
 ---@field package _sample rille.Sample
 ---@field package _state "open"|"generating"|"over"
@@ -44,36 +49,6 @@ local OUT_OF_ROOM = setmetatable({}, {
     return "the episode has no room for another token"
   end,
 })
-
---- What the chat template is given for a conversation's prompt.
----@param conversation rille.Conversation
----@return table
-function Episode.chat_options(conversation)
-  local options = tables.overlay({ add_generation_prompt = true }, conversation)
-  options.messages = nil
-  return options
-end
-
---- What the template writes from the end of an assistant's words, through these messages, to the start of its next
---- ones. That is what two renderings end with when only those words differ.
----@param tokenizer rille.Tokenizer
----@param conversation rille.Conversation
----@param messages table[]
----@return string
-local function text_between_turns(tokenizer, conversation, messages)
-  local function rendering(words)
-    local all = extend(extend({}, conversation.messages), { { role = "assistant", content = words } })
-    return tokenizer:chat(extend(all, messages), Episode.chat_options(conversation))
-  end
-  local first, second, length = rendering("a"), rendering("b"), 1
-  if first == second then
-    errors.raise("add_message: the chat template leaves out what the assistant says")
-  end
-  while first:byte(-length) == second:byte(-length) do
-    length = length + 1
-  end
-  return first:sub(#first - length + 2)
-end
 
 ---@param self rille.Episode
 ---@param method string
@@ -88,11 +63,11 @@ end
 ---@param self rille.Episode
 local function write_messages(self)
   if self._messages[1] then
-    local tokenizer = assert(self._engine.tokenizer)
-    local text = text_between_turns(tokenizer, assert(self._conversation), self._messages)
-    local ids = tokenizer:encode(text, { add_special_tokens = false })
-    if ids[1] == self._ids[#self._ids] then
-      table.remove(ids, 1) -- the model has ended its turn itself
+    local conversation = assert(self._conversation)
+    local format, last = conversation.format, self._ids[#self._ids]
+    local ids = format.tokenizer:_encode_part(conversation:between_turns(self._messages, format.is_stop[last]))
+    if ids[1] == last and format.is_control[last] then
+      table.remove(ids, 1) -- one of `stop_ids`
     end
     self._messages = {}
     extend(self._ids, ids)
@@ -100,7 +75,8 @@ local function write_messages(self)
   end
 end
 
---- Adds a message, such as `{ role = "tool", content = "12" }`, as the chat template writes it.
+--- Adds a message, such as `{ role = "tool", content = "12" }`, as the chat template writes it. A control token's name
+--- in it stays text, and bytes that are not UTF-8 become U+FFFD.
 ---@param message table
 function Episode:add_message(message)
   check_open(self, "add_message")
@@ -111,17 +87,24 @@ function Episode:add_message(message)
   elseif not self._sample.tokens[1] then
     errors.raise("add_message: the model has not answered yet; the first messages belong in the prompt")
   end
-  table.insert(self._messages, message)
-  table.insert(self._sample.turns, { role = message.role, text = message.content })
+  local copy = messages.read_one(message, "add_message")
+  for key, value in pairs(copy) do
+    copy[key] = type(value) == "string" and utf8.repair(value) or value
+  end
+  table.insert(self._messages, copy)
+  table.insert(self._sample.turns, { role = copy.role, text = copy.content })
 end
 
---- Adds text or ids as they are.
+--- Adds text or ids as they are, with no template.
 ---@param content string|integer[]
-function Episode:append(content)
+---@param options? { split_special_tokens: boolean? } that keeps control tokens' names as text, for a tool's reply
+function Episode:append(content, options)
   check_open(self, "append")
+  local splits = check.options(options, { "split_special_tokens" }, "append").split_special_tokens
   local tokenizer, ids = self._engine.tokenizer, content
   if type(content) == "string" and tokenizer then
-    ids = tokenizer:encode(content, { add_special_tokens = false })
+    local escape = splits and self._engine.format.escape or escapes.none
+    ids = tokenizer:_encode_part(escape(utf8.repair(content)))
   end
   self._engine.model:_check_ids(ids, "append: what is added")
   ---@cast ids integer[]
@@ -142,6 +125,7 @@ local function record(self, reply)
   extend(self._ids, reply.tokens)
   sample.entropy = sample.entropy + (reply.entropy - sample.entropy) * (#reply.tokens / #sample.tokens)
   sample.text, sample.finish = reply.text, reply.finish
+  sample.starts_in_reasoning = reply.starts_in_reasoning
   table.insert(sample.turns, { role = "assistant", text = reply.text })
 end
 
@@ -158,6 +142,7 @@ function Episode:generate(options)
   local drawn = #self._sample.tokens
   local room = math.min(self._request.max_new_tokens - drawn, self._engine.model.max_length - #self._ids)
   if room < 1 then
+    self._has_run_out = true
     error(OUT_OF_ROOM, 0)
   end
   for _, key in ipairs({ "stop", "stop_ids", "ignore_eos" }) do
@@ -180,9 +165,32 @@ function Episode:generate(options)
   return replies[1]
 end
 
+--- Has `fn` called when the episode ends, however it does: to close a sandbox, say. The newest is called first.
+---@param fn fun()
+function Episode:defer(fn)
+  check_open(self, "defer")
+  table.insert(self._deferred, 1, check.type(fn, "function", "defer: its argument"))
+end
+
+--- Calls all that was deferred. The first failure counts, unless the episode has failed already.
+---@param self rille.Episode
+---@param ok boolean
+---@param result any
+---@return boolean ok
+---@return any result
+local function clean_up(self, ok, result)
+  for _, fn in ipairs(self._deferred) do
+    local is_done, err = xpcall(fn, errors.trace)
+    if ok and not is_done then
+      ok, result = false, err
+    end
+  end
+  return ok, result
+end
+
 --- Calls `play` with a new episode, and gives the sample that comes of it.
 ---@param engine rille.Engine
----@param start { request: rille.Request, member: integer, number: integer, conversation: rille.Conversation? }
+---@param start { request: rille.Request, member: integer, number: integer, conversation: rille.ChatConversation? }
 ---@param options rille.GenerateOptions
 ---@param play fun(episode: rille.Episode, number: integer): any
 ---@return rille.Sample
@@ -194,6 +202,7 @@ function Episode.run(engine, start, options, play)
     engine, request, options, start.conversation
   episode._ids, episode._unread, episode._messages = extend({}, request.prompt), {}, {}
   episode._cached, episode._sample, episode._state = { slots = {}, pages = {}, parks = true }, sample, "open"
+  episode._deferred = {}
   local ok, result = xpcall(play, errors.trace, episode, start.number)
   local was_generating = episode._state == "generating"
   episode._state, episode._cached.parks = "over", false
@@ -201,9 +210,13 @@ function Episode.run(engine, start, options, play)
     engine:_drop(episode._cached)
   end
   if result == OUT_OF_ROOM then
-    sample.finish, result = "length", nil
-  elseif not ok then
+    ok, result = true, nil
+  end
+  ok, result = clean_up(episode, ok, result)
+  if not ok then
     error(result, 0)
+  elseif episode._has_run_out then
+    sample.finish = "length"
   end
   if not sample.tokens[1] then
     errors.raise("an episode ended with no token sampled: it never called generate, or had filled the context by then")

@@ -1,5 +1,7 @@
 --- `rille.rollout`: the engine that samples from a model's live weights. Calls from several tasks share its passes.
 local Activations = require("rille.models.activations")
+local ChatFormat = require("rille.chat.format")
+local Conversation = require("rille.chat.conversation")
 local Driver = require("rille.rollout.driver")
 local Episode = require("rille.rollout.episode")
 local Pages = require("rille.rollout.pages")
@@ -9,17 +11,21 @@ local async = require("rille.async")
 local check = require("rille.check")
 local device = require("rille.device")
 local errors = require("rille.errors")
+local escapes = require("rille.chat.escapes")
+local messages = require("rille.chat.messages")
 local sampling = require("rille.ops.sampling")
+local tables = require("rille.tables")
 local tool_calls = require("rille.rollout.tool_calls")
 
 local rollout = {}
 
 --- The well-formed tool calls in a model's reply: JSON between `<tool_call>` tags, as Qwen writes them, or the whole
---- text, as Llama 3 does. Nothing in them is run.
----@param text string
+--- text, as Llama 3 does. Those in its reasoning do not count, and nothing in them is run.
+---@param reply string|rille.Sample a sample also knows whether its prompt opened the reasoning
 ---@return rille.ToolCall[]
-function rollout.tool_calls(text)
-  return tool_calls(check.type(text, "string", "tool_calls: the text"))
+function rollout.tool_calls(reply)
+  local sample = type(reply) == "table" and reply or { text = reply } ---@type any
+  return tool_calls(check.type(sample.text, "string", "tool_calls: the text"), sample.starts_in_reasoning)
 end
 
 local CACHE_BYTES = 2 ^ 31
@@ -49,12 +55,14 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field finish "stop"|"length" why it ended
 ---@field versions integer[] the `model.version` that drew each token
 ---@field entropy number the mean over its tokens
+---@field starts_in_reasoning? boolean its prompt opened a `<think>` block
 
 ---@class rille.Request
 ---@field sampling rille.Sampling
 ---@field seed integer
 ---@field step integer
 ---@field key integer
+---@field opens_reasoning? boolean
 ---@field drawn integer tokens of earlier turns; the random streams go on from there
 
 ---@class rille.Sequence
@@ -65,6 +73,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field activations? rille.Activations with `keep_activations`, for the scoring option `activations`
 ---@field model rille.Model
 ---@field tokenizer? rille.Tokenizer
+---@field format? rille.ChatFormat
 ---@field package runner rille.Runner
 ---@field package driver rille.Driver
 local Engine = { __name = "engine" }
@@ -98,6 +107,7 @@ function rollout.new(model, tokenizer, options)
     prefill_tokens = check.integer(options.prefill_tokens or 2048, "rollout.new: prefill_tokens", 1),
   }
   local fields = { model = model, tokenizer = tokenizer, runner = runner, activations = activations }
+  fields.format = tokenizer and ChatFormat.new(tokenizer, model)
   fields.driver = Driver.new(model, runner, limits, activations)
   return setmetatable(fields, Engine)
 end
@@ -124,18 +134,6 @@ function Engine:stats()
   }
 end
 
---- A text's ids with exactly one BOS, also where a chat template has written one and the tokenizer adds another.
----@param tokenizer rille.Tokenizer
----@param text string
----@return integer[]
-function rollout.encode_prompt(tokenizer, text)
-  local ids = tokenizer:encode(text)
-  if ids[2] and ids[1] == tokenizer.bos_id and ids[2] == ids[1] and tokenizer:encode("")[1] == ids[1] then
-    table.remove(ids, 1)
-  end
-  return ids
-end
-
 ---@param engine rille.Engine
 ---@param prompt any
 ---@param max_new_tokens integer
@@ -143,7 +141,7 @@ end
 ---@return integer[]
 local function prompt_ids(engine, prompt, max_new_tokens, what)
   if type(prompt) == "string" and engine.tokenizer then
-    prompt = errors.at(what, rollout.encode_prompt, engine.tokenizer, prompt)
+    prompt = errors.at(what, engine.tokenizer._encode_prompt, engine.tokenizer, escapes.none(prompt))
   end
   engine.model:_check_ids(prompt, what)
   if #prompt == 0 then
@@ -195,10 +193,11 @@ end
 ---@param options rille.GenerateOptions how they stop
 ---@return rille.Sample[]
 function Engine:_sample(requests, options)
-  local stopping, sequences, samples = Stopping.new(self.model, self.tokenizer, options), {}, {}
+  local stopping, sequences, samples = Stopping.new(self.model, self.format, options), {}, {}
   local call = { stopping = stopping, requests = requests }
   for _, request in ipairs(requests) do
     request.call = call
+    request.opens_reasoning = self.format and self.format:opens_reasoning(request.prompt) or nil
     for _, sequence in ipairs(request.sequences) do
       sequence.request, sequence.tokens, sequence.logprobs, sequence.versions = request, {}, {}, {}
       sequence.entropy, sequences[#sequences + 1] = 0, sequence
@@ -216,6 +215,7 @@ function Engine:_sample(requests, options)
       text = stopping:text(sequence.tokens),
       finish = sequence.finish,
       entropy = sequence.entropy / #sequence.tokens,
+      starts_in_reasoning = sequence.request.opens_reasoning,
     }
   end
   return samples
@@ -260,15 +260,29 @@ end
 function Engine:episodes(prompts, play, options)
   check.self(self, Engine, "episodes")
   check.type(play, "function", "episodes: its second argument")
-  options = check.options(options, GENERATE_OPTIONS, "episodes")
-  local encoded, conversations, starts = {}, {}, {}
+  local encoded, conversations = {}, {}
   for i, prompt in ipairs(check.list(prompts, "episodes: prompts")) do
     encoded[i] = prompt
-    if type(prompt) == "table" and prompt.messages and self.tokenizer then
-      conversations[i] = prompt
-      encoded[i] = self.tokenizer:encode_chat(prompt.messages, Episode.chat_options(conversations[i]))
+    if type(prompt) == "table" and prompt.messages and self.format then
+      local variables = tables.overlay({}, prompt)
+      variables.messages = nil
+      local list = messages.read(check.list(prompt.messages, "episodes: messages"), "messages")
+      conversations[i] = Conversation.new(self.format, list, variables)
+      encoded[i] = self.tokenizer:_encode_rendered(conversations[i]:prompt())
     end
   end
+  return self:_episodes(encoded, conversations, play, options)
+end
+
+--- As `episodes`, for prompts that are encoded already.
+---@param encoded (string|integer[])[]
+---@param conversations table<integer, rille.ChatConversation> of those to which messages can be added
+---@param play fun(episode: rille.Episode, position: integer): any
+---@param options? rille.GenerateOptions
+---@return rille.Sample[]
+function Engine:_episodes(encoded, conversations, play, options)
+  options = check.options(options, GENERATE_OPTIONS, "episodes")
+  local starts = {}
   for i, request in ipairs(requests_for(self, encoded, options, "episodes")) do
     for member = 1, #request.sequences do
       starts[#starts + 1] = { request = request, member = member, number = i, conversation = conversations[i] }

@@ -4,6 +4,7 @@ local errors = require("rille.errors")
 
 ---@class rille.Stopping
 ---@field package tokenizer? rille.Tokenizer
+---@field package format? rille.ChatFormat
 ---@field package ids table<integer, boolean>
 ---@field package strings string[]
 ---@field package tail integer how many of the last tokens a stop string can span
@@ -11,16 +12,16 @@ local Stopping = {}
 Stopping.__index = Stopping
 
 ---@param model rille.Model
----@param tokenizer? rille.Tokenizer
+---@param format? rille.ChatFormat nil if there is no tokenizer
 ---@param options rille.GenerateOptions
 ---@return rille.Stopping
-function Stopping.new(model, tokenizer, options)
-  local self = setmetatable({ tokenizer = tokenizer, ids = {}, strings = {}, tail = 0 }, Stopping)
+function Stopping.new(model, format, options)
+  local tokenizer = format and format.tokenizer
+  local self = setmetatable({ tokenizer = tokenizer, format = format, ids = {}, strings = {}, tail = 0 }, Stopping)
   if not check.type(options.ignore_eos or false, "boolean", "generate: ignore_eos") then
-    for _, id in ipairs(model.eos_ids) do
+    for _, id in ipairs(format and format.stop_ids or model.eos_ids) do
       self.ids[id] = true
     end
-    self.ids[tokenizer and tokenizer.eos_id or -1] = true
   end
   model:_check_ids(options.stop_ids or {}, "generate: stop_ids")
   for _, id in ipairs(options.stop_ids or {}) do
@@ -65,11 +66,11 @@ end
 ---@param tokens integer[]
 ---@return string?
 function Stopping:text(tokens)
-  if not self.tokenizer then
+  if not self.format then
     return nil
   end
   local spoken = self.ids[tokens[#tokens]] and table.move(tokens, 1, #tokens - 1, 1, {}) or tokens
-  local text = self.tokenizer:decode(spoken, { skip_special_tokens = true })
+  local text = self.format:spoken_text(spoken)
   return text:sub(1, (self:find(text) or #text + 1) - 1)
 end
 

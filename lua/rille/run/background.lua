@@ -172,7 +172,11 @@ function BackgroundRun.arguments_of(options)
   local arguments = {}
   for _, key in ipairs(json.keys(options)) do
     local flag = "--" .. check.type(key, "string", "spawn: an option's name"):gsub("_", "-")
-    for _, value in ipairs(type(options[key]) == "table" and options[key] or { options[key] }) do
+    local values = type(options[key]) == "table" and options[key] or { options[key] }
+    if next(values) and not values[1] and type(options[key]) == "table" then
+      values = { json.encode(values) }
+    end
+    for _, value in ipairs(values) do
       if type(value) == "string" or type(value) == "number" then
         table.insert(arguments, flag)
         table.insert(arguments, type(value) == "number" and json.encode(value) or value)
@@ -259,13 +263,13 @@ function BackgroundRun:sample(prompt, options)
   elseif type(prompt) ~= "string" then
     check.list(prompt, "sample: the prompt, if no string,")
   end
-  local prompts, settings, texts = require("rille.rl.prompts"), { seed = self.draws }, {}
+  local settings, texts = { seed = self.draws }, {}
   for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "stop" }) do
     settings[key] = self.options[key]
   end
   tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))
-  local ids = prompts.format(prompt, tokenizer, self.options.chat or "auto", prompts.CHAT_OPTIONS).ids
   self.engine, self.draws = self.engine or require("rille.rollout").new(self.model, tokenizer), self.draws + 1
+  local ids = require("rille.rl.prompts").encode_one(prompt, self.engine.format, self.options)
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
     texts[i] = sample.text
   end

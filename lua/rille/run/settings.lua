@@ -7,6 +7,7 @@ local fs = require("rille.fs")
 local json = require("rille.json")
 local launch = require("rille.dist.launch")
 local options = require("rille.options")
+local tables = require("rille.tables")
 local terminal = require("rille.terminal")
 
 local settings = {}
@@ -60,6 +61,18 @@ local function drop_outdated(set, saved, given, has_other_ranks)
   end
 end
 
+---@param set rille.OptionSet
+---@param values table from one source
+---@return table values
+local function refuse_rivals(set, values)
+  for key, option in pairs(set.by_key) do
+    if option.replaces and values[key] ~= nil and values[option.replaces] ~= nil then
+      errors.usage("give --%s or --%s, not both", option[1], set.by_key[option.replaces][1])
+    end
+  end
+  return values
+end
+
 --- A run's config.json may serve as a config file: its options count, but not what describes that one run.
 ---@param set rille.OptionSet
 ---@param record any
@@ -73,9 +86,10 @@ local function options_in(set, record, path, given)
     record[key] = nil
   end
   local saved = set:from_table(record, path)
-  if is_of_run then
-    drop_outdated(set, saved, given, has_other_ranks)
+  if not is_of_run then
+    return refuse_rivals(set, saved)
   end
+  drop_outdated(set, saved, given, has_other_ranks)
   return saved
 end
 
@@ -126,14 +140,18 @@ local function new_folder_name(recipe)
   return name
 end
 
+--- Of an option and the one that it replaces, the one from the stronger source counts.
+---@param set rille.OptionSet
 ---@param under table
 ---@param over table
 ---@return table under
-local function overlay(under, over)
-  for key, value in pairs(over) do
-    under[key] = value
+local function overlay(set, under, over)
+  for key, option in pairs(set.by_key) do
+    if option.replaces and over[option.replaces] ~= nil then
+      under[key] = nil
+    end
   end
-  return under
+  return tables.overlay(under, over)
 end
 
 --- Reads the config file and the run folder, so of several ranks only the first does this.
@@ -143,7 +161,7 @@ end
 ---@return table<string, any>
 local function values_for(set, given, recipe)
   if given.config then
-    given = overlay(options_in(set, errors.as_usage(options.read_file, given.config), given.config, given), given)
+    given = overlay(set, options_in(set, errors.as_usage(options.read_file, given.config), given.config, given), given)
   end
   local values = {}
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
@@ -155,10 +173,10 @@ local function values_for(set, given, recipe)
     if not given.resume then
       errors.raise("%s holds an earlier run; add --resume to go on with it, or choose another --out", given.out)
     end
-    overlay(values, resumed_options(set, given.out, given, recipe))
+    values = resumed_options(set, given.out, given, recipe)
   end
-  overlay(values, given)
-  values = overlay(set:defaults(values.model == nil), values)
+  overlay(set, values, given)
+  values = tables.overlay(set:defaults(values.model == nil), values)
   values.out = values.out or new_folder_name(recipe)
   return values
 end
@@ -202,7 +220,7 @@ function settings.resolve(arguments, description, ...)
       errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
     end
   end
-  local given, recipe = set:from_flags(arguments), script:match("([^/]*)$"):gsub("%.lua$", "")
+  local given, recipe = refuse_rivals(set, set:from_flags(arguments)), script:match("([^/]*)$"):gsub("%.lua$", "")
   if launch.size() > 1 and not has_layout(set) then
     errors.usage("%s runs on one rank only, and these %d would be lone copies", recipe, launch.size())
   end

@@ -1,9 +1,12 @@
 --- `rille.sft`: a language model with answers to imitate, as a recipe's options describe them.
-local Examples = require("rille.sft.examples")
 local Job = require("rille.rl.job")
 local Layout = require("rille.dist.layout")
 local Prompts = require("rille.rl.prompt_set")
+local end_token = require("rille.rl.end_token")
+local errors = require("rille.errors")
+local example_encoding = require("rille.sft.examples")
 local loading = require("rille.rl.loading")
+local preview = require("rille.rl.preview")
 local rl = require("rille.rl")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
@@ -11,7 +14,8 @@ local terminal = require("rille.terminal")
 local sft = {}
 
 --- The options that mean the same as in the RL recipes.
-local SHARED = " model dtype lora lora-alpha data eval-size where template chat "
+local SHARED = " model dtype lora lora-alpha data eval-size where template chat system chat-template chat-kwargs "
+  .. "preview encoding columns "
 
 --- What `sft.load` reads: the model and the data.
 ---@type rille.Option[]
@@ -20,6 +24,7 @@ for _, option in ipairs(rl.OPTIONS) do
   sft.OPTIONS[#sft.OPTIONS + 1] = SHARED:find(" " .. option[1] .. " ", 1, true) and option or nil
 end
 tables.extend(sft.OPTIONS, {
+  loading.TRAIN_EPOCHS,
   { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = true },
   { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
   { "max-row-tokens", "integer", nil, "A longer row is an error [what the model has room for]", min = 2 },
@@ -46,31 +51,56 @@ SftJob.save = Job.save
 ---@type fun(self: rille.SftJob, groups: rille.Group[]): rille.MicroBatch[]
 SftJob.micro_batches = Job.micro_batches
 
+--- Checks every row, and sets the job's `examples` and `held_out`.
 ---@param job rille.SftJob
----@param rows rille.Rows
----@return rille.Prompts
-local function examples_of(job, rows)
-  local options, model = job.options, job.model
-  local encode = Examples.encoder(rows, model, job.tokenizer, options)
-  return Prompts.select(rows, options.where, function(row)
-    local example = encode(row)
-    model:_check_ids(example.ids, "this row")
-    return example
-  end, {
-    limit = math.min(model.max_length, options.max_row_tokens or math.huge),
+---@return rille.ChatFormat
+---@return integer end_id that the examples end with
+local function load_examples(job)
+  local options, readers = job.options, {}
+  local training, held_out = loading.data(options)
+  local outline, format = loading.outline(options)
+  if not format.turn_end then
+    errors.raise("%s names no end token, so it could not learn where an answer stops", options.model)
+  end
+  local function encoder(rows)
+    local encode
+    encode, readers[rows] = example_encoding.encoder(rows, format, options)
+    return function(row)
+      local example = encode(row)
+      outline:_check_ids(example.ids, "this row")
+      return example
+    end
+  end
+  job.examples, job.held_out = Prompts.load(training, held_out, encoder, {
+    limit = math.min(outline.max_length, options.max_row_tokens or math.huge),
     skip = options.skip_long_rows,
     noun = "example",
     advice = "raise --max-row-tokens if set, or add --skip-long-rows",
   })
+  return format, readers[training.rows]:end_id()
 end
 
 --- Loads what `rille.sft.OPTIONS` describes, and checks every row.
 ---@param options table<string, any> from `rille.run.options`
 ---@return rille.SftJob
 function sft.load(options)
-  local job, rows, held_out = setmetatable({ options = options }, SftJob), loading.data(options)
-  job.layout, job.model, job.tokenizer = Layout.of(options), loading.language_model(options)
-  job.examples, job.held_out = examples_of(job, rows), held_out and examples_of(job, held_out)
+  local job = setmetatable({ options = options, layout = Layout.of(options) }, SftJob)
+  local format, end_id = load_examples(job)
+  loading.count_steps(options, job.examples:count())
+  if options.preview then
+    preview.show(job.examples, job.held_out, function(example)
+      local sequences = {}
+      for i, group in ipairs(example.groups) do
+        sequences[i] = preview.sequence(format.tokenizer, group)
+      end
+      return table.concat(sequences, "\n--- and then, as a sequence of its own\n")
+    end)
+  end
+  job.model, job.tokenizer = loading.language_model(options), format.tokenizer
+  if options.lora then
+    end_token.check_learnable(job, format, { end_id })
+  end
+  end_token.record(job.model, format, end_id)
   loading.introduce(job)
   local count, name = job.examples:count(), options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"

@@ -1,4 +1,5 @@
 --- The rewards that `--reward` knows by name. Each is made from a data set and the name of its answer column.
+local answers = require("rille.rl.answers")
 local check = require("rille.check")
 local columns = require("rille.rl.columns")
 local errors = require("rille.errors")
@@ -6,7 +7,7 @@ local numbers = require("rille.rl.rewards.numbers")
 local rational = require("rille.rl.rewards.rational")
 local reasoning = require("rille.rollout.reasoning")
 
----@type table<string, fun(rows: rille.Rows, answer: string): rille.Reward>
+---@type table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>
 local built_in = {}
 
 ---@param text string
@@ -14,15 +15,6 @@ local built_in = {}
 local function trimmed(text)
   local first = text:find("%S")
   return first and text:match("^.*%S", first) or ""
-end
-
---- A row's answer as text without its reasoning, and as the row holds it.
----@param row table
----@param column string
----@return string
----@return any
-local function answer_of(row, column)
-  return reasoning.after(columns.text(row, column)), row[column]
 end
 
 --- A reward of 1 where what follows a reply's reasoning matches the row's answer, and else 0.
@@ -42,12 +34,12 @@ local function comparing(name, expected, matches)
 end
 
 function built_in.exact(rows, answer)
-  local column = columns.find(rows, answer, "--answer")
+  local field = answers.field(rows, answer)
   local function expected(row)
-    local text, stored = answer_of(row, column)
+    local text, stored = answers.text(row, field), columns.value(row, field)
     text = trimmed(text)
     if text == "" or type(stored) == "table" then
-      errors.raise('the reward "exact" finds no answer in "%s", which is %s', column, check.describe(stored))
+      errors.raise('the reward "exact" finds no answer in "%s", which is %s', field.name, check.describe(stored))
     end
     return type(stored) == "number" and numbers.bare(text) or text
   end
@@ -61,15 +53,15 @@ function built_in.exact(rows, answer)
 end
 
 function built_in.number(rows, answer)
-  local column = columns.find(rows, answer, "--answer")
+  local field = answers.field(rows, answer)
   local function expected(row)
-    local text, stored = answer_of(row, column)
+    local text, stored = answers.text(row, field), columns.value(row, field)
     local value = numbers.in_answer(text)
     if not value or type(stored) == "table" then
       errors.raise(
         'the reward "number" finds no answer in "%s": %s is not one value, such as 1250, 3.5 or 2/3 '
           .. "(mend the row, or use --reward exact or a reward of your own)",
-        column,
+        field.name,
         check.describe(stored)
       )
     end

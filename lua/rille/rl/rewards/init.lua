@@ -62,7 +62,7 @@ rewards.OPTIONS = {
 --- The rewards that go by name.
 ---@class rille.BuiltInRewards
 ---@field names string as messages list them
----@field makers table<string, fun(rows: rille.Rows, answer: string): rille.Reward>
+---@field makers table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>
 
 ---@type rille.BuiltInRewards
 local FOR_TEXT = { names = "exact, number, episode", makers = tables.overlay({ episode = episode }, built_in) }
@@ -138,7 +138,7 @@ end
 
 --- A function that gives the rewards for a data set. Files are run now, and once only.
 ---@param names string[]
----@param answer string the column that built-in rewards compare with
+---@param answer? string the column that built-in rewards compare with
 ---@param weights? number[] one for each name, or none
 ---@param known? rille.BuiltInRewards those for text by default
 ---@return fun(rows: rille.Rows): rille.Reward[]

@@ -1,0 +1,77 @@
+--- Where a data set has the answers that built-in rewards compare with.
+local RowReader = require("rille.rl.row_reader")
+local columns = require("rille.rl.columns")
+local errors = require("rille.errors")
+local json = require("rille.json")
+local messages = require("rille.chat.messages")
+local numbers = require("rille.rl.rewards.numbers")
+local reasoning = require("rille.rollout.reasoning")
+local terminal = require("rille.terminal")
+
+local answers = {}
+
+local NAMES = { "answer", "reward_model.ground_truth", "ground_truth", "solution", "completion", "output", "response" }
+
+--- The column that holds the answers, if there is one.
+---@param rows rille.Rows
+---@param name? string of --answer
+---@return rille.Field?
+function answers.column(rows, name)
+  return columns.present(rows, name and { name } or NAMES)[1]
+end
+
+--- The answers: a column's values, or else the last turn of each conversation. Where a value is a list of messages,
+--- the assistant's last one stands for it.
+---@param rows rille.Rows
+---@param name? string of --answer
+---@return rille.Field
+function answers.field(rows, name)
+  local column = answers.column(rows, name)
+  local field = column or not name and RowReader.dialogue_of(rows) or columns.find(rows, name or "answer", "--answer")
+  local function locate(row)
+    local value = columns.value(row, field)
+    if column and not messages.are_in(value) then
+      return field.locate(row)
+    end
+    local last = messages.are_in(value) and table.remove(messages.read(value, json.encode(field.name)))
+    if not last or last.role ~= "assistant" then
+      errors.raise([["%s" does not end with the assistant's answer; name a column with --answer]], field.name)
+    end
+    return last, "content"
+  end
+  return { name = field.name, column = field.column, locate = locate }
+end
+
+--- A row's answer as text, without its reasoning.
+---@param row table
+---@param field rille.Field
+---@return string
+function answers.text(row, field)
+  return reasoning.after(columns.text(row, field))
+end
+
+--- The reward for a run that names none: "number" if every answer is one, and else "exact".
+---@param selections rille.RowSelection[]
+---@param name? string of --answer
+---@return string
+function answers.default_reward(selections, name)
+  local count = 0
+  for _, selection in ipairs(selections) do
+    local field = answers.field(selection.rows, name)
+    local has_other = selection:each(function(row, number)
+      if numbers.is_number(answers.text(row, field)) then
+        count = count + 1
+        return false
+      elseif count > 0 then
+        terminal.say("note: the reward is exact, since the answer in %s is no number", selection.rows:place(number))
+      end
+      return true
+    end)
+    if has_other then
+      return "exact"
+    end
+  end
+  return "number"
+end
+
+return answers

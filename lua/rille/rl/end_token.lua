@@ -1,0 +1,104 @@
+--- Sees to it that a trained model can end its turns, here and wherever it is loaded next.
+local autograd = require("rille.autograd")
+local errors = require("rille.errors")
+local json = require("rille.json")
+local scope = require("rille.scope")
+local tables = require("rille.tables")
+
+local end_token = {}
+
+--- Makes the files that the model and its tokenizer save name the token that training ends samples with. A base
+--- model's name only the end of a text.
+---@param model rille.Model
+---@param format rille.ChatFormat
+---@param id? integer
+function end_token.record(model, format, id)
+  if not id or tables.contains(model.eos_ids, id) then
+    return
+  end
+  model.eos_ids = json.array({ id })
+  for _, other in ipairs(format.stop_ids) do
+    if other ~= id then
+      table.insert(model.eos_ids, other)
+    end
+  end
+  model._generation_config = model._generation_config or json.object({ bos_token_id = model.config.bos_token_id })
+  model._generation_config.eos_token_id = model.eos_ids
+  model.config.eos_token_id = id
+  -- A template that writes `eos_token` would change with it.
+  if id ~= format.tokenizer.eos_id and not format.tokenizer:_template_mentions("eos_token") then
+    format.tokenizer:_set_eos(id)
+  end
+end
+
+--- The distance from an output row to its nearest, over the mean distance, under which it counts as untrained. That of
+--- <|im_end|> is 0.016 in SmolLM2-135M, and 0.15 in the instruction-tuned model.
+local UNTRAINED_DISTANCE = 0.05
+--- The gap in log-prob at which the model tells two tokens apart all the same.
+local CLEAR_GAP = 5
+local ROWS_AT_ONCE = 4096
+
+--- The token whose output row is nearly that of `id`, if there is one that ends no sample.
+---@param head rille.Tensor
+---@param id integer
+---@param is_stop table<integer, boolean>
+---@return integer?
+local function twin_of(head, id, is_stop)
+  local count, distances = head:size(1), {}
+  for first = 1, count, ROWS_AT_ONCE do
+    scope(function()
+      local rows = head:narrow(1, first, math.min(ROWS_AT_ONCE, count - first + 1)):to("f32")
+      tables.extend(distances, (rows - head:narrow(1, id + 1, 1):to("f32")):square():sum(2):sqrt():totable())
+    end)
+  end
+  local total, nearest = 0, nil
+  for row, distance in ipairs(distances) do
+    total = total + distance
+    if not is_stop[row - 1] and distance < (distances[nearest] or math.huge) then
+      nearest = row
+    end
+  end
+  return nearest and distances[nearest] < UNTRAINED_DISTANCE * total / count and nearest - 1 or nil
+end
+
+---@param model rille.Model
+---@param format rille.ChatFormat
+---@param id integer
+---@return integer? twin
+local function lookalike_of(model, format, id)
+  local twin
+  for name, weight in model:parameters() do
+    twin = twin or weight == model._network.head and twin_of(model:_whole(name), id, format.is_stop) or nil
+  end
+  if twin then
+    local text = format.frames.before_user .. "Say yes." .. format.frames.before_reply .. "Yes."
+    local group = { prompt = format.tokenizer:_encode_rendered(text), completions = { { id }, { twin } } }
+    local logprobs = model:completion_logprobs({ group }):totable()
+    return logprobs[1] - logprobs[2] < CLEAR_GAP and twin or nil
+  end
+end
+
+--- Raises unless LoRA can teach the model to write one of these tokens. It leaves the output rows as they are, and
+--- tokens that pre-training never used have nearly the same row, so none can be made likelier than the others.
+---@param job { model: rille.Model, layout: rille.Layout }
+---@param format rille.ChatFormat
+---@param ids integer[]
+function end_token.check_learnable(job, format, ids)
+  job.layout:on_first_rank(function()
+    local twin
+    for _, id in ipairs(ids) do
+      twin = id < job.model.vocab_size and autograd.no_grad(scope, lookalike_of, job.model, format, id)
+      if not twin then
+        return
+      end
+    end
+    if twin then
+      local text = "the end token %s is untrained in %s: its output row is nearly that of token %d, and LoRA leaves "
+        .. "those rows alone, so the model could not learn to stop. Train without --lora, start from an "
+        .. "instruction-tuned model, or give a --chat-template that ends turns with the model's own end token"
+      errors.raise(text, format.tokenizer:decode({ ids[1] }), job.model._name, twin)
+    end
+  end)
+end
+
+return end_token
