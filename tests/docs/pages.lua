@@ -44,7 +44,7 @@ local function add_folder(list, folder)
 end
 
 function pages.all()
-  return add_folder({ pages.read("README.md") }, "docs")
+  return add_folder({ pages.read("README.md"), pages.read("CHANGELOG.md") }, "docs")
 end
 
 -- The commands of a shell block, each with the lines that continue it.
