@@ -259,6 +259,16 @@ describe("the options for data", function()
     end
     assert.same({ "number" }, chosen("prompt,answer\na,025\nb,31.0\n"))
     assert.same({ "exact" }, chosen("prompt,answer\na,025\nb,B2\n"))
+    local damaged = files.write("a.csv", "prompt,answer\na,#DIV/0!\n" .. ("b,7\n"):rep(10))
+    local child = recipes.run("rollout", { data = damaged, reward = false })
+    assert.matches('a.csv:2: the answer "#DIV/0!" is no plain number, though 10 of the 11 are', child.stderr, 1, true)
+  end)
+
+  it("leave a column to a reward that may read it", function()
+    local flags = { data = files.write("a.csv", "prompt,input,answer\nDouble it.,4,8\n"), preview = true }
+    recipes.complete("grpo", flags)
+    flags.reward = "number"
+    assert.matches('a.csv:2: "input" is no part of the prompt', recipes.run("grpo", flags).stderr)
   end)
 
   it("count and name held-out rows that are training rows too", function()
@@ -268,5 +278,9 @@ describe("the options for data", function()
       "2 of 3 held%-out rows are also training rows: %S*test.csv:3 is %S*train.csv:4, %S*test.csv:4 is %S*train.csv:2\n"
     assert.matches(expected, recipes.complete("grpo", flags).stderr)
     assert.matches(expected, sft(flags).stderr)
+    flags.episode, flags.reward = files.write("play.lua", "return print"), "episode"
+    flags["eval-data"] = files.write("test.csv", "id,answer,prompt\n1,c,three\n2,x,three\n")
+    flags["max-new-tokens"] = nil
+    assert.matches("1 of 2 held%-out rows are also", recipes.complete("grpo", flags).stderr)
   end)
 end)

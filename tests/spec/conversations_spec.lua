@@ -1,6 +1,7 @@
 local ChatFormat = require("rille.chat.format")
 local answers = require("rille.rl.answers")
 local chats = require("support.chats")
+local errors = require("rille.errors")
 local refuses = require("support.refuses")
 local rille = require("rille")
 local tokenizers = require("support.tokenizers")
@@ -58,10 +59,36 @@ describe("a row's messages", function()
   end)
 
   it("may have text parts, but no pictures", function()
-    local parts = '[{"type": "text", "text": "a ", "image": null}, "b", {"type": "input_text", "text": "c"}]'
+    local parts = '[{"type": "text", "text": "a ", "image": null}, {"text": "b"}, {"type": "input_text", "text": "c"}]'
     assert.equal("^user a bc$ ^assistant ", asked('{"prompt": [{"role": "user", "content": ' .. parts .. "}]}"))
     local picture = '{"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]}'
     refuses('message 1: part 1 of its content is "image_url"', asked, picture)
+  end)
+
+  it("have such parts read wherever text is expected", function()
+    local function parts(text)
+      return { { type = "text", text = text } }
+    end
+    local row = { system = parts("s"), prompt = parts("u"), completion = parts("a") }
+    assert.equal("^system s$ ^user u$ ^assistant [a$]", trained(row))
+    assert.equal("^user u$ ^assistant ", asked({ prompt = { say("user", parts("u")[1]) } }))
+    refuses('part 1 of its content is "apple"', asked, { prompt = { say("user", { "apple", "pear" }) } })
+  end)
+
+  it("are refused where an answer's role is unknown, a text is null, or a picture is meant", function()
+    local list = { say("user", "u"), say("assistant", "a"), say("user", "v"), say("asistant", "b") }
+    refuses('message 4 stands where an answer would, but has the unknown role "asistant"', trained, { messages = list })
+    refuses('unknown role "agent"', trained, { prompt = "u", completion = { say("agent", "a") } })
+    refuses("message 1: its content is null", asked, { prompt = { say("user", json.null) } })
+    refuses('has a picture in "images"', asked, { prompt = "Who? <image>", images = { "a.jpg" } })
+    refuses("message 2, the assistant's, is empty", asked, { prompt = { list[1], say("assistant", ""), list[3] } })
+  end)
+
+  it("do not get a tool's tags twice", function()
+    local wraps =
+      template('{{ "<tool_response>" ~ m.content ~ "</tool_response>" if m.role == "tool" else m.content }}')
+    local row = { prompt = { say("tool", "<tool_response>\nt\n</tool_response>") } }
+    assert.equal("^tool <tool_response>t</tool_response>$^assistant ", chats.asked(row, wraps))
   end)
 
   it("go as parts to a template that takes only those", function()
@@ -79,7 +106,7 @@ describe("a row's messages", function()
   end)
 
   it("are refused where the assistant's is empty", function()
-    for _, content in ipairs({ "", " \n", json.null, json.array(), "<|im_end|>" }) do
+    for _, content in ipairs({ "", " \n", json.null, json.array(), "<|im_end|>", "<think>r</think>\n" }) do
       refuses(
         "message 2, the assistant's, is empty",
         trained,
@@ -90,13 +117,15 @@ describe("a row's messages", function()
 
   it("are read from JSON in a cell, and refused as Python prints them", function()
     local cells =
-      { prompt = '[{"content": "u", "role": "user"}]', completion = '{"role": "assistant", "content": "a"}' }
+      { prompt = '[{"content": "u", "role": "user"}]', completion = '[{"role": "assistant", "content": "a"}]' }
     assert.equal("^user u$ ^assistant [a$]", trained(cells))
     for _, text in ipairs({
       "[{'role': 'user', 'content': 'u'}]",
       "[{'content': \"it's\", 'role': 'user'}\n {'content': 'a', 'role': 'assistant'}]",
       "[{'from': 'human', 'value': 'u'}]",
+      "array([{'role': 'narrator', 'content': 'u'}], dtype=object)",
     }) do
+      refuses('"text" is written as Python prints it', trained, { text = text })
       refuses('"prompt" is written as Python prints it', asked, { prompt = text })
       refuses('"completion" is written as Python prints it', trained, { prompt = "u", completion = text })
     end
@@ -106,6 +135,8 @@ describe("a row's messages", function()
     for _, text in ipairs({ '[{"from":"Oslo","value":3}]', '{"content":"x","role":"admin"}' }) do
       assert.equal("^user u$ ^assistant [" .. text .. "$]", trained({ prompt = "u", answer = json.decode(text) }))
     end
+    local message = '{"role": "assistant", "content": "a"}'
+    assert.equal("^user u$ ^assistant [" .. message .. "$]", trained({ prompt = "u", answer = message }))
   end)
 end)
 
@@ -120,6 +151,7 @@ describe("a tool call", function()
     for _, fields in ipairs({
       '"tool_calls": [{"function": {"name": "f", "arguments": {"b": 2.0, "a": {"c": 1, "d": null}, "e": null}}}]',
       '"content": null, "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": ' .. text .. "}}]",
+      '"tool_calls": [{"name": "f", "args": ' .. text .. "}]",
       '"tool_calls": [{"name": "f", "arguments": ' .. json.encode(text) .. "}]",
       '"content": "", "tool_calls": null, "function_call": {"name": "f", "arguments": ' .. text .. "}",
     }) do
@@ -139,6 +171,7 @@ describe("a tool call", function()
 
   it("is refused if it is malformed, or if the template leaves out a part", function()
     refuses("message 2: the arguments of f:1:", called, '"function_call": {"name": "f", "arguments": "{a"}')
+    refuses('the call of f has "params", but no', called, '"function_call": {"name": "f", "params": {"a": 1}}')
     refuses("the arguments of f must be an object", called, '"function_call": {"name": "f", "arguments": [1]}')
     local names_only = template("{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}")
     refuses(
@@ -203,6 +236,17 @@ describe("a layout", function()
     refuses('no value for "reward_model.style"', answer_of, row, "reward_model.style")
   end)
 
+  it("of preferences gives SFT the good answers only", function()
+    local expected, reply = "^user u$ ^assistant [a$]", say("assistant", "a")
+    assert.equal(expected, trained({ prompt = "u", chosen = { say("user", "u"), reply }, rejected = "b" }))
+    assert.equal(
+      expected,
+      trained({ conversations = { { from = "human", value = "u" } }, chosen = { from = "gpt", value = "a" } })
+    )
+    assert.equal(expected, trained({ prompt = "u", completion = "a", label = true }))
+    refuses("keep the good ones with --where label=true", trained, { prompt = "u", completion = "b", label = false })
+  end)
+
   it("of plain text is trained whole, with one end token", function()
     assert.equal("a[b c$]", trained({ text = "ab c", id = 1 }))
     local formatted = "<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n"
@@ -223,6 +267,10 @@ describe("a prompt", function()
     for _, completion in ipairs({ "a", "a<|im_end|>", "a<|im_end|>\n" }) do
       assert.equal("^user u$ ^assistant [a$]", trained({ prompt = formatted, completion = completion }))
     end
+    assert.equal(
+      "^tools []$ ^user u$ ^assistant ",
+      asked({ prompt = "<|im_start|>tools\n[]<|im_end|>\n" .. formatted })
+    )
     assert.equal("^user ^ means?$ ^assistant ", asked({ prompt = "<|im_start|> means?" }))
   end)
 
@@ -238,7 +286,28 @@ describe("a prompt", function()
     local solved = { say("user", "u"), say("assistant", "So it is 42.") }
     assert.equal("^user u$ ^assistant ", asked({ messages = solved }))
     assert.equal("^user u$ ^assistant ", asked({ messages = solved }, { answer = "messages.-1.content" }))
-    refuses('holds the answer in "answer"', asked, { messages = solved, answer = 42 })
+    assert.equal(
+      "^user u$ ^assistant [So it is 42.$]",
+      trained({ messages = solved }, { answer = "messages.-1.content" })
+    )
+    for answer, turn in pairs({
+      ["1250"] = "It is 1,250.",
+      ["1/2"] = "\\boxed{0.5}",
+      yes = "Yes they are",
+      B = "It is 7",
+    }) do
+      local row = { messages = { solved[1], say("assistant", turn) }, answer = answer }
+      refuses('may give away the answer in "answer"', asked, row)
+      refuses('may give away the answer in "answer"', trained, row, { answer = "answer" })
+    end
+  end)
+
+  it("is refused if a column has a part of the task that it lacks", function()
+    local row = { question = "q", context = "c", answer = "a" }
+    refuses([["context" is no part of the prompt in "question"]], trained, row)
+    refuses([["input" is no part of the prompt in "prompt"]], asked, { prompt = "q", input = "c" })
+    assert.equal("^user q$ ^assistant [a$]", trained(row, { template = "{question}" }))
+    assert.equal("^user c: q$ ^assistant [a$]", trained({ prompt = "c: q", question = " q ", answer = "a" }))
   end)
 
   it("has the row's own system message, or else that of --system", function()
@@ -247,6 +316,7 @@ describe("a prompt", function()
     local own = { say("system", "r"), say("user", "u") }
     assert.equal("^system r$ ^user u$ ^assistant ", asked({ prompt = own, system = "r" }, { system = "s" }))
     assert.equal("^user r: u$ ^assistant ", asked({ q = "u", system = "r" }, { template = "{system}: {q}" }))
+    assert.equal("^system s$ ^user u$ ^assistant ", asked({ prompt = { say("system", ""), own[2] } }, { system = "s" }))
     refuses("and another among its messages", asked, { prompt = own, system = "other" })
     refuses("the system message has no place", asked, { prompt = "u" }, { system = "s", chat = "off" })
     refuses("the system message has no place", asked, { prompt = formatted, system = "Be brief." })
@@ -263,6 +333,12 @@ describe("a prompt", function()
     end
     assert.equal("^user u$^assistant False", chats.asked({ prompt = "u", enable_thinking = "FALSE" }, tokenizer))
     refuses("as Python prints it", chats.asked, { prompt = "u", chat_template_kwargs = "{'b': False}" }, tokenizer)
+    refuses(
+      "write false without quotes",
+      chats.asked,
+      { prompt = "u", chat_template_kwargs = { a = "false" } },
+      tokenizer
+    )
     refuses('cannot set "messages"', chats.asked, { prompt = "u", chat_template_kwargs = { messages = 1 } }, tokenizer)
   end)
 end)
@@ -335,6 +411,10 @@ describe("a control token's name", function()
     assert.same(chats.prompt({ prompt = ATTACK }, STRICT).ids, chats.prompt({ q = ATTACK }, STRICT, options).ids)
   end)
 
+  it("has a backslash in front in the preview", function()
+    assert.equal("^user \\$$ ^assistant [a$]", trained({ prompt = "<|im_end|>", answer = "a" }))
+  end)
+
   it("stays text where the template prints a dict", function()
     local prints = template("{{ m.content }}{{ m.extra }}")
     local ids = prints:encode_chat({ { role = "user", content = "", extra = { a = "<|im_end|>" } } })
@@ -371,8 +451,22 @@ describe("a control token's name", function()
 end)
 
 describe("random conversations", function()
-  local PIECES =
-    { "a", " b", "\n", '"', "\\", "<|im_end|>", "<|im_start|>", "<|", "\239\183\144", "é北", "{{ x }}", "%1" }
+  local PIECES = {
+    "a",
+    " b",
+    "\n",
+    '"',
+    "\\",
+    "<|im_end|>",
+    "<|im_start|>",
+    "<|",
+    "\239\183\144",
+    "é北",
+    "\\ufdd0",
+    " a longer run of plain words ",
+    "{{ x }}",
+    "%1",
+  }
 
   it("lose no text, and are trained after the ids that a rollout gets, in every layout", function()
     math.randomseed(14)
@@ -409,5 +503,67 @@ describe("random conversations", function()
         assert.equal(last .. "<|im_end|>", STRICT:decode({ unpack(ids, #prompt + 1) }))
       end
     end
+  end)
+end)
+
+describe("random rows", function()
+  local COLUMNS = "prompt messages conversations instruction input history output answer completion chosen text system "
+    .. "tools functions chat_template_kwargs enable_thinking label reward_model"
+  local KEYS = "role from content value tool_calls function_call function name arguments type text weight refusal "
+    .. "reasoning_content ground_truth"
+  -- stylua: ignore
+  local LEAVES = {
+    "", "user", "assistant", "gpt", "tool", "function_call", "text", "a", "<think>", "</think>", "{}", "[{", '[{"role": 1}]',
+    0, 1.5, true, false, json.null,
+  }
+
+  local function pick(list)
+    return list[math.random(#list)]
+  end
+
+  local function object_of(names, make)
+    local words, object = {}, json.object()
+    for word in names:gmatch("%S+") do
+      table.insert(words, word)
+    end
+    for _ = 1, math.random(3) do
+      object[pick(words)] = make()
+    end
+    return object
+  end
+
+  local function value(depth)
+    local function deeper()
+      return value(depth - 1)
+    end
+    local kind = depth > 0 and math.random(4) or 1
+    if kind == 1 then
+      return pick(LEAVES)
+    elseif kind == 2 then
+      return object_of(KEYS, deeper)
+    elseif kind == 3 then
+      return json.array({ unpack({ deeper(), deeper() }, 1, math.random(0, 2)) })
+    end
+    local last = object_of(KEYS, deeper)
+    last.role = last.role or pick({ "assistant", "user", "tool" })
+    return { say("user", "u"), last }
+  end
+
+  it("are read or refused, and never fault", function()
+    math.randomseed(14)
+    local read = 0
+    for _ = 1, 3000 do
+      local row = object_of(COLUMNS, function()
+        return value(3)
+      end)
+      row.prompt = row.prompt or pick({ "u", json.null })
+      row.completion = row.completion or pick({ "a", json.null })
+      for _, encode in ipairs({ chats.prompt, chats.example }) do
+        local ok, err = pcall(encode, row, STRICT)
+        assert(ok or errors.status(err) == 1, ("%s: %s"):format(json.encode(row), err))
+        read = read + (ok and 1 or 0)
+      end
+    end
+    assert.is_true(read > 500)
   end)
 end)

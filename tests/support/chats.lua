@@ -78,7 +78,7 @@ end
 function chats.trained(row, tokenizer, options)
   local texts = {}
   for i, group in ipairs(chats.example(row, tokenizer, options).groups) do
-    texts[i] = chats.short(preview.sequence(tokenizer, group)):gsub("%[%[", "["):gsub("%]%]", "]")
+    texts[i] = chats.short(preview.sequence(ChatFormat.new(tokenizer), group)):gsub("%[%[", "["):gsub("%]%]", "]")
   end
   return table.concat(texts, " | ")
 end

@@ -19,14 +19,39 @@ Conversation.PLACE = "_73020_"
 -- date that Llama 3.1's template always writes.
 local TEMPLATE_DATE = "26 Jul 2024"
 
+--- Whether an assistant's turn has neither a call nor text after its reasoning.
+---@param turn rille.Message
+---@return boolean
+function Conversation.is_empty(turn)
+  local answer = turn.content:match("^.*" .. reasoning.CLOSING .. "(.*)$") or turn.content
+  return not (answer:find("%S") or turn.tool_calls)
+end
+
+--- Takes off what the template writes itself, and a message may have already.
+---@param format rille.ChatFormat
+---@param message rille.Message
+local function unwrap(format, message)
+  if message.role == "assistant" then
+    message.content = format:split_end(message.content)
+  elseif message.role == "tool" and format.frames.around_tool:find("<tool_response>", 1, true) then
+    message.content = message.content:match("^<tool_response>\n?(.-)\n?</tool_response>%s*$") or message.content
+  end
+end
+
 ---@param format rille.ChatFormat
 ---@param messages rille.Message[] which are changed
 ---@param variables? table<string, any>
 ---@return rille.ChatConversation
 function Conversation.new(format, messages, variables)
-  for _, message in ipairs(messages) do
-    if message.role == "assistant" then
-      message.content = format:split_end(message.content) -- the template writes its own
+  for number, message in ipairs(messages) do
+    unwrap(format, message)
+    if
+      message.role == "assistant"
+      and message.weight ~= 0
+      and number < #messages
+      and Conversation.is_empty(message)
+    then
+      errors.raise("message %d, the assistant's, is empty", number)
     end
   end
   variables = tables.overlay({ date_string = TEMPLATE_DATE }, variables)
@@ -62,6 +87,9 @@ end
 ---@return rille.Escaped
 local function render_whole(self, count, more, is_prompt, noun)
   local text = self:render(count, more, is_prompt)
+  if count == 0 and is_prompt and Coverage.is_plain(text, more) then
+    return text
+  end
   local coverage, marked = Coverage.new(), {}
   for i, message in ipairs(more) do
     marked[i] = coverage:mark(message, ("%s %d"):format(noun, i), is_prompt or i < #more)
@@ -121,7 +149,7 @@ function Conversation:between_turns(more, has_ended)
   local count = #self.messages - (self.messages[#self.messages].role == "assistant" and 1 or 0)
   local list = table.move(self.messages, 1, count, 1, {})
   list[count + 1] = { role = "assistant", content = Conversation.PLACE }
-  local answered = Conversation.new(self.format, list, self.variables)
+  local answered = setmetatable({ format = self.format, messages = list, variables = self.variables }, Conversation)
   local _, text = Conversation.split(render_whole(answered, #list, more, true, "added message"))
   if not text then
     errors.raise("the chat template leaves out what the assistant says")

@@ -9,6 +9,8 @@ local tables = require("rille.tables")
 local Coverage = {}
 Coverage.__index = Coverage
 
+local LONGER_THAN_CHANCE = 24
+
 ---@return rille.Coverage
 function Coverage.new()
   return setmetatable({ wanted = {} }, Coverage)
@@ -72,6 +74,22 @@ function Coverage:mark(message, name, is_history)
     end
   end
   return copy
+end
+
+--- Whether the messages plainly stand in a text, one after another. That spares most rows the second rendering.
+---@param text string
+---@param messages rille.Message[]
+---@return boolean
+function Coverage.is_plain(text, messages)
+  local at = 1
+  for _, message in ipairs(messages) do
+    local _, last = text:find(message.content, at, true)
+    if not last or #message.content < LONGER_THAN_CHANCE or message.tool_calls then
+      return false
+    end
+    at = last + 1
+  end
+  return true
 end
 
 --- The first thing that a rendering of the marked copies leaves out.

@@ -24,15 +24,14 @@ function escapes.of_names(names)
   end
   local pattern = "()([" .. class .. "])"
   return function(text)
-    return (
-      text:gsub(pattern, function(at, first)
-        for length in pairs(has_length) do
-          if is_name[text:sub(at, at + length - 1)] then
-            return ESCAPE .. first
-          end
+    local escaped = text:gsub(pattern, function(at, first)
+      for length in pairs(has_length) do
+        if is_name[text:sub(at, at + length - 1)] then
+          return ESCAPE .. first
         end
-      end)
-    )
+      end
+    end)
+    return (escaped:gsub("ufdd0", ESCAPE .. "%0")) -- or `restore` would take it for its own
   end
 end
 
@@ -51,6 +50,13 @@ end
 ---@return string
 function escapes.remove(text)
   return (text:gsub(ESCAPE .. "(.)", "%1"))
+end
+
+--- The text with a backslash before each name that is no token.
+---@param text rille.Escaped
+---@return string
+function escapes.shown(text)
+  return (text:gsub(ESCAPE .. "(.)", "\\%1"))
 end
 
 --- A text of the same length, in which a search finds only the names that are tokens.

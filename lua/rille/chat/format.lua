@@ -17,7 +17,7 @@ local tables = require("rille.tables")
 ---@field escape fun(text: string): rille.Escaped for what users and tools say
 ---@field escape_reply fun(text: string): rille.Escaped for what the assistant says
 ---@field package added table<integer, rille.tokenizer.AddedToken> by id
----@field package openings string[] with which the template starts a conversation or a user's turn
+---@field package openings string[] patterns of how the template starts a conversation or a turn
 local ChatFormat = {}
 ChatFormat.__index = ChatFormat
 
@@ -96,7 +96,15 @@ local function find_openings(self)
   local closed = self:through_end(frames.between) or ""
   for _, frame in ipairs({ frames.before_system, frames.before_user, frames.between:sub(#closed + 1) }) do
     for _, text in ipairs({ frame, without_bos(self, frame) }) do
-      self.openings[#self.openings + 1] = text:match("^%s*([<%[][^\n]*%S)")
+      local line, line_end = text:match("^%s*([<%[][^\n]*%S)(\n?)")
+      if line then
+        local pattern = "^" .. line:gsub("%p", "%%%0")
+        table.insert(self.openings, pattern)
+        local any_role, count = pattern:gsub("system$", "[%%a_]+")
+        if count == 1 and line_end ~= "" then
+          table.insert(self.openings, any_role .. "\n")
+        end
+      end
     end
   end
 end
@@ -134,7 +142,7 @@ function ChatFormat:is_formatted(text)
   end
   for _, start in ipairs({ text:match("^%s*(.*)"), without_bos(self, text) }) do
     for _, opening in ipairs(self.openings) do
-      if start:sub(1, #opening) == opening then
+      if start:find(opening) then
         return true
       end
     end
@@ -174,16 +182,18 @@ end
 --- A copy with `escape` applied to every string, keys included.
 ---@param value any
 ---@param escape fun(text: string): rille.Escaped
+---@param copies table<table, table> so far, since a table may hold itself
 ---@return any
-local function escaped_copy(value, escape)
+local function escaped_copy(value, escape, copies)
   if type(value) == "string" then
     return escape(value)
-  elseif type(value) ~= "table" then
-    return value
+  elseif type(value) ~= "table" or copies[value] then
+    return copies[value] or value
   end
   local copy = {}
+  copies[value] = copy
   for key, item in next, value do
-    copy[escaped_copy(key, escape)] = escaped_copy(item, escape)
+    copy[escaped_copy(key, escape, copies)] = escaped_copy(item, escape, copies)
   end
   return setmetatable(copy, getmetatable(value))
 end
@@ -199,14 +209,14 @@ function ChatFormat:render(messages, variables)
       local escaped = escape(text)
       has_escapes = has_escapes or escaped ~= text
       return escaped
-    end)
+    end, {})
   end
   local list, settings = json.array(), {}
   for i, message in ipairs(messages) do
     list[i] = copy(message, message.role == "assistant" and self.escape_reply or self.escape)
   end
   for name, value in pairs(variables) do
-    settings[name] = name:find("_token$") and value or copy(value, self.escape)
+    settings[name] = tostring(name):find("_token$") and value or copy(value, self.escape)
   end
   local text = self.tokenizer:chat(list, settings)
   return has_escapes and escapes.restore(text) or text

@@ -19,7 +19,7 @@ local ROLES = {}
 for role, others in pairs({
   system = "developer",
   user = "human prompter",
-  assistant = "gpt chatgpt model bot ai function_call tool_call",
+  assistant = "gpt chatgpt bing bard model bot ai function_call tool_call",
   tool = "function observation ipython function_response tool_response",
 }) do
   ROLES[role] = role
@@ -62,34 +62,43 @@ function messages.decode(text, what)
   local is_json, value = pcall(json.decode, text)
   if is_json then
     return value
-  elseif text:find("^[%s%[{]*'") then
+  elseif text:find("^[%s%[{]*'") or text:find("^%s*array%(") then
     errors.raise("%s is written as Python prints it, not as JSON; save the data with to_json or json.dumps", what)
   end
   return json.decode(text, what)
 end
 
+--- Whether this is a role that is known, in any spelling.
 ---@param role any
 ---@return boolean
-local function is_role(role)
+function messages.is_role(role)
   return type(role) == "string" and ROLES[role:lower()] ~= nil
 end
 
---- Whether a value is a message or a list of them, or such a value as text. Other data may have a "role" or a "from".
+--- Whether a cell holds messages as JSON, or as Python prints them. One object in JSON may be an answer to be learned.
+---@param text string
+---@return boolean
+local function are_in_text(text)
+  local start = text:match("^%s*array%((.*)") or text
+  if not (start:find("^%s*%[%s*{%s*[\"']") or start:find("^%s*{%s*'")) then
+    return false
+  end
+  local has_role = text:find("[\"']role[\"']%s*:") and text:find("[\"']content[\"']%s*:")
+  return has_role ~= nil or messages.is_role(text:match("[\"']from[\"']%s*:%s*[\"']([%a_]+)"))
+end
+
+--- Whether a value is a message or a list of them, or such a list as text. Other data may have a "role" or a "from".
 ---@param value any
 ---@return boolean
 function messages.are_in(value)
   if type(value) == "string" then
-    if not value:find("^%s*%[?%s*{%s*[\"']") then
-      return false
-    end
-    local role = value:match("[\"']role[\"']%s*:%s*[\"']([%a_]+)") or value:match("[\"']from[\"']%s*:%s*[\"']([%a_]+)")
-    return is_role(role) and (value:find("[\"']content[\"']") or value:find("[\"']value[\"']")) ~= nil
+    return are_in_text(value)
   end
   local first = json.is_array(value) and value[1] or value
-  if not is_object(first) or not is_role(first.role or first.from) then
+  if not is_object(first) or not (first.content or first.value or first.tool_calls or first.function_call) then
     return false
   end
-  return (first.content or first.value or first.tool_calls or first.function_call) ~= nil
+  return messages.is_role(first.role or first.from) or first ~= value and type(first.role) == "string"
 end
 
 ---@param value any an object, or one as JSON text, perhaps encoded twice
@@ -113,7 +122,13 @@ local function read_call(call)
   if not is_object(inner) or type(inner.name) ~= "string" or inner.name == "" then
     errors.raise('a tool call must be like {"function": {"name": "add", "arguments": {}}}')
   end
-  local arguments = read_arguments(inner.arguments or inner.parameters, inner.name)
+  local given = inner.arguments or inner.parameters or inner.args or inner.input
+  for key in pairs(inner) do
+    if given == nil and key ~= "name" and key ~= "id" and key ~= "type" then
+      errors.raise('the call of %s has "%s", but no "arguments"', inner.name, key)
+    end
+  end
+  local arguments = read_arguments(given, inner.name)
   local called = json.object({ name = inner.name, arguments = arguments }, { "name", "arguments" })
   return json.object({ id = call.id, type = "function", ["function"] = called }, { "id", "type", "function" })
 end
@@ -142,9 +157,7 @@ local function join_parts(message, parts)
   local texts = {}
   for i, part in ipairs(parts) do
     local kind = is_object(part) and (part.type or "text")
-    if type(part) == "string" then
-      table.insert(texts, part)
-    elseif kind == "thinking" and type(part.thinking) == "string" then
+    if kind == "thinking" and type(part.thinking) == "string" then
       message.reasoning_content = (message.reasoning_content or "") .. part.thinking
     elseif kind and type(part[TEXT_PARTS[kind]]) == "string" then
       table.insert(texts, part[TEXT_PARTS[kind]])
@@ -159,17 +172,24 @@ local function join_parts(message, parts)
   return table.concat(texts)
 end
 
+--- Whether a value is a text part, or a list that starts with one.
+---@param value any
+---@return boolean
+function messages.is_parts(value)
+  local first = json.is_array(value) and value[1] or value
+  return is_object(first) and type(first[TEXT_PARTS[first.type]]) == "string"
+end
+
+--- A tool's result may be any JSON.
 ---@param message table
 ---@param key string
 ---@return string
 local function read_content(message, key)
   local content = message[key]
-  local first = json.is_array(content) and content[1] ---@type any
-  local has_parts = is_object(first) and TEXT_PARTS[first.type] ~= nil
   if type(content) == "number" then
     return assert(number.text(message, key))
-  elseif json.is_array(content) and (has_parts or message.role ~= "tool") then
-    return join_parts(message, content)
+  elseif messages.is_parts(content) or json.is_array(content) and message.role ~= "tool" then
+    return join_parts(message, json.is_array(content) and content or { content })
   end
   return type(content) == "string" and content or json.encode(content)
 end
@@ -187,20 +207,34 @@ local function read_weight(message)
   end
 end
 
+---@param message table
+---@param keys string[]
+---@return string?
+local function first_key(message, keys)
+  for _, key in ipairs(keys) do
+    if message[key] ~= nil then
+      return key
+    end
+  end
+end
+
 ---@param message table a copy without nulls, which is changed
 ---@return rille.Message
 local function normalize(message)
   local written_role = (message.role or message.from):lower():match("^%s*(.-)%s*$")
-  local key = message.content == nil and message.value ~= nil and "value" or "content"
+  local key = first_key(message, { "content", "value", "refusal" })
   message.role = ROLES[written_role] or message.role or message.from
   local reasoning = message.reasoning_content or message.thinking or message.reasoning
   message.reasoning_content = type(reasoning) == "string" and reasoning:find("%S") and reasoning or nil
   if written_role:find("_call$") and ROLES[written_role] then
-    message.tool_calls = read_calls(message[key])
+    message.tool_calls = read_calls(key and message[key])
     message.content = ""
   else
     message.tool_calls = read_calls(message.tool_calls) or read_calls(message.function_call)
-    message.content = message[key] ~= nil and read_content(message, key) or message.refusal or ""
+    message.content = key and read_content(message, key) or ""
+  end
+  if not key and message.role ~= "assistant" then
+    errors.raise("its content is null")
   end
   message.weight = message.role == "assistant" and read_weight(message) or nil
   for _, read in ipairs({ "from", "value", "function_call", "thinking", "reasoning" }) do

@@ -124,7 +124,7 @@ function reply.write(chat, number)
   local turn = chat.messages[number]
   if number == 1 then
     errors.raise("the conversation starts with the assistant, so that turn has no prompt")
-  elseif not (turn.content:find("%S") or turn.tool_calls) then
+  elseif Conversation.is_empty(turn) then
     errors.raise("message %d, the assistant's, is empty", number)
   end
   local asked = chat:prompt_after(number - 1)

@@ -10,6 +10,8 @@ local terminal = require("rille.terminal")
 
 local answers = {}
 
+local FEW = 0.1
+
 local NAMES = { "answer", "reward_model.ground_truth", "ground_truth", "solution", "completion", "output", "response" }
 
 --- The column that holds the answers, if there is one.
@@ -47,29 +49,37 @@ end
 ---@param field rille.Field
 ---@return string
 function answers.text(row, field)
-  return reasoning.after(columns.text(row, field))
+  return reasoning.after(columns.words(row, field))
 end
 
---- The reward for a run that names none: "number" if every answer is one, and else "exact".
+--- The reward for a run that names none: "number" if every answer is one, and else "exact". A few other answers among
+--- numbers may be labels or damage, so those are an error.
 ---@param selections rille.RowSelection[]
 ---@param name? string of --answer
 ---@return string
 function answers.default_reward(selections, name)
-  local count = 0
+  local total, others, first_other = 0, 0, nil
+  for _, selection in ipairs(selections) do
+    total = total + #selection.numbers
+  end
   for _, selection in ipairs(selections) do
     local field = answers.field(selection.rows, name)
-    local has_other = selection:each(function(row, number)
-      if numbers.is_number(answers.text(row, field)) then
-        count = count + 1
-        return false
-      elseif count > 0 then
-        terminal.say("note: the reward is exact, since the answer in %s is no number", selection.rows:place(number))
+    local has_many_others = selection:each(function(row, number)
+      local text = answers.text(row, field)
+      if not numbers.is_number(text) then
+        others = others + 1
+        first_other = first_other
+          or ("%s: the answer %s"):format(selection.rows:place(number), terminal.quoted(text, 60))
       end
-      return true
+      return others > FEW * total
     end)
-    if has_other then
+    if has_many_others then
       return "exact"
     end
+  end
+  if first_other then
+    local text = "%s is no plain number, though %d of the %d are; mend it, or give --reward number or --reward exact"
+    errors.raise(text, first_other, total - others, total)
   end
   return "number"
 end

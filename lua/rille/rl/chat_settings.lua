@@ -27,6 +27,11 @@ local function read_kwargs(value, what)
       errors.raise('%s cannot set "%s"', what, key)
     end
   end
+  for key, item in pairs(kwargs) do
+    if type(item) == "string" and item:lower() == "false" then
+      errors.raise('%s has the text "%s" for "%s", which counts as true; write false without quotes', what, item, key)
+    end
+  end
   return messages.without_nulls(kwargs)
 end
 
@@ -54,7 +59,10 @@ end
 ---@return string?
 function ChatSettings:system_of(row)
   local field = self.fields.system
-  return field and columns.filled(row, field) ~= nil and columns.text(row, field) or self.system
+  if not field or columns.filled(row, field) == nil then
+    return self.system
+  end
+  return columns.words(row, field)
 end
 
 --- Puts the system message first, unless there is one.
@@ -64,6 +72,8 @@ function ChatSettings:add_system(row, list)
   local system = self:system_of(row)
   if system and list[1].role ~= "system" then
     table.insert(list, 1, { role = "system", content = system })
+  elseif system and not list[1].content:find("%S") then
+    list[1].content = system
   elseif system and system ~= self.system and not list[1].content:find(system, 1, true) then
     errors.raise('the row has one system message in "%s" and another among its messages', self.fields.system.name)
   end
@@ -77,7 +87,14 @@ local function schemas_in(value, what)
   if type(value) == "string" then
     return value:find("^%s*%[%s*{") and messages.decode(value, what) or nil
   elseif json.is_array(value) and type(value[1]) == "string" and value[1]:find("^%s*{") then
-    return messages.decode("[" .. table.concat(value, ",") .. "]", what)
+    local schemas = {}
+    for i, text in ipairs(value) do
+      schemas[i] = messages.decode(check.type(text, "string", what .. ": item " .. i), what)
+    end
+    return schemas
+  end
+  if type(value) == "table" and (value["function"] or value.name and value.parameters) then
+    value = { value }
   end
   return json.is_array(value) and type(value[1]) == "table" and messages.without_nulls(value) or nil
 end

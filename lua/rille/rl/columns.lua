@@ -100,6 +100,7 @@ function columns.value(row, field)
       return holder[key]
     end
   end
+  return nil
 end
 
 --- As `value`, and nil for an empty cell too.
@@ -111,6 +112,7 @@ function columns.filled(row, field)
   if type(value) ~= "string" or value:find("%S") then
     return value
   end
+  return nil
 end
 
 --- A field's value as text; numbers stay as the file wrote them, and lists and objects become JSON.
@@ -124,6 +126,18 @@ function columns.text(row, field)
     errors.raise("this row has no value for %s", json.encode(field.name))
   end
   return type(value) == "string" and value or type(value) == "number" and number.text(holder, key) or json.encode(value)
+end
+
+--- As `text`, for a message's content, which may be a list of text parts.
+---@param row table
+---@param field rille.Field
+---@return string
+function columns.words(row, field)
+  local value = columns.value(row, field)
+  if messages.is_parts(value) then
+    return messages.read_one({ role = "user", content = value }, json.encode(field.name)).content
+  end
+  return columns.text(row, field)
 end
 
 return columns

@@ -36,6 +36,29 @@ local terminal = require("rille.terminal")
 local Job = {}
 Job.__index = Job
 
+--- Whether all rewards only compare the reply with an answer.
+---@param list rille.Reward[]
+---@return boolean
+local function all_compare(list)
+  for _, reward in ipairs(list) do
+    if not reward.expected then
+      return false
+    end
+  end
+  return true
+end
+
+--- What two equal rows of episodes share. A game's rows may all have one prompt, so the other columns count too.
+---@param row table
+---@return string
+local function identify_game(_, row)
+  local copy = tables.overlay({}, row)
+  for _, key in ipairs({ "id", "idx", "index", "split" }) do
+    copy[key] = nil
+  end
+  return json.encode(copy)
+end
+
 --- Checks every row, and sets the job's `prompts` and `held_out`.
 ---@param job rille.Job
 ---@param training rille.RowSelection
@@ -52,6 +75,7 @@ local function load_prompts(job, training, held_out, outline, format)
   end
   local function encoder(rows)
     readers[rows] = RowReader.new(rows, format, options, job.episodes and job.episodes.tools)
+    readers[rows].shares_rows = job.episodes ~= nil or not all_compare(job.rewards[rows])
     local encode = prompt_encoding.encoder(readers[rows], rows, options)
     return function(row)
       local prompt = encode(row)
@@ -62,11 +86,7 @@ local function load_prompts(job, training, held_out, outline, format)
   end
   local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
   local rule = { limit = limit, skip = options.skip_long_prompts, noun = "prompt", advice = advice }
-  -- A game's rows may all have one prompt.
-  local identify = job.episodes and function(_, row)
-    return json.encode(row)
-  end
-  job.prompts, job.held_out = Prompts.load(training, held_out, encoder, rule, identify)
+  job.prompts, job.held_out = Prompts.load(training, held_out, encoder, rule, job.episodes and identify_game)
   local reader = readers[training.rows]
   if reader.has_final_answers then
     local text =
@@ -77,10 +97,10 @@ local function load_prompts(job, training, held_out, outline, format)
 end
 
 ---@param job rille.Job
----@param tokenizer rille.Tokenizer
-local function show_preview(job, tokenizer)
+---@param format rille.ChatFormat
+local function show_preview(job, format)
   preview.show(job.prompts, job.held_out, function(prompt)
-    local text = tokenizer:decode(prompt.ids) .. "[[the model's reply]]"
+    local text = preview.text(format, prompt.ids) .. "[[the model's reply]]"
     for _, reward in ipairs(job.rewards[prompt.rows]) do
       if reward.expected then
         local answer = answers.text(prompt.row, answers.field(prompt.rows, job.options.answer))
@@ -114,7 +134,7 @@ function Job.load(options)
   local end_id = load_prompts(job, training, held_out, outline, format)
   loading.count_steps(options, job.prompts:count())
   if options.preview then
-    show_preview(job, format.tokenizer)
+    show_preview(job, format)
   end
 
   job.model, job.tokenizer = loading.language_model(options), format.tokenizer

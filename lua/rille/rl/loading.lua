@@ -111,7 +111,14 @@ function loading.outline(options)
       terminal.say('warning: --chat-kwargs sets "%s", which the chat template does not use', name)
     end
   end
-  return outline, ChatFormat.new(tokenizer, outline)
+  local format = ChatFormat.new(tokenizer, outline)
+  local closing = format.frames.after_reply
+  if options.chat_template and closing:find("%S") and not format:through_end(closing) then
+    local text =
+      "note: %s closes a turn with %s, which is no token of this model, so replies end with its own end token"
+    terminal.say(text, options.chat_template, terminal.quoted(closing, 60))
+  end
+  return outline, format
 end
 
 --- Makes the options' device the default one, since that is where a micro-batch's tensors go.

@@ -1,26 +1,49 @@
 --- `--preview`: the first rows as the model will see them.
 local errors = require("rille.errors")
+local escapes = require("rille.chat.escapes")
 local terminal = require("rille.terminal")
 
 local preview = {}
 
 local ROWS_SHOWN = 3
 
+--- The text of these ids. A control token's name that is only text gets a backslash in front.
+---@param format rille.ChatFormat
+---@param ids integer[]
+---@return string
+function preview.text(format, ids)
+  local parts, plain = {}, {}
+  local function end_stretch()
+    table.insert(parts, escapes.shown(format.escape(format.tokenizer:decode(plain))))
+    plain = {}
+  end
+  for _, id in ipairs(ids) do
+    if format.is_control[id] then
+      end_stretch()
+      table.insert(parts, format.tokenizer:decode({ id }))
+    else
+      table.insert(plain, id)
+    end
+  end
+  end_stretch()
+  return table.concat(parts)
+end
+
 --- A sequence's text, with what is trained between [[ and ]].
----@param tokenizer rille.Tokenizer
+---@param format rille.ChatFormat
 ---@param group rille.Group with one sample
 ---@return string
-function preview.sequence(tokenizer, group)
-  local sample, parts, trained = group.samples[1], { tokenizer:decode(group.prompt) }, {}
+function preview.sequence(format, group)
+  local sample, parts, trained = group.samples[1], { preview.text(format, group.prompt) }, {}
   for i, id in ipairs(sample.tokens) do
     local insert = sample.inserts and sample.inserts[i]
     if insert then
-      table.insert(parts, ("[[%s]]%s"):format(tokenizer:decode(trained), tokenizer:decode(insert)))
+      table.insert(parts, ("[[%s]]%s"):format(preview.text(format, trained), preview.text(format, insert)))
       trained = {}
     end
     table.insert(trained, id)
   end
-  return ("%s[[%s]]"):format(table.concat(parts), tokenizer:decode(trained))
+  return ("%s[[%s]]"):format(table.concat(parts), preview.text(format, trained))
 end
 
 --- Shows the first rows of each data set, and ends the command.

@@ -1,7 +1,6 @@
 --- Turns a row into the prompt that a model samples from.
 local RowReader = require("rille.rl.row_reader")
 local answers = require("rille.rl.answers")
-local columns = require("rille.rl.columns")
 local data = require("rille.data")
 local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
@@ -19,26 +18,6 @@ local escapes = require("rille.chat.escapes")
 ---@field rows rille.Rows the data set that it is from
 
 local prompts = {}
-
---- In a column of whole conversations, the assistant's last turn is the answer, unless the row has another. It is then
---- the start of a reply; but if it gives the answer away, it is more likely a worked solution.
----@param conversation rille.ChatConversation
----@param row table
----@param answer? rille.Field
----@return boolean? is_taken
-local function take_answer_out(conversation, row, answer)
-  local last = conversation.messages[#conversation.messages]
-  if last.role ~= "assistant" then
-    return
-  elseif not answer then
-    table.remove(conversation.messages)
-    return true
-  elseif columns.filled(row, answer) ~= nil and last.content:find(columns.text(row, answer), 1, true) then
-    local text = 'the conversation ends with the assistant\'s turn, which holds the answer in "%s"; remove that turn, '
-      .. 'or pick the prompt with --template, or call the column "prompt" to have the turn continued'
-    errors.raise(text, answer.name)
-  end
-end
 
 ---@param list rille.Message[]
 ---@return boolean
@@ -59,20 +38,12 @@ end
 function prompts.encoder(reader, rows, options)
   local tokenizer, answer = reader.format.tokenizer, answers.column(rows, options.answer)
   reader:require_prompts()
-  local dialogue = reader.dialogue and reader.dialogue.column
-  if answer and answer.column == dialogue then
-    answer = nil
-  end
   return function(row)
-    local opening = reader:read(row)
+    local opening = reader:read(row, answer)
     local conversation = opening.conversation
     if not conversation then
       local ids = tokenizer:_encode_prompt(assert(opening.raw))
       return { text = opening.text, rendered = opening.raw, ids = ids, is_formatted = opening.is_formatted }
-    end
-    local is_dialogue = dialogue and assert(reader:source(row)).column == dialogue
-    if is_dialogue and take_answer_out(conversation, row, answer) then
-      reader.has_final_answers = true
     end
     if not asks_something(conversation.messages) then
       errors.raise("the prompt is empty")

@@ -37,7 +37,8 @@ end
 ---@param metrics table<string, any>
 local function warn(run, list, metrics)
   local options = run.options
-  if metrics.cut_off >= 0.9 and not options.ignore_eos then
+  local has_own_limit = options.episode and metrics.completion_length < options.max_new_tokens / 2
+  if metrics.cut_off >= 0.9 and not (options.ignore_eos or has_own_limit) then
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end

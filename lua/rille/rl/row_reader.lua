@@ -21,9 +21,12 @@ local messages = require("rille.chat.messages")
 ---@field dialogue? rille.Field the column of whole conversations, unless --template is given
 ---@field package has_turns boolean whether any row so far was in the chat format
 ---@field has_final_answers? boolean whether any row's last turn so far was taken for its answer
+---@field shares_rows? boolean a reward or an episode may read the columns that the prompt leaves out
 ---@field package rows rille.Rows
 ---@field package sources rille.Field[] where a prompt may be; the first with a value counts
 ---@field package template? rille.PromptTemplate
+---@field package task_parts rille.Field[]
+---@field package images? rille.Field
 ---@field package settings rille.ChatSettings
 ---@field package uses_chat boolean
 local RowReader = {}
@@ -32,6 +35,9 @@ RowReader.__index = RowReader
 local DIALOGUES = { "messages", "conversations", "conversation" }
 local PROMPTS =
   { "prompt", "messages", "question", "conversations", "conversation", "instruction", "problem", "query", "input" }
+
+--- Columns that hold a part of the task.
+local TASK_PARTS = { "instruction", "question", "query", "input", "context" }
 
 --- The column of whole conversations, as opposed to prompts.
 ---@param rows rille.Rows
@@ -58,6 +64,8 @@ function RowReader.new(rows, format, options, tools)
   self.dialogue = not options.template and RowReader.dialogue_of(rows) or nil
   self.template = options.template and PromptTemplate.compile(rows, options.template)
   self.sources = self.template and { self.template:only_field() } or columns.present(rows, PROMPTS)
+  self.task_parts = self.template and {} or columns.present(rows, TASK_PARTS)
+  self.images = columns.present(rows, { "images", "image" })[1]
   local used = { unpack(self.template and self.template.fields or {}) }
   used[#used + 1] = options.answer and columns.get(rows, options.answer)
   self.settings = ChatSettings.new(rows, options, used, tools)
@@ -114,7 +122,7 @@ local function text_of(self, row, source)
     return self.template:fill(row, self.format), {}
   end
   ---@cast source -nil
-  local text, name = columns.text(row, source), source.name:lower()
+  local text, name = columns.words(row, source), source.name:lower()
   if name ~= "instruction" and name ~= "query" then
     return escapes.none(text), {}
   end
@@ -139,6 +147,11 @@ function RowReader:conversation(row, list, source)
   elseif not list[1] then
     errors.raise("the prompt is empty")
   end
+  for _, message in ipairs(list) do
+    if message.content:find("<image>", 1, true) and columns.filled(row, self.images) then
+      errors.raise('the row has a picture in "%s", and the model reads only text', self.images.name)
+    end
+  end
   self.has_turns = true
   self.settings:add_system(row, list)
   local is_sharegpt = source and source.name:lower() == "conversations"
@@ -161,19 +174,70 @@ local function as_it_is(self, row, raw)
   return { text = text, raw = raw, is_formatted = is_formatted }
 end
 
+--- Raises if a column has a part of the task that the prompt lacks.
+---@param self rille.RowReader
+---@param row table
+---@param text string
+---@param answer? rille.Field
+local function check_whole(self, row, text, answer)
+  for _, field in ipairs(self.task_parts) do
+    local part = columns.filled(row, field)
+    local is_answer = answer and answer.column == field.column
+    if type(part) == "string" and not is_answer and not text:find(part:match("^.*%S", part:find("%S")), 1, true) then
+      local source = assert(self:source(row)).name
+      local advice = "say what the prompt is, with --template '{%s}\\n\\n{%s}' or --template '{%s}'"
+      errors.raise('"%s" is no part of the prompt in "%s"; ' .. advice, field.name, source, field.name, source, source)
+    end
+  end
+end
+
+--- Whether an assistant's turn breaks off, as the start of a reply does, and keeps the answer to itself.
+---@param turn rille.Message
+---@param answer string
+---@return boolean
+local function is_start_of_reply(turn, answer)
+  local breaks_off = turn.content:find("[%a:,=({ ]$") or turn.content:find("<think>%s*$")
+  return breaks_off ~= nil and not turn.content:lower():find(answer:lower(), 1, true)
+end
+
+--- In a column of whole conversations, the assistant's last turn is the answer, unless a column has that. The turn may
+--- then be the start of a reply or a worked solution, which the model must not be shown.
+---@param self rille.RowReader
+---@param row table
+---@param list rille.Message[]
+---@param answer? rille.Field
+local function take_answer_out(self, row, list, answer)
+  if not answer or answer.column == self.dialogue.column then
+    table.remove(list)
+    self.has_final_answers = true
+  elseif columns.filled(row, answer) == nil or not is_start_of_reply(list[#list], columns.text(row, answer)) then
+    local text = [[the conversation ends with the assistant's turn, which may give away the answer in "%s"; ]]
+      .. 'remove it or pick the prompt with --template, or to have it continued, call the column "prompt"'
+    errors.raise(text, answer.name)
+  end
+end
+
 --- A row's prompt.
 ---@param row table
+---@param answer? rille.Field where the row's answer is, if in a column
 ---@return rille.Opening
-function RowReader:read(row)
+function RowReader:read(row, answer)
   local source = self:source(row)
   local value = columns.value(row, source)
-  if source and (messages.are_in(value) or json.is_array(value) and not self.template) then
-    return { conversation = self:conversation(row, messages.read(value, json.encode(source.name)), source) }
+  local is_list = json.is_array(value) and not (self.template or messages.is_parts(value))
+  if source and (is_list or messages.are_in(value)) then
+    local list = messages.read(value, json.encode(source.name))
+    if self.dialogue and source.column == self.dialogue.column and list[1] and list[#list].role == "assistant" then
+      take_answer_out(self, row, list, answer)
+    end
+    return { conversation = self:conversation(row, list, source) }
   end
   local raw, list = text_of(self, row, source)
   local text = escapes.remove(raw)
   if not text:find("%S") and (text == "" or self.uses_chat) then
     errors.raise("the prompt is empty")
+  elseif not self.shares_rows then
+    check_whole(self, row, text, answer)
   end
   if not list[1] and (not self.uses_chat or self.format:is_formatted(raw)) then
     return as_it_is(self, row, raw)

@@ -10,7 +10,8 @@ local tables = require("rille.tables")
 
 local examples = {}
 
-local ANSWERS = { "completion", "answer", "output", "response", "solution", "reward_model.ground_truth" }
+local ANSWERS =
+  { "completion", "answer", "output", "response", "solution", "reward_model.ground_truth", "ground_truth", "chosen" }
 --- Beside one of these, a "text" column is more likely a prompt than all there is to learn.
 local LABELS = { "label", "labels", "label_text", "category", "class", "intent", "sentiment", "target", "summary" }
 
@@ -23,7 +24,33 @@ local function turns_in(row, field)
   if messages.are_in(value) then
     return messages.read(value, json.encode(field.name))
   end
-  return { { role = "assistant", content = columns.text(row, field) } }
+  return { { role = "assistant", content = columns.words(row, field) } }
+end
+
+--- The turns that follow the prompt, where they repeat it first, as preference data often does.
+---@param turns rille.Message[]
+---@param asked rille.Message[]
+---@return rille.Message[]
+local function after_prompt(turns, asked)
+  local last = asked[#asked]
+  for i = 1, #turns - 1 do
+    if turns[1].role ~= "assistant" and turns[i].role == last.role and turns[i].content == last.content then
+      return table.move(turns, i + 1, #turns, 1, {})
+    end
+  end
+  return turns
+end
+
+--- Raises if the row is an example of what not to answer, as half of KTO's are.
+---@param row table
+---@param label? rille.Field
+local function refuse_bad_example(row, label)
+  local value = tostring(columns.value(row, label))
+  if label and value:lower() == "false" then
+    local good = ({ False = "True", FALSE = "TRUE" })[value] or "true"
+    local text = '"%s" marks this answer as a bad one; keep the good ones with --where %s=%s, or all with --answer'
+    errors.raise(text, label.name, label.name, good)
+  end
 end
 
 --- Trains what a row's answer column adds to its prompt.
@@ -32,17 +59,21 @@ end
 ---@param field rille.Field
 ---@return rille.Example
 local function of_pair(reader, row, field)
-  local format, opening, turns = reader.format, reader:read(row), turns_in(row, field)
-  local answer, conversation = turns[1], opening.conversation
+  local format, opening, turns = reader.format, reader:read(row, field), turns_in(row, field)
+  local conversation = opening.conversation
+  local asked = conversation and conversation.messages
+  turns = asked and after_prompt(turns, asked) or turns
+  local answer = turns[1]
   local is_text = #turns == 1 and answer.role == "assistant" and not (answer.tool_calls or answer.reasoning_content)
   if is_text and not format:split_end(answer.content):find("%S") then
     errors.raise("the answer is empty")
   end
-  local asked = conversation and conversation.messages
   if conversation and asked and asked[#asked].role ~= "assistant" then
     -- The turns that come with a text prompt are Alpaca's history, which is trained too.
     local first = opening.text and 1 or #asked + 1
     return sequences.of_turns(Conversation.new(format, tables.extend(asked, turns), conversation.variables), first)
+  elseif answer.weight == 0 then
+    errors.raise("the answer has the weight 0, so there is nothing to learn")
   elseif not is_text then
     local continued = conversation and "the assistant's turn" or "a prompt that goes through no chat template"
     errors.raise("the answer must be text, since it continues %s", continued)
@@ -95,8 +126,13 @@ function examples.encoder(rows, format, options)
   local reader, text = RowReader.new(rows, format, options), text_field(rows, options)
   if text then
     return function(row)
+      local list = dialogue_in(row, text)
+      if list then
+        return sequences.of_turns(reader:conversation(row, list), 1)
+      end
       return sequences.of_text(format, reader:read_text(row, text))
-    end, reader
+    end,
+      reader
   end
   local answer, dialogue = columns.present(rows, ANSWERS)[1], reader.dialogue
   if options.answer then
@@ -105,7 +141,12 @@ function examples.encoder(rows, format, options)
     columns.missing(rows, '"completion" or "answer"', '--answer, or a "messages" column and no --template')
   end
   reader:require_prompts()
+  local label = not (options.answer or options.template) and columns.present(rows, { "label", "kto_tag" })[1] or nil
+  if answer and answer.name:lower() == "answer" then
+    label = nil -- it is then more likely a class
+  end
   return function(row)
+    refuse_bad_example(row, label)
     local list = dialogue_in(row, dialogue)
     local is_finished = list and list[1] and list[#list].role == "assistant"
     if answer and not is_finished then

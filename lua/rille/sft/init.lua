@@ -91,7 +91,7 @@ function sft.load(options)
     preview.show(job.examples, job.held_out, function(example)
       local sequences = {}
       for i, group in ipairs(example.groups) do
-        sequences[i] = preview.sequence(format.tokenizer, group)
+        sequences[i] = preview.sequence(format, group)
       end
       return table.concat(sequences, "\n--- and then, as a sequence of its own\n")
     end)

@@ -1,6 +1,7 @@
 --- The tokens that supervised fine-tuning trains on, each in the context that a rollout would give it.
 local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
+local messages = require("rille.chat.messages")
 local reply = require("rille.chat.reply")
 local tables = require("rille.tables")
 
@@ -47,7 +48,10 @@ function sequences.of_turns(conversation, first)
   local sample, sequence, written -- of the newest sequence: what it trains, all its ids, and its text
   for number = first, #conversation.messages do
     local message = conversation.messages[number]
-    if message.role == "assistant" and message.weight ~= 0 then
+    local following = conversation.messages[number + 1]
+    if not messages.is_role(message.role) and (not following or following.role == "user") then
+      errors.raise('message %d stands where an answer would, but has the unknown role "%s"', number, message.role)
+    elseif message.role == "assistant" and message.weight ~= 0 then
       local asked, text, end_id = reply.write(conversation, number)
       local between = written and reply.after(asked, written)
       if between then

@@ -33,9 +33,6 @@ end
 ---@param options table
 ---@return table
 local function variables_of(names, messages, options)
-  if not json.is_array(messages) or #messages == 0 then
-    errors.raise('chat: messages must be a list of one or more, such as { { role = "user", content = "Hello" } }')
-  end
   for _, key in ipairs(UNSUPPORTED) do
     if options[key] then
       errors.raise('chat: unsupported option "%s"', key)
@@ -58,9 +55,22 @@ local function variables_of(names, messages, options)
   end
   variables.messages = json.array()
   for i, message in ipairs(messages) do
-    variables.messages[i] = normalize(check.type(message, "table", "chat: message " .. i))
+    variables.messages[i] = normalize(message)
   end
   return variables
+end
+
+---@param messages any
+---@param options any
+---@return table options
+function chat.check_arguments(messages, options)
+  if not json.is_array(messages) or #messages == 0 then
+    errors.raise('chat: messages must be a list of one or more, such as { { role = "user", content = "Hello" } }')
+  end
+  for i, message in ipairs(messages) do
+    check.type(message, "table", "chat: message " .. i)
+  end
+  return options == nil and {} or check.type(options, "table", "chat: options")
 end
 
 ---@param config rille.tokenizer.Config
@@ -73,8 +83,7 @@ function chat.render(config, name, messages, options)
   if next(templates) == nil then
     errors.raise("chat: %s has no chat template; use plain text, or an instruction-tuned model", name)
   end
-  options = options == nil and {} or check.type(options, "table", "chat: options")
-  local variables = variables_of(config.names, messages, options)
+  local variables = variables_of(config.names, messages, chat.check_arguments(messages, options))
   local chosen = variables.tools ~= json.null and templates.tool_use or templates.default
   if not chosen then
     errors.raise(

@@ -152,9 +152,9 @@ end
 ---@return integer[]
 function Tokenizer:encode_chat(messages, options)
   check.self(self, Tokenizer, "encode_chat")
-  self:chat(messages, options) -- which checks both
+  options = chat.check_arguments(messages, options)
   self._format = self._format or ChatFormat.new(self)
-  return self:_encode_rendered(self._format:render(messages, options or {}))
+  return self:_encode_rendered(self._format:render(messages, options))
 end
 
 --- Puts a file's chat template in the place of the model's own, also for `save`.
