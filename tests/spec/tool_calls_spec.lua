@@ -59,6 +59,23 @@ describe("tool calls", function()
     assert.same({ add }, tool_calls("I use <tool_call> tags, or <tool_call></tool_call>: " .. tagged(ADD)))
   end)
 
+  it("are not lost after a <think> in prose, unless it is closed", function()
+    assert.same({ add }, tool_calls("I will not use <think> here. " .. tagged(ADD)))
+    assert.same({ add }, tool_calls("<think>No.</think>I skip `<think>`.\n" .. tagged(ADD)))
+    assert.same({ add, find }, tool_calls(tagged(ADD) .. "So <think>" .. tagged(ADD) .. "</think>" .. tagged(FIND)))
+    assert.same({}, tool_calls("Well.\n  <think>Perhaps " .. tagged(ADD)))
+    assert.same({}, tool_calls("<think>I am in <think> now. " .. tagged(ADD)))
+    assert.same({ add }, tool_calls(tagged(ADD) .. " <think>Perhaps " .. tagged(FIND)))
+  end)
+
+  it("never lose arguments that stand under another key", function()
+    assert.same({ add }, tool_calls(tagged('{"name": "add", "args": {"x": 1}}')))
+    assert.same({ add }, tool_calls(tagged('{"name": "add", "arguments": {"x": 1}, "why": "to add"}')))
+    for _, rest in ipairs({ '"input": {"x": 1}', '"x": 1', '"arguments": null, "params": {"x": 1}' }) do
+      assert.same({}, tool_calls(tagged('{"name": "add", ' .. rest .. "}")), rest)
+    end
+  end)
+
   it("keep tags, braces and semicolons that are inside an argument", function()
     for _, note in ipairs({ "</tool_call>", "<tool_call>", "</think>", "<think>", '}; {"', "\\", tagged(ADD) }) do
       local call = { name = "write", arguments = { note = note } }
@@ -88,7 +105,7 @@ describe("tool calls", function()
 
   -- At this length, time that grew with its square would be minutes.
   it("are found after any amount of rubbish", function()
-    for _, piece in ipairs({ "{", " ", "<tool_call>{", '<tool_call>{"', '<tool_call>{\\"' }) do
+    for _, piece in ipairs({ "{", " ", "a <think>", "<tool_call>{", '<tool_call>{"', '<tool_call>{\\"' }) do
       assert.same({ add }, tool_calls(piece:rep(100000) .. tagged(ADD)), piece)
     end
   end)

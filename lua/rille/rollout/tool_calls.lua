@@ -19,7 +19,7 @@ local NEXT_BRACE = (STRING + (1 - S('{}"<\\'))) ^ 0 * C(S("{}")) * Cp()
 -- An object that prose follows is only quoted. The closing tag may be missing, since stop strings are cut off.
 local CALL_END = S(" \t\r\n") ^ 0 * (S(";,") + #(P("{") + "</tool_call>" + "<|eo" + TAG) + -P(1))
 
-local CALL_KEYS = { name = true, arguments = true, parameters = true, type = true, id = true }
+local CALL_KEYS = { name = true, arguments = true, parameters = true, args = true, type = true, id = true }
 
 --- The text of the JSON object at `at`, and the position after it.
 ---@param text string
@@ -49,16 +49,25 @@ local function decoded(text)
   end
 end
 
---- With no tag to say so, an object is a call only if it has arguments and nothing foreign: answers have names too.
 ---@param object table
 ---@return boolean
-local function has_shape_of_call(object)
+local function has_foreign_key(object)
   for key in pairs(object) do
     if not CALL_KEYS[key] then
-      return false
+      return true
     end
   end
-  return object.arguments ~= nil or object.parameters ~= nil
+  return false
+end
+
+---@param object table
+---@return any arguments nil if there are none
+local function arguments_of(object)
+  for _, key in ipairs({ "arguments", "parameters", "args" }) do
+    if object[key] ~= nil and object[key] ~= json.null then
+      return object[key]
+    end
+  end
 end
 
 ---@param text string an object
@@ -66,14 +75,18 @@ end
 ---@return rille.ToolCall?
 local function call_in(text, is_tagged)
   local object = decoded(text)
-  if not (object and type(object.name) == "string" and (is_tagged or has_shape_of_call(object))) then
+  if not (object and type(object.name) == "string") then
     return nil
   end
-  local arguments = object.arguments
-  if arguments == nil then
-    arguments = object.parameters
+  -- With no tag to say so, an object is a call only if it has arguments and nothing foreign: answers have names too.
+  if not is_tagged and (has_foreign_key(object) or (object.arguments == nil and object.parameters == nil)) then
+    return nil
   end
-  if arguments == nil or arguments == json.null then
+  local arguments = arguments_of(object)
+  if arguments == nil and has_foreign_key(object) then
+    return nil -- that key may hold the arguments, and the tool must not run without them
+  end
+  if arguments == nil then
     arguments = json.object({}, {})
   elseif type(arguments) == "string" then
     arguments = decoded(arguments)
@@ -103,6 +116,17 @@ local function read_calls(calls, text, at, is_tagged)
   end
 end
 
+--- Whether prose comes before `at` on its line, rather than nothing, a tag or a call.
+---@param text string
+---@param at integer
+---@return boolean
+local function follows_prose(text, at)
+  repeat
+    at = at - 1
+  until at == 0 or not text:find("^[ \t]", at)
+  return at > 0 and not text:find("^[\n>}]", at)
+end
+
 --- The well-formed calls outside reasoning: after <tool_call>, as Qwen writes them, or after <|python_tag|> or at the
 --- start of the answer, as Llama 3 does.
 ---@param text string
@@ -111,16 +135,21 @@ end
 return function(text, starts_inside)
   local calls = {}
   local is_reasoning = starts_inside
+  local before_opening = nil -- how many calls came before the <think> that is open
   local tag = nil
   local at = 1
   while at do
     if tag == reasoning.OPENING then
-      is_reasoning = true
+      -- In the middle of prose it is only a mention, unless it turns out to be closed.
+      is_reasoning = is_reasoning or not follows_prose(text, at - #tag)
+      before_opening = before_opening or #calls
     elseif tag == reasoning.CLOSING then
-      if not is_reasoning then
-        calls = {} -- nothing in the text opened it, so all that came before was reasoning
+      -- If nothing in the text opened it, all that came before was reasoning.
+      for index = #calls, (before_opening or 0) + 1, -1 do
+        calls[index] = nil
       end
       is_reasoning = false
+      before_opening = nil
     end
     at = read_calls(is_reasoning and {} or calls, text, at, tag == QWEN_TAG or tag == LLAMA_TAG)
     tag, at = NEXT_TAG:match(text, at)
