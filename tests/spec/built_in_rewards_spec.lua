@@ -60,6 +60,9 @@ describe("the reward number", function()
         "*-$6 each*",
         "\\mathbf{-6}",
         "negative 6",
+        "Negative 6",
+        "NEGATIVE $6",
+        "_-6_",
       },
       ["0.5"] = { ".5", "2/4", "1 / 2", "\\frac12", "\\dfrac{3}{6}", "\\tfrac 1{2}", "\\frac{1.5}{3}", "½", "5E-1" },
       ["-0.75"] = { "-\\frac{3}{4}", "\\frac{-3}{4}", "3/-4", "-\\frac{-3}{-4}", "\\mathbf{-\\frac{3}{4}}" },
@@ -71,7 +74,7 @@ describe("the reward number", function()
       ["4"] = { "4~\\text{N}", "\\text{4}", "\\textbf{4 cats}", "4°C" },
     }) do
       for _, spelling in ipairs(spellings) do
-        for _, frame in ipairs({ "%s", "Of 99, it is %s.", "\\boxed{%s} of 99", "#### %s\n99", "<a>%s</a>" }) do
+        for _, frame in ipairs({ "%s", "Of 99, it is %s.", "\\boxed{%s} of 99", "99\n#### %s", "<a>%s</a>" }) do
           assert_reads(answer, frame:format(spelling))
         end
         assert.equal(1, score("number", answer, spelling), spelling)
@@ -88,6 +91,9 @@ describe("the reward number", function()
       3 \times 4 | 8 ÷ 2 | 2(3) | (1+2)-3 | -(5) | --5 | \pm 5 | ±5 | x > 5 | \log 2 | 3 times 4 | 3 out of 4 | 2x | 2 y
       5k | 5万 | 3 dozen | 2 thirds | 4 squared | 2 and a half | 2 hundred thousand | 2nd | B2 | 0x1F | 1/0 | #DIV/0!
       0.333... | 0.\overline{3} | 2 5/3 | \frac123 | 2⅕ | 10^3.5 | 1e1234567890123456789
+      x>5 | x<5 | x>=5 | x <5 | 5<x | 0<x and x>5 | 1 half | 1\text{ third} | 3 sixteenths | 3 quarters of it
+      5\text{ times six} | six times 5 | 5 over two | 5 point five | 5 divided by x | 5 to the power of two | 2 x-y
+      5K | 5M | 5B | $5m | £5.5 m | \$5\text{K} | 5m dollars | 1990s | 5 less than x | 5 millones | 1 quarter
       20% of 50 | 1/6 of 24 | 7 mod 3 | 7 % 3 | 3 plus x | 9：00 | 1’000 | \{3, 5\} | \frac{\pi}{2} | \frac{2}{x}
     ]]):gmatch("[^|\n ][^|\n]*")
     do
@@ -99,6 +105,115 @@ describe("the reward number", function()
     for _, box in ipairs({ "3, 5", "5!", "2 ab", "3 \\text{ or } 5", "x=3, y=5", "2x = 10", "\\text{none}" }) do
       assert_reads(nil, "7 \\boxed{" .. box .. "} 8")
     end
+  end)
+
+  it("drops a unit, however it is written", function()
+    for unit in
+      ([[
+      18 GB | 18GB | 18\text{ kW} | 18 Hz | 18 ms | 18\text{ K} | 18 sq. ft. | 18 años | 18 días | 18m | 18kg | 18km/h
+      18 cm2 | 18cm2 | 18 cm^2 | 18 m² | 18m² | 18 m3 | 18 g of CO2 | 18\text{ g of CO}_2 | 18 mol H2O | 18 L of O2
+      18 t-shirts | 18 T-shirts | 18 e-mails | 18 quarters | 18 third graders | 18 five-dollar bills | 18 times a day
+    ]]):gmatch("[^|\n ][^|\n]*[^|\n ]")
+    do
+      for _, frame in ipairs({ "%s", "Of 99, it is %s.", "\\boxed{%s} of 99", "99\n#### %s" }) do
+        assert_reads("18", frame:format(unit))
+      end
+      assert.equal(1, score("number", "18", unit), unit)
+    end
+    assert_reads("18", "It is $18 m$, or $18 a dozen.")
+  end)
+
+  it("reads what a name or a sum in a box comes to", function()
+    for _, left in ipairs({
+      "9 \\times 2 =",
+      "\\text{Total cost} =",
+      "x_1 =",
+      "P(A) =",
+      "x_{12}=",
+      "y = 36 \\div 2 =",
+      "\\text{Sum: }",
+    }) do
+      assert_reads("18", "\\boxed{" .. left .. " 18}")
+    end
+    for _, left in ipairs({
+      "x^2 =",
+      "x + 1 =",
+      "\\log x =",
+      "log x =",
+      "x = 3 \\text{ or } x =",
+      "x >=",
+      "x !=",
+      "3:",
+    }) do
+      assert_reads(nil, "\\boxed{" .. left .. " 18}")
+    end
+  end)
+
+  it("tells punctuation from signs", function()
+    for _, text in ipairs({
+      "**Answer** - 18",
+      "Answer – 18",
+      "**Total:** - $18",
+      "_18_",
+      "> 18",
+      "<18>",
+      "18<|im_end|>",
+    }) do
+      assert_reads("18", text)
+    end
+    assert_reads("-18", "**Answer** -18")
+    assert_reads(nil, "It is price - 18")
+    assert_reads(nil, "**x** - 18")
+  end)
+
+  it("does not join a label's number to the next", function()
+    for _, text in ipairs({ "Day 5 100", "on day 5 100 came", "5\t100", "5 100,000" }) do
+      assert_reads(nil, text)
+      assert.equal(0, score("number", text, "5100"), text)
+    end
+    assert_reads("5000", "She has 5 000 eggs")
+  end)
+
+  it("tells a Markdown heading from a line that gives the answer", function()
+    for _, text in ipairs({
+      "#### 2 steps to solve\nThe answer is 18",
+      "#### 3 key facts\nShe has 18.",
+      "#### 2 steps\nThe answer is 18",
+      "#### 2 steps\nAdd 9 and 9.\n#### 18\nThat is 1 way.",
+      "#### 1.\nAdd them.\n#### 2.\nShe has 18.",
+      "#### 3 key facts\nAdd 9.\n#### 18 eggs\n",
+      "Add 9.\n#### 18 Dollars",
+      "Add 9.\n#### 18.",
+      "#### 18 eggs\nI hope that helps.",
+      "#### 18\nThat took 2 steps.",
+      "#### 18 kg\nThat took 2 steps.",
+      "9 + 9 = 18 #### 18 eggs\nThat took 2 steps.",
+    }) do
+      assert_reads("18", text)
+    end
+    for _, text in ipairs({
+      "#### 18 eggs\nThat took 2 steps.",
+      "#### 18.\nThat took 2.",
+      "#### 2 days\n#### 3 days",
+    }) do
+      assert_reads(nil, text)
+    end
+  end)
+
+  it("refuses an answer that is a time, a date or a name", function()
+    for _, answer in ipairs({
+      "9 am",
+      "9PM",
+      "9 a.m.",
+      "9 o'clock",
+      "3 March",
+      "3 march",
+      "7 Main Street",
+      "#### 9 pm",
+    }) do
+      refuses("is not one value", score, "number", "9", answer)
+    end
+    assert.equal(1, score("number", "She leaves at 9 am.", "9"))
   end)
 
   it("compares exactly", function()
@@ -189,11 +304,9 @@ describe("the reward number", function()
 
   -- At this length, time that grew with its square would be minutes.
   it("gets through any amount of rubbish", function()
-    for piece in
-      ("{|9|0|1,|,111|1 |1/|\\frac{|\\boxed{|\\text{|\\text{a|####| |\\,|$|*|-|²|a|\n|1e9|*a |\n |\\left"):gmatch(
-        "[^|]+"
-      )
-    do
+    local pieces = "{|9|0|1,|,111|1 |1/|\\frac{|\\boxed{|\\text{|\\text{a|####| |\\,"
+      .. "|$|*|-|²|a|\n|1e9|*a |\n |\\left|_a |<a|C|$1|=|a "
+    for piece in pieces:gmatch("[^|]+") do
       local rubbish = piece:rep(100000)
       for _, frame in ipairs({ "%s", "1%s.", "\\boxed{1 %s}", "#### 1 ab%s;" }) do
         assert.equal(0, score("number", frame:format(rubbish), "2/3"), piece)

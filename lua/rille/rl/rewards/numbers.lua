@@ -1,12 +1,13 @@
 --- Finds the value that a reply or an answer states. It is read whole or not at all: 3\sqrt{7} is neither 3 nor 7.
 local lpeg = require("lpeg")
-local plain = require("rille.rl.rewards.markup")
+local markup = require("rille.rl.rewards.markup")
 local rational = require("rille.rl.rewards.rational")
 local value_pattern = require("rille.rl.rewards.value")
 
 local numbers = {}
 
 local WHOLE = value_pattern * lpeg.C(lpeg.P(1) ^ 0)
+local LONE_SYMBOL = " " * markup.unit_symbol * -lpeg.P(" ")
 local NEXT_SPAN = (1 - value_pattern) ^ 0 * lpeg.Cp() * (value_pattern / 0) * lpeg.Cp()
 
 -- How many bytes on each side of a number show whether it is part of something larger.
@@ -20,9 +21,11 @@ local JOINED_BEFORE = {
   "[-+*/^{}] ?$", -- 2^3  10 - 4  \sqrt{7}
   "\\%a+[ %[]?$", -- \log 2
   "[ \n(][b-zB-HJ-Z] $", -- 3 x 4, but not "a 5% rise"
-  "%w [<>]=? $",
+  "[^\n ] ?>=? ?$", -- x>5, but not a quotation in Markdown
+  "<[= ] ?$",
+  "[%w)] ?<$",
   "%d ?%% ?$",
-  "%d times $",
+  " times $",
   "%d out of $",
   "divided by $",
   "multiplied by $",
@@ -40,9 +43,12 @@ local JOINED_AFTER = {
   "^ ?[-/]? ?\\%a", -- 2\pi
   "^ ?[-/] ?%(",
   "^ ?%- ?%a%f[%A]", -- 1 - p, but not "a 5-year plan"
-  "^ ?/? ?[b-fi-kn-rt-zBKMTX-Z]%f[%A]", -- 5 k  1/n, but not 5 m
-  "^ and a half",
-  "^ and a quarter",
+  "^ ?[<>]=? ?[%w-]", -- 5<x
+  "^ ?/? ?[b-fi-kn-rt-zBMTX-Z]%f[%A]", -- 5 k  1/n, but not 5 m
+  "^ [mK] %a%a%a+s%f[%A]", -- 5m dollars
+  "^ [mK] people",
+  "^ to the power",
+  "^ quarters of ",
 }
 
 ---@param list string
@@ -56,11 +62,16 @@ local function set_of(list)
 end
 
 local OPERATOR_WORDS = set_of("plus minus mod sqrt log ln sin cos tan")
-local SCALING_WORDS = set_of([[
-  dozen dozens hundred hundreds thousand thousands million millions billion billions trillion trillions mn bn lakh crore
-  halves thirds fourths fifths sixths sevenths eighths ninths tenths hundredths thousandths squared cubed factorial pi
+local LINKING_WORDS = set_of("times over point and or out of divided multiplied by more less than")
+local NUMBER_WORDS = set_of([[
+  zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
+  eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety dozen hundred thousand million billion
+  trillion mn bn mil millones millionen milliard lakh crore half halves third quarter fifth eighth ninth twelfth
+  squared cubed factorial pi
 ]])
-local SHORT_UNITS = set_of("m s g h l L C F J N V W kg mg km cm mm ml mL ft in mi yd lb oz hr sq am pm")
+local TIME_WORDS = set_of([[
+  am pm o january february march april may june july august september october november december
+]])
 
 ---@param text string
 ---@param patterns string[]
@@ -82,26 +93,54 @@ local function is_joined_before(before, written)
   if written:find("^[-+]") and before:find("[)%]%%] ?$") then -- (1 + 2) -3
     return true
   end
+  if written:find("_[1-9]") and before:find("%a $") and not before:find(" is $") then -- Day 5 100
+    return true
+  end
   return matches_any(before, JOINED_BEFORE) or OPERATOR_WORDS[before:match("(%a+) $")]
+end
+
+--- Also "dozens" and "sixths". But "quarters" are coins.
+---@param word string
+---@return boolean
+local function is_number_word(word)
+  local stem = word:gsub("s$", "")
+  return word ~= "quarters" and (NUMBER_WORDS[word] or NUMBER_WORDS[stem] or NUMBER_WORDS[stem:match("^(.*)th$")])
+end
+
+--- Whether words carry on the number before them: "1 third", "2 and a half", "5 times six".
+---@param after string
+---@return boolean
+local function goes_on_in_words(after)
+  local is_linked = false
+  local words = after:lower():gsub(" grade", "-grade"):match("^[ -]([%a -]*)") or ""
+  for compound in words:gmatch("%S+") do
+    local word = compound:match("%a*$") -- "18 five-dollar bills" are 18
+    if OPERATOR_WORDS[word] or is_number_word(word) or (is_linked and compound:find("^[b-hj-z]$")) then
+      return true
+    elseif not (LINKING_WORDS[word] or (is_linked and word == "a")) then
+      return false
+    end
+    is_linked = true
+  end
+  return false
 end
 
 ---@param after string
 ---@param written string the number
 ---@return boolean
 local function is_joined_after(after, written)
-  after = after:gsub("^%)+", "")
+  after = after:gsub("^%)+", ""):gsub("^ %a%-(%a%a)", " %1") -- the t of "t-shirts" is no variable
   if written:find("%.") and after:find("^%.%.%.") then -- 0.333...
     return true
   end
-  local word = after:lower():match("^[ -](%a+)")
-  return matches_any(after, JOINED_AFTER) or SCALING_WORDS[word] or OPERATOR_WORDS[word]
+  return matches_any(after, JOINED_AFTER) or goes_on_in_words(after)
 end
 
 --- The last number in prose, unless it is part of something larger.
 ---@param text string
 ---@return rille.Rational?
 local function last_value(text)
-  text = plain("\n" .. text)
+  text = markup.plain("\n" .. text)
   local first, stop
   local next_first, next_stop = NEXT_SPAN:match(text)
   while next_first do
@@ -126,8 +165,17 @@ end
 ---@param text string
 ---@return boolean
 local function is_unit(text)
-  local word = text:match("^[ /]+(%a+)%f[%A][%a /'-]*$")
-  return word ~= nil and (#word > 2 or SHORT_UNITS[word]) and not is_joined_after(text:sub(1, CONTEXT), "")
+  local word = text:match("^[ /]+(%a[%a-]*)%f[^%a-][%a /'.-]*$")
+  if not word or is_joined_after(text:sub(1, CONTEXT), "") then
+    return false
+  end
+  return #word > 2 or markup.unit_symbol:match(word) ~= nil
+end
+
+---@param text string
+---@return string
+local function plain_line(text)
+  return markup.plain((text:gsub("\n", " ")))
 end
 
 --- The value that is all of a text, but for a name before it, as in "x = 5", a unit and a full stop.
@@ -135,11 +183,35 @@ end
 ---@return rille.Rational?
 ---@return string? unit "" if there is none
 local function whole_value(text)
-  text = plain((text:gsub("\n", " "))):gsub("^ ?%a+ ?=", ""):gsub("^ ?([-+]?) ?", "%1"):gsub(" ?%.? ?$", "")
+  text = plain_line(text):gsub("^ ?%a+ ?=", ""):gsub("^ ?([-+]?) ?", "%1"):gsub(" ?%.? ?$", "")
   local value, rest = WHOLE:match(text)
   if value and (rest == "" or is_unit(rest)) then
     return value, rest
   end
+end
+
+--- Whether a side of an equation is a sum with no unknown.
+---@param side string
+---@return boolean
+local function is_arithmetic(side)
+  side = side:gsub("\\frac", ""):gsub("(%d) x (%d)", "%1*%2"):gsub("[,_]%d%d%d", "")
+  return side:find("^[-+*/^%d.%%(){} ]+$") ~= nil
+end
+
+--- What a name or a sum is said to be, as in "Total cost = 9 * 2 = 18". "2x = 10" and "x = 3, y = 5" are left whole.
+---@param text string
+---@return string
+local function right_side(text)
+  local rest = plain_line(text):gsub("\\div%f[%A]", "/")
+  local name, after_name = rest:match("^([%a ']+)[_(]?{?%w?%w?[})]? ?[=:](.*)$")
+  if name and not OPERATOR_WORDS[name:match("%a+")] then
+    rest = after_name
+  end
+  local sums, last = rest:match("^(.*)=(.*)$")
+  if not sums then
+    return rest
+  end
+  return is_arithmetic((sums:gsub("=", " "))) and last or text
 end
 
 --- What the last \boxed{} holds; "" if it is never closed. An empty one only repeats the instructions.
@@ -148,19 +220,28 @@ end
 local function last_box(text)
   local brace = text:match("^.*\\boxed ?(){%s*[^%s}]") or text:match("^.*\\fbox ?(){%s*[^%s}]")
   if brace then
-    return (text:match("^%b{}", brace) or ""):sub(2, -2)
+    return right_side((text:match("^%b{}", brace) or ""):sub(2, -2))
   end
 end
 
---- The number that ends a line after its "####". "#### 3 Ways" and "#### Cost = 3" are Markdown headings.
+--- The value after a line's "####", and how surely the line is a Markdown heading if text follows it.
 ---@param line string
 ---@return rille.Rational?
+---@return "no"|"perhaps"|"yes"|nil is_heading
 local function marked_value(line)
   local marked = line:match("^.*####(.*)$")
   local value, unit = whole_value(marked)
-  if unit and not unit:find("^ %u%l") and not marked:find("=") then
-    return value
+  if not (value and unit) or marked:find("=") then
+    return nil
   end
+  local is_numbered = plain_line(marked):find("^ ?%d+%. ?$")
+  local has_words = unit:find("^ ") and not LONE_SYMBOL:match(unit)
+  if not line:find("^[%s*]*#") or not (is_numbered or has_words) then
+    return value, "no"
+  elseif unit:find("%a %a") or marked:find("^[%s*]*1%.") then
+    return value, "yes"
+  end
+  return value, "perhaps"
 end
 
 --- A reply's value: the last \boxed{}, else the first line that is "####" and a number, else the last number.
@@ -171,13 +252,25 @@ function numbers.in_reply(text)
   if box then
     return (whole_value(box))
   end
-  for line in text:gmatch("[^\n]+") do
-    local value = line:find("####", 1, true) and marked_value(line)
-    if value then
-      return value
+  local rival, rival_end -- of the first line that is perhaps a heading
+  local has_headings = false
+  for line, stop in text:gmatch("([^\n]+)()") do
+    if line:find("####", 1, true) then
+      local value, is_heading = marked_value(line)
+      if is_heading == "no" or (value and not rival and not text:find("%S", stop)) then
+        return value
+      elseif is_heading == "perhaps" and not (rival or has_headings) then
+        rival, rival_end = value, stop
+      end
+      has_headings = has_headings or is_heading == "yes"
     end
   end
-  return last_value(text)
+  -- "#### 18 eggs" and "#### 2 steps" look alike, so a different number after one counts only if called the answer.
+  local last = last_value(text)
+  if rival and last and not text:find("[Aa]nswer", rival_end) and not rational.is_spelled_alike(rival, last) then
+    return nil
+  end
+  return last
 end
 
 --- What a worked solution ends in, after "####" or in its last \boxed{}.
@@ -191,11 +284,22 @@ local function conclusion(text)
   return last_box(text)
 end
 
+--- Whether the words after a number make it a time or a name: "9 am", "3 March", "7 Main Street".
+---@param unit string
+---@return boolean
+local function is_label(unit)
+  local word = unit:match("^ (%a+)%f[^%a-]")
+  return word ~= nil and (TIME_WORDS[word:lower()] or (word:find("^%u") and not markup.unit_symbol:match(word)))
+end
+
 --- The value of an answer in the data, which is one value or a worked solution.
 ---@param text string
 ---@return rille.Rational?
 function numbers.in_answer(text)
-  return (whole_value(conclusion(text) or text))
+  local value, unit = whole_value(conclusion(text) or text)
+  if unit and not is_label(unit) then
+    return value
+  end
 end
 
 --- Whether an answer is surely a number. With a word after it, it may be a label, such as "3 stars".

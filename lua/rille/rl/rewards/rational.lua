@@ -49,6 +49,14 @@ function rational.equal(a, b, shift)
   return a.sign == b.sign and left_zeros + a.exponent + (shift or 0) == right_zeros + b.exponent
 end
 
+--- Whether two values have the same digits in the same places. Unlike `equal`, it is fast for any two.
+---@param a rille.Rational
+---@param b rille.Rational
+---@return boolean
+function rational.is_spelled_alike(a, b)
+  return a.sign == b.sign and a.numerator == b.numerator and a.denominator == b.denominator and a.exponent == b.exponent
+end
+
 --- Whether |value| < 1, as far as doubles tell.
 ---@param value rille.Rational
 ---@return boolean

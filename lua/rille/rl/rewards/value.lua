@@ -79,7 +79,18 @@ end
 local digit = R("09")
 local letter = R("az", "AZ")
 local gap = P(" ") ^ -1
-local sign = (P("-") + "negative ") * Cc(-1) + P("+") ^ -1 * Cc(1)
+
+---@param word string
+---@return lpeg.Pattern
+local function in_any_case(word)
+  local pattern = P(true)
+  for character in word:gmatch(".") do
+    pattern = pattern * S(character .. character:upper())
+  end
+  return pattern
+end
+
+local sign = ("-" + in_any_case("negative ")) * Cc(-1) + P("+") ^ -1 * Cc(1)
 
 ---@param pattern lpeg.Pattern
 ---@return lpeg.Pattern
@@ -87,8 +98,8 @@ local function braced(pattern)
   return "{" * gap * pattern * gap * "}"
 end
 
-local group = (P(",") / "") * digit * digit * digit * -digit
-local integer = R("19") * digit ^ -2 * group ^ 1 + digit ^ 1
+local group = digit * digit * digit * -digit
+local integer = R("19") * digit ^ -2 * ((P(",") / "" * group) ^ 1 + (P("_") / "" * group) ^ 1) + digit ^ 1
 local decimals = "." * digit ^ 1
 local decimal = Cs(integer * decimals ^ -1 + -B(letter + ".") * decimals) / from_decimal
 local signed_decimal = sign * decimal / with_sign
@@ -102,7 +113,7 @@ local power_of_ten = "10^" * (exponent + braced(exponent) + "(" * exponent * ")"
 local times_ten = gap * S("*x") * gap * power_of_ten
 local scale_word = P(false)
 for word, zeros in pairs(SCALES) do
-  scale_word = scale_word + gap * S(word:sub(1, 1) .. word:sub(1, 1):upper()) * word:sub(2) * -letter * Cc(zeros)
+  scale_word = scale_word + gap * in_any_case(word) * -letter * Cc(zeros)
 end
 
 local magnitude = (Cc("1") / from_decimal) * power_of_ten / scaled
