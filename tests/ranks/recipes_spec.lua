@@ -1,4 +1,5 @@
 -- The recipes on several ranks: what is refused, uneven work, failures and resuming.
+local chats = require("support.chats")
 local files = require("support.files")
 local fs = require("rille.fs")
 local json = require("rille.json")
@@ -300,5 +301,14 @@ describe("a reward", function()
     assert.matches("Step 1 is saved", run.stderr)
     local start = require("rille").safetensors.load(layouts.model("llama") .. "/model.safetensors")
     assert.is_true(models.gap(start["model.norm.weight"], layouts.state(run, 1)["weight.model.norm.weight"]) > 0)
+  end)
+end)
+
+describe("an untrained end token", function()
+  it("is refused once under LoRA, with sharded weights", function()
+    local flags = { model = chats.with_untrained_end(), lora = 4, shard = "full" }
+    flags.reward, flags["max-new-tokens"] = false, false
+    local run = recipes.run("sft", flags, { ranks = 2 })
+    assert.same({ 1, 1 }, { run.status, count(run.stderr, "<|im_end|> is untrained") }, run.stderr)
   end)
 end)

@@ -84,11 +84,7 @@ describe("the end of a turn", function()
   end)
 
   it("is refused under LoRA if its output row is that of an unused token", function()
-    local folder = chats.base_model(chats.STRICT)
-    local weights = rille.safetensors.load(folder .. "/model.safetensors")
-    local head = weights["lm_head.weight"] or weights["model.embed_tokens.weight"]
-    head:narrow(1, TURN_END + 1, 1):copy_(head:narrow(1, 200, 1) * 1.01)
-    rille.safetensors.save(folder .. "/model.safetensors", weights)
+    local folder = chats.with_untrained_end()
     local child = sft({ model = folder, lora = 4 })
     assert.equal(1, child.status)
     assert.matches("the end token <|im_end|> is untrained in .* token 199", child.stderr)

@@ -43,6 +43,16 @@ function chats.base_model(template)
   })
 end
 
+-- A base model in which the output row of <|im_end|>, id 2, is nearly that of token 199.
+function chats.with_untrained_end()
+  local folder = chats.base_model(chats.STRICT)
+  local weights = rille.safetensors.load(folder .. "/model.safetensors")
+  local head = weights["lm_head.weight"] or weights["model.embed_tokens.weight"]
+  head:narrow(1, 3, 1):copy_(head:narrow(1, 200, 1) * 1.01)
+  rille.safetensors.save(folder .. "/model.safetensors", weights)
+  return folder
+end
+
 function chats.tokenizer(template)
   return rille.tokenizer.load(chats.model(template))
 end

@@ -3,6 +3,7 @@ local autograd = require("rille.autograd")
 local errors = require("rille.errors")
 local json = require("rille.json")
 local scope = require("rille.scope")
+local sharing = require("rille.rl.sharing")
 local tables = require("rille.tables")
 
 local end_token = {}
@@ -61,21 +62,41 @@ local function twin_of(head, id, is_stop)
   return nearest and distances[nearest] < UNTRAINED_DISTANCE * total / count and nearest - 1 or nil
 end
 
----@param model rille.Model
+--- How much likelier one token is than another at the end of a turn, in nats. Every rank must call it.
+---@param job { model: rille.Model, layout: rille.Layout }
 ---@param format rille.ChatFormat
 ---@param id integer
----@return integer? twin
-local function lookalike_of(model, format, id)
-  local twin
-  for name, weight in model:parameters() do
-    twin = twin or weight == model._network.head and twin_of(model:_whole(name), id, format.is_stop) or nil
-  end
-  if twin then
-    local text = format.frames.before_user .. "Say yes." .. format.frames.before_reply .. "Yes."
-    local group = { prompt = format.tokenizer:_encode_rendered(text), completions = { { id }, { twin } } }
-    local logprobs = model:completion_logprobs({ group }):totable()
-    return logprobs[1] - logprobs[2] < CLEAR_GAP and twin or nil
-  end
+---@param other integer
+---@return number
+local function log_odds(job, format, id, other)
+  local text = format.frames.before_user .. "Say yes." .. format.frames.before_reply .. "Yes."
+  local samples = { { tokens = { id }, sign = 1 }, { tokens = { other }, sign = -1 } }
+  local group, sums = { prompt = format.tokenizer:_encode_rendered(text), samples = samples }, { odds = 0 }
+  job.layout:each(sharing.micro_batches(job.layout, { group }, math.huge), function(batch)
+    local logprobs = autograd.no_grad(job.model.completion_logprobs, job.model, batch.groups)
+    local part = (logprobs * batch:per_token("sign")):sum():item()
+    sums.odds = sums.odds + part
+  end)
+  return job.layout:sum(sums).odds
+end
+
+--- The token that the model cannot tell from `id`, if there is one. Every rank must call it.
+---@param job { model: rille.Model, layout: rille.Layout }
+---@param format rille.ChatFormat
+---@param id integer
+---@return integer?
+local function lookalike_of(job, format, id)
+  local model = job.model
+  local twin = job.layout:on_first_rank(function()
+    for name, weight in model:parameters() do
+      if weight == model._network.head and id < model.vocab_size then
+        return scope(function()
+          return twin_of(model:_whole(name), id, format.is_stop)
+        end)
+      end
+    end
+  end)
+  return twin and log_odds(job, format, id, twin) < CLEAR_GAP and twin or nil
 end
 
 --- Raises unless LoRA can teach the model to write one of these tokens. It leaves the output rows as they are, and
@@ -84,21 +105,19 @@ end
 ---@param format rille.ChatFormat
 ---@param ids integer[]
 function end_token.check_learnable(job, format, ids)
-  job.layout:on_first_rank(function()
-    local twin
-    for _, id in ipairs(ids) do
-      twin = id < job.model.vocab_size and autograd.no_grad(scope, lookalike_of, job.model, format, id)
-      if not twin then
-        return
-      end
+  local twin
+  for _, id in ipairs(ids) do
+    twin = lookalike_of(job, format, id)
+    if not twin then
+      return
     end
-    if twin then
-      local text = "the end token %s is untrained in %s: its output row is nearly that of token %d, and LoRA leaves "
-        .. "those rows alone, so the model could not learn to stop. Train without --lora, start from an "
-        .. "instruction-tuned model, or give a --chat-template that ends turns with the model's own end token"
-      errors.raise(text, format.tokenizer:decode({ ids[1] }), job.model._name, twin)
-    end
-  end)
+  end
+  if twin then
+    local text = "the end token %s is untrained in %s: its output row is nearly that of token %d, and LoRA leaves "
+      .. "those rows alone, so the model could not learn to stop. Train without --lora, start from an "
+      .. "instruction-tuned model, or give a --chat-template that ends turns with the model's own end token"
+    errors.raise(text, format.tokenizer:decode({ ids[1] }), job.model._name, twin)
+  end
 end
 
 return end_token
