@@ -513,7 +513,8 @@ describe("random rows", function()
     .. "reasoning_content ground_truth"
   -- stylua: ignore
   local LEAVES = {
-    "", "user", "assistant", "gpt", "tool", "function_call", "text", "a", "<think>", "</think>", "{}", "[{", '[{"role": 1}]',
+    "", "user", "assistant", "gpt", "tool", "function_call", "text", "a", "<think>", "</think>", "{}",
+    "[{", '[{"role": 1}]',
     0, 1.5, true, false, json.null,
   }
 
