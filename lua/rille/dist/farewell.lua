@@ -186,7 +186,7 @@ local function finish(ending)
     mpi.finish()
     async.defer_interrupts(function() end)
     exchange = start_exchange(ending)
-    mpi.wait(exchange.request, "waiting for the other ranks to end")
+    mpi.wait(exchange.request, roll.LAST_CALL)
   end)
   return exchange, not ok and { status = errors.status(err) or 1, text = errors.describe(err) } or nil
 end

@@ -1,6 +1,9 @@
 --- Reading a roll call: what each rank said of itself, in words.
 local roll = {}
 
+--- The call in which a rank waits after its script, and may itself time out.
+roll.LAST_CALL = "waiting for the other ranks to end"
+
 --- A rille_mpi_state.
 ---@class rille.RankState
 ---@field rank integer
@@ -41,7 +44,7 @@ local SILENT, BUSY, FAILED, FINISHED, WAITING = 1, 2, 3, 4, 5
 local function activity_of(state)
   if not state.has_answered then
     return SILENT
-  elseif state.status == 0 then
+  elseif state.status == 0 or state.has_timed_out and state.call == roll.LAST_CALL then
     return FINISHED
   elseif state.status and not state.has_timed_out then
     return FAILED
