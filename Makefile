@@ -2,7 +2,7 @@
 BUILD ?= build
 CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit libpng libjpeg zlib
+PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit libpng libjpeg zlib libcrypto
 
 .PHONY: all binaries run run-flow clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
