@@ -73,7 +73,9 @@ end
 ---@param ... any
 ---@return rille.Task
 function async.spawn(fn, ...)
-  return scheduler.spawn(current()._family, check.type(fn, "function", "spawn: the task"), ...)
+  local task = scheduler.spawn(current()._family, check.type(fn, "function", "spawn: the task"), ...)
+  task.state.user_call = current().state.user_call
+  return task
 end
 
 --- As `spawn`, in a family of its own: what stops the caller's tasks leaves this one alone.

@@ -42,6 +42,8 @@ local deadline = math.huge
 --- Whether the loop is in a turn that may sleep.
 local is_idling = false
 local nested_waits = 0
+--- Spent in tasks.
+local busy_nanoseconds = 0
 
 ---@param ... any
 ---@return table
@@ -58,10 +60,11 @@ end
 
 ---@param task rille.Task
 local function resume(task)
-  local previous = current
-  current, slice_started = task, uv.hrtime()
+  local previous, started = current, uv.hrtime()
+  current, slice_started = task, started
   assert(coroutine.resume(task.thread))
   current = previous
+  busy_nanoseconds = busy_nanoseconds + (uv.hrtime() - started)
   if coroutine.status(task.thread) == "suspended" and not task.give_up then
     make_ready(task) -- a bare coroutine.yield gives way to other tasks
   end
@@ -184,6 +187,12 @@ end
 ---@return rille.Task
 function scheduler.current()
   return current
+end
+
+--- A clock that stands still while any task runs.
+---@return number
+function scheduler.idle_seconds()
+  return (uv.hrtime() - busy_nanoseconds) / 1e9
 end
 
 --- Whether the running task should give way.

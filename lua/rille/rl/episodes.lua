@@ -10,13 +10,15 @@ local user_code = require("rille.rl.user_code")
 ---@class rille.Episodes
 ---@field tools? table[] schemas for the chat template
 ---@field package path string
+---@field package timeout? number
 ---@field package play fun(episode: rille.Episode): any
 local Episodes = {}
 Episodes.__index = Episodes
 
 ---@param path string
+---@param timeout? number seconds that each may wait on its own code
 ---@return rille.Episodes
-function Episodes.load(path)
+function Episodes.load(path, timeout)
   local returned = user_code.load("the episode", path)
   local file = type(returned) == "table" and returned or { play = returned }
   if type(file.play) ~= "function" then
@@ -26,7 +28,7 @@ function Episodes.load(path)
     errors.raise("the episode %s: tools must be a list of schemas, got %s", path, check.describe(file.tools))
   end
   check.options(file, { "play", "tools" }, path)
-  return setmetatable({ path = path, play = file.play, tools = file.tools }, Episodes)
+  return setmetatable({ path = path, play = file.play, tools = file.tools, timeout = timeout }, Episodes)
 end
 
 ---@param engine rille.Engine
@@ -51,7 +53,7 @@ function Episodes:sample(engine, prompts, settings)
       errors.raise("%s: the episode %s failed: %s", prompt.place, self.path, user_code.error_text(result))
     end
     return result
-  end, settings)
+  end, settings, self.timeout)
 end
 
 return Episodes

@@ -84,6 +84,13 @@ local function produce(self, number)
 end
 
 ---@param self rille.Rollouts
+local function cancel_all(self)
+  for _, task in pairs(self.tasks) do
+    task:cancel()
+  end
+end
+
+---@param self rille.Rollouts
 ---@param number integer
 local function start(self, number)
   table.insert(self.untrained, number)
@@ -95,9 +102,7 @@ local function start(self, number)
     local ok, err = xpcall(produce, errors.trace, self, number)
     if not (ok or self.failure) then
       self.failure = { error = err }
-      for _, task in pairs(self.tasks) do
-        task:cancel()
-      end
+      cancel_all(self)
     end
     notify(self)
   end)
@@ -136,6 +141,9 @@ local function take_own(self, run)
     run:phase(self.sampling > 0 and "rollout" or "reward")
     async.wait(function(done)
       self.wake = done
+      return function()
+        cancel_all(self)
+      end
     end)
   end
   if self.failure then

@@ -1,7 +1,9 @@
 --- Lua files that users hand to a recipe, such as rewards and episodes, and the values that those are given.
+local async = require("rille.async")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
+local task_local = require("rille.task_local")
 
 local user_code = {}
 
@@ -9,12 +11,29 @@ local user_code = {}
 ---@type table<function, boolean>
 user_code.written_in_c = setmetatable({}, { __mode = "k" })
 
+-- In a reward or an episode, os.exit would end the run unsaved, and perhaps with the status of success.
+local exit = os.exit
+rawset(os, "exit", function(status, ...)
+  if async.state().user_call then
+    error(("it called os.exit(%s)"):format(status == nil and "" or status), 2)
+  end
+  return exit(status, ...)
+end)
+
+--- Calls `fn(...)`, in which users' code may run.
+---@param fn function
+---@param ... any
+---@return any ...
+function user_code.call(fn, ...)
+  return task_local.with("user_call", { pauses = 0 }, fn, ...)
+end
+
 --- Runs a file, and gives what it returns.
 ---@param kind string for messages, such as "the reward"
 ---@param path string
 ---@return any
 function user_code.load(kind, path)
-  local ok, result = fs.run_lua(path)
+  local ok, result = user_code.call(fs.run_lua, path)
   if not ok then
     errors.raise("%s %s does not load: %s", kind, path, tostring(result))
   end

@@ -1,10 +1,12 @@
 --- One sample made over several turns. What the model drew is kept as ids and never encoded again; what tools and
 --- users add stands between them as inserts, which are not trained on.
+local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
 local messages = require("rille.chat.messages")
 local tables = require("rille.tables")
+local time_limit = require("rille.async.time_limit")
 local utf8 = require("rille.utf8")
 
 local extend = tables.extend
@@ -20,6 +22,7 @@ local extend = tables.extend
 ---@field inserts? rille.Inserts of an episode: what stands between its turns
 ---@field turns? rille.Turn[] of an episode, after the prompt
 ---@field result? any what the episode's function returned
+---@field timed_out? string set, as a message, if a recipe's episode ran out of time
 
 --- One sample that is made over several turns. Seed your own draws from `step`, `key` and `member`.
 ---@class rille.Episode
@@ -43,6 +46,15 @@ local extend = tables.extend
 ---@field package _state "open"|"generating"|"over"
 local Episode = { __name = "episode" }
 Episode.__index = Episode
+
+---@class rille.EpisodeStart
+---@field request rille.Request
+---@field member integer
+---@field number integer of its prompt
+---@field conversation? rille.ChatConversation
+---@field timeout number seconds that it may wait on its own code; 0 for no limit
+
+local TIMED_OUT = "the episode waited %g s on its own code (--episode-timeout)"
 
 local OUT_OF_ROOM = setmetatable({}, {
   __tostring = function()
@@ -172,25 +184,52 @@ function Episode:defer(fn)
   table.insert(self._deferred, 1, check.type(fn, "function", "defer: its argument"))
 end
 
---- Calls all that was deferred. The first failure counts, unless the episode has failed already.
+--- Calls all that was deferred, each within the time limit. The first failure counts, unless the episode has failed.
 ---@param self rille.Episode
+---@param seconds number
 ---@param ok boolean
 ---@param result any
 ---@return boolean ok
 ---@return any result
-local function clean_up(self, ok, result)
+local function clean_up(self, seconds, ok, result)
   for _, fn in ipairs(self._deferred) do
-    local is_done, err = xpcall(fn, errors.trace)
-    if ok and not is_done then
-      ok, result = false, err
+    -- A cancelled task cannot wait for another.
+    local outcome = async.is_cancelled() and { xpcall(fn, errors.trace) } or time_limit(seconds, fn)
+    if not outcome then
+      self._sample.timed_out = TIMED_OUT:format(seconds)
+    elseif ok and not outcome[1] then
+      ok, result = false, outcome[2]
     end
   end
   return ok, result
 end
 
+--- Gives the result of `play`, or nothing if its time ran out.
+---@param self rille.Episode
+---@param start rille.EpisodeStart
+---@param play fun(episode: rille.Episode, number: integer): any
+---@return any
+local function play_in_time(self, start, play)
+  local function is_generating()
+    return self._state == "generating"
+  end
+  local outcome = time_limit(start.timeout, function()
+    return play(self, start.number)
+  end, nil, is_generating)
+  if outcome and not outcome[1] then
+    error(outcome[2], 0)
+  elseif outcome then
+    return outcome[2]
+  end
+  if not self._sample.tokens[1] then
+    self:generate({ max_new_tokens = 1 }) -- a sample is never empty
+  end
+  self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(start.timeout)
+end
+
 --- Calls `play` with a new episode, and gives the sample that comes of it.
 ---@param engine rille.Engine
----@param start { request: rille.Request, member: integer, number: integer, conversation: rille.ChatConversation? }
+---@param start rille.EpisodeStart
 ---@param options rille.GenerateOptions
 ---@param play fun(episode: rille.Episode, number: integer): any
 ---@return rille.Sample
@@ -203,7 +242,7 @@ function Episode.run(engine, start, options, play)
   episode._ids, episode._unread, episode._messages = extend({}, request.prompt), {}, {}
   episode._cached, episode._sample, episode._state = { slots = {}, pages = {}, parks = true }, sample, "open"
   episode._deferred = {}
-  local ok, result = xpcall(play, errors.trace, episode, start.number)
+  local ok, result = xpcall(play_in_time, errors.trace, episode, start, play)
   local was_generating = episode._state == "generating"
   episode._state, episode._cached.parks = "over", false
   if not was_generating then -- else a task that outlives the episode still uses it, and its turn's end frees it
@@ -212,7 +251,7 @@ function Episode.run(engine, start, options, play)
   if result == OUT_OF_ROOM then
     ok, result = true, nil
   end
-  ok, result = clean_up(episode, ok, result)
+  ok, result = clean_up(episode, start.timeout, ok, result)
   if not ok then
     error(result, 0)
   elseif episode._has_run_out then

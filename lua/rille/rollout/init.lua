@@ -52,7 +52,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field tokens integer[] with the stop token
 ---@field logprobs number[] of each token, before top-k and top-p
 ---@field text? string up to the stop token or text; nil if the engine has no tokenizer
----@field finish "stop"|"length" why it ended
+---@field finish "stop"|"length"|"timeout" why it ended
 ---@field versions integer[] the `model.version` that drew each token
 ---@field entropy number the mean over its tokens
 ---@field starts_in_reasoning? boolean its prompt opened a `<think>` block
@@ -279,13 +279,15 @@ end
 ---@param conversations table<integer, rille.ChatConversation> of those to which messages can be added
 ---@param play fun(episode: rille.Episode, position: integer): any
 ---@param options? rille.GenerateOptions
+---@param timeout? number seconds that each may wait on its own code
 ---@return rille.Sample[]
-function Engine:_episodes(encoded, conversations, play, options)
+function Engine:_episodes(encoded, conversations, play, options, timeout)
   options = check.options(options, GENERATE_OPTIONS, "episodes")
   local starts = {}
   for i, request in ipairs(requests_for(self, encoded, options, "episodes")) do
     for member = 1, #request.sequences do
       starts[#starts + 1] = { request = request, member = member, number = i, conversation = conversations[i] }
+      starts[#starts].timeout = timeout or 0
     end
   end
   return async.map(starts, function(start)

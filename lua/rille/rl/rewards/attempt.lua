@@ -1,12 +1,8 @@
 --- One try of one reward on one sample, within a time limit.
-local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local time_limit = require("rille.async.time_limit")
 local user_code = require("rille.rl.user_code")
-
---- The time limit passes in this many sleeps. While the process computes or saves, no reply can be heard; however long
---- that takes, it uses up one sleep.
-local SLEEPS = 10
 
 --- The reward gets tables of its own, so that it cannot change what is trained on or logged. The row and the result
 --- may be large, and are copied only for users' Lua.
@@ -32,35 +28,6 @@ local function input_of(sample)
   }
 end
 
---- What `pcall(fn, argument)` gives, in a list; nil if the time ran out, even where `fn` catches its cancellation.
----@param seconds number 0 for no limit
----@param fn function
----@param argument any
----@return any[]?
-local function within(seconds, fn, argument)
-  local results, is_late = nil, false
-  local task = async.spawn(function()
-    local outcome = { pcall(fn, argument) }
-    results = not is_late and outcome or nil
-  end)
-  local alarm = async.spawn(function()
-    if seconds > 0 and not results then
-      for _ = 1, SLEEPS do
-        async.sleep(seconds / SLEEPS)
-      end
-      is_late = true
-      task:cancel()
-    end
-  end)
-  local ok, err = pcall(task.await, task)
-  alarm:cancel()
-  task:cancel()
-  if not ok then
-    error(err, 0)
-  end
-  return results
-end
-
 --- Raises if the reward does, or if it returns something other than a finite number or nil.
 ---@param reward rille.Reward
 ---@param sample rille.ScoredSample
@@ -68,7 +35,7 @@ end
 ---@return number?
 ---@return rille.RewardFailure?
 local function attempt(reward, sample, seconds)
-  local results = within(seconds, reward.score, input_of(sample))
+  local results = time_limit(seconds, reward.score, input_of(sample))
   if not results then
     return nil, { kind = "timeout", cause = ("gave no answer within %g s (--reward-timeout)"):format(seconds) }
   end

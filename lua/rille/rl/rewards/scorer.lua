@@ -54,6 +54,12 @@ local function ask(self, reward, sample)
   return value, failure
 end
 
+---@param sample rille.ScoredSample
+---@param message string
+local function warn(sample, message)
+  terminal.alert("warning: %s: %s; such samples stay unscored, and count in reward_failures", sample.place, message)
+end
+
 ---@param self rille.Scorer
 ---@param reward rille.Reward
 ---@param sample rille.ScoredSample
@@ -65,7 +71,7 @@ local function report(self, reward, sample, failure)
     errors.raise("%s; check the URL, and that its server has started", message)
   elseif not self.warned[kind] then
     self.warned[kind] = true
-    terminal.alert("warning: %s: %s; such samples stay unscored, and count in reward_failures", sample.place, message)
+    warn(sample, message)
   end
   return message
 end
@@ -101,6 +107,23 @@ local function add_up(self, list, sample, known)
   return { rewards = values, reward = sum }
 end
 
+--- An episode whose tool hung is not the model's answer, so no reward sees it.
+---@param self rille.Scorer
+---@param list rille.Reward[]
+---@param sample rille.ScoredSample
+---@return { rewards: table<string, false>, failure: string }
+local function leave_unscored(self, list, sample)
+  if not self.warned.episode then
+    self.warned.episode = true
+    warn(sample, sample.timed_out)
+  end
+  local values = {}
+  for _, reward in ipairs(list) do
+    values[reward.label] = false
+  end
+  return { rewards = values, failure = sample.timed_out }
+end
+
 ---@param self rille.Scorer
 ---@param failure? string
 local function count(self, failure)
@@ -122,9 +145,10 @@ function Scorer:score(list, groups)
     batched[reward] = reward.score_all and reward.score_all(samples, groups) or {}
   end
   async.map(samples, function(sample, i)
-    outcomes[i] = self.slots:with(add_up, self, list, sample, function(reward)
-      return batched[reward][i]
-    end)
+    outcomes[i] = sample.timed_out and leave_unscored(self, list, sample)
+      or self.slots:with(add_up, self, list, sample, function(reward)
+        return batched[reward][i]
+      end)
     -- In the samples' order, not the replies': failures take longest, so a few would otherwise all come in a row.
     while outcomes[counted + 1] do
       counted = counted + 1

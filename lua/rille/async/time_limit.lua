@@ -1,0 +1,50 @@
+--- A limit on the time that users' code, such as a reward or an episode, may wait.
+local async = require("rille.async")
+local errors = require("rille.errors")
+local uv = require("luv")
+
+--- The limit passes in ticks. While the process computes or saves, no reply can be heard; however long that takes, it
+--- uses up one tick.
+local FEWEST_TICKS, LONGEST_TICK = 10, 1
+
+--- A call of users' code. The tasks that it starts share it, as their `state.user_call`.
+---@class rille.UserCall
+---@field pauses integer while there are any, it waits for Rille, and its time stands still
+
+--- Runs `fn(argument)` as a task, and gives what `pcall` does, in a list; nil if the time ran out, even where `fn`
+--- catches its cancellation.
+---@param seconds number 0 for no limit
+---@param fn function
+---@param argument any
+---@param is_paused? fun(): boolean
+---@return any[]?
+return function(seconds, fn, argument, is_paused)
+  local call, results, is_late = { pauses = 0 }, nil, false
+  local task = async.spawn(function()
+    async.state().user_call = call
+    local outcome = { xpcall(fn, errors.trace, argument) }
+    results = not is_late and outcome or nil
+  end)
+  local timer = assert(uv.new_timer())
+  if seconds > 0 then
+    local ticks = math.max(FEWEST_TICKS, math.ceil(seconds / LONGEST_TICK))
+    local milliseconds = math.ceil(1000 * seconds / ticks)
+    uv.update_time()
+    timer:start(milliseconds, milliseconds, function()
+      if call.pauses == 0 and not (is_paused and is_paused()) then
+        ticks = ticks - 1
+      end
+      if ticks == 0 then
+        is_late = true
+        task:cancel()
+      end
+    end)
+  end
+  local ok, err = pcall(task.await, task)
+  timer:close()
+  task:cancel()
+  if not ok and (async.is_cancelled() or not is_late) then
+    error(err, 0)
+  end
+  return results
+end
