@@ -25,6 +25,21 @@ local function steps_of(child)
   return #recipes.lines(succeeded(child).out .. "/metrics.jsonl", "lr")
 end
 
+describe("a recipe's chat template", function()
+  local TEMPLATE =
+    "{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+
+  it("gets a fixed date from strftime_now", function()
+    assert.matches("2024-07-26", succeeded(sft({ model = chats.base_model(TEMPLATE), preview = true })).stdout, 1, true)
+  end)
+
+  it("is warned of if it has no place for the rows' tools", function()
+    local data = files.write("rows.jsonl", '{"prompt": "a", "answer": "b", "tools": [{"name": "add"}]}')
+    local child = succeeded(sft({ model = chats.base_model(TEMPLATE), data = data, preview = true }))
+    assert.matches("no place for tool schemas", child.stderr)
+  end)
+end)
+
 describe("the end of a turn", function()
   local base = chats.base_model(chats.STRICT)
 

@@ -4,6 +4,7 @@ local errors = require("rille.errors")
 local probe = require("rille.chat.probe")
 local reasoning = require("rille.rollout.reasoning")
 local tables = require("rille.tables")
+local task_local = require("rille.task_local")
 
 ---@class rille.ChatConversation
 ---@field format rille.ChatFormat
@@ -15,9 +16,10 @@ Conversation.__index = Conversation
 --- Stands for an assistant's text, to find what the template writes before and after that.
 Conversation.PLACE = "_73020_"
 
--- Llama 3.2's template writes today's date unless it is given one, and a run must not depend on the day. This is the
--- date that Llama 3.1's template always writes.
+-- Some templates write today's date, and a run must not depend on the day. This is the one that Llama 3.1's template
+-- always writes.
 local TEMPLATE_DATE = "26 Jul 2024"
+local TEMPLATE_TIME = os.time({ year = 2024, month = 7, day = 26, hour = 12 })
 
 --- Whether an assistant's turn has neither a call nor text after its reasoning.
 ---@param turn rille.Message
@@ -69,7 +71,7 @@ function Conversation:render(count, more, is_prompt)
     list[i] = probe.in_dialect(message, self.format.frames.dialect)
   end
   self.variables.add_generation_prompt = is_prompt
-  return self.format:render(list, self.variables)
+  return task_local.with("template_time", TEMPLATE_TIME, self.format.render, self.format, list, self.variables)
 end
 
 --- Raises that the template leaves something out.

@@ -8,6 +8,7 @@ local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
 local json = require("rille.json")
 local messages = require("rille.chat.messages")
+local terminal = require("rille.terminal")
 
 --- What a row gives the model: a conversation, or else a text that goes through no chat template.
 ---@class rille.Opening
@@ -69,6 +70,12 @@ function RowReader.new(rows, format, options, tools)
   local used = { unpack(self.template and self.template.fields or {}) }
   used[#used + 1] = options.answer and columns.get(rows, options.answer)
   self.settings = ChatSettings.new(rows, options, used, tools)
+  local has_tools = tools or columns.present(rows, { "tools", "functions" })[1]
+  if has_tools and self.uses_chat and not format.tokenizer:_template_mentions("tools") then
+    local text = "warning: the chat template has no place for tool schemas; to show them to the model, "
+      .. "describe the tools in --system, or give a --chat-template that writes them"
+    terminal.say(text)
+  end
   return self
 end
 

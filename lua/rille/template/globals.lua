@@ -1,4 +1,5 @@
 --- The functions that every template can name: Jinja's and those that transformers adds.
+local async = require("rille.async")
 local library = require("rille.template.library")
 local limits = require("rille.template.limits")
 local printing = require("rille.template.printing")
@@ -18,7 +19,7 @@ functions:define("raise_exception(message)", function(message)
 end)
 
 functions:define("strftime_now(format)", function(format)
-  local now = os.time()
+  local now = async.state().template_time or os.time()
   return text.translate(values.need_string(format, "the format"), "%%[-_0^]?[%a%%]", function(directive)
     limits.spend(100)
     if directive == "%f" then
