@@ -102,6 +102,13 @@ describe("the PPO recipe", function()
     end)
   end
 
+  it("pays a sample that was cut off its score once, so that returns do not grow", function()
+    local flags = { reward = recipes.reward("return 1"), steps = 6, beta = 0, lambda = 1, ["critic-lr"] = 0.01 }
+    for _, line in ipairs(metrics(recipes.complete("ppo", with(flags, { ["ignore-eos"] = true })))) do
+      assert.near(1, line.mean_return, 1e-5)
+    end
+  end)
+
   it("#more lowers beta while the KL is under its target, and raises it above", function()
     local lines =
       metrics(recipes.complete("ppo", with(SMALL, { steps = 3, ["kl-target"] = 1e-3, ["kl-horizon"] = 16 })))
