@@ -1,5 +1,4 @@
 -- Run folders that earlier releases wrote. Never write them again: a later format gets a folder of its own.
-local async = require("rille.async")
 local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
@@ -10,10 +9,9 @@ local rille = require("rille")
 describe("a run folder of format 1", function()
   local FOLDER = "tests/fixtures/format-1"
 
-  local function resumed(steps)
-    local out = files.folder() .. "/run"
-    assert.equal(0, async.exec({ "cp", "-r", FOLDER .. "/run", out }).status)
-    local child = command.run({ "run", "grpo", "--resume", "--out", out, "--steps", steps })
+  local function resumed(steps, recipe, out)
+    out = out or files.copy(FOLDER .. "/" .. (recipe or "run"))
+    local child = command.run({ "run", recipe or "grpo", "--resume", "--out", out, "--steps", steps })
     assert.equal(0, child.status, child.stderr)
     assert.matches("after step 2", child.stderr)
     return out
@@ -37,6 +35,45 @@ describe("a run folder of format 1", function()
       for _, name in ipairs({ "reward", "entropy", "grad_norm" }) do
         assert.near(line[name], got[step][name], 1e-3 * line[name])
       end
+    end
+  end)
+
+  -- The run of sft is in bf16, where kernel sets and the rounding of weights differ in the third digit.
+  local RECIPES = {
+    sft = { "loss", "grad_norm", tolerance = 2e-2 },
+    ppo = { "reward", "value_loss", "grad_norm", "beta" },
+    rollout = { "reward", "entropy" },
+    ppo_control = { "loss", "entropy", "explained_variance" },
+    flow_grpo = { "reward", "grad_norm" },
+  }
+  for recipe, names in pairs(RECIPES) do
+    it(("of %s goes on as that release did"):format(recipe), function()
+      local out = resumed("3", recipe)
+      local expected = recipes.lines(("%s/%s-continued.jsonl"):format(FOLDER, recipe), names[1])
+      local got = recipes.lines(out .. "/metrics.jsonl", names[1])
+      assert.same({ 3, 3 }, { #expected, #got })
+      for _, name in ipairs(names) do
+        assert.near(expected[3][name], got[3][name], (names.tolerance or 1e-3) * math.abs(expected[3][name]), name)
+      end
+      assert.equal(0, command.run({ "report", out }).status)
+    end)
+  end
+
+  it("has its own files replaced and pruned, and a user's kept", function()
+    local out = files.copy(FOLDER .. "/flow_grpo")
+    fs.write(out .. "/final/adapter/README.md", "mine")
+    resumed("3", "flow_grpo", out)
+    assert.equal(0, command.run({ "run", "flow_grpo", "--resume", "--out", out, "--steps", "4" }).status)
+    assert.same({ "README.md", "pytorch_lora_weights.safetensors" }, fs.list(out .. "/final/adapter"))
+    assert.same({ "step-3", "step-4" }, fs.list(out .. "/checkpoints"))
+  end)
+
+  it("refuses data of another size, and another base model", function()
+    local out, model = files.copy(FOLDER .. "/ppo"), files.copy("tests/fixtures/models/llama")
+    for flag, other in pairs({ ["--data"] = recipes.DATA, ["--model"] = model }) do
+      local child = command.run({ "run", "ppo", "--resume", "--out", out, "--steps", "3", flag, other })
+      assert.matches(("%s %s has changed"):format(flag, other), child.stderr, 1, true)
+      assert.equal(1, child.status)
     end
   end)
 end)
