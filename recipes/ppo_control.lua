@@ -126,7 +126,7 @@ task:evaluate_if_due(run)
 for step in run:steps() do
   rille.scope(function()
     run:phase("rollout")
-    local batch, traces = rollouts:collect(step)
+    local batch, traces = run:protect(rollouts.collect, rollouts, step)
     local metrics = rollouts:summary()
     metrics.env_steps = step * options.envs * options.horizon
     run:phase("advantages")

@@ -61,6 +61,11 @@ local function update(groups, tokens)
   return metrics
 end
 
+---@param folder string
+local function save(folder)
+  job:save(folder)
+end
+
 local function evaluate_if_due()
   if not (job.held_out and run:evaluation_due()) then
     return
@@ -73,7 +78,7 @@ local function evaluate_if_due()
   end)
   local loss = layout:sum(sums).loss
   run:phase(nil)
-  run:log_evaluation({ eval_loss = loss })
+  run:log_evaluation({ eval_loss = loss }, save)
   terminal.print("step %d  held-out loss %.4f", run.step, loss)
 end
 
@@ -82,6 +87,4 @@ for step in run:steps() do
   run:log(update(job:batch(step)))
   evaluate_if_due()
 end
-run:finish(function(folder)
-  job:save(folder)
-end)
+run:finish(save)

@@ -18,7 +18,7 @@ local options = {}
 ---@field min? number
 ---@field max? number
 ---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters
----@field file? boolean it names an input file, and a resumed run notes if that has changed
+---@field file? boolean|"data"|"tensors"|"model" it names files, whose change a resumed run refuses; if true, notes
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
 ---@field without_model? any its default where no --model is given, and the recipe is a demonstration

@@ -150,7 +150,7 @@ end
 ---@field _shape integer[]
 ---@field _dtype rille.Dtype
 ---@field _count integer
----@field package make fun(): rille.Tensor
+---@field make fun(): rille.Tensor
 local Deferred = {}
 
 ---@param shape integer[]

@@ -285,6 +285,35 @@ describe("when rank 1, in step 3,", function()
   end)
 end)
 
+describe("a run whose tool hangs on one rank", function()
+  -- The signal reaches only the rank that waits.
+  local EPISODE = files.write(
+    "episode.lua",
+    [[
+    return function(episode)
+      episode:generate()
+      if episode.step == 3 and episode.key == 2 and episode.member == 1 and os.getenv("TRAP") then
+        require("luv").kill(require("luv").os_getpid(), "sigint")
+        require("rille").async.sleep(1e5)
+      end
+    end]]
+  )
+
+  for name, layout in pairs({ ["when sharded"] = { shard = "full" }, ["#more when split"] = { stages = "1,1" } }) do
+    it(("%s saves at a signal, and has the best/ of an unbroken run"):format(name), function()
+      local flags = layouts.merged(layout, { episode = EPISODE, steps = 4, ["eval-data"] = recipes.DATA })
+      flags["eval-every"], flags["save-minutes"], flags.model = 1, 1e-9, layouts.model("llama")
+      local stopped = layouts.start(2, "grpo", flags, { TRAP = "1" }).wait()
+      assert.same({ 130, 1 }, { stopped.status, count(stopped.stderr, "Step 2 is saved") }, stopped.stderr)
+      assert.same({ "step-1", "step-2" }, fs.list(stopped.out .. "/checkpoints"))
+      layouts.complete(2, "grpo", layouts.merged(flags, { out = stopped.out, resume = true }))
+      local whole = layouts.complete(2, "grpo", flags)
+      assert.is_true(checkpoint(whole, 4) == checkpoint(stopped, 4))
+      assert.same(files.contents(whole.out .. "/best"), files.contents(stopped.out .. "/best"))
+    end)
+  end
+end)
+
 describe("a reward", function()
   it("that never answers stops three ranks in the same step as one", function()
     local flags = { reward = recipes.reward('require("rille").async.sleep(60)'), steps = 9, ["reward-retries"] = 0 }

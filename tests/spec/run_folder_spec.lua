@@ -25,16 +25,6 @@ local function resume(out, ...)
   return command.run({ "run", "grpo", "--resume", "--out", out, ... })
 end
 
--- Every file under a folder, with its bytes.
-local function contents(folder)
-  local found = {}
-  for _, name in ipairs(fs.list(folder)) do
-    local path = folder .. "/" .. name
-    found[name] = fs.kind(path) == "directory" and contents(path) or fs.read(path)
-  end
-  return found
-end
-
 describe("a run folder", function()
   local whole
 
@@ -49,7 +39,8 @@ describe("a run folder", function()
 
   it("holds every option as resolved, and its format's version", function()
     local names = table.concat(fs.list(whole.out), " ")
-    assert.equal("checkpoints config.json events.out.tfevents.000001.rille final metrics.jsonl samples.jsonl", names)
+    local logs = "events.out.tfevents.000001.rille final metrics.jsonl samples.jsonl"
+    assert.equal("best checkpoints config.json " .. logs, names)
     local config = json.read(whole.out .. "/config.json")
     assert.same({ 1, 6, 8, json.null }, { config.format_version, config.steps, config.group_size, config.template })
     assert.equal(1, json.read(whole.out .. "/checkpoints/step-6/state.json").format_version)
@@ -105,25 +96,18 @@ describe("a run folder", function()
     assert_same_run(short.out)
   end)
 
-  it("notes that the data changed before it goes on", function()
-    local data = files.write("train.csv", "prompt\na\nb\n")
-    local out = run({ steps = 1, data = data }).out
-    fs.append(data, "c\n")
-    assert.matches("train.csv has changed", resume(out).stderr)
-  end)
-
   it("keeps only the newest checkpoints", function()
     assert.same({ "step-5", "step-6" }, fs.list(run({ ["save-every"] = 1 }).out .. "/checkpoints"))
   end)
 
   it("is never written over by a run that is refused", function()
-    local before = contents(whole.out)
+    local before = files.contents(whole.out)
     local again = run({ out = whole.out })
     assert.equal(1, again.status)
     assert.matches("holds an earlier run; add %-%-resume", again.stderr)
     assert.matches("%-%-seed is 1 in .*cannot change it", resume(whole.out, "--seed", "2").stderr)
     assert.matches("has done 6 already", resume(whole.out, "--steps", "2").stderr)
-    assert.same(before, contents(whole.out))
+    assert.same(before, files.contents(whole.out))
   end)
 
   it("names a checkpoint that is damaged or from a later format", function()

@@ -28,4 +28,21 @@ function files.write(name, text)
   return path
 end
 
+-- Every file under a folder, with its bytes.
+function files.contents(folder)
+  local found = {}
+  for _, name in ipairs(fs.list(folder)) do
+    local path = folder .. "/" .. name
+    found[name] = fs.kind(path) == "directory" and files.contents(path) or fs.read(path)
+  end
+  return found
+end
+
+-- A copy of a file or a folder, by default under its own name in a new folder.
+function files.copy(path, to)
+  to = to or files.folder() .. "/" .. path:match("[^/]*$")
+  assert(require("rille.async").exec({ "cp", "-r", path, to }).status == 0)
+  return to
+end
+
 return files

@@ -9,6 +9,7 @@ local scope = require("rille.scope")
 local streams = require("rille.control.streams")
 local terminal = require("rille.terminal")
 local transfer = require("rille.tensor.transfer")
+local user_code = require("rille.rl.user_code")
 
 local control = {
   options = require("rille.control.options"),
@@ -86,7 +87,7 @@ function Task:evaluate()
   -- No more copies than training has, and no more than it takes for as few rounds.
   local count = math.ceil(wanted / math.ceil(wanted / options.envs))
   local copies = env.open(self.definition, { count = count, seed = options.seed, stream = stream })
-  local episodes = scope(play_greedily, self, copies, wanted)
+  local episodes = user_code.call(scope, play_greedily, self, copies, wanted)
   copies:close()
   local reward, length, squares = 0, 0, 0
   for _, episode in ipairs(episodes) do
@@ -103,9 +104,11 @@ end
 function Task:evaluate_if_due(current)
   if current:evaluation_due() then
     current:phase("evaluation")
-    local metrics = self:evaluate()
+    local metrics = current:protect_evaluation(self.evaluate, self)
     current:phase(nil)
-    current:log_evaluation(metrics)
+    current:log_evaluation(metrics, function(folder)
+      self.policy:save(folder)
+    end)
     local text = "step %d: greedy return %.1f, deviation %.1f over %d episodes"
     terminal.print(text, current.step, metrics.eval_reward, metrics.eval_reward_std, self.options.eval_episodes)
   end

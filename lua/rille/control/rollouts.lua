@@ -13,6 +13,7 @@ local streams = require("rille.control.streams")
 local tensors = require("rille.tensor")
 local terminal = require("rille.terminal")
 local transfer = require("rille.tensor.transfer")
+local user_code = require("rille.rl.user_code")
 
 --- Views of the buffers for one step.
 ---@alias rille.Move { time: rille.NamedTensors, into: rille.EnvStep, observations: rille.Tensor, seen: rille.Tensor }
@@ -38,6 +39,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field package recent number[][] the reward and length of the latest episodes
 ---@field package episodes integer
 ---@field package has_started boolean
+---@field package is_playing? boolean it stays set if an environment fails
 local Rollouts = { __name = "rollouts" }
 Rollouts.__index = Rollouts
 
@@ -185,7 +187,9 @@ end
 ---@return rille.NamedTensors batch `observations`, `actions` and `logprobs`, with their rows in the order of the traces
 ---@return rille.Traces
 function Rollouts:collect(step)
-  scope(play, self, step)
+  self.is_playing = true
+  user_code.call(scope, play, self, step)
+  self.is_playing = false
   return scope(cut, self)
 end
 
@@ -199,11 +203,13 @@ function Rollouts:summary()
   return { episodes = self.episodes, episode_return = reward / #self.recent, episode_length = length / #self.recent }
 end
 
---- What a checkpoint holds of the copies and their episodes.
+--- What a checkpoint holds of the copies and their episodes. After a failure, their state is of no use.
 ---@return table<string, rille.Tensor>
 function Rollouts:state()
-  start(self)
-  local state = self.env:state()
+  if not self.is_playing then
+    start(self)
+  end
+  local state = self.env:state({ progress_only = self.is_playing })
   state.observations, state.episodes = latest(self):clone(), tensors.tensor(self.episodes, { dtype = "i64" })
   state.recent = tensors.tensor(self.recent)
   return state

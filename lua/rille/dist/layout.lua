@@ -4,6 +4,7 @@ local Group = require("rille.dist.group")
 local Mirror = require("rille.dist.mirror")
 local Optimizer = require("rille.dist.spread.optimizer")
 local Spread = require("rille.dist.spread")
+local abandon = require("rille.async.abandon")
 local async = require("rille.async")
 local check = require("rille.check")
 local context = require("rille.dist.context")
@@ -216,7 +217,14 @@ end
 ---@param fn function
 ---@return any[]
 function Layout:_gather_rollouts(fn)
-  return messages.gather_results(self.grid.samplers, fn, function(message)
+  local may_abandon = async.state().may_abandon
+  local function own_part()
+    if may_abandon then
+      return abandon(fn)
+    end
+    return fn()
+  end
+  return messages.gather_results(self.grid.samplers, own_part, function(message)
     self.shared_failure = message
   end)
 end

@@ -246,16 +246,19 @@ local function as_text(tensor)
 end
 
 --- For a checkpoint, as an optimizer's `state`. Warns once if the copies' own state cannot be part of it.
+---@param options? { progress_only: boolean? } that leaves out the copies' own state, as after they have failed
 ---@return table<string, rille.Tensor>
-function Env:state()
+function Env:state(options)
   check_open(self, "state")
   local progress, bytes, obstacle = {}, nil, nil
   for copy, random in ipairs(self.randoms) do
     progress[copy] = { random.episode, random.draws, self.rewards[copy], self.lengths[copy] }
   end
-  errors.at(self.definition.name, function()
-    bytes, obstacle = self.copies:save()
-  end)
+  if not check.options(options, { "progress_only" }, "state").progress_only then
+    errors.at(self.definition.name, function()
+      bytes, obstacle = self.copies:save()
+    end)
+  end
   if obstacle and not self.has_warned then
     self.has_warned = true
     terminal.say(

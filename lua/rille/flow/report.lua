@@ -124,32 +124,42 @@ end
 ---@param results table[]
 ---@return string path
 local function save_grid(self, results)
-  local folder, rows = self.run.options.out .. "/grids", {}
-  local path = ("%s/step-%d.png"):format(folder, self.run.step)
+  local name, rows = ("/grids/step-%d.png"):format(self.run.step), {}
   for i = 1, math.min(GRID, #results) do
     rows[i] = results[i].tiles
   end
   self.job.layout:on_first_rank(function()
-    fs.make_folder(folder)
-    image.save(path, image.grid(rows))
+    fs.make_folder(self.run._path .. "/grids")
+    image.save(self.run._path .. name, image.grid(rows))
   end)
-  return path
+  return self.run.options.out .. name
+end
+
+---@param self rille.FlowReport
+---@param fn function
+---@param ... any
+---@return any
+local function with_average(self, fn, ...)
+  if self.optimizer then
+    return self.optimizer:with_average(fn, ...)
+  end
+  return fn(...)
 end
 
 ---@param self rille.FlowReport
 local function evaluate_and_log(self)
-  local run, optimizer = self.run, self.optimizer
+  local run = self.run
   run:phase("evaluation")
-  local results = run:protect_evaluation(function()
-    return optimizer and optimizer:with_average(evaluate, self.job) or evaluate(self.job)
-  end)
+  local results = run:protect_evaluation(with_average, self, evaluate, self.job)
   run:phase(nil)
   local summary, figures = groups.reward_summary(results), {}
   for i, result in ipairs(results) do
     figures[i] = result.figures
   end
   local samples = groups.samples(results)
-  local shown = logging.evaluation(run, samples, summary, figures)
+  local shown = logging.evaluation(run, samples, summary, figures, function(folder)
+    with_average(self, self.job.save, self.job, folder)
+  end)
   terminal.print("step %d  evaluation: %s  %s", run.step, shown, save_grid(self, results))
   self.watch:after_evaluation(samples)
 end

@@ -70,6 +70,13 @@ return function(run)
     return norm ~= norm
   end)
   warn_if(skipped > 0, "In %d of the steps a gradient was not finite, and its update was skipped. Lower --lr.", skipped)
+  local moved = steps_where(run, "grad_norm", function(norm)
+    return norm ~= 0
+  end)
+  warn_if(
+    run.series.grad_norm and moved == 0,
+    "The gradient was exactly 0 in every step, so the model learned nothing."
+  )
   local failed = steps_where(run, "reward_failures", function(count)
     return count > 0
   end)

@@ -1,6 +1,7 @@
 --- `rille report`: one page about one or more runs, which needs no other file and holds no script.
 local STYLE = require("rille.report.style")
 local address = require("rille.http.address")
+local best = require("rille.run.best")
 local chart = require("rille.report.chart")
 local diagnose = require("rille.report.diagnosis")
 local errors = require("rille.errors")
@@ -87,6 +88,10 @@ local function overview(runs)
     local seconds = times and logs.mean(times, 1, #times.values) * #times.values or 0
     local progress = ("%.0f of %s"):format(run.step, shown(run.config.steps))
     rows[i] = { name_of(runs, i), shown(run.config.recipe), progress, terminal.duration(seconds), outcome_of(run) }
+    local best_line = best.describe(run.path)
+    if best_line then
+      table.insert(warnings, element("p", { best_line, "." }))
+    end
     for _, warning in ipairs(diagnose(run)) do
       warnings[#warnings + 1] =
         element("p", { runs[2] ~= nil and { name_of(runs, i), ": " }, warning, class = "warning" })
@@ -141,7 +146,7 @@ end
 ---@return rille.Content
 local function options(runs)
   local headings = { "Option" } ---@type rille.Content[]
-  local listed, all, different = { out = true, file_bytes = true }, {}, {}
+  local listed, all, different = { out = true, file_bytes = true, inputs = true, folder = true }, {}, {}
   for i, run in ipairs(runs) do
     headings[i + 1] = name_of(runs, i)
     for _, key in ipairs(json.keys(run.config)) do

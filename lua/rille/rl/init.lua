@@ -26,12 +26,12 @@ local rl = {
 --- What `rl.load` reads: the model, the data, the rewards and how to sample.
 ---@type rille.Option[]
 rl.OPTIONS = {
-  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder" },
+  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder", file = "model" },
   { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
   { "lora", "integer", nil, "Train LoRA adapters of this rank [every weight]", min = 1, max = 4096, fixed = true },
   { "lora-alpha", "number", nil, "Their scale, times the rank [twice the rank]", min = 1e-9, fixed = true },
-  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = true },
-  { "eval-data", "string", nil, "Held-out rows, answered greedily", file = true },
+  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = "data" },
+  { "eval-data", "string", nil, "Held-out rows, answered greedily", file = "data" },
   { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
   { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
   { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
@@ -43,8 +43,9 @@ rl.OPTIONS = {
   { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },
   { "skip-long-prompts", "flag", false, "Count and leave out such rows instead" },
   { "episode", "string", nil, "A Lua file that plays each sample over several turns", file = true },
+  { "episode-timeout", "number", 300, "Seconds that one may wait on its own code; 0: no limit", min = 0, max = 1e6 },
   { "answer", "string", nil, "The column, or column.field, that built-in rewards compare with [answer]" },
-  { "reward", "list", nil, "exact, number, episode, a Lua file or a URL; several add up [number or exact]" },
+  { "reward", "list", nil, "exact, number, episode, a Lua file or a URL; they add up [number or exact]", file = true },
   { "batch-size", "integer", 4, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 8, "Samples per prompt", min = 1, max = 2 ^ 20 },
   { "max-new-tokens", "integer", 64, "The longest completion", min = 1 },

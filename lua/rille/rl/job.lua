@@ -117,7 +117,7 @@ end
 function Job.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)
   job.scorer = rewards.scorer(options, job.layout.size)
-  job.episodes = options.episode and Episodes.load(options.episode)
+  job.episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
   local training, held_out = loading.data(options)
   if not (options.data or options.eval_data) then
     job.measures.lenient = default_task.lenient

@@ -50,8 +50,9 @@ end
 ---@param samples table[]
 ---@param summary table<string, number> of the samples
 ---@param figures table<string, number>[] more to log, as their means
+---@param save_model? fun(folder: string) for best/
 ---@return string
-function logging.evaluation(run, samples, summary, figures)
+function logging.evaluation(run, samples, summary, figures, save_model)
   local line = {}
   for key, value in pairs(summary) do
     if EVALUATED[key:match("^[^/]*")] then
@@ -70,7 +71,9 @@ function logging.evaluation(run, samples, summary, figures)
     line["eval_" .. name], shown = total / #figures, ("%s  %s %.3f"):format(shown, name, total / #figures)
   end
   logging.samples(run, samples, true)
-  run:log_evaluation(line)
+  -- Where many rewards have failed, the mean is of other rows than the rest of the evaluations'.
+  local is_comparable = summary.reward_failures <= #samples / 10
+  run:log_evaluation(line, is_comparable and save_model or nil)
   return shown
 end
 

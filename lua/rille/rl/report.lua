@@ -12,6 +12,7 @@ local warnings = require("rille.rl.warnings")
 ---@class rille.Report
 ---@field package run rille.Run
 ---@field package job rille.Job
+---@field package trains boolean
 ---@field package watch rille.ScoreWatch
 ---@field package first? rille.Evaluation
 ---@field package last? rille.Evaluation
@@ -29,7 +30,8 @@ local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 ---@return rille.Report
 function Report.new(run, job, options)
   local only_samples = check.options(options, { "trains" }, "report").trains == false
-  return setmetatable({ run = run, job = job, watch = ScoreWatch.new(run, job, only_samples) }, Report)
+  local watch = ScoreWatch.new(run, job, only_samples)
+  return setmetatable({ run = run, job = job, trains = not only_samples, watch = watch }, Report)
 end
 
 ---@param run rille.Run
@@ -134,7 +136,10 @@ function Report:evaluate_if_due()
       figures[i][name] = measure(sample)
     end
   end
-  local shown = logging.evaluation(self.run, samples, summary, figures)
+  local function save_model(folder)
+    self.job:save(folder)
+  end
+  local shown = logging.evaluation(self.run, samples, summary, figures, self.trains and save_model or nil)
   local text = "step %d  held-out %s  length %.1f  cut off %.0f%%"
   terminal.print(text, self.run.step, shown, summary.completion_length, 100 * summary.cut_off)
   self.watch:after_evaluation(samples)

@@ -1,16 +1,17 @@
---- The run folder on disk: its logs, its checkpoints and their format. docs/recipes.md describes it.
+--- The run folder on disk: its logs, its checkpoints and their format. docs/runs.md describes it.
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local native = require("rille.native")
+local outputs = require("rille.run.outputs")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 
 local C = native.declare("lock")
 
 ---@class rille.RunFolder
----@field path string
+---@field path string absolute
 ---@field package lock? file*
 local Folder = { FORMAT_VERSION = 1 }
 Folder.__index = Folder
@@ -21,7 +22,7 @@ local LOGS = { "metrics.jsonl", "samples.jsonl" }
 ---@param path string
 ---@return boolean
 function Folder.holds_run(path)
-  for _, name in ipairs({ "config.json", "checkpoints", "final", unpack(LOGS) }) do
+  for _, name in ipairs({ "config.json", "checkpoints", "final", "best", unpack(LOGS) }) do
     if fs.kind(path .. "/" .. name) then
       return true
     end
@@ -89,9 +90,10 @@ function Folder:checkpoint_path(step)
 end
 
 --- The steps that have a checkpoint, oldest first.
+---@param path string of a run folder
 ---@return integer[]
-function Folder:checkpoints()
-  local steps, folder = {}, self.path .. "/checkpoints"
+function Folder.checkpoints_in(path)
+  local steps, folder = {}, path .. "/checkpoints"
   for _, name in ipairs(fs.kind(folder) and fs.list(folder) or {}) do
     steps[#steps + 1] = tonumber(name:match("^step%-([1-9]%d*)$") or "")
   end
@@ -111,7 +113,7 @@ end
 --- Writes a checkpoint whole or not at all, and only then removes all but the newest `keep`.
 ---@param step integer
 ---@param parts rille.RunParts
----@param keep integer
+---@param keep number
 function Folder:save(step, parts, keep)
   local log_bytes = {}
   for _, log in ipairs(LOGS) do
@@ -135,10 +137,12 @@ function Folder:save(step, parts, keep)
       end
     end
     json._write(partial .. "/state.json", state)
+    outputs.seal(partial, { step = step })
   end)
-  local steps = self:checkpoints()
+  local steps = Folder.checkpoints_in(self.path)
   for i = 1, #steps - keep do
-    fs.discard(self:checkpoint_path(steps[i]))
+    local path = self:checkpoint_path(steps[i])
+    outputs.remove(path, self:checkpoint_path(step), path .. ".kept")
   end
 end
 
@@ -201,8 +205,10 @@ end
 ---@param parts rille.RunParts
 function Folder:restore(step, parts)
   local log_bytes = {}
+  outputs.settle(self.path .. "/final")
+  outputs.settle(self.path .. "/best")
   if step > 0 then
-    local steps, path = self:checkpoints(), self:checkpoint_path(step)
+    local steps, path = Folder.checkpoints_in(self.path), self:checkpoint_path(step)
     local way_out = steps[2] and (" (without that folder, the run goes on from step %d)"):format(steps[#steps - 1])
     log_bytes = errors.at("cannot resume from " .. path .. (way_out or ""), load_checkpoint, path, parts)
   elseif fs.kind(self.path .. "/final") then

@@ -2,13 +2,18 @@
 local Events = require("rille.run.events")
 local Folder = require("rille.run.folder")
 local Profile = require("rille.run.profile")
+local Saver = require("rille.run.saver")
 local async = require("rille.async")
+local best = require("rille.run.best")
 local check = require("rille.check")
+local digest = require("rille.digest")
 local errors = require("rille.errors")
-local fs = require("rille.fs")
 local gpu = require("rille.gpu")
+local inputs = require("rille.run.inputs")
 local json = require("rille.json")
-local mean_text = require("rille.run.mean_text")
+local launch = require("rille.dist.launch")
+local outputs = require("rille.run.outputs")
+local progress = require("rille.run.progress")
 local settings = require("rille.run.settings")
 local terminal = require("rille.terminal")
 local uv = require("luv")
@@ -20,12 +25,14 @@ local run = { options = settings.resolve }
 ---@field step integer the current step; before the loop, the last one that is done
 ---@field options table<string, any>
 ---@field data_name? string for the progress line, where it is not plain which rows its figures are of
+---@field _path string of its folder, whatever the working folder is by now
+---@field package config rille.RunConfig
+---@field package saver rille.Saver
 ---@field package folder? rille.RunFolder on rank 0
 ---@field package events? rille.Events on rank 0, from the first metrics on
----@field package layout? rille.Layout if the recipe can use several ranks
----@field package parts rille.RunParts
+---@field _layout? rille.Layout if the recipe can use several ranks
+---@field _parts rille.RunParts
 ---@field package first_step integer where this process took over
----@field package saved_step integer of the newest checkpoint
 ---@field _progress? string the line of the last step
 ---@field package has_config boolean
 ---@field package step_started number
@@ -58,6 +65,17 @@ local function parts_of(optimizer, extras)
   return parts
 end
 
+--- Rewards that call math.random then draw other numbers under another seed, and the same ones after resuming. A run
+--- in the background shares the generator with its caller, and leaves it alone.
+---@param options table<string, any>
+---@param step integer
+local function seed_lua(options, step)
+  if async._is_foreground() then
+    local hash = digest.of("sha256", ("%d %d %d"):format(options.seed, step, launch.rank()))
+    math.randomseed(tonumber("0x" .. hash:sub(1, 12)) --[[@as integer]])
+  end
+end
+
 --- Calls `fn` on rank 0, and gives its result to every rank.
 ---@param layout? rille.Layout
 ---@param fn function
@@ -70,15 +88,17 @@ local function on_first_rank(layout, fn)
 end
 
 ---@param options table<string, any>
+---@param path string
 ---@param parts rille.RunParts
 ---@return rille.RunFolder
 ---@return integer step the last that is done
-local function open_folder(options, parts)
-  local folder = Folder.open(options.out)
-  if not options.resume and Folder.holds_run(options.out) then
+local function open_folder(options, path, parts)
+  getmetatable(options).config:know_inputs(options, true)
+  local folder = Folder.open(path)
+  if not options.resume and Folder.holds_run(path) then
     errors.raise("%s holds an earlier run; choose another --out", options.out)
   end
-  local step = options.resume and table.remove(folder:checkpoints()) or 0
+  local step = options.resume and table.remove(Folder.checkpoints_in(path)) or 0
   if step > options.steps then
     errors.usage("--steps is %d, but the run in %s has done %d already", options.steps, options.out, step)
   elseif options.resume then
@@ -104,20 +124,25 @@ function run.start(options, optimizer, extras)
       errors.raise("run.start: %s would see only this rank's gradients; make it with layout:adamw", name)
     end
   end
-  local folder, step
+  local config, folder, step = getmetatable(options).config, nil, nil
+  local path = inputs.within(config.working, options.out)
   local opened = on_first_rank(layout, function()
-    folder, step = open_folder(options, parts)
+    folder, step = open_folder(options, path, parts)
     return { step = step, copies = step > 0 and layout and layout.size > 1 and Folder.copies_of(parts) or {} }
   end)
   if not folder then
     step = opened.step
     Folder.load_copies(parts, opened.copies)
   end
-  local fields = { options = options, layout = layout, folder = folder, parts = parts, step = step, first_step = step }
-  fields.saved_step = step
-  fields.has_config, fields.step_started, fields.warned = false, now(), {}
-  fields.phase_started, fields.phase_seconds, fields.profile = now(), {}, options.profile and Profile.new() or nil
-  local self, on_start = setmetatable(fields, Run), async._shared().on_start
+  ---@cast step integer
+  local self = setmetatable({ options = options, config = config, folder = folder, step = step }, Run)
+  self._path, self._layout, self._parts = path, layout, parts
+  self.first_step, self.has_config, self.warned = step, false, {}
+  self.step_started, self.phase_started, self.phase_seconds = now(), now(), {}
+  self.profile = options.profile and Profile.new() or nil
+  self.saver = Saver.new(self)
+  seed_lua(options, step)
+  local on_start = async._shared().on_start
   if on_start then
     on_start(self, optimizer)
   end
@@ -151,13 +176,18 @@ function Run:phase(name)
   end
 end
 
+---@param fn function
+---@return any
+function Run:_on_first_rank(fn)
+  return on_first_rank(self._layout, fn)
+end
+
 --- config.json waits for the first result, so a run that fails at once leaves nothing in the way of the next try.
----@param self rille.Run on rank 0
----@return rille.RunFolder
-local function started_folder(self)
+---@return rille.RunFolder folder of rank 0
+function Run:_started_folder()
   local folder = assert(self.folder)
   if not self.has_config then
-    folder:write_record("config.json", settings.record(self.options))
+    folder:write_record("config.json", self.config:record(self.options))
     self.has_config = true
   end
   return folder
@@ -167,8 +197,8 @@ end
 ---@param line table
 local function append_metrics(self, line)
   if self.folder then
-    started_folder(self):append("metrics.jsonl", { line })
-    self.events = self.events or Events.open(self.options.out, self.first_step > 0 and self.first_step + 1 or 0)
+    self:_started_folder():append("metrics.jsonl", { line })
+    self.events = self.events or Events.open(self._path, self.first_step > 0 and self.first_step + 1 or 0)
     self.events:add(line)
   end
   local on_metrics = async._shared().on_metrics
@@ -188,40 +218,15 @@ end
 --- holds already is not evaluated again.
 ---@return boolean
 function Run:evaluation_due()
-  local is_new = self.step == 0 or self.step > self.first_step or self.step == self.parts.unfinished.evaluation
+  local is_new = self.step == 0 or self.step > self.first_step or self.step == self._parts.unfinished.evaluation
   return is_due(self, self.options.eval_every) and is_new
-end
-
---- Writes the checkpoint of a finished step, unless it is there already, and returns how to go on from it.
----@param self rille.Run
----@param step integer
----@return string advice
-local function save(self, step)
-  if step > self.saved_step then
-    terminal.status("saving step %d", step)
-    self:phase("saving")
-    on_first_rank(self.layout, function()
-      started_folder(self):save(step, self.parts, self.options.keep_checkpoints)
-    end)
-    self:phase(nil)
-    self.saved_step = step
-  end
-  return step > 0 and ("; go on with --resume --out %s"):format(self.options.out) or ""
-end
-
---- A signal reaches the ranks at different times, and they must stop after the same step.
----@param self rille.Run
----@return boolean
-local function is_interrupted(self)
-  local pending = async.interrupt_pending() and 1 or 0
-  return (self.layout and self.layout:max(pending) or pending) == 1
 end
 
 --- Iterates over the steps that are left, and writes checkpoints between them. After Ctrl-C or SIGTERM the step under
 --- way is finished and saved, and then the run stops.
 ---@return fun(): integer?
 function Run:steps()
-  local options, has_announced = self.options, false
+  local options, saver, has_announced = self.options, self.saver, false
   local function announce_stop()
     if not has_announced then
       has_announced = true
@@ -232,53 +237,35 @@ function Run:steps()
   return function()
     local is_last = self.step == options.steps
     -- A run that has checkpoints always ends on one, or a later --resume would replace final/ with an older model.
-    if is_due(self, options.save_every) or is_last and self.saved_step > 0 then
-      save(self, self.step)
+    if is_due(self, options.save_every) or is_last and (saver.saved_step > 0 or saver.is_on) then
+      saver:save(self.step)
     end
     if is_last then
       return nil
-    elseif is_interrupted(self) then
-      local advice = options.save_every > 0 and save(self, self.step) or ""
-      errors.interrupted(("interrupted after step %d%s"):format(self.step, advice))
     end
-    async.defer_interrupts(options.save_every > 0 and announce_stop or nil)
+    saver:before_step(self.seconds_per_step or 0)
+    async.defer_interrupts(saver.is_on and announce_stop or nil)
     async.breathe()
     self:phase(nil)
     self.step, self.step_started, self.phase_seconds = self.step + 1, now(), {}
+    seed_lua(options, self.step)
     terminal.status("%s", self._progress or ("step %d/%d is under way"):format(self.step, options.steps))
     return self.step
   end
 end
 
---- Saves the step, if there is one, and raises the error. What caused that, such as a broken GPU, may stop the saving
---- too, and must stay the run's error. Saving takes every rank, so it is not tried after one has failed alone.
----@param self rille.Run
----@param step integer
----@param err any
-local function rescue(self, step, err)
-  local is_shared = not self.layout or self.layout.size == 1 or self.layout.shared_failure == err
-  if self.options.save_every > 0 and step > 0 and is_shared then
-    local ok, result = xpcall(save, errors.trace, self, step)
-    if ok then
-      terminal.say("Step %d is saved%s", step, result)
-    else
-      terminal.say("Step %d could not be saved: %s", step, errors.describe(result))
-    end
-  end
-  error(err, 0)
-end
-
 --- Calls `fn(...)`, and if that fails, saves the steps before this one. For work that can fail through no fault of the
---- run, such as a reward. Call it before the step has logged or updated anything.
+--- run, such as a reward. Call it before the step has logged or updated anything. After Ctrl-C, a call that only waits
+--- fails too.
 ---@param fn function
 ---@param ... any
----@return any result the first result of `fn`
+---@return any ... the results of `fn`
 function Run:protect(fn, ...)
-  local ok, result = xpcall(fn, errors.trace, ...)
-  if not ok then
-    rescue(self, self.step - 1, result)
+  local outcome = self.saver:attempt(fn, ...)
+  if not outcome[1] then
+    self.saver:rescue(self.step - 1, outcome[2])
   end
-  return result
+  return unpack(outcome, 2, outcome.n)
 end
 
 --- As `protect`, for an evaluation after the step has logged: this step is saved too, and a resumed run starts with
@@ -287,10 +274,10 @@ end
 ---@param ... any
 ---@return any result the first result of `fn`
 function Run:protect_evaluation(fn, ...)
-  local ok, result = xpcall(fn, errors.trace, ...)
-  self.parts.unfinished.evaluation = not ok and self.step or nil
+  local ok, result = unpack(self.saver:attempt(fn, ...), 1, 2)
+  self._parts.unfinished.evaluation = not ok and self.step or nil
   if not ok then
-    rescue(self, self.step, result)
+    self.saver:rescue(self.step, result)
   end
   return result
 end
@@ -307,18 +294,6 @@ local function line_of(step, metrics)
   return line
 end
 
---- The metrics that the progress line shows after any reward, where a step has them: the key, its format and its scale.
-local SHOWN = {
-  { "env_steps", "%d environment steps", 1 },
-  { "episode_return", "return %.1f", 1 },
-  { "reward_failures", "reward failures %d", 1, quiet_at = 0 },
-  { "loss", "loss %.4f", 1, unless = "reward" },
-  { "kl", "KL %.3g", 1 },
-  { "completion_length", "length %.1f", 1 },
-  { "cut_off", "cut off %.0f%%", 100 },
-  { "tokens_per_second", "%.0f tokens/s", 1 },
-}
-
 --- Ends the step's work: appends its line to metrics.jsonl, with `time_step`, and shows the progress.
 ---@param metrics table<string, any>
 function Run:log(metrics)
@@ -331,27 +306,29 @@ function Run:log(metrics)
   append_metrics(self, line)
 
   self.seconds_per_step = 0.8 * (self.seconds_per_step or seconds) + 0.2 * seconds
-  local parts = { ("step %d/%d"):format(self.step, self.options.steps) }
-  if self.data_name then
-    parts[1] = ("%s of %s"):format(parts[1], self.data_name)
-  end
-  if type(metrics.reward) == "number" then
-    table.insert(parts, "reward " .. mean_text("%.3f", metrics.reward, metrics.unscored))
-  end
-  for _, shown in ipairs(SHOWN) do
-    local is_shown = type(line[shown[1]]) == "number" and not line[shown.unless] and line[shown[1]] ~= shown.quiet_at
-    parts[#parts + 1] = is_shown and shown[2]:format(line[shown[1]] * shown[3]) or nil
-  end
-  parts[#parts + 1] = terminal.duration((self.options.steps - self.step) * self.seconds_per_step) .. " left"
-  self._progress = table.concat(parts, "  ")
+  self._progress = progress(self, metrics, line, self.seconds_per_step)
   local show = terminal.is_live() and terminal.status or terminal.print
   show("%s", self._progress)
+  self.saver:observe(metrics)
 end
 
---- Appends an evaluation's own line to metrics.jsonl.
+--- Appends an evaluation's own line to metrics.jsonl. If its `eval_reward`, or else its `eval_loss`, is the best so
+--- far, `save_model` writes the folder that becomes best/, on rank 0 alone.
 ---@param metrics table<string, any>
-function Run:log_evaluation(metrics)
-  append_metrics(self, line_of(self.step, metrics))
+---@param save_model? fun(folder: string)
+function Run:log_evaluation(metrics, save_model)
+  local line = line_of(self.step, metrics)
+  append_metrics(self, line)
+  if save_model and self.options.steps > 0 then
+    self:phase("saving")
+    self:_on_first_rank(function()
+      best.consider(self._path, line, best.yardstick(self.options, self.config.hashes), function(folder)
+        self.saver:check_weights(self.step)
+        save_model(folder)
+      end)
+    end)
+    self:phase(nil)
+  end
 end
 
 --- Appends records to samples.jsonl.
@@ -362,7 +339,7 @@ function Run:log_samples(records)
     lines[i] = line_of(self.step, record)
   end
   if self.folder then
-    started_folder(self):append("samples.jsonl", lines)
+    self:_started_folder():append("samples.jsonl", lines)
   end
 end
 
@@ -389,7 +366,7 @@ end
 --- A table that checkpoints hold, for what the run has yet to make good.
 ---@return table
 function Run:_unfinished()
-  return self.parts.unfinished
+  return self._parts.unfinished
 end
 
 --- Lets go of the folder of a run that has ended without `finish`.
@@ -399,24 +376,37 @@ function Run:_close()
   end
 end
 
---- Has `fill` write the folder that becomes final/, on rank 0 alone, and closes the run.
+--- Has `fill` write the folder that becomes final/, on rank 0 alone, and closes the run. A resumed run that had no step
+--- to do leaves its folder as it is.
 ---@param fill? fun(folder: string)
 function Run:finish(fill)
-  local path = self.options.out
+  local out, final = self.options.out, self._path .. "/final"
   self:phase(fill and "saving")
-  on_first_rank(self.layout, function()
-    local folder = started_folder(self)
-    if fill then
-      fs.replace(path .. "/final", fill)
+  local best_line = self:_on_first_rank(function()
+    local is_idle = self.step > 0 and self.step == self.first_step
+    if fill and not (is_idle and outputs.record(final).step == self.step) then
+      self.saver:check_weights(self.step)
+      if not is_idle then
+        self:_started_folder()
+      end
+      outputs.replace(final, { step = self.step }, fill)
+    elseif is_idle then
+      terminal.say("All %d steps were done already; raise --steps to go further", self.step)
+    else
+      self:_started_folder()
     end
-    folder:close()
+    self:_close()
+    return best.describe(self._path, out)
   end)
   self:phase(nil)
   for _, line in ipairs(self.profile and self.profile:lines() or {}) do
     terminal.print("%s", line)
   end
   async.defer_interrupts(nil)
-  terminal.print(fill and "The run is in %s, and the model in %s/final" or "The run is in %s", path, path)
+  if best_line then
+    terminal.print("%s", best_line)
+  end
+  terminal.print(fill and "The run is in %s, and the model in %s/final" or "The run is in %s", out, out)
 end
 
 return run

@@ -25,7 +25,7 @@ for _, option in ipairs(rl.OPTIONS) do
 end
 tables.extend(sft.OPTIONS, {
   loading.TRAIN_EPOCHS,
-  { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = true },
+  { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = "data" },
   { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
   { "max-row-tokens", "integer", nil, "A longer row is an error [what the model has room for]", min = 2 },
   { "skip-long-rows", "flag", false, "Count and leave out such rows instead" },

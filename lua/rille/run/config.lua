@@ -1,0 +1,241 @@
+--- A run's config.json: what it holds, and what a resumed run may change. docs/runs.md describes it.
+local Folder = require("rille.run.folder")
+local address = require("rille.http.address")
+local device = require("rille.device")
+local errors = require("rille.errors")
+local fs = require("rille.fs")
+local inputs = require("rille.run.inputs")
+local json = require("rille.json")
+local launch = require("rille.dist.launch")
+local tables = require("rille.tables")
+local terminal = require("rille.terminal")
+local uv = require("luv")
+
+--- What a run knows besides its options' values. Only rank 0 has more than the first three fields.
+---@class rille.RunConfig
+---@field recipe string
+---@field set rille.OptionSet
+---@field working string the working folder at the start, which an application may leave
+---@field home string the folder from which config.json's relative paths count
+---@field hashes table<string, rille.Hashes> of each option's files
+---@field own_threads? boolean the user chose their number
+---@field package stored? table the config.json of a run that goes on from a checkpoint
+local Config = {}
+Config.__index = Config
+
+--- What config.json holds besides the options.
+local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "own_threads", "folder", "inputs" }
+local OF_ONE_RUN = { out = true, resume = true, accept_changes = true, config = true, file_bytes = true }
+for _, key in ipairs(FACTS) do
+  OF_ONE_RUN[key] = true
+end
+
+---@param recipe string
+---@param set rille.OptionSet
+---@return rille.RunConfig
+function Config.new(recipe, set)
+  local working = assert(uv.cwd())
+  return setmetatable({ recipe = recipe, set = set, working = working, home = working, hashes = {} }, Config)
+end
+
+--- A path such as /v1/score, which has no room for a token.
+---@param path string
+---@return boolean
+local function is_plain_path(path)
+  for word in path:gmatch("[^/_-]+") do
+    if #word > 10 or not (word:find("^%l+$") or word:find("^v%d$")) then
+      return false
+    end
+  end
+  return #path <= 32
+end
+
+--- A URL that may hold a secret is cut down to its server. Any other text stays.
+---@param text string
+---@return string
+local function without_secret(text)
+  local scheme, parts = text:match("^%a[%w+.-]*://%f[^/%z]"), address.parse(text)
+  if parts then
+    return (parts.has_credentials or not is_plain_path(parts.path)) and parts.shown:gsub("/%.%.%.$", "") .. "/..."
+      or text
+  end
+  return scheme and text:find("^%S*[@?]") and scheme .. "..." or text
+end
+
+--- An option's value as config.json holds it.
+---@param self rille.RunConfig
+---@param key string
+---@param value any
+---@return any
+local function stored_form(self, key, value)
+  if value == nil then
+    return json.null
+  end
+  return inputs.map(inputs.from_home(self.set.by_key[key], value, self.working, self.home), without_secret)
+end
+
+--- Raises if a saved option has lost a secret, and is not given again.
+---@param option rille.Option
+---@param value any
+---@param path string
+local function check_whole(option, value, path)
+  local flags, is_cut = {}, false
+  inputs.map(value, function(text)
+    is_cut = is_cut or text:find("^%a[%w+.-]*://%S*%.%.%.$") ~= nil
+    table.insert(flags, ("--%s %s"):format(option[1], text))
+    return text
+  end)
+  if is_cut then
+    errors.usage("%s does not store a URL that may hold a secret; give it again: %s", path, table.concat(flags, " "))
+  end
+end
+
+--- Drops the saved options that do not fit another number of ranks, or the flags that are given.
+---@param set rille.OptionSet
+---@param saved table
+---@param given table
+---@param has_other_ranks boolean
+local function drop_outdated(set, saved, given, has_other_ranks)
+  local outdated = {}
+  for key, option in pairs(set.by_key) do
+    outdated[key] = outdated[key] or has_other_ranks and option.of_ranks
+    local is_repeated = given[key] == saved[key] and given[key] ~= option[3]
+    for _, other in ipairs(given[key] ~= nil and not is_repeated and option.displaces or {}) do
+      outdated[other] = true
+    end
+  end
+  for _, key in ipairs(set.order) do
+    local option = set.by_key[key]
+    if outdated[key] and saved[key] ~= nil and saved[key] ~= option[3] then
+      if given[key] == nil and key ~= "threads" then
+        terminal.say("note: --%s %s no longer holds", option[1], saved[key])
+      end
+      saved[key] = given[key]
+    end
+  end
+end
+
+--- The options in a config.json, without what describes that one run or its machine.
+---@param record table
+---@param path string
+---@param given table what wins over them
+---@return table
+function Config:options_in(record, path, given)
+  local values = tables.overlay({}, record)
+  for key in pairs(OF_ONE_RUN) do
+    values[key] = nil
+  end
+  if not record.own_threads then
+    values.threads = nil
+  end
+  local saved = self.set:from_table(values, path)
+  drop_outdated(self.set, saved, given, (record.ranks or 1) ~= launch.size())
+  for key, value in pairs(saved) do
+    if given[key] == nil then
+      check_whole(self.set.by_key[key], value, path)
+    end
+  end
+  return saved
+end
+
+---@param what string
+---@param before any
+---@param now any
+local function note_change(what, before, now)
+  if before ~= now then
+    terminal.say("note: the %s changes from %s to %s", what, before, now)
+  end
+end
+
+--- The options of the run in --out, which goes on. Notes the flags that change them, and refuses those that may not.
+---@param given table
+---@return table
+function Config:resumed_options(given)
+  local path = given.out .. "/config.json"
+  local record = Folder.read_record(path)
+  record.inputs = type(record.inputs) == "table" and record.inputs or {}
+  note_change("recipe", record.recipe, self.recipe)
+  note_change("kernel set", record.isa, device.kernel_set(given.device or record.device == "cuda" and "cuda" or "cpu"))
+  note_change("number of ranks", record.ranks or 1, launch.size())
+  local saved = self:options_in(record, path, given)
+  self.home = inputs.locate(self.set, saved, record, given)
+  for _, key in ipairs(self.set.order) do
+    local option = self.set.by_key[key]
+    local before, now = json.encode(stored_form(self, key, saved[key])), json.encode(stored_form(self, key, given[key]))
+    if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not (key == "threads" and not saved[key]) then
+      -- A file that has only moved is known by its content.
+      if option.fixed and not (record.inputs[key] and saved[key]) then
+        errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
+      end
+      terminal.say("note: --%s changes from %s to %s", option[1], before, now)
+    end
+  end
+  self.stored = Folder.checkpoints_in(given.out)[1] and record or nil
+  return saved
+end
+
+--- How an option's files differ from those that the run has read, if they do.
+---@param self rille.RunConfig
+---@param key string
+---@param value any
+---@return string?
+local function difference(self, key, value)
+  local stored, option = assert(self.stored), self.set.by_key[key]
+  local before = stored[key] ~= json.null and stored[key] or nil
+  if value and not before and (key == "data" or key == "model") then
+    return "it had none"
+  elseif stored.inputs[key] then
+    local names = value and inputs.changed(stored.inputs[key], self.hashes[key])
+    return names and names .. " had other content"
+  end
+  -- A config.json without hashes has sizes, and a model's name.
+  local size = type(stored.file_bytes) == "table" and stored.file_bytes[key]
+  if size and value and size ~= fs.size(value) then
+    return ("it had %s bytes"):format(size)
+  elseif option.file == "model" and before and before ~= value then
+    local place = uv.fs_realpath(before)
+    return not (place and place == uv.fs_realpath(value)) and "it was " .. before or nil
+  end
+end
+
+--- Hashes the files of the models, or else of all other options, and compares them with a resumed run's. A model is
+--- known only once it is downloaded; the rest is hashed first, so that a change is refused at once.
+---@param values table<string, any>
+---@param of_models boolean
+function Config:know_inputs(values, of_models)
+  for _, key in ipairs(self.set.order) do
+    local option = self.set.by_key[key]
+    if option.file and (option.file == "model") == of_models then
+      local paths = inputs.files(option, values[key])
+      if of_models then
+        inputs.check_outside(option, paths, inputs.within(self.working, values.out))
+      end
+      self.hashes[key] = inputs.hashes(option, paths)
+      local how = self.stored and (paths[1] or option.file == true) and difference(self, key, values[key])
+      local subject = ("--%s %s"):format(option[1], type(values[key]) == "string" and values[key] or ""):gsub(" $", "")
+      if how and option.file ~= true and not values.accept_changes then
+        local text = "%s has changed since the run read it (%s); restore it, or add --accept-changes to go on with it"
+        errors.raise(text, subject, how)
+      elseif how then
+        local remark = key == "model" and not values.lora and ", but a checkpoint's weights replace that model's" or ""
+        terminal.say("note: %s has changed since the run read it (%s)%s", subject, how, remark)
+      end
+    end
+  end
+end
+
+--- What config.json holds: every option, with null for those that have no value.
+---@param values table<string, any>
+---@return table
+function Config:record(values)
+  local record = { rille = require("rille.host").version, recipe = self.recipe, folder = self.home }
+  record.isa, record.ranks, record.own_threads = device.kernel_set(values.device), launch.size(), self.own_threads
+  record.inputs = json.object()
+  for _, key in ipairs(self.set.order) do
+    record[key] = stored_form(self, key, values[key])
+    record.inputs[key] = next(self.hashes[key] or {}) and self.hashes[key]
+  end
+  return json.object(record, tables.extend({ unpack(FACTS) }, self.set.order))
+end
+
+return Config
