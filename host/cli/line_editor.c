@@ -153,17 +153,24 @@ static char *prompt_of(EditLine *edit) {
     return editor_of(edit)->prompt;
 }
 
-// The file is read again first, so that it keeps what other REPLs have added.
-static void remember(const rille_editor *editor, const char *line) {
+static void load_history(const rille_editor *editor, History *lines) {
     HistEvent event;
-    if (editor->history_path && access(editor->history_path, R_OK) == 0) {
-        history(editor->lines, &event, H_CLEAR);
-        history(editor->lines, &event, H_LOAD, editor->history_path);
+    history(lines, &event, H_SETSIZE, HISTORY_LINES);
+    history(lines, &event, H_SETUNIQUE, 1);
+    if (editor->history_path)
+        history(lines, &event, H_LOAD, editor->history_path);
+}
+
+// The file is read again first, so that it keeps what other REPLs have added.
+static void save_line(const rille_editor *editor, const char *line) {
+    HistEvent event;
+    History *saved = editor->history_path ? history_init() : NULL;
+    if (saved) {
+        load_history(editor, saved);
+        history(saved, &event, H_ENTER, line);
+        history(saved, &event, H_SAVE, editor->history_path);
+        history_end(saved);
     }
-    if (line)
-        history(editor->lines, &event, H_ENTER, line);
-    if (line && editor->history_path)
-        history(editor->lines, &event, H_SAVE, editor->history_path);
 }
 
 static void read_line(rille_editor *editor) {
@@ -181,17 +188,14 @@ static void read_line(rille_editor *editor) {
     editor->is_pasting &= !editor->is_dropped;
     mark_pastes(false);
     if (line && *line)
-        remember(editor, line);
+        history(editor->lines, &(HistEvent){0}, H_ENTER, line);
     int kind = line ? RILLE_EDITOR_LINE : editor->is_dropped ? RILLE_EDITOR_DROPPED : RILLE_EDITOR_END;
     tell(editor, (char)kind, line, line ? strlen(line) : 0);
     free(line);
 }
 
 static void configure(rille_editor *editor) {
-    HistEvent event;
-    history(editor->lines, &event, H_SETSIZE, HISTORY_LINES);
-    history(editor->lines, &event, H_SETUNIQUE, 1);
-    remember(editor, NULL);
+    load_history(editor, editor->lines);
     EditLine *edit = editor->edit;
     el_set(edit, EL_CLIENTDATA, editor);
     el_set(edit, EL_EDITOR, "emacs");
@@ -220,8 +224,11 @@ static void *edit_lines(void *argument) {
     if (editor->edit && editor->lines) {
         configure(editor);
         while (!editor->is_closed) {
-            if (obey(editor) == RILLE_EDITOR_READ)
+            char kind = obey(editor);
+            if (kind == RILLE_EDITOR_READ)
                 read_line(editor);
+            else if (kind == RILLE_EDITOR_SAVE)
+                save_line(editor, editor->packet + 1);
         }
     }
     shutdown(editor->sockets[EDITOR_SIDE], SHUT_WR);

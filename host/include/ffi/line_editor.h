@@ -7,6 +7,7 @@ enum {
     RILLE_EDITOR_READ = 'r',   // a line, after this prompt
     RILLE_EDITOR_SHOW = 's',   // this text above the line
     RILLE_EDITOR_INSERT = 'i', // this text at the cursor; the answer to a tab
+    RILLE_EDITOR_SAVE = 'h',   // this line in the history file
     // To Lua
     RILLE_EDITOR_TAB = 't',     // was pressed after this text
     RILLE_EDITOR_LINE = 'l',    // this one
