@@ -246,3 +246,7 @@ void rille_http_free(rille_http_transfer *transfer) {
     free(transfer->body.bytes);
     free(transfer);
 }
+
+double rille_http_date(const char *text) {
+    return (double)curl_getdate(text, NULL);
+}

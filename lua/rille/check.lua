@@ -1,4 +1,5 @@
 --- Argument checks for public functions. `what` names the function and the argument, as in "narrow: count".
+local address = require("rille.http.address")
 local errors = require("rille.errors")
 
 local check = {}
@@ -8,6 +9,7 @@ local check = {}
 ---@return string
 function check.describe(value)
   if type(value) == "string" then
+    value = address.hide_value(value) -- first, since a URL that is cut short can pass its password off as its host
     return ("%q"):format(#value > 60 and value:sub(1, 57) .. "..." or value):gsub("\\\n", "\\n") .. ""
   elseif type(value) == "number" or type(value) == "boolean" or value == nil then
     return tostring(value)

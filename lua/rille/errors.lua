@@ -1,5 +1,5 @@
 --- Errors for bad input. They are plain strings that point at the caller's line. The command prints them without a
---- traceback, which is kept for faults in code.
+--- traceback, which is kept for faults in code. No error shows more of a URL than its scheme, host and port.
 local errors = {}
 
 ---@alias rille.ExitStatus 0|1|2|130
@@ -26,9 +26,17 @@ local function recall(err)
   return recent[err] or older[err] or {}
 end
 
+--- Here, and not where each message is made, since a URL can be given in the place of any name, path or value.
+---@param message string
+---@return string
+local function without_secrets(message)
+  return require("rille.http.address").hide_secrets(message) -- that module needs this one
+end
+
 ---@param message string
 ---@param status rille.ExitStatus
 local function throw(message, status)
+  message = status == 0 and message or without_secrets(message)
   remember(message, { status = status })
   error(message, 0)
 end
@@ -144,7 +152,8 @@ end
 ---@param err any
 ---@return string
 function errors.describe(err)
-  return tostring(err) .. (recall(err).traceback or "")
+  local note = recall(err)
+  return note.status and err or without_secrets(tostring(err)) .. (note.traceback or "")
 end
 
 return errors

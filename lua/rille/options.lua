@@ -1,5 +1,6 @@
 --- A recipe's flags and config file, from one declaration. Written here rather than on argparse,
 --- which ends the process, refuses values that start with a dash, and knows nothing of config files.
+local address = require("rille.http.address")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
@@ -77,7 +78,9 @@ local function checked(option, value, what)
   elseif kind == "numbers" then
     return checked_numbers(option, value, what)
   elseif kind == "object" then
-    local object = type(value) == "string" and json.decode(value, what) or value
+    -- The parser quotes the word at which it stops, which in a URL would be the user's name.
+    local is_json = type(value) == "string" and (value:find("^%s*{") or address.hide_value(value) == value)
+    local object = is_json and json.decode(value, what) or value
     if type(object) ~= "table" or json.is_array(object) then
       errors.raise('%s must be an object such as {"name": false}, got %s', what, check.describe(object))
     end
@@ -183,7 +186,8 @@ local function read_flags(set, arguments)
       local flag = fs.kind(arguments[index]) == "directory" and "--out" or set.by_key.data and "--data" or "--config"
       errors.raise('"%s" follows no option; did you mean %s %s?', arguments[index], flag, arguments[index])
     elseif not option then
-      local given = name and "--" .. name or arguments[index]
+      -- What follows a "=" or a space is a value, such as a token.
+      local given = address.hide_value(arguments[index]):match("^.[^= ]*") or ""
       errors.raise(
         'unknown option "%s"; did you mean --%s? (--help lists all)',
         given,
@@ -225,7 +229,8 @@ function Set:from_table(given, place)
     for _, name in ipairs(json.keys(given)) do
       local key = options.key(tostring(name))
       if not self.by_key[key] then
-        errors.raise('%s: unknown key "%s"; did you mean "%s"?', place, name, options.key(self:nearest(key)))
+        local nearest = options.key(self:nearest(key))
+        errors.raise('%s: unknown key %s; did you mean "%s"?', place, check.describe(name), nearest)
       elseif given[name] ~= json.null then
         values[key] = checked(self.by_key[key], given[name], place .. ": " .. name)
       end

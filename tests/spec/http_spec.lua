@@ -115,16 +115,31 @@ describe("http.request", function()
   end)
 
   it("returns without waiting for another task's timer", function()
-    local has_rung, url = false, "http://127.0.0.1:99999" -- malformed, so it ends with no event on a socket
+    local has_rung, url = false, serve().url
+    uv.os_setenv("http_proxy", "http://127.0.0.1:99999") -- malformed, so it ends with no event on a socket
     local sleeper = async.spawn(function()
       async.sleep(30)
       has_rung = true
     end)
     for _ = 1, 3 do
-      assert.equal("refused", select(2, http.request(url)).kind)
+      assert.equal("unreachable", select(2, http.request(url)).kind)
     end
     sleeper:cancel()
     assert.is_false(has_rung)
+  end)
+
+  it("reads how long a reply asks to wait", function()
+    local function seconds(status, headers)
+      return http.retry_after({ status = status, headers = headers })
+    end
+    local date = "Sun, 06 Nov 1994 08:49:37 GMT"
+    assert.equal(120, seconds(503, { ["retry-after"] = "120" }))
+    assert.equal(83, seconds(429, { ["retry-after"] = "Sunday, 06-Nov-94 08:51:00 GMT", date = date }))
+    assert.equal(0, seconds(429, { ["retry-after"] = date }))
+    assert.equal(56, seconds(429, { ratelimit = '"resolvers";r=0;t=55', ["retry-after"] = "1" }))
+    assert.is_nil(seconds(429, { ratelimit = '"resolvers";r=10;t=55' }))
+    assert.is_nil(seconds(429, { ["retry-after"] = "soon" }))
+    assert.is_nil(seconds(429, {}))
   end)
 
   it("refuses other schemes, and a header that spans lines without showing it", function()

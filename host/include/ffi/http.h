@@ -13,7 +13,7 @@ typedef struct {
     const char *headers; // each line ends with \n
     const char *body;
     size_t body_size;
-    const char *proxy; // NULL: libcurl reads the environment
+    const char *proxy; // empty: none. libcurl obeys no_proxy
     const char *ca_file, *ca_folder;
     long timeout_ms, stall_seconds;
 } rille_http_request;
@@ -50,3 +50,6 @@ bool rille_http_has_news(const rille_http_transfer *transfer);
 void rille_http_take(rille_http_reply *reply, rille_http_transfer *transfer);
 // Abandons the transfer if it is still running.
 void rille_http_free(rille_http_transfer *transfer);
+
+// A header's date in seconds since 1970; -1 if it is no date.
+double rille_http_date(const char *text);

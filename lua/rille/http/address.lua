@@ -1,41 +1,78 @@
---- The parts of an HTTP address, and how to show one that may hold a secret.
+--- The parts of an HTTP address, as libcurl reads them, and how to show one that may hold a secret.
+local ffi = require("ffi")
+local native = require("rille.native")
+local uv = require("luv")
+
+local C = native.declare("url")
+
 local address = {}
 
----@class rille.http.Address
----@field host string in lower case; an IPv6 address keeps its brackets
----@field path string
----@field has_credentials boolean whether there is a user, a password or a query
----@field shown string the scheme, the host and the port, with dots for the rest, any of which may be a token
+local PARTS = { "scheme", "user", "password", "host", "port", "effective_port", "path", "query", "fragment" }
 
---- Nil unless `url` is a well-formed HTTP or HTTPS address. An "@" after the host is refused, since it is likely to end
---- a password with a "/" in it, whose start would pass for the host.
+---@class rille.http.Address
+---@field scheme "http"|"https"
+---@field host string in lower case; an IPv6 address keeps its brackets
+---@field origin string the scheme, the host and the port, spelled alike for one server
+---@field path string
+---@field has_credentials boolean whether there is a user, a password, a query or a fragment
+---@field is_ambiguous boolean an "@" follows the host, which may thus be the start of a password with a "/" in it
+---@field shown string the scheme, the host and the port; then "/..." if there is more, all of which may be secret
+
+---@param url string
+---@return table<string, string>?
+local function split(url)
+  ---@type any
+  local parsed = ffi.new("rille_url")
+  -- Before 7.78, libcurl lets spaces and control characters pass.
+  if url:find("[%c ]") or not C.rille_url_parse(parsed, url) then
+    return nil
+  end
+  local parts = {}
+  for _, name in ipairs(PARTS) do
+    parts[name] = parsed[name] ~= nil and ffi.string(parsed[name]) or nil
+  end
+  C.rille_url_free(parsed)
+  return parts
+end
+
+--- Nil unless `url` is a well-formed HTTP or HTTPS address.
 ---@param url string
 ---@return rille.http.Address?
 function address.parse(url)
-  local scheme, authority, rest = url:match("^([Hh][Tt][Tt][Pp][Ss]?://)([^/?#]+)([^@]*)$")
-  if not scheme or url:find("[%c ]") then
+  local parts = split(url)
+  if not parts or parts.scheme ~= "http" and parts.scheme ~= "https" then
     return nil
   end
-  local server = authority:match("[^@]*$"):lower()
-  local name, port = server:match("^(.-):(%d+)$")
-  local host = name or server
-  if not (host:match("^[%w._\128-\255-]+$") or host:match("^%[[%x:.]+%]$")) or (tonumber(port) or 0) > 65535 then
-    return nil
+  local host = parts.host:lower()
+  local has_credentials = (parts.user or parts.password or parts.query or parts.fragment) ~= nil
+  local is_ambiguous = (parts.path .. (parts.query or "") .. (parts.fragment or "")):find("@") ~= nil
+  local shown = parts.scheme .. "://" .. host .. (parts.port and ":" .. parts.port or "")
+  if is_ambiguous then
+    shown = parts.scheme .. "://..."
+  elseif has_credentials or parts.path ~= "/" then
+    shown = shown .. "/..."
   end
   return {
+    scheme = parts.scheme,
     host = host,
-    path = rest:match("^[^?#]*"),
-    has_credentials = url:find("[@?]") ~= nil,
-    shown = scheme:lower() .. server .. ((rest == "" or rest == "/") and "" or "/..."),
+    origin = ("%s://%s:%s"):format(parts.scheme, host, parts.effective_port),
+    path = parts.path,
+    has_credentials = has_credentials,
+    is_ambiguous = is_ambiguous,
+    shown = shown,
   }
 end
 
---- "scheme://host:port" in lower case, with any user name and password; nil if `url` is not HTTP or HTTPS.
+--- The same for an address that a person wrote, where an ambiguous one would send a password to the wrong host.
 ---@param url string
----@return string?
-function address.origin(url)
-  return not url:find("%c") and url:lower():match("^https?://[^/?#]+") or nil
+---@return rille.http.Address?
+function address.parse_unambiguous(url)
+  local parts = address.parse(url)
+  return parts and not parts.is_ambiguous and parts or nil
 end
+
+--- How to mend an address that `parse_unambiguous` refuses.
+address.ADVICE = "percent-encode spaces, any @ after the host, and any / ? # @ in a password"
 
 --- Whether a host from `parse` names this machine.
 ---@param host string
@@ -47,16 +84,95 @@ function address.is_loopback(host)
     or ("." .. host):match("%.localhost%.?$") ~= nil
 end
 
---- JSON text with each address in it cut down to what may be shown.
+--- What gives away a word that was meant as an address. No parser can tell, since it is often a mistyped one.
+local SIGNS = {
+  ":\\?/\\?/%p?%p?%p?%w", -- any scheme; JSON may escape the slashes
+  "^ht+ps?[:;]%p*%w", -- http:/host
+  "^ht+ps?//%p*%w",
+  "^[%w_.%%-]+:[^/]*@%[?%w", -- user:password@host
+  "^[%w_.-]+@[%w.-]+:%d", -- token@host:8000
+  "^%a[%w_.-]*:%d+[/?#]", -- host:8000/path
+  "^%d+%.%d+%.%d+%.[:%d]+[/?#]",
+  "^%[[%x:]+%][:%d]*[/?#]",
+  "^%w[^?]*%?[%w_.-]+=", -- host/path?key=value
+}
+
+---@param word string
+---@return boolean
+local function is_meant_as_address(word)
+  word = word:lower()
+  for _, sign in ipairs(SIGNS) do
+    if word:find(sign) then
+      return true
+    end
+  end
+  return false
+end
+
+--- What may be shown of an address, well-formed or not.
+---@param url string
+---@return string
+local function cut_down(url)
+  local parts = address.parse(url)
+  if not parts then
+    return (url:match("^%a%a?%a?%a?%a?%a?[:;]?//") or "") .. "..."
+  end
+  return parts.shown:sub(-3) == "..." and parts.shown or url
+end
+
+--- Where the quoted text that starts at `first` ends: before a quote with no backslash, or with the line.
+---@param text string
+---@param first integer
+---@return integer
+local function end_of_quoted(text, first)
+  local stop = text:find('["\\\n]', first)
+  while stop and text:sub(stop, stop) == "\\" do
+    stop = text:find('["\\\n]', stop + 2)
+  end
+  return stop and stop - 1 or #text
+end
+
+--- A message, or JSON, with each address in it cut down to what may be shown. An address reaches to the end of its
+--- word, or of the quoted text that it starts.
 ---@param text string
 ---@return string
 function address.hide_secrets(text)
-  return (
-    text:gsub('%a+://[^"]*', function(url)
-      local parts = address.parse(url)
-      return parts and parts.shown or "..."
-    end)
-  )
+  local pieces, copied = {}, 0
+  local first, last = text:find('[^%s"]+')
+  while first and last do
+    local before, word = text:sub(first, last):match("^([(%[<'`]*[%w_-]*=)(.*)")
+    if not before then
+      before, word = text:sub(first, last):match("^([(<'`]*)(.*)")
+    end
+    if is_meant_as_address(word) then
+      local after = ""
+      if text:sub(first - 1, first - 1) == '"' then
+        last = end_of_quoted(text, first)
+        word = text:sub(first + #before, last)
+      else
+        after = word:reverse():match("^[)>'`,.:;\\]*"):reverse():gsub("^%.%.%.", "")
+        word = word:sub(1, #word - #after)
+      end
+      table.insert(pieces, text:sub(copied + 1, first - 1) .. before .. cut_down(word) .. after)
+      copied = last
+    end
+    first, last = text:find('[^%s"]+', last + 1)
+  end
+  return table.concat(pieces) .. text:sub(copied + 1)
+end
+
+--- What may be shown of one value, such as an argument of the command. If it starts as an address does, all of it is
+--- taken for one, with any spaces and quotes; and so is HOST.DOMAIN/PATH, unless a folder has that name.
+---@param value string
+---@return string
+function address.hide_value(value)
+  local flag, rest = value:match("^([%w_-]+=)(.*)")
+  rest = rest or value
+  local host = rest:match("^(%w[%w_.@-]*%.%a+)[/?#].") or rest:match("^(localhost)[/?#].")
+  if is_meant_as_address(rest:match('^[^%s"]*')) or host and not uv.fs_stat(host) then
+    return (flag or "") .. cut_down(rest)
+  end
+  return address.hide_secrets(value)
 end
 
 return address

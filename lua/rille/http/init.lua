@@ -72,14 +72,20 @@ local function header_lines(given)
   return table.concat(lines)
 end
 
+--- The proxy that the environment names for a scheme, whatever no_proxy says. libcurl would leave out HTTP_PROXY.
+---@param scheme string
+---@return string?
+function http.proxy(scheme)
+  return http.variable(scheme .. "_proxy", scheme:upper() .. "_PROXY", "all_proxy", "ALL_PROXY")
+end
+
 ---@param url string
+---@param proxy? string
 ---@param options rille.http.Options
 ---@return ffi.cdata* transfer
-local function start(url, options)
+local function start(url, proxy, options)
   local bundle = http.variable("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
   local is_folder = bundle and fs.kind(bundle) == "directory"
-  -- libcurl reads every proxy variable but the upper-case HTTP_PROXY, and takes an empty name to mean no proxy.
-  local proxy = url:lower():match("^http:") and http.variable("http_proxy", "HTTP_PROXY") or nil
   return client.start({
     url = url,
     method = check.one_of(
@@ -90,7 +96,7 @@ local function start(url, options)
     headers = header_lines(check.type(options.headers or {}, "table", "http.request: headers")),
     body = options.body,
     body_size = #check.type(options.body or "", "string", "http.request: body"),
-    proxy = options.direct and "" or proxy,
+    proxy = proxy or "",
     ca_file = not is_folder and bundle or nil,
     ca_folder = is_folder and bundle or http.variable("SSL_CERT_DIR"),
     timeout_ms = math.ceil(1000 * check.number(options.timeout or 0, "http.request: timeout", 0, 1e6)),
@@ -145,6 +151,21 @@ local function finish(transfer, options)
   return reply
 end
 
+--- libcurl's message, unless that may quote a password: it repeats a proxy's address that it cannot read, and names
+--- what it took for a host.
+---@param message string
+---@param parts rille.http.Address
+---@param proxy? string
+---@return string
+local function without_secrets(message, parts, proxy)
+  if parts.is_ambiguous then
+    return "no connection was made; if the address holds a password, " .. address.ADVICE
+  elseif proxy and not address.parse_unambiguous("http://" .. proxy:gsub("^%w+://", "")) then
+    return ("the address in %s_proxy or all_proxy is not well-formed; %s"):format(parts.scheme, address.ADVICE)
+  end
+  return address.hide_secrets(message)
+end
+
 --- Makes a request and waits for the reply, whatever its status. Cancelling the task abandons the request.
 ---@param url string
 ---@param options? rille.http.Options
@@ -152,16 +173,40 @@ end
 ---@return rille.http.Failure? failure
 function http.request(url, options)
   options = check.options(options, OPTIONS, "http.request")
-  if not address.origin(check.type(url, "string", "http.request: the address")) then
+  local parts = address.parse(check.type(url, "string", "http.request: the address"))
+  if not parts and url:lower():find("^https?://") then
+    return nil, { kind = "refused", message = "the address is not well-formed; " .. address.ADVICE }
+  elseif not parts then
     errors.raise("http.request: the address must start with http:// or https://, got %s", check.describe(url))
   end
-  local transfer = start(url, options)
+  ---@cast parts -nil
+  local proxy = not options.direct and http.proxy(parts.scheme) or nil
+  local transfer = start(url, proxy, options)
   local ok, reply, failure = xpcall(finish, errors.trace, transfer, options)
   C.rille_http_free(transfer)
   if not ok then
     error(reply, 0)
+  elseif failure and failure.kind == "unreachable" then
+    failure.message = without_secrets(failure.message, parts, proxy)
   end
   return reply, failure
+end
+
+--- How many seconds a reply asks its client to wait: by RateLimit, which the hub sends, or by Retry-After.
+---@param reply rille.http.Reply
+---@return number?
+function http.retry_after(reply)
+  local headers = reply.headers
+  local reset = reply.status == 429 and (headers.ratelimit or ""):match(";%s*r%s*=%s*0%s*;%s*t%s*=%s*(%d+)")
+  local told = headers["retry-after"] or ""
+  if reset then
+    return tonumber(reset) + 1 -- the header has no fractions
+  elseif told:match("^%d+%.?%d*$") then
+    return tonumber(told)
+  end
+  -- A date counts from the server's own clock, which need not agree with ours.
+  local date, now = C.rille_http_date(told), C.rille_http_date(headers.date or "")
+  return date >= 0 and math.max(date - (now >= 0 and now or os.time()), 0) or nil
 end
 
 return http

@@ -1,4 +1,5 @@
 --- Lines from a terminal: Lua's side of host/cli/line_editor.c.
+local address = require("rille.http.address")
 local async = require("rille.async")
 local completion = require("rille.repl.completion")
 local errors = require("rille.errors")
@@ -24,6 +25,17 @@ local function history_path()
   local state = (os.getenv("XDG_STATE_HOME") or ""):match("^/.*") or home and home .. "/.local/state"
   local path = os.getenv("RILLE_HISTORY") or state and state .. "/rille/history" or ""
   return path ~= "" and pcall(fs.make_folder, path:match("^(.+)/") or ".") and path or nil
+end
+
+--- Such a line can be recalled until the REPL ends, but is not saved: it has a URL with more than a host and a port, a
+--- request's credentials or a token of the hub.
+---@param line string
+---@return boolean
+local function may_hold_secret(line)
+  local lower = line:lower()
+  local has_token = lower:find("authorization") or lower:find("bearer ") or line:find("%f[%w]hf_" .. ("%w"):rep(20))
+  local words = line:gsub("['%[%]]", '"') -- Lua has three kinds of quotes
+  return has_token ~= nil or address.hide_secrets(words) ~= words
 end
 
 ---@return rille.LineEditor
@@ -110,8 +122,14 @@ function Editor:read(prompt, wait)
     error(packet, 0)
   elseif packet:byte() == C.RILLE_EDITOR_DROPPED then
     return false
+  elseif packet:byte() ~= C.RILLE_EDITOR_LINE then
+    return nil
   end
-  return packet:byte() == C.RILLE_EDITOR_LINE and packet:sub(2) or nil
+  local line = packet:sub(2)
+  if line ~= "" and not may_hold_secret(line) then
+    send(self, C.RILLE_EDITOR_SAVE, line)
+  end
+  return line
 end
 
 function Editor:close()
