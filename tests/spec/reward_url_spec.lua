@@ -1,4 +1,8 @@
+local Throttle = require("rille.rl.rewards.throttle")
 local address = require("rille.http.address")
+local async = require("rille.async")
+local attempt = require("rille.rl.rewards.attempt")
+local base64 = require("rille.http.base64")
 local errors = require("rille.errors")
 local files = require("support.files")
 local fs = require("rille.fs")
@@ -114,6 +118,62 @@ describe("a reward URL", function()
     assert.equal(7, #server.requests)
   end)
 
+  describe("that asks to wait", function()
+    local shortest, longest = Throttle.shortest_wait, Throttle.longest_wait
+    after_each(function()
+      Throttle.shortest_wait, Throttle.longest_wait = shortest, longest
+    end)
+
+    local function busy(status, seconds)
+      return { status = status, headers = { ["Retry-After"] = seconds } }
+    end
+
+    it("is left alone for that long, which costs no try", function()
+      Throttle.shortest_wait = 0.001
+      local replies, times = { busy(429, "0.2"), busy(503, "0"), busy(429, "Thu, 01 Jan 1998 00:00:00 GMT") }, {}
+      local server = serve(function(request)
+        table.insert(times, uv.hrtime() / 1e9)
+        return table.remove(replies, 1) or by_length(request)
+      end)
+      local scorer = scoring.new({ server.url }, { reward_retries = 0 })
+      assert.equal(2, scorer:score({ { text = "ab" } })[1].reward)
+      assert.equal(4, #times)
+      assert.is_true(times[2] - times[1] >= 0.2)
+      assert.same({ ("note: the reward %s is busy; waiting 0.2 s, as it asks"):format(server.url) }, scorer.warnings)
+    end)
+
+    it("has each try timed by itself", function()
+      local failures = { { retry_after = 0.3 } }
+      Throttle.shortest_wait = 0.001
+      local reward = { throttle = Throttle.new("slow") }
+      reward.throttle.noted = math.huge
+      function reward.score()
+        local failure = table.remove(failures)
+        return not failure and 1 or nil, failure
+      end
+      assert.same({ 1 }, { attempt(reward, { tokens = {} }, 0.01) })
+    end)
+
+    it("is given up when the waits add up to too much, or one is too long", function()
+      local sample = scoring.new({ always(busy(429, "86400")).url }, { reward_retries = 3 }):score({ {} })[1]
+      assert.matches("status 429 and asks to wait 86400 s, which would make over 600 s", sample.failure)
+      Throttle.shortest_wait, Throttle.longest_wait = 0.01, 0.035
+      local server = always(busy(503, "0"))
+      assert.matches("asks to wait 0 s", scoring.new({ server.url }):score({ {} })[1].failure)
+      assert.equal(4, #server.requests)
+    end)
+
+    it("does not hold up Ctrl-C", function()
+      local child = recipes.start("grpo", { reward = always(busy(429, "500")).url, ["save-every"] = 0 })
+      while not (child.stderr:find("waiting 500 s") or child.status) do
+        async.sleep(0.005)
+      end
+      child.kill("sigint")
+      assert.equal(130, child.wait().status)
+      assert.equal(1, select(2, child.stderr:gsub("is busy", "")))
+    end)
+  end)
+
   it("stops at once if it has never answered and looks wrong", function()
     for cause, server in pairs({ ["cannot be reached"] = serve(), ["status 404"] = always({ status = 404 }) }) do
       local scorer = scoring.new({ server.url })
@@ -137,6 +197,20 @@ describe("a reward URL", function()
       assert.equal(2, errors.status(message))
       assert.not_matches("secret", message)
     end
+  end)
+
+  it("has its replies quoted only if its path is plain words", function()
+    local server = serve(function(request)
+      local path = request.path
+      return { status = 500, body = ("no route %s %s %s"):format(path, path:gsub("/", "%%2F"), base64(path)) }
+    end)
+    local function failure_at(path)
+      return scoring.new({ server.url .. path }):score({ {} })[1].failure
+    end
+    for _, path in ipairs({ "/_secret", "/-secret", "/hook/s%65cret", "/a/Secret", "/secretsecretsec", "/x;secret" }) do
+      assert.equal(("the reward %s/... answered with status 500"):format(server.url), failure_at(path))
+    end
+    assert.matches("(no route /.../... %...%... ", failure_at("/v1/score"), 1, true)
   end)
 
   it("goes through no proxy on loopback", function()

@@ -1,4 +1,6 @@
---- One try of one reward on one sample, within a time limit.
+--- One try of one reward on one sample, within a time limit. Waiting as a server asks counts neither as a try nor
+--- towards that limit.
+local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local time_limit = require("rille.async.time_limit")
@@ -34,7 +36,7 @@ end
 ---@param seconds number 0 for no limit
 ---@return number?
 ---@return rille.RewardFailure?
-local function attempt(reward, sample, seconds)
+local function call(reward, sample, seconds)
   local results = time_limit(seconds, reward.score, input_of(sample))
   if not results then
     return nil, { kind = "timeout", cause = ("gave no answer within %g s (--reward-timeout)"):format(seconds) }
@@ -53,6 +55,18 @@ local function attempt(reward, sample, seconds)
     )
   end
   return value, failure
+end
+
+---@param reward rille.Reward
+---@param sample rille.ScoredSample
+---@param seconds number 0 for no limit
+---@return number?
+---@return rille.RewardFailure?
+local function attempt(reward, sample, seconds)
+  if reward.throttle then
+    return reward.throttle:call(call, reward, sample, seconds)
+  end
+  return call(reward, sample, seconds)
 end
 
 return attempt

@@ -1,4 +1,5 @@
 --- What `--reward` names: built-in rewards, functions in `rille.app`, users' Lua files and URLs.
+local address = require("rille.http.address")
 local app = require("rille.app")
 local built_in = require("rille.rl.rewards.built_in")
 local check = require("rille.check")
@@ -50,6 +51,7 @@ rewards.OPTIONS = {
 ---@field cause string follows the reward's name in a message
 ---@field is_final? boolean trying again would not help
 ---@field suggests_wrong_url? boolean
+---@field retry_after? number seconds that the server asks to be left alone
 
 ---@class rille.Reward
 ---@field name string in messages
@@ -57,6 +59,7 @@ rewards.OPTIONS = {
 ---@field weight? number set by `rewards.load`
 ---@field score? fun(sample: rille.RewardInput): number?, rille.RewardFailure?
 ---@field score_all? fun(samples: table[], groups: table[]): table<integer, number> at once; `score` does the rest
+---@field throttle? rille.Throttle of a reward that may give `retry_after`
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
 --- The rewards that go by name.
@@ -111,7 +114,7 @@ local function from_outside(name, number, known)
   elseif fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
-    errors.usage('--reward "%s" is not %s, a URL or a Lua file that exists', name, known)
+    errors.usage('--reward "%s" is not %s, a URL or a Lua file that exists', address.hide_value(name), known)
   end
   return url.reward(name, number)
 end

@@ -1,47 +1,74 @@
 --- A reward that a server gives. Nothing that the server sends is trusted, and no message shows more of the URL than
 --- its host and port.
+local Throttle = require("rille.rl.rewards.throttle")
 local address = require("rille.http.address")
 local async = require("rille.async")
 local base64 = require("rille.http.base64")
 local errors = require("rille.errors")
+local http = require("rille.http")
 local json = require("rille.json")
 local utf8 = require("rille.utf8")
 
 local url = {}
 
 local REPLY_LIMIT, BYTES_QUOTED = 2 ^ 20, 100
+local LONGEST_WORD = 14
 local HEADERS = { ["content-type"] = "application/json", accept = "application/json" }
 local BUSY = { [408] = true, [429] = true }
 local WRONG_DOOR = { [401] = true, [403] = true, [404] = true, [405] = true, [501] = true }
 
---- The start of a reply, as printable ASCII on one line. Servers echo requests in many encodings, so none is quoted
---- where the URL has credentials.
----@param body string
+--- The words of the URL's path; nil if a request may carry a secret. A path such as /v1/score holds none,
+--- but any other may be a token.
 ---@param parts rille.http.Address
+---@param proxy? string
+---@return string[]?
+local function plain_words(parts, proxy)
+  if parts.has_credentials or proxy and proxy:find("@") then
+    return nil
+  end
+  local words = {}
+  for segment in parts.path:gmatch("[^/]+") do
+    if #segment > LONGEST_WORD or not segment:match("^%l[%l_]*%d?$") then
+      return nil
+    end
+    table.insert(words, segment)
+  end
+  return words
+end
+
+--- The start of a reply, as printable ASCII on one line. Servers echo requests in more encodings than can be searched
+--- for, so nothing is quoted where the request may carry a secret. The path is left out even where it is plain.
+---@param body string
+---@param words? string[] from `plain_words`
 ---@return string
-local function quoted(body, parts)
-  if body == "" or parts.has_credentials then
+local function quoted(body, words)
+  if body == "" or not words then
     return ""
   end
-  for segment in parts.path:gmatch("[^/]+") do
-    body = body:gsub("%f[%w]" .. segment:gsub("%p", "%%%0"), "...")
-  end
-  local start = body:sub(1, BYTES_QUOTED):gsub("%s+", " "):gsub("[^ -~]", "?")
+  local start = body:sub(1, 2 * BYTES_QUOTED):gsub("[%w_]+", function(word)
+    for _, hidden in ipairs(words) do
+      if word:lower():gsub("^2f", "") == hidden then -- as in %2Fscore
+        return "..."
+      end
+    end
+  end)
+  start = start:sub(1, BYTES_QUOTED):gsub("%s+", " "):gsub("[^ -~]", "?")
   return (" (%s%s)"):format(start, #body > BYTES_QUOTED and "..." or "")
 end
 
 ---@param reply rille.http.Reply
----@param parts rille.http.Address
+---@param words? string[]
 ---@return rille.RewardFailure
-local function bad_status(reply, parts)
+local function bad_status(reply, words)
   local status = reply.status
   local is_redirect = status >= 300 and status < 400
-  local detail = is_redirect and ", a redirect, which is not followed" or quoted(reply.body, parts)
+  local detail = is_redirect and ", a redirect, which is not followed" or quoted(reply.body, words)
   return {
     kind = "status " .. status,
     cause = ("answered with status %d%s"):format(status, detail),
     is_final = status < 500 and not BUSY[status],
     suggests_wrong_url = is_redirect or WRONG_DOOR[status],
+    retry_after = (status == 429 or status == 503) and http.retry_after(reply) or nil,
   }
 end
 
@@ -59,10 +86,10 @@ local function no_reply(failure)
 end
 
 ---@param body string
----@param parts rille.http.Address
+---@param words? string[]
 ---@return number?
 ---@return rille.RewardFailure?
-local function reward_in(body, parts)
+local function reward_in(body, words)
   local is_json, answer = pcall(json.decode, body)
   local cause
   if not is_json then
@@ -76,7 +103,7 @@ local function reward_in(body, parts)
   else
     cause = 'sent a "reward" that is not a finite number or null'
   end
-  return nil, { kind = cause, cause = cause .. quoted(body, parts) }
+  return nil, { kind = cause, cause = cause .. quoted(body, words) }
 end
 
 ---@param sample rille.RewardInput
@@ -100,15 +127,13 @@ end
 ---@param number? integer its place among several rewards, which tells two on one server apart
 ---@return rille.Reward
 function url.reward(text, number)
-  local parts = address.parse(text)
+  local parts = address.parse_unambiguous(text)
   if not parts then
-    errors.usage(
-      "--reward is not a file that exists, or a URL like http://HOST:PORT/PATH; "
-        .. "percent-encode spaces, any @ after the host, and any / ? # in a password"
-    )
+    errors.usage("--reward is not a file that exists, or a well-formed HTTP or HTTPS URL; %s", address.ADVICE)
   end
   ---@cast parts rille.http.Address
   local direct = address.is_loopback(parts.host)
+  local words = plain_words(parts, not direct and http.proxy(parts.scheme) or nil)
 
   local function score(sample)
     -- An episode's result may be a NaN that the model's output led to, so this is a failure and not an error.
@@ -121,13 +146,13 @@ function url.reward(text, number)
     if not reply then
       return nil, no_reply(assert(failure))
     elseif reply.status < 200 or reply.status >= 300 then
-      return nil, bad_status(reply, parts)
+      return nil, bad_status(reply, words)
     end
-    return reward_in(reply.body, parts)
+    return reward_in(reply.body, words)
   end
   local name = number and ("%s (number %d)"):format(parts.shown, number) or parts.shown
   -- Metrics are passed around, and a curve should go on when its server moves, so the label has no part of the URL.
-  return { name = name, label = "url", score = score }
+  return { name = name, label = "url", score = score, throttle = Throttle.new(name) }
 end
 
 return url
