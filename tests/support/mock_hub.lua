@@ -1,14 +1,15 @@
 -- A model hub on 127.0.0.1 with one model, "org/model", and a second server as its store for large files.
+local digest = require("rille.digest")
 local http_server = require("support.http_server")
 
 local mock_hub = { FIRST = ("a"):rep(40), SECOND = ("b"):rep(40) }
 
-function mock_hub.etag(text)
-  local sum = 0
-  for i = 1, #text do
-    sum = (sum * 31 + text:byte(i)) % 2 ^ 31
+-- As git names a small file, or as Git LFS names a large one.
+function mock_hub.etag(text, name)
+  if name and name:match("%.safetensors$") then
+    return digest.of("sha256", text)
   end
-  return ("%040x"):format(sum)
+  return digest.of("sha1", "blob " .. #text .. "\0" .. text)
 end
 
 local function content(request, text, headers)
@@ -21,9 +22,10 @@ local function content(request, text, headers)
 end
 
 -- As on the real hub, *.safetensors redirect to the store and *.txt to a relative address; the rest come directly.
--- Fields to change: commits (commit -> name -> text), main, and alter(request, reply), which returns the reply to send.
+-- Fields to change: commits (commit -> name -> text), main, refs (other revisions -> commit), and
+-- alter(request, reply), which returns the reply to send.
 function mock_hub.start(files)
-  local hub = { commits = { [mock_hub.FIRST] = files }, main = mock_hub.FIRST }
+  local hub = { commits = { [mock_hub.FIRST] = files }, main = mock_hub.FIRST, refs = {} }
   local function serve(answer)
     return http_server.start(function(request, later)
       local reply = answer(request)
@@ -40,8 +42,8 @@ function mock_hub.start(files)
 
   hub.store = serve(stored)
   hub.server = serve(function(request)
-    local revision, name = request.path:match("^/org/model/resolve/(%w+)/(.*)$")
-    local commit = revision == "main" and hub.main or revision
+    local revision, name = request.path:match("^/org/model/resolve/([^/]+)/(.*)$")
+    local commit = revision == "main" and hub.main or revision and hub.refs[revision:gsub("%%2F", "/")] or revision
     if not hub.commits[commit] then
       local code = revision and "RevisionNotFound" or "RepoNotFound"
       return stored(request) or { status = revision and 404 or 401, headers = { ["X-Error-Code"] = code } }
@@ -51,7 +53,7 @@ function mock_hub.start(files)
       headers["X-Error-Code"] = "EntryNotFound"
       return { status = 404, headers = headers }
     end
-    local etag, location = '"' .. mock_hub.etag(text) .. '"', ("/stored/%s/%s"):format(commit, name)
+    local etag, location = '"' .. mock_hub.etag(text, name) .. '"', ("/stored/%s/%s"):format(commit, name)
     if name:match("%.safetensors$") then
       headers["X-Linked-Etag"], headers["X-Linked-Size"], headers.Location = etag, #text, hub.store.url .. location
       return { status = 302, headers = headers, body = "Found" }

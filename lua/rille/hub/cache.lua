@@ -1,13 +1,16 @@
 --- One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
----   models--ORG--NAME/refs/main               the commit
+---   models--ORG--NAME/refs/REVISION           the commit of a branch or a tag
 ---   models--ORG--NAME/blobs/ETAG              a file's bytes
 ---   models--ORG--NAME/snapshots/COMMIT/FILE   a link to its blob
 ---   models--ORG--NAME/.no_exist/COMMIT/FILE   empty: the commit has no such file
+---   models--ORG--NAME/trees/COMMIT.json       the commit's files, if huggingface_hub has listed them
 ---   .locks/models--ORG--NAME/ETAG.lock
 local async = require("rille.async")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
+local model_files = require("rille.hub.files")
 local native = require("rille.native")
+local partial = require("rille.hub.partial")
 local terminal = require("rille.terminal")
 local uv = require("luv")
 
@@ -18,11 +21,12 @@ local LOCK_POLL_SECONDS = 0.1
 ---@class rille.hub.Cache
 ---@field folder string
 ---@field locks string
+---@field ref? string the file that holds the commit; nil if a commit was asked for
 ---@field commit? string the commit that all files come from, once it is known
 local Cache = {}
 Cache.__index = Cache
 
--- Whatever becomes part of a path passes one of these three checks, or that of rille.hub.files.
+-- Whatever becomes part of a path passes one of these four checks, or that of rille.hub.files.
 
 ---@param name string
 ---@return boolean
@@ -37,6 +41,13 @@ function Cache.is_commit(commit)
   return #commit == 40 and not commit:find("%X")
 end
 
+--- A branch, a tag or a commit, by the main ones of git's rules.
+---@param revision string
+---@return boolean
+function Cache.is_revision(revision)
+  return model_files.is_name(revision) and #revision <= 200 and not revision:find("[ ~^:?*[]")
+end
+
 ---@param etag string
 ---@return boolean
 function Cache.is_etag(etag)
@@ -45,12 +56,17 @@ end
 
 ---@param root string
 ---@param name string
+---@param revision string
 ---@return rille.hub.Cache
-function Cache.open(root, name)
+function Cache.open(root, name, revision)
   local part = "models--" .. name:gsub("/", "--")
   local self = setmetatable({ folder = root .. "/" .. part, locks = root .. "/.locks/" .. part }, Cache)
-  local ref = self.folder .. "/refs/main"
-  local commit = fs.kind(ref) == "file" and fs.read(ref):match("%S+")
+  if Cache.is_commit(revision) then
+    self.commit = revision
+    return self
+  end
+  self.ref = self.folder .. "/refs/" .. revision
+  local commit = fs.kind(self.ref) == "file" and fs.read(self.ref):match("%S+")
   self.commit = commit and Cache.is_commit(commit) and commit or nil
   return self
 end
@@ -80,6 +96,16 @@ function Cache:absence_mark(file)
   return ("%s/.no_exist/%s/%s"):format(self.folder, self.commit, file)
 end
 
+---@return boolean
+function Cache:has_absence_marks()
+  return fs.kind(self:absence_mark("")) ~= nil
+end
+
+---@return string path
+function Cache:listing()
+  return ("%s/trees/%s.json"):format(self.folder, self.commit)
+end
+
 --- Whether the file is here, or is known not to exist.
 ---@param file string
 ---@return boolean
@@ -98,21 +124,50 @@ end
 ---@param self rille.hub.Cache
 ---@return string
 local function scratch(self)
-  return with_parent(("%s/blobs/%d-%.0f.incomplete"):format(self.folder, uv.os_getpid(), uv.hrtime()))
+  return partial.path(self:blob("scratch"))
+end
+
+--- Calls `write`, whose work only saves requests later. A cache that is read-only serves without it.
+---@param write function
+local function if_writable(write)
+  local ok, err = xpcall(write, errors.trace)
+  if not ok and errors.status(err) ~= 1 then
+    error(err, 0)
+  end
 end
 
 ---@param commit string
 function Cache:set_commit(commit)
+  local is_new = commit ~= self.commit
   self.commit = commit
-  fs.make_folder(self:snapshot())
-  local ref = scratch(self)
-  fs.append(ref, commit)
-  fs.rename(ref, with_parent(self.folder .. "/refs/main"))
+  if_writable(function()
+    fs.make_folder(self:snapshot())
+    if is_new then
+      local ref = scratch(self)
+      fs.append(ref, commit)
+      fs.rename(ref, with_parent(self.ref))
+    end
+  end)
 end
 
 ---@param file string
 function Cache:mark_absent(file)
-  fs.append(with_parent(self:absence_mark(file)), "")
+  if_writable(function()
+    fs.append(with_parent(self:absence_mark(file)), "")
+  end)
+end
+
+--- Whether files can be added.
+---@return boolean
+function Cache:is_writable()
+  if_writable(function()
+    fs.make_folder(self.folder .. "/blobs")
+  end)
+  return uv.fs_access(self.folder .. "/blobs/", "W") and uv.fs_access(self:snapshot(), "W") or false
+end
+
+function Cache:clean_up()
+  partial.clean_up(self.folder .. "/blobs")
 end
 
 ---@param etag string
@@ -135,37 +190,45 @@ function Cache:link(file, etag)
   fs.rename(link, with_parent(self:snapshot() .. "/" .. file))
 end
 
+--- The open file that holds the lock; false if another has it; nil where there are no locks, or none for this user.
 ---@param path string
----@return file*?
+---@return file*|false|nil
 local function try_lock(path)
+  if_writable(function()
+    with_parent(path)
+  end)
   ---@diagnostic disable-next-line: param-type-mismatch
-  local file, message = io.open(path, "ae") -- e: a child process must not inherit the lock
-  if not file then
-    return errors.raise("cannot write %s", message)
-  end
-  local status = C.rille_lock_try(native.host, file, path)
-  if status ~= 1 then
+  local file = io.open(path, "ae") -- e: a child process must not inherit the lock
+  local status = file and C.rille_lock_try(native.host, file, path)
+  if status == 1 then
+    return file
+  elseif file then
     file:close()
   end
-  return native.check(status) == 1 and file or nil
+  if status == 0 then
+    return false
+  end
 end
 
---- Calls `fn` while no other process or task works on this blob.
+--- Calls `fn` while no other process or task works on this blob. The lock only spares a second download, so `fn` is
+--- also called where none is to be had.
 ---@param etag string
 ---@param label string what to call the file while waiting
 ---@param fn function
 function Cache:with_lock(etag, label, fn)
-  local path = with_parent(("%s/%s.lock"):format(self.locks, etag))
+  local path = ("%s/%s.lock"):format(self.locks, etag)
   local lock = try_lock(path)
-  if not lock then
+  if lock == false then
     terminal.say("Waiting for another download of %s", label)
   end
-  while not lock do
+  while lock == false do
     async.sleep(LOCK_POLL_SECONDS)
     lock = try_lock(path)
   end
   local ok, err = xpcall(fn, errors.trace)
-  lock:close()
+  if lock then
+    (lock --[[@as file*]]):close()
+  end
   if not ok then
     error(err, 0)
   end

@@ -1,14 +1,16 @@
---- One file from the hub into a blob, going on from whatever an earlier attempt or process left.
-local Remote = require("rille.hub.remote")
+--- One file from the hub into a blob, going on from what an earlier attempt or process left, and checked by its hash.
+local digest = require("rille.digest")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local model_files = require("rille.hub.files")
+local partials = require("rille.hub.partial")
 local progress = require("rille.hub.progress")
 local terminal = require("rille.terminal")
 local uv = require("luv")
 
 -- Of redirects and error pages, which are not kept.
 local OTHER_BODY_BYTES = 2 ^ 20
+local TRIES_WHEN_DAMAGED = 3
 
 ---@class rille.hub.Download
 ---@field remote rille.hub.Remote
@@ -17,6 +19,7 @@ local OTHER_BODY_BYTES = 2 ^ 20
 ---@field partial string the path that grows
 ---@field show fun(bytes: integer)
 ---@field furthest integer
+---@field damaged integer how often the whole file has had another hash
 
 ---@param path string
 ---@return integer?
@@ -37,6 +40,24 @@ end
 local function too_large(file, size)
   local cause = model_files.too_large(file, size)
   return cause and { kind = "refused", message = cause } or nil
+end
+
+--- Whether the file is the one that the hub describes, by its size and any hash. A large file goes by its SHA-256 and
+--- a small one by git's SHA-1, which some mirrors replace with the plain one.
+---@param path string
+---@param entry rille.hub.Entry
+---@return boolean
+local function is_intact(path, entry)
+  local size = size_of(path)
+  if not size or size ~= (entry.size or size) then
+    return false
+  elseif not entry.hash then
+    return true
+  elseif #entry.hash == 64 then
+    return digest.file(path) == entry.hash
+  end
+  return digest.of("sha1", ("blob %.0f\0"):format(size), path) == entry.hash
+    or digest.of("sha1", "", path) == entry.hash
 end
 
 --- Makes one request for what is missing. A failure that is raised ends the request, and as a rule discards the file.
@@ -71,6 +92,9 @@ local function transfer(self)
         error(broken("the server sent another part of the file than was asked for"))
       end
     end
+    if fs.size(self.partial) ~= have then -- by another machine, which took this process for dead
+      error(broken("the partial file was taken away"))
+    end
     began, have = true, have + #bytes
     if have > (entry.size or have) then
       error(broken(("the server sent more than the %.0f bytes that it announced"):format(entry.size)))
@@ -88,7 +112,7 @@ local function transfer(self)
   elseif reply.status == 416 then
     error(broken("the server cannot resume the download"))
   elseif reply.status ~= 200 and reply.status ~= 206 then
-    return Remote.failure_of(reply)
+    return self.remote:failure_of(reply)
   elseif have ~= (entry.size or have) then
     return broken(("the server sent %.0f of the %.0f bytes that it announced"):format(have, entry.size))
   end
@@ -96,8 +120,8 @@ end
 
 ---@param self rille.hub.Download
 ---@return rille.hub.Failure?
-local function attempt(self)
-  if (size_of(self.partial) or 0) == self.entry.size then
+local function fill(self)
+  if fs.size(self.partial) == self.entry.size then
     return nil
   end
   local ok, failure = xpcall(transfer, errors.trace, self)
@@ -114,32 +138,59 @@ local function attempt(self)
   return failure
 end
 
---- Fills `blob`, unless it is whole already. The caller holds its lock.
+---@param self rille.hub.Download
+---@return rille.hub.Failure?
+local function attempt(self)
+  local failure = fill(self)
+  if failure then
+    return failure
+  end
+  fs.append(self.partial, "") -- an empty file has had no bytes to make it
+  if is_intact(self.partial, self.entry) then
+    return nil
+  end
+  fs.remove(self.partial)
+  self.damaged = self.damaged + 1
+  self.furthest = 0
+  local message = "the bytes are damaged: their hash is not the one that the hub announced"
+  return { kind = self.damaged < TRIES_WHEN_DAMAGED and "broken" or "refused", message = message, advanced = true }
+end
+
+--- Fills `blob`, unless it is intact already.
 ---@param remote rille.hub.Remote
 ---@param file string
 ---@param entry rille.hub.Entry
 ---@param blob string
 ---@return rille.hub.Failure?
 return function(remote, file, entry, blob)
-  if size_of(blob) and size_of(blob) == (entry.size or size_of(blob)) then
+  if is_intact(blob, entry) then
     return nil
   elseif too_large(file, entry.size or 0) then
     return too_large(file, entry.size)
   end
-  local partial = blob .. ".incomplete"
-  if (size_of(partial) or 0) > (entry.size or 0) then
-    fs.remove(partial)
+  local partial = partials.path(blob)
+  if entry.hash and entry.size then -- else nothing would show a leftover's bytes to be wrong
+    partials.take_over(blob, entry.size, partial)
   end
-  local first = size_of(partial) or 0
-  local show = progress.start(remote.name .. "/" .. file, first, entry.size)
-  local download = { remote = remote, file = file, entry = entry, partial = partial, show = show, furthest = first }
+  local first = fs.size(partial)
+  ---@type rille.hub.Download
+  local download = {
+    remote = remote,
+    file = file,
+    entry = entry,
+    partial = partial,
+    show = progress.start(remote.name .. "/" .. file, first, entry.size),
+    furthest = first,
+    damaged = 0,
+  }
   local _, failure = remote:retry(function()
     return nil, attempt(download)
   end)
   if not failure then
-    fs.append(partial, "") -- an empty file has had no bytes to make it
     fs.sync(partial)
     fs.rename(partial, blob)
+  elseif not (entry.hash and entry.size) then
+    fs.remove(partial)
   end
   return failure
 end

@@ -1,5 +1,6 @@
 --- `rille.hub`: model folders, local ones and those of the Hugging Face hub.
 local Cache = require("rille.hub.cache")
+local address = require("rille.http.address")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
@@ -28,24 +29,39 @@ local function no_folder(path)
   return "there is no folder " .. path .. hint
 end
 
+--- "ORG/NAME@REVISION" as its two parts. The revision is nil if there is none, or if a folder has this very name.
+---@param name string
+---@return string
+---@return string? revision
+function hub._split(name)
+  local model, revision = name:match("^([^@]+)@(.*)$")
+  if fs.kind(name) or not model or not Cache.is_model_name(model) then
+    return name
+  end
+  return model, Cache.is_commit(revision) and revision:lower() or revision
+end
+
 ---@param name string
 ---@param files string[]
 ---@return string
 local function find(name, files)
   local kind = fs.kind(name)
+  local model, revision = hub._split(name)
   if kind == "directory" then
     return name
   elseif kind then
     errors.raise("%s is a file; pass the model's folder, which holds config.json and the weights", name)
-  elseif name:match("^https?://") then
+  elseif address.parse(name) then
     errors.raise("%s is an address; pass just the model's name, as in ORG/NAME", name)
-  elseif not Cache.is_model_name(name) then
+  elseif not Cache.is_model_name(model) then
     errors.raise("%s", no_folder(name))
+  elseif revision and not Cache.is_revision(revision) then
+    errors.raise("%s: after the @ must come a branch, a tag or a commit, as in %s@main", name, model)
   end
-  local folder, message = snapshot(name, files)
+  local folder, message = snapshot(model, revision or "main", files)
   if not folder then
     -- "runs/final" could be a hub name, but is more likely a mistyped path if "runs" is here.
-    local is_local = fs.kind(name:match("^(.*)/") or "") == "directory"
+    local is_local = fs.kind(model:match("^(.*)/") or "") == "directory"
     errors.raise("%s", is_local and no_folder(name) .. ", and " .. message or message)
   end
   return folder --[[@as string]]
@@ -53,7 +69,7 @@ end
 
 --- The local folder of a model, after fetching those of `files` that it has into the hub's cache. The caller checks
 --- which of them exist. Other tasks run during a download.
----@param name string a folder, or a name on the Hugging Face hub
+---@param name string a folder, or a name on the Hugging Face hub, which may end in @REVISION
 ---@param files string[] paths within the model, such as "config.json"
 ---@return string folder
 function hub.folder(name, files)

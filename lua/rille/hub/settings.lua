@@ -40,24 +40,31 @@ end
 
 --- Without a closing slash.
 ---@return string
+---@return rille.http.Address
 function settings.endpoint()
   local endpoint = (http.variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
-  if not address.origin(endpoint) then
-    errors.raise("HF_ENDPOINT must start with https:// or http://")
+  local parts = address.parse_unambiguous(endpoint)
+  if not parts then
+    errors.raise("HF_ENDPOINT must start with https:// or http://, and be well-formed; %s", address.ADVICE)
   end
-  return endpoint
+  ---@cast parts -nil
+  return endpoint, parts
 end
 
----@return string?
+---@return string? token
+---@return string? place the variable or the file that it is from
 function settings.token()
+  local variable = http.variable("HF_TOKEN") and "HF_TOKEN" or "HUGGING_FACE_HUB_TOKEN"
   local path = path_variable("HF_TOKEN_PATH") or home() .. "/token"
-  local given = http.variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+  local given = http.variable(variable)
+  local place = given and variable or path
   local text = given or fs.kind(path) == "file" and fs.read(path) or ""
   local token = text:match("^%s*([!-~]*)%s*$")
   if not token then
-    errors.raise("%s must hold just the token, with no spaces or line breaks in it", given and "HF_TOKEN" or path)
+    errors.raise("%s must hold just the token, with no spaces or line breaks in it", place)
+  elseif token ~= "" then
+    return token, place
   end
-  return token ~= "" and token or nil
 end
 
 --- How many seconds a request may go without a byte. A slow mirror may need more than the default.

@@ -3,10 +3,27 @@ local Cache = require("rille.hub.cache")
 local Remote = require("rille.hub.remote")
 local download = require("rille.hub.download")
 local errors = require("rille.errors")
+local fs = require("rille.fs")
+local gaps = require("rille.hub.gaps")
 local settings = require("rille.hub.settings")
 local terminal = require("rille.terminal")
 
 local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass their folder: --model /path/to/folder"
+
+--- The caches that this process has added to, with the hub that it asked. They are not complete, however they look.
+---@type table<string, string>
+local being_filled = {}
+
+--- What to do about a file that can be neither fetched nor found. Only the user can tell that a cache is complete.
+---@param cache rille.hub.Cache
+---@param file string
+---@return string
+local function way_out(cache, file)
+  if cache:any_file() and (file:find("%.jinja$") or file:find("_config%.json$")) then
+    return ("If the model has no %s, pass the cached folder: --model %s"):format(file, cache:snapshot())
+  end
+  return PASS_A_FOLDER
+end
 
 ---@param remote rille.hub.Remote
 ---@param cache rille.hub.Cache
@@ -15,20 +32,32 @@ local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass the
 ---@return string
 local function explain(remote, cache, file, failure)
   local name, hub_address = remote.name, remote.shown
-  local token_advice = remote.token and "check that your token is valid and may read it" or "set HF_TOKEN"
-  if failure.kind == "gated" then
-    return ("%s is gated: ask for access at %s/%s, and %s"):format(name, hub_address, name, token_advice)
-  elseif failure.kind == "unknown" then
-    local text = "%s has no model named %s. Check the spelling, or pass a folder; if the model is private, %s"
-    return text:format(hub_address, name, token_advice)
-  elseif failure.kind == "gone" then
-    return ("the cached version of %s is not on the hub; remove %s/refs/main to get the newest"):format(
-      name,
-      cache.folder
-    )
+  local token_advice = "set HF_TOKEN"
+  if remote.token then
+    token_advice = ("check that your token (in %s) is valid and may read it"):format(remote.token_place)
   end
-  local hint = failure.message:find("certificate") and " (SSL_CERT_FILE names the certificates to trust)" or ""
-  return ("cannot fetch %s/%s from %s: %s%s. %s"):format(name, file, hub_address, failure.message, hint, PASS_A_FOLDER)
+  if failure.kind == "token" then
+    local text = "%s rejects the token in %s; put a valid one there, or remove it if %s is public"
+    return text:format(hub_address, remote.token_place, name)
+  elseif failure.kind == "gated" then
+    return ("%s is gated: ask for access on its page at %s, and %s"):format(name, hub_address, token_advice)
+  elseif failure.kind == "unknown" then
+    local text = "%s has no model named %s%s. Check the spelling, or pass a folder; if the model is private, %s"
+    local revision = remote.revision ~= "main" and " with the revision " .. remote.revision or ""
+    return text:format(hub_address, name, revision, token_advice)
+  elseif failure.kind == "revision" then
+    return ('%s has no branch, tag or commit "%s" at %s'):format(name, remote.revision, hub_address)
+  elseif failure.kind == "gone" then
+    return ("the cached version of %s is not on the hub; remove %s to get the newest"):format(name, cache.ref)
+  end
+  local hint = ""
+  if failure.kind == "limited" and not remote.token then
+    hint = " (with HF_TOKEN set, the limit is higher)"
+  elseif failure.message:find("certificate") then
+    hint = " (SSL_CERT_FILE names the certificates to trust)"
+  end
+  local text = "cannot fetch %s/%s from %s: %s%s. %s"
+  return text:format(name, file, hub_address, failure.message, hint, way_out(cache, file))
 end
 
 --- Whether the server knows the model at all. Some mirrors answer alike for a missing file and a missing model, and a
@@ -41,13 +70,35 @@ local function confirm_model(remote, cache)
   if entry and not entry.commit and not cache:any_file() then
     entry, failure = remote:look_up("model_index.json", cache.commit) -- what a diffusers pipeline has in its place
   end
-  if entry and entry.commit and not cache.commit then
+  if entry and entry.commit then
     cache:set_commit(entry.commit)
   end
   if entry and not entry.commit then
-    return { kind = entry.revision == "main" and "unknown" or "gone", message = "the model is not there" }
+    return { kind = entry.revision == remote.revision and "unknown" or "gone", message = "the model is not there" }
   end
   return failure
+end
+
+--- Downloads a file that the hub has, and puts it in the snapshot; or raises.
+---@param remote rille.hub.Remote
+---@param cache rille.hub.Cache
+---@param file string
+---@param entry rille.hub.Entry
+local function add(remote, cache, file, entry)
+  if not cache:is_writable() then
+    local text = "%s is not cached in %s, which cannot be written; set HF_HUB_CACHE to a folder that can"
+    errors.raise(text, remote.name .. "/" .. file, settings.cache())
+  end
+  being_filled[cache.folder] = remote.endpoint
+  remote.is_optional = false
+  cache:with_lock(entry.etag, remote.name .. "/" .. file, function()
+    local failure = download(remote, file, entry, cache:blob(entry.etag))
+    if failure then
+      errors.raise("%s", explain(remote, cache, file, failure))
+    end
+    cache:link(file, entry.etag)
+  end)
+  cache:clean_up()
 end
 
 --- Brings each file into the cache, or marks it as absent. Returns the file at which the hub gave no answer, and why.
@@ -63,18 +114,12 @@ local function fetch(remote, cache, files)
     if not entry then
       return file, failure
     end
-    if entry.commit and not cache.commit then
+    if entry.commit then
       cache:set_commit(entry.commit)
     end
     confirmed = confirmed or entry.commit ~= nil
     if entry.etag then
-      cache:with_lock(entry.etag, remote.name .. "/" .. file, function()
-        failure = download(remote, file, entry, cache:blob(entry.etag))
-        if failure then
-          errors.raise("%s", explain(remote, cache, file, failure))
-        end
-        cache:link(file, entry.etag)
-      end)
+      add(remote, cache, file, entry)
     else
       absent[#absent + 1] = file
     end
@@ -88,33 +133,61 @@ local function fetch(remote, cache, files)
   end
 end
 
+--- The first of the files that the cache cannot do without, and whether it can surely do without all.
+---@param cache rille.hub.Cache
+---@param files string[]
+---@return string?
+---@return boolean
+local function first_needed(cache, files)
+  if not cache:any_file() then
+    return files[1] or "config.json", false
+  end
+  local looks_complete = true
+  for _, file in ipairs(files) do
+    local is_needed = not cache:knows(file) and gaps.is_needed(cache, file)
+    if is_needed then
+      return file, false
+    end
+    looks_complete = looks_complete and is_needed == false
+  end
+  return nil, looks_complete
+end
+
 --- The model's snapshot, with those of `files` that it has; or nil and why there is none.
 ---@param name string
+---@param revision string
 ---@param files string[]
 ---@return string?
 ---@return string?
-return function(name, files)
-  local cache, wanted = Cache.open(settings.cache(), name), {}
+return function(name, revision, files)
+  local cache, wanted = Cache.open(settings.cache(), name, revision), {}
+  cache:clean_up()
   for _, file in ipairs(files) do
     wanted[#wanted + 1] = not cache:knows(file) and file or nil
   end
-  if #wanted == 0 and cache.commit then
-    return cache:snapshot()
-  elseif settings.is_offline() then
-    if not cache:any_file() then
-      return nil,
-        ("%s is not cached in %s, and HF_HUB_OFFLINE is set. %s"):format(name, settings.cache(), PASS_A_FOLDER)
-    end
+  if #wanted == 0 and cache.commit and fs.kind(cache:snapshot()) then
     return cache:snapshot()
   end
-  local remote = Remote.new(name)
+  local needed, looks_complete = first_needed(cache, wanted)
+  if settings.is_offline() and needed then
+    local what = revision == "main" and name or name .. "@" .. revision
+    what = cache:any_file() and ("%s of %s"):format(needed, what) or what
+    local text = "%s is not cached in %s, and HF_HUB_OFFLINE is set. %s"
+    return nil, text:format(what, settings.cache(), way_out(cache, needed))
+  elseif settings.is_offline() then
+    return cache:snapshot()
+  end
+
+  local remote = Remote.new(name, revision)
+  remote.is_optional = looks_complete and being_filled[cache.folder] ~= remote.endpoint
   local file, failure = fetch(remote, cache, wanted)
   if file and failure then
-    -- A cache that another tool filled need not say which files the model lacks, and may well be complete.
-    if failure.kind ~= "unreachable" or remote.has_answered or not cache:any_file() then
-      return nil, explain(remote, cache, file, failure)
+    local has_no_network = failure.kind == "unreachable" and not remote.has_answered
+    if needed or not (remote.is_optional or has_no_network) then
+      return nil, explain(remote, cache, needed and not cache:knows(needed) and needed or file, failure)
     end
-    terminal.say("Cannot reach %s to ask for %s; going on with the cached files of %s", remote.shown, file, name)
+    local text = "Cannot ask %s for %s (%s); going on with the cached files of %s"
+    terminal.say(text, remote.shown, file, failure.message, name)
   end
   return cache:snapshot()
 end
