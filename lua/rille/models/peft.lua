@@ -48,10 +48,12 @@ function peft.write(model, folder)
       in_out = layer.in_out or false
     end
   end
+  local base, revision = hub._split(model._name)
   local config = {
     peft_type = "LORA",
     task_type = "CAUSAL_LM",
-    base_model_name_or_path = uv.fs_realpath(model._name) or model._name,
+    base_model_name_or_path = uv.fs_realpath(model._name) or base,
+    revision = revision,
     r = model.lora.rank,
     lora_alpha = model.lora.alpha,
     lora_dropout = 0,
