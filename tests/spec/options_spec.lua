@@ -52,6 +52,7 @@ describe("options", function()
 
   it("read escapes where a shell makes line breaks hard to type", function()
     assert.equal("a\nb\\n \\d", parse("--template", "a\\nb\\\\n \\d").template)
+    assert.equal("\\nu \\to \\top\nuser", parse("--template", "\\nu \\to \\top\\nuser").template)
     assert.equal("2 \\times 3\nnext", parse("--template", "2 \\times 3\\nnext").template)
   end)
 

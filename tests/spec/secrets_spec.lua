@@ -195,7 +195,7 @@ describe("a secret in a URL", function()
     local child = recipes.complete("grpo", { reward = server.url .. "/-secret" })
     assert.matches("status 400", fs.read(child.out .. "/samples.jsonl"))
     assert.equal(0, command.run({ "report", child.out }).status)
-    local found = command.run({ "-rl", "--exclude=config.json", "secret", child.out }, { program = "grep" })
+    local found = command.run({ "-rl", "secret", child.out }, { program = "grep" })
     assert.same({ 1, "" }, { found.status, found.stdout })
     local code = "local run = rille.run.spawn('grpo', { steps = %q }) pcall(run.await, run) print(run, run.message)"
     local spawned = command.run({ "-e", code:format(URLS[1]) })

@@ -71,6 +71,26 @@ function address.parse_unambiguous(url)
   return parts and not parts.is_ambiguous and parts or nil
 end
 
+local LONGEST_WORD, LONGEST_PATH = 10, 32
+
+--- The segments of an address's path; nil if the address may hold a secret. A few short words, as in /v1/score, have no
+--- room for a token.
+---@param parts rille.http.Address
+---@return string[]?
+function address.plain_words(parts)
+  if parts.has_credentials or #parts.path > LONGEST_PATH or parts.path:find(("%l"):rep(LONGEST_WORD + 1)) then
+    return nil
+  end
+  local words = {}
+  for segment in parts.path:gmatch("[^/]+") do
+    if not (segment:find("^%l[%l_]*$") or segment:find("^v%d$")) then
+      return nil
+    end
+    table.insert(words, segment)
+  end
+  return words
+end
+
 --- How to mend an address that `parse_unambiguous` refuses.
 address.ADVICE = "percent-encode spaces, any @ after the host, and any / ? # @ in a password"
 

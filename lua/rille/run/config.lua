@@ -38,26 +38,13 @@ function Config.new(recipe, set)
   return setmetatable({ recipe = recipe, set = set, working = working, home = working, hashes = {} }, Config)
 end
 
---- A path such as /v1/score, which has no room for a token.
----@param path string
----@return boolean
-local function is_plain_path(path)
-  for word in path:gmatch("[^/_-]+") do
-    if #word > 10 or not (word:find("^%l+$") or word:find("^v%d$")) then
-      return false
-    end
-  end
-  return #path <= 32
-end
-
 --- A URL that may hold a secret is cut down to its server. Any other text stays.
 ---@param text string
 ---@return string
 local function without_secret(text)
   local scheme, parts = text:match("^%a[%w+.-]*://%f[^/%z]"), address.parse(text)
   if parts then
-    return (parts.has_credentials or not is_plain_path(parts.path)) and parts.shown:gsub("/%.%.%.$", "") .. "/..."
-      or text
+    return address.plain_words(parts) and text or parts.shown
   end
   return scheme and text:find("^%S*[@?]") and scheme .. "..." or text
 end

@@ -12,34 +12,14 @@ local utf8 = require("rille.utf8")
 local url = {}
 
 local REPLY_LIMIT, BYTES_QUOTED = 2 ^ 20, 100
-local LONGEST_WORD = 14
 local HEADERS = { ["content-type"] = "application/json", accept = "application/json" }
 local BUSY = { [408] = true, [429] = true }
 local WRONG_DOOR = { [401] = true, [403] = true, [404] = true, [405] = true, [501] = true }
 
---- The words of the URL's path; nil if a request may carry a secret. A path such as /v1/score holds none,
---- but any other may be a token.
----@param parts rille.http.Address
----@param proxy? string
----@return string[]?
-local function plain_words(parts, proxy)
-  if parts.has_credentials or proxy and proxy:find("@") then
-    return nil
-  end
-  local words = {}
-  for segment in parts.path:gmatch("[^/]+") do
-    if #segment > LONGEST_WORD or not segment:match("^%l[%l_]*%d?$") then
-      return nil
-    end
-    table.insert(words, segment)
-  end
-  return words
-end
-
 --- The start of a reply, as printable ASCII on one line. Servers echo requests in more encodings than can be searched
 --- for, so nothing is quoted where the request may carry a secret. The path is left out even where it is plain.
 ---@param body string
----@param words? string[] from `plain_words`
+---@param words? string[] from `address.plain_words`
 ---@return string
 local function quoted(body, words)
   if body == "" or not words then
@@ -133,7 +113,8 @@ function url.reward(text, number)
   end
   ---@cast parts rille.http.Address
   local direct = address.is_loopback(parts.host)
-  local words = plain_words(parts, not direct and http.proxy(parts.scheme) or nil)
+  local has_proxy_password = not direct and (http.proxy(parts.scheme) or ""):find("@")
+  local words = not has_proxy_password and address.plain_words(parts) or nil
 
   local function score(sample)
     -- An episode's result may be a NaN that the model's output led to, so this is a failure and not an error.
