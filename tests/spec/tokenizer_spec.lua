@@ -132,11 +132,11 @@ describe("chat", function()
     return tokenizer.load(tokenizers.copy("llama3", { ["chat_template.jinja"] = source }))
   end
 
-  it("starts with one BOS, whether or not the template writes it", function()
-    for _, source in ipairs({ "{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}" }) do
-      local tok = with_template(source)
-      assert.same(tok:encode("Hi"), tok:encode_chat(MESSAGES))
-    end
+  it("starts with BOS only if the template writes it", function()
+    local tok = with_template("{{ bos_token }}{{ messages[0].content }}")
+    assert.same(tok:encode("Hi"), tok:encode_chat(MESSAGES))
+    tok = with_template("{{ messages[0].content }}")
+    assert.same(tok:encode("Hi", { add_special_tokens = false }), tok:encode_chat(MESSAGES))
   end)
 
   it("lets options replace the special tokens", function()

@@ -4,7 +4,10 @@ local added = require("rille.tokenizer.added")
 local errors = require("rille.errors")
 local field = require("rille.tokenizer.field")
 local fs = require("rille.fs")
+local hub = require("rille.hub")
 local json = require("rille.json")
+local model_files = require("rille.hub.files")
+local templates = require("rille.tokenizer.templates")
 
 local config = {}
 
@@ -12,13 +15,22 @@ local config = {}
 ---@field settings table tokenizer_config.json, with what other files and the tokenizer's class add to it
 ---@field has_own_class boolean transformers builds this tokenizer's stages from code
 ---@field listed rille.tokenizer.AddedToken[] from "added_tokens_decoder", by id
+---@field numbered rille.tokenizer.AddedToken[] from added_tokens.json, by id
 ---@field mentioned rille.tokenizer.AddedToken[] the special tokens, named and unnamed
 ---@field names table<string, string> such as eos_token = "<|im_end|>"
----@field templates table<string, { source: string, origin: string, compiled: any? }> by name
+---@field templates rille.tokenizer.Templates
 
-local SETTINGS = "tokenizer_config.json"
-local TEMPLATE_FILES = { default = "chat_template.jinja", tool_use = "additional_chat_templates/tool_use.jinja" }
-config.FILES = { SETTINGS, "special_tokens_map.json", "config.json", TEMPLATE_FILES.default, TEMPLATE_FILES.tool_use }
+local SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+config.FILES = { SETTINGS, SPECIAL_TOKENS, "config.json", unpack(templates.FILES) }
+
+-- Each of these, unless it is false or empty, makes transformers encode or decode otherwise than tokenizer.json says.
+local UNSUPPORTED = {
+  "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+  "fast_tokenizer_files",
+  "gguf_file",
+  "init_inputs",
+  "split_special_tokens",
+}
 
 -- New tokens take their ids in this order.
 local STANDARD_NAMES = { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
@@ -40,10 +52,22 @@ end
 ---@param settings table
 ---@return table<string, string>?
 local function class_defaults(folder, settings)
-  if type(settings.tokenizer_class) == "string" then
-    return DEFAULTS_BY_CLASS[settings.tokenizer_class:gsub("Fast$", "")]
+  local class = errors.at(folder .. "/" .. SETTINGS, field.get, settings, "tokenizer_class", "string")
+  if not class then
+    local model = read_optional(folder .. "/config.json")
+    class = errors.at(folder .. "/config.json", field.get, model, "tokenizer_class", "string")
+    if not class then
+      return DEFAULTS_BY_MODEL[model.model_type]
+    end
   end
-  return DEFAULTS_BY_MODEL[read_optional(folder .. "/config.json").model_type]
+  return DEFAULTS_BY_CLASS[class:gsub("Fast$", "")]
+end
+
+---@param tokens rille.tokenizer.AddedToken[]
+local function sort_by_id(tokens)
+  table.sort(tokens, function(a, b)
+    return a.id < b.id
+  end)
 end
 
 ---@param self rille.tokenizer.Config
@@ -53,9 +77,7 @@ local function read_listed(self)
     self.listed[i] = errors.at("added_tokens_decoder", added.read, by_id[key])
     self.listed[i].id = tonumber(key:match("^%d+$")) or errors.raise('added_tokens_decoder: "%s" is not an id', key)
   end
-  table.sort(self.listed, function(a, b)
-    return a.id < b.id
-  end)
+  sort_by_id(self.listed)
 end
 
 ---@param self rille.tokenizer.Config
@@ -76,7 +98,7 @@ local function read_mentioned(self)
       mention(key, settings[key], true)
     end
   end
-  for _, key in ipairs({ "extra_special_tokens", "additional_special_tokens" }) do
+  for _, key in ipairs({ "model_specific_special_tokens", "extra_special_tokens", "additional_special_tokens" }) do
     local is_named = field.kind(settings[key]) == "object"
     local group = is_named and settings[key] or field.get(settings, key, "list", {})
     for _, name in ipairs(json.keys(group)) do
@@ -85,36 +107,47 @@ local function read_mentioned(self)
   end
 end
 
+--- Such a token is special if the settings mention it.
+---@param self rille.tokenizer.Config
+---@param ids table added_tokens.json
+local function read_numbered(self, ids)
+  local is_special = {}
+  for _, token in ipairs(self.mentioned) do
+    is_special[token.content] = true
+  end
+  for i, text in ipairs(json.keys(ids)) do
+    self.numbered[i] = added.read({ content = text, id = field.need(ids, text, "number") }, is_special[text])
+  end
+  sort_by_id(self.numbered)
+end
+
 ---@param self rille.tokenizer.Config
 ---@param path string
 local function read_settings(self, path)
-  if field.get(self.settings, "split_special_tokens", "boolean") then
-    errors.raise('unsupported option "split_special_tokens"')
+  for _, key in ipairs(UNSUPPORTED) do
+    local value = self.settings[key]
+    if value and value ~= json.null and not (type(value) == "table" and next(value) == nil) then
+      errors.raise('unsupported option "%s"', key)
+    end
   end
+  field.get(self.settings, "add_prefix_space", "boolean")
   read_listed(self)
   read_mentioned(self)
-  local templates = self.settings.chat_template
-  if type(templates) == "string" then
-    self.templates.default = { source = templates, origin = path .. ": chat_template" }
-    return
-  end
-  for _, entry in ipairs(field.get(self.settings, "chat_template", "list", {})) do
-    local name = field.need(field.check(entry, "object", 'each part of "chat_template"'), "name", "string")
-    local origin = ('%s: chat_template "%s"'):format(path, name)
-    self.templates[name] = { source = field.need(entry, "template", "string"), origin = origin }
-  end
+  self.templates = templates.from_settings(self.settings, path)
 end
 
----@param folder string
+---@param name string a folder, or a name on the hub
+---@param folder string which has `config.FILES`
 ---@return rille.tokenizer.Config
-function config.read(folder)
+function config.read(name, folder)
   local path = folder .. "/" .. SETTINGS
   local settings, place = read_optional(path), path
-  -- Files from before "added_tokens_decoder" keep their special tokens apart.
-  if settings.added_tokens_decoder == nil then
-    local map = read_optional(folder .. "/special_tokens_map.json")
+  -- Files from before "added_tokens_decoder" keep their special and added tokens apart.
+  local is_old = settings.added_tokens_decoder == nil
+  if is_old then
+    local map = read_optional(folder .. "/" .. SPECIAL_TOKENS)
     for _, key in ipairs(json.keys(map)) do
-      settings[key], place = map[key], path .. " with special_tokens_map.json"
+      settings[key], place = map[key], path .. " with " .. SPECIAL_TOKENS
     end
   end
   local defaults = class_defaults(folder, settings)
@@ -122,18 +155,58 @@ function config.read(folder)
     settings[key] = settings[key] == nil and text or settings[key]
   end
 
-  ---@type rille.tokenizer.Config
-  local self =
-    { settings = settings, has_own_class = defaults ~= nil, listed = {}, mentioned = {}, names = {}, templates = {} }
+  local self = { settings = settings, has_own_class = defaults ~= nil }
+  self.listed, self.numbered, self.mentioned, self.names = {}, {}, {}, {}
   errors.at(place, read_settings, self, path)
-
-  local from_files = {}
-  for name, file in pairs(TEMPLATE_FILES) do
-    local origin = folder .. "/" .. file
-    from_files[name] = fs.kind(origin) and { source = fs.read(origin), origin = origin } or nil
+  if is_old then
+    local added_path = hub.folder(name, { ADDED_TOKENS }) .. "/" .. ADDED_TOKENS
+    errors.at(added_path, read_numbered, self, read_optional(added_path))
   end
-  self.templates = next(from_files) and from_files or self.templates
+  self.templates = templates.from_files(folder) or self.templates
   return self
+end
+
+--- Writes the settings so that transformers 4 and Ollama make the same of them as transformers 5.
+---@param settings table
+---@param all rille.tokenizer.Templates
+---@param folder string
+local function write_settings(settings, all, folder)
+  -- transformers 4 would add token_type_ids, which `generate` refuses.
+  settings.model_input_names = settings.model_input_names or { "input_ids", "attention_mask" }
+  -- It takes only named tokens under the newer key.
+  if field.kind(settings.extra_special_tokens) == "list" then
+    if settings.extra_special_tokens[1] then
+      settings.additional_special_tokens = settings.extra_special_tokens
+    end
+    settings.extra_special_tokens = nil
+  end
+  -- tokenizer.json decides these, and the classes' code is not saved.
+  settings.add_bos_token, settings.add_eos_token, settings.auto_map = nil, nil, nil
+  templates.write(all, settings, folder)
+  json._write(folder .. "/" .. SETTINGS, settings)
+end
+
+--- Copies a tokenizer's files, which may be of a kind that Rille cannot load.
+---@param from string
+---@param folder string
+function config.copy(from, folder)
+  local path, copied = from .. "/" .. SETTINGS, { SPECIAL_TOKENS, ADDED_TOKENS, "tokenizer.json" }
+  for _, file in ipairs({ SETTINGS, unpack(copied) }) do
+    model_files.check(from, file)
+  end
+  local settings = read_optional(path)
+  write_settings(
+    settings,
+    templates.from_files(from) or errors.at(path, templates.from_settings, settings, path),
+    folder
+  )
+  for _, file in ipairs(copied) do
+    if fs.kind(from .. "/" .. file) then
+      fs.write(folder .. "/" .. file, fs.read(from .. "/" .. file))
+    else
+      fs.remove(folder .. "/" .. file)
+    end
+  end
 end
 
 --- Writes files that give the same tokenizer without the help of a class or of any file that was read.
@@ -143,7 +216,7 @@ end
 function config.write(self, folder, tokens)
   local settings = json.decode(json.encode(self.settings))
   -- This class takes its stages from tokenizer.json. Others may replace them: GPT2Tokenizer drops a Digits stage.
-  settings.tokenizer_class, settings.auto_map = "PreTrainedTokenizerFast", nil
+  settings.tokenizer_class = "PreTrainedTokenizerFast"
   for key, text in pairs(self.names) do
     settings[key] = settings[key] and text
   end
@@ -154,23 +227,7 @@ function config.write(self, folder, tokens)
     by_id[ids[i]].id = nil
   end
   settings.added_tokens_decoder = json.object(by_id, ids)
-
-  local templates = {}
-  for i, name in ipairs(json.keys(self.templates)) do
-    templates[i] = { name = name, template = self.templates[name].source }
-  end
-  local only = #templates == 1 and self.templates.default
-  settings.chat_template = not only and #templates > 0 and templates or nil
-  json._write(folder .. "/" .. SETTINGS, settings)
-
-  -- A template file left by another model would take the place of ours.
-  for name, file in pairs(TEMPLATE_FILES) do
-    if only and name == "default" then
-      fs.write(folder .. "/" .. file, only.source)
-    else
-      fs.remove(folder .. "/" .. file)
-    end
-  end
+  write_settings(settings, self.templates, folder)
 end
 
 return config

@@ -9,6 +9,7 @@ local escapes = require("rille.chat.escapes")
 local ffi = require("ffi")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
+local json = require("rille.json")
 local native = require("rille.native")
 local new_table = require("table.new")
 local pipeline = require("rille.tokenizer.pipeline")
@@ -103,15 +104,13 @@ function Tokenizer:_encode_prompt(text)
   return ids
 end
 
---- The ids of what the chat template wrote. Of the tokens that `encode` adds, it gets only BOS.
----@param text rille.Escaped
----@return integer[]
-function Tokenizer:_encode_rendered(text)
-  local ids, bos = self:_encode_part(text), self._pipeline.before[1]
-  if bos and ids[1] ~= bos then
-    table.insert(ids, 1, bos)
-  end
-  return ids
+--- The ids of what the chat template wrote. As in transformers, BOS is there only if the template writes it.
+Tokenizer._encode_rendered = Tokenizer._encode_part
+
+--- The tokens that `encode` puts before a text, by their names.
+---@return string
+function Tokenizer:_start_text()
+  return self:decode(self._pipeline.before)
 end
 
 --- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
@@ -145,8 +144,8 @@ function Tokenizer:chat(messages, options)
   return chat.render(self._config, self._name, messages, options)
 end
 
---- The ids of `chat(messages, options)`, in which a control token's name in a message stays text. If the tokenizer adds
---- BOS, they start with one, whether or not the template writes it.
+--- The ids of `chat(messages, options)`, in which a control token's name in a message stays text. They start with BOS
+--- only if the template writes it.
 ---@param messages table[]
 ---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }
 ---@return integer[]
@@ -162,6 +161,9 @@ end
 function Tokenizer:_use_template(path)
   self._config.templates = { default = chat.read_template(path) }
   self._format = nil
+  -- These tell transformers how to read what the old template wrote.
+  local settings = self._config.settings
+  settings.response_template, settings.response_schema, settings.chat_control_tokens = nil, nil, nil
 end
 
 --- Whether the name occurs anywhere in the chat template.
@@ -209,12 +211,24 @@ function Tokenizer:vocab_size()
   return C.rille_tokenizer_size(handle_of(self, "vocab_size"))
 end
 
+--- The text of tokenizer.json, with any tokens that only the other files have added, since Ollama reads just this one.
+---@param self rille.Tokenizer
+---@return string
+local function complete_source(self)
+  if #self._added <= #self._pipeline.added_tokens then
+    return self._source
+  end
+  local whole = json.decode(self._source)
+  whole.added_tokens = self._added
+  return json.encode(whole)
+end
+
 --- Writes the tokenizer and its chat template into a folder, from which Rille and transformers load the same.
 ---@param folder string made if it is missing
 function Tokenizer:save(folder)
   check.self(self, Tokenizer, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
-  fs.write(folder .. "/tokenizer.json", self._source)
+  fs.write(folder .. "/tokenizer.json", complete_source(self))
   config.write(self._config, folder, self._added)
 end
 
@@ -235,9 +249,15 @@ local function combine(self)
       asks_space
     )
   end
-  local listed = {}
+  local listed, is_taken = {}, {}
   for i, token in ipairs(stages.added_tokens) do
     listed[i] = errors.at("added_tokens", added.read, token)
+    is_taken[listed[i].id or -1] = true
+  end
+  for _, token in ipairs(beside.numbered) do
+    if not is_taken[token.id] then
+      table.insert(listed, token)
+    end
   end
   table.move(beside.listed, 1, #beside.listed, #listed + 1, listed)
   self._added = added.register(stages.handle, listed, beside.mentioned)
@@ -268,7 +288,7 @@ function tokenizer.load(name)
     _name = name,
     _source = source,
     _pipeline = errors.at(path, pipeline.read, source),
-    _config = config.read(folder),
+    _config = config.read(name, folder),
   }, Tokenizer)
   errors.at(path, combine, self)
   return self
