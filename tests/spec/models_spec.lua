@@ -187,7 +187,6 @@ describe("loading a model", function()
     ['"MambaForCausalLM" (model_type "mamba")'] = { model_type = "mamba", architectures = { "MambaForCausalLM" } },
     ['"LlamaForSequenceClassification"'] = { architectures = { "LlamaForSequenceClassification" } },
     ['hidden_act = "relu" is not supported'] = { hidden_act = "relu" },
-    ["use_sliding_window = true"] = { use_sliding_window = true },
     ["quantized weights"] = { quantization_config = { bits = 4 } },
     ['config.json: hidden_size must be an integer from 1 to 2147483647, got "32"'] = { hidden_size = "32" },
     ["must be a multiple of num_key_value_heads (3)"] = { num_key_value_heads = 3 },

@@ -1,6 +1,10 @@
 --- The noise levels through which a sample goes, from 1 to 0.
+local Config = require("rille.models.config")
 local check = require("rille.check")
 local ffi = require("ffi")
+local fs = require("rille.fs")
+local hub = require("rille.hub")
+local json = require("rille.json")
 
 local schedule = {}
 
@@ -30,6 +34,19 @@ end
 ---@return number
 function schedule.timestep(sigma)
   return math.floor(in_f32(1000 * in_f32(check.number(sigma, "timestep: sigma", 0, 1)))) / 1000
+end
+
+local SCHEDULER = "scheduler/scheduler_config.json"
+
+--- Refuses a pipeline whose scheduler gives the levels another meaning. How it spaces them is left to `sigmas`.
+---@param name string a folder, or a name on the Hugging Face hub
+function schedule.check_pipeline(name)
+  local path = hub.folder(name, { SCHEDULER }) .. "/" .. SCHEDULER
+  if fs.kind(path) then
+    local config = Config.new(json.read(path), path)
+    config:expect("num_train_timesteps", 1000)
+    config:expect("invert_sigmas", false)
+  end
 end
 
 return schedule

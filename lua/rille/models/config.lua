@@ -106,6 +106,15 @@ function Config:expect(key, ...)
   end
 end
 
+--- Lets a second name of a size take the place of the first, as in the `attribute_map` of transformers' class.
+---@param alias string
+---@param key string
+function Config:alias(alias, key)
+  if self:get(alias) ~= nil then
+    self.values[key] = self:size(alias)
+  end
+end
+
 --- Raises unless one size divides another.
 ---@param whole_key string
 ---@param whole integer

@@ -19,7 +19,7 @@ local FIRST_STREAM = 2 ^ 38
 ---@param device rille.Device
 ---@return rille.FreshWeights
 function Fresh.new(seed, dtype, device)
-  local fields = { seed = seed, dtype = dtype, device = device, count = 0 }
+  local fields = { seed = seed, dtype = dtype, device = device, count = 0, aliases = {} }
   fields.taken, fields.linears, fields.streams, fields.unread, fields.paths = {}, {}, {}, {}, {}
   return setmetatable(fields, Fresh)
 end

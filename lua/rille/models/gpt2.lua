@@ -1,10 +1,15 @@
 --- GPT-2: learned positions, layer norms, one projection for q, k and v, and weights stored as [inputs, outputs].
 local nn = require("rille.nn")
+local window = require("rille.models.window")
 
 ---@param config rille.ModelConfig
 ---@param weights rille.Weights
 ---@return rille.Network
 return function(config, weights)
+  config:alias("hidden_size", "n_embd")
+  config:alias("max_position_embeddings", "n_positions")
+  config:alias("num_attention_heads", "n_head")
+  config:alias("num_hidden_layers", "n_layer")
   local vocabulary, width = config:size("vocab_size", 50257), config:size("n_embd", 768)
   local heads, inner = config:size("n_head", 12), config:size("n_inner", 4 * width)
   local max_length, eps = config:size("n_positions", 1024), config:number("layer_norm_epsilon", 1e-5)
@@ -51,6 +56,6 @@ return function(config, weights)
     heads = heads,
     kv_heads = heads,
     head_width = width / heads,
-    max_length = max_length,
+    max_length = window.max_length(config, max_length),
   }
 end

@@ -12,6 +12,7 @@ local hollow = require("rille.tensor.hollow")
 local json = require("rille.json")
 local scope = require("rille.scope")
 local task_local = require("rille.task_local")
+local transformers = require("rille.models.transformers")
 
 local models = {}
 
@@ -23,12 +24,15 @@ local KINDS = {
   classifier = { module = "classifier", stem = "model", title = "an image classifier" },
 }
 
---- By config.json's model_type, or diffusers' _class_name: the module that builds it, and transformers' class.
+local LLAMA_EMBEDDING, GPT2_EMBEDDING = "model.embed_tokens.weight", "transformer.wte.weight"
+
+--- By config.json's model_type, or diffusers' _class_name: the module that builds it, transformers' class, the weight
+--- to which a head can be tied, and whether it is by default.
 local ARCHITECTURES = {
-  gpt2 = { kind = "language", module = "gpt2", class = "GPT2LMHeadModel" },
-  llama = { kind = "language", module = "llama", class = "LlamaForCausalLM" },
-  qwen2 = { kind = "language", module = "llama", class = "Qwen2ForCausalLM" },
-  qwen3 = { kind = "language", module = "llama", class = "Qwen3ForCausalLM" },
+  gpt2 = { kind = "language", module = "gpt2", class = "GPT2LMHeadModel", embedding = GPT2_EMBEDDING, tied = true },
+  llama = { kind = "language", module = "llama", class = "LlamaForCausalLM", embedding = LLAMA_EMBEDDING },
+  qwen2 = { kind = "language", module = "llama", class = "Qwen2ForCausalLM", embedding = LLAMA_EMBEDDING },
+  qwen3 = { kind = "language", module = "llama", class = "Qwen3ForCausalLM", embedding = LLAMA_EMBEDDING },
   FluxTransformer2DModel = { kind = "flow", module = "flux" },
   AutoencoderKL = { kind = "decoder", module = "autoencoder_kl" },
   vit = { kind = "classifier", module = "vit", class = "ViTForImageClassification" },
@@ -50,7 +54,7 @@ end
 local function architecture_of(config, wanted)
   local key, classes = config:get("_class_name") and "_class_name" or "model_type", config:get("architectures")
   local architecture, class = ARCHITECTURES[config:get(key)], type(classes) == "table" and classes[1] or nil
-  if not architecture or class and class ~= architecture.class then
+  if not architecture or class and not transformers.names_class(class, architecture.class) then
     errors.raise(
       "%s: the architecture %s(%s %s) is not supported; Rille has the causal language models %s, and for images %s",
       config.place,
@@ -69,6 +73,11 @@ local function architecture_of(config, wanted)
     )
   elseif config:get("quantization_config") then
     errors.raise("%s has a quantization_config, and quantized weights cannot be trained", config.place)
+  end
+  if architecture.class then
+    transformers.settle_config(config, architecture.class, architecture.kind == "language")
+  else
+    config:expect("_use_default_values") -- diffusers would ignore the keys that it lists
   end
   return architecture
 end
@@ -92,8 +101,12 @@ local function outline(source, config, options, what, is_stored)
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, what .. ": dtype")
   local place, architecture = device.require(options.device, what .. ": device"), architecture_of(config, options.kind)
   local kind, build = KINDS[architecture.kind], require("rille.models." .. architecture.module)
-  local weights = is_stored and Weights.open(source, kind.stem, dtype, place)
+  local named = architecture.class and config:get("transformers_weights")
+  local weights = is_stored and Weights.open(source, kind.stem, dtype, place, named)
     or Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place)
+  if architecture.embedding then
+    transformers.settle_tie(config, weights, architecture.embedding, architecture.tied == true)
+  end
   local network = build(config, weights)
   weights:check_all_taken()
   local model = setmetatable({

@@ -2,6 +2,7 @@
 local nn = require("rille.nn")
 local ops = require("rille.ops")
 local rotary = require("rille.models.rotary")
+local window = require("rille.models.window")
 
 ---@param config rille.ModelConfig
 ---@param weights rille.Weights
@@ -13,11 +14,11 @@ return function(config, weights)
   local kv_heads = config:size("num_key_value_heads", heads)
   local head_width = config:size("head_dim", family == "qwen3" and 128 or math.floor(width / heads))
   local eps = config:number("rms_norm_eps", 1e-6)
-  local out_bias, mlp_bias = family ~= "qwen2" and config:flag("attention_bias", false), config:flag("mlp_bias", false)
+  local out_bias = family ~= "qwen2" and config:flag("attention_bias", false)
+  local mlp_bias = family == "llama" and config:flag("mlp_bias", false)
   local qkv_bias = out_bias or family == "qwen2"
   config:require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
   config:expect("hidden_act", "silu")
-  config:expect("use_sliding_window", false)
   local angles = rotary.angles(config, head_width, weights.device)
 
   local function norm(name, size)
@@ -70,6 +71,6 @@ return function(config, weights)
     heads = heads,
     kv_heads = kv_heads,
     head_width = head_width,
-    max_length = config:size("max_position_embeddings", family == "llama" and 2048 or 32768),
+    max_length = window.max_length(config, rotary.positions(config)),
   }
 end

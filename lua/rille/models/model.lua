@@ -1,17 +1,18 @@
 --- What every language model can do, whatever its architecture.
 local Batch = require("rille.models.batch")
+local Config = require("rille.models.config")
 local async = require("rille.async")
 local blocks = require("rille.models.blocks")
 local check = require("rille.check")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
-local model_files = require("rille.hub.files")
 local new_class = require("rille.models.base")
 local peft = require("rille.models.peft")
-local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local scoring = require("rille.models.scoring")
+local tokenizer_config = require("rille.tokenizer.config")
+local transformers = require("rille.models.transformers")
 
 --- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
@@ -124,27 +125,24 @@ function Model:save_adapter(folder)
   scope(peft.write, self, folder)
 end
 
-local TOKENIZER_FILES = { "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
-
 --- Writes a folder that Rille and transformers load, with any adapters merged in. The tokenizer that came with the
 --- model goes along, unless the folder has one.
 ---@param folder string
 function Model:save(folder)
   check.self(self, Model, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
-  safetensors.save(folder .. "/model.safetensors", lora.merged(self))
+  transformers.save_weights(folder, lora.merged(self))
   local dtype = (self.dtype == "f32" or self.lora) and "float32" or "bfloat16"
   self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
-  json._write(folder .. "/config.json", self.config)
+  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.angles ~= nil)
   if self._generation_config then
     json._write(folder .. "/generation_config.json", self._generation_config)
+  else
+    fs.remove(folder .. "/generation_config.json") -- another model's end tokens would win over config.json's
   end
-  local from = not fs.kind(folder .. "/tokenizer.json") and self._source.folder
-  for _, name in ipairs(from and TOKENIZER_FILES or {}) do
-    model_files.check(from --[[@as string]], name)
-    if fs.kind(from .. "/" .. name) then
-      fs.write(folder .. "/" .. name, fs.read(from .. "/" .. name))
-    end
+  local from = self._source.folder
+  if from and fs.kind(from .. "/tokenizer.json") and not fs.kind(folder .. "/tokenizer.json") then
+    tokenizer_config.copy(from, folder)
   end
 end
 

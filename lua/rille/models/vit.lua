@@ -41,6 +41,8 @@ return function(config, weights)
   local inner, labels = config:size("intermediate_size", 3072), labels_of(config)
   config:require_multiple("hidden_size", width, "num_attention_heads", heads)
   config:require_multiple("image_size", side, "patch_size", patch)
+  config:expect("head_dim", width / heads)
+  config:expect("num_labels", #labels)
   config:expect("num_channels", 1, 3)
   config:expect("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
   local activation = config:get("hidden_act", "gelu") == "gelu" and exact_gelu or "gelu"

@@ -7,6 +7,7 @@ local model_files = require("rille.hub.files")
 local nn = require("rille.nn")
 local raw = require("rille.tensor.raw")
 local safetensors = require("rille.safetensors")
+local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 
 ---@class rille.Weights
@@ -17,6 +18,7 @@ local shapes = require("rille.tensor.shapes")
 ---@field package model string
 ---@field dtype rille.Dtype
 ---@field unread table<string, rille.TensorFile> by the name in the file
+---@field aliases table<string, string> the name in the files, for a weight that is stored under another's
 ---@field package sources table<string, { file: rille.TensorFile, stored: string }> of those taken
 local Weights = {}
 Weights.__index = Weights
@@ -38,13 +40,32 @@ local function shard_names(path)
 end
 
 ---@param source rille.ModelSource
+---@param named any the config's transformers_weights
+---@return string[]
+local function named_files(source, named)
+  local is_index = type(named) == "string" and named:match("%.safetensors%.index%.json$")
+  if not (model_files.is_name(named) and (is_index or named:match("%.safetensors$"))) then
+    local text = "%s: transformers_weights must name a safetensors file or index in the folder, got %s"
+    errors.raise(text, source.name, json.encode(named))
+  end
+  local path = source:find(named)
+  if not path then
+    errors.raise("%s has no %s, which config.json names as transformers_weights", source.name, named)
+  end
+  return is_index and shard_names(path --[[@as string]]) or { named }
+end
+
+---@param source rille.ModelSource
 ---@param stem string of the files' names
 ---@param dtype rille.Dtype
 ---@param device rille.Device
+---@param named? any the file or index that the config names in their place
 ---@return rille.Weights
-function Weights.open(source, stem, dtype, device)
+function Weights.open(source, stem, dtype, device, named)
   local model, files = source.name, { stem .. ".safetensors" }
-  if not source:find(files[1]) then
+  if named then
+    files = named_files(source, named)
+  elseif not source:find(files[1]) then
     local index = source:find(files[1] .. ".index.json")
     if not index then
       local library = stem == "model" and "transformers" or "diffusers"
@@ -63,16 +84,60 @@ function Weights.open(source, stem, dtype, device)
     end
   end
   local fields = { model = model, dtype = dtype, device = device, unread = unread, paths = paths }
-  fields.taken, fields.linears, fields.sources = {}, {}, {}
+  fields.taken, fields.linears, fields.sources, fields.aliases = {}, {}, {}, {}
   return setmetatable(fields, Weights)
 end
 
 --- Checkpoints of a bare backbone, such as GPT-2's own, leave out the first part of each name.
+---@param self rille.Weights
+---@param name string
+---@return string
+local function stored_name(self, name)
+  if self.unread[name] then
+    return name
+  end
+  return self.aliases[name] or name:match("^[^.]+%.(.+%..+)$") or name
+end
+
+--- Whether the files hold a weight that has not been taken.
+---@param name string
+---@return boolean
+function Weights:has(name)
+  return self.unread[stored_name(self, name)] ~= nil
+end
+
+local ELEMENTS_AT_ONCE = 2 ^ 20
+
+--- Whether two such weights have the same shape and values. Only a small piece of each is in memory at a time.
+---@param first string
+---@param second string
+---@return boolean
+function Weights:are_equal(first, second)
+  first, second = stored_name(self, first), stored_name(self, second)
+  local shape = self.unread[first].entries[first].shape
+  if not shapes.equal(shape, self.unread[second].entries[second].shape) then
+    return false
+  end
+  local function piece(name, range)
+    return Weights.read_finite(self.unread[name], name, "cpu", range):to("f32")
+  end
+  local function gap(range)
+    return (piece(first, range) - piece(second, range)):abs():max():item()
+  end
+  local count = shapes.count(shape)
+  for skipped = 0, count - 1, ELEMENTS_AT_ONCE do
+    if scope(gap, { skipped = skipped, count = math.min(ELEMENTS_AT_ONCE, count - skipped) }) ~= 0 then
+      return false
+    end
+  end
+  return true
+end
+
 ---@param name string
 ---@param shape integer[]
 ---@return rille.Tensor
 function Weights:take(name, shape)
-  local stored = not self.unread[name] and name:match("^[^.]+%.(.+%..+)$") or name
+  local stored = stored_name(self, name)
   local file = self.unread[stored]
   if not file then
     errors.raise("%s: the weights lack %s, which config.json calls for", self.model, name)
