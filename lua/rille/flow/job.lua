@@ -126,6 +126,7 @@ end
 local function load_models(job)
   local options, files = job.options, job.files
   local outline, decoder = models._outline_config(files.model, "flow"), nil
+  schedule.check_pipeline(files.model)
   if files.vae ~= "none" then
     decoder = models.load(files.vae or files.model, { dtype = "f32", kind = "decoder" })
   end

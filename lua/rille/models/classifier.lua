@@ -8,9 +8,9 @@ local image = require("rille.image")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local tensors = require("rille.tensor")
+local transformers = require("rille.models.transformers")
 
 --- An image classifier, such as a ViT.
 ---@class rille.Classifier: rille.BaseModel
@@ -32,6 +32,7 @@ function Classifier:_finish_loading()
   config = config or Config.new({ image_processor_type = "ViTImageProcessor", size = network.side }, PREPROCESSOR)
   config:expect("resample", BILINEAR)
   config:expect("do_center_crop", false)
+  config:expect("do_pad", false)
   local function per_colour(key, unused)
     local given, list = config:flag("do_normalize", true) and config:get(key, 0.5) or unused, {}
     for i = 1, network.colours do
@@ -87,8 +88,8 @@ end
 function Classifier:save(folder)
   check.self(self, Classifier, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
-  safetensors.save(folder .. "/model.safetensors", lora.merged(self))
-  json._write(folder .. "/config.json", self.config)
+  transformers.save_weights(folder, lora.merged(self))
+  transformers.save_config(folder, Config.new(self.config, "save: the model's config"))
   json._write(folder .. "/" .. PREPROCESSOR, self.preprocessor)
 end
 
