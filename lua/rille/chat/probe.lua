@@ -1,5 +1,6 @@
 --- Finds out how a chat template writes turns, by rendering small conversations with it.
 local json = require("rille.json")
+local tables = require("rille.tables")
 
 local probe = {}
 
@@ -46,12 +47,14 @@ end
 ---@param dialect rille.Dialect
 ---@param messages table[]
 ---@param is_prompt? boolean
+---@param variables? table<string, any>
 ---@return string
-local function render(tokenizer, dialect, messages, is_prompt)
+local function render(tokenizer, dialect, messages, is_prompt, variables)
   for i, message in ipairs(messages) do
     messages[i] = probe.in_dialect(message, dialect)
   end
-  local ok, text = pcall(tokenizer.chat, tokenizer, messages, { add_generation_prompt = is_prompt })
+  local options = tables.overlay({ add_generation_prompt = is_prompt }, variables)
+  local ok, text = pcall(tokenizer.chat, tokenizer, messages, options)
   return ok and text or ""
 end
 
@@ -100,6 +103,26 @@ function probe.frames(tokenizer)
     between = part(between, { say("user"), say("assistant", FIRST), say("user", SECOND) }, true),
     around_tool = part(after, { say("user"), say("assistant", FIRST), say("tool") }, true),
   }
+end
+
+--- All the text around the messages of a prompt that has no tools: the frames, with `after_system` up to the first
+--- user's text and `before_past_reply` from a user's text to an assistant's. Those around a system message are nil if
+--- the template takes none.
+---@param tokenizer rille.Tokenizer
+---@param variables? table<string, any> of the template
+---@return table<string, string>
+function probe.turns(tokenizer, variables)
+  local dialect, texts = find_dialect(tokenizer), {}
+  local function around(messages)
+    return render(tokenizer, dialect, messages, true, variables):match("^(.-)" .. FIRST .. "(.-)" .. SECOND .. "(.*)$")
+  end
+  texts.before_system, texts.after_system = around({ say("system", FIRST), say("user", SECOND) })
+  local before_user, _, before_reply = around({ say("user", FIRST .. SECOND) })
+  local _, before_past_reply = around({ say("user", FIRST), say("assistant", SECOND), say("user") })
+  local _, between = around({ say("user"), say("assistant", FIRST), say("user", SECOND) })
+  texts.before_user, texts.before_reply = before_user or "", before_reply or ""
+  texts.before_past_reply, texts.between = before_past_reply or "", between or ""
+  return texts
 end
 
 return probe
