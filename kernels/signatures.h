@@ -309,12 +309,29 @@ typedef struct {
 
 // ---- Optimizer
 
-// With a master copy, that is what the update applies to, and the weight is its rounding. Steps count from 1.
+// Which random bits each element is rounded with: a hash of `key` plus its index in the whole weight. The tensor starts
+// `skipped` elements into a piece of that weight, and the piece leaves out `gap` elements after each `run`, unless that
+// is 0.
+#define ROUNDING_KEYS " key: integer?, skipped: integer?, run: integer?, gap: integer?"
+typedef struct {
+    int64_t key, skipped, run, gap;
+} rounding_keys;
+
+// To one of the two nearest values, without bias. A bf16, NaN or infinity stays, and a finite value stays finite.
+#define stochastic_round_signature "out: inout bf16[...], x: f32[...]," ROUNDING_KEYS
+typedef struct {
+    tensor out, x;
+    rounding_keys keys;
+} stochastic_round_args;
+
+// With a master copy, that is what the update applies to, and the weight is its stochastic_round. Steps count from 1.
 #define adamw_signature                                                                                                \
     "weight: inout T[...], master: inout f32[...]?, mean: inout f32[...], variance: inout f32[...], grad: f32[...],"   \
-    " grad_scale: number, lr: number, beta1: number, beta2: number, eps: number, weight_decay: number, step: integer"
+    " grad_scale: number, lr: number, beta1: number, beta2: number, eps: number, weight_decay: number,"                \
+    " step: integer," ROUNDING_KEYS
 typedef struct {
     tensor weight, master, mean, variance, grad;
     double grad_scale, lr, beta1, beta2, eps, weight_decay;
     int64_t step;
+    rounding_keys keys;
 } adamw_args;

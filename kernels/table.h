@@ -15,7 +15,7 @@
     X(unfold) X(fold) \
     X(attention) X(attention_backward) \
     X(token_logprobs) X(token_logprobs_backward) X(sample) \
-    X(gae) X(flow_step) X(flow_step_backward) X(adamw)
+    X(gae) X(flow_step) X(flow_step_backward) X(stochastic_round) X(adamw)
 // clang-format on
 
 #define KERNEL_SLOT(name) SLOT_##name,

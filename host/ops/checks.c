@@ -104,6 +104,20 @@ CHECK(gae) {
                : "each sequence must have one more value than rewards";
 }
 
+static const char *check_keys(const rounding_keys *keys) {
+    return keys->skipped < 0 || keys->run < 0 || keys->gap < 0 ? "skipped, run and gap must not be negative" : NULL;
+}
+
+CHECK(stochastic_round) {
+    return check_keys(&args->keys);
+}
+
+CHECK(adamw) {
+    if (args->master && args->weight->dtype != RILLE_BF16)
+        return "an f32 weight is its own master; pass nil";
+    return check_keys(&args->keys);
+}
+
 static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_binary] = check_binary,
     [SLOT_pack_matrix] = check_pack_matrix,
@@ -116,6 +130,8 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_attention] = check_attention,
     [SLOT_attention_backward] = check_attention_backward,
     [SLOT_gae] = check_gae,
+    [SLOT_stochastic_round] = check_stochastic_round,
+    [SLOT_adamw] = check_adamw,
 };
 
 #define ENTRY(name) {#name, name##_signature, sizeof(name##_args) / sizeof(rille_argument)},

@@ -1,4 +1,4 @@
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/rounding.h"
 
 CPU_BODY(adamw) {
     const float scale = (float)args->grad_scale, eps = (float)args->eps;
@@ -8,21 +8,23 @@ CPU_BODY(adamw) {
     const float decay = (float)(1 - args->lr * args->weight_decay);
     const float *grads = args->grad->data;
     float *means = args->mean->data, *variances = args->variance->data;
-    const rille_view weights = *args->weight, exact = args->master ? *args->master : weights;
-    const int64_t count = weights.count;
-#pragma omp parallel for num_threads(team_size(context, count))
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec grad = vec_load_as(RILLE_F32, grads, i, count - i) * scale;
-        vec mean = vec_load_as(RILLE_F32, means, i, count - i);
-        vec variance = vec_load_as(RILLE_F32, variances, i, count - i);
-        mean += (grad - mean) * mean_rate;
-        variance += (grad * grad - variance) * variance_rate;
-        vec weight = vec_load(&exact, i, count - i) * decay - step_size * mean / (vec_sqrt(variance) * unbias + eps);
-        vec_store_as(RILLE_F32, means, i, count - i, mean);
-        vec_store_as(RILLE_F32, variances, i, count - i, variance);
-        vec_store(&exact, i, count - i, weight);
-        if (exact.data != weights.data)
-            vec_store(&weights, i, count - i, weight);
+    const rille_view exact = args->master ? *args->master : *args->weight;
+#pragma omp parallel for num_threads(team_size(context, exact.count)) firstprivate(exact)
+    for (int64_t first = 0; first < exact.count; first += ROUNDING_BLOCK) {
+        const int64_t end = min_i64(first + ROUNDING_BLOCK, exact.count);
+        for (int64_t i = first; i < end; i += LANES) {
+            vec grad = vec_load_as(RILLE_F32, grads, i, end - i) * scale;
+            vec mean = vec_load_as(RILLE_F32, means, i, end - i);
+            vec variance = vec_load_as(RILLE_F32, variances, i, end - i);
+            mean += (grad - mean) * mean_rate;
+            variance += (grad * grad - variance) * variance_rate;
+            vec weight = vec_load(&exact, i, end - i) * decay - step_size * mean / (vec_sqrt(variance) * unbias + eps);
+            vec_store_as(RILLE_F32, means, i, end - i, mean);
+            vec_store_as(RILLE_F32, variances, i, end - i, variance);
+            vec_store(&exact, i, end - i, weight);
+        }
+        if (args->master)
+            round_block(args->weight, args->master, first, end, &args->keys);
     }
     return NULL;
 }

@@ -1,4 +1,4 @@
-#include "kernels/cuda/packs.cuh"
+#include "kernels/cuda/rounding.cuh"
 
 namespace {
 
@@ -9,6 +9,7 @@ template <class T> struct Update {
     int64_t count;
     float grad_scale, beta1, rest1, beta2, rest2, eps;
     float kept, step_size, unbiased_root; // 1 - lr · decay; lr over the mean's bias; 1 over the root of the variance's
+    rounding_keys keys;
 };
 
 template <class T> __global__ void __launch_bounds__(THREADS) update(const __grid_constant__ Update<T> p) {
@@ -29,9 +30,11 @@ template <class T> __global__ void __launch_bounds__(THREADS) update(const __gri
     }
     store(p.mean + at, left, mean);
     store(p.variance + at, left, variance);
-    store(p.weight + at, left, weight);
-    if (p.master)
+    if (p.master) {
         store(p.master + at, left, weight);
+        round_pack(weight, at, p.keys);
+    }
+    store(p.weight + at, left, weight);
 }
 
 } // namespace
@@ -53,7 +56,8 @@ CUDA_BODY(adamw) {
                        float(args->eps),
                        float(1 - args->lr * args->weight_decay),
                        float(args->lr / (1 - pow(args->beta1, double(args->step)))),
-                       float(1 / sqrt(1 - pow(args->beta2, double(args->step))))};
+                       float(1 / sqrt(1 - pow(args->beta2, double(args->step)))),
+                       args->keys};
         return launch(context, update<T>, thread_for_each(ceil_div(p.count, PACK)), p);
     });
 }

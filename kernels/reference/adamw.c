@@ -1,4 +1,5 @@
 #include "kernels/reference/reference.h"
+#include "kernels/rounding.h"
 
 REFERENCE(adamw) {
     tensor exact = args->master ? args->master : args->weight;
@@ -13,7 +14,8 @@ REFERENCE(adamw) {
         set(args->mean, i, mean);
         set(args->variance, i, variance);
         set(exact, i, weight);
-        set(args->weight, i, weight);
+        if (args->master)
+            set(args->weight, i, round_stochastically((float)weight, rounding_counter(&args->keys, i)));
     }
     return NULL;
 }

@@ -131,6 +131,9 @@ end
 ---@param value any
 ---@return number
 function arguments.scalar(name, parameter, value)
+  if value == nil and parameter.optional then
+    return 0
+  end
   for index, choice in ipairs(parameter.choices or {}) do
     if value == choice then
       return index - 1

@@ -1,5 +1,6 @@
 -- Rows for the kernels that treat each element by itself.
 local inputs = require("support.op_table.inputs")
+local numbers = require("support.numbers")
 local rille = require("rille")
 
 local randn, values, laid_out, each = inputs.randn, inputs.values, inputs.laid_out, inputs.each
@@ -123,13 +124,37 @@ rows.swiglu_backward = {
   end,
 }
 
+-- Runs that are shorter than a vector, and longer than a thread's block; counters that pass 2^32.
+local KEYED = {
+  { shape = { 3, 201 }, keys = { 7, 0, 1, 2 } },
+  { shape = { 3, 201 }, keys = { 2 ^ 32 - 99, 5, 21, 63 } },
+  { shape = { 2 ^ 14 + 3 }, keys = { 12345, 2 ^ 33 + 1, 1500, 4500 } },
+}
+
+rows.stochastic_round = {
+  dtypes = { "bf16" },
+  cases = joined(joined(SHAPES, KEYED), { { shape = { #SPECIAL + 2 }, special = true } }),
+  run = function(k, T, case)
+    local out = rille.zeros(case.shape, { dtype = T })
+    local x = case.special and rille.tensor(joined(SPECIAL, { 3.4e38, -3.4e38 })) or randn(case.shape)
+    k.stochastic_round(out, x, unpack(case.keys or {}))
+    return out
+  end,
+}
+
 rows.adamw = {
   units = 8, -- a handful of operations, and coefficients that are rounded to f32
-  cases = each("master", { true, false }, SHAPES),
+  cases = joined(each("master", { true, false }, SHAPES), each("master", { true }, KEYED)),
   run = function(k, T, case)
     local master, mean, variance = randn(case.shape), randn(case.shape), rille.rand(case.shape) + 0.1
-    local weight = master:to(T):clone()
-    k.adamw(weight, case.master and master or nil, mean, variance, randn(case.shape), 0.5, 0.1, 0.9, 0.99, 1e-3, 0.2, 3)
+    local weight, exact = master:to(T):clone(), case.master and T == "bf16" and master or nil
+    local settings = joined({ 0.5, 0.1, 0.9, 0.99, 1e-3, 0.2, 3 }, case.keys or {})
+    k.adamw(weight, exact, mean, variance, randn(case.shape), unpack(settings))
+    if exact then -- the allowance of a whole bf16 step would let any rounding pass
+      local rounded = rille.zeros(case.shape, { dtype = T })
+      k.stochastic_round(rounded, exact, unpack(case.keys or {}))
+      numbers.close(rounded, weight, 0, "the weight as the master's rounding")
+    end
     return weight, master, mean, variance
   end,
 }
