@@ -121,7 +121,8 @@ local function outline(source, config, options, what, is_stored)
     _linears = weights.linears,
   }, (require("rille.models." .. kind.module)))
   model._lease = Lease.new(model)
-  for _, weight in model:parameters() do
+  for name, weight in model:parameters() do
+    weight._parameter_name = name
     model._lease:guard(weight)
   end
   if model._finish_loading then

@@ -132,7 +132,7 @@ function Model:save(folder)
   check.self(self, Model, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   transformers.save_weights(folder, lora.merged(self))
-  local dtype = (self.dtype == "f32" or self.lora) and "float32" or "bfloat16"
+  local dtype = self.dtype == "f32" and "float32" or "bfloat16"
   self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
   transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.angles ~= nil)
   if self._generation_config then

@@ -5,7 +5,7 @@ local hollow = require("rille.tensor.hollow")
 local json = require("rille.json")
 local model_files = require("rille.hub.files")
 local nn = require("rille.nn")
-local raw = require("rille.tensor.raw")
+local rounding = require("rille.tensor.rounding")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
@@ -173,7 +173,8 @@ end
 ---@return rille.Tensor
 function Weights:read(name, range)
   local source = self.sources[name]
-  return raw.contiguous(Weights.read_finite(source.file, source.stored, self.device, range), self.dtype)
+  local stored = Weights.read_finite(source.file, source.stored, self.device, range)
+  return rounding.to(stored, self.dtype, name, range and range.skipped)
 end
 
 ---@param name string
