@@ -2,6 +2,7 @@ local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.fs")
 local numbers = require("support.numbers")
+local plain_rounding = require("support.rounding")
 local recipes = require("support.recipes")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -225,17 +226,26 @@ describe("LoRA", function()
     refuses("before the model had adapters; make a new one", train, model, optimizer)
   end)
 
-  it("keeps in the merged model a change that is too small for bf16", function()
-    local model, folder, name = trained("qwen2", "bf16", 1e-6), files.folder(), "model.layers.0.mlp.up_proj"
+  it("keeps in the merged bf16 model a change that rounding to nearest would lose", function()
+    local model, folder = trained("qwen2", "bf16", 1e-4), files.folder()
     model:save(folder)
-    local weights = {}
+    local merged, weights = rille.safetensors.load(folder .. "/model.safetensors"), {}
     for key, weight in model:parameters() do
       weights[key] = weight:detach():to("f32")
     end
-    local change = weights[name .. ".lora_B.weight"]:matmul(weights[name .. ".lora_A.weight"]) * (5 / 3)
-    local merged = rille.safetensors.load(folder .. "/model.safetensors")[name .. ".weight"]
-    assert.is_true(gap(merged - weights[name .. ".weight"], change) < 0.1 * gap(change, 0))
-    assert.equal("float32", rille.json.read(folder .. "/config.json").dtype)
+    local whole, kept, nearest = 0, 0, 0
+    for name in pairs(model._linears) do
+      local base, stored = weights[name .. ".weight"], merged[name .. ".weight"]
+      local change = weights[name .. ".lora_B.weight"]:matmul(weights[name .. ".lora_A.weight"]) * (5 / 3)
+      assert.equal("bf16", stored:dtype())
+      numbers.close(plain_rounding(base + change, name .. ".weight"), stored, 0, name)
+      whole = whole + change:square():sum():item()
+      kept = kept + ((stored - base) * change):sum():item()
+      nearest = nearest + (((base + change):to("bf16") - base) * change):sum():item()
+    end
+    assert.near(1, kept / whole, 0.1)
+    assert.is_true(nearest / whole < 0.5)
+    assert.equal("bfloat16", rille.json.read(folder .. "/config.json").dtype)
   end)
 
   it("tells PEFT what it needs to rebuild the adapter", function()

@@ -1,5 +1,6 @@
 local files = require("support.files")
 local numbers = require("support.numbers")
+local plain_rounding = require("support.rounding")
 local refuses = require("support.refuses")
 local rille = require("rille")
 
@@ -105,7 +106,9 @@ describe("AdamW", function()
       end
       optimizer:step()
     end
-    close(tensor({ 0.99, 0.99, 0.99 }, { dtype = "bf16" }), weights)
+    for i, weight in ipairs(weights) do
+      close(plain_rounding(0.99, tostring(i)), weight)
+    end
   end)
 
   it("takes up a write to a bf16 weight from outside", function()
@@ -158,6 +161,9 @@ describe("AdamW", function()
 
   it("keeps an average of the weights, and lends them that for a call, even one that fails", function()
     for _, dtype in ipairs({ "f32", "bf16" }) do
+      local function as_weight(value)
+        return dtype == "bf16" and plain_rounding(value, "1")[1] or value
+      end
       local weight = rille.ones({ 1 }, { dtype = dtype, requires_grad = true })
       local optimizer = rille.optim.adamw({ weight }, { lr = 0.1, average = 0.75 })
       for _ = 1, 2 do
@@ -166,12 +172,13 @@ describe("AdamW", function()
       end
       local exact = optimizer:state()["weight.1"]:item()
       assert.near(0.8, exact, 1e-6)
-      assert.near(0.75 * (0.75 + 0.25 * 0.9) + 0.25 * 0.8, optimizer:with_average(weight.item, weight), 2 ^ -9)
+      local average = 0.75 * (0.75 + 0.25 * 0.9) + 0.25 * 0.8
+      assert.near(as_weight(average), optimizer:with_average(weight.item, weight), 1e-6)
       assert.has_error(function()
         optimizer:with_average(error, "no luck", 0)
       end, "no luck")
       assert.equal(exact, optimizer:state()["weight.1"]:item())
-      assert.near(0.8, weight:item(), 2 ^ -9)
+      assert.near(as_weight(0.8), weight:item(), 1e-6)
     end
   end)
 

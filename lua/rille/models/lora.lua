@@ -8,7 +8,7 @@ local json = require("rille.json")
 local linear = require("rille.ops.linear")
 local nn = require("rille.nn")
 local ops = require("rille.ops")
-local raw = require("rille.tensor.raw")
+local rounding = require("rille.tensor.rounding")
 local safetensors = require("rille.safetensors")
 local task_local = require("rille.task_local")
 local transfer = require("rille.tensor.transfer")
@@ -82,9 +82,11 @@ function lora.attach(model, settings, matrices)
     weight._frozen_by_lora = true
   end
   local function parameter(name, values)
-    model._weights[name] = raw.contiguous(transfer.to(values, model.device), model.dtype):requires_grad(true):keep()
-    model._lease:guard(model._weights[name])
-    return model._weights[name]
+    local weight = rounding.to(transfer.to(values, model.device), model.dtype, name):requires_grad(true):keep()
+    weight._parameter_name = name
+    model._weights[name] = weight
+    model._lease:guard(weight)
+    return weight
   end
   for name, pair in pairs(matrices) do
     local name_a, name_b = lora.names(name)
@@ -117,11 +119,11 @@ end
 local function merged_weight(model, name)
   local layer, name_a, name_b = model._linears[name], lora.names(name)
   local change = model:_whole(name_b):to("f32"):matmul(model:_whole(name_a):to("f32")) * layer.adapter.scale
-  return model:_whole(name .. ".weight"):to("f32") + (layer.in_out and change:transpose(1, 2) or change)
+  local exact = model:_whole(name .. ".weight"):to("f32") + (layer.in_out and change:transpose(1, 2) or change)
+  return rounding.to(exact, model.dtype, name .. ".weight")
 end
 
---- The weights of the same model without adapters, to be saved one at a time. Merged ones are f32, since bf16 would
---- round a small change away.
+--- The weights of the same model without adapters, to be saved one at a time.
 ---@param model rille.BaseModel
 ---@return table<string, rille.DeferredTensor>
 function lora.merged(model)
@@ -134,7 +136,7 @@ function lora.merged(model)
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      weights[name .. ".weight"] = safetensors._deferred(layer.weight._shape, "f32", function()
+      weights[name .. ".weight"] = safetensors._deferred(layer.weight._shape, model.dtype, function()
         return autograd.no_grad(merged_weight, model, name)
       end)
       weights[name_a], weights[name_b] = nil, nil

@@ -7,6 +7,7 @@ local json = require("rille.json")
 local kernels = require("rille.kernels")
 local nn = require("rille.nn")
 local raw = require("rille.tensor.raw")
+local rounding = require("rille.tensor.rounding")
 local saved = require("rille.saved")
 local schedules = require("rille.optim.schedules")
 local scope = require("rille.scope")
@@ -32,13 +33,14 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field weight rille.Tensor
 ---@field master? rille.Tensor for a bf16 weight
 ---@field master_of? number the version of the weight that is the master's rounding
+---@field keys rille.RoundingKeys of that rounding
 ---@field mean? rille.Tensor
 ---@field variance? rille.Tensor
 ---@field average? rille.Tensor
 ---@field updates integer
 ---@field weight_decay number
 
---- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up.
+--- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up, and is its stochastic rounding.
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
 ---@field _held_lr? number wins over `lr`, which a recipe may set at each step
@@ -91,7 +93,9 @@ function AdamW.new(parameters, options)
       errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
     end
     if edge then
-      slots[#slots + 1] = { name = name, weight = weight, updates = 0, weight_decay = settings.weight_decay }
+      local slot = { name = name, weight = weight, updates = 0, weight_decay = settings.weight_decay }
+      slot.keys = rounding.keys(weight._parameter_name or name)
+      slots[#slots + 1] = slot
     end
   end
   return setmetatable({ lr = lr, steps = 0, settings = settings, slots = slots }, AdamW)
@@ -245,10 +249,12 @@ function AdamW:_update(squares, lr)
     local scale = settings.max_grad_norm > 0 and math.min(1, settings.max_grad_norm / (norm + 1e-6)) or 1
     write_each(self.slots, function(slot)
       if grad_of(slot) then
+        local keys = slot.keys
         slot.updates = slot.updates + 1
         -- stylua: ignore
         adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
-          settings.beta1, settings.beta2, settings.eps, slot.weight_decay, slot.updates)
+          settings.beta1, settings.beta2, settings.eps, slot.weight_decay, slot.updates,
+          keys.key, keys.skipped, keys.run, keys.gap)
         slot.weight:zero_grad()
       end
       if slot.average then
@@ -274,7 +280,7 @@ function AdamW:_swap_average()
   write_each(self.slots, function(slot)
     if slot.average then
       local exact = kernels.copy_of(slot.master or slot.weight)
-      copy(slot.weight, slot.average)
+      rounding.copy(slot.weight, slot.average, slot.keys)
       if slot.master then
         copy(slot.master, slot.average)
       end
@@ -332,7 +338,7 @@ function AdamW:load_state(source)
       return transfer.to(fetch(part .. "." .. slot.name, slot.weight._shape), slot.weight._device)
     end
     local exact = read("weight")
-    copy(slot.weight, exact)
+    rounding.copy(slot.weight, exact, slot.keys)
     if slot.master then
       copy(slot.master, exact)
     end

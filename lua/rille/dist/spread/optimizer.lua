@@ -46,8 +46,9 @@ local function create(layout, request, parts)
     index = index + 1
     return own_names[index], own[index] and own[index].stored
   end, request.options) --[[@as rille.SpreadAdamW]]
-  if request.is_model then
-    for _, slot in ipairs(self.slots) do
+  for _, slot in ipairs(self.slots) do
+    slot.keys = parts[slot.name]:rounding_keys(slot.name)
+    if request.is_model then
       AdamW.spare_norm_or_bias(slot, parts[slot.name].whole)
     end
   end

@@ -4,6 +4,7 @@ local handle = require("rille.tensor.handle")
 local hollow = require("rille.tensor.hollow")
 local kernels = require("rille.kernels")
 local raw = require("rille.tensor.raw")
+local rounding = require("rille.tensor.rounding")
 local shapes = require("rille.tensor.shapes")
 local transfer = require("rille.tensor.transfer")
 
@@ -60,14 +61,33 @@ local function folded(self)
   return { before, self.cut.pieces, self.working._count / before }
 end
 
+--- Which piece this rank has, from 0.
+---@param self rille.Part
+---@return integer
+local function own_piece(self)
+  local group = self.grid.training.tensor
+  return math.floor(group.rank * self.cut.pieces / group.size)
+end
+
+--- What makes the stored elements round as they would in the whole weight.
+---@param name string the optimizer's, for a weight that is no model's
+---@return rille.RoundingKeys
+function Part:rounding_keys(name)
+  local keys = rounding.keys(self.whole._parameter_name or name, self.is_sharded and stretch(self).skipped or 0)
+  if self.cut.pieces > 1 then
+    keys.run = folded(self)[3]
+    keys.gap = (self.cut.pieces - 1) * keys.run
+    keys.key = keys.key + own_piece(self) * keys.run
+  end
+  return keys
+end
+
 --- What this rank stores of a tensor of the whole weight's shape.
 ---@param tensor rille.Tensor contiguous
 ---@return rille.Tensor
 function Part:own_of(tensor)
-  local pieces, group = self.cut.pieces, self.grid.training.tensor
-  if pieces > 1 then
-    local piece =
-      raw.narrowed(handle.view(tensor, folded(self)), 2, math.floor(group.rank * pieces / group.size) + 1, 1)
+  if self.cut.pieces > 1 then
+    local piece = raw.narrowed(handle.view(tensor, folded(self)), 2, own_piece(self) + 1, 1)
     tensor = handle.view(kernels.copy_of(piece), self.working._shape)
   end
   if not self.is_sharded then
