@@ -71,7 +71,7 @@ end
 local function log_odds(job, format, id, other)
   local text = format.frames.before_user .. "Say yes." .. format.frames.before_reply .. "Yes."
   local samples = { { tokens = { id }, sign = 1 }, { tokens = { other }, sign = -1 } }
-  local group, sums = { prompt = format.tokenizer:_encode_rendered(text), samples = samples }, { odds = 0 }
+  local group, sums = { prompt = format.tokenizer:_encode_part(text), samples = samples }, { odds = 0 }
   job.layout:each(sharing.micro_batches(job.layout, { group }, math.huge), function(batch)
     local logprobs = autograd.no_grad(job.model.completion_logprobs, job.model, batch.groups)
     local part = (logprobs * batch:per_token("sign")):sum():item()

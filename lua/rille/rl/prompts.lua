@@ -50,7 +50,7 @@ function prompts.encoder(reader, rows, options)
     end
     local rendered = conversation:prompt()
     local text = opening.text or escapes.remove(rendered)
-    return { text = text, rendered = rendered, ids = tokenizer:_encode_rendered(rendered), conversation = conversation }
+    return { text = text, rendered = rendered, ids = tokenizer:_encode_part(rendered), conversation = conversation }
   end
 end
 

@@ -268,7 +268,7 @@ function Engine:episodes(prompts, play, options)
       variables.messages = nil
       local list = messages.read(check.list(prompt.messages, "episodes: messages"), "messages")
       conversations[i] = Conversation.new(self.format, list, variables)
-      encoded[i] = self.tokenizer:_encode_rendered(conversations[i]:prompt())
+      encoded[i] = self.tokenizer:_encode_part(conversations[i]:prompt())
     end
   end
   return self:_episodes(encoded, conversations, play, options)

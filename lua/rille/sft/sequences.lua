@@ -58,7 +58,7 @@ function sequences.of_turns(conversation, first)
         sample.inserts[#sample.tokens + 1] = continuation(tokenizer, written, between)
         extend(sequence, sample.inserts[#sample.tokens + 1])
       else
-        local prompt = tokenizer:_encode_rendered(asked)
+        local prompt = tokenizer:_encode_part(asked)
         sample, sequence = { tokens = {}, inserts = {} }, extend({}, prompt)
         table.insert(example.groups, { prompt = prompt, samples = { sample } })
       end
@@ -99,7 +99,7 @@ function sequences.of_rest(conversation, answer)
   if not closing then
     table.insert(tokens, format.turn_end)
   end
-  return single(prompt, format.tokenizer:_encode_rendered(prompt), tokens)
+  return single(prompt, format.tokenizer:_encode_part(prompt), tokens)
 end
 
 --- Trains all of a text but its first token, which nothing comes before.
@@ -111,7 +111,7 @@ function sequences.of_text(format, opening)
   if not text:find("%S") then
     errors.raise("the text is empty")
   end
-  local tokens = format.tokenizer:_encode_rendered(text)
+  local tokens = format.tokenizer:_encode_part(text)
   table.insert(tokens, own_end or opening.is_formatted and format.turn_end or format.text_end)
   return single(text, { table.remove(tokens, 1) }, tokens)
 end

@@ -104,9 +104,6 @@ function Tokenizer:_encode_prompt(text)
   return ids
 end
 
---- The ids of what the chat template wrote. As in transformers, BOS is there only if the template writes it.
-Tokenizer._encode_rendered = Tokenizer._encode_part
-
 --- The tokens that `encode` puts before a text, by their names.
 ---@return string
 function Tokenizer:_start_text()
@@ -153,7 +150,7 @@ function Tokenizer:encode_chat(messages, options)
   check.self(self, Tokenizer, "encode_chat")
   options = chat.check_arguments(messages, options)
   self._format = self._format or ChatFormat.new(self)
-  return self:_encode_rendered(self._format:render(messages, options))
+  return self:_encode_part(self._format:render(messages, options))
 end
 
 --- Puts a file's chat template in the place of the model's own, also for `save`.
