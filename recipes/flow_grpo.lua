@@ -26,9 +26,9 @@ local options = rille.run.options(arg, "Improves a flow-matching image model wit
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
   { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
-options.lr = options.lr or (options.model and not options.lora and 1e-5 or 3e-4)
 
-local job = flow.load(options)
+local job = flow.load(options) -- which sets options.lora if --model is an adapter
+options.lr = options.lr or (options.model and not options.lora and 1e-5 or 3e-4)
 local policy, layout = job.model, job.layout
 local updates = options.steps * math.ceil(options.batch_size * options.group_size / options.accumulation)
 local optimizer = layout:adamw(policy, {

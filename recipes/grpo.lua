@@ -31,9 +31,9 @@ local options = rille.run.options(arg, "Fine-tunes a model with GRPO.", rl.OPTIO
   { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
   { "keep-activations", "integer", 0, "Reuse the work of a rollout of up to this many tokens", min = 0, max = 2 ^ 24 },
 })
-options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 
-local job = rl.load(options)
+local job = rl.load(options) -- which sets options.lora if --model is an adapter
+options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 local policy, layout, rollouts = job.model, job.layout, rl.rollouts(job)
 local schedule = { lr = options.lr, steps = options.steps * options.updates, warmup = options.warmup_steps }
 local optimizer = layout:adamw(policy, {

@@ -38,10 +38,10 @@ local options = rille.run.options(arg, "Fine-tunes a model with PPO.", rl.OPTION
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
   { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
+
+local job = rl.load(options) -- which sets options.lora if --model is an adapter
 options.lr = options.lr or (options.lora and 2e-4 or 1e-5)
 options.critic_lr = options.critic_lr or (options.critic and 1e-5 or 3e-4)
-
-local job = rl.load(options)
 
 ---@param network rille.Model|rille.Critic
 ---@param lr number

@@ -12,7 +12,7 @@ local options = rille.run.options(arg, "Samples and scores a data set, in its or
   { "lr", "number", nil, "Not used: nothing is trained", min = 0 },
 })
 
-local job = rl.load(options)
+local job = rl.load(options, { trains = false })
 -- With no --data, the default task's held-out split is the one worth sampling.
 local prompts = not options.data and job.held_out or job.prompts
 options.steps = math.min(options.steps or math.huge, math.ceil(prompts:count() / options.batch_size))

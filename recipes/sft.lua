@@ -18,9 +18,9 @@ local options = rille.run.options(arg, "Fine-tunes a language model on given ans
   { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
   { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
-options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 
-local job = sft.load(options)
+local job = sft.load(options) -- which sets options.lora if --model is an adapter
+options.lr = options.lr or (options.lora and 2e-4 or 2e-5)
 local model, layout = job.model, job.layout ---@type rille.Model, rille.Layout
 local schedule = { lr = options.lr, steps = options.steps, warmup = options.warmup_steps }
 local optimizer = layout:adamw(model, {

@@ -154,7 +154,6 @@ describe("flow_grpo", function()
     local run = flux.complete({ lora = 2, ["adapter-only"] = true, ["max-advantage"] = 0, steps = 1 })
     assert.same({ "adapter" }, fs.list(run.out .. "/final"))
     assert.is_true(flux.metrics(run)[1].grad_norm > 0)
-    assert.matches("holds a LoRA adapter", flux.run({ model = run.out .. "/final/adapter" }).stderr)
   end)
 
   it("goes on from a run's model, with the pipeline's decoder", function()

@@ -64,7 +64,10 @@ describe("a run folder of format 1", function()
     fs.write(out .. "/final/adapter/README.md", "mine")
     resumed("3", "flow_grpo", out)
     assert.equal(0, command.run({ "run", "flow_grpo", "--resume", "--out", out, "--steps", "4" }).status)
-    assert.same({ "README.md", "pytorch_lora_weights.safetensors" }, fs.list(out .. "/final/adapter"))
+    assert.same(
+      { "README.md", "adapter_config.json", "pytorch_lora_weights.safetensors" },
+      fs.list(out .. "/final/adapter")
+    )
     assert.same({ "step-3", "step-4" }, fs.list(out .. "/checkpoints"))
   end)
 

@@ -115,7 +115,6 @@ describe("an adapter that PEFT wrote", function()
     refuses("made for another model?", model.load_adapter, model, edited({ r = 8 }))
     refuses("no LoRA matrix of a linear layer", model.load_adapter, model, ADAPTERS .. "gpt2")
     refuses("has no adapter_config.json", model.load_adapter, model, fixtures.path("llama"))
-    refuses("holds a LoRA adapter", rille.models.load, ADAPTERS .. "llama")
     assert.is_nil(model.lora)
     for name, weight in model:parameters() do
       assert.is_true(weight:requires_grad(), name)

@@ -8,6 +8,8 @@ local fs = require("rille.fs")
 local handle = require("rille.tensor.handle")
 local json = require("rille.json")
 local nn = require("rille.nn")
+local optim = require("rille.optim")
+local origin = require("rille.hub.origin")
 local safetensors = require("rille.safetensors")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
@@ -211,6 +213,13 @@ function Policy:act(observations, options)
   end)
 end
 
+--- Writes policy.json, which also makes a policy of a checkpoint's weights.
+---@param folder string
+function Policy:_describe(folder)
+  local record = { format_version = FORMAT_VERSION, spaces = self.spaces, network = self.settings }
+  json._write(folder .. "/policy.json", record)
+end
+
 --- Writes policy.json and policy.safetensors into a folder.
 ---@param folder string
 function Policy:save(folder)
@@ -226,8 +235,7 @@ function Policy:save(folder)
     end
     safetensors.save(folder .. "/policy.safetensors", saved)
   end)
-  local record = { format_version = FORMAT_VERSION, spaces = self.spaces, network = self.settings }
-  json._write(folder .. "/policy.json", record)
+  self:_describe(folder)
 end
 
 ---@param self rille.Policy
@@ -245,13 +253,31 @@ local function load_tensors(self, path)
   end)
 end
 
---- Reads the policy that `policy:save` wrote, such as a run's final/.
+--- The weights go through an optimizer, as in resuming, so that they are rounded as the run rounded them.
+---@param self rille.Policy
+---@param folder string
+local function load_checkpoint(self, folder)
+  for name, part in pairs({ optimizer = optim.adamw(self), observation_moments = self.moments }) do
+    local file = safetensors.open(("%s/%s.safetensors"):format(folder, name))
+    errors.at(file.path, part.load_state, part, function(key)
+      return file:read(key)
+    end)
+  end
+end
+
+--- Reads the policy that `policy:save` wrote, such as a run's final/, or that of a run's checkpoint.
 ---@param folder string
 ---@return rille.Policy
 function Policy.load(folder)
   local path = check.type(folder, "string", "control.load: the folder") .. "/policy.json"
-  if not fs.kind(path) then
-    errors.raise("%s holds no policy.json; a run's policy is in its final/ folder", folder)
+  local is_checkpoint = origin.checkpoint(folder) ~= nil
+  if is_checkpoint and not fs.kind(path) then
+    path = folder .. "/../../final/policy.json"
+  end
+  if is_checkpoint and not fs.kind(path) then
+    errors.raise("%s holds no policy.json, and its run has no final/ with one; finish the run with --resume", folder)
+  elseif not fs.kind(path) then
+    errors.raise("%s holds no policy.json; a run's policy is in its final/ folder and in its checkpoints", folder)
   end
   local record = json.read(path)
   local version = type(record) == "table" and record.format_version or nil
@@ -259,7 +285,11 @@ function Policy.load(folder)
     errors.raise("%s has format %s, but this Rille reads format %d", path, check.describe(version), FORMAT_VERSION)
   end
   local self = errors.at(path, Policy.new, record.spaces, record.network)
-  autograd.no_grad(scope, load_tensors, self, folder .. "/policy.safetensors")
+  if is_checkpoint then
+    autograd.no_grad(scope, load_checkpoint, self, folder)
+  else
+    autograd.no_grad(scope, load_tensors, self, folder .. "/policy.safetensors")
+  end
   return self
 end
 

@@ -94,8 +94,8 @@ function Layout:_load_model(request)
   return Spread.load(self, request)
 end
 
---- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes, and the kind is
---- "language" unless it is "flow".
+--- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes, and must fit an
+--- adapter that comes with the model. The kind is "language" unless it is "flow".
 ---@param name string
 ---@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
 ---@return any model
@@ -115,7 +115,7 @@ function Layout:load_model(name, options)
   end
   local model = models.load(name, { dtype = options.dtype, device = options.device, kind = kind })
   if options.lora then
-    model:add_lora(options.lora)
+    model:_ensure_lora(options.lora)
   end
   return model
 end

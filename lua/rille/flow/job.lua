@@ -9,6 +9,7 @@ local autograd = require("rille.autograd")
 local errors = require("rille.errors")
 local loading = require("rille.rl.loading")
 local models = require("rille.models")
+local origin = require("rille.hub.origin")
 local picture_rewards = require("rille.flow.rewards")
 local rewards = require("rille.rl.rewards")
 local same_files = require("rille.dist.same_files")
@@ -65,21 +66,27 @@ local function check_options(options)
     errors.usage(text, options.timestep_fraction, options.sampling_steps - 1)
   elseif samples > streams.SAMPLES then
     errors.usage("a step may have %d samples, but --batch-size and --group-size make %d", streams.SAMPLES, samples)
-  elseif options.adapter_only and not options.lora then
-    errors.usage("--adapter-only needs --lora RANK")
   elseif options.pretrain_steps and options.model then
     errors.usage("--pretrain-steps is for the demonstration, and does not go with --model")
   elseif options.classifier and not (" " .. table.concat(options.reward, " ") .. " "):find(" classifier ") then
     errors.usage("--classifier needs --reward classifier")
   end
-  loading.lora(options)
   return trained_steps
+end
+
+---@param options table<string, any>
+local function check_lora(options)
+  if options.adapter_only and not options.lora then
+    errors.usage("--adapter-only needs --lora RANK")
+  end
+  loading.lora(options)
 end
 
 ---@param options table<string, any>
 ---@return rille.FlowFiles
 local function files_of(options)
   if not options.model then
+    check_lora(options) -- before its long pre-training
     return require("rille.flow.demo").prepare(options)
   elseif not (options.data and options.embeddings) then
     errors.usage("--model needs --data and --embeddings; examples/flux/export_prompts.py writes both")
@@ -93,7 +100,7 @@ local function files_of(options)
   return options
 end
 
---- What gives the starting model's velocity: the policy with LoRA off, or else a second copy.
+--- What gives the starting model's velocity: under LoRA the policy as it was loaded, or else a second copy.
 ---@param job rille.FlowJob
 ---@return rille.FlowModel
 local function reference_of(job)
@@ -126,7 +133,9 @@ end
 local function load_models(job)
   local options, files = job.options, job.files
   local outline, decoder = models._outline_config(files.model, "flow"), nil
-  schedule.check_pipeline(files.model)
+  schedule.check_pipeline(origin.of(files.model).model)
+  loading.adopt_adapter(options, outline)
+  check_lora(options)
   if files.vae ~= "none" then
     decoder = models.load(files.vae or files.model, { dtype = "f32", kind = "decoder" })
   end
@@ -218,7 +227,7 @@ Job.roll_out = Rollout.take
 ---@return rille.Tensor
 function Job:reference_velocity(inputs)
   local reference = reference_of(self)
-  return (autograd.no_grad(reference.forward, reference, inputs, { adapter = false }))
+  return (autograd.no_grad(reference.forward, reference, inputs, { adapter = "initial" }))
 end
 
 --- Writes the transformer, as diffusers loads it. LoRA is merged, and also in adapter/.

@@ -54,7 +54,7 @@ function gaps.is_needed(cache, file)
   elseif name == "generation_config.json" then
     return cache:has_absence_marks() -- then it was filled file by file, and this one was not reached
   elseif name == "config.json" then
-    return not fs.kind(folder .. "/model_index.json")
+    return not (fs.kind(folder .. "/model_index.json") or fs.kind(folder .. "/adapter_config.json"))
   elseif name:find("%.safetensors") then
     return name:find("%-of%-") ~= nil or not has_weights(folder)
   end

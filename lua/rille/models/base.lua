@@ -3,6 +3,7 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
+local peft = require("rille.models.peft")
 local scope = require("rille.scope")
 
 --- Which class a model has: `Model`, `FlowModel`, `Decoder` or `Classifier`.
@@ -22,6 +23,7 @@ local scope = require("rille.scope")
 ---@field _network any what its architecture built
 ---@field _weights table<string, rille.Tensor>
 ---@field _spread? rille.Spread how it lies across ranks, if it does
+---@field _save_text_files? fun(self: rille.BaseModel, folder: string)
 local Base = { __name = "model" }
 
 --- Raises unless a method was called on a model.
@@ -68,6 +70,16 @@ function Base:add_lora(options)
   end)
 end
 
+--- As `add_lora`, but a model that came with adapters keeps those. They must be what the options describe.
+---@param options { rank: integer, alpha: number?, seed: integer? }
+function Base:_ensure_lora(options)
+  if self.lora then
+    peft.check_settings(self._name, self.lora, options)
+  else
+    self:add_lora(options)
+  end
+end
+
 --- Raises unless there are adapters to save there.
 ---@param folder any
 function Base:_check_adapter_save(folder)
@@ -75,6 +87,19 @@ function Base:_check_adapter_save(folder)
   check.type(folder, "string", "save_adapter: the folder")
   if not self.lora then
     errors.raise("save_adapter: %s has no adapters; call add_lora first, or use save", self._name)
+  end
+end
+
+--- Writes the small files that make a model of a checkpoint's weights.
+---@param folder string
+function Base:_describe(folder)
+  if self.lora then
+    peft.write_config(self, folder)
+  else
+    json._write(folder .. "/config.json", self.config)
+  end
+  if self._save_text_files then
+    self:_save_text_files(folder)
   end
 end
 

@@ -10,7 +10,7 @@ local blocks = {}
 
 ---@class rille.PassOptions
 ---@field recompute? boolean|number
----@field adapter? boolean
+---@field adapter? rille.AdapterChoice
 ---@field products? rille.ProductHook
 ---@field cache? rille.KvCache takes the rows' keys and values, and gives all that it holds
 ---@field slots? rille.Tensor where in the cache they go
@@ -44,11 +44,11 @@ end
 --- Calls a block in a scope, or so that backward recomputes it.
 ---@param network { blocks: function[] }
 ---@param layer integer
----@param options { recompute: (boolean|number)?, adapter: boolean? }
+---@param options { recompute: (boolean|number)?, adapter: rille.AdapterChoice? }
 ---@param ... any
 ---@return any ...
 function blocks.run(network, layer, options, ...)
-  local block = options.adapter == false and lora.switched_off(network.blocks[layer]) or network.blocks[layer]
+  local block = lora.switched(network.blocks[layer], options.adapter)
   return (is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
 end
 

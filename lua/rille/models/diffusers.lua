@@ -6,7 +6,11 @@ local json = require("rille.json")
 local lora = require("rille.models.lora")
 local safetensors = require("rille.safetensors")
 
-local diffusers = { STEM = "diffusion_pytorch_model" }
+local diffusers = {
+  STEM = "diffusion_pytorch_model",
+  ADAPTER = "pytorch_lora_weights.safetensors",
+  ADAPTER_PREFIX = "transformer.",
+}
 
 --- The default of diffusers.
 local SHARD_BYTES = 10e9
@@ -68,13 +72,13 @@ function diffusers.save_adapter(model, folder)
   for name, layer in pairs(model._linears) do
     local name_a, name_b = lora.names(name)
     for key, scale in pairs({ [name_a] = 1, [name_b] = layer.adapter.scale }) do
-      tensors["transformer." .. key] = safetensors._deferred(model._weights[key]._shape, "f32", function()
+      tensors[diffusers.ADAPTER_PREFIX .. key] = safetensors._deferred(model._weights[key]._shape, "f32", function()
         return model:_whole(key):detach():to("f32") * scale
       end)
     end
   end
   fs.make_folder(folder)
-  safetensors.save(folder .. "/pytorch_lora_weights.safetensors", tensors)
+  safetensors.save(folder .. "/" .. diffusers.ADAPTER, tensors)
 end
 
 return diffusers

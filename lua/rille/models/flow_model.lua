@@ -9,6 +9,7 @@ local handle = require("rille.tensor.handle")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
 local ops = require("rille.ops")
+local peft = require("rille.models.peft")
 local scope = require("rille.scope")
 local shapes = require("rille.tensor.shapes")
 local task_local = require("rille.task_local")
@@ -30,7 +31,7 @@ local FlowModel = new_class("flow")
 
 ---@class rille.FlowOptions
 ---@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
----@field adapter? boolean false leaves LoRA out
+---@field adapter? rille.AdapterChoice false leaves LoRA out; "initial" gives the model as it was loaded
 
 --- How a pass differs where the model lies across ranks.
 ---@class rille.FlowPass: rille.FlowOptions
@@ -170,11 +171,12 @@ function FlowModel:save(folder, options)
   diffusers.save(self.config, lora.merged(self), folder, options)
 end
 
---- Writes the adapters alone, as a diffusers pipeline's `load_lora_weights` reads them.
+--- Writes the adapters alone, as a diffusers pipeline's `load_lora_weights` reads them, and which model is their base.
 ---@param folder string
 function FlowModel:save_adapter(folder)
   self:_check_adapter_save(folder)
   diffusers.save_adapter(self, folder)
+  peft.write_config(self, folder)
 end
 
 return FlowModel

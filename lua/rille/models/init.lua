@@ -10,7 +10,9 @@ local diffusers = require("rille.models.diffusers")
 local errors = require("rille.errors")
 local hollow = require("rille.tensor.hollow")
 local json = require("rille.json")
+local peft = require("rille.models.peft")
 local scope = require("rille.scope")
+local tables = require("rille.tables")
 local task_local = require("rille.task_local")
 local transformers = require("rille.models.transformers")
 
@@ -128,6 +130,9 @@ local function outline(source, config, options, what, is_stored)
   if model._finish_loading then
     model:_finish_loading(config)
   end
+  if is_stored and source.adapter then
+    tables.extend(weights.paths, scope(peft.attach, model, source.adapter))
+  end
   return model, weights, function(others)
     return build(config, others)
   end
@@ -176,16 +181,18 @@ end
 ---@return any model
 local function filled(model, weights)
   for key, weight in model:parameters() do
-    task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
-      hollow.settle(weight, weights:read(key))
-    end)
+    if weight._is_hollow then
+      task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
+        hollow.settle(weight, weights:read(key))
+      end)
+    end
   end
   return model
 end
 
 --- Loads a model whose parameters all require gradients. Its config.json decides whether it is a `Model` of language, a
---- `FlowModel`, a `Decoder` or a `Classifier`.
----@param name string a folder, or a name on the Hugging Face hub
+--- `FlowModel`, a `Decoder` or a `Classifier`. An adapter brings its base, which is frozen.
+---@param name string the folder of a model, an adapter or a run's checkpoint, or a name on the Hugging Face hub
 ---@param options? rille.ModelOptions
 ---@return any model
 function models.load(name, options)

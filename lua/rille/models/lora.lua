@@ -22,16 +22,21 @@ local FIRST_STREAM = 2 ^ 39
 ---@field _frozen_by_lora? boolean for an older optimizer to notice
 
 ---@alias rille.LoraSettings { rank: integer, alpha: number }
+---@alias rille.AdapterChoice boolean|"initial"
 ---@alias rille.LoraMatrices table<string, { a: rille.Tensor, b: rille.Tensor }> by the name of their layer
 
 --- The residual plus the adapter's term.
 local Adapter = nn.layer(function(adapter, x, residual)
-  if async.state().adapters_off then
+  local choice, matrices = async.state().adapter_choice, adapter
+  if choice == "initial" then
+    matrices = adapter.initial
+  end
+  if choice == false or not matrices then
     return residual
   end
-  local low = ops.linear(x, adapter.a) * adapter.scale
+  local low = ops.linear(x, matrices.a) * adapter.scale
   -- Past the hook: to keep this product would double the kept activations, and it is cheap to make again.
-  return linear.with_hook(nil, ops.linear, low, adapter.b, nil, { residual = residual })
+  return linear.with_hook(nil, ops.linear, low, matrices.b, nil, { residual = residual })
 end)
 
 ---@param a rille.Tensor
@@ -42,12 +47,17 @@ function lora.adapter(a, b, settings)
   return Adapter({ a = a, b = b, scale = settings.alpha / settings.rank })
 end
 
---- The block with its adapters off. The switch is part of the function, so it holds when backward recomputes it.
+--- The block with its adapters off, or as they were loaded. The switch is part of the function, so it holds when
+--- backward recomputes it.
 ---@param block function
+---@param choice? rille.AdapterChoice
 ---@return function
-function lora.switched_off(block)
+function lora.switched(block, choice)
+  if choice == nil or choice == true then
+    return block
+  end
   return function(...)
-    return task_local.with("adapters_off", true, block, ...)
+    return task_local.with("adapter_choice", choice, block, ...)
   end
 end
 

@@ -1,17 +1,19 @@
 --- What every language model can do, whatever its architecture.
 local Batch = require("rille.models.batch")
 local Config = require("rille.models.config")
+local Source = require("rille.models.source")
 local async = require("rille.async")
 local blocks = require("rille.models.blocks")
 local check = require("rille.check")
+local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
+local origin = require("rille.hub.origin")
 local peft = require("rille.models.peft")
 local scope = require("rille.scope")
 local scoring = require("rille.models.scoring")
-local tokenizer_config = require("rille.tokenizer.config")
 local transformers = require("rille.models.transformers")
 
 --- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
@@ -35,12 +37,13 @@ local transformers = require("rille.models.transformers")
 ---@field max_length integer the most tokens that a sequence may have
 ---@field eos_ids integer[] the tokens that end a sample
 ---@field _generation_config? table
+---@field _tokenizer? rille.Tokenizer that a job trains it with
 ---@field _network rille.Network
 local Model = new_class("language")
 
 ---@param config rille.ModelConfig
 function Model:_finish_loading(config)
-  local generation = self._source:config("generation_config.json")
+  local generation = self._source:generation_config(config)
   local eos_ids = generation and generation:ids("eos_token_id") or {}
   self.vocab_size = check.integer(self._network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
   self.max_length, self.eos_ids = self._network.max_length, eos_ids[1] and eos_ids or config:ids("eos_token_id")
@@ -114,7 +117,8 @@ function Model:load_adapter(name)
   check.self(self, Model, "load_adapter")
   check.type(name, "string", "load_adapter: the folder")
   scope(function()
-    lora.attach(self, peft.read(self, name))
+    local settings, matrices = peft.read(self, Source.of_adapter(name))
+    lora.attach(self, settings, matrices)
   end)
 end
 
@@ -122,7 +126,27 @@ end
 ---@param folder string
 function Model:save_adapter(folder)
   self:_check_adapter_save(folder)
+  if fs.kind(folder .. "/config.json") and origin.absolute(folder) ~= self._source.base then
+    errors.raise("save_adapter: %s holds a model, which would become the adapter's base; choose another folder", folder)
+  end
   scope(peft.write, self, folder)
+end
+
+--- Writes the end tokens and, unless the folder has one, the tokenizer.
+---@param folder string
+function Model:_save_text_files(folder)
+  if self._generation_config then
+    json._write(folder .. "/generation_config.json", self._generation_config)
+  else
+    fs.remove(folder .. "/generation_config.json") -- another model's end tokens would win over config.json's
+  end
+  if fs.kind(folder .. "/tokenizer.json") then
+    return
+  elseif self._tokenizer then
+    self._tokenizer:save(folder)
+  else
+    self._source:copy_tokenizer(folder)
+  end
 end
 
 --- Writes a folder that Rille and transformers load, with any adapters merged in. The tokenizer that came with the
@@ -131,19 +155,14 @@ end
 function Model:save(folder)
   check.self(self, Model, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
+  if fs.kind(folder .. "/" .. origin.ADAPTER_CONFIG) then
+    errors.raise("save: %s holds an adapter, which would be added to the saved model; choose another folder", folder)
+  end
   transformers.save_weights(folder, lora.merged(self))
   local dtype = self.dtype == "f32" and "float32" or "bfloat16"
   self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
   transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.angles ~= nil)
-  if self._generation_config then
-    json._write(folder .. "/generation_config.json", self._generation_config)
-  else
-    fs.remove(folder .. "/generation_config.json") -- another model's end tokens would win over config.json's
-  end
-  local from = self._source.folder
-  if from and fs.kind(from .. "/tokenizer.json") and not fs.kind(folder .. "/tokenizer.json") then
-    tokenizer_config.copy(from, folder)
-  end
+  self:_save_text_files(folder)
 end
 
 return Model

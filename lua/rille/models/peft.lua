@@ -1,14 +1,17 @@
---- LoRA adapters as PEFT stores them: a folder with adapter_config.json and adapter_model.safetensors.
+--- LoRA adapters as PEFT stores them: a folder with adapter_config.json and adapter_model.safetensors. In place of
+--- the second, a checkpoint has its optimizer's state, and a flow model's adapter has the file that diffusers reads.
 local Config = require("rille.models.config")
 local Weights = require("rille.models.weights")
+local checkpoint = require("rille.models.checkpoint")
+local diffusers = require("rille.models.diffusers")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
 local json = require("rille.json")
+local kernels = require("rille.kernels")
 local lora = require("rille.models.lora")
 local safetensors = require("rille.safetensors")
 local shapes = require("rille.tensor.shapes")
-local uv = require("luv")
 
 local peft = {}
 
@@ -26,7 +29,7 @@ do
 end
 
 --- The adapted layers: by the last part of their names, as is usual, if no layer is left out.
----@param model rille.Model
+---@param model rille.BaseModel
 ---@return string[]
 local function target_modules(model)
   local whole, short, is_all = {}, {}, true
@@ -37,34 +40,39 @@ local function target_modules(model)
   return json.keys(is_all and short or whole)
 end
 
----@param model rille.Model with adapters
+--- Writes adapter_config.json.
+---@param model rille.BaseModel with adapters
 ---@param folder string
-function peft.write(model, folder)
-  local tensors, in_out = {}, false
-  for name, layer in pairs(model._linears) do
-    if layer.adapter then
-      local name_a, name_b = lora.names(name)
-      tensors[PREFIX .. name_a], tensors[PREFIX .. name_b] = model:_whole(name_a), model:_whole(name_b)
-      in_out = layer.in_out or false
-    end
-  end
-  local base, revision = hub._split(model._name)
-  local config = {
+function peft.write_config(model, folder)
+  local base, revision = hub._split(model._source.base)
+  json._write(folder .. "/" .. CONFIG, {
     peft_type = "LORA",
-    task_type = "CAUSAL_LM",
-    base_model_name_or_path = uv.fs_realpath(model._name) or base,
+    task_type = model.kind == "language" and "CAUSAL_LM" or nil,
+    base_model_name_or_path = base,
     revision = revision,
     r = model.lora.rank,
     lora_alpha = model.lora.alpha,
     lora_dropout = 0,
     target_modules = target_modules(model),
-    fan_in_fan_out = in_out,
+    fan_in_fan_out = select(2, next(model._linears)).in_out or false,
     bias = "none",
     inference_mode = true,
-  }
+  })
+end
+
+---@param model rille.Model with adapters
+---@param folder string
+function peft.write(model, folder)
+  local tensors = {}
+  for name, layer in pairs(model._linears) do
+    if layer.adapter then
+      local name_a, name_b = lora.names(name)
+      tensors[PREFIX .. name_a], tensors[PREFIX .. name_b] = model:_whole(name_a), model:_whole(name_b)
+    end
+  end
   fs.make_folder(folder)
   safetensors.save(folder .. "/" .. TENSORS, tensors)
-  json._write(folder .. "/" .. CONFIG, config)
+  peft.write_config(model, folder)
 end
 
 ---@param path string
@@ -101,35 +109,87 @@ local function read_matrix(file, name, shape)
   return Weights.read_finite(file, name)
 end
 
+--- The file with an adapter's matrices, and what stands there before the names of the layers.
+---@param model rille.BaseModel
+---@param adapter rille.ModelSource
+---@return rille.TensorFile
+---@return string prefix
+local function open_matrices(model, adapter)
+  if adapter.checkpoint then
+    return checkpoint.weights(adapter.checkpoint), ""
+  end
+  local is_flow = model.kind == "flow"
+  local name = is_flow and diffusers.ADAPTER or TENSORS
+  local path = adapter:find(name)
+  if not path and fs.kind(adapter.folder .. "/adapter_model.bin") then
+    local text = "%s has its adapter as a pickle, and Rille reads safetensors; load it in PEFT and call save_pretrained"
+    errors.raise(text, adapter.name)
+  elseif not path then
+    errors.raise("%s has no %s", adapter.name, name)
+  end
+  return safetensors.open(path --[[@as string]]), is_flow and diffusers.ADAPTER_PREFIX or PREFIX
+end
+
 --- Reads and checks an adapter for the model, which it leaves unchanged.
----@param model rille.Model
----@param name string a folder or a hub name
+---@param model rille.BaseModel
+---@param adapter rille.ModelSource
 ---@return rille.LoraSettings
 ---@return rille.LoraMatrices
-function peft.read(model, name)
-  local folder = hub.folder(name, { CONFIG, TENSORS })
-  for _, file in ipairs({ CONFIG, TENSORS }) do
-    if not fs.kind(folder .. "/" .. file) then
-      errors.raise("%s has no %s; a run keeps its adapter in final/adapter", name, file)
-    end
+---@return string[] paths of the files that it read
+function peft.read(model, adapter)
+  local config = adapter:find(CONFIG)
+  if not (config or adapter.lora) then
+    errors.raise("%s has no %s; a run keeps its adapter in final/adapter", adapter.name, CONFIG)
   end
-  local settings, matrices = read_settings(folder .. "/" .. CONFIG), {}
-  local file = safetensors.open(folder .. "/" .. TENSORS)
+  local settings, matrices = adapter.lora or read_settings(config --[[@as string]]), {}
+  local file, prefix = open_matrices(model, adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
-    local layer = stored:match("^base_model%.model%.(.+)%.lora_[AB]%.weight$")
+    local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""
     if not model._linears[layer] then
       errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
     elseif not matrices[layer] then
       local inputs, outputs = lora.sizes(model._linears[layer])
-      local name_a, name_b = lora.names(PREFIX .. layer)
+      local name_a, name_b = lora.names(prefix .. layer)
       local a = read_matrix(file, name_a, { settings.rank, inputs })
-      matrices[layer] = { a = a, b = read_matrix(file, name_b, { outputs, settings.rank }) }
+      local b = read_matrix(file, name_b, { outputs, settings.rank })
+      if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B
+        b = b / (settings.alpha / settings.rank)
+      end
+      matrices[layer] = { a = a, b = b }
     end
   end
   if not next(matrices) then
     errors.raise("%s holds no tensors", file.path)
   end
-  return settings, matrices
+  return settings, matrices, { file.path, config }
+end
+
+--- Raises if options ask for another adapter than the one that a model came with.
+---@param name string of that model
+---@param settings rille.LoraSettings
+---@param wanted { rank: integer?, alpha: number? }
+function peft.check_settings(name, settings, wanted)
+  local text = "%s %s does not fit %s, an adapter whose %s is %s. To train that adapter on, leave the option out; "
+    .. "to start a new one, give a merged model, such as a run's final/"
+  if wanted.rank and wanted.rank ~= settings.rank then
+    errors.usage(text, "--lora", wanted.rank, name, "rank", settings.rank)
+  elseif wanted.alpha and math.abs(wanted.alpha - settings.alpha) > 1e-9 * settings.alpha then
+    errors.usage(text, "--lora-alpha", wanted.alpha, name, "scale times its rank", settings.alpha)
+  end
+end
+
+--- Gives a model the adapter that came with it, and keeps a copy of that for `adapter = "initial"`.
+---@param model rille.BaseModel
+---@param adapter rille.ModelSource
+---@return string[] paths of the files that it read
+function peft.attach(model, adapter)
+  local settings, matrices, paths = peft.read(model, adapter)
+  lora.attach(model, settings, matrices)
+  for name in pairs(matrices) do
+    local live = model._linears[name].adapter
+    live.initial = { a = kernels.copy_of(live.a):keep(), b = kernels.copy_of(live.b):keep() }
+  end
+  return paths
 end
 
 return peft

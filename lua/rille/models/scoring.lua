@@ -14,7 +14,7 @@ local scoring = {}
 ---@field temperature? number 1 by default, and when it is 0
 ---@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
 ---@field activations? rille.Activations an engine's, from which to take what it has computed already
----@field adapter? boolean false switches LoRA off for this call
+---@field adapter? rille.AdapterChoice false switches LoRA off for this call; "initial" gives the model as loaded
 ---@field states? boolean also give the hidden states
 
 --- By the number of a completion's token: the ids that stand before it, which are read but not scored.
@@ -138,7 +138,7 @@ local function hidden_of(model, batch, options)
   if #batch.ids == 0 then
     return create.zeros({ 0, model._network.head:size(2) }, { dtype = model.dtype, device = model.device })
   end
-  local activations = options.adapter ~= false and options.activations or nil
+  local activations = options.adapter ~= false and options.adapter ~= "initial" and options.activations or nil
   return model:_hidden(batch:write(Batch.new_tensors(batch:size(), model.device)), {
     recompute = options.recompute,
     adapter = options.adapter,
@@ -202,8 +202,8 @@ function scoring.run(pass, model, sequences, options, call)
   options = check.options(options, { "temperature", "recompute", "activations", "adapter", "states" }, call)
   if options.activations ~= nil and getmetatable(options.activations) ~= Activations then
     errors.raise("the option activations must be an engine's, got %s", check.describe(options.activations))
-  elseif options.adapter ~= nil then
-    check.type(options.adapter, "boolean", call .. ": adapter")
+  elseif options.adapter ~= nil and options.adapter ~= "initial" and type(options.adapter) ~= "boolean" then
+    errors.raise('%s: adapter must be true, false or "initial", got %s', call, check.describe(options.adapter))
   end
   if type(options.recompute) == "number" then
     check.number(options.recompute, call .. ": recompute", 0)

@@ -1,5 +1,6 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
 --- hollow until they are read, so that a rank can read its part alone.
+local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.errors")
 local hollow = require("rille.tensor.hollow")
 local json = require("rille.json")
@@ -55,6 +56,24 @@ local function named_files(source, named)
   return is_index and shard_names(path --[[@as string]]) or { named }
 end
 
+---@param model string its name
+---@param files rille.TensorFile[]
+---@param dtype rille.Dtype
+---@param device rille.Device
+---@return rille.Weights
+local function of_files(model, files, dtype, device)
+  local unread, paths = {}, {}
+  for i, file in ipairs(files) do
+    paths[i] = file.path
+    for tensor in pairs(file.entries) do
+      unread[tensor] = file
+    end
+  end
+  local fields = { model = model, dtype = dtype, device = device, unread = unread, paths = paths }
+  fields.taken, fields.linears, fields.sources, fields.aliases = {}, {}, {}, {}
+  return setmetatable(fields, Weights)
+end
+
 ---@param source rille.ModelSource
 ---@param stem string of the files' names
 ---@param dtype rille.Dtype
@@ -63,7 +82,9 @@ end
 ---@return rille.Weights
 function Weights.open(source, stem, dtype, device, named)
   local model, files = source.name, { stem .. ".safetensors" }
-  if named then
+  if source.checkpoint then
+    return of_files(model, { checkpoint.weights(source.checkpoint) }, dtype, device)
+  elseif named then
     files = named_files(source, named)
   elseif not source:find(files[1]) then
     local index = source:find(files[1] .. ".index.json")
@@ -74,18 +95,11 @@ function Weights.open(source, stem, dtype, device, named)
     end
     files = shard_names(index --[[@as string]])
   end
-  local folder = source:fetch(files)
-  local unread, paths = {}, {}
+  local folder, opened = source:fetch(files), {}
   for i, name in ipairs(files) do
-    paths[i] = folder .. "/" .. name
-    local file = safetensors.open(paths[i])
-    for tensor in pairs(file.entries) do
-      unread[tensor] = file
-    end
+    opened[i] = safetensors.open(folder .. "/" .. name)
   end
-  local fields = { model = model, dtype = dtype, device = device, unread = unread, paths = paths }
-  fields.taken, fields.linears, fields.sources, fields.aliases = {}, {}, {}, {}
-  return setmetatable(fields, Weights)
+  return of_files(model, opened, dtype, device)
 end
 
 --- Checkpoints of a bare backbone, such as GPT-2's own, leave out the first part of each name.

@@ -44,6 +44,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
 ---@field _held_lr? number wins over `lr`, which a recipe may set at each step
+---@field _network? table|function what it was made for
 ---@field steps integer how many updates were made
 ---@field settings table
 ---@field slots rille.AdamWSlot[]
@@ -119,6 +120,7 @@ function optim.adamw(parameters, options)
   if #optimizer.slots == 0 then
     errors.raise("adamw: none of the tensors given requires a gradient")
   end
+  optimizer._network = parameters
   for _, slot in ipairs(optimizer.slots) do
     if slot.weight._part then
       errors.raise("adamw: %s lies across ranks, so its optimizer must come from layout:adamw", slot.name)

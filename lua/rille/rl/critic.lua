@@ -3,8 +3,8 @@ local Layout = require("rille.dist.layout")
 local autograd = require("rille.autograd")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
-local hub = require("rille.hub")
 local nn = require("rille.nn")
+local origin = require("rille.hub.origin")
 local safetensors = require("rille.safetensors")
 local tensors = require("rille.tensor")
 local tokenizers = require("rille.tokenizer")
@@ -24,7 +24,7 @@ local PROBE = "The 12 quick foxes don't jump over naïve dogs, do they?\n"
 ---@param name string
 ---@return string?
 local function probe_ids(name)
-  local has_tokenizer = fs.kind(hub.folder(name, { "tokenizer.json" }) .. "/tokenizer.json")
+  local has_tokenizer = fs.kind((origin.tokenizer(name, {})))
   return has_tokenizer and table.concat(tokenizers.load(name):encode(PROBE, { add_special_tokens = false }), " ") or nil
 end
 

@@ -114,9 +114,10 @@ function end_token.check_learnable(job, format, ids)
   end
   if twin then
     local text = "the end token %s is untrained in %s: its output row is nearly that of token %d, and LoRA leaves "
-      .. "those rows alone, so the model could not learn to stop. Train without --lora, start from an "
-      .. "instruction-tuned model, or give a --chat-template that ends turns with the model's own end token"
-    errors.raise(text, format.tokenizer:decode({ ids[1] }), job.model._name, twin)
+      .. "those rows alone, so the model could not learn to stop. %s, start from an instruction-tuned "
+      .. "model, or give a --chat-template that ends turns with the model's own end token"
+    local way = job.model._source.adapter and "Train every weight of the merged model" or "Train without --lora"
+    errors.raise(text, format.tokenizer:decode({ ids[1] }), job.model._name, twin, way)
   end
 end
 

@@ -26,7 +26,7 @@ local rl = {
 --- What `rl.load` reads: the model, the data, the rewards and how to sample.
 ---@type rille.Option[]
 rl.OPTIONS = {
-  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder", file = "model" },
+  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A model, adapter or checkpoint", file = "model" },
   { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
   { "lora", "integer", nil, "Train LoRA adapters of this rank [every weight]", min = 1, max = 4096, fixed = true },
   { "lora-alpha", "number", nil, "Their scale, times the rank [twice the rank]", min = 1e-9, fixed = true },

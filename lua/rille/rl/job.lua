@@ -5,6 +5,7 @@ local Prompts = require("rille.rl.prompt_set")
 local RowReader = require("rille.rl.row_reader")
 local answers = require("rille.rl.answers")
 local autograd = require("rille.autograd")
+local check = require("rille.check")
 local default_task = require("rille.rl.default_task")
 local end_token = require("rille.rl.end_token")
 local errors = require("rille.errors")
@@ -114,8 +115,10 @@ end
 
 --- Loads and checks what `rille.rl.OPTIONS` describes. The weights come last, since they may need a long download.
 ---@param options table<string, any> from `rille.run.options`
+---@param settings? { trains: boolean? } a recipe that only samples sets it false
 ---@return rille.Job
-function Job.load(options)
+function Job.load(options, settings)
+  local trains = check.options(settings, { "trains" }, "rl.load").trains ~= false
   local job = setmetatable({ options = options, layout = Layout.of(options), rewards = {}, measures = {} }, Job)
   job.scorer = rewards.scorer(options, job.layout.size)
   job.episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
@@ -139,7 +142,8 @@ function Job.load(options)
   end
 
   job.model, job.tokenizer = loading.language_model(options), format.tokenizer
-  if options.lora and not (options.ignore_eos or options.stop[1]) then
+  job.model._tokenizer = job.tokenizer
+  if trains and options.lora and not (options.ignore_eos or options.stop[1]) then
     end_token.check_learnable(job, format, format.stop_ids)
   end
   end_token.record(job.model, format, end_id)
@@ -241,7 +245,7 @@ function Job:exchange(list, batches, fields)
   sharing.exchange(self.layout, groups.samples(list), batches, fields)
 end
 
---- The starting model's log-probs, with no gradient: the policy's with LoRA off, or else a second copy's.
+--- The starting model's log-probs, with no gradient: under LoRA the policy's as it was loaded, or else a second copy's.
 ---@param list rille.ScoringGroup[]
 ---@param scoring? rille.ScoringOptions of which the temperature counts
 ---@return rille.Tensor
@@ -250,7 +254,7 @@ function Job:reference_logprobs(list, scoring)
   self.reference = self.reference
     or options.lora and self.model
     or self.layout:load_model(options.model, { dtype = options.dtype, device = options.device })
-  local settings = { temperature = scoring and scoring.temperature, adapter = false }
+  local settings = { temperature = scoring and scoring.temperature, adapter = "initial" }
   return (autograd.no_grad(self.reference.completion_logprobs, self.reference, list, settings))
 end
 
@@ -263,6 +267,7 @@ function Job:save(folder)
     modelfile.write(folder, self.model, self.tokenizer, self.options)
     if self.options.lora then
       self.model:save_adapter(folder .. "/adapter")
+      self.model:_save_text_files(folder .. "/adapter")
     end
   end)
 end

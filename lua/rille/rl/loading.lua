@@ -10,6 +10,8 @@ local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local models = require("rille.models")
+local peft = require("rille.models.peft")
+local scope = require("rille.scope")
 local terminal = require("rille.terminal")
 local tokenizers = require("rille.tokenizer")
 
@@ -65,6 +67,21 @@ function loading.lora(options)
   return options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
 end
 
+--- A run trains on in the adapter that --model comes with. This checks it, and sets --lora and --lora-alpha from it.
+---@param options table<string, any>
+---@param outline rille.BaseModel of --model
+function loading.adopt_adapter(options, outline)
+  local adapter = outline._source.adapter
+  if adapter then
+    local settings = scope(function()
+      return (peft.read(outline, adapter))
+    end)
+    peft.check_settings(outline._name, settings, { rank = options.lora, alpha = options.lora_alpha })
+    options.lora, options.lora_alpha = settings.rank, settings.alpha
+  end
+  loading.lora(options)
+end
+
 --- The rows to train on, and the held-out ones.
 ---@param options table<string, any>
 ---@return rille.RowSelection
@@ -93,8 +110,8 @@ end
 ---@return rille.Model outline
 ---@return rille.ChatFormat
 function loading.outline(options)
-  loading.lora(options)
   local outline, tokenizer = models._outline_config(options.model, "language"), tokenizers.load(options.model)
+  loading.adopt_adapter(options, outline)
   if options.chat_template then
     tokenizer:_use_template(options.chat_template)
   end

@@ -137,6 +137,10 @@ function Folder:save(step, parts, keep)
       end
     end
     json._write(partial .. "/state.json", state)
+    local network = parts.optimizer and parts.optimizer._network
+    if type(network) == "table" and network._describe then -- so that the checkpoint loads as a model
+      network:_describe(partial)
+    end
     outputs.seal(partial, { step = step })
   end)
   local steps = Folder.checkpoints_in(self.path)

@@ -97,6 +97,7 @@ function sft.load(options)
     end)
   end
   job.model, job.tokenizer = loading.language_model(options), format.tokenizer
+  job.model._tokenizer = job.tokenizer
   if options.lora then
     end_token.check_learnable(job, format, { end_id })
   end

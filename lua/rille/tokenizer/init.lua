@@ -8,10 +8,10 @@ local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
 local ffi = require("ffi")
 local fs = require("rille.fs")
-local hub = require("rille.hub")
 local json = require("rille.json")
 local native = require("rille.native")
 local new_table = require("table.new")
+local origin = require("rille.hub.origin")
 local pipeline = require("rille.tokenizer.pipeline")
 local utf8 = require("rille.utf8")
 
@@ -267,13 +267,12 @@ local function combine(self)
   self.eos_id = beside.names.eos_token and self:token_id(beside.names.eos_token)
 end
 
---- Loads the tokenizer and the chat template of a model.
+--- Loads the tokenizer and the chat template of a model. An adapter or a checkpoint that has none gives its base's.
 ---@param name string a folder, or a name on the Hugging Face hub
 ---@return rille.Tokenizer
 function tokenizer.load(name)
   check.type(name, "string", "tokenizer.load: the name")
-  local folder = hub.folder(name, { "tokenizer.json", unpack(config.FILES) })
-  local path = folder .. "/tokenizer.json"
+  local path, owner, template = origin.tokenizer(name, config.FILES)
   if not fs.kind(path) then
     errors.raise(
       "%s has no tokenizer.json; load its tokenizer in transformers and call save_pretrained to make one",
@@ -285,9 +284,12 @@ function tokenizer.load(name)
     _name = name,
     _source = source,
     _pipeline = errors.at(path, pipeline.read, source),
-    _config = config.read(name, folder),
+    _config = config.read(owner.name, owner.folder),
   }, Tokenizer)
   errors.at(path, combine, self)
+  if template then
+    self:_use_template(template)
+  end
   return self
 end
 

@@ -59,7 +59,7 @@ local function check_fit(model, layout)
   end
 end
 
---- Adapters are not in the files. Each rank makes them whole, from the same seed.
+--- Each rank has the adapters whole at first: it reads them, or makes them from the same seed.
 ---@param weight rille.Tensor
 ---@return rille.WeightReader
 local function take_elements(weight)
@@ -138,6 +138,11 @@ local function working_weights(self)
       local piece = nn.wrap.Linear({ weight = working(name .. ".weight"), bias = working(name .. ".bias") })
       piece.in_out = model._linears[name].in_out
       piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
+      local initial = piece.adapter and self.parts[name_a].stored and model._linears[name].adapter.initial
+      if initial then -- which is small, and so is not sharded
+        local a, b = self.parts[name_a]:piece_of(initial.a), self.parts[name_b]:piece_of(initial.b)
+        piece.adapter.initial = { a = a:keep(), b = b:keep() }
+      end
       return tensor_parallel.wrap(name, piece, self.layout.grid.training.tensor)
     end,
   }
@@ -157,7 +162,7 @@ function Spread.load(layout, request)
     WEIGHT_BYTES_TO_COMPARE
   )
   if request.lora then
-    model:add_lora(request.lora)
+    model:_ensure_lora(request.lora)
   end
   local grid, self = layout.grid, setmetatable({ model = model, layout = layout, parts = {}, units = {} }, Spread)
   self.relay = grid.stages and Relay.new(self)

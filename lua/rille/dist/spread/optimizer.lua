@@ -77,6 +77,7 @@ function Optimizer.new(layout, network, options)
   end
   local request = { names = names, addresses = addresses, options = options, is_model = AdamW.is_model(network) }
   local self = create(layout, request, parts)
+  self._network = network
   layout.mirror:tell(layout, "_follow_optimizer", request)
   return self
 end

@@ -82,14 +82,22 @@ function Part:rounding_keys(name)
   return keys
 end
 
---- What this rank stores of a tensor of the whole weight's shape.
+--- This rank's tensor-parallel piece of a tensor of the whole weight's shape.
 ---@param tensor rille.Tensor contiguous
 ---@return rille.Tensor
-function Part:own_of(tensor)
+function Part:piece_of(tensor)
   if self.cut.pieces > 1 then
     local piece = raw.narrowed(handle.view(tensor, folded(self)), 2, own_piece(self) + 1, 1)
     tensor = handle.view(kernels.copy_of(piece), self.working._shape)
   end
+  return tensor
+end
+
+--- What this rank stores of a tensor of the whole weight's shape.
+---@param tensor rille.Tensor contiguous
+---@return rille.Tensor
+function Part:own_of(tensor)
+  tensor = self:piece_of(tensor)
   if not self.is_sharded then
     return tensor
   end

@@ -27,7 +27,7 @@ Relay.__index = Relay
 ---@field pass? integer by which backward will name it
 ---@field rows? { positions: rille.Tensor, segments: rille.Tensor, key_rows: rille.Tensor }
 ---@field recompute? boolean|number
----@field adapter? boolean
+---@field adapter? rille.AdapterChoice
 ---@field cache? { number: integer, capacity: integer, slots: rille.Tensor }
 ---@field receipt? rille.StageReceipt of the receive that is posted for it
 
