@@ -1,6 +1,5 @@
 --- One try of one reward on one sample, within a time limit. Waiting as a server asks counts neither as a try nor
 --- towards that limit.
-local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local time_limit = require("rille.async.time_limit")
