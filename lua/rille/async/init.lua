@@ -68,6 +68,20 @@ function async.is_cancelled()
   return current()._cancelled == true
 end
 
+--- Hears when a task's programs start to wait in a queue, and when they stop. It may be called outside all tasks.
+---@alias rille.OnQueue fun(is_queued: boolean)
+
+--- The running task's `state.on_queue`, after those that its ancestors had when they spawned it.
+---@return rille.OnQueue[]
+function async._queue_listeners()
+  local state = current().state
+  local listeners = { unpack(state.outer_on_queue or {}) }
+  if state.on_queue then
+    table.insert(listeners, state.on_queue)
+  end
+  return listeners
+end
+
 --- Starts `fn(...)` as a task. It first runs when the caller next waits.
 ---@param fn function
 ---@param ... any
@@ -75,6 +89,7 @@ end
 function async.spawn(fn, ...)
   local task = scheduler.spawn(current()._family, check.type(fn, "function", "spawn: the task"), ...)
   task.state.user_call = current().state.user_call
+  task.state.outer_on_queue = async._queue_listeners()
   return task
 end
 
@@ -93,7 +108,8 @@ function async._is_foreground()
   return current()._family == Family.foreground
 end
 
---- Runs `fn(...)` as a task, and gives true and its results; or cancels it after that long, and gives false.
+--- Runs `fn(...)` as a task, and gives true and its results; or cancels it after that long, and gives false. The time
+--- that its programs wait for their turn does not count.
 ---@param seconds number
 ---@param fn function
 ---@param ... any
@@ -102,12 +118,25 @@ end
 function async.timeout(seconds, fn, ...)
   check.number(seconds, "timeout: seconds", 0)
   local task = async.spawn(check.type(fn, "function", "timeout: the task"), ...)
-  local alarm = async.spawn(function()
+  local family, deadline, is_over = current()._family, nil, false
+  local function ring()
+    deadline = uv.hrtime() / 1e9 + seconds
     async.sleep(seconds)
     task:cancel()
-  end)
+  end
+  local alarm = scheduler.spawn(family, ring)
+  function task.state.on_queue(is_queued)
+    if is_queued then
+      alarm:cancel()
+      seconds = deadline and math.max(0, deadline - uv.hrtime() / 1e9) or seconds
+      deadline = nil
+    elseif not is_over then
+      alarm = scheduler.spawn(family, ring)
+    end
+  end
   local outcome = pack(pcall(task.await, task))
   local timed_out = task._outcome and task._cancelled and not async.is_cancelled()
+  is_over = true
   alarm:cancel()
   task:cancel()
   if timed_out then
@@ -136,7 +165,8 @@ function async.channel(capacity)
   return require("rille.async.channel").new(capacity)
 end
 
---- Runs a program, with no shell, and waits for it to end, whatever its status. Cancelling the task kills it.
+--- Runs a program, with no shell, and waits for it to end, whatever its status. Cancelling the task kills it and its
+--- children.
 ---@param command string[] the program, which is looked up in PATH, and its arguments
 ---@param options? rille.ExecOptions
 ---@return rille.ExecResult
