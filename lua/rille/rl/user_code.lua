@@ -25,7 +25,7 @@ end)
 ---@param ... any
 ---@return any ...
 function user_code.call(fn, ...)
-  return task_local.with("user_call", { pauses = 0 }, fn, ...)
+  return task_local.with("user_call", true, fn, ...)
 end
 
 --- Runs a file, and gives what it returns.
