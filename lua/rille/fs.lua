@@ -1,8 +1,32 @@
 --- Files and folders. Every failure raises a message with the path and the cause.
+local async = require("rille.async")
 local errors = require("rille.errors")
 local uv = require("luv")
 
 local fs = {}
+
+--- The path to give the system. A run in the background keeps to the working folder in which it started, since the
+--- application may move on.
+---@param path string
+---@return string
+function fs.locate(path)
+  local folder = async._shared().folder
+  return folder and path:find("^[^/]") and folder .. "/" .. path or path
+end
+local locate = fs.locate
+
+--- The folder from which relative paths count.
+---@return string
+function fs.working_folder()
+  return async._shared().folder or assert(uv.cwd())
+end
+
+--- The absolute path, through no link; nil where nothing is.
+---@param path string
+---@return string?
+function fs.real_path(path)
+  return (uv.fs_realpath(locate(path)))
+end
 
 --- Returns `result`, or raises libuv's or the C library's message in our form.
 ---@generic T
@@ -23,14 +47,14 @@ end
 ---@param path string
 ---@return string?
 function fs.kind(path)
-  local status = uv.fs_stat(path)
+  local status = uv.fs_stat(locate(path))
   return status and status.type
 end
 
 ---@param path string
 ---@return string
 function fs.read(path)
-  local file = need("read", path, io.open(path, "rb"))
+  local file = need("read", path, io.open(locate(path), "rb"))
   local text, message = file:read("*a")
   file:close()
   return need("read", path, text, message)
@@ -41,7 +65,7 @@ end
 ---@param flags "r"|"r+"|"w"
 ---@param use fun(descriptor: integer)
 function fs.with_descriptor(path, flags, use)
-  local descriptor = need(flags == "r" and "read" or "write", path, uv.fs_open(path, flags, tonumber("666", 8)))
+  local descriptor = need(flags == "r" and "read" or "write", path, uv.fs_open(locate(path), flags, tonumber("666", 8)))
   local ok, err = xpcall(use, errors.trace, descriptor)
   uv.fs_close(descriptor)
   if not ok then
@@ -61,7 +85,7 @@ end
 ---@param path string
 ---@return integer
 function fs.size(path)
-  local status = uv.fs_stat(path)
+  local status = uv.fs_stat(locate(path))
   return status and status.size or 0
 end
 
@@ -80,7 +104,7 @@ end
 ---@param mode "wb"|"ab"
 ---@param text string
 local function put(path, mode, text)
-  local file = need("write", path, io.open(path, mode))
+  local file = need("write", path, io.open(locate(path), mode))
   local written, message = file:write(text)
   local closed, close_message = file:close()
   need("write", path, written and closed, message or close_message)
@@ -95,7 +119,7 @@ end
 ---@param from string
 ---@param to string
 function fs.rename(from, to)
-  need("rename", from, uv.fs_rename(from, to))
+  need("rename", from, uv.fs_rename(locate(from), locate(to)))
 end
 
 --- Has `make` write a file or a folder under another name, and then gives it this one: a reader sees the old or the
@@ -151,7 +175,7 @@ function fs.make_folder(path)
   if parent then
     fs.make_folder(parent)
   end
-  local ok, message = uv.fs_mkdir(path, tonumber("777", 8))
+  local ok, message = uv.fs_mkdir(locate(path), tonumber("777", 8))
   need("make the folder", path, ok or fs.kind(path) == "directory", message)
 end
 
@@ -160,7 +184,7 @@ end
 ---@return string[]
 function fs.list(path)
   local names = {}
-  for name in uv.fs_scandir_next, need("list", path, uv.fs_scandir(path)) do
+  for name in uv.fs_scandir_next, need("list", path, uv.fs_scandir(locate(path))) do
     names[#names + 1] = name
   end
   table.sort(names)
@@ -170,7 +194,7 @@ end
 --- Removes a file or a whole folder, if it is there. Does not follow links.
 ---@param path string
 function fs.remove(path)
-  local status = uv.fs_lstat(path)
+  local status = uv.fs_lstat(locate(path))
   if not status then
     return
   end
@@ -178,9 +202,9 @@ function fs.remove(path)
     for _, name in ipairs(fs.list(path)) do
       fs.remove(path .. "/" .. name)
     end
-    need("remove", path, uv.fs_rmdir(path))
+    need("remove", path, uv.fs_rmdir(locate(path)))
   else
-    need("remove", path, uv.fs_unlink(path))
+    need("remove", path, uv.fs_unlink(locate(path)))
   end
 end
 

@@ -2,6 +2,7 @@
 local async = require("rille.async")
 local errors = require("rille.errors")
 local ffi = require("ffi")
+local fs = require("rille.fs")
 local foreign = require("rille.data.foreign")
 local native = require("rille.native")
 local utf8 = require("rille.utf8")
@@ -90,7 +91,7 @@ function File.read(path, encoding)
   local extension = (path:match("%.(%w+)$") or ""):lower()
   local self = setmetatable({ path = path, extension = extension, handle = handle, size = 0, notes = {} }, File)
 
-  local stream, message = io.open(path, "rb")
+  local stream, message = io.open(fs.locate(path), "rb")
   if not stream then
     errors.raise("cannot read %s", message)
   end

@@ -89,6 +89,9 @@ end
 local function new(root, subfolder)
   local self = setmetatable({ root = root, prefix = subfolder and subfolder .. "/" or "" }, Source)
   self.name = subfolder and root .. "/" .. subfolder or root
+  if fs.kind(root) == "directory" and not root:find("^/") then
+    self.root = fs.real_path(root) -- saving reads it again, and the working folder may change until then
+  end
   self.folder = self:fetch({ "config.json" })
   return self
 end

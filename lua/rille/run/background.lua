@@ -7,6 +7,7 @@ local recipe = require("rille.run.recipe")
 local scheduler = require("rille.async.scheduler")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
+local uv = require("luv")
 
 --- A recipe that runs in the background. Looking at it and sampling from it do not change its results.
 ---@class rille.BackgroundRun
@@ -72,6 +73,7 @@ end
 ---@return rille.Shared
 local function listen(self, outer)
   local shared = { threads = outer.threads, device = outer.device, on_line = outer.on_line }
+  shared.folder = outer.folder or uv.cwd()
   function shared.on_job(job)
     self.model, self.tokenizer = job.model, job.tokenizer
   end
