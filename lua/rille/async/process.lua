@@ -1,25 +1,36 @@
 --- Runs another program while other tasks go on. There is no shell, so no argument is ever taken for a command.
+local JobQueue = require("rille.async.job_queue")
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
 local ffi = require("ffi")
+local fs = require("rille.fs")
 local uv = require("luv")
+local watchdog = require("rille.async.watchdog")
 
 local process = {}
 
 local DEFAULT_LIMIT = 64 * 2 ^ 20
 
-ffi.cdef("int waitpid(int id, int *status, int options);")
+local PIPES_PER_PROGRAM = 3
+--- What a program that ends would give back: descriptors, or a place under the limit on processes.
+local SHORTAGES = { EMFILE = true, ENFILE = true, EAGAIN = true }
+
+ffi.cdef("int waitpid(int id, int *status, int options); int getdtablesize(void);")
 local waitpid = ffi.C.waitpid
 
---- The ids of the programs that run. A command may end while tasks still wait for some, and takes those along.
----@type table<integer, boolean>
+--- Half of the descriptors stay free for connections and checkpoints.
+local queue = JobQueue.new(math.max(1, math.floor(ffi.C.getdtablesize() / 2 / PIPES_PER_PROGRAM)))
+
+--- How to kill each program that runs, by its id. A command may end while tasks still wait for some.
+---@type table<integer, fun(): boolean>
 local running = {}
 process._reaper = newproxy(true)
 getmetatable(process._reaper).__gc = function()
-  for id in pairs(running) do
-    uv.kill(id, "sigkill")
-    waitpid(id, nil, 0) -- or it would stay a zombie for as long as an application lives
+  for id, kill in pairs(running) do
+    if kill() then
+      waitpid(id, nil, 0) -- or it would stay a zombie for as long as an application lives
+    end
   end
 end
 
@@ -28,6 +39,7 @@ end
 ---@field cwd? string
 ---@field env? table<string, string|false> changes to the environment; false removes a variable
 ---@field limit? integer bytes of output, past which it is killed; 64 MiB by default
+---@field terminal? boolean lets it open the terminal, to ask for a password; its children are then not killed with it
 
 ---@class rille.ExecResult
 ---@field status integer 128 + the signal, if one ended it
@@ -66,44 +78,64 @@ local function close(handle)
   end
 end
 
+---@class rille.Program
+---@field path string
+---@field settings table for uv.spawn
+---@field input string
+---@field limit integer
+---@field is_foreground boolean
+
 --- Starts the program, and calls `done` with its result once it has ended and its output is read.
----@param program string
----@param settings table for uv.spawn
----@param input string
----@param limit integer
+---@param program rille.Program
 ---@param done fun(result: rille.ExecResult)
----@return function stop
-local function start(program, settings, input, limit, done)
+---@return function? stop
+---@return string? failure libuv's message
+local function start(program, done)
   local pipes, output = { uv.new_pipe(), uv.new_pipe(), uv.new_pipe() }, { {}, {}, {} }
-  local room = limit
-  local status, child, failure
+  local settings, room = program.settings, program.limit
+  local status, child, id, forget
   local function finish_if_over()
-    if status and pipes[2]:is_closing() and pipes[3]:is_closing() then
+    if running[id] and status and pipes[2]:is_closing() and pipes[3]:is_closing() then
+      running[id] = nil
       close(pipes[1])
+      if forget then
+        forget()
+      end
       local stdout, stderr = table.concat(output[2]), table.concat(output[3])
       done({ status = status, stdout = stdout, stderr = stderr, truncated = room < 0 })
     end
   end
+  --- The group may outlive its leader. Gives whether that has yet to be waited for.
+  local function kill()
+    if settings.detached then
+      uv.kill(-id, "sigkill")
+    elseif not status then
+      uv.kill(id, "sigkill")
+    end
+    return not status
+  end
   local function stop()
-    if child and not status then
-      child:kill("sigkill")
+    if running[id] then
+      kill()
     end
     for _, pipe in ipairs(pipes) do
       close(pipe)
     end
+    finish_if_over()
   end
 
   settings.stdio = pipes
-  child, failure = uv.spawn(program, settings, function(code, signal)
-    status, running[child:get_pid()] = signal == 0 and code or 128 + signal, nil
+  child, id = uv.spawn(program.path, settings, function(code, signal)
+    status = signal == 0 and code or 128 + signal
     close(child)
     finish_if_over()
   end)
   if not child then
     stop()
-    errors.raise("exec: cannot start %s%s: %s", program, settings.cwd and " in " .. settings.cwd or "", failure)
+    return nil, id --[[@as string]]
   end
-  running[child:get_pid()] = true
+  running[id] = kill
+  forget = settings.detached and watchdog.watch(id --[[@as integer]], program.is_foreground)
   for stream = 2, 3 do
     pipes[stream]:read_start(function(_, text)
       if text then
@@ -118,34 +150,61 @@ local function start(program, settings, input, limit, done)
       finish_if_over()
     end)
   end
-  pipes[1]:write(input, function()
+  pipes[1]:write(program.input, function()
     close(pipes[1])
   end)
   return stop
+end
+
+--- Waits for the program's turn, and then for its end.
+---@param program rille.Program
+---@return rille.ExecResult
+local function run(program)
+  watchdog.start()
+  local result, failure = async.wait(function(done)
+    return queue:submit(function(release)
+      local stop, message = start(program, function(result)
+        done(result)
+        release()
+      end)
+      if message and SHORTAGES[message:match("^%u+")] and queue.running > 0 then
+        return nil
+      end
+      return stop, message
+    end, function(message)
+      done(nil, message)
+    end)
+  end)
+  if not result then
+    local folder = program.settings.cwd
+    errors.raise("exec: cannot start %s%s: %s", program.path, folder and " in " .. folder or "", failure)
+  end
+  return result
 end
 
 ---@param command string[]
 ---@param options? rille.ExecOptions
 ---@return rille.ExecResult
 function process.exec(command, options)
-  options = check.options(options, { "input", "cwd", "env", "limit" }, "exec")
-  local program, arguments = c_string(check.list(command, "exec: the command")[1], "exec: the program"), {}
+  options = check.options(options, { "input", "cwd", "env", "limit", "terminal" }, "exec")
+  local path, arguments = c_string(check.list(command, "exec: the command")[1], "exec: the program"), {}
   for i = 2, #command do
     arguments[i - 1] = c_string(command[i], "exec: argument " .. i - 1)
   end
-  local settings = {
-    args = arguments,
-    cwd = options.cwd and c_string(options.cwd, "exec: cwd"),
-    env = process.environment(check.type(options.env or {}, "table", "exec: env")),
-    detached = not async._is_foreground(), -- out of reach of the terminal's Ctrl-C
-  }
-  local input = check.type(options.input or "", "string", "exec: input")
-  local limit = check.integer(options.limit or DEFAULT_LIMIT, "exec: limit", 0)
   local was_stopping = async.interrupt_pending()
-  local result = async.wait(function(done)
-    return start(program, settings, input, limit, done)
-  end)
-  -- A terminal sends Ctrl-C to the program too, and a run that finishes its step must not learn from that failure.
+  local result = run({
+    path = path,
+    settings = {
+      args = arguments,
+      cwd = options.cwd and fs.locate(c_string(options.cwd, "exec: cwd")) or async._shared().folder,
+      env = process.environment(check.type(options.env or {}, "table", "exec: env")),
+      detached = not check.type(options.terminal or false, "boolean", "exec: terminal"),
+    },
+    input = check.type(options.input or "", "string", "exec: input"),
+    limit = check.integer(options.limit or DEFAULT_LIMIT, "exec: limit", 0),
+    is_foreground = async._is_foreground(),
+  })
+  -- Ctrl-C reaches the program too, and a run that finishes its step must not learn from that failure.
   if result.status ~= 0 and async.interrupt_pending() and not was_stopping then
     errors.interrupted()
   end
