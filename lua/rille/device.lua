@@ -1,6 +1,7 @@
 --- The devices that tensors can live on, and the CPU's kernel set and thread count.
 local async = require("rille.async")
 local check = require("rille.check")
+local cpu_quota = require("rille.cpu_quota")
 local errors = require("rille.errors")
 local gpu = require("rille.gpu")
 local launch = require("rille.dist.launch")
@@ -44,17 +45,6 @@ function device.isa()
   return isa --[[@as string]]
 end
 
---- A container may show every processor of its machine and yet allow the time of only a few.
----@return number
-local function container_quota()
-  local file = io.open("/sys/fs/cgroup/cpu.max")
-  local quota, period = (file and file:read("*l") or ""):match("^(%d+) (%d+)")
-  if file then
-    file:close()
-  end
-  return quota and math.ceil(quota / period) or math.huge
-end
-
 --- The number of threads that CPU kernels use; sets it first if a count is given.
 ---@param count? integer
 ---@return integer
@@ -63,7 +53,7 @@ function device.threads(count)
   if count ~= nil then
     shared.threads = check.integer(count, "threads: the count", 1, 1024)
   elseif not shared.threads then
-    shared.threads = launch.share_of_cores(C.rille_processor_count(), container_quota())
+    shared.threads = launch.share_of_cores(C.rille_processor_count(), cpu_quota())
   end
   return shared.threads
 end
