@@ -131,6 +131,7 @@ describe("the launcher", function()
     local function share(allowed, quota, env)
       env.OMP_NUM_THREADS = env.OMP_NUM_THREADS or false
       local code = 'require("luv").cpu_info = function() return { ("."):rep(64):byte(1, -1) } end '
+        .. ('require("rille.dist.launch").cores_of_mpirun = function() return %d end '):format(env.CORES or allowed)
         .. ('print(require("rille.dist.launch").share_of_cores(%d, %s))'):format(allowed, quota or "math.huge")
       return tonumber(command.run({ "-e", code }, { env = env }).stdout)
     end
@@ -144,8 +145,19 @@ describe("the launcher", function()
     assert.equal(5, share(5, nil, mpirun({ OMP_NUM_THREADS = "5" })))
     assert.equal(4, share(4, nil, mpirun({ OMPI_MCA_orte_bound_at_launch = "1" })))
     assert.equal(8, share(32, nil, mpirun({ OMPI_MCA_orte_bound_at_launch = "1" })))
+    assert.equal(4, share(4, nil, mpirun({ CORES = 64 })))
+    assert.equal(8, share(32, nil, mpirun({ CORES = 64 })))
     local slurm = { SLURM_STEP_NUM_TASKS = "4", SLURM_STEP_TASKS_PER_NODE = "4", SLURM_CPUS_ON_NODE = "12" }
     assert.same({ 3, 3 }, { share(3, nil, slurm), share(12, nil, slurm) })
+  end)
+
+  it("tells a rank that is bound, behind a wrapper script, how many cores mpirun has", function()
+    local code = 'print(require("rille.dist.launch").cores_of_mpirun())'
+    local plain = { OMP_NUM_THREADS = false }
+    local cores = command.run({}, { program = "nproc", env = plain }).stdout
+    local words = { "--allow-run-as-root", "--oversubscribe", "-n", "1", "--bind-to", "hwthread", "sh", "-c" }
+    table.move({ 'nproc; "$@"; true', "sh", uv.exepath(), "-e", code }, 1, 5, #words + 1, words)
+    assert.equal("1\n" .. cores, command.run(words, { program = "mpirun", env = plain }).stdout)
   end)
 
   it("does not make ranks of the programs that a rank starts", function()

@@ -1,5 +1,6 @@
 --- This process's place in a job, from what launchers leave in the environment. Nothing here loads a library.
 local errors = require("rille.errors")
+local ffi = require("ffi")
 local uv = require("luv")
 
 local launch = {}
@@ -89,6 +90,33 @@ function launch.is_mpirun()
   return first_number("OMPI_COMM_WORLD_SIZE") ~= nil
 end
 
+ffi.cdef("int sched_getaffinity(int id, size_t size, void *set); int __sched_cpucount(size_t size, const void *set);")
+
+---@param id integer a process's
+---@param name string
+---@return string text empty if it cannot be read
+local function proc_file(id, name)
+  local file = io.open(("/proc/%d/%s"):format(id, name))
+  local text = file and file:read("*a")
+  if file then
+    file:close()
+  end
+  return text or ""
+end
+
+--- The cores that mpirun, or its daemon on this host, may run on; 0 if that is unknown. It is the nearest ancestor that
+--- is no part of a rank, as a wrapper script is.
+---@return integer
+function launch.cores_of_mpirun()
+  local id = uv.os_getppid() --[[@as integer]]
+  while ("\0" .. proc_file(id, "environ")):find("\0OMPI_COMM_WORLD_RANK=", 1, true) do
+    id = tonumber(proc_file(id, "status"):match("\nPPid:%s*(%d+)")) or 0 --[[@as integer]]
+  end
+  local set = ffi.new("uint64_t[128]")
+  local size = ffi.sizeof(set)
+  return ffi.C.sched_getaffinity(id, size, set) == 0 and ffi.C.__sched_cpucount(size, set) or 0
+end
+
 --- This rank's share of the cores that the ranks of its host have among them.
 ---@param allowed integer cores that this process may run on
 ---@param quota number cores whose time its container has
@@ -101,7 +129,9 @@ function launch.share_of_cores(allowed, quota)
   local among_all = first_number("SLURM_CPUS_ON_NODE") or math.huge
   if first_number("OMPI_MCA_orte_bound_at_launch") then
     among_all = math.min(among_all, #uv.cpu_info())
-  elseif launch.is_mpirun() or among_all == math.huge then
+  elseif launch.is_mpirun() then
+    among_all = math.max(allowed, launch.cores_of_mpirun()) -- Open MPI 5 does not say whether it has bound a rank
+  elseif among_all == math.huge then
     among_all = allowed
   end
   return math.max(1, math.min(allowed, math.floor(math.min(among_all, quota) / launch.local_size())))
