@@ -1,7 +1,10 @@
 // The calls of rille.h that lua/rille/embed answers, and the two look-ups for callbacks.
+#include <ctype.h>
 #include <math.h>
+#include <stdbool.h>
 #include <string.h>
 
+#include "ffi/data.h"
 #include "host/embed/entry.h"
 
 int rille_host_eval(rille_host *host, const char *code) {
@@ -67,17 +70,39 @@ int rille_host_remove(rille_host *host, const char *name) {
 }
 
 double rille_metrics_get(const rille_metrics *metrics, const char *name) {
-    for (int i = 0; i < metrics->count; i++) {
+    for (int i = 0; metrics && name && i < metrics->count; i++) {
         if (strcmp(metrics->names[i], name) == 0)
             return metrics->values[i];
     }
     return NAN;
 }
 
+enum { NAME_BYTES = 1024 };
+
+// A column's name as lua/rille/data/names.lua compares it: with no case and no outer spaces. The result is in `buffer`.
+static const char *loosely(char buffer[NAME_BYTES + 1], const char *name) {
+    size_t size = rille_data_fold(buffer, NAME_BYTES, name, strlen(name));
+    while (size > 0 && isspace((unsigned char)buffer[size - 1]))
+        size--;
+    buffer[size] = '\0';
+    return buffer + strspn(buffer, " \t\n\v\f\r");
+}
+
 const char *rille_sample_column(const rille_sample *sample, const char *name) {
+    if (!sample || !name)
+        return NULL;
     for (int i = 0; i < sample->column_count; i++) {
         if (strcmp(sample->column_names[i], name) == 0)
             return sample->column_values[i];
     }
-    return NULL;
+    char wanted_buffer[NAME_BYTES + 1], buffer[NAME_BYTES + 1];
+    const char *wanted = loosely(wanted_buffer, name), *found = NULL;
+    for (int i = 0; *wanted && i < sample->column_count; i++) {
+        if (strcmp(loosely(buffer, sample->column_names[i]), wanted) != 0)
+            continue;
+        if (found)
+            return NULL;
+        found = sample->column_values[i];
+    }
+    return found;
 }

@@ -27,7 +27,7 @@ static void release(void *owner) {
 }
 
 int rille_host_lend_dlpack(rille_host *host, const char *name, DLManagedTensor *tensor) {
-    if (!tensor)
+    if (!host || !tensor)
         return rille_host_lend(host, name, NULL, NULL, NULL);
     const DLTensor *lent = &tensor->dl_tensor;
     rille_buffer buffer = {.data = lent->data ? (char *)lent->data + lent->byte_offset : NULL,

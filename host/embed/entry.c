@@ -81,14 +81,16 @@ static int call_method(lua_State *lua) {
     return 0;
 }
 
-bool embed_is_reentered(rille_host *host) {
+bool embed_refuses(rille_host *host) {
+    if (!host)
+        return true;
     if (host->is_busy)
         host_fail(host, "a callback cannot call into its own host, but for rille_host_interrupt");
     return host->is_busy;
 }
 
 int embed_enter(rille_host *host, const char *method, const char *kinds, ...) {
-    if (embed_is_reentered(host))
+    if (embed_refuses(host))
         return RILLE_USAGE;
     entry call = {.host = host, .method = method, .kinds = kinds, .status = RILLE_FAILED};
     thread_settings before;

@@ -9,5 +9,6 @@
 // s a string, p a pointer (for both, NULL is nil), i an int, d a double.
 int embed_enter(rille_host *host, const char *method, const char *kinds, ...);
 
-// Whether the host is inside a call already, so that this one comes from a callback. If so, that is the host's error.
-bool embed_is_reentered(rille_host *host);
+// Whether the host is NULL, or inside a call already, so that this one comes from a callback. rille_host_error says
+// which.
+bool embed_refuses(rille_host *host);

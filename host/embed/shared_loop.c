@@ -62,7 +62,7 @@ void shared_loop_close(shared_loop *shared) {
 }
 
 int rille_host_attach(rille_host *host, uv_loop_t *loop) {
-    if (embed_is_reentered(host))
+    if (embed_refuses(host))
         return RILLE_USAGE;
     shared_loop_close(host->shared_loop);
     host->shared_loop = NULL;

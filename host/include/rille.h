@@ -2,7 +2,8 @@
 //
 // A host is one Lua state with its event loop and its tensor memory. Hosts share nothing, and each is used by one
 // thread at a time. Whatever a call is given it copies, unless this file says otherwise. Callbacks run inside the
-// host's calls, on their thread, and may call nothing on that host but rille_host_interrupt.
+// host's calls, on their thread, and may call nothing on that host but rille_host_interrupt. Given a NULL host, a
+// call returns RILLE_USAGE, and rille_host_error(NULL) says why.
 #ifndef RILLE_H
 #define RILLE_H
 
@@ -36,7 +37,7 @@ void rille_host_destroy(rille_host *host);
 const char *rille_host_error(const rille_host *host);
 
 // Asks the call under way, or else the next, to stop, and every run with it. Returns how many such requests are still
-// unanswered, this one included. Safe in a signal handler, in a callback and from any thread.
+// unanswered, this one included, or -1 for a NULL host. Safe in a signal handler, in a callback and from any thread.
 int rille_host_interrupt(rille_host *host);
 
 // Does what the `rille` command does with these arguments (argv[0] is the program's name). Unlike the other
@@ -79,6 +80,7 @@ int rille_host_call(rille_host *host, const char *function, int count, const ril
 // ---- Runs
 
 // Runs a built-in recipe or a Lua file to its end. `options` are the command's, with NULL after the last, or NULL.
+// Relative paths start from the working folder at this call, for the whole run.
 int rille_host_run(rille_host *host, const char *recipe, const char *const *options);
 
 // The same, but returns once the recipe has loaded what it needs. The run goes on while the host is polled, attached or
@@ -139,7 +141,7 @@ typedef struct {
     const char *const *column_values;
 } rille_sample;
 
-// The value in that column, or NULL.
+// As in Lua: the value in the column spelled so, else in the one that differs only in case and outer spaces, else NULL.
 const char *rille_sample_column(const rille_sample *sample, const char *name);
 
 // For `--reward NAME`. `reward` starts as NaN, which means not scored.

@@ -26,10 +26,12 @@ int host_fail(rille_host *host, const char *format, ...) {
 }
 
 const char *rille_host_error(const rille_host *host) {
-    return host->error;
+    return host ? host->error : "the host is NULL; check what rille_host_create has returned";
 }
 
 int rille_host_interrupt(rille_host *host) {
+    if (!host)
+        return -1;
     int pending = atomic_fetch_add(&host->interrupts, 1) + 1;
     uv_async_send(&host->wake);
     return pending;
@@ -123,8 +125,12 @@ static int run_command(lua_State *lua) {
 }
 
 int rille_host_command(rille_host *host, int argc, char *const *argv) {
-    if (embed_is_reentered(host))
+    if (embed_refuses(host))
         return RILLE_USAGE;
+    if (argc > 0 && !argv) {
+        host_fail(host, "argv is NULL");
+        return RILLE_USAGE;
+    }
     command given = {.count = argc, .arguments = argv, .status = RILLE_FAILED};
     host->is_busy = true;
     if (lua_cpcall(host->lua, run_command, &given) != 0)

@@ -1,6 +1,7 @@
 // Recipes, and the three ways to give them time: waiting, polling and a shared loop.
 #include <math.h>
 #include <pthread.h>
+#include <unistd.h>
 #include <uv.h>
 
 #include "cases.h"
@@ -213,6 +214,22 @@ static void scores_in_c(rille_host *host, const char *folder) {
     OK(rille_host_poll(host, 1));
 }
 
+static void changes_its_folder(rille_host *host, const char *folder) {
+    char model[4096];
+    CHECK(realpath("tests/fixtures/models/llama", model) && chdir(folder) == 0 && symlink(model, "llama") == 0);
+    FILE *file = fopen("data.csv", "w");
+    CHECK(file && fputs("prompt,answer\nhello,a\n", file) >= 0 && fclose(file) == 0);
+    // clang-format off
+    const char *options[] = {"--model", "llama", "--data", "data.csv", "--out", "run", "--steps", "2", "--beta", "0.1",
+        "--batch-size", "1", "--max-new-tokens", "3", NULL};
+    // clang-format on
+    OK(rille_host_start(host, "lm", "grpo", options));
+    CHECK(chdir("run") == 0);
+    OK(rille_host_wait(host, "lm"));
+    CHECK(access("final/tokenizer.json", R_OK) == 0 && access("checkpoints/step-2", R_OK) == 0);
+    CHECK(access("run", F_OK) != 0);
+}
+
 int main(int argc, char **argv) {
     const test_case cases[] = {
         {"trains frame by frame to the same bits, while its policy acts", is_polled},
@@ -222,6 +239,7 @@ int main(int argc, char **argv) {
         {"trains on two threads at once, to the same bits", trains_on_two_threads},
         {"runs two hosts on the application's loop, which ends with their work", shares_a_loop},
         {"scores with a C reward, and reports its failure once", scores_in_c},
+        {"changes its working folder during a run, to no effect", changes_its_folder},
         {NULL, NULL},
     };
     return run_cases(cases, argc, argv);

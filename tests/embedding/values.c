@@ -160,6 +160,62 @@ static void lends_dlpack(rille_host *unused, const char *folder) {
     CHECK(deleted == 1);
 }
 
+static void refuses_null_host(rille_host *unused, const char *folder) {
+    (void)unused;
+    (void)folder;
+    rille_host *host = NULL;
+    const int statuses[] = {
+        rille_host_command(host, 1, (char *[]){"rille"}),
+        rille_host_eval(host, ""),
+        rille_host_call(host, "print", 0, NULL, NULL),
+        rille_host_run(host, "grpo", NULL),
+        rille_host_start(host, "x", "grpo", NULL),
+        rille_host_status(host, "x"),
+        rille_host_cancel(host, "x"),
+        rille_host_wait(host, "x"),
+        rille_host_poll(host, 0),
+        rille_host_attach(host, NULL),
+        rille_host_on_metrics(host, NULL, NULL),
+        rille_host_on_message(host, NULL, NULL),
+        rille_host_add_function(host, "x", echo, NULL),
+        rille_host_add_reward(host, "x", NULL, NULL),
+        rille_host_add_env(host, "x", NULL),
+        rille_host_lend(host, "x", NULL, NULL, NULL),
+        rille_host_lend_dlpack(host, "x", &(DLManagedTensor){.deleter = NULL}),
+        rille_host_remove(host, "x"),
+    };
+    for (size_t i = 0; i < sizeof statuses / sizeof *statuses; i++)
+        FAILS(statuses[i], RILLE_USAGE, "the host is NULL");
+    CHECK(rille_host_interrupt(host) == -1);
+    rille_host_destroy(host);
+    CHECK(isnan(rille_metrics_get(NULL, "loss")) && !rille_sample_column(NULL, "answer"));
+}
+
+static const char *column_of(void *name, const rille_sample *sample, double *reward) {
+    const char *value = rille_sample_column(sample, name);
+    *reward = value ? strtod(value, NULL) : 0;
+    return NULL;
+}
+
+static void finds_columns(rille_host *host, const char *folder) {
+    char *names[] = {"Answer", "answer", " ANSWER", "ÉTÉ", "twin", "Twin", "TWIN", "answers", ""}, code[8192];
+    snprintf(code, sizeof code,
+             "local path = '%s/rows.csv' require('rille.fs').write(path, 'Answer,été,twin,Twin\\n1,2,3,4\\n')\n"
+             "row, found = rille.data.load(path):get(1), {}",
+             folder);
+    OK(rille_host_eval(host, code));
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        OK(rille_host_add_reward(host, "column", column_of, names[i]));
+        snprintf(
+            code, sizeof code,
+            "table.insert(found, rille.app.column({ row = row })) assert(found[#found] == tonumber(row['%s'] or 0))",
+            names[i]);
+        OK(rille_host_eval(host, code));
+        OK(rille_host_remove(host, "column"));
+    }
+    OK(rille_host_eval(host, "assert(table.concat(found) == '111234000')"));
+}
+
 int main(int argc, char **argv) {
     const test_case cases[] = {
         {"passes every kind of value to a C function and back", passes_values_to_c},
@@ -168,6 +224,8 @@ int main(int argc, char **argv) {
         {"lends memory that both sides write, until its last view is gone", lends_memory},
         {"refuses a bad buffer, and does not release it", refuses_bad_buffers},
         {"lends a DLPack tensor with an offset and strides", lends_dlpack},
+        {"gets an error from every call with a NULL host", refuses_null_host},
+        {"finds a sample's columns as Lua does", finds_columns},
         {NULL, NULL},
     };
     return run_cases(cases, argc, argv);
