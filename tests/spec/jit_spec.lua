@@ -33,3 +33,26 @@ describe("pairs", function()
     assert.matches(":2: bad argument #1 to 'pairs' (table expected, got nil)", child.stderr, 1, true)
   end)
 end)
+
+describe("the workarounds", function()
+  -- Whether they replace `pairs` and turn the compiler off, in a LuaJIT with these fields.
+  local function applied(jit)
+    local is_off = false
+    jit.opt = { start = function() end }
+    function jit.off()
+      is_off = true
+    end
+    local globals = setmetatable({ jit = jit }, { __index = _G })
+    globals._G = globals
+    assert(load(require("rille.host").files["lua/rille/jit_repairs.lua"], "repairs", "t", globals))()
+    return { pairs = rawget(globals, "pairs") ~= nil, off = is_off }
+  end
+
+  it("apply only to the versions that need them", function()
+    assert.same({ pairs = true, off = true }, applied({ version = "LuaJIT 2.1.0-beta3", arch = "arm64" }))
+    assert.same({ pairs = true, off = false }, applied({ version = "LuaJIT 2.1.0-beta3", arch = "x64" }))
+    assert.same({ pairs = true, off = false }, applied({ version = "LuaJIT 2.1.1737090214", arch = "arm64" }))
+    assert.same({ pairs = false, off = false }, applied({ version = "LuaJIT 2.1.1790000000", arch = "arm64" }))
+    assert.is_true(applied({ version = "LuaJIT 2.1.1790000000", prngstate = print }).pairs)
+  end)
+end)
