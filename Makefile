@@ -2,13 +2,20 @@
 BUILD ?= build
 CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-PACKAGES = luajit libuv jansson libpcre2-8 libutf8proc libcurl libedit libpng libjpeg zlib libcrypto
+# By pkg-config's names. scripts/check-libraries has the other libraries' least versions.
+LEAST_VERSIONS = luajit>=2.1 libuv>=1.40 jansson>=2.13 libpcre2-8>=10.36 libutf8proc>=2.3 libcurl>=7.74 libedit>=3.1 \
+	libpng>=1.6 libjpeg>=2.0 zlib>=1.2 libcrypto>=1.1.1
+PACKAGES = $(foreach package,$(LEAST_VERSIONS),$(firstword $(subst >=, ,$(package))))
 
 .PHONY: all binaries run run-flow clean
 # System packages come first, so the build proper is a second make that can ask pkg-config about them.
 all:
 	@scripts/install-packages build
-	@$(MAKE) --no-print-directory --silent $(JOBS) binaries
+	@$(MAKE) --no-print-directory --silent $(JOBS) binaries $(LEFT_OUT)
+
+# The GPU's plug-ins take minutes to compile, and a first run with no GPU should not wait for them. WSL has /dev/dxg.
+NVIDIA_DRIVER = $(wildcard /dev/nvidiactl /proc/driver/nvidia /dev/dxg)
+run run-flow: LEFT_OUT = $(if $(NVIDIA_DRIVER),,NVCC=)
 
 # For example: make run ARGS='--seed 2'
 run: all
@@ -60,6 +67,14 @@ LIBRARY = $(BUILD)/librille.so.$(VERSION)
 KEEP_WARNINGS = 2>$@.warnings; status=$$?; cat $@.warnings >&2; [ -s $@.warnings ] || rm $@.warnings; exit $$status
 
 binaries: $(BUILD)/rille $(BUILD)/librille_onednn.so
+
+$(BUILD)/obj/libraries-checked: scripts/check-libraries Makefile
+	@scripts/check-libraries '$(LEAST_VERSIONS)' $(CC) $(RILLE_CFLAGS)
+	@mkdir -p $(@D)
+	@touch $@
+
+$(LIBRARY_OBJECTS) $(BUILD)/obj/host/cli/main.o $(BUILD)/librille_onednn.so $(BUILD)/librille_mpi.so: \
+	| $(BUILD)/obj/libraries-checked
 
 # `make install` links it again, with the way to the installed library.
 LINK_COMMAND = $(CC) $(SANITIZE) $(LDFLAGS) $(BUILD)/obj/host/cli/main.o -L$(BUILD) -lrille

@@ -29,7 +29,7 @@ $(BUILD)/librille_cuda.so: $(CUDA_OBJECTS) mk/plugins.map
 	@$(LINK_GPU_PLUGIN) -o $@ $(CUDA_OBJECTS) $(call from_folder,$(CUDA_LIBRARIES)) -lcublasLt
 
 # Beside each object stay its PTX and what ptxas said of it, for `make test-cuda-build`.
-$(BUILD)/obj/cuda/%.o: kernels/cuda/%.cu
+$(BUILD)/obj/cuda/%.o: kernels/cuda/%.cu | $(BUILD)/obj/libraries-checked
 	@mkdir -p $(@:.o=.keep)
 	@echo "nvcc $<"
 	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -Xptxas=-v --keep --keep-dir=$(@:.o=.keep) -c -o $@ $(HERE)/$< 2>$(@:.o=.log) || \
