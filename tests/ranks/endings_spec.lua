@@ -85,7 +85,7 @@ for launcher, start in pairs({ ["-n"] = ranks.start, mpirun = ranks.start_by_mpi
       local code = JOINED .. "if world.rank == 1 then uv.kill(uv.os_getpid(), 9) end world:barrier()"
       local status, printed = unpack(ending(2, code))
       assert.equal(launcher == "-n" and 1 or 137, status)
-      assert.matches("rank 1 [^\n]* signal 9", printed)
+      assert.matches("rank 1 [^\n]* exited on%ssignal 9", printed)
       assert.is_nil(printed:find("rille:"))
     end)
   end)

@@ -156,7 +156,7 @@ describe("the launcher", function()
     local plain = { OMP_NUM_THREADS = false }
     local cores = command.run({}, { program = "nproc", env = plain }).stdout
     local words = { "--allow-run-as-root", "--oversubscribe", "-n", "1", "--bind-to", "hwthread", "sh", "-c" }
-    table.move({ 'nproc; "$@"; true', "sh", uv.exepath(), "-e", code }, 1, 5, #words + 1, words)
+    table.move({ 'nproc; "$@"; true', "sh", require("luv").exepath(), "-e", code }, 1, 5, #words + 1, words)
     assert.equal("1\n" .. cores, command.run(words, { program = "mpirun", env = plain }).stdout)
   end)
 

@@ -14,11 +14,24 @@ local function variables_with(env)
   return merged(variables, env)
 end
 
+-- Open MPI 5's launcher always says that a job was aborted, and no setting stops it.
+local ABORT_NOTICE = '%-+\nprterun has exited due to process [^"]* calling%s"abort"%.[^-]*%-+\n%z?'
+
+local function without_abort_notice(child)
+  local wait = child.wait
+  function child.wait()
+    wait()
+    child.stderr = child.stderr:gsub(ABORT_NOTICE, "")
+    return child
+  end
+  return child
+end
+
 -- The arguments are those after `-n COUNT`. Returns the child of support.command. With `detached` it leads a process
 -- group, as a shell's job does.
 function ranks.start(count, arguments, env, detached)
   local options = { env = variables_with(env), detached = detached }
-  return command.start({ "run", "-n", tostring(count), unpack(arguments) }, options)
+  return without_abort_notice(command.start({ "run", "-n", tostring(count), unpack(arguments) }, options))
 end
 
 -- The same by plain mpirun.
@@ -27,7 +40,7 @@ function ranks.start_by_mpirun(count, arguments, env)
   for _, word in ipairs(arguments) do
     words[#words + 1] = word
   end
-  return command.start(words, { program = "mpirun", env = variables_with(env) })
+  return without_abort_notice(command.start(words, { program = "mpirun", env = variables_with(env) }))
 end
 
 -- Gives run(count, code, env), which runs the prelude and then the code on that many ranks, to their end.

@@ -136,8 +136,17 @@ void job_leave(mpi_job *job, int abort_status) {
 static int exit_status;
 static bool can_abort;
 
-// Open MPI 4's switch for its own messages. Where it is missing, an abort adds a paragraph to the rank's message.
+// An abort would add a long paragraph to the rank's message. Open MPI 4 has a switch for that; 5 has only the pointer
+// to the function that prints it.
 extern bool orte_execute_quiet __attribute__((weak));
+extern int (*opal_show_help)(const char *file, const char *topic, int has_header, ...) __attribute__((weak));
+
+static int show_nothing(const char *file, const char *topic, int has_header, ...) {
+    (void)file;
+    (void)topic;
+    (void)has_header;
+    return 0;
+}
 
 static void abort_job(void) {
     fflush(NULL);
@@ -145,6 +154,8 @@ static void abort_job(void) {
         usleep(100000); // for the launcher to pass on what the ranks printed last
         if (&orte_execute_quiet)
             orte_execute_quiet = true;
+        else if (&opal_show_help)
+            opal_show_help = show_nothing;
         MPI_Abort(MPI_COMM_WORLD, exit_status);
     }
     _exit(exit_status); // or libraries would be torn down under the thread that is stuck

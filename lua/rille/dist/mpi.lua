@@ -77,6 +77,8 @@ local function begin_joining()
   if not os.getenv("OMPI_MCA_mpi_yield_when_idle") then
     uv.os_setenv("OMPI_MCA_mpi_yield_when_idle", "0")
   end
+  ---@diagnostic disable-next-line: redundant-parameter
+  uv.os_unsetenv("EVENT_NOEPOLL") -- it is meant for mpirun, and a rank of Open MPI 5 cannot start with it
   local is_interrupted = ffi.cast("void *", native.C.rille_interrupt_pending)
   local owner = ffi.new("rille_mpi_owner", native.C.rille_host_wake, is_interrupted, native.host)
   local opened = result.rille_mpi_open(owner)

@@ -26,7 +26,7 @@ local function children_of(parent)
   return ids
 end
 
---- mpirun would pass SIGUSR1 on, but also to the programs that the ranks have started, and to no rank yet to start.
+--- mpirun would pass SIGUSR1 on, but to each rank's whole process group, and to no rank yet to start.
 ---@param id integer mpirun's
 local function interrupt_ranks(id)
   local ranks = children_of(id)
@@ -53,7 +53,7 @@ function mpirun.run(ranks, arguments)
   for _, word in ipairs({ rille, "--tethered", rille, "run", unpack(arguments) }) do
     words[#words + 1] = word
   end
-  -- On epoll, mpirun's libevent now and then warns of a closed descriptor as a failed job ends.
+  -- On epoll, mpirun's libevent now and then warns of a closed descriptor as a failed job ends. The ranks undo this.
   local variables =
     process.environment({ OMPI_ALLOW_RUN_AS_ROOT = "1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1", EVENT_NOEPOLL = "1" })
   ---@type table
