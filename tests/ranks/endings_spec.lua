@@ -25,13 +25,13 @@ describe("a job that ends well", function()
     local code = JOINED
       .. [[
       local mpi = require("rille.dist.mpi")
-      mpi.at_finish(function() io.stderr:write(world:all_reduce(rille.ones({})):item()) end)
-      mpi.at_close(function(in_good_order) io.stderr:write(in_good_order and "2" or "?") end)
+      mpi.at_finish(function() io.stderr:write(world:all_reduce(rille.ones({})):item() .. "\n") end)
+      mpi.at_close(function(in_good_order) io.stderr:write(in_good_order and "2\n" or "?\n") end)
       if world.rank > 0 then errors.finished(%q) end]]
     for text, printed in pairs({ [""] = "", done = "done\n" }) do
       local child = run(3, code:format(text))
       assert.same({ 0, printed }, { child.status, child.stdout })
-      assert.same({ "333", 3 }, { child.stderr:gsub("2", "") })
+      assert.same({ "3\n3\n3\n", 3 }, { child.stderr:gsub("2\n", "") })
     end
   end)
 
