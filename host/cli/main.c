@@ -27,6 +27,15 @@ static void on_stop_signal(int number, siginfo_t *sender, void *context) {
         _exit(130);
 }
 
+// A closed terminal may send this twice, and must not end a run that is saving its step.
+static void on_hangup(int number) {
+    (void)number;
+    static volatile sig_atomic_t has_hung_up;
+    if (running_host && !has_hung_up)
+        rille_host_interrupt(running_host);
+    has_hung_up = 1;
+}
+
 static void mask_stop_signals(int how) {
     sigset_t signals;
     sigemptyset(&signals);
@@ -69,6 +78,9 @@ int main(int argc, char **argv) {
     struct sigaction stop = {.sa_sigaction = on_stop_signal, .sa_flags = SA_RESTART | SA_SIGINFO};
     for (int i = 0; i < STOP_SIGNALS; i++)
         sigaction(stop_signals[i], &stop, NULL);
+    // A rank must die of SIGHUP, by which it is tethered, and under nohup it stays ignored.
+    if (!ranks && signal(SIGHUP, on_hangup) == SIG_IGN)
+        signal(SIGHUP, SIG_IGN);
     mask_stop_signals(SIG_UNBLOCK);
     // A closed socket or a file-size limit should be a failed write with a message.
     signal(SIGPIPE, SIG_IGN);

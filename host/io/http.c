@@ -61,6 +61,8 @@ int rille_http_client_create(rille_host *host, rille_http_client **result) {
     }
     curl_multi_setopt(client->multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
     curl_multi_setopt(client->multi, CURLMOPT_SOCKETDATA, client);
+    // Further requests queue. Programs may take half of the descriptors, and a checkpoint needs some too.
+    curl_multi_setopt(client->multi, CURLMOPT_MAX_TOTAL_CONNECTIONS, (long)getdtablesize() / 4);
     *result = client;
     return 0;
 }

@@ -1,5 +1,6 @@
 --- Hashes in hexadecimal, by which files are known and checked.
 local ffi = require("ffi")
+local fs = require("rille.fs")
 local native = require("rille.native")
 
 local C = native.declare("digest")
@@ -13,7 +14,7 @@ local digest = {}
 ---@return string
 function digest.of(algorithm, text, path)
   local bytes = ffi.new("unsigned char[?]", C.RILLE_DIGEST_MAX_BYTES)
-  local size = native.check(C.rille_digest(native.host, bytes, algorithm, text, #text, path))
+  local size = native.check(C.rille_digest(native.host, bytes, algorithm, text, #text, path and fs.locate(path)))
   return (ffi.string(bytes, size):gsub(".", function(byte)
     return ("%02x"):format(byte:byte())
   end))

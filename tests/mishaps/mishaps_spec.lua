@@ -60,7 +60,7 @@ describe("a run", function()
     assert.is_true(in_saves >= 10, in_saves .. " kills fell in a save")
   end)
 
-  for _, signal in ipairs({ "sigint", "sigterm" }) do
+  for _, signal in ipairs({ "sigint", "sigterm", "sighup" }) do
     it("saves its step and exits at " .. signal:upper(), function()
       local trap =
         "if calls == 40 and os.getenv('TRAP') then local uv = require('luv') uv.kill(uv.os_getpid(), %q) end "

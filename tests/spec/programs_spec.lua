@@ -4,6 +4,7 @@ local async = require("rille.async")
 local command = require("support.command")
 local files = require("support.files")
 local fs = require("rille.fs")
+local http_server = require("support.http_server")
 local recipes = require("support.recipes")
 local uv = require("luv")
 
@@ -223,5 +224,41 @@ describe("a queue of jobs", function()
   it("lets a timeout end a job that hangs, though another of its jobs waits", function()
     assert.is_false(async.timeout(0.01, async.map, { "hangs", "waits" }, job))
     assert.equal(0, queue.running)
+  end)
+end)
+
+describe("an episode's program", function()
+  it("gets the hub's token only by name, so that a tool cannot show it to the run's logs", function()
+    local episode = files.write(
+      "episode.lua",
+      [[
+      return function(episode)
+        episode:generate()
+        episode:append(rille.async.exec({ "sh", "-c", "echo \"<$HF_TOKEN>\"" }).stdout)
+        local asked = { env = { HF_TOKEN = os.getenv("HF_TOKEN") } }
+        assert(rille.async.exec({ "printenv", "HF_TOKEN" }, asked).stdout == "hf_mine\n")
+      end]]
+    )
+    local child = recipes.complete("rollout", { episode = episode, steps = 1 }, { env = { HF_TOKEN = "hf_mine" } })
+    assert.equal("<>\n", recipes.lines(child.out .. "/samples.jsonl")[1].turns[2].text)
+  end)
+end)
+
+describe("more requests than descriptors", function()
+  local serve = http_server.per_spec(before_each, after_each)
+
+  it("queue, and all get their reply", function()
+    local server = serve(function()
+      return { body = "1" }
+    end)
+    local code = [[
+      local sum = 0
+      rille.async.map(rille.zeros({ 200 }):totable(), function()
+        local reply = assert(rille.async.request(arg[1], { direct = true }))
+        sum = sum + reply.body
+      end)
+      print(sum)]]
+    local child = command.run({ "-e", code, server.url }, with_descriptors(64))
+    assert.equal("200\n", child.stdout, child.stderr)
   end)
 end)

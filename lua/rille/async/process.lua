@@ -5,12 +5,16 @@ local check = require("rille.check")
 local errors = require("rille.errors")
 local ffi = require("ffi")
 local fs = require("rille.fs")
+local tables = require("rille.tables")
 local uv = require("luv")
 local watchdog = require("rille.async.watchdog")
 
 local process = {}
 
 local DEFAULT_LIMIT = 64 * 2 ^ 20
+
+--- A reward's or an episode's program may run the model's code, whose output goes into the run's logs.
+local WITHOUT_HUB_TOKEN = { HF_TOKEN = false, HUGGING_FACE_HUB_TOKEN = false }
 
 local PIPES_PER_PROGRAM = 3
 --- What a program that ends would give back: descriptors, or a place under the limit on processes.
@@ -191,13 +195,17 @@ function process.exec(command, options)
   for i = 2, #command do
     arguments[i - 1] = c_string(command[i], "exec: argument " .. i - 1)
   end
+  local changes = check.type(options.env or {}, "table", "exec: env")
+  if async.state().user_call then
+    changes = tables.overlay(tables.overlay({}, WITHOUT_HUB_TOKEN), changes)
+  end
   local was_stopping = async.interrupt_pending()
   local result = run({
     path = path,
     settings = {
       args = arguments,
       cwd = options.cwd and fs.locate(c_string(options.cwd, "exec: cwd")) or async._shared().folder,
-      env = process.environment(check.type(options.env or {}, "table", "exec: env")),
+      env = process.environment(changes),
       detached = not check.type(options.terminal or false, "boolean", "exec: terminal"),
     },
     input = check.type(options.input or "", "string", "exec: input"),

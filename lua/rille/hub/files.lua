@@ -1,5 +1,6 @@
 --- What the files in a model's folder may be. It is not trusted: a clone or an archive can hold links and pipes.
 local errors = require("rille.errors")
+local fs = require("rille.fs")
 local uv = require("luv")
 
 local files = {}
@@ -39,7 +40,7 @@ end
 ---@param folder string
 ---@param path string
 local function check_link(folder, path)
-  local target, inside = uv.fs_realpath(path) or path, (uv.fs_realpath(folder) or folder) .. "/"
+  local target, inside = fs.real_path(path) or path, (fs.real_path(folder) or folder) .. "/"
   local parent, name = target:match("([^/]*)/([^/]*)$")
   local is_alike = name:match("%.jinja$") or name:match("%.json$") and target:sub(1, #inside) == inside
   if name ~= path:match("[^/]*$") and parent ~= "blobs" and not name:find(HASH) and not is_alike then
@@ -52,7 +53,7 @@ end
 ---@param file string
 function files.check(folder, file)
   local path = folder .. "/" .. file
-  local status = uv.fs_stat(path)
+  local status = uv.fs_stat(fs.locate(path))
   if not status or status.type == "directory" then
     return
   end

@@ -3,7 +3,6 @@ local errors = require("rille.errors")
 local fs = require("rille.fs")
 local hub = require("rille.hub")
 local json = require("rille.json")
-local uv = require("luv")
 
 local origin = { ADAPTER_CONFIG = "adapter_config.json", STATE = "optimizer.safetensors" }
 
@@ -27,7 +26,7 @@ local origin = { ADAPTER_CONFIG = "adapter_config.json", STATE = "optimizer.safe
 ---@param name string
 ---@return string
 function origin.absolute(name)
-  return fs.kind(name) == "directory" and uv.fs_realpath(name) or name
+  return fs.kind(name) == "directory" and fs.real_path(name) or name
 end
 
 ---@param path string

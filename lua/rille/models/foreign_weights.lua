@@ -27,7 +27,7 @@ local CONVERTED = {
 ---@param path string
 ---@return string?
 local function advice_for(path)
-  local stream = fs.kind(path) == "file" and io.open(path, "rb")
+  local stream = fs.kind(path) == "file" and io.open(fs.locate(path), "rb")
   if not stream then
     return nil
   end

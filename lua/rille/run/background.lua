@@ -2,12 +2,12 @@
 local async = require("rille.async")
 local check = require("rille.check")
 local errors = require("rille.errors")
+local fs = require("rille.fs")
 local json = require("rille.json")
 local recipe = require("rille.run.recipe")
 local scheduler = require("rille.async.scheduler")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
-local uv = require("luv")
 
 --- A recipe that runs in the background. Looking at it and sampling from it do not change its results.
 ---@class rille.BackgroundRun
@@ -73,7 +73,7 @@ end
 ---@return rille.Shared
 local function listen(self, outer)
   local shared = { threads = outer.threads, device = outer.device, on_line = outer.on_line }
-  shared.folder = outer.folder or uv.cwd()
+  shared.folder = fs.working_folder()
   function shared.on_job(job)
     self.model, self.tokenizer = job.model, job.tokenizer
   end

@@ -9,7 +9,6 @@ local json = require("rille.json")
 local launch = require("rille.dist.launch")
 local tables = require("rille.tables")
 local terminal = require("rille.terminal")
-local uv = require("luv")
 
 --- What a run knows besides its options' values. Only rank 0 has more than the first three fields.
 ---@class rille.RunConfig
@@ -34,7 +33,7 @@ end
 ---@param set rille.OptionSet
 ---@return rille.RunConfig
 function Config.new(recipe, set)
-  local working = assert(uv.cwd())
+  local working = fs.working_folder()
   return setmetatable({ recipe = recipe, set = set, working = working, home = working, hashes = {} }, Config)
 end
 
@@ -180,8 +179,8 @@ local function difference(self, key, value)
   if size and value and size ~= fs.size(value) then
     return ("it had %s bytes"):format(size)
   elseif option.file == "model" and before and before ~= value then
-    local place = uv.fs_realpath(before)
-    return not (place and place == uv.fs_realpath(value)) and "it was " .. before or nil
+    local place = fs.real_path(before)
+    return not (place and place == fs.real_path(value)) and "it was " .. before or nil
   end
 end
 

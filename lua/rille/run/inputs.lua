@@ -92,7 +92,7 @@ local function hash_of(option, path)
     return digest.of("sha256", ("%d "):format(fs.size(path)) .. start)
   end
   -- The hub's cache names a large file by its SHA-256.
-  local name = (uv.fs_realpath(path) or ""):match("/models%-%-[^/]+/blobs/(%x+)$")
+  local name = (fs.real_path(path) or ""):match("/models%-%-[^/]+/blobs/(%x+)$")
   return name and #name == 64 and name or digest.file(path)
 end
 
@@ -128,15 +128,15 @@ end
 ---@param out string
 ---@return string[]
 local function homes_of(record, out)
-  local homes, here = {}, assert(uv.fs_realpath(out))
+  local homes, here = {}, assert(fs.real_path(out))
   if type(record.folder) == "string" then
     local tail = "/" .. tostring(record.out):gsub("^%./", "")
-    if here:sub(-#tail) == tail and uv.fs_realpath(record.folder .. tail) ~= here then
+    if here:sub(-#tail) == tail and fs.real_path(record.folder .. tail) ~= here then
       table.insert(homes, here:sub(1, -#tail - 1))
     end
     table.insert(homes, record.folder)
   end
-  table.insert(homes, assert(uv.cwd()))
+  table.insert(homes, fs.working_folder())
   return homes
 end
 
@@ -163,7 +163,7 @@ end
 ---@param given table the options that this command has
 ---@return string home the folder that the run's relative paths count from
 function inputs.locate(set, saved, record, given)
-  local homes, working = homes_of(record, given.out), uv.cwd()
+  local homes, working = homes_of(record, given.out), fs.working_folder()
   local home = given.accept_changes and homes[1] or home_with_data(homes, set, saved, record.inputs)
   table.insert(homes, 1, home)
   for key, option in pairs(set.by_key) do
@@ -204,9 +204,9 @@ end
 ---@param out string
 function inputs.check_outside(option, paths, out)
   for _, name in ipairs({ "final", "best", "checkpoints" }) do
-    local folder = uv.fs_realpath(out .. "/" .. name)
+    local folder = fs.real_path(out .. "/" .. name)
     for _, path in ipairs(folder and paths or {}) do
-      if (uv.fs_realpath(path) or ""):sub(1, #folder + 1) == folder .. "/" then
+      if (fs.real_path(path) or ""):sub(1, #folder + 1) == folder .. "/" then
         local text =
           "--%s is in %s/%s, which this run writes over; to start from it, drop --resume and give a new --out"
         errors.usage(text, option[1], out, name)

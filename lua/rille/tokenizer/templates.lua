@@ -70,7 +70,7 @@ function templates.write(all, settings, folder)
   local only = #list == 1 and all.default and all.default.source
   settings.chat_template = only or list[1] and list
   -- The folder of named templates may be a link to another model's.
-  if uv.fs_readlink(folder .. "/" .. NAMED) then
+  if uv.fs_readlink(fs.locate(folder .. "/" .. NAMED)) then
     fs.remove(folder .. "/" .. NAMED)
   end
   if only then
