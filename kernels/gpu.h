@@ -33,6 +33,8 @@ typedef struct {
     // NULL if there is no room.
     void *(*allocate)(gpu *, size_t bytes);
     void (*release)(gpu *, void *memory);
+    // What no process has allocated.
+    const char *(*free_bytes)(gpu *, size_t *bytes);
 
     // `from` may change as soon as this returns.
     const char *(*upload)(gpu *, void *to, const void *from, size_t bytes);

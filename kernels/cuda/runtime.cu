@@ -123,6 +123,11 @@ void release(gpu *device, void *memory) {
     defer_failure(device, CHECKED(device, cudaFree(memory)));
 }
 
+const char *free_bytes(gpu *device, size_t *bytes) {
+    size_t total = 0;
+    return CHECKED(device, cudaMemGetInfo(bytes, &total));
+}
+
 const char *notify(gpu *device, void (*done)(void *), void *data) {
     return CHECKED(device, cudaLaunchHostFunc(device->stream, done, data));
 }
@@ -163,5 +168,6 @@ const rille_kernel_body bodies[] = {EACH_KERNEL(CUDA_BODY_ENTRY)};
 } // namespace
 
 extern "C" __attribute__((visibility("default"))) const gpu_backend rille_gpu_backend = {
-    GPU_BACKEND_VERSION, bodies, create, open,          destroy,     allocate, release,      upload, download,
-    synchronize,         notify, poll,   begin_capture, end_capture, replay,   destroy_graph};
+    GPU_BACKEND_VERSION, bodies, create,       open,        destroy, allocate, release,
+    free_bytes,          upload, download,     synchronize, notify,  poll,     begin_capture,
+    end_capture,         replay, destroy_graph};

@@ -126,6 +126,13 @@ cudaError_t cudaFree(void *pointer) {
     return cudaSuccess;
 }
 
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    ENTER_RUNTIME();
+    *total = device_bytes();
+    *free = *total - device_bytes_used;
+    return cudaSuccess;
+}
+
 cudaError_t cudaMallocHost(void **pointer, size_t bytes) {
     ENTER_RUNTIME();
     TRY(check_no_capture());
