@@ -60,6 +60,11 @@ double rille_gpu_bytes(rille_host *host) {
     return (double)host->gpu.facts.bytes;
 }
 
+double rille_gpu_free_bytes(rille_host *host) {
+    size_t bytes = 0;
+    return gpu_status(host, host->gpu.backend->free_bytes(host->gpu.device, &bytes)) != 0 ? -1 : (double)bytes;
+}
+
 double rille_gpu_declined_products(rille_host *host) {
     return (double)*host->gpu.facts.declined_products;
 }

@@ -59,6 +59,12 @@ function gpu.bytes()
   return C.rille_gpu_bytes(native.host)
 end
 
+--- What no process has allocated.
+---@return number
+function gpu.free_bytes()
+  return native.check(C.rille_gpu_free_bytes(native.host))
+end
+
 --- How many products cuBLASLt should have taken so far, and left to our own GEMM.
 ---@return number
 function gpu.declined_products()

@@ -12,6 +12,8 @@ int rille_gpu_count(rille_host *host);
 void *rille_gpu_stream(rille_host *host);
 const char *rille_gpu_name(rille_host *host);
 double rille_gpu_bytes(rille_host *host);
+// What no process has allocated; or the failure status.
+double rille_gpu_free_bytes(rille_host *host);
 double rille_gpu_declined_products(rille_host *host);
 rille_kernel_body rille_gpu_body(rille_host *host, int slot);
 
