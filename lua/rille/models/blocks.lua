@@ -20,7 +20,7 @@ local blocks = {}
 ---@param recompute? boolean|number
 ---@param layer integer
 ---@return boolean?
-local function is_recomputed(recompute, layer)
+function blocks.is_recomputed(recompute, layer)
   if type(recompute) ~= "number" then
     return recompute
   end
@@ -49,7 +49,7 @@ end
 ---@return any ...
 function blocks.run(network, layer, options, ...)
   local block = lora.switched(network.blocks[layer], options.adapter)
-  return (is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
+  return (blocks.is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
 end
 
 --- Takes what `embed` gives through `count` blocks.

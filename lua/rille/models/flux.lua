@@ -20,6 +20,8 @@ local tensors = require("rille.tensor")
 ---@field block_of fun(name: string): integer the block that a weight belongs to; 0 if none
 ---@field heads integer
 ---@field kv_heads integer
+---@field width integer
+---@field saved_width number the elements that a token leaves on the tape in a block, on average
 ---@field sizes { latents: integer, text: integer, pooled: integer, velocity: integer } the features of each
 ---@field takes_guidance boolean
 
@@ -217,6 +219,9 @@ return function(config, weights)
     end,
     heads = heads,
     kv_heads = heads,
+    width = width,
+    -- Beside GELU's input and output, a double block saves 13 tensors of the width, and a single one 10.
+    saved_width = width * (2 * MLP_RATIO + (13 * doubles + 10 * singles) / math.max(1, #blocks)),
     sizes = sizes,
     takes_guidance = of_guidance ~= false,
   }

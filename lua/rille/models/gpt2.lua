@@ -57,5 +57,8 @@ return function(config, weights)
     kv_heads = heads,
     head_width = width / heads,
     max_length = window.max_length(config, max_length),
+    width = width,
+    -- Two norms' inputs and outputs; q, k, v and the attention; GELU's input and output.
+    saved_width = 8 * width + 2 * inner,
   }
 end

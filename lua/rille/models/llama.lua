@@ -72,5 +72,8 @@ return function(config, weights)
     kv_heads = kv_heads,
     head_width = head_width,
     max_length = window.max_length(config, rotary.positions(config)),
+    width = width,
+    -- Two norms' inputs; q, k, v and the attention; gate and up; and q and k before Qwen3's norms.
+    saved_width = 2 * width + (family == "qwen3" and 3 or 2) * (heads + kv_heads) * head_width + 2 * inner,
   }
 end

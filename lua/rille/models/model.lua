@@ -27,6 +27,8 @@ local transformers = require("rille.models.transformers")
 ---@field heads integer
 ---@field kv_heads integer
 ---@field head_width integer
+---@field width integer
+---@field saved_width integer the elements that a token leaves on the tape in a block, for the memory plan
 ---@field max_length integer
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]

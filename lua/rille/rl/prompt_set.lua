@@ -7,6 +7,7 @@ local terminal = require("rille.terminal")
 --- A data set's prompts, all checked.
 ---@class rille.Prompts
 ---@field rows rille.Rows
+---@field longest integer the position of the one with the most tokens
 ---@field package encode fun(row: table): rille.Prompt without its row and place
 ---@field package usable integer[] row numbers
 ---@field package orders table<integer, { seed: integer, position_of: function }> by the redraw
@@ -27,10 +28,14 @@ local OVERLAPS_NAMED = 5
 local function check_all(selection, encode, rule, visit)
   local rows, limit, wanted = selection.rows, rule.limit, #selection.numbers
   local self = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Prompts)
+  local most_tokens = -1
   selection:each(function(row, number)
     local prompt = encode(row)
     if #prompt.ids <= limit then
       table.insert(self.usable, number)
+      if #prompt.ids > most_tokens then
+        self.longest, most_tokens = #self.usable, #prompt.ids
+      end
       visit(prompt, row, number)
     elseif not rule.skip then
       local text = "the %s has %d tokens, which is over the limit of %d; %s"

@@ -1,4 +1,6 @@
 --- The keys and values of a network's layers, by slot.
+local device = require("rille.device")
+local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.kernels")
 local raw = require("rille.tensor.raw")
@@ -14,7 +16,25 @@ local copy, scatter = kernels.get("copy"), kernels.get("scatter")
 local Cache = {}
 Cache.__index = Cache
 
+local DEFAULT_BYTES = 2 ^ 31
+
 local caches_made = 0
+
+---@param network rille.Network
+---@param dtype rille.Dtype
+---@return integer
+function Cache.bytes_per_token(network, dtype)
+  return 2 * #network.blocks * network.kv_heads * network.head_width * dtypes.INFO[dtype].size
+end
+
+--- How far a cache may grow, unless the user says.
+---@param network rille.Network
+---@param dtype rille.Dtype
+---@param place rille.Device
+---@return integer
+function Cache.default_tokens(network, dtype, place)
+  return math.floor(math.max(DEFAULT_BYTES, device.dedicated_bytes(place) / 8) / Cache.bytes_per_token(network, dtype))
+end
 
 ---@param model rille.Model
 ---@return rille.KvCache

@@ -1,15 +1,16 @@
 --- `rille.rollout`: the engine that samples from a model's live weights. Calls from several tasks share its passes.
 local Activations = require("rille.models.activations")
+local Cache = require("rille.rollout.cache")
 local ChatFormat = require("rille.chat.format")
 local Conversation = require("rille.chat.conversation")
 local Driver = require("rille.rollout.driver")
 local Episode = require("rille.rollout.episode")
 local Pages = require("rille.rollout.pages")
 local Runner = require("rille.rollout.runner")
+local Scheduler = require("rille.rollout.scheduler")
 local Stopping = require("rille.rollout.stopping")
 local async = require("rille.async")
 local check = require("rille.check")
-local device = require("rille.device")
 local errors = require("rille.errors")
 local escapes = require("rille.chat.escapes")
 local messages = require("rille.chat.messages")
@@ -28,7 +29,6 @@ function rollout.tool_calls(reply)
   return tool_calls(check.type(sample.text, "string", "tool_calls: the text"), sample.starts_in_reasoning)
 end
 
-local CACHE_BYTES = 2 ^ 31
 local LARGEST_WORD = 2 ^ 32 - 1
 
 ---@class rille.EngineOptions
@@ -99,12 +99,15 @@ function rollout.new(model, tokenizer, options)
   local kept_tokens = check.integer(options.keep_activations or 0, "rollout.new: keep_activations", 0, 2 ^ 24)
   local activations = kept_tokens > 0 and Activations.new(model, kept_tokens) or nil
   local runner = Runner.new(model, captures, activations)
-  local affordable =
-    math.floor(math.max(CACHE_BYTES, device.dedicated_bytes(model.device) / 8) / runner:bytes_per_token())
+  local affordable = Cache.default_tokens(model._network, model.dtype, model.device)
   local limits = {
-    max_sequences = check.integer(options.max_sequences or 256, "rollout.new: max_sequences", 1),
+    max_sequences = check.integer(options.max_sequences or Scheduler.MAX_SEQUENCES, "rollout.new: max_sequences", 1),
     cache_tokens = check.integer(options.cache_tokens or affordable, "rollout.new: cache_tokens", 1),
-    prefill_tokens = check.integer(options.prefill_tokens or 2048, "rollout.new: prefill_tokens", 1),
+    prefill_tokens = check.integer(
+      options.prefill_tokens or Scheduler.PREFILL_TOKENS,
+      "rollout.new: prefill_tokens",
+      1
+    ),
   }
   local fields = { model = model, tokenizer = tokenizer, runner = runner, activations = activations }
   fields.format = tokenizer and ChatFormat.new(tokenizer, model)

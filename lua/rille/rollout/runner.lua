@@ -3,7 +3,6 @@ local Cache = require("rille.rollout.cache")
 local Graphs = require("rille.rollout.graphs")
 local Pass = require("rille.rollout.pass")
 local device = require("rille.device")
-local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
 local head = require("rille.ops.head")
 local kernels = require("rille.kernels")
@@ -15,7 +14,7 @@ local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"),
 ---@field graphs? rille.DecodeGraphs
 ---@field package activations? rille.Activations
 ---@field package model rille.Model
-local Runner = {}
+local Runner = { CACHE_GROWTH = 1.5 }
 Runner.__index = Runner
 
 ---@param model rille.Model
@@ -33,18 +32,12 @@ function Runner.new(model, use_graph_capture, activations)
   return runner
 end
 
----@return integer
-function Runner:bytes_per_token()
-  local network = self.model._network
-  return 2 * #network.blocks * network.kv_heads * network.head_width * dtypes.INFO[self.model.dtype].size
-end
-
 --- Grows the cache, by half at least, until it has this many slots.
 ---@param slots integer
 function Runner:reserve(slots)
   if slots > self.cache.capacity then
     self:forget_graphs()
-    self.cache:grow(math.max(slots, math.floor(self.cache.capacity * 1.5), 256))
+    self.cache:grow(math.max(slots, math.floor(self.cache.capacity * Runner.CACHE_GROWTH), 256))
   end
 end
 

@@ -48,7 +48,7 @@ local tables = require("rille.tables")
 ---@field package promised integer pages that the running sequences may still take
 ---@field package parked table<rille.Cached, integer> with a number that is higher for the later ones
 ---@field package parkings integer
-local Scheduler = {}
+local Scheduler = { MAX_SEQUENCES = 256, PREFILL_TOKENS = 2048 } -- the limits by default
 Scheduler.__index = Scheduler
 
 ---@param limits rille.SchedulerLimits
