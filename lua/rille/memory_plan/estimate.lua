@@ -1,0 +1,221 @@
+--- The bytes of tensors that one rank holds at a run's peak, from the models' shapes and the tokens of a step.
+local Cache = require("rille.rollout.cache")
+local blocks = require("rille.models.blocks")
+local dtypes = require("rille.tensor.dtypes")
+local head = require("rille.ops.head")
+local lora = require("rille.models.lora")
+
+local estimate = {}
+
+local F32 = 4
+
+--- The most tokens that a rank works on at once.
+---@class rille.Workload
+---@field first number rows of an update's first micro-batch; 0 if nothing is trained
+---@field later number rows of any other, beside which all gradients exist
+---@field scored number tokens of a micro-batch that go through the head
+---@field sampled number rows of a rollout's pass; 0 if there are no rollouts
+---@field sequences number that it decodes at once
+---@field cached number slots of the KV cache
+
+--- How the ranks divide a model.
+---@class rille.Division
+---@field shards integer ranks that share one copy, as in FSDP
+---@field tensor integer ranks of tensor parallelism
+---@field context integer ranks of context parallelism
+---@field blocks number the share of the blocks that this pipeline stage has
+
+--- Hollow models. The critic trains every weight, the reference and the decoder none.
+---@alias rille.Outlines { policy: any, critic: any?, reference: any?, decoder: any? }
+
+--- Bytes by their use.
+---@alias rille.MemoryUses table<string, number>
+
+--- Counts of a model's elements.
+---@class rille.ModelSizes
+---@field blocks number in the blocks' linear layers
+---@field ends number all others
+---@field unpacked number an embedding that is not also the head
+---@field sides number inputs and outputs of all linear layers, which LoRA's rank multiplies
+---@field outputs number
+---@field layers integer linear ones
+---@field largest number of one linear layer
+
+---@param model any
+---@return rille.ModelSizes
+local function sizes_of(model)
+  local sizes, all = { blocks = 0, sides = 0, outputs = 0, layers = 0, largest = 0 }, 0
+  for _, layer in pairs(model._linears) do
+    local inputs, outputs = lora.sizes(layer)
+    sizes.blocks, sizes.largest = sizes.blocks + inputs * outputs, math.max(sizes.largest, inputs * outputs)
+    sizes.sides, sizes.outputs = sizes.sides + inputs + outputs, sizes.outputs + outputs
+    sizes.layers = sizes.layers + 1
+  end
+  for _, weight in pairs(model._weights) do
+    all = all + weight._count
+  end
+  local output = model._network.head
+  sizes.ends = all - sizes.blocks
+  sizes.unpacked = output and sizes.ends - output._count or 0
+  return sizes
+end
+
+--- The elements that a token leaves on the tape in all blocks together.
+---@param network any
+---@param recompute? boolean|number
+---@param adapters number the outputs of LoRA's A matrices in a block
+---@return number
+local function saved_per_token(network, recompute, adapters)
+  local saved, block = 0, network.saved_width + adapters
+  for layer = 1, #network.blocks do
+    saved = saved + (blocks.is_recomputed(recompute, layer) and network.width or block)
+  end
+  -- Backward's temporaries are about as large as a block's activations, which it may first have to make again.
+  return saved + (saved < #network.blocks * block and 2 or 1) * block
+end
+
+--- What a model holds. `stored`, `state` and `gradients` are the rank's own shards; the others are on the device.
+---@param model any
+---@param options table<string, any>
+---@param division rille.Division
+---@param rank? integer of its adapters
+---@return table<string, any>
+local function footprint(model, options, division, rank)
+  local sizes, network, size = sizes_of(model), model._network, dtypes.INFO[options.dtype].size
+  local adapters = (rank or 0) * sizes.sides
+  local in_blocks = (sizes.blocks + adapters) * division.blocks / division.tensor
+  local own = in_blocks + sizes.ends
+  local trained = rank and adapters * division.blocks / division.tensor or own
+  local copies = options.device == "cuda" and 1 or 2 -- the CPU also keeps each matrix packed
+  local function in_use(count)
+    return size * (copies * (count - sizes.unpacked) + sizes.unpacked)
+  end
+  local master, average = size < F32 and 1 or 0, options.ema and 1 or 0
+  local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
+  bytes.state = F32 * (master + 2 + average) * trained / division.shards
+  bytes.gradients = F32 * trained / division.shards
+  -- The head's comes first. Adapters' are small tensors, which have a heap of their own.
+  bytes.early_gradients = rank and bytes.gradients or network.head and F32 * network.head._count or 0
+  if division.shards > 1 or options.offload then
+    -- The ends, and the blocks that run, are fetched and are being let go of. Two blocks' gradients are on their way.
+    local block = in_blocks / #network.blocks
+    bytes.stored = size * own / division.shards
+    bytes.gathered = in_use(options.shard == "hybrid_zero2" and own or math.min(own, sizes.ends + 3 * block))
+    bytes.gathered_gradients = F32 * (rank and 2 * trained / #network.blocks or sizes.ends + 2 * block)
+    bytes.early_gradients = 0
+  end
+  if bytes.gathered > 0 or division.tensor > 1 then
+    bytes.whole = in_use(sizes.blocks + adapters + sizes.ends)
+  end
+  local recompute = options.recompute_fraction or options.recompute
+  local saved = saved_per_token(network, recompute, (rank or 0) * sizes.layers / #network.blocks)
+  bytes.per_token = size * saved * division.blocks / (division.tensor * division.context)
+  return bytes
+end
+
+--- The head makes f32 logits for a chunk of the tokens at a time.
+---@param network any
+---@param tokens number
+---@param device rille.Device
+---@return number
+local function logits(network, tokens, device)
+  return network.head and F32 * math.min(tokens * network.head:size(1), head.LIMITS[device].chunk) or 0
+end
+
+--- What the engine holds from the first rollout on.
+---@param network any
+---@param sizes rille.ModelSizes
+---@param options table<string, any>
+---@param work rille.Workload
+---@return rille.MemoryUses
+local function engine_uses(network, sizes, options, work)
+  local size = dtypes.INFO[options.dtype].size
+  return {
+    ["KV cache"] = work.cached * Cache.bytes_per_token(network, options.dtype),
+    ["kept activations"] = size * sizes.outputs * (options.keep_activations or 0),
+    logits = logits(network, work.sequences, options.device), -- in the pool of the decode steps' graphs
+  }
+end
+
+---@param uses rille.MemoryUses
+---@return number
+function estimate.total(uses)
+  local total = 0
+  for _, bytes in pairs(uses) do
+    total = total + bytes
+  end
+  return total
+end
+
+---@param uses rille.MemoryUses
+---@param more rille.MemoryUses
+---@return rille.MemoryUses uses
+local function add(uses, more)
+  for name, bytes in pairs(more) do
+    uses[name] = (uses[name] or 0) + bytes
+  end
+  return uses
+end
+estimate.add = add
+
+--- The fullest of a step's phases, on the device, and what --offload keeps in the host's memory meanwhile.
+---@param models rille.Outlines
+---@param options table<string, any>
+---@param division rille.Division
+---@param work rille.Workload
+---@return rille.MemoryUses device
+---@return rille.MemoryUses offloaded
+function estimate.peak(models, options, division, work)
+  local network, size = models.policy._network, dtypes.INFO[options.dtype].size
+  local policy = footprint(models.policy, options, division, options.lora)
+  local lasting, offloaded = network.head and engine_uses(network, policy.sizes, options, work) or {}, {}
+  local shards = options.offload and offloaded or lasting
+  local first, later, update = {}, {}, {}
+  local rollout = {
+    weights = work.sampled > 0 and policy.whole or policy.gathered,
+    activations = size * work.sampled * network.saved_width,
+    logits = logits(network, work.sequences, options.device),
+  }
+
+  ---@param bytes table<string, any> a footprint
+  ---@param name string
+  local function add_training(bytes, name)
+    local gradients = options.offload and 0 or bytes.gradients
+    local passing = { [name] = bytes.gathered, gradients = bytes.gathered_gradients }
+    add(shards, { optimizer = bytes.state, gradients = bytes.gradients - gradients })
+    -- Gradients appear as the first micro-batch's activations go, so most take their place.
+    add(add(first, passing), { activations = bytes.per_token * work.first, gradients = bytes.early_gradients })
+    add(add(later, passing), { activations = bytes.per_token * work.later, gradients = gradients })
+    add(add(update, passing), { gradients = gradients })
+  end
+
+  shards.weights = policy.stored
+  if work.first > 0 then
+    add_training(policy, "weights")
+    for _, phase in ipairs({ first, later }) do
+      phase.logits = logits(network, math.min(work.scored, phase == first and work.first or work.later), options.device)
+    end
+  end
+  if work.first > 0 and models.critic then
+    local critic = footprint(models.critic, options, division)
+    shards.critic = critic.stored
+    add_training(critic, "critic")
+  end
+  if work.first > 0 and models.reference then
+    shards["reference model"] = footprint(models.reference, options, division).stored
+  end
+  if models.decoder then
+    local sizes = sizes_of(models.decoder)
+    lasting.decoder = F32 * (sizes.blocks + sizes.ends)
+  end
+  -- Merging an adapter holds the weight, the change and their sum in f32.
+  local saving = { saving = work.first > 0 and options.lora and 3 * F32 * policy.sizes.largest or 0 }
+
+  local fullest = rollout
+  for _, phase in ipairs({ first, later, update, saving }) do
+    fullest = estimate.total(phase) > estimate.total(fullest) and phase or fullest
+  end
+  return add(lasting, fullest), offloaded
+end
+
+return estimate

@@ -1,0 +1,244 @@
+--- The memory plan: says what a run needs before its weights are fetched, and refuses one that cannot fit.
+local errors = require("rille.errors")
+local estimate = require("rille.memory_plan.estimate")
+local json = require("rille.json")
+local launch = require("rille.dist.launch")
+local limits = require("rille.memory_plan.limits")
+local messages = require("rille.dist.messages")
+local remedies = require("rille.memory_plan.remedies")
+local tables = require("rille.tables")
+local terminal = require("rille.terminal")
+
+local memory_plan = {}
+
+---@type rille.Option
+memory_plan.OPTION = { "memory-check", { "on", "off" }, "on", "Refuse a run that the memory plan says cannot fit" }
+
+--- A run is said to fit with this much to spare, since the plan leaves out the gaps between tensors.
+local HEADROOM = 0.1
+--- It is refused only if it would not fit with this much less.
+local DOUBT = 0.05
+
+--- The workload under these options, where so many ranks share a step. Lengths that are not known yet, such as those of
+--- replies, are the shortest or the longest that they can be.
+---@alias rille.WorkloadOf fun(options: table<string, any>, shares: integer, is_upper_bound: boolean): rille.Workload
+
+--- What a run needs under one limit. The next three figures include what is `held`.
+---@class rille.MemoryNeed
+---@field least number
+---@field most number
+---@field available number
+---@field held number by its processes already
+---@field limit rille.MemoryLimit
+---@field ranks integer that they are of
+---@field uses rille.MemoryUses of the least, for one rank
+
+---@class rille.MemoryPlan
+---@field models rille.Outlines
+---@field options table<string, any>
+---@field workload rille.WorkloadOf
+---@field ranks integer of the job
+---@field in_use number
+---@field limits rille.MemoryLimit[] the GPU's first, if the run is on one
+
+--- How the ranks divide the work, and how many of them hold that much in this host's memory.
+---@param plan rille.MemoryPlan
+---@param options table<string, any>
+---@param ranks integer
+---@return rille.Division
+---@return integer here
+local function divide(plan, options, ranks)
+  local here, tensor = launch.local_size(), options.tensor_parallel or 1
+  local division = { shards = 1, tensor = tensor, context = (options.ulysses or 1) * (options.ring or 1), blocks = 1 }
+  if options.stages then
+    -- Only the edge runs the recipe. Where all stages share its memory, they hold one model between them.
+    if options.device == "cuda" or here < ranks then
+      division.blocks = math.min(1, 2 * (options.edge_layers or 1) / #plan.models.policy._network.blocks)
+    end
+    return division, 1
+  elseif options.shard == "full" then
+    division.shards = ranks / tensor
+  elseif (options.shard or "none") ~= "none" then
+    division.shards = options.shard_size or math.max(1, here / tensor)
+  end
+  return division, here
+end
+
+--- What the run would need under each limit, after a change to its options.
+---@param plan rille.MemoryPlan
+---@param change rille.Change
+---@return rille.MemoryNeed[]
+local function needs_of(plan, change)
+  local options = tables.overlay({ dtype = "bf16", device = "cpu" }, plan.options)
+  tables.overlay(options, change)
+  local ranks, needs = plan.ranks * (change.times or 1), {}
+  local division, here = divide(plan, options, ranks)
+  local shares = options.stages and 1 or ranks / (division.tensor * division.context)
+  local models = tables.overlay({}, plan.models)
+  models.reference = not options.lora and models.reference or nil
+  for _, bound in ipairs({ "most", "least" }) do
+    local work = plan.workload(options, shares, bound == "most")
+    local tensors, offloaded = estimate.peak(models, options, division, work)
+    local host = estimate.add({ ["program and data"] = plan.in_use }, offloaded)
+    if options.device ~= "cuda" then
+      estimate.add(host, tensors)
+    end
+    for i, limit in ipairs(plan.limits) do
+      local need = needs[i] or { limit = limit, ranks = limit.is_shared and here or 1 }
+      need.uses = options.device == "cuda" and i == 1 and tensors or host
+      need.held = need.uses == host and need.ranks * plan.in_use or 0
+      need.available = limit.bytes + need.held
+      need[bound], needs[i] = need.ranks * estimate.total(need.uses), need
+    end
+  end
+  return needs
+end
+
+---@param needs rille.MemoryNeed[]
+---@param bound "least"|"most"
+---@return boolean
+local function all_fit(needs, bound)
+  for _, need in ipairs(needs) do
+    if (need[bound] - need.held) * (1 + HEADROOM) > need.limit.bytes then
+      return false
+    end
+  end
+  return true
+end
+
+--- The first need that is tight, or else that of the run's device.
+---@param needs rille.MemoryNeed[]
+---@return rille.MemoryNeed
+local function shown_need(needs)
+  for _, need in ipairs(needs) do
+    if not all_fit({ need }, "most") then
+      return need
+    end
+  end
+  return needs[1]
+end
+
+---@param bytes number
+---@return string
+local function size_text(bytes)
+  if bytes < 999.5e6 then
+    return ("%.0f MB"):format(bytes / 1e6)
+  end
+  return (bytes < 1e10 and "%.2f GB" or "%.1f GB"):format(bytes / 1e9)
+end
+
+---@param need rille.MemoryNeed
+---@return string
+local function range_text(need)
+  if need.most < 1.02 * need.least or size_text(need.most) == size_text(need.least) then
+    return size_text(need.most)
+  end
+  return ("%s to %s"):format(size_text(need.least), size_text(need.most))
+end
+
+---@param need rille.MemoryNeed
+---@return string
+local function need_text(need)
+  local whose = need.ranks > 1 and (" for %d ranks"):format(need.ranks) or ""
+  local swap = need.limit.swap > 0 and not all_fit({ need }, "most") and need.limit.swap
+  local more = swap and (", and %s of swap"):format(size_text(swap)) or ""
+  return ("%s%s, with %s available %s%s"):format(
+    range_text(need),
+    whose,
+    size_text(need.available),
+    need.limit.source,
+    more
+  )
+end
+
+--- The uses that take a hundredth or more, largest first.
+---@param need rille.MemoryNeed
+---@return string
+local function uses_text(need)
+  local names, parts = json.keys(need.uses), {}
+  table.sort(names, function(a, b)
+    return need.uses[a] > need.uses[b] or need.uses[a] == need.uses[b] and a < b
+  end)
+  for _, name in ipairs(names) do
+    if need.uses[name] >= estimate.total(need.uses) / 100 then
+      table.insert(parts, ("%s %s"):format(name, size_text(need.uses[name])))
+    end
+  end
+  return (need.ranks > 1 and "On each rank: " or "Of that: ") .. table.concat(parts, ", ")
+end
+
+--- A line for each change of the options with which the run would fit.
+---@param plan rille.MemoryPlan
+---@param bound "least"|"most"
+---@return string
+local function offers(plan, bound)
+  local function fits(change)
+    return all_fit(needs_of(plan, change), bound)
+  end
+  local lines, is_gpu = {}, plan.options.device == "cuda"
+  for i, change in ipairs(remedies.find(plan.options, plan.ranks, fits)) do
+    local flags = remedies.flags(change)
+    if (change.times or 1) > 1 then
+      local count = change.times * (is_gpu and plan.ranks or math.ceil(plan.ranks / launch.local_size()))
+      flags = ("%s, on %d such %s"):format(flags, count, is_gpu and "GPUs" or "hosts")
+    end
+    lines[i] = ("\n  %s  (%s)"):format(flags, range_text(shown_need(needs_of(plan, change))))
+  end
+  return table.concat(lines)
+end
+
+--- What would fit, with the longest replies if anything does.
+---@param plan rille.MemoryPlan
+---@param needs rille.MemoryNeed[]
+---@return string
+local function advice(plan, needs)
+  local certain = offers(plan, "most")
+  if certain ~= "" then
+    return "It would fit with any of:" .. certain
+  elseif all_fit(needs, "least") then
+    return "It fits while replies and rows are short; lower --max-new-tokens, or leave out the longest rows."
+  end
+  local possible = offers(plan, "least")
+  if possible ~= "" then
+    return "While replies and rows are short, it would fit with any of:" .. possible
+  end
+  return "No option would make it fit; choose a smaller --model, or a machine with more memory."
+end
+
+--- Says what the run needs, and raises if that is clearly more than there is.
+---@param plan rille.MemoryPlan
+local function judge(plan)
+  local needs, options = needs_of(plan, {}), plan.options
+  for _, need in ipairs(options.memory_check ~= "off" and not options.preview and needs or {}) do
+    if (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
+      local text = "not enough memory: this run needs %s.\n%s.\n%s\nTo try it all the same, add --memory-check off."
+      errors.raise(text, need_text(need), uses_text(need), advice(plan, needs))
+    end
+  end
+  local shown, is_tight = shown_need(needs), not all_fit(needs, "most")
+  terminal.say("Memory%s: %s", options.micro_tokens and "" or " without training", need_text(shown))
+  if is_tight or options.preview then
+    terminal.say("%s", uses_text(shown))
+  end
+  if is_tight then
+    terminal.say("warning: this run may run out of memory. %s", advice(plan, needs))
+  end
+end
+
+--- Every rank must call it, before any loads weights. If one has too little memory, all raise.
+---@param job { options: table<string, any>, layout: rille.Layout }
+---@param models rille.Outlines
+---@param workload rille.WorkloadOf
+function memory_plan.check(job, models, workload)
+  messages.gather_results(job.layout.grid.team, function()
+    collectgarbage() -- an earlier run of this process may have left its tensors
+    local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.grid.world.size }
+    plan.in_use, plan.limits = limits.in_use(), limits.host()
+    if job.options.device == "cuda" then
+      table.insert(plan.limits, 1, limits.gpu())
+    end
+    judge(plan)
+  end)
+end
+
+return memory_plan

@@ -1,0 +1,137 @@
+--- How much more memory this process can get. libuv 1.44 reads only the root of cgroup v1, and knows neither of swap nor
+--- of what a cgroup uses, so this reads the kernel's files.
+local gpu = require("rille.gpu")
+local handle = require("rille.tensor.handle")
+local uv = require("luv")
+
+--- Specs move `root` to a folder with files of their own.
+local limits = { root = "" }
+
+---@class rille.MemoryLimit
+---@field bytes number that can still be had, counting the file cache that the kernel would drop
+---@field swap number more that can be had by swapping
+---@field source string for messages
+---@field is_shared? boolean by all ranks of this host
+
+--- Empty if there is no such file.
+---@param path string
+---@return string
+local function read(path)
+  local file = io.open(limits.root .. path)
+  local text = file and file:read("*a")
+  if file then
+    file:close()
+  end
+  return text or ""
+end
+
+--- The number on the line that starts with this name.
+---@param text string
+---@param name string
+---@return number?
+local function field(text, name)
+  return tonumber(("\n" .. text):match("\n" .. name .. "[:%s]+(%d+)") or "")
+end
+
+--- What a cgroup's limit leaves. Where it has none, the file is missing or holds "max".
+---@param limit_path string
+---@param usage_path string
+---@return number
+local function unused(limit_path, usage_path)
+  return (tonumber(read(limit_path)) or math.huge) - (tonumber(read(usage_path)) or 0)
+end
+
+---@param folder string
+---@param prefix string of the names in its memory.stat
+---@return number
+local function file_cache(folder, prefix)
+  local stat = read(folder .. "/memory.stat")
+  return (field(stat, prefix .. "active_file") or 0) + (field(stat, prefix .. "inactive_file") or 0)
+end
+
+--- The second limit of version 1 is on memory and swap together.
+---@param group string
+---@return rille.MemoryLimit
+local function cgroup_v1(group)
+  local folder = "/sys/fs/cgroup/memory" .. group
+  local path, cache = folder .. "/memory.limit_in_bytes", file_cache(folder, "total_")
+  local bytes = unused(path, folder .. "/memory.usage_in_bytes")
+  local both = unused(folder .. "/memory.memsw.limit_in_bytes", folder .. "/memory.memsw.usage_in_bytes")
+  return { bytes = math.min(bytes, both) + cache, swap = both > bytes and both - bytes or 0, source = path }
+end
+
+---@param group string
+---@return rille.MemoryLimit
+local function cgroup_v2(group)
+  local folder = "/sys/fs/cgroup" .. group
+  local path = folder .. "/memory.max"
+  local bytes = unused(path, folder .. "/memory.current") + file_cache(folder, "")
+  return { bytes = bytes, swap = unused(folder .. "/memory.swap.max", folder .. "/memory.swap.current"), source = path }
+end
+
+--- The limits of this process's cgroup and of all above it. A container sees its own as the topmost.
+---@return rille.MemoryLimit[]
+local function cgroups()
+  local list = {}
+  for controllers, path in read("/proc/self/cgroup"):gmatch("%d+:([^:\n]*):([^\n]*)") do
+    local limit_of = controllers == "" and cgroup_v2 or controllers:find("memory") and cgroup_v1
+    local group = limit_of and path:gsub("/$", "")
+    while limit_of and group do
+      table.insert(list, limit_of(group))
+      group = group:match("^(.*)/")
+    end
+  end
+  return list
+end
+
+--- Freed tensors' pages stay resident, and serve the next ones.
+---@return number
+local function reusable_bytes()
+  local memory = handle.DEVICES.cpu.memory
+  return math.max(0, math.min(memory.peak, memory.live + memory.cached, uv.resident_set_memory()) - memory.live)
+end
+
+--- What this process holds already, such as the data and the tokenizer.
+---@return number
+function limits.in_use()
+  return uv.resident_set_memory() - reusable_bytes()
+end
+
+--- The tightest of the machine's memory and the cgroups' limits.
+---@return rille.MemoryLimit
+local function resident()
+  local meminfo, list = read("/proc/meminfo"), cgroups()
+  local swap = (field(meminfo, "SwapFree") or 0) * 1024
+  local tightest = { bytes = (field(meminfo, "MemAvailable") or math.huge) * 1024, swap = swap }
+  tightest.source = "on this machine"
+  for _, limit in ipairs(list) do
+    limit.swap = math.max(0, math.min(swap, limit.swap))
+    if limit.bytes + limit.swap < tightest.bytes + tightest.swap then
+      tightest = limit
+      tightest.source = ("under the container's limit (%s)"):format(limit.source)
+    end
+  end
+  tightest.bytes, tightest.is_shared = math.max(0, tightest.bytes) + reusable_bytes(), true
+  return tightest
+end
+
+--- The limits on the host's memory.
+---@return rille.MemoryLimit[]
+function limits.host()
+  local list, rlimits, status = { resident() }, read("/proc/self/limits"), read("/proc/self/status")
+  for _, names in ipairs({ { "Max address space", "VmSize", "-v" }, { "Max data size", "VmData", "-d" } }) do
+    local limit, mapped = field(rlimits, names[1]), (field(status, names[2]) or 0) * 1024
+    if limit then
+      local bytes = math.max(0, limit - mapped) + handle.DEVICES.cpu.memory.cached
+      table.insert(list, { bytes = bytes, swap = 0, source = "under ulimit " .. names[3] })
+    end
+  end
+  return list
+end
+
+---@return rille.MemoryLimit
+function limits.gpu()
+  return { bytes = gpu.free_bytes() + handle.DEVICES.cuda.memory.cached, swap = 0, source = "on the GPU" }
+end
+
+return limits

@@ -1,0 +1,146 @@
+--- Searches for other options with which a run would fit.
+local declared = require("rille.options")
+local tables = require("rille.tables")
+
+local remedies = {}
+
+local LORA_RANK, FEWEST_TOKENS, MOST_RANKS = 16, 256, 1024
+
+--- New values by their options' keys. `times` multiplies the number of ranks, on more hosts or GPUs.
+---@alias rille.Change table<string, any>
+
+--- Whether the recipe has these options, and the run may still change them.
+---@param options table<string, any>
+---@param change rille.Change
+---@return boolean
+local function is_possible(options, change)
+  local set = (getmetatable(options) or {}).set
+  for key in pairs(change) do
+    local option = set and set.by_key[key]
+    if key ~= "times" and (not option or option.fixed and options.resume) then
+      return false
+    end
+  end
+  return true
+end
+
+--- Changes that cost only time, each with those before it that are possible. The first is none.
+---@param options table<string, any>
+---@return rille.Change[]
+local function savings(options)
+  local list = { {} }
+  local function add(change)
+    if is_possible(options, change) then
+      table.insert(list, tables.overlay(tables.overlay({}, list[#list]), change))
+    end
+  end
+  if (options.keep_activations or 0) > 0 then
+    add({ keep_activations = 0 })
+  end
+  if options.recompute_fraction then
+    add({ recompute_fraction = 1 })
+  elseif not options.recompute then
+    add({ recompute = true })
+  end
+  local tokens = options.micro_tokens or 0
+  while tokens > FEWEST_TOKENS do
+    tokens = math.max(FEWEST_TOKENS, math.floor(tokens / 2))
+    add({ micro_tokens = tokens })
+  end
+  for _, slots in ipairs({ 16384, 4096, 1024 }) do
+    if slots < (options.cache_tokens or math.huge) then
+      add({ cache_tokens = slots })
+    end
+  end
+  return list
+end
+
+--- Lists of changes that go deeper, of each of which the first that fits is offered.
+---@param options table<string, any>
+---@param ranks integer
+---@return rille.Change[][]
+local function approaches(options, ranks)
+  local smaller, sharded, list = {}, {}, { { {} } }
+  local dtype = options.dtype == "f32" and "bf16" or nil
+  if dtype then
+    table.insert(smaller, { dtype = dtype })
+  end
+  if (options.lora or math.huge) > LORA_RANK and options.micro_tokens then
+    table.insert(smaller, { lora = LORA_RANK })
+    table.insert(smaller, { lora = LORA_RANK, dtype = dtype })
+  end
+  table.insert(list, smaller)
+  if not (options.stages or (options.max_staleness or 0) > 0) then
+    local keep = (options.keep_activations or 0) > 0 and 0 or nil
+    local times = (ranks == 1 or options.shard == "full") and 2 or 1
+    while ranks * times <= MOST_RANKS do
+      table.insert(sharded, { shard = "full", times = times, keep_activations = keep })
+      times = times * 2
+    end
+    if options.device == "cuda" and not options.offload then
+      table.insert(list, { { offload = true, keep_activations = keep } })
+    end
+  end
+  table.insert(list, sharded)
+  return list
+end
+
+--- The mildest change of the approach that fits, without the savings that it can do without.
+---@param options table<string, any>
+---@param approach rille.Change[]
+---@param fits fun(change: rille.Change): boolean
+---@return rille.Change?
+local function mildest(options, approach, fits)
+  local steps = savings(options)
+  for _, base in ipairs(approach) do
+    local function with(saving)
+      return tables.overlay(tables.overlay({}, saving), base)
+    end
+    local can_fit = is_possible(options, base) and (fits(with(steps[#steps])) or fits(base))
+    for _, saving in ipairs(can_fit and steps or {}) do
+      local change = with(saving)
+      if fits(change) then
+        for _, key in ipairs({ "keep_activations", "recompute", "recompute_fraction", "micro_tokens" }) do
+          change[key] = base[key]
+          change[key] = not fits(change) and with(saving)[key] or base[key]
+        end
+        return change
+      end
+    end
+  end
+end
+
+--- Some changes that each make the run fit.
+---@param options table<string, any>
+---@param ranks integer
+---@param fits fun(change: rille.Change): boolean
+---@return rille.Change[]
+function remedies.find(options, ranks, fits)
+  local found = {}
+  for _, approach in ipairs(approaches(options, ranks)) do
+    local change = mildest(options, approach, fits)
+    local is_needless = change and change.times and found[1] and not found[1].lora and not found[1].offload
+    if change and next(change) and not is_needless then
+      table.insert(found, change)
+    end
+  end
+  return found
+end
+
+local ORDER = "lora dtype offload shard keep-activations recompute recompute-fraction micro-tokens cache-tokens"
+
+--- A change as it is typed.
+---@param change rille.Change
+---@return string
+function remedies.flags(change)
+  local words = {}
+  for flag in ORDER:gmatch("%S+") do
+    local value = change[declared.key(flag)]
+    if value then
+      table.insert(words, value == true and "--" .. flag or ("--%s %s"):format(flag, value))
+    end
+  end
+  return table.concat(words, " ")
+end
+
+return remedies

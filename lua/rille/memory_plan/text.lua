@@ -1,0 +1,188 @@
+--- How many tokens a language model's run works on at once. The seed decides its batches, so the first ones are made
+--- here, and packed as training will pack them.
+local Batch = require("rille.models.batch")
+local Cache = require("rille.rollout.cache")
+local MicroBatch = require("rille.rl.micro_batch")
+local Pages = require("rille.rollout.pages")
+local Runner = require("rille.rollout.runner")
+local Scheduler = require("rille.rollout.scheduler")
+local memory_plan = require("rille.memory_plan")
+local models = require("rille.models")
+local tables = require("rille.tables")
+
+local TOKENS_LOOKED_AT = 2 ^ 17
+local LONGEST_REPLY = 2 ^ 20
+
+--- The rows of the run's first steps. If it has more, one with the longest row stands for those.
+---@param prompts rille.Prompts
+---@param options table<string, any>
+---@return rille.Prompt[][] certain
+---@return rille.Prompt[][] possible
+local function first_steps(prompts, options)
+  local steps, tokens, size = {}, 0, options.batch_size
+  local count = math.max(1, options.steps or math.ceil(prompts:count() / size))
+  local per_step = size * (options.group_size or 0) * (options.max_new_tokens or 0)
+  while #steps < count and tokens < TOKENS_LOOKED_AT do
+    table.insert(steps, prompts:shuffled_batch(#steps + 1, size, options.seed or 0))
+    tokens = tokens + per_step
+    for _, row in ipairs(steps[#steps]) do
+      tokens = tokens + #row.ids
+    end
+  end
+  if #steps == count then
+    return steps, steps
+  end
+  local with_longest = tables.extend({}, steps[1])
+  with_longest[size] = prompts:get(prompts.longest)
+  local possible = tables.extend({ with_longest }, steps)
+  return count * size >= prompts:count() and possible or steps, possible
+end
+
+--- A step's groups: an example's own, or a prompt with samples of this length.
+---@param rows (rille.Prompt|rille.Example)[]
+---@param members integer
+---@param reply integer[]
+---@return rille.Group[]
+local function groups_of(rows, members, reply)
+  local groups, samples = {}, {}
+  for i = 1, members do
+    samples[i] = { tokens = reply }
+  end
+  for _, row in ipairs(rows) do
+    tables.extend(groups, row.groups or { { prompt = row.ids, samples = samples } })
+  end
+  return groups
+end
+
+--- A prefix that prompts share counts once.
+---@param prompts integer[][]
+---@return integer
+local function distinct_tokens(prompts)
+  local trie = Batch.new()
+  for _, ids in ipairs(prompts) do
+    trie:add(ids, #ids)
+  end
+  return #trie.ids
+end
+
+---@param batch rille.MicroBatch
+---@return integer rows that go through the blocks
+---@return integer scored
+local function size_of(batch)
+  local prompts, rows, scored = {}, 0, 0
+  for i, group in ipairs(batch.groups) do
+    prompts[i] = group.prompt
+  end
+  for _, sample in ipairs(batch.samples) do
+    rows, scored = rows + MicroBatch.length_of(sample) - 1, scored + #sample.tokens
+  end
+  return rows + distinct_tokens(prompts), scored
+end
+
+--- Raises the workload to what this rank's micro-batches of one update need. It has a part of the step's samples.
+---@param work rille.Workload
+---@param groups rille.Group[]
+---@param micro_tokens integer
+---@param parts integer
+local function add_update(work, groups, micro_tokens, parts)
+  local count, seen = 0, 0
+  for _, group in ipairs(groups) do
+    count = count + #group.samples
+  end
+  local batches = MicroBatch.pack(groups, micro_tokens, function()
+    seen = seen + 1
+    return seen > count - math.ceil(count / parts)
+  end)
+  for i, batch in ipairs(batches) do
+    local rows, scored = size_of(batch)
+    local key = i == 1 and "first" or "later"
+    work[key], work.scored = math.max(work[key], rows), math.max(work.scored, scored)
+  end
+end
+
+--- Raises the workload to what sampling these prompts needs. The scheduler takes one group whatever its size.
+---@param work rille.Workload
+---@param rows rille.Prompt[]
+---@param members integer
+---@param length integer of a reply
+---@param cache_tokens integer
+local function add_rollout(work, rows, members, length, cache_tokens)
+  local at_once = math.min(#rows, math.max(1, math.floor(Scheduler.MAX_SEQUENCES / members)))
+  local prompts, longest = {}, 0
+  for i = 1, at_once do
+    prompts[i] = rows[#rows + 1 - i].ids
+    longest = math.max(longest, #prompts[i])
+  end
+  local read, written = distinct_tokens(prompts), members * Pages.needed(length - 1) * Pages.SIZE
+  work.cached = math.max(work.cached, longest + written, math.min(read + at_once * written, cache_tokens))
+  work.sampled = math.max(work.sampled, longest, math.min(read, Scheduler.PREFILL_TOKENS))
+  work.sequences = math.max(work.sequences, at_once * members)
+end
+
+--- The held-out prompts that one rank answers together.
+---@param held_out? rille.Prompts
+---@param options table<string, any>
+---@return rille.Prompt[]
+local function evaluated_rows(held_out, options)
+  local rows = {}
+  if held_out and options.eval_every ~= 0 then
+    local most = math.min(options.eval_size or math.huge, Scheduler.MAX_SEQUENCES)
+    for i, position in ipairs(tables.spread(held_out:count(), most)) do
+      rows[i] = held_out:get(position)
+    end
+  end
+  return rows
+end
+
+--- The workload of a run on these rows, under any options. It trains if its recipe has --micro-tokens, and samples
+--- unless its rows are examples to imitate.
+---@param outline rille.Model
+---@param prompts rille.Prompts
+---@param held_out? rille.Prompts
+---@param given table<string, any> the run's own options
+---@return rille.WorkloadOf
+local function workload(outline, prompts, held_out, given)
+  local certain, possible = first_steps(prompts, given)
+  local members = not certain[1][1].groups and given.group_size or 0
+  local evaluated = members > 0 and evaluated_rows(held_out, given) or {}
+  return function(options, shares, is_upper_bound)
+    local work, reply = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }, {}
+    local length = members > 0 and (is_upper_bound or options.ignore_eos) and options.max_new_tokens or 1
+    for i = 1, math.min(length, LONGEST_REPLY) do
+      reply[i] = 0
+    end
+    local cache_tokens = options.cache_tokens or Cache.default_tokens(outline._network, options.dtype, options.device)
+    local function add_share(rows, count)
+      local own = table.move(rows, #rows + 1 - math.ceil(#rows / shares), #rows, 1, {})
+      add_rollout(work, own, count, length, cache_tokens)
+    end
+    for _, rows in ipairs(is_upper_bound and possible or certain) do
+      if options.micro_tokens and options.steps ~= 0 then
+        add_update(work, groups_of(rows, members, reply), options.micro_tokens, shares * (options.minibatches or 1))
+      end
+      if members > 0 then
+        add_share(rows, members)
+      end
+    end
+    if evaluated[1] then
+      add_share(evaluated, 1)
+    end
+    work.cached = work.cached * (is_upper_bound and Runner.CACHE_GROWTH or 1)
+    return work
+  end
+end
+
+--- Says what the run needs, and raises if it cannot fit.
+---@param job { options: table<string, any>, layout: rille.Layout, held_out: rille.Prompts? }
+---@param outline rille.Model
+---@param prompts rille.Prompts
+return function(job, outline, prompts)
+  local options, outlines = job.options, { policy = outline }
+  if type(options.beta) == "number" and options.beta > 0 and options.group_size then
+    outlines.reference = outline
+  end
+  if type(options.critic) == "string" and options.critic_lr then
+    outlines.critic = models._outline_config(options.critic, "language")
+  end
+  memory_plan.check(job, outlines, workload(outline, prompts, job.held_out, options))
+end
