@@ -1,6 +1,7 @@
 --- `rille.flow`: flow matching, and the parts that recipes for image models are written with.
 local flags = require("rille.dist.flags")
 local loading = require("rille.rl.loading")
+local memory_plan = require("rille.memory_plan")
 local patches = require("rille.models.patches")
 local rewards = require("rille.rl.rewards")
 local schedule = require("rille.flow.schedule")
@@ -58,6 +59,7 @@ flow.OPTIONS = {
   { "accumulation", "integer", 4, "Samples per update, over all ranks", min = 1, without_model = 40 },
   { "rollout-tokens", "integer", 4096, "Tokens per batch in sampling; changes memory and speed only", min = 1 },
   { "micro-tokens", "integer", 4096, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
+  memory_plan.OPTION,
 }
 tables.extend(flow.OPTIONS, { loading.TRAIN_EPOCHS, unpack(loading.FILE_OPTIONS) })
 tables.extend(flow.OPTIONS, rewards.OPTIONS)

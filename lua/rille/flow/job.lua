@@ -11,6 +11,7 @@ local loading = require("rille.rl.loading")
 local models = require("rille.models")
 local origin = require("rille.hub.origin")
 local picture_rewards = require("rille.flow.rewards")
+local plan_memory = require("rille.memory_plan.flow")
 local rewards = require("rille.rl.rewards")
 local same_files = require("rille.dist.same_files")
 local schedule = require("rille.flow.schedule")
@@ -128,7 +129,7 @@ local function load_prompts(job, make_rewards)
   loading.count_steps(job.options, job.prompts:count())
 end
 
---- The transformer's weights come last, when all that its config decides has been checked.
+--- The weights come last, when all that the configs decide has been checked.
 ---@param job rille.FlowJob
 local function load_models(job)
   local options, files = job.options, job.files
@@ -137,13 +138,18 @@ local function load_models(job)
   loading.adopt_adapter(options, outline)
   check_lora(options)
   if files.vae ~= "none" then
-    decoder = models.load(files.vae or files.model, { dtype = "f32", kind = "decoder" })
+    decoder = models._outline_config(files.vae or files.model, "decoder")
   end
   job.canvas = Canvas.new(outline, decoder, options.height, options.width)
   for _, prompts in ipairs({ job.prompts, job.held_out }) do
     prompts:check_each(function(sample)
       job.embeddings:check_shapes(sample.prompt, outline._network.sizes)
     end)
+  end
+  plan_memory(job, outline, decoder)
+  if decoder then
+    decoder = models.load(files.vae or files.model, { dtype = "f32", kind = "decoder" })
+    job.canvas = Canvas.new(outline, decoder, options.height, options.width)
   end
   job.model = job.layout:load_model(files.model, { dtype = options.dtype, kind = "flow", lora = loading.lora(options) })
   if (options.beta or 0) > 0 then

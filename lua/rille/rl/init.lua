@@ -2,6 +2,7 @@
 local Rollouts = require("rille.rl.rollouts")
 local groups = require("rille.rl.groups")
 local loading = require("rille.rl.loading")
+local memory_plan = require("rille.memory_plan")
 local minibatches = require("rille.rl.minibatches")
 local rewards = require("rille.rl.rewards")
 local tables = require("rille.tables")
@@ -56,6 +57,7 @@ rl.OPTIONS = {
   { "top-k", "integer", 0, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
   { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
+  memory_plan.OPTION,
 }
 tables.extend(rl.OPTIONS, loading.FILE_OPTIONS)
 tables.extend(rl.OPTIONS, rewards.OPTIONS)

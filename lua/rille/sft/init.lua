@@ -6,6 +6,7 @@ local end_token = require("rille.rl.end_token")
 local errors = require("rille.errors")
 local example_encoding = require("rille.sft.examples")
 local loading = require("rille.rl.loading")
+local plan_memory = require("rille.memory_plan.text")
 local preview = require("rille.rl.preview")
 local rl = require("rille.rl")
 local tables = require("rille.tables")
@@ -15,7 +16,7 @@ local sft = {}
 
 --- The options that mean the same as in the RL recipes.
 local SHARED = " model dtype lora lora-alpha data eval-size where template chat system chat-template chat-kwargs "
-  .. "preview encoding columns "
+  .. "preview encoding columns memory-check "
 
 --- What `sft.load` reads: the model and the data.
 ---@type rille.Option[]
@@ -55,6 +56,7 @@ SftJob.micro_batches = Job.micro_batches
 ---@param job rille.SftJob
 ---@return rille.ChatFormat
 ---@return integer end_id that the examples end with
+---@return rille.Model outline
 local function load_examples(job)
   local options, readers = job.options, {}
   local training, held_out = loading.data(options)
@@ -77,7 +79,7 @@ local function load_examples(job)
     noun = "example",
     advice = "raise --max-row-tokens if set, or add --skip-long-rows",
   })
-  return format, readers[training.rows]:end_id()
+  return format, readers[training.rows]:end_id(), outline
 end
 
 --- Loads what `rille.sft.OPTIONS` describes, and checks every row.
@@ -85,8 +87,9 @@ end
 ---@return rille.SftJob
 function sft.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options) }, SftJob)
-  local format, end_id = load_examples(job)
+  local format, end_id, outline = load_examples(job)
   loading.count_steps(options, job.examples:count())
+  plan_memory(job, outline, job.examples)
   if options.preview then
     preview.show(job.examples, job.held_out, function(example)
       local sequences = {}
