@@ -36,7 +36,7 @@ local F32 = 4
 ---@field blocks number in the blocks' linear layers
 ---@field ends number all others
 ---@field unpacked number an embedding that is not also the head
----@field sides number inputs and outputs of all linear layers, which LoRA's rank multiplies
+---@field inputs number of all linear layers, as are the outputs
 ---@field outputs number
 ---@field layers integer linear ones
 ---@field largest number of one linear layer
@@ -44,11 +44,11 @@ local F32 = 4
 ---@param model any
 ---@return rille.ModelSizes
 local function sizes_of(model)
-  local sizes, all = { blocks = 0, sides = 0, outputs = 0, layers = 0, largest = 0 }, 0
+  local sizes, all = { blocks = 0, inputs = 0, outputs = 0, layers = 0, largest = 0 }, 0
   for _, layer in pairs(model._linears) do
     local inputs, outputs = lora.sizes(layer)
     sizes.blocks, sizes.largest = sizes.blocks + inputs * outputs, math.max(sizes.largest, inputs * outputs)
-    sizes.sides, sizes.outputs = sizes.sides + inputs + outputs, sizes.outputs + outputs
+    sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
     sizes.layers = sizes.layers + 1
   end
   for _, weight in pairs(model._weights) do
@@ -82,7 +82,7 @@ end
 ---@return table<string, any>
 local function footprint(model, options, division, rank)
   local sizes, network, size = sizes_of(model), model._network, dtypes.INFO[options.dtype].size
-  local adapters = (rank or 0) * sizes.sides
+  local adapters = (rank or 0) * (sizes.inputs + sizes.outputs)
   local in_blocks = (sizes.blocks + adapters) * division.blocks / division.tensor
   local own = in_blocks + sizes.ends
   local trained = rank and adapters * division.blocks / division.tensor or own
@@ -92,6 +92,9 @@ local function footprint(model, options, division, rank)
   end
   local master, average = size < F32 and 1 or 0, options.ema and 1 or 0
   local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
+  if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
+    bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
+  end
   bytes.state = F32 * (master + 2 + average) * trained / division.shards
   bytes.gradients = F32 * trained / division.shards
   -- The head's comes first. Adapters' are small tensors, which have a heap of their own.

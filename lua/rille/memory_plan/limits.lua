@@ -1,5 +1,5 @@
---- How much more memory this process can get. libuv 1.44 reads only the root of cgroup v1, and knows neither of swap nor
---- of what a cgroup uses, so this reads the kernel's files.
+--- How much more memory this process can get. libuv 1.44 reads only the root of cgroup v1, and knows neither of swap
+--- nor of what a cgroup uses, so this reads the kernel's files.
 local gpu = require("rille.gpu")
 local handle = require("rille.tensor.handle")
 local uv = require("luv")
@@ -115,7 +115,7 @@ local function resident()
   return tightest
 end
 
---- The limits on the host's memory.
+--- The limits on the host's memory, the tightest first.
 ---@return rille.MemoryLimit[]
 function limits.host()
   local list, rlimits, status = { resident() }, read("/proc/self/limits"), read("/proc/self/status")
@@ -123,7 +123,8 @@ function limits.host()
     local limit, mapped = field(rlimits, names[1]), (field(status, names[2]) or 0) * 1024
     if limit then
       local bytes = math.max(0, limit - mapped) + handle.DEVICES.cpu.memory.cached
-      table.insert(list, { bytes = bytes, swap = 0, source = "under ulimit " .. names[3] })
+      local place = bytes < list[1].bytes + list[1].swap and 1 or #list + 1
+      table.insert(list, place, { bytes = bytes, swap = 0, source = "under ulimit " .. names[3] })
     end
   end
   return list

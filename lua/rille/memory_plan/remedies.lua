@@ -100,9 +100,11 @@ local function mildest(options, approach, fits)
     for _, saving in ipairs(can_fit and steps or {}) do
       local change = with(saving)
       if fits(change) then
-        for _, key in ipairs({ "keep_activations", "recompute", "recompute_fraction", "micro_tokens" }) do
+        for _, key in ipairs({ "micro_tokens", "recompute", "recompute_fraction", "keep_activations" }) do
           change[key] = base[key]
-          change[key] = not fits(change) and with(saving)[key] or base[key]
+          if not fits(change) then
+            change[key] = with(saving)[key]
+          end
         end
         return change
       end
@@ -119,6 +121,7 @@ function remedies.find(options, ranks, fits)
   local found = {}
   for _, approach in ipairs(approaches(options, ranks)) do
     local change = mildest(options, approach, fits)
+    -- More machines are no advice where this one would do with the same training.
     local is_needless = change and change.times and found[1] and not found[1].lora and not found[1].offload
     if change and next(change) and not is_needless then
       table.insert(found, change)

@@ -10,8 +10,8 @@ local memory_plan = require("rille.memory_plan")
 local models = require("rille.models")
 local tables = require("rille.tables")
 
-local TOKENS_LOOKED_AT = 2 ^ 17
-local LONGEST_REPLY = 2 ^ 20
+--- The plan looks no further than this, so that it stays quick.
+local MOST = { steps = 64, tokens = 2 ^ 17, rows = 4096, batches = 16, reply = 2 ^ 20 }
 
 --- The rows of the run's first steps. If it has more, one with the longest row stands for those.
 ---@param prompts rille.Prompts
@@ -19,10 +19,13 @@ local LONGEST_REPLY = 2 ^ 20
 ---@return rille.Prompt[][] certain
 ---@return rille.Prompt[][] possible
 local function first_steps(prompts, options)
-  local steps, tokens, size = {}, 0, options.batch_size
-  local count = math.max(1, options.steps or math.ceil(prompts:count() / size))
+  local steps, tokens, size = {}, 0, math.min(options.batch_size, MOST.rows)
+  local count = math.max(1, options.steps or math.ceil(prompts:count() / options.batch_size))
+  if not options.micro_tokens then
+    size = math.min(size, prompts:count()) -- as in the recipe rollout, which takes each row once
+  end
   local per_step = size * (options.group_size or 0) * (options.max_new_tokens or 0)
-  while #steps < count and tokens < TOKENS_LOOKED_AT do
+  while #steps < math.min(count, MOST.steps) and tokens < MOST.tokens do
     table.insert(steps, prompts:shuffled_batch(#steps + 1, size, options.seed or 0))
     tokens = tokens + per_step
     for _, row in ipairs(steps[#steps]) do
@@ -35,7 +38,7 @@ local function first_steps(prompts, options)
   local with_longest = tables.extend({}, steps[1])
   with_longest[size] = prompts:get(prompts.longest)
   local possible = tables.extend({ with_longest }, steps)
-  return count * size >= prompts:count() and possible or steps, possible
+  return count * options.batch_size >= prompts:count() and possible or steps, possible
 end
 
 --- A step's groups: an example's own, or a prompt with samples of this length.
@@ -93,8 +96,8 @@ local function add_update(work, groups, micro_tokens, parts)
     seen = seen + 1
     return seen > count - math.ceil(count / parts)
   end)
-  for i, batch in ipairs(batches) do
-    local rows, scored = size_of(batch)
+  for i = 1, math.min(#batches, MOST.batches) do
+    local rows, scored = size_of(batches[i])
     local key = i == 1 and "first" or "later"
     work[key], work.scored = math.max(work[key], rows), math.max(work.scored, scored)
   end
@@ -143,12 +146,13 @@ end
 ---@return rille.WorkloadOf
 local function workload(outline, prompts, held_out, given)
   local certain, possible = first_steps(prompts, given)
-  local members = not certain[1][1].groups and given.group_size or 0
+  local first_row = certain[1][1] --[[@as rille.Example]]
+  local members = not first_row.groups and given.group_size or 0
   local evaluated = members > 0 and evaluated_rows(held_out, given) or {}
   return function(options, shares, is_upper_bound)
     local work, reply = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }, {}
     local length = members > 0 and (is_upper_bound or options.ignore_eos) and options.max_new_tokens or 1
-    for i = 1, math.min(length, LONGEST_REPLY) do
+    for i = 1, math.min(length, MOST.reply) do
       reply[i] = 0
     end
     local cache_tokens = options.cache_tokens or Cache.default_tokens(outline._network, options.dtype, options.device)
