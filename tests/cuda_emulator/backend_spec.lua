@@ -1,6 +1,7 @@
 -- What only the emulator can show of the back end: that planted faults fail, and what it asks of the runtime.
 local command = require("support.command")
 local files = require("support.files")
+local machines = require("support.machines")
 local recipes = require("support.recipes")
 
 local PLUGIN = assert(os.getenv("RILLE_CUDA_PLUGIN"), "run this through make test-cuda-emulated")
@@ -86,6 +87,13 @@ describe("the back end", function()
     assert.matches("out of memory: cannot add a tensor of %d+ MB.*lower %-%-cache%-tokens", child.stderr)
   end)
 
+  it("refuses a run that is too large for the GPU, and offers to keep the optimizer on the host", function()
+    local flags = { model = machines.model(), device = "cuda", reward = false, ["max-new-tokens"] = false }
+    local child = recipes.run("sft", flags, { env = { RILLE_EMULATOR_MEGABYTES = "20" } })
+    assert.equal(1, child.status, child.stderr)
+    assert.matches("this run needs 27 MB, with %d+ MB available on the GPU.*\n  %-%-offload ", child.stderr)
+  end)
+
   -- Each is a call and the number of the one that fails. All but those at the very end are here.
   for call in
     ([[cudaDriverGetVersion:1 cudaGetDeviceCount:1 cudaGetDeviceProperties:1 cudaSetDevice:1
@@ -95,7 +103,7 @@ describe("the back end", function()
     cudaGraphInstantiate:1 cudaGraphDestroy:1 cudaGraphLaunch:1 cublasLtCreate:1 cublasLtMatmulDescCreate:1
     cublasLtMatmulDescSetAttribute:1 cublasLtMatrixLayoutCreate:1 cublasLtMatmulPreferenceCreate:1
     cublasLtMatmulPreferenceSetAttribute:1 cublasLtMatmulAlgoGetHeuristic:1 cublasLtMatmulAlgoConfigGetAttribute:1
-    cublasLtMatmul:1 cublasLtMatmul:35]]):gmatch("%S+")
+    cublasLtMatmul:1 cublasLtMatmul:35 cudaMemGetInfo:1]]):gmatch("%S+")
   do
     it("stops a run with the name of a call that fails: " .. call, function()
       local env = { RILLE_EMULATOR_FAIL = call, RILLE_CUDA_GEMM = "cublaslt" }
