@@ -152,7 +152,7 @@ describe("flow_grpo", function()
 
   it("can save its adapter alone, and leave advantages unclamped", function()
     local run = flux.complete({ lora = 2, ["adapter-only"] = true, ["max-advantage"] = 0, steps = 1 })
-    assert.same({ "adapter" }, fs.list(run.out .. "/final"))
+    assert.same({ "adapter", "written.json" }, fs.list(run.out .. "/final"))
     assert.is_true(flux.metrics(run)[1].grad_norm > 0)
   end)
 

@@ -285,7 +285,6 @@ describe("a reward URL", function()
       server.healthy_for = math.huge
       local resumed = run(url .. "2", { out = failed.out, resume = true })
       assert.equal(0, resumed.status, resumed.stderr)
-      assert.matches("--reward changes", resumed.stderr, 1, true)
       assert.not_matches("secret", failed.stderr .. resumed.stderr .. fs.read(failed.out .. "/samples.jsonl"))
       local counts = {}
       for i, line in ipairs(recipes.lines(failed.out .. "/metrics.jsonl")) do

@@ -173,7 +173,8 @@ end
 ---@return string
 local function offers(plan, bound)
   local function fits(change)
-    return all_fit(needs_of(plan, change), bound)
+    local is_other_rank = change.lora and plan.models.policy._source.adapter
+    return not is_other_rank and all_fit(needs_of(plan, change), bound)
   end
   local lines, is_gpu = {}, plan.options.device == "cuda"
   for i, change in ipairs(remedies.find(plan.options, plan.ranks, fits)) do
