@@ -1,6 +1,7 @@
 --- This process's place in a job, from what launchers leave in the environment. Nothing here loads a library.
 local errors = require("rille.errors")
 local ffi = require("ffi")
+local proc = require("rille.proc")
 local uv = require("luv")
 
 local launch = {}
@@ -96,12 +97,7 @@ ffi.cdef("int sched_getaffinity(int id, size_t size, void *set); int __sched_cpu
 ---@param name string
 ---@return string text empty if it cannot be read
 local function proc_file(id, name)
-  local file = io.open(("/proc/%d/%s"):format(id, name))
-  local text = file and file:read("*a")
-  if file then
-    file:close()
-  end
-  return text or ""
+  return proc.read(("/proc/%d/%s"):format(id, name))
 end
 
 --- The cores that mpirun, or its daemon on this host, may run on; 0 if that is unknown. It is the nearest ancestor that

@@ -4,6 +4,7 @@ local errors = require("rille.errors")
 local launch = require("rille.dist.launch")
 local mpi = require("rille.dist.mpi")
 local process = require("rille.async.process")
+local proc = require("rille.proc")
 local uv = require("luv")
 
 local mpirun = {}
@@ -16,11 +17,8 @@ local OWN_STATUSES = { [0] = true, [1] = true, [2] = true, [130] = true }
 local function children_of(parent)
   local ids = {}
   for name in uv.fs_scandir_next, assert(uv.fs_scandir("/proc")) do
-    local file = tonumber(name) and io.open(("/proc/%s/status"):format(name))
-    if file then
-      local is_child = (file:read("*a") or ""):find(("\nPPid:%%s*%d\n"):format(parent))
-      ids[#ids + 1] = is_child and tonumber(name) or nil
-      file:close()
+    if tonumber(name) and proc.read(("/proc/%s/status"):format(name)):find(("\nPPid:%%s*%d\n"):format(parent)) then
+      table.insert(ids, tonumber(name))
     end
   end
   return ids

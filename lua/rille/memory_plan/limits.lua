@@ -2,6 +2,7 @@
 --- nor of what a cgroup uses, so this reads the kernel's files.
 local gpu = require("rille.gpu")
 local handle = require("rille.tensor.handle")
+local proc = require("rille.proc")
 local uv = require("luv")
 
 --- Specs move `root` to a folder with files of their own.
@@ -17,12 +18,7 @@ local limits = { root = "" }
 ---@param path string
 ---@return string
 local function read(path)
-  local file = io.open(limits.root .. path)
-  local text = file and file:read("*a")
-  if file then
-    file:close()
-  end
-  return text or ""
+  return proc.read(limits.root .. path)
 end
 
 --- The number on the line that starts with this name.
@@ -50,38 +46,21 @@ local function file_cache(folder, prefix)
 end
 
 --- The second limit of version 1 is on memory and swap together.
----@param group string
+---@param folder string
 ---@return rille.MemoryLimit
-local function cgroup_v1(group)
-  local folder = "/sys/fs/cgroup/memory" .. group
+local function cgroup_v1(folder)
   local path, cache = folder .. "/memory.limit_in_bytes", file_cache(folder, "total_")
   local bytes = unused(path, folder .. "/memory.usage_in_bytes")
   local both = unused(folder .. "/memory.memsw.limit_in_bytes", folder .. "/memory.memsw.usage_in_bytes")
   return { bytes = math.min(bytes, both) + cache, swap = both > bytes and both - bytes or 0, source = path }
 end
 
----@param group string
+---@param folder string
 ---@return rille.MemoryLimit
-local function cgroup_v2(group)
-  local folder = "/sys/fs/cgroup" .. group
+local function cgroup_v2(folder)
   local path = folder .. "/memory.max"
   local bytes = unused(path, folder .. "/memory.current") + file_cache(folder, "")
   return { bytes = bytes, swap = unused(folder .. "/memory.swap.max", folder .. "/memory.swap.current"), source = path }
-end
-
---- The limits of this process's cgroup and of all above it. A container sees its own as the topmost.
----@return rille.MemoryLimit[]
-local function cgroups()
-  local list = {}
-  for controllers, path in read("/proc/self/cgroup"):gmatch("%d+:([^:\n]*):([^\n]*)") do
-    local limit_of = controllers == "" and cgroup_v2 or controllers:find("memory") and cgroup_v1
-    local group = limit_of and path:gsub("/$", "")
-    while limit_of and group do
-      table.insert(list, limit_of(group))
-      group = group:match("^(.*)/")
-    end
-  end
-  return list
 end
 
 --- Freed tensors' pages stay resident, and serve the next ones.
@@ -100,11 +79,12 @@ end
 --- The tightest of the machine's memory and the cgroups' limits.
 ---@return rille.MemoryLimit
 local function resident()
-  local meminfo, list = read("/proc/meminfo"), cgroups()
+  local meminfo = read("/proc/meminfo")
   local swap = (field(meminfo, "SwapFree") or 0) * 1024
   local tightest = { bytes = (field(meminfo, "MemAvailable") or math.huge) * 1024, swap = swap }
   tightest.source = "on this machine"
-  for _, limit in ipairs(list) do
+  for _, group in ipairs(proc.cgroups("memory", limits.root)) do
+    local limit = group.is_v2 and cgroup_v2(group.folder) or cgroup_v1(group.folder)
     limit.swap = math.max(0, math.min(swap, limit.swap))
     if limit.bytes + limit.swap < tightest.bytes + tightest.swap then
       tightest = limit

@@ -63,7 +63,7 @@ end
 ---@return string[]
 function inputs.files(option, value)
   if option.file == "model" then
-    return value and value ~= "none" and require("rille.models.source").files(value) or {}
+    return type(value) == "string" and value ~= "none" and require("rille.models.source").files(value) or {}
   end
   local paths = {}
   for _, path in ipairs(option.file and listed(value) or {}) do
