@@ -2,6 +2,7 @@
 local ffi = require("ffi")
 local fs = require("rille.fs")
 local native = require("rille.native")
+local uv = require("luv")
 
 local C = native.declare("digest")
 
@@ -25,6 +26,22 @@ end
 ---@return string
 function digest.file(path)
   return digest.of("sha256", "", path)
+end
+
+local PIECES, PIECE_BYTES = 256, 4096
+
+--- A hash of a file's size and of evenly spaced pieces. It tells one set of weights from another at once.
+---@param path string
+---@return string
+function digest.sample(path)
+  local size = fs.size(path)
+  local pieces = { ("%d "):format(size) }
+  fs.with_descriptor(path, "r", function(descriptor)
+    for offset = 0, size - 1, math.max(PIECE_BYTES, math.ceil(size / PIECES)) do
+      table.insert(pieces, uv.fs_read(descriptor, PIECE_BYTES, offset) or "")
+    end
+  end)
+  return digest.of("sha256", table.concat(pieces))
 end
 
 return digest

@@ -5,7 +5,7 @@ local fs = require("rille.fs")
 
 local function make(words, env)
   env.MAKEFLAGS = false
-  return async.exec({ "make", "BUILD=" .. files.folder(), unpack(words) }, { env = env })
+  return async.exec({ "make", "--no-print-directory", "BUILD=" .. files.folder(), unpack(words) }, { env = env })
 end
 
 describe("the build", function()

@@ -59,6 +59,10 @@ describe("a run folder of format 1", function()
     end)
   end
 
+  it("stays as it is when it has no step to do", function()
+    assert.same(files.contents(FOLDER .. "/flow_grpo"), files.contents(resumed("2", "flow_grpo")))
+  end)
+
   it("has its own files replaced and pruned, and a user's kept", function()
     local out = files.copy(FOLDER .. "/flow_grpo")
     fs.write(out .. "/final/adapter/README.md", "mine")

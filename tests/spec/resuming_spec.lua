@@ -6,6 +6,7 @@ local http_server = require("support.http_server")
 local json = require("rille.json")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
+local refuses = require("support.refuses")
 local rille = require("rille")
 local uv = require("luv")
 
@@ -104,6 +105,55 @@ describe("a resumed run", function()
     end)
   end
 
+  it("is refused when its base has gained a file", function()
+    local folder = train(project())
+    fs.write(folder .. "/base/special_tokens_map.json", "{}")
+    assert.matches("it had no special_tokens_map.json", resume(folder, "run", "--steps", "2").stderr)
+  end)
+
+  it("makes an adapter that was trained on its earlier final/ say so", function()
+    local folder = train(train(project()), { model = "run/final", lora = 2, out = "second" })
+    assert.is_table(rille.models.load(folder .. "/second/final/adapter").lora)
+    resumed(folder, "run", "--steps", "2")
+    for _, name in ipairs({ "final/adapter", "checkpoints/step-1" }) do
+      refuses("run/final has been replaced since", rille.models.load, folder .. "/second/" .. name)
+    end
+  end)
+
+  it("does not prune a checkpoint that another run has started from", function()
+    local folder = train(project(), { ["keep-checkpoints"] = 1 })
+    train(folder, { model = "run/checkpoints/step-1", lora = 2, out = "second" })
+    resumed(folder, "run", "--steps", "3", "--save-every", "1")
+    assert.same({ "step-1", "step-3" }, fs.list(folder .. "/run/checkpoints"))
+    resumed(folder, "second", "--steps", "2")
+  end)
+
+  it("keeps its new options if it is killed in its first step", function()
+    local kill = "if os.getenv('TRAP') then require('luv').kill(require('luv').os_getpid(), 9) end "
+    local folder = train(project(ROWS, kill .. recipes.LETTERS))
+    local again = { "run", "grpo", "--resume", "--out", "run", "--steps", "3" }
+    assert.equal(9, command.run(again, { cwd = folder, env = { TRAP = "1" } }).signal)
+    resumed(folder, "run")
+    assert.is_true(unbroken == weights(folder))
+  end)
+
+  it("keeps a recipe's own options named folder and inputs", function()
+    local recipe = files.write(
+      "own.lua",
+      [[
+      local own = { { "folder", "string", nil, "" }, { "inputs", "string", nil, "" } }
+      local run = rille.run.start(rille.run.options(arg, "", own))
+      for _ in run:steps() do
+        run:log({ said = run.options.folder .. run.options.inputs })
+      end
+      run:finish()]]
+    )
+    local out = files.folder() .. "/run"
+    command.run({ "run", recipe, "--out", out, "--steps", "1", "--folder", "a", "--inputs", "b" })
+    command.run({ "run", recipe, "--out", out, "--steps", "2", "--resume" })
+    assert.equal("ab", recipes.lines(out .. "/metrics.jsonl")[2].said)
+  end)
+
   it("is refused with its own final/ as the model", function()
     local folder = train(project())
     local before = files.contents(folder .. "/run")
@@ -195,6 +245,12 @@ describe("a reward URL in a run folder", function()
       assert.not_matches("s3cr3t", first.stdout .. first.stderr .. second.stdout .. second.stderr)
     end)
   end
+
+  it("scores in another way if its path changes, but not if its server or its token does", function()
+    local out = recipes.complete("grpo", { reward = start().url .. "/a?k=1", ["eval-data"] = recipes.DATA }).out
+    assert.not_matches("another way", resumed(nil, out, "--steps", "3", "--reward", start().url .. "/a?k=2").stderr)
+    assert.matches("another way", resumed(nil, out, "--steps", "4", "--reward", start().url .. "/b?k=2").stderr)
+  end)
 
   it("is stored if it is plain", function()
     resumed(nil, recipes.complete("grpo", { reward = start().url .. "/v1/score", steps = 1 }).out, "--steps", "2")

@@ -41,6 +41,7 @@ describe("an episode's time limit", function()
   for when, file in pairs({
     ["before its first turn"] = episode(HANG, ""),
     ["after a turn"] = episode("", HANG),
+    ["in a loop that tries again"] = episode("", ("repeat until pcall(function() %s end)"):format(HANG)),
     ["in its cleaning up"] = episode(("e:defer(function() %s end)"):format(HANG), ""),
   }) do
     it("leaves one that hangs " .. when .. " unscored, and the run goes on", function()
@@ -93,6 +94,35 @@ describe("a signal while a step only waits", function()
       recipes.assert_same_run(recipes.complete("grpo", flags).out, stopped.out, 4)
     end)
   end
+end)
+
+describe("a signal", function()
+  it("lets the episodes that it drops clean up, also by waiting", function()
+    local path = files.write("cleaned", "")
+    local defer = ("e:defer(function() rille.async.exec({ 'sh', '-c', 'sleep 0.2; echo >> %s' }) end)"):format(path)
+    local wait = ("if e.key == 1 and e.member == 1 then %s end rille.async.sleep(1e5)"):format(SIGTERM)
+    assert.equal(130, recipes.run("grpo", { episode = episode(defer, wait) }).status)
+    assert.equal(("\n"):rep(16), fs.read(path))
+  end)
+
+  it("lets an environment that waits often, but not for long, finish its rollout", function()
+    local env = files.write(
+      "env.lua",
+      ([[
+      local env, calls = { observation_size = 1, action_count = 2, max_steps = 5 }, 0
+      function env.reset() return { 0 } end
+      function env.step(_, action)
+        calls = calls + 1
+        if calls == 1 then %s end
+        rille.async.sleep(0.05)
+        return { action }, action, false
+      end
+      return env]]):format(SIGTERM)
+    )
+    local out = files.folder() .. "/run"
+    local flags = { "--env", env, "--envs", "1", "--horizon", "32", "--eval-every", "0", "--out", out }
+    assert.matches("interrupted after step 1", command.run({ "run", "ppo_control", unpack(flags) }).stderr)
+  end)
 end)
 
 describe("os.exit", function()
@@ -164,7 +194,25 @@ describe("best/", function()
     local earlier = model_in(first, "best")
     local child = recipes.complete("grpo", flags_for("0.5", { steps = 2, out = first.out, resume = true }))
     assert.is_true(earlier == model_in(child, "best-step-1"))
+    assert.matches("reward since step 2 was 0.5", child.stdout, 1, true)
     assert.is_true(model_in(child, "final") == model_in(child, "best"))
+  end)
+
+  it("ranks a mean that leaves out many samples below a whole one", function()
+    local data = files.write("test.csv", "prompt,held\nunseen,1\nanother,1\n")
+    local child = recipes.complete("grpo", flags_for("1, nil, 0.5, 0.5, nil, 0.9", { steps = 2, ["eval-data"] = data }))
+    assert.matches("reward was 0.5, at step 1;", child.stdout, 1, true)
+  end)
+
+  it("is left alone if it holds the user's own model", function()
+    local first = recipes.complete("grpo", flags_for("0.5, 0", { steps = 1 }))
+    fs.write(first.out .. "/best/model.safetensors", model_in(first, "final"))
+    local before = files.contents(first.out .. "/best")
+    local again = flags_for("0.5, 0", { steps = 2, out = first.out, resume = true, ["max-new-tokens"] = 5 })
+    local child = recipes.complete("grpo", again)
+    assert.same(before, files.contents(first.out .. "/best"))
+    assert.matches("best/ holds a model that this run did not put there", child.stderr)
+    assert.not_matches("The best", child.stdout)
   end)
 
   it("is the model of the lowest held-out loss in sft", function()

@@ -7,17 +7,20 @@ local uv = require("luv")
 local IDLE_SECONDS, LOOK_MILLISECONDS = 1, 100
 
 --- Gives the results of `fn(...)`. Once Ctrl-C is pending and no task has had work for a second in all, it cancels
---- the call and raises the interrupt.
+--- the call and raises the interrupt. Work that is costly to drop restarts that second by changing `state.progress`.
 ---@param fn function
 ---@param ... any
 ---@return any ...
 return function(fn, ...)
   local task, idle_before, is_abandoned = async.spawn(fn, ...), nil, false
   task.state = async.state() -- it stands in for the caller, whose scope and no-grad flag hold on
+  local progress
   local timer = assert(uv.new_timer())
   timer:start(LOOK_MILLISECONDS, LOOK_MILLISECONDS, function()
     if task._family:interrupt_pending() then
-      idle_before = idle_before or scheduler.idle_seconds()
+      if not idle_before or progress ~= task.state.progress then
+        idle_before, progress = scheduler.idle_seconds(), task.state.progress
+      end
       if scheduler.idle_seconds() - idle_before > IDLE_SECONDS then
         is_abandoned = true
         task:cancel()
@@ -31,7 +34,6 @@ return function(fn, ...)
   if outcome[1] then
     return unpack(outcome, 2, outcome.n)
   elseif is_abandoned and not async.is_cancelled() then
-    async.sleep(0) -- the tasks that it had started get to clean up
     errors.interrupted("interrupted while the step was only waiting")
   end
   error(outcome[2], 0)

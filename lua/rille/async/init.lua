@@ -102,6 +102,32 @@ function async._spawn_apart(shared, fn, ...)
   return scheduler.spawn(Family.new(shared), fn, ...)
 end
 
+--- Calls `fn(...)`, which may wait even if the running task is cancelled: to clean up. It must bound its own time.
+---@param fn function
+---@param ... any
+---@return any result the first result of `fn`
+function async._shielded(fn, ...)
+  local task = current()
+  task._is_shielded = true
+  local ok, result = pcall(fn, ...)
+  task._is_shielded = false
+  if not ok then
+    error(result, 0)
+  end
+  return result
+end
+
+--- Waits for the tasks of the running task's family that are cleaning up.
+function async._await_clean_ups()
+  repeat
+    async.sleep(0.001) -- the first time, for them to begin
+    local is_any_left = false
+    for task in pairs(current()._family.tasks) do
+      is_any_left = is_any_left or task._is_shielded == true
+    end
+  until not is_any_left
+end
+
 --- Whether Ctrl-C is meant for the running task.
 ---@return boolean
 function async._is_foreground()

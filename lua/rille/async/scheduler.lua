@@ -15,6 +15,8 @@ local scheduler = {}
 ---@field _family rille.Family
 ---@field _outcome? table what xpcall returned, with its count in `n`
 ---@field _cancelled? boolean
+---@field _is_shielded? boolean it goes on waiting although it is cancelled
+---@field package refusals? integer waits that it has begun since it was cancelled
 ---@field package thread? thread
 ---@field package watchers function[]
 ---@field package give_up? function abandons the wait that the task is in
@@ -25,6 +27,8 @@ local CANCELLED = "task cancelled"
 local BREATH_NANOSECONDS = 20e6
 --- A wait that cannot yield stays on the C stack while other tasks run. One inside `gsub` takes about 9 KB of it.
 local MOST_NESTED_WAITS = 400
+--- A cancelled task that begins more waits than this is in a loop that catches its cancellation.
+local MOST_REFUSALS = 1000
 
 --- Outside all tasks, this stands for the host's own caller.
 ---@type rille.Task
@@ -65,7 +69,7 @@ local function resume(task)
   assert(coroutine.resume(task.thread))
   current = previous
   busy_nanoseconds = busy_nanoseconds + (uv.hrtime() - started)
-  if coroutine.status(task.thread) == "suspended" and not task.give_up then
+  if coroutine.status(task.thread) == "suspended" and not (task.give_up or task._outcome) then
     make_ready(task) -- a bare coroutine.yield gives way to other tasks
   end
 end
@@ -125,6 +129,44 @@ local function turn_until(is_done)
   end
 end
 
+---@param task rille.Task
+---@param outcome table
+local function finish(task, outcome)
+  task._outcome = outcome
+  task._family.tasks[task] = nil
+  if not outcome[1] and not task._cancelled then
+    unobserved[#unobserved + 1] = task
+  end
+  for _, done in ipairs(task.watchers) do
+    done()
+  end
+end
+
+---@param task rille.Task the running one
+---@return boolean
+local function can_yield(task)
+  ---@diagnostic disable-next-line: deprecated
+  return coroutine.running() == task.thread and coroutine.isyieldable()
+end
+
+---@param task rille.Task
+---@return boolean
+local function must_stop(task)
+  return task._cancelled == true and not task._is_shielded
+end
+
+--- Raises the running task's cancellation. A loop that retries until it succeeds would hold the process for ever, so
+--- such a task ends where it is, and is never resumed.
+---@param task rille.Task
+local function refuse(task)
+  task.refusals = (task.refusals or 0) + 1
+  if task.refusals > MOST_REFUSALS and can_yield(task) then
+    finish(task, pack(false, CANCELLED))
+    coroutine.yield()
+  end
+  error(CANCELLED, 0)
+end
+
 --- Suspends the calling task until `done` is called, and returns the values given to it. `start` begins the work. It
 --- may return a function that abandons the work, which is called if the task is cancelled first.
 --- Loop callbacks should do no more than call `done`: an error inside one belongs to no task, and fails the command.
@@ -132,8 +174,8 @@ end
 ---@return any ...
 function scheduler.wait(start)
   local task = current
-  if task._cancelled then
-    error(CANCELLED, 0)
+  if must_stop(task) then
+    refuse(task)
   elseif task.state.graph then
     errors.raise("a task cannot wait while it records a graph")
   end
@@ -160,8 +202,7 @@ function scheduler.wait(start)
   end
   local ok, err = true, nil
   task.give_up = give_up
-  ---@diagnostic disable-next-line: deprecated
-  if coroutine.running() == task.thread and coroutine.isyieldable() then
+  if can_yield(task) then
     suspended = true
     if not woken then
       coroutine.yield()
@@ -176,7 +217,7 @@ function scheduler.wait(start)
     nested_waits = nested_waits - 1
   end
   task.give_up = nil
-  if results and ok and not task._cancelled then
+  if results and ok and not must_stop(task) then
     return unpack(results, 1, results.n)
   end
   give_up()
@@ -211,15 +252,10 @@ local function new_task(family, fn, ...)
   local task = setmetatable({ state = {}, watchers = {}, _family = family }, Task)
   family.tasks[task] = true
   task.thread = coroutine.create(function()
-    task._outcome = task._cancelled and pack(false, CANCELLED)
-      or pack(xpcall(fn, errors.trace, unpack(arguments, 1, arguments.n)))
-    family.tasks[task] = nil
-    if not task._outcome[1] and not task._cancelled then
-      unobserved[#unobserved + 1] = task
+    if task._cancelled then
+      return finish(task, pack(false, CANCELLED))
     end
-    for _, done in ipairs(task.watchers) do
-      done()
-    end
+    finish(task, pack(xpcall(fn, errors.trace, unpack(arguments, 1, arguments.n))))
   end)
   return task
 end
@@ -263,7 +299,7 @@ function Task:cancel()
   check.self(self, Task, "cancel")
   if not self._outcome then
     self._cancelled = true
-    if self.give_up then
+    if self.give_up and not self._is_shielded then
       self.give_up()
     end
   end

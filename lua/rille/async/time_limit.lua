@@ -43,7 +43,7 @@ return function(seconds, fn, argument, is_paused)
   local ok, err = pcall(task.await, task)
   timer:close()
   task:cancel()
-  if not ok and (async.is_cancelled() or not is_late) then
+  if not (ok or is_late and task._outcome) then
     error(err, 0)
   end
   return results

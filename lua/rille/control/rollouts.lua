@@ -1,5 +1,6 @@
 --- Plays a policy in a batch of environments for a fixed number of steps, and cuts what happened into traces.
 --- T is that horizon, and N the number of copies.
+local async = require("rille.async")
 local capture = require("rille.control.capture")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
@@ -137,6 +138,7 @@ local function play(self, step)
       transfer.copy(move.seen, move.observations)
     end
     local _, episodes = self.env:step(self.act(move.time), move.into)
+    async.state().progress = move -- a rollout that is dropped at Ctrl-C takes its episodes with it
     for _, episode in ipairs(episodes) do
       -- In f32, as a checkpoint holds it.
       local reward = tonumber(ffi.new("float", episode.reward))

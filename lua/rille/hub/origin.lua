@@ -6,6 +6,9 @@ local json = require("rille.json")
 
 local origin = { ADAPTER_CONFIG = "adapter_config.json", STATE = "optimizer.safetensors" }
 
+--- Beside an adapter whose base is a run's output: that folder's written.json, as it was then.
+origin.BASE_RECORD = "base_written.json"
+
 ---@class rille.Origin
 ---@field model string the folder or hub name that has config.json, or is a pipeline
 ---@field subfolder? string within that
@@ -69,8 +72,8 @@ end
 ---@param run string its absolute path
 ---@return string?
 local function working_folder(record, run)
-  if type(record.folder) == "string" then
-    return record.folder
+  if type(record._folder) == "string" then
+    return record._folder
   end
   local ending = type(record.out) == "string" and "/" .. record.out:gsub("^%./", "")
   return ending and run:sub(-#ending) == ending and run:sub(1, -#ending - 1) or nil
@@ -121,6 +124,13 @@ local function any_base(name, fetch)
   return found --[[@as rille.Origin]]
 end
 
+--- What a run's final/, best/ or checkpoint says of its files. It changes when the run replaces the folder.
+---@param name string
+---@return string?
+function origin.record_of(name)
+  return fs.kind(name .. "/written.json") and fs.read(name .. "/written.json")
+end
+
 --- The base that an adapter names. As in PEFT, a relative path starts at the working folder.
 ---@param path string of its adapter_config.json
 ---@param fetch rille.Fetch
@@ -134,6 +144,13 @@ local function base_named_in(path, fetch)
   elseif type(config.revision) == "string" and not fs.kind(name) then
     name = name .. "@" .. config.revision
     advice = advice .. ', and "revision" to one that it has, or to null'
+  end
+  local stored = path:gsub("[^/]*$", "") .. origin.BASE_RECORD
+  local record = fs.kind(stored) and origin.record_of(name)
+  if record and record ~= fs.read(stored) then
+    local text = "the adapter's base %s has been replaced since, by its own run; use the merged model, or delete %s "
+      .. "to put the adapter on the new base"
+    errors.raise(text, name, stored)
   end
   return errors.at(("the adapter's base model does not load; %s. The cause"):format(advice), any_base, name, fetch)
 end

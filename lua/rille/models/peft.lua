@@ -10,6 +10,7 @@ local hub = require("rille.hub")
 local json = require("rille.json")
 local kernels = require("rille.kernels")
 local lora = require("rille.models.lora")
+local origin = require("rille.hub.origin")
 local safetensors = require("rille.safetensors")
 local shapes = require("rille.tensor.shapes")
 
@@ -58,6 +59,9 @@ function peft.write_config(model, folder)
     bias = "none",
     inference_mode = true,
   })
+  if model._source.base_record then
+    fs.write(folder .. "/" .. origin.BASE_RECORD, model._source.base_record)
+  end
 end
 
 ---@param model rille.Model with adapters

@@ -15,6 +15,7 @@ local tokenizers = require("rille.tokenizer")
 ---@field name string for messages
 ---@field folder? string with config.json; nil for a model that was made, not loaded
 ---@field base string what an adapter for this model names as its base
+---@field base_record? string its written.json, if a run wrote it
 ---@field checkpoint? string a run's optimizer.safetensors, which takes the place of the files of weights
 ---@field adapter? rille.ModelSource that comes with the model
 ---@field lora? rille.LoraSettings of an adapter that has no adapter_config.json
@@ -140,6 +141,7 @@ local function locate(name, subfolder, part)
     return self
   end
   self.base, self.checkpoint = found.base, found.weights
+  self.base_record = origin.record_of(found.base)
   if found.adapter then
     self.adapter = new(found.adapter.root, found.adapter.subfolder)
     self.adapter.checkpoint, self.adapter.lora = found.adapter.weights, found.adapter.settings

@@ -146,7 +146,8 @@ end
 ---@return rille.Content
 local function options(runs)
   local headings = { "Option" } ---@type rille.Content[]
-  local listed, all, different = { out = true, file_bytes = true, inputs = true, folder = true }, {}, {}
+  local listed, all, different =
+    { out = true, file_bytes = true, _inputs = true, _folder = true, _own_threads = true }, {}, {}
   for i, run in ipairs(runs) do
     headings[i + 1] = name_of(runs, i)
     for _, key in ipairs(json.keys(run.config)) do

@@ -71,9 +71,7 @@ function logging.evaluation(run, samples, summary, figures, save_model)
     line["eval_" .. name], shown = total / #figures, ("%s  %s %.3f"):format(shown, name, total / #figures)
   end
   logging.samples(run, samples, true)
-  -- Where many rewards have failed, the mean is of other rows than the rest of the evaluations'.
-  local is_comparable = summary.reward_failures <= #samples / 10
-  run:log_evaluation(line, is_comparable and save_model or nil)
+  run:log_evaluation(line, save_model, #samples)
   return shown
 end
 

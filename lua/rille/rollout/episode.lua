@@ -54,6 +54,9 @@ Episode.__index = Episode
 ---@field conversation? rille.ChatConversation
 ---@field timeout number seconds that it may wait on its own code; 0 for no limit
 
+--- For each deferred function, while the run is stopping.
+local SECONDS_WHEN_CANCELLED = 10
+
 local TIMED_OUT = "the episode waited %g s on its own code (--episode-timeout)"
 
 local OUT_OF_ROOM = setmetatable({}, {
@@ -193,8 +196,7 @@ end
 ---@return any result
 local function clean_up(self, seconds, ok, result)
   for _, fn in ipairs(self._deferred) do
-    -- A cancelled task cannot wait for another.
-    local outcome = async.is_cancelled() and { xpcall(fn, errors.trace) } or time_limit(seconds, fn)
+    local outcome = async._shielded(time_limit, async.is_cancelled() and SECONDS_WHEN_CANCELLED or seconds, fn)
     if not outcome then
       self._sample.timed_out = TIMED_OUT:format(seconds)
     elseif ok and not outcome[1] then

@@ -1,6 +1,10 @@
 --- best/: the model with the best held-out score so far.
+local address = require("rille.http.address")
 local digest = require("rille.digest")
+local fs = require("rille.fs")
+local inputs = require("rille.run.inputs")
 local json = require("rille.json")
+local mean_text = require("rille.run.mean_text")
 local outputs = require("rille.run.outputs")
 local terminal = require("rille.terminal")
 
@@ -9,10 +13,25 @@ local best = {}
 --- The metrics that rank evaluations, of which the first that an evaluation has counts.
 local METRICS = { { name = "eval_reward", sign = 1 }, { name = "eval_loss", sign = -1 } }
 
---- Scores under these options and others do not compare.
-local YARDSTICK = { "eval_data", "eval_size", "where", "env", "episode", "reward", "reward_weights" }
+--- When one of these options changes, scores no longer compare.
+-- stylua: ignore
+local YARDSTICK = {
+  "model", "eval_data", "eval_size", "eval_samples", "eval_episodes", "where", "template", "system", "chat",
+  "chat_template", "chat_kwargs", "max_new_tokens", "stop", "env", "episode", "answer", "reward", "reward_weights",
+}
 
---- A hash of how evaluations are scored. Files count by their content, and a server may move.
+--- Means that leave out more than this share of the samples beyond one another are of different rows.
+local UNSCORED_SHARE = 0.1
+
+--- A reward's server may move, and its token may change.
+---@param text string
+---@return string
+local function without_server(text)
+  local parts = address.parse(text)
+  return parts and parts.path or text
+end
+
+--- A hash of how evaluations are scored. Files count by their content.
 ---@param options table<string, any>
 ---@param hashes table<string, rille.Hashes>
 ---@return string
@@ -20,31 +39,53 @@ function best.yardstick(options, hashes)
   local parts = {}
   for i, key in ipairs(YARDSTICK) do
     local files = json.keys(hashes[key] or {})
-    parts[i] = files[1] and table.concat(files) or json.encode(options[key] or false):gsub('://[^"]*', "")
+    local value = inputs.map(options[key] or false, function(text)
+      return files[1] and (key == "model" or fs.kind(text)) and "" or without_server(text)
+    end)
+    parts[i] = table.concat(files) .. json.encode(value)
   end
   return digest.of("sha256", table.concat(parts, "\n"))
 end
 
+---@param new rille.OutputRecord
+---@param held rille.OutputRecord
+---@param sign number
+---@param samples integer
+---@return boolean
+local function is_better(new, held, sign, samples)
+  if math.abs(new.unscored - held.unscored) > UNSCORED_SHARE * samples then
+    return new.unscored < held.unscored
+  end
+  return sign * new.score > sign * held.score
+end
+
 --- Has `save` write best/ if this evaluation beats the one there.
----@param run_path string
+---@param run rille.Run
 ---@param line table of metrics.jsonl
 ---@param yardstick string
+---@param samples integer of the evaluation
 ---@param save fun(folder: string)
-function best.consider(run_path, line, yardstick, save)
+function best.consider(run, line, yardstick, samples, save)
   local metric = line[METRICS[1].name] ~= nil and METRICS[1] or METRICS[2]
-  local path, score = run_path .. "/best", line[metric.name]
+  local path, score = run._path .. "/best", line[metric.name]
   if type(score) ~= "number" then
     return
+  elseif fs.kind(path) and not outputs.is_own(path) then
+    return run:warn("best/ holds a model that this run did not put there, so it is left alone", "best")
   end
   local held = outputs.record(path)
+  local new = { step = line.step, since = line.step, metric = metric.name, score = score, yardstick = yardstick }
+  new.unscored = tonumber(line.eval_unscored) or 0
   if held.step and held.yardstick ~= yardstick then
     local kept = outputs.move(path, ("%s-step-%s"):format(path, held.step))
     terminal.say("note: evaluations are now scored in another way, so the earlier best/ has moved to %s", kept)
-  elseif held.step and metric.sign * score <= metric.sign * held.score then
+  elseif held.step and not is_better(new, held, metric.sign, samples) then
     return
+  elseif held.step then
+    new.since = held.since
   end
   terminal.status("saving the best model so far")
-  outputs.replace(path, { step = line.step, metric = metric.name, score = score, yardstick = yardstick }, save)
+  outputs.replace(path, new, save)
 end
 
 --- A sentence on a run's best/, if it has one.
@@ -53,11 +94,15 @@ end
 ---@return string?
 function best.describe(path, shown)
   local held = outputs.record(path .. "/best")
-  if type(held.score) ~= "number" then
+  if type(held.score) ~= "number" or not outputs.is_own(path .. "/best") then
     return nil
   end
-  local text = "The best held-out %s was %.4g, at step %s; that model is in %s/best"
-  return text:format(tostring(held.metric):gsub("^eval_", ""), held.score, held.step, shown or path)
+  local what = tostring(held.metric):gsub("^eval_", "")
+  if held.since ~= 0 then
+    what = ("%s since step %s"):format(what, held.since)
+  end
+  local text = "The best held-out %s was %s, at step %s; that model is in %s/best"
+  return text:format(what, mean_text("%.4g", held.score, held.unscored), held.step, shown or path)
 end
 
 return best

@@ -17,13 +17,14 @@ local terminal = require("rille.terminal")
 ---@field working string the working folder at the start, which an application may leave
 ---@field home string the folder from which config.json's relative paths count
 ---@field hashes table<string, rille.Hashes> of each option's files
+---@field model_files string[]
 ---@field own_threads? boolean the user chose their number
 ---@field package stored? table the config.json of a run that goes on from a checkpoint
 local Config = {}
 Config.__index = Config
 
---- What config.json holds besides the options.
-local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "own_threads", "folder", "inputs" }
+--- What config.json holds besides the options. The underscores keep clear of those of users' recipes.
+local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "_own_threads", "_folder", "_inputs" }
 local OF_ONE_RUN = { out = true, resume = true, accept_changes = true, config = true, file_bytes = true }
 for _, key in ipairs(FACTS) do
   OF_ONE_RUN[key] = true
@@ -34,7 +35,8 @@ end
 ---@return rille.RunConfig
 function Config.new(recipe, set)
   local working = fs.working_folder()
-  return setmetatable({ recipe = recipe, set = set, working = working, home = working, hashes = {} }, Config)
+  local fields = { recipe = recipe, set = set, working = working, home = working, hashes = {}, model_files = {} }
+  return setmetatable(fields, Config)
 end
 
 --- A URL that may hold a secret is cut down to its server. Any other text stays.
@@ -61,18 +63,20 @@ local function stored_form(self, key, value)
 end
 
 --- Raises if a saved option has lost a secret, and is not given again.
----@param option rille.Option
----@param value any
+---@param saved table
+---@param given table
 ---@param path string
-local function check_whole(option, value, path)
-  local flags, is_cut = {}, false
-  inputs.map(value, function(text)
-    is_cut = is_cut or text:find("^%a[%w+.-]*://%S*%.%.%.$") ~= nil
-    table.insert(flags, ("--%s %s"):format(option[1], text))
-    return text
-  end)
-  if is_cut then
-    errors.usage("%s does not store a URL that may hold a secret; give it again: %s", path, table.concat(flags, " "))
+function Config:check_whole(saved, given, path)
+  for _, key in ipairs(self.set.order) do
+    local flags, is_cut = {}, false
+    inputs.map(given[key] == nil and saved[key], function(text)
+      is_cut = is_cut or text:find("^%a[%w+.-]*://%S*%.%.%.$") ~= nil
+      table.insert(flags, ("--%s %s"):format(self.set.by_key[key][1], text))
+      return text
+    end)
+    if is_cut then
+      errors.usage("%s does not store a URL that may hold a secret; give it again: %s", path, table.concat(flags, " "))
+    end
   end
 end
 
@@ -111,16 +115,11 @@ function Config:options_in(record, path, given)
   for key in pairs(OF_ONE_RUN) do
     values[key] = nil
   end
-  if not record.own_threads then
+  if not record._own_threads then
     values.threads = nil
   end
   local saved = self.set:from_table(values, path)
   drop_outdated(self.set, saved, given, (record.ranks or 1) ~= launch.size())
-  for key, value in pairs(saved) do
-    if given[key] == nil then
-      check_whole(self.set.by_key[key], value, path)
-    end
-  end
   return saved
 end
 
@@ -139,18 +138,19 @@ end
 function Config:resumed_options(given)
   local path = given.out .. "/config.json"
   local record = Folder.read_record(path)
-  record.inputs = type(record.inputs) == "table" and record.inputs or {}
+  record._inputs = type(record._inputs) == "table" and record._inputs or {}
   note_change("recipe", record.recipe, self.recipe)
   note_change("kernel set", record.isa, device.kernel_set(given.device or record.device == "cuda" and "cuda" or "cpu"))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = self:options_in(record, path, given)
   self.home = inputs.locate(self.set, saved, record, given)
+  self:check_whole(saved, given, path)
   for _, key in ipairs(self.set.order) do
     local option = self.set.by_key[key]
     local before, now = json.encode(stored_form(self, key, saved[key])), json.encode(stored_form(self, key, given[key]))
     if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not (key == "threads" and not saved[key]) then
       -- A file that has only moved is known by its content.
-      if option.fixed and not (record.inputs[key] and saved[key]) then
+      if option.fixed and not (record._inputs[key] and saved[key]) then
         errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
       end
       terminal.say("note: --%s changes from %s to %s", option[1], before, now)
@@ -170,9 +170,15 @@ local function difference(self, key, value)
   local before = stored[key] ~= json.null and stored[key] or nil
   if value and not before and (key == "data" or key == "model") then
     return "it had none"
-  elseif stored.inputs[key] then
-    local names = value and inputs.changed(stored.inputs[key], self.hashes[key])
-    return names and names .. " had other content"
+  elseif stored._inputs[key] then
+    local names = value and inputs.changed(stored._inputs[key], self.hashes[key])
+    if option.file == true and not inputs.changed(self.hashes[key], stored._inputs[key]) then
+      return nil -- a file was only left out, which the option's own note tells
+    end
+    -- Other programs add files to the hub's cache that the model has always had.
+    local is_local = option.file == "model" and fs.kind(value)
+    local added = is_local and inputs.changed(self.hashes[key], stored._inputs[key]) or nil
+    return names and names .. " had other content" or added and "it had no " .. added
   end
   -- A config.json without hashes has sizes, and a model's name.
   local size = type(stored.file_bytes) == "table" and stored.file_bytes[key]
@@ -195,6 +201,7 @@ function Config:know_inputs(values, of_models)
       local paths = inputs.files(option, values[key])
       if of_models then
         inputs.check_outside(option, paths, inputs.within(self.working, values.out))
+        tables.extend(self.model_files, paths)
       end
       self.hashes[key] = inputs.hashes(option, paths)
       local how = self.stored and (paths[1] or option.file == true) and difference(self, key, values[key])
@@ -214,12 +221,12 @@ end
 ---@param values table<string, any>
 ---@return table
 function Config:record(values)
-  local record = { rille = require("rille.host").version, recipe = self.recipe, folder = self.home }
-  record.isa, record.ranks, record.own_threads = device.kernel_set(values.device), launch.size(), self.own_threads
-  record.inputs = json.object()
+  local record = { rille = require("rille.host").version, recipe = self.recipe, _folder = self.home }
+  record.isa, record.ranks, record._own_threads = device.kernel_set(values.device), launch.size(), self.own_threads
+  record._inputs = json.object()
   for _, key in ipairs(self.set.order) do
     record[key] = stored_form(self, key, values[key])
-    record.inputs[key] = next(self.hashes[key] or {}) and self.hashes[key]
+    record._inputs[key] = next(self.hashes[key] or {}) and self.hashes[key]
   end
   return json.object(record, tables.extend({ unpack(FACTS) }, self.set.order))
 end

@@ -18,6 +18,9 @@ Folder.__index = Folder
 
 local LOGS = { "metrics.jsonl", "samples.jsonl" }
 
+--- A checkpoint that holds this file is not pruned.
+local KEEP = "/keep"
+
 --- Whether the folder has anything that a run would write over.
 ---@param path string
 ---@return boolean
@@ -101,6 +104,14 @@ function Folder.checkpoints_in(path)
   return steps
 end
 
+--- Whether final/ is of this checkpoint's step. If neither has a record, the same release has written both.
+---@param step integer
+---@return boolean
+function Folder:has_final_of(step)
+  local final = self.path .. "/final"
+  return fs.kind(final) ~= nil and outputs.record(final).step == outputs.record(self:checkpoint_path(step)).step
+end
+
 --- What a checkpoint holds, by name: objects like an optimizer, each in a file of its own, and plain tables.
 ---@alias rille.RunParts table<string, rille.AdamW|table>
 
@@ -146,7 +157,21 @@ function Folder:save(step, parts, keep)
   local steps = Folder.checkpoints_in(self.path)
   for i = 1, #steps - keep do
     local path = self:checkpoint_path(steps[i])
-    outputs.remove(path, self:checkpoint_path(step), path .. ".kept")
+    if not fs.kind(path .. KEEP) then
+      outputs.remove(path, self:checkpoint_path(step), path .. ".kept")
+    end
+  end
+end
+
+--- Keeps other runs from pruning the checkpoints that hold any of these files, which this run needs to resume.
+---@param paths string[]
+function Folder:pin(paths)
+  for _, path in ipairs(paths) do
+    local checkpoint = path:match("^(.*/checkpoints/step%-%d+)/optimizer%.safetensors$")
+    if checkpoint and not fs.kind(checkpoint .. KEEP) then
+      local text = "The run in %s started from this checkpoint. Delete this file to let it be pruned.\n"
+      pcall(fs.write, checkpoint .. KEEP, text:format(self.path)) -- it may be another user's
+    end
   end
 end
 

@@ -106,6 +106,9 @@ local function open_folder(options, path, parts)
     local text = step > 0 and "Resuming %s after step %d" or "%s has no checkpoint; starting at step 1"
     terminal.say(text, options.out, step)
   end
+  if parts.optimizer then
+    folder:pin(getmetatable(options).config.model_files)
+  end
   return folder, step
 end
 
@@ -141,6 +144,9 @@ function run.start(options, optimizer, extras)
   self.step_started, self.phase_started, self.phase_seconds = now(), now(), {}
   self.profile = options.profile and Profile.new() or nil
   self.saver = Saver.new(self)
+  if folder and step > 0 and step < options.steps then
+    self:_started_folder() -- the new options hold even if this process ends before a step does
+  end
   seed_lua(options, step)
   local on_start = async._shared().on_start
   if on_start then
@@ -316,13 +322,14 @@ end
 --- far, `save_model` writes the folder that becomes best/, on rank 0 alone.
 ---@param metrics table<string, any>
 ---@param save_model? fun(folder: string)
-function Run:log_evaluation(metrics, save_model)
+---@param samples? integer of the evaluation, if `eval_unscored` counts some of them
+function Run:log_evaluation(metrics, save_model, samples)
   local line = line_of(self.step, metrics)
   append_metrics(self, line)
   if save_model and self.options.steps > 0 then
     self:phase("saving")
     self:_on_first_rank(function()
-      best.consider(self._path, line, best.yardstick(self.options, self.config.hashes), function(folder)
+      best.consider(self, line, best.yardstick(self.options, self.config.hashes), samples or 0, function(folder)
         self.saver:check_weights(self.step)
         save_model(folder)
       end)
@@ -384,7 +391,7 @@ function Run:finish(fill)
   self:phase(fill and "saving")
   local best_line = self:_on_first_rank(function()
     local is_idle = self.step > 0 and self.step == self.first_step
-    if fill and not (is_idle and outputs.record(final).step == self.step) then
+    if fill and not (is_idle and self.folder:has_final_of(self.step)) then
       self.saver:check_weights(self.step)
       if not is_idle then
         self:_started_folder()

@@ -4,15 +4,11 @@ local errors = require("rille.errors")
 local fs = require("rille.fs")
 local json = require("rille.json")
 local terminal = require("rille.terminal")
-local uv = require("luv")
 
 local inputs = {}
 
 --- The names of an option's files, by their SHA-256.
 ---@alias rille.Hashes table<string, string>
-
---- Stored tensors may have hundreds of gigabytes, so a file of them is known by its size and this much of its start.
-local TENSOR_BYTES = 2 ^ 20
 
 ---@param folder string
 ---@param path string
@@ -85,11 +81,7 @@ end
 ---@return string
 local function hash_of(option, path)
   if option.file == "tensors" then
-    local start
-    fs.with_descriptor(path, "r", function(descriptor)
-      start = uv.fs_read(descriptor, TENSOR_BYTES, 0)
-    end)
-    return digest.of("sha256", ("%d "):format(fs.size(path)) .. start)
+    return digest.sample(path) -- there may be hundreds of gigabytes
   end
   -- The hub's cache names a large file by its SHA-256.
   local name = (fs.real_path(path) or ""):match("/models%-%-[^/]+/blobs/(%x+)$")
@@ -129,12 +121,12 @@ end
 ---@return string[]
 local function homes_of(record, out)
   local homes, here = {}, assert(fs.real_path(out))
-  if type(record.folder) == "string" then
+  if type(record._folder) == "string" then
     local tail = "/" .. tostring(record.out):gsub("^%./", "")
-    if here:sub(-#tail) == tail and fs.real_path(record.folder .. tail) ~= here then
+    if here:sub(-#tail) == tail and fs.real_path(record._folder .. tail) ~= here then
       table.insert(homes, here:sub(1, -#tail - 1))
     end
-    table.insert(homes, record.folder)
+    table.insert(homes, record._folder)
   end
   table.insert(homes, fs.working_folder())
   return homes
@@ -164,7 +156,7 @@ end
 ---@return string home the folder that the run's relative paths count from
 function inputs.locate(set, saved, record, given)
   local homes, working = homes_of(record, given.out), fs.working_folder()
-  local home = given.accept_changes and homes[1] or home_with_data(homes, set, saved, record.inputs)
+  local home = given.accept_changes and homes[1] or home_with_data(homes, set, saved, record._inputs)
   table.insert(homes, 1, home)
   for key, option in pairs(set.by_key) do
     saved[key] = inputs.map(saved[key], function(path)

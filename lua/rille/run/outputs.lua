@@ -40,14 +40,14 @@ local function files_in(folder, prefix, found)
   return found
 end
 
---- Weights go by their size, since hashing them would take as long as saving them.
+--- Weights go by a sample, since hashing them whole would take as long as saving them.
 ---@param path string
 ---@return string?
 local function fingerprint(path)
   if fs.kind(path) ~= "file" then
     return nil
   end
-  return path:find("%.safetensors$") and ("%d bytes"):format(fs.size(path)) or digest.file(path)
+  return path:find("%.safetensors$") and digest.sample(path) or digest.file(path)
 end
 
 --- Empty if the folder is missing, or has no record.
@@ -67,6 +67,20 @@ function outputs.seal(path, record)
     record.files[name] = fingerprint(path .. "/" .. name)
   end
   json._write(path .. "/" .. RECORD, record)
+end
+
+--- Whether the run wrote the weights that are in the folder now.
+---@param path string
+---@return boolean
+function outputs.is_own(path)
+  local files = outputs.record(path).files
+  for name, expected in pairs(files or {}) do
+    local found = name:find("%.safetensors$") and fingerprint(path .. "/" .. name)
+    if found and found ~= expected then
+      return false
+    end
+  end
+  return files ~= nil
 end
 
 --- Renames to `path`, or if that is taken, to `path.old`, and so on.

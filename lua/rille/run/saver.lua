@@ -124,6 +124,7 @@ function Saver:rescue(step, err)
       terminal.say("Step %d could not be saved: %s", step, errors.describe(result))
     end
   end
+  pcall(async._await_clean_ups) -- episodes may have sandboxes to close
   error(err, 0)
 end
 

@@ -49,7 +49,9 @@ end
 local function options_in_file(config, given)
   local record = errors.as_usage(options.read_file, given.config)
   if type(record) == "table" and record.format_version ~= nil then
-    return config:options_in(record, given.config, given)
+    local saved = config:options_in(record, given.config, given)
+    config:check_whole(saved, given, given.config)
+    return saved
   end
   return refuse_rivals(config.set, config.set:from_table(record, given.config))
 end
