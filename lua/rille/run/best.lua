@@ -59,19 +59,20 @@ local function is_better(new, held, sign, samples)
   return sign * new.score > sign * held.score
 end
 
---- Has `save` write best/ if this evaluation beats the one there.
+--- The record for best/ if this evaluation is to take its place. One that was scored in another way is moved aside.
 ---@param run rille.Run
----@param line table of metrics.jsonl
+---@param line table
 ---@param yardstick string
----@param samples integer of the evaluation
----@param save fun(folder: string)
-function best.consider(run, line, yardstick, samples, save)
+---@param samples integer
+---@return rille.OutputRecord?
+local function successor(run, line, yardstick, samples)
   local metric = line[METRICS[1].name] ~= nil and METRICS[1] or METRICS[2]
   local path, score = run._path .. "/best", line[metric.name]
   if type(score) ~= "number" then
-    return
+    return nil
   elseif fs.kind(path) and not outputs.is_own(path) then
-    return run:warn("best/ holds a model that this run did not put there, so it is left alone", "best")
+    run:warn("best/ holds a model that this run did not put there, so it is left alone", "best")
+    return nil
   end
   local held = outputs.record(path)
   local new = { step = line.step, since = line.step, metric = metric.name, score = score, yardstick = yardstick }
@@ -79,13 +80,30 @@ function best.consider(run, line, yardstick, samples, save)
   if held.step and held.yardstick ~= yardstick then
     local kept = outputs.move(path, ("%s-step-%s"):format(path, held.step))
     terminal.say("note: evaluations are now scored in another way, so the earlier best/ has moved to %s", kept)
-  elseif held.step and not is_better(new, held, metric.sign, samples) then
-    return
   elseif held.step then
     new.since = held.since
+    return is_better(new, held, metric.sign, samples) and new or nil
   end
-  terminal.status("saving the best model so far")
-  outputs.replace(path, new, save)
+  return new
+end
+
+--- Has `save` write best/ if this evaluation beats the one there.
+---@param run rille.Run
+---@param line table of metrics.jsonl
+---@param yardstick string
+---@param samples integer of the evaluation
+---@param save fun(folder: string)
+function best.consider(run, line, yardstick, samples, save)
+  local record = successor(run, line, yardstick, samples)
+  if record then
+    terminal.status("saving the best model so far")
+    outputs.replace(run._path .. "/best", record, save)
+  elseif run.options.stages then
+    -- The middle stages of a split model take part in saving, and must not learn from that how the scores go.
+    fs.make_folder(run._path .. "/.best.partial")
+    save(run._path .. "/.best.partial")
+    outputs.settle(run._path .. "/best")
+  end
 end
 
 --- A sentence on a run's best/, if it has one.
