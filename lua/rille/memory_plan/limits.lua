@@ -1,5 +1,6 @@
 --- How much more memory this process can get. libuv 1.44 reads only the root of cgroup v1, and knows neither of swap
 --- nor of what a cgroup uses, so this reads the kernel's files.
+local device = require("rille.device")
 local gpu = require("rille.gpu")
 local handle = require("rille.tensor.handle")
 local proc = require("rille.proc")
@@ -112,6 +113,7 @@ end
 
 ---@return rille.MemoryLimit
 function limits.gpu()
+  device.require("cuda", "--device")
   return { bytes = gpu.free_bytes() + handle.DEVICES.cuda.memory.cached, swap = 0, source = "on the GPU" }
 end
 
