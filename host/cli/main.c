@@ -79,8 +79,9 @@ int main(int argc, char **argv) {
     for (int i = 0; i < STOP_SIGNALS; i++)
         sigaction(stop_signals[i], &stop, NULL);
     // A rank must die of SIGHUP, by which it is tethered, and under nohup it stays ignored.
-    if (!ranks && signal(SIGHUP, on_hangup) == SIG_IGN)
-        signal(SIGHUP, SIG_IGN);
+    struct sigaction inherited;
+    if (!ranks && sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN)
+        sigaction(SIGHUP, &(struct sigaction){.sa_handler = on_hangup, .sa_flags = SA_RESTART}, NULL);
     mask_stop_signals(SIG_UNBLOCK);
     // A closed socket or a file-size limit should be a failed write with a message.
     signal(SIGPIPE, SIG_IGN);
