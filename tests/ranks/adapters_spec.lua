@@ -15,8 +15,8 @@ end
 describe("--model ADAPTER has the adapter as it started for its KL reference under", function()
   for _, way in ipairs({
     { "sharding 2", 2, { shard = "full" } },
-    { "tensor 2 and sharding 2", 4, { ["tensor-parallel"] = 2, shard = "full" } },
-    { "stages 1,2", 3, { stages = "1,2" } },
+    { "#more tensor 2 and sharding 2", 4, { ["tensor-parallel"] = 2, shard = "full" } },
+    { "#more stages 1,2", 3, { stages = "1,2" } },
   }) do
     it(way[1], function()
       local lines = compare("grpo", { model = first .. "/final/adapter", beta = 0.05 }, way[2], way[3])

@@ -204,7 +204,7 @@ describe("an adapter and the hub", function()
   end)
 end)
 
-describe("--model ADAPTER", function()
+describe("#more --model ADAPTER", function()
   local function config_of(run)
     return json.read(run.out .. "/config.json")
   end

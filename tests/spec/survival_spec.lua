@@ -162,7 +162,7 @@ describe("os.exit", function()
   end)
 end)
 
-describe("best/", function()
+describe("#more best/", function()
   -- Held-out rows score by the number of the evaluation.
   local HELD_OUT = files.write("test.csv", "prompt,held\nunseen,1\n")
   local function flags_for(scores, more)
@@ -228,7 +228,7 @@ describe("best/", function()
   end)
 end)
 
-describe("a run's health", function()
+describe("#more a run's health", function()
   -- Fits one weight, with Lua for the end of each step.
   local function fit(after_step, ...)
     local recipe = files.write(
