@@ -48,10 +48,13 @@ static ncclComm_t become_ranks() {
     setenv("RILLE_EMULATOR_GPUS", "2", 1);
     for (ncclUniqueId &id : ids)
         check(ncclGetUniqueId(&id));
+    pid_t first = getpid();
     rank = fork() == 0;
     peer = 1 - rank;
     if (rank == 1)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (rank == 1 && getppid() != first)
+        _exit(0); // rank 0 has ended already, so that signal will never come
     check(cudaSetDevice(option("same_gpu") ? 0 : rank));
     return open_communicator(0);
 }
