@@ -21,6 +21,20 @@ local function episode(before, after)
   return files.write("episode.lua", ("return function(e) %s e:generate() %s end"):format(before, after))
 end
 
+-- An environment that pays for action 1, with Lua for the start of each step.
+local function environment(in_step)
+  local source = [[
+    local env, calls = { observation_size = 1, action_count = 2, max_steps = 5 }, 0
+    function env.reset() return { 0 } end
+    function env.step(_, action)
+      calls = calls + 1
+      %s
+      return { action }, action, false
+    end
+    return env]]
+  return files.write("env.lua", source:format(in_step))
+end
+
 local SIGTERM = "require('luv').kill(require('luv').os_getpid(), 'sigterm')"
 
 describe("checkpoints by time", function()
@@ -106,19 +120,7 @@ describe("a signal", function()
   end)
 
   it("lets an environment that waits often, but not for long, finish its rollout", function()
-    local env = files.write(
-      "env.lua",
-      ([[
-      local env, calls = { observation_size = 1, action_count = 2, max_steps = 5 }, 0
-      function env.reset() return { 0 } end
-      function env.step(_, action)
-        calls = calls + 1
-        if calls == 1 then %s end
-        rille.async.sleep(0.05)
-        return { action }, action, false
-      end
-      return env]]):format(SIGTERM)
-    )
+    local env = environment(("if calls == 1 then %s end rille.async.sleep(0.05)"):format(SIGTERM))
     local out = files.folder() .. "/run"
     local flags = { "--env", env, "--envs", "1", "--horizon", "32", "--eval-every", "0", "--out", out }
     assert.matches("interrupted after step 1", command.run({ "run", "ppo_control", unpack(flags) }).stderr)
@@ -138,18 +140,7 @@ describe("os.exit", function()
   end
 
   it("in an environment is a failure too, after which the run goes on", function()
-    local env = files.write(
-      "env.lua",
-      [[
-      local env, calls = { observation_size = 1, action_count = 2, max_steps = 5 }, 0
-      function env.reset() return { 0 } end
-      function env.step(_, action)
-        calls = calls + 1
-        if calls == 70 and os.getenv("TRAP") then os.exit(0) end
-        return { action }, action, false
-      end
-      return env]]
-    )
+    local env = environment("if calls == 70 and os.getenv('TRAP') then os.exit(0) end")
     local child = { out = files.folder() .. "/run" }
     local flags = { "--env", env, "--envs", "4", "--horizon", "8", "--steps", "4", "--eval-every", "0" }
     local failed = command.run({ "run", "ppo_control", "--out", child.out, unpack(flags) }, { env = { TRAP = "1" } })
