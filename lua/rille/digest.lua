@@ -28,20 +28,22 @@ function digest.file(path)
   return digest.of("sha256", "", path)
 end
 
-local PIECES, PIECE_BYTES = 256, 4096
+local PIECES, USUAL_BUDGET = 1024, 2 ^ 20
 
---- A hash of a file's size and of evenly spaced pieces. It tells one set of weights from another at once.
+--- A hash of a file's size and of evenly spaced pieces, which cover it if it has no more than `budget` bytes. It tells
+--- one set of weights from another at once.
 ---@param path string
+---@param budget? integer 1 MiB by default
 ---@return string
-function digest.sample(path)
-  local size = fs.size(path)
-  local pieces = { ("%d "):format(size) }
+function digest.sample(path, budget)
+  local size, piece = fs.size(path), (budget or USUAL_BUDGET) / PIECES
+  local hash = ("%d "):format(size)
   fs.with_descriptor(path, "r", function(descriptor)
-    for offset = 0, size - 1, math.max(PIECE_BYTES, math.ceil(size / PIECES)) do
-      table.insert(pieces, uv.fs_read(descriptor, PIECE_BYTES, offset) or "")
+    for offset = 0, size - 1, math.max(piece, math.ceil(size / PIECES)) do
+      hash = digest.of("sha256", hash .. (uv.fs_read(descriptor, piece, offset) or ""))
     end
   end)
-  return digest.of("sha256", table.concat(pieces))
+  return hash
 end
 
 return digest

@@ -1,29 +1,8 @@
 --- Each host reads its own copy of the data and the model, and a stale one would train on without a sign.
+local digest = require("rille.digest")
 local errors = require("rille.errors")
 local fs = require("rille.fs")
-local hash_of = require("rille.dist.hash")
 local messages = require("rille.dist.messages")
-local uv = require("luv")
-
-local PIECES = 1024
-
---- A hash of a file's size and of evenly spaced pieces, which cover it if it has no more than `budget` bytes.
----@param path string
----@param budget integer
----@return number|false false if it is no file
-local function fingerprint(path, budget)
-  if fs.kind(path) ~= "file" then
-    return false
-  end
-  local size = fs.size(path)
-  local hash, stride = size, math.max(1, math.ceil(size / PIECES))
-  fs.with_descriptor(path, "r", function(descriptor)
-    for offset = 0, size - 1, stride do
-      hash = hash_of(uv.fs_read(descriptor, math.min(stride, budget / PIECES), offset) or "", hash)
-    end
-  end)
-  return hash
-end
 
 --- Raises on all ranks if a file differs between them. One that is missing is left to the code that reads it.
 ---@param group rille.ProcessGroup
@@ -35,7 +14,7 @@ return function(group, paths, budget)
   end
   local own = {}
   for i, path in ipairs(paths) do
-    own[i] = { path = path, hash = fingerprint(path, budget) }
+    own[i] = { path = path, hash = fs.kind(path) == "file" and digest.sample(path, budget) }
   end
   local all = messages.gather(group, own)
   for rank = 1, group.size - 1 do

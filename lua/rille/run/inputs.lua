@@ -62,7 +62,7 @@ function inputs.files(option, value)
     return type(value) == "string" and value ~= "none" and require("rille.models.source").files(value) or {}
   end
   local paths = {}
-  for _, path in ipairs(option.file and listed(value) or {}) do
+  for _, path in ipairs(listed(value)) do
     if option.file == "tensors" and fs.kind(path) == "directory" then
       for _, name in ipairs(fs.list(path)) do
         if name:find("^[^.].*%.safetensors$") then
