@@ -25,6 +25,7 @@ describe("collectives", function()
     local child = run(
       2,
       [[
+      collectgarbage("stop") -- a tensor that a cycle has found dead is freed only when the cycle ends
       local before = rille.memory().live
       rille.scope(function()
         local works = {}
