@@ -1,15 +1,36 @@
 --- `require "rille"`: tensors, and the functions that make them. The other modules are its fields.
-local autograd = require("rille.autograd")
-local device = require("rille.device")
-local gpu = require("rille.gpu")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local device = require("rille.tensor.device")
+local gpu = require("rille.tensor.gpu")
 local tensors = require("rille.tensor")
 
---- Submodules load on first use, which keeps start-up short.
--- stylua: ignore
-local SUBMODULES = {
-  app = true, async = true, autograd = true, control = true, data = true, dist = true, env = true, flow = true,
-  hub = true, image = true, json = true, kernels = true, models = true, nn = true, ops = true, optim = true, rl = true,
-  rollout = true, run = true, safetensors = true, sft = true, template = true, tokenizer = true,
+--- The public modules, and where each lives among the layers. They load on first use, which keeps start-up short.
+local MODULES = {
+  app = "base.app",
+  async = "base.async",
+  autograd = "tensor.autograd",
+  control = "tasks.control",
+  data = "formats.data",
+  dist = "parallel",
+  env = "tasks.control.env",
+  flow = "tasks.flow",
+  hub = "formats.hub",
+  image = "formats.image",
+  json = "base.json",
+  kernels = "tensor.kernels",
+  models = "models",
+  nn = "nn",
+  ops = "nn.ops",
+  optim = "nn.optim",
+  rl = "tasks.text",
+  rollout = "engine",
+  run = "train.run",
+  safetensors = "formats.safetensors",
+  sft = "tasks.text.sft",
+  template = "formats.jinja",
+  terminal = "base.terminal",
+  tokenizer = "formats.tokenizer",
 }
 
 --- Waits for the GPU's work so far while other tasks run, and raises what went wrong in it.
@@ -25,19 +46,45 @@ local rille = {
   device = device.default,
   isa = device.isa,
   threads = device.threads,
-  scope = require("rille.scope"),
+  scope = require("rille.tensor.scope"),
   no_grad = autograd.no_grad,
+  _MODULES = MODULES,
 }
 for name, fn in pairs(tensors) do
   rille[name] = fn
 end
 
+--- Starts a built-in recipe or a Lua file in the background, and returns once it has loaded what it needs. It trains
+--- whenever the caller waits, as at the REPL's prompt, and shows nothing but warnings and its end.
+---@param recipe string
+---@param options? table<string, any> by key, as `max_new_tokens` for --max-new-tokens; a list repeats the option
+---@return rille.BackgroundRun
+local function spawn(recipe, options)
+  local BackgroundRun = require("rille.tools.background")
+  local arguments = BackgroundRun.arguments_of(check.type(options or {}, "table", "spawn: the options"))
+  return BackgroundRun.start(check.type(recipe, "string", "spawn: the recipe"), arguments)
+end
+
+--- `require("rille.rl")` gives the same as `rille.rl`.
+for name, path in pairs(MODULES) do
+  if name ~= path then
+    package.preload["rille." .. name] = function()
+      return rille[name]
+    end
+  end
+end
+
 ---@type table<string, any>
 return setmetatable(rille, {
   __index = function(_, name)
-    if SUBMODULES[name] then
-      rille[name] = require("rille." .. name)
-      return rille[name]
+    if not MODULES[name] then
+      return nil
     end
+    local module = require("rille." .. MODULES[name])
+    if name == "run" then
+      module.spawn = spawn -- it runs recipes, so it lives above the rest of `run`
+    end
+    rille[name] = module
+    return module
   end,
 })

@@ -1,4 +1,4 @@
-// The calls of rille.h that lua/rille/embed answers, and the two look-ups for callbacks.
+// The calls of rille.h that lua/rille/tools/embed answers, and the two look-ups for callbacks.
 #include <ctype.h>
 #include <math.h>
 #include <stdbool.h>
@@ -79,7 +79,7 @@ double rille_metrics_get(const rille_metrics *metrics, const char *name) {
 
 enum { NAME_BYTES = 1024 };
 
-// A column's name as lua/rille/data/names.lua compares it: with no case and no outer spaces. The result is in `buffer`.
+// A column's name as formats/data/names.lua compares it: with no case and no outer spaces. The result is in `buffer`.
 static const char *loosely(char buffer[NAME_BYTES + 1], const char *name) {
     size_t size = rille_data_fold(buffer, NAME_BYTES, name, strlen(name));
     while (size > 0 && isspace((unsigned char)buffer[size - 1]))

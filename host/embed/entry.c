@@ -69,7 +69,7 @@ static void push_argument(lua_State *lua, char kind, va_list *arguments) {
 static int call_method(lua_State *lua) {
     entry *call = lua_touserdata(lua, 1);
     lua_getglobal(lua, "require");
-    lua_pushliteral(lua, "rille.embed");
+    lua_pushliteral(lua, "rille.tools.embed");
     lua_call(lua, 1, 1);
     lua_pushstring(lua, call->method);
     for (const char *kind = call->kinds; *kind; kind++)

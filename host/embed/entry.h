@@ -5,7 +5,7 @@
 
 #include "rille.h"
 
-// Calls the function `method` of lua/rille/embed, and returns its status. Each letter of `kinds` takes an argument:
+// Calls the function `method` of lua/rille/tools/embed, and returns its status. Each letter of `kinds` takes an argument:
 // s a string, p a pointer (for both, NULL is nil), i an int, d a double.
 int embed_enter(rille_host *host, const char *method, const char *kinds, ...);
 

@@ -113,7 +113,7 @@ typedef struct {
 
 static int run_command(lua_State *lua) {
     command *given = lua_touserdata(lua, 1);
-    luaL_loadstring(lua, "return require('rille.cli').main(...)");
+    luaL_loadstring(lua, "return require('rille.tools.cli').main(...)");
     lua_newtable(lua);
     for (int i = 1; i < given->count; i++) {
         lua_pushstring(lua, given->arguments[i]);

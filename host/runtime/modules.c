@@ -17,7 +17,7 @@ int luaopen_lpeg(lua_State *lua);
 static const luaL_Reg c_modules[] = {
     {"lpeg", luaopen_lpeg},
     {"luv", luaopen_luv},
-    {"rille.json.parse", luaopen_json_parse},
+    {"rille.base.json.parse", luaopen_json_parse},
     {NULL, NULL},
 };
 
@@ -117,7 +117,7 @@ int modules_install(lua_State *lua) {
     lua_setfield(lua, -2, "rille.host");
 
     lua_getglobal(lua, "require");
-    lua_pushliteral(lua, "rille.jit_repairs");
+    lua_pushliteral(lua, "rille.base.jit_repairs");
     lua_call(lua, 1, 0);
     return 0;
 }

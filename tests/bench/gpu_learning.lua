@@ -1,7 +1,7 @@
 -- Usage: rille run tests/bench/gpu_learning.lua DEVICE [MODEL]
 -- A GRPO run whose reward must rise: the default task on MODEL, or else lower-case letters on the tiny Llama.
 package.path = "tests/?.lua;" .. package.path
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local recipes = require("support.recipes")
 
 local device, model = arg[1], arg[2]

@@ -1,8 +1,8 @@
 -- Usage: rille run gpu_ops.lua OP FILE DEVICE SECONDS
 -- A worker (see process.py) that times one op on the inputs from gpu_cases.py, once its results agree with PyTorch's.
 -- The file holds one slab of each large tensor, and `copies` says how often that is repeated.
-local Graph = require("rille.graph")
-local gpu = require("rille.gpu")
+local Graph = require("rille.tensor.graph")
+local gpu = require("rille.tensor.gpu")
 local rille = require("rille")
 local uv = require("luv")
 

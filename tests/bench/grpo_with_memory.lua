@@ -6,7 +6,7 @@ local uv = require("luv")
 local start = rille.run.start
 
 function rille.run.start(options, ...)
-  local run, layout = start(options, ...), require("rille.dist.layout").of(options)
+  local run, layout = start(options, ...), require("rille.parallel.layout").of(options)
   local log = run.log
   function run.log(self, metrics)
     collectgarbage()

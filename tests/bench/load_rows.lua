@@ -1,6 +1,6 @@
 -- Usage: rille run load_rows.lua FILE
 -- Prints the processor seconds that loading the file takes, and the bytes that it adds to the peak of resident memory.
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local rille = require("rille")
 
 local function peak_bytes()

@@ -1,5 +1,5 @@
 -- The reward `exact`, after REWARD_DELAY seconds.
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 local delay = assert(tonumber(os.getenv("REWARD_DELAY") or ""), "set REWARD_DELAY")
 

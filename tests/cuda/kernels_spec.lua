@@ -1,6 +1,6 @@
 -- The op table on the GPU. Inputs are made on the CPU, and go over with their strides, alignment and sharing.
 local handle = require("rille.tensor.handle")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local op_results = require("support.op_results")
 local op_table = require("support.op_table")
 local rille = require("rille")

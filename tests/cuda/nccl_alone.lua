@@ -1,10 +1,10 @@
 -- Drives the NCCL plug-in with a communicator of one rank, and prints "ok". No script does that, but it lets a host
 -- with a single GPU check the plug-in against the real library.
 local ffi = require("ffi")
-local gpu = require("rille.gpu")
+local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
-local native = require("rille.native")
-local nccl = require("rille.dist.nccl")
+local native = require("rille.base.native")
+local nccl = require("rille.comm.nccl")
 local rille = require("rille")
 
 rille.device("cuda")

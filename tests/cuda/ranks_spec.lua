@@ -39,7 +39,7 @@ end)
 
 describe("a rank", function()
   on(2, "takes the GPU of its local rank", function()
-    local code = [[local ordinal = require("rille.gpu").place()
+    local code = [[local ordinal = require("rille.tensor.gpu").place()
       local ordinals = world:all_gather(rille.tensor(ordinal))
       if world.rank == 0 then print(unpack(ordinals:totable())) end]]
     assert_prints("0\t1\n", run(2, code))
@@ -107,7 +107,7 @@ describe("calls on the GPU", function()
   end)
 
   on(2, "are refused in a graph", function()
-    local code = [[local Graph = require("rille.graph")
+    local code = [[local Graph = require("rille.tensor.graph")
       Graph.capture(Graph.new_pool(), world.all_reduce, world, rille.ones({}))]]
     assert_fails("all_reduce cannot be recorded in a graph", run(2, code))
   end)

@@ -1,9 +1,9 @@
 -- Devices, transfers, memory, waiting and graphs, on a real or an emulated GPU.
-local Graph = require("rille.graph")
+local Graph = require("rille.tensor.graph")
 local command = require("support.command")
 local files = require("support.files")
 local fixtures = require("support.models")
-local gpu = require("rille.gpu")
+local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")

@@ -1,5 +1,5 @@
 -- What nvcc made of the kernels: ptxas's account of registers, and the instructions in the PTX.
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local OBJECTS = uv.exepath():gsub("[^/]*$", "") .. "obj/cuda/"

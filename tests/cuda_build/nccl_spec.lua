@@ -6,7 +6,7 @@ local LIBRARIES = [[local maps = io.open("/proc/self/maps"):read("*a")
 
 describe("the real NCCL", function()
   it("loads with the plug-in, and is new enough", function()
-    local child = command.run({ "-e", 'assert(not require("rille.dist.nccl").obstacle()) ' .. LIBRARIES })
+    local child = command.run({ "-e", 'assert(not require("rille.comm.nccl").obstacle()) ' .. LIBRARIES })
     assert.equal("libnccl\tnil\n", child.stdout, child.stderr)
     assert.matches("nccl: available: 2%.%d+%.%d+\n", command.run({ "doctor" }).stdout)
   end)

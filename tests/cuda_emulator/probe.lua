@@ -1,6 +1,6 @@
 -- Runs the program that tests/cuda_emulator/probe builds into. A command is a case and its options, as "copy kind=2".
 local assert = require("luassert")
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 local probe = {}
 

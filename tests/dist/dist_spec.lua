@@ -1,7 +1,7 @@
 -- The archive that `make dist` wrote, unpacked elsewhere. `make test-dist` names it in RILLE_DIST.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local succeed = require("support.succeed")
 
 local ARCHIVE = assert(os.getenv("RILLE_DIST"), "run this with make test-dist")
@@ -35,7 +35,7 @@ describe("the archive", function()
   end)
 
   it("has the NCCL plug-in if the build has, and leaves NCCL itself to the host", function()
-    assert.equal(fs.kind(require("rille.dist.nccl").plugin_path()), fs.kind(folder .. "/lib/librille_nccl.so"))
+    assert.equal(fs.kind(require("rille.comm.nccl").plugin_path()), fs.kind(folder .. "/lib/librille_nccl.so"))
     assert.equal("", succeed({ "find", folder, "-name", "libnccl*", "-o", "-name", "libmpi*" }))
   end)
 

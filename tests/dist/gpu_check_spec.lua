@@ -1,7 +1,7 @@
 -- What gpu-check makes of its stages' results. Shell scripts stand in for Rille on a GPU and for compute-sanitizer.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local DOCTOR = "echo '  cuda: available: a stand-in'"

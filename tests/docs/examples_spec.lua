@@ -14,9 +14,9 @@
 -- The folder has tests/docs/given, which are the files that a reader would bring. Hub names lead to tiny models,
 -- `rille` cuts every recipe short, a URL on this machine leads to a mock reward, and any other is refused.
 local Workplace = require("docs.workplace")
-local async = require("rille.async")
+local async = require("rille.base.async")
 local http_server = require("support.http_server")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local pages = require("docs.pages")
 
 local function fail(text, ...)

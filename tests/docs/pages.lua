@@ -1,5 +1,5 @@
 -- Reads the manual's Markdown: its fenced blocks, and the prose between them.
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 
 local pages = {}
 

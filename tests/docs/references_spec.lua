@@ -1,7 +1,7 @@
 -- What README.md and docs/ refer to must exist: links and their anchors, paths, make targets and flags.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local pages = require("docs.pages")
 
 local function set_of(text, pattern)

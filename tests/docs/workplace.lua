@@ -1,7 +1,7 @@
 -- A scratch folder that looks like a built checkout, in which a page's examples run without a network.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local Workplace = {}

@@ -1,7 +1,7 @@
 local command = require("support.command")
 local embedding = require("support.embedding")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local uv = require("luv")
 

@@ -90,7 +90,7 @@ static void treats_a_file_as_the_command_does(rille_host *host, const char *fold
     snprintf(failing, sizeof failing, "%s/failing.lua", folder);
     snprintf(code, sizeof code, "folder = '%s'", folder);
     OK(rille_host_eval(host, code));
-    OK(rille_host_eval(host, "local write = require('rille.fs').write\n"
+    OK(rille_host_eval(host, "local write = require('rille.base.fs').write\n"
                              "write(folder .. '/endless.lua', 'while true do rille.ones({ 4 }):sum() end')\n"
                              "write(folder .. '/failing.lua', 'rille.async.spawn(error, \"unheard\")')"));
     FAILS(rille_host_run(host, failing, NULL), RILLE_FAILED, "unheard");

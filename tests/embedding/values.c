@@ -200,7 +200,7 @@ static const char *column_of(void *name, const rille_sample *sample, double *rew
 static void finds_columns(rille_host *host, const char *folder) {
     char *names[] = {"Answer", "answer", " ANSWER", "ÉTÉ", "twin", "Twin", "TWIN", "answers", ""}, code[8192];
     snprintf(code, sizeof code,
-             "local path = '%s/rows.csv' require('rille.fs').write(path, 'Answer,été,twin,Twin\\n1,2,3,4\\n')\n"
+             "local path = '%s/rows.csv' require('rille.base.fs').write(path, 'Answer,été,twin,Twin\\n1,2,3,4\\n')\n"
              "row, found = rille.data.load(path):get(1), {}",
              folder);
     OK(rille_host_eval(host, code));

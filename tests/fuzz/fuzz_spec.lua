@@ -1,6 +1,6 @@
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local host = require("rille.host")
 local uv = require("luv")
 
@@ -67,31 +67,31 @@ local PLANTED = {
   {
     name = "safetensors",
     fault = "missing checks of types",
-    file = "safetensors",
+    file = "formats/safetensors",
     edit = {
-      'require("rille.check")',
-      'setmetatable({ type = assert, integer = assert }, { __index = require("rille.check") })',
+      'require("rille.base.check")',
+      'setmetatable({ type = assert, integer = assert }, { __index = require("rille.base.check") })',
     },
     report = "Lua fault: ",
   },
   {
     name = "tokenizer",
     fault = "a buffer that is too small for C",
-    file = "tokenizer/init",
+    file = "formats/tokenizer/init",
     edit = { "local array = id_array(#ids)", "local array = id_array(math.min(#ids, 100))" },
     report = "heap-buffer-overflow",
   },
   {
     name = "template",
     fault = "a missing check for unknown filters",
-    file = "template/library",
+    file = "formats/jinja/library",
     edit = { "self.calls[name] or limits.fail", "self.calls[name] or nil and limits.fail" },
     report = "attempt to call",
   },
   {
     name = "csv",
     fault = "a leak",
-    file = "data/file",
+    file = "formats/data/file",
     edit = { "ffi.gc(result[0], C.rille_data_free)", "result[0]" },
     report = "detected memory leaks",
     runs = 10,

@@ -1,7 +1,7 @@
 -- What the files in targets/ share.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 
 local target = { folder = files.folder() }
 

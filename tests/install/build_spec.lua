@@ -1,7 +1,7 @@
 -- What `make` checks before it compiles, and what it leaves out.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 
 local function make(words, env)
   env.MAKEFLAGS = false

@@ -1,6 +1,6 @@
 -- The package that `make deb` wrote, unpacked but not installed.
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local installed = require("install.installed")
 local succeed = require("support.succeed")
 

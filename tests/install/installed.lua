@@ -1,6 +1,6 @@
 -- What must hold of an installed Rille, however it got there.
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local succeed = require("support.succeed")
 local uv = require("luv")
@@ -22,7 +22,7 @@ end
 
 -- The files of ours that `program` has mapped once it has convolved, in order of name.
 function installed.libraries_loaded(program)
-  local code = 'require("rille.ops.convolution").onednn() io.write(io.open("/proc/self/maps"):read("*a"))'
+  local code = 'require("rille.nn.ops.convolution").onednn() io.write(io.open("/proc/self/maps"):read("*a"))'
   local paths, seen = {}, {}
   for path in succeed({ program, "-e", code }):gmatch(" (/[^\n]*/librille[^\n]*)") do
     paths[#paths + 1], seen[path] = not seen[path] and path or nil, true

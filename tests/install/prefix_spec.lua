@@ -1,7 +1,7 @@
 -- `make install` and `make uninstall`. Run this with make test-install, whose settings the inner makes inherit.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local installed = require("install.installed")
 local succeed = require("support.succeed")
 local uv = require("luv")

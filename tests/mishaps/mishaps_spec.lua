@@ -1,8 +1,8 @@
 -- What can happen to a run overnight. Whatever does, --resume must end with the bits of an unbroken run.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 local rille = require("rille")

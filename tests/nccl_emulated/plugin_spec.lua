@@ -18,7 +18,7 @@ local run, assert_prints, assert_fails = ranks.runner(PRELUDE), ranks.assert_pri
 describe("the NCCL plug-in", function()
   it("makes a communicator at its first call, once for the same ranks, and finalizes it at the end", function()
     local code = [[
-      require("rille.dist.mpi").at_close(function() print(calls("ncclCommDestroy"), calls("ncclCommAbort")) end)
+      require("rille.comm.mpi").at_close(function() print(calls("ncclCommDestroy"), calls("ncclCommAbort")) end)
       local twin = world:split(0)
       twin:all_reduce(rille.ones({}))
       assert(calls("ncclGetUniqueId") + calls("ncclCommInitRankConfig") == 0)
@@ -115,9 +115,9 @@ describe("the NCCL plug-in", function()
 
   it("closes with a host that is destroyed without a farewell", function()
     local code = [[
-      require("rille.dist.mpi").at_close(function() print(calls("ncclCommDestroy")) end)
+      require("rille.comm.mpi").at_close(function() print(calls("ncclCommDestroy")) end)
       assert(sum(1):item() == 2)
-      require("rille.dist.launch").is_rank = function() return false end]]
+      require("rille.base.launch").is_rank = function() return false end]]
     assert_prints("1\n1\n", run(2, code))
   end)
 

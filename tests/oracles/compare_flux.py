@@ -110,7 +110,7 @@ class Comparison:
         ]
         flags = ["--steps=0", "--dtype=f32", "--height=12", "--width=20", "--sampling-steps=4", "--shift=1"]
         subprocess.run([self.rille, "run", "flow_grpo", *files, *flags, "--out", folder / "run"], check=True)
-        stream = 'require("rille.flow.streams").of_noise(0, 1)'
+        stream = 'require("rille.tasks.flow.streams").of_noise(0, 1)'
         code = "results.noise = rille.randn({ 1, 15, 8 }, { seed = 1, stream = " + stream + " })"
         noise = self.in_rille(code, {}, str(FOLDER))["noise"]
         stored = load_file(folder / "prompts/embeddings-00001.safetensors")

@@ -1,12 +1,12 @@
 -- Rille and huggingface_hub on one cache, against the mock hub:
 --   PYTHON="$(scripts/python-env)" build/rille test tests/oracles/compare_hub.lua
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
-local digest = require("rille.digest")
+local digest = require("rille.base.digest")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local mock_hub = require("support.mock_hub")
 local uv = require("luv")
 

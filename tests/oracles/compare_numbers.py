@@ -22,7 +22,7 @@ from math_verify import parse, verify
 LEAST_AGREEMENT = 0.99
 
 READ = """
-local numbers = require("rille.rl.rewards.numbers")
+local numbers = require("rille.tasks.text.rewards.numbers")
 for _, reply in ipairs(rille.json.read(arg[1])) do
   print(rille.json.encode(numbers.in_reply(reply) or rille.json.null))
 end
@@ -30,7 +30,7 @@ end
 
 SCORE = """
 local rows = rille.json.read(arg[1])
-local reward = require("rille.rl.rewards").load({ "number" }, "answer")(rille.data.from_list(rows, "pairs"))[1]
+local reward = require("rille.tasks.text.rewards").makers.number(rille.data.from_list(rows, "pairs"), "answer")
 for _, row in ipairs(rows) do
   print(reward.score({ text = row.reply, row = row }))
 end

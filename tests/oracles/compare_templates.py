@@ -28,13 +28,13 @@ OPTIONS: list[Json] = [
 
 RENDER = """
 local cases = rille.json.read(arg[2])
-local is_compiled, template = pcall(rille.template.compile, require("rille.fs").read(arg[1]), "line")
+local is_compiled, template = pcall(rille.template.compile, require("rille.base.fs").read(arg[1]), "line")
 for _, variables in ipairs(cases) do
   local ok, result = is_compiled, template
   if is_compiled then
     ok, result = pcall(template.render, template, variables)
   end
-  print(rille.json.encode({ ok, result, ok or require("rille.errors").status(result) ~= nil }))
+  print(rille.json.encode({ ok, result, ok or require("rille.base.errors").status(result) ~= nil }))
 end
 """
 

@@ -53,7 +53,7 @@ describe("context parallelism in a single process", function()
   end)
 
   it("refuses a layout that does not fit the ranks", function()
-    local new, among = require("rille.dist.context").new, rille.dist.context_parallel
+    local new, among = require("rille.parallel.context").new, rille.dist.context_parallel
     refuses("ulysses 2 x ring 3 needs 6 ranks or a multiple of that, but there are 1", among, { ulysses = 2, ring = 3 })
     refuses("ulysses 1 x ring 2 needs 2 ranks, but the group has 1", new, rille.dist.world(), { ring = 2 })
     refuses("context_parallel: ring must be an integer of at least 1, got 0", among, { ring = 0 })

@@ -1,13 +1,13 @@
 -- How a job of real processes ends: well, by failures, and by signals.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local ranks = require("support.ranks")
 local recipes = require("support.recipes")
-local roll = require("rille.dist.roll")
+local roll = require("rille.comm.roll_call")
 local uv = require("luv")
 
-local MODULES = 'local async, errors, uv = rille.async, require("rille.errors"), require("luv") '
+local MODULES = 'local async, errors, uv = rille.async, require("rille.base.errors"), require("luv") '
 local JOINED = MODULES .. "local world = rille.dist.world() "
 
 local function script(code)
@@ -24,7 +24,7 @@ describe("a job that ends well", function()
   it("by errors.finished runs the last functions, and prints its text once", function()
     local code = JOINED
       .. [[
-      local mpi = require("rille.dist.mpi")
+      local mpi = require("rille.comm.mpi")
       mpi.at_finish(function() io.stderr:write(world:all_reduce(rille.ones({})):item() .. "\n") end)
       mpi.at_close(function(in_good_order) io.stderr:write(in_good_order and "2\n" or "?\n") end)
       if world.rank > 0 then errors.finished(%q) end]]
@@ -45,8 +45,8 @@ describe("a host that is destroyed without a farewell, as an application's is,",
   -- The command says farewell only if it is a rank.
   local AS_GUEST = JOINED
     .. [[
-    require("rille.dist.launch").is_rank = function() return false end
-    require("rille.dist.mpi").at_close(function(in_good_order) print(in_good_order) io.stdout:flush() end)
+    require("rille.base.launch").is_rank = function() return false end
+    require("rille.comm.mpi").at_close(function(in_good_order) print(in_good_order) io.stdout:flush() end)
     ]]
 
   it("leaves the job in good order", function()
@@ -109,7 +109,7 @@ describe("of failed ranks", function()
   end)
 
   it("one that has not joined is named, whatever the others do", function()
-    local code = MODULES .. 'if require("rille.dist.launch").rank() == 1 then errors.raise("no luck") end '
+    local code = MODULES .. 'if require("rille.base.launch").rank() == 1 then errors.raise("no luck") end '
     for _, others in ipairs({ "rille.dist.world():barrier()", "async.sleep(1)", "async.sleep(600)" }) do
       local status, printed = unpack(outcome(run(2, code .. others)))
       assert.equal(1, status)
@@ -151,7 +151,7 @@ describe("the timeout", function()
   end)
 
   it("holds for joining too", function()
-    local code = MODULES .. 'if require("rille.dist.launch").rank() == 1 then async.sleep(600) end rille.dist.world()'
+    local code = MODULES .. 'if require("rille.base.launch").rank() == 1 then async.sleep(600) end rille.dist.world()'
     local child = run(2, code, { RILLE_DIST_TIMEOUT = "1" })
     assert.equal(1, child.status)
     assert.matches("not every rank called rille.dist.world() within 1 s", child.stderr, 1, true)

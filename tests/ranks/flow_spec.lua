@@ -1,7 +1,7 @@
 -- flow_grpo in each parallel layout against one rank, with real processes, in f32.
 local files = require("support.files")
 local flux = require("support.flux")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local layouts = require("support.layouts")
 local recipes = require("support.recipes")
 local rille = require("rille")
@@ -56,7 +56,7 @@ describe("flow_grpo on several ranks", function()
     local path = layouts.watched(
       "flow_grpo",
       [[
-        local fs = require("rille.fs")
+        local fs = require("rille.base.fs")
         note("started")
         for _, name in ipairs({ "replace", "append", "make_folder" }) do
           local write = fs[name]
@@ -90,7 +90,7 @@ describe("flow_grpo on several ranks", function()
       1,
       true
     )
-    local reward = recipes.reward('assert(require("rille.dist.launch").rank() == 0, "no luck") return 1')
+    local reward = recipes.reward('assert(require("rille.base.launch").rank() == 0, "no luck") return 1')
     child = layouts.start(2, "flow_grpo", layouts.merged(COMMON, { reward = reward })).wait()
     assert.matches("rank 1: .*no luck", child.stderr)
     assert.equal(1, child.status)

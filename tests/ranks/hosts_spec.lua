@@ -10,7 +10,7 @@ hosts.describe("across two hosts", function(pair)
 
   it("each rank knows its place on its host", function()
     local code = [[
-      local launch = require("rille.dist.launch")
+      local launch = require("rille.base.launch")
       print(world.rank, require("luv").os_gethostname(), launch.local_rank(), launch.local_size())]]
     local lines = { run(2, code).stdout:gsub("\t", " "):match("^(.-)\n(.-)\n(.-)\n(.-)\n$") }
     table.sort(lines)
@@ -34,7 +34,7 @@ hosts.describe("across two hosts", function(pair)
   end)
 
   it("a rank that fails on the other host is named", function()
-    local child = run(1, 'if world.rank == 1 then require("rille.errors").usage("no luck") end world:barrier()')
+    local child = run(1, 'if world.rank == 1 then require("rille.base.errors").usage("no luck") end world:barrier()')
     assert.same({ 2, "rille: rank 1: no luck\n" }, { child.status, child.stderr })
   end)
 

@@ -1,6 +1,6 @@
 -- Each parallel layout against one rank, with real processes, in f32.
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local layouts = require("support.layouts")
 local models = require("support.models")
 local recipes = require("support.recipes")

@@ -51,7 +51,7 @@ describe("collectives", function()
   it("carry a data file's row, with the order of its columns", function()
     local code = [[
       local row = rille.data.load(%q):get(world.rank + 1)
-      local all = require("rille.dist.messages").gather(world, row)
+      local all = require("rille.comm.messages").gather(world, row)
       if world.rank == 0 then print(table.concat(rille.json.keys(all[2]), " "), all[2].z) end]]
     assert.equal("z a\t3\n", run(2, code:format(files.write("rows.csv", "z,a\n1,2\n3,4\n"))).stdout)
   end)
@@ -132,8 +132,8 @@ describe("the launcher", function()
     local function share(allowed, quota, env)
       env.OMP_NUM_THREADS = env.OMP_NUM_THREADS or false
       local code = 'require("luv").cpu_info = function() return { ("."):rep(64):byte(1, -1) } end '
-        .. ('require("rille.dist.launch").cores_of_mpirun = function() return %d end '):format(env.CORES or allowed)
-        .. ('print(require("rille.dist.launch").share_of_cores(%d, %s))'):format(allowed, quota or "math.huge")
+        .. ('require("rille.base.launch").cores_of_mpirun = function() return %d end '):format(env.CORES or allowed)
+        .. ('print(require("rille.base.launch").share_of_cores(%d, %s))'):format(allowed, quota or "math.huge")
       return tonumber(command.run({ "-e", code }, { env = env }).stdout)
     end
     local function mpirun(env)
@@ -153,7 +153,7 @@ describe("the launcher", function()
   end)
 
   it("tells a rank that is bound, behind a wrapper script, how many cores mpirun has", function()
-    local code = 'print(require("rille.dist.launch").cores_of_mpirun())'
+    local code = 'print(require("rille.base.launch").cores_of_mpirun())'
     local plain = { OMP_NUM_THREADS = false }
     local cores = command.run({}, { program = "nproc", env = plain }).stdout
     local words = { "--allow-run-as-root", "--oversubscribe", "-n", "1", "--bind-to", "hwthread", "sh", "-c" }
@@ -177,7 +177,7 @@ describe("the launcher", function()
   end)
 
   it("tells each rank its place on its host", function()
-    local code = 'local launch = require("rille.dist.launch") print(launch.local_rank(), launch.local_size())'
+    local code = 'local launch = require("rille.base.launch") print(launch.local_rank(), launch.local_size())'
     local function place(env)
       return command.run({ "-e", code }, { env = env }).stdout
     end

@@ -1,8 +1,8 @@
 -- The recipes on several ranks: what is refused, uneven work, failures and resuming.
 local chats = require("support.chats")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local layouts = require("support.layouts")
 local models = require("support.models")
 local recipes = require("support.recipes")
@@ -242,7 +242,7 @@ end)
 describe("when rank 1, in step 3,", function()
   local FLAGS = { steps = 4, shard = "full", ["save-every"] = 2 }
   local AT_THIRD_UPDATE = [[
-    local Optimizer = require("rille.dist.spread.optimizer")
+    local Optimizer = require("rille.parallel.fsdp.optimizer")
     local step = Optimizer.step
     function Optimizer:step()
       if rank == 1 and self.steps == 2 then
@@ -323,7 +323,7 @@ describe("a reward", function()
   end)
 
   it("that fails on one rank ends the job with the steps before it saved", function()
-    local body = 'if calls > 4 and require("rille.dist.launch").rank() == 1 then error("no verdict") end return calls'
+    local body = 'if calls > 4 and require("rille.base.launch").rank() == 1 then error("no verdict") end return calls'
     local run = layouts.start(2, "grpo", { reward = recipes.reward(body), ["batch-size"] = 2, shard = "full" }).wait()
     assert.same({ 1, 1 }, { run.status, count(run.stderr, "no verdict") }, run.stderr)
     assert.matches("rank 1", run.stderr)

@@ -1,6 +1,6 @@
 -- A bf16 weight has the bits that plain Lua gives its whole f32 weight, however the ranks cut it.
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local layouts = require("support.layouts")
 local numbers = require("support.numbers")
 local plain_rounding = require("support.rounding")

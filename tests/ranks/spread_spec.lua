@@ -1,8 +1,8 @@
 -- What ranks read, hold and send while a recipe runs, and in which order.
 local buffer = require("string.buffer")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local layouts = require("support.layouts")
 local recipes = require("support.recipes")
 
@@ -11,7 +11,7 @@ local HIDDEN = json.decode(fs.read(layouts.model("llama") .. "/config.json")).hi
 describe("the middle stage of a split model", function()
   -- Notes every tensor that the edge hands to MPI, through which all that leaves a rank on the CPU goes.
   local RECORD = [[
-    local ffi, handle, mpi = require("ffi"), require("rille.tensor.handle"), require("rille.dist.mpi")
+    local ffi, handle, mpi = require("ffi"), require("rille.tensor.handle"), require("rille.comm.mpi")
     local start = mpi.start
     function mpi.start(fields, held, ...)
       local is_sent = fields.from or fields.kind == "RILLE_MPI_BROADCAST" or fields.kind == "RILLE_MPI_ALL_REDUCE"
@@ -76,7 +76,7 @@ describe("the middle stage of a split model", function()
     local path = layouts.watched(
       "sft",
       [[
-        local Relay = require("rille.dist.spread.relay")
+        local Relay = require("rille.parallel.pipeline")
         for _, name in ipairs({ "forward", "backward" }) do
           local work = Relay[name]
           Relay[name] = function(self, task)
@@ -133,7 +133,7 @@ describe("in a training pass", function()
   -- Notes each block as it runs, forward (f) or again for recomputation (r), and as its backward ends (b); and each
   -- run of collectives of one kind on f32.
   local EVENTS = [[
-    local Group, blocks, rille = require("rille.dist.group"), require("rille.models.blocks"), require("rille")
+    local Group, blocks, rille = require("rille.comm.group"), require("rille.models.blocks"), require("rille")
     local last, runner = nil, blocks.runner
     for _, name in ipairs({ "all_reduce", "reduce_scatter", "all_gather" }) do
       local call = Group[name]

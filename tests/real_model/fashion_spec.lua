@@ -1,7 +1,7 @@
 -- A short form of the image demonstration, on the real Fashion-MNIST.
 local command = require("support.command")
 local files = require("support.files")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local recipes = require("support.recipes")
 
 describe("the image demonstration", function()

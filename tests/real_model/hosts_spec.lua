@@ -1,6 +1,6 @@
 -- GRPO on the real default model, with one rank on each of two hosts.
 local command = require("support.command")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local hosts = require("support.hosts")
 local recipes = require("support.recipes")
 

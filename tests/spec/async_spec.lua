@@ -1,7 +1,7 @@
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local refuses = require("support.refuses")
 local uv = require("luv")
 

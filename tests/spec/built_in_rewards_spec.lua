@@ -1,15 +1,16 @@
-local data = require("rille.data")
+local data = require("rille.formats.data")
 local files = require("support.files")
-local json = require("rille.json")
-local numbers = require("rille.rl.rewards.numbers")
+local json = require("rille.base.json")
+local numbers = require("rille.tasks.text.rewards.numbers")
 local recipes = require("support.recipes")
 local refuses = require("support.refuses")
-local rewards = require("rille.rl.rewards")
+local rewards = require("rille.train.rewards")
+local text_rewards = require("rille.tasks.text.rewards")
 
 -- The answer is JSON, so that numbers arrive as they would from a file.
 local function score_json(name, text, answer, starts_in_reasoning)
   local row = json.decode('{"answer": ' .. answer .. "}")
-  local reward = rewards.load({ name }, "answer")(data.from_list({ row }, "list"))[1]
+  local reward = rewards.load(text_rewards, { name }, "answer")(data.from_list({ row }, "list"))[1]
   return reward.score({ text = text, row = row, starts_in_reasoning = starts_in_reasoning })
 end
 

@@ -1,8 +1,8 @@
 -- Checkpoints as other programs leave them, against what tests/oracles/variant_fixtures.py got from transformers.
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local refuses = require("support.refuses")
 local rille = require("rille")
 local tokenizers = require("support.tokenizers")

@@ -1,12 +1,12 @@
 -- No key that transformers or diffusers obeys is ignored. tests/oracles/config_keys.py lists them. Each in turn gets a
 -- value that means nothing: a loader that reads the key refuses it, and every other key must have its reason here.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local files = require("support.files")
 local flux = require("support.flux")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local rille = require("rille")
-local schedule = require("rille.flow.schedule")
+local schedule = require("rille.tasks.flow.schedule")
 
 local KEYS = json.read("tests/fixtures/config_keys.json")
 local NONSENSE = { { "?" } }

@@ -1,6 +1,6 @@
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local lines = require("support.recipes").lines
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")

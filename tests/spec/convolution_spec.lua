@@ -1,4 +1,4 @@
-local convolution = require("rille.ops.convolution")
+local convolution = require("rille.nn.ops.convolution")
 local flux = require("support.flux")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")

@@ -1,7 +1,7 @@
 local command = require("support.command")
-local cpu_quota = require("rille.cpu_quota")
+local cpu_quota = require("rille.base.cpu_quota")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 
 -- A machine's /proc/self/cgroup, and its files under /sys/fs/cgroup.
 local function machine(groups, limits)
@@ -45,8 +45,8 @@ describe("the CPU quota", function()
   end)
 
   it("limits the default number of threads", function()
-    local script = "package.loaded['rille.cpu_quota'] = function() return 3 end package.loaded['rille.device'] = nil "
-      .. "io.write(require('rille.device').threads())"
+    local script = "package.loaded['rille.base.cpu_quota'] = function() return 3 end package.loaded['rille.tensor.device'] = nil "
+      .. "io.write(require('rille.tensor.device').threads())"
     assert.equal("3", command.run({ "-e", script }, { env = { OMP_NUM_THREADS = "64" } }).stdout)
   end)
 end)

@@ -1,6 +1,6 @@
-local data = require("rille.data")
+local data = require("rille.formats.data")
 local files = require("support.files")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local refuses = require("support.refuses")
 
 local ADVICE = "the first row was taken for the header, so if the file has none, name the columns with --columns"

@@ -1,4 +1,4 @@
-local data = require("rille.data")
+local data = require("rille.formats.data")
 local files = require("support.files")
 local refuses = require("support.refuses")
 

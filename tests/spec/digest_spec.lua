@@ -1,5 +1,5 @@
-local digest = require("rille.digest")
-local fs = require("rille.fs")
+local digest = require("rille.base.digest")
+local fs = require("rille.base.fs")
 local refuses = require("tests.support.refuses")
 
 -- The expected values are the examples of FIPS 180.

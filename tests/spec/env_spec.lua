@@ -44,7 +44,7 @@ describe("the built-in environments", function()
 
   -- The built-in environment, with `after(state)` at the end of each reset.
   local function watched(name, after)
-    local original, code = require("rille.env." .. STATES[name][1]), {}
+    local original, code = require("rille.tasks.control.env." .. STATES[name][1]), {}
     for key, value in pairs(original) do
       code[key] = value
     end

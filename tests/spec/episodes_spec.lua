@@ -1,8 +1,8 @@
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -240,7 +240,7 @@ describe("a recipe with --episode", function()
   local EPISODE = files.write(
     "episode.lua",
     [[
-    local async, delay = require("rille.async"), tonumber(os.getenv("DELAY") or 0)
+    local async, delay = require("rille.base.async"), tonumber(os.getenv("DELAY") or 0)
     math.randomseed(require("luv").hrtime())
     return function(episode)
       local first = episode:generate({ max_new_tokens = 3 })

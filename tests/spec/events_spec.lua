@@ -1,7 +1,7 @@
-local Events = require("rille.run.events")
+local Events = require("rille.train.run.events")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local recipes = require("support.recipes")
 local uv = require("luv")
 

@@ -1,9 +1,9 @@
-local base64 = require("rille.http.base64")
+local base64 = require("rille.base.http.base64")
 local files = require("support.files")
 local flux = require("support.flux")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local numbers = require("support.numbers")
 local png = require("support.png")
 local recipes = require("support.recipes")
@@ -47,7 +47,7 @@ describe("flow_grpo", function()
 
   it("#more makes 540 evaluations of 12 samples, 16 steps, a fraction of 0.6 and 5 iterations", function()
     local counting = [[
-      local FlowModel, count = require("rille.models.flow_model"), 0
+      local FlowModel, count = require("rille.models.image.flow_model"), 0
       local forward = FlowModel.forward
       function FlowModel:forward(inputs, options)
         count = count + (rille.autograd.is_recording() and inputs.latents:size(1) or 0)

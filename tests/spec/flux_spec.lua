@@ -1,9 +1,9 @@
 -- The models of an image run: the transformer, the decoder and the classifier.
 local files = require("support.files")
 local flux = require("support.flux")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local mock_hub = require("support.mock_hub")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")

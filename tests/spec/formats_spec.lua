@@ -1,7 +1,7 @@
 -- Run folders that earlier releases wrote. Never write them again: a later format gets a folder of its own.
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local models = require("support.models")
 local recipes = require("support.recipes")
 local rille = require("rille")

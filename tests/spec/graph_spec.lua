@@ -1,4 +1,4 @@
-local Graph = require("rille.graph")
+local Graph = require("rille.tensor.graph")
 local fixtures = require("support.models")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")

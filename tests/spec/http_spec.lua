@@ -1,6 +1,6 @@
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
-local http = require("rille.http")
+local http = require("rille.base.http")
 local http_server = require("support.http_server")
 local refuses = require("support.refuses")
 local uv = require("luv")
@@ -150,12 +150,12 @@ describe("http.request", function()
 
   it("lets the command end while a request is open, and on Ctrl-C", function()
     local server = serve(never)
-    local request = ("require('rille.http').request, %q"):format(server.url)
+    local request = ("require('rille.base.http').request, %q"):format(server.url)
     local ended = command.run({ "-e", "rille.async.spawn(" .. request .. ") rille.async.sleep(0.05)" })
     assert.same({ 0, "" }, { ended.status, ended.stderr })
 
     server = serve(never)
-    local child = command.start({ "-e", ("require('rille.http').request(%q)"):format(server.url) })
+    local child = command.start({ "-e", ("require('rille.base.http').request(%q)"):format(server.url) })
     wait_until(function()
       return #server.requests == 1
     end)

@@ -1,7 +1,7 @@
 -- A row's bits do not depend on the rest of its batch, on threads, or on whether it is sampled or trained.
 -- Each case is drawn from a seed: RILLE_TEST_SEED is the first, and RILLE_TEST_CASES says how many there are.
 local command = require("support.command")
-local device = require("rille.device")
+local device = require("rille.tensor.device")
 local files = require("support.files")
 local fixtures = require("support.models")
 local rille = require("rille")

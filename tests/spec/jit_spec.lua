@@ -44,7 +44,7 @@ describe("the workarounds", function()
     end
     local globals = setmetatable({ jit = jit }, { __index = _G })
     globals._G = globals
-    assert(load(require("rille.host").files["lua/rille/jit_repairs.lua"], "repairs", "t", globals))()
+    assert(load(require("rille.host").files["lua/rille/base/jit_repairs.lua"], "repairs", "t", globals))()
     return { pairs = rawget(globals, "pairs") ~= nil, off = is_off }
   end
 

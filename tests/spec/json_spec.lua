@@ -1,6 +1,6 @@
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local refuses = require("support.refuses")
 local uv = require("luv")
 

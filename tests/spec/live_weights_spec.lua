@@ -1,4 +1,4 @@
-local async = require("rille.async")
+local async = require("rille.base.async")
 local fixtures = require("support.models")
 local refuses = require("support.refuses")
 local rille = require("rille")

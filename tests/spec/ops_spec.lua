@@ -1,4 +1,4 @@
-local head = require("rille.ops.head")
+local head = require("rille.nn.ops.head")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")
 local rille = require("rille")

@@ -1,4 +1,4 @@
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local files = require("support.files")
 local rille = require("rille")
 

@@ -3,7 +3,7 @@ local files = require("support.files")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")
 local rille = require("rille")
-local signature = require("rille.kernels.signature")
+local signature = require("rille.tensor.kernels.signature")
 
 local kernels = rille.kernels
 

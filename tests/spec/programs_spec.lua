@@ -1,9 +1,9 @@
 -- What `exec` does with many programs, and with their children.
-local JobQueue = require("rille.async.job_queue")
-local async = require("rille.async")
+local JobQueue = require("rille.base.async.job_queue")
+local async = require("rille.base.async")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
 local recipes = require("support.recipes")
 local uv = require("luv")
@@ -145,7 +145,7 @@ describe("more programs than there are descriptors for", function()
     local flags = { episode = episode, reward = "episode", steps = 1, ["batch-size"] = 64, ["group-size"] = 8 }
     local child = recipes.run("grpo", flags, with_descriptors(1024))
     assert.equal(0, child.status, child.stderr)
-    assert.equal(7, require("rille.json").decode(fs.read(child.out .. "/metrics.jsonl"):match("[^\n]+")).reward)
+    assert.equal(7, require("rille.base.json").decode(fs.read(child.out .. "/metrics.jsonl"):match("[^\n]+")).reward)
   end)
 
   it("all run when the script holds most descriptors itself, and where Lua cannot yield", function()

@@ -1,4 +1,4 @@
-local reasoning = require("rille.rollout.reasoning")
+local reasoning = require("rille.formats.chat.reasoning")
 
 describe("the text after reasoning", function()
   it("is all of a reply that has none", function()

@@ -1,6 +1,6 @@
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local rille = require("rille")
 

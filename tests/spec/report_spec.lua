@@ -1,9 +1,9 @@
-local base64 = require("rille.http.base64")
+local base64 = require("rille.base.http.base64")
 local command = require("support.command")
 local files = require("support.files")
 local flux = require("support.flux")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 

@@ -1,9 +1,9 @@
 -- What a resumed run knows of its inputs, and what it leaves alone.
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 local refuses = require("support.refuses")

@@ -1,6 +1,6 @@
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 
 local rows = { "prompt" }

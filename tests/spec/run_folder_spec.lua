@@ -1,8 +1,8 @@
-local async = require("rille.async")
+local async = require("rille.base.async")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 

@@ -1,6 +1,6 @@
 local ffi = require("ffi")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")
 local rille = require("rille")

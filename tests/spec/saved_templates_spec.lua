@@ -1,9 +1,9 @@
 -- What other programs need of a saved model to talk to it. tests/oracles/check_ollama.py tries Ollama itself.
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local modelfile = require("rille.chat.modelfile")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local modelfile = require("rille.formats.chat.modelfile")
 local recipes = require("support.recipes")
 local rille = require("rille")
 local tokenizers = require("support.tokenizers")

@@ -1,4 +1,4 @@
-local Scheduler = require("rille.rollout.scheduler")
+local Scheduler = require("rille.engine.scheduler")
 
 local function request(prompt, count, max_new_tokens)
   local made = { prompt = prompt, max_new_tokens = max_new_tokens, sequences = {} }

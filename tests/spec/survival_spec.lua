@@ -1,8 +1,8 @@
 -- A run that is left alone hands over what it has learned, whatever its tools and its weights do.
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 

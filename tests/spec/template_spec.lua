@@ -1,8 +1,8 @@
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local limits = require("rille.template.limits")
-local template = require("rille.template")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local limits = require("rille.formats.jinja.limits")
+local template = require("rille.formats.jinja")
 
 local FOLDER = "tests/fixtures/templates/"
 

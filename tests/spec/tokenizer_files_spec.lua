@@ -1,8 +1,8 @@
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local files = require("support.files")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local refuses = require("support.refuses")
-local tokenizer = require("rille.tokenizer")
+local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
 
 local FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"

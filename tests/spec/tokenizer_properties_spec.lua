@@ -1,9 +1,9 @@
 -- Random texts and ids, beside a model of byte-level BPE in plain Lua that reads tokenizer.json for itself.
-local fs = require("rille.fs")
-local json = require("rille.json")
-local tokenizer = require("rille.tokenizer")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
-local utf8 = require("rille.utf8")
+local utf8 = require("rille.base.utf8")
 
 local CASES = 300
 local PLAIN = { add_special_tokens = false }

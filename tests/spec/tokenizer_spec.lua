@@ -1,8 +1,8 @@
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local refuses = require("support.refuses")
-local tokenizer = require("rille.tokenizer")
+local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
 
 local PLAIN = { add_special_tokens = false }

@@ -1,5 +1,5 @@
-local json = require("rille.json")
-local tool_calls = require("rille.rollout.tool_calls")
+local json = require("rille.base.json")
+local tool_calls = require("rille.formats.chat.tool_calls")
 
 describe("tool calls", function()
   local ADD = '{"name": "add", "arguments": {"x": 1}}'

@@ -1,7 +1,7 @@
 -- The promises of docs/limits.md that take a whole run to see.
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local http_server = require("support.http_server")
 local mock_hub = require("support.mock_hub")
 local recipes = require("support.recipes")

@@ -1,4 +1,4 @@
-local utf8 = require("rille.utf8")
+local utf8 = require("rille.base.utf8")
 
 local function bytes(hex)
   return (hex:gsub("(%x%x) ?", function(byte)

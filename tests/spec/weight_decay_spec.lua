@@ -1,6 +1,6 @@
-local Critic = require("rille.rl.critic")
+local Critic = require("rille.tasks.text.critic")
 local fixtures = require("support.models")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local rille = require("rille")
 
 local DECAYED = json.read("tests/fixtures/optimizer.json").decayed

@@ -1,8 +1,8 @@
 -- A program that changes its working folder while it has a run or a model.
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local recipes = require("support.recipes")
 local succeed = require("support.succeed")
 

@@ -1,13 +1,13 @@
 -- Rows as SFT and rollouts read them, on the tiny Llama's tokenizer with any chat template.
-local ChatFormat = require("rille.chat.format")
-local Prompts = require("rille.rl.prompt_set")
-local RowReader = require("rille.rl.row_reader")
-local Selection = require("rille.rl.selection")
-local examples = require("rille.sft.examples")
+local ChatFormat = require("rille.formats.chat.format")
+local Prompts = require("rille.tasks.text.prompt_set")
+local RowReader = require("rille.tasks.text.row_reader")
+local Selection = require("rille.train.selection")
+local examples = require("rille.tasks.text.examples")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
-local preview = require("rille.rl.preview")
-local prompts = require("rille.rl.prompts")
+local fs = require("rille.base.fs")
+local preview = require("rille.tasks.text.preview")
+local prompts = require("rille.tasks.text.prompts")
 local rille = require("rille")
 
 local chats = {}

@@ -1,5 +1,5 @@
 -- Runs the `rille` command under test as a child process.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local merged = require("support.merged")
 local uv = require("luv")
 

@@ -1,5 +1,5 @@
 -- Scratch files for specs.
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local files = {}
@@ -41,7 +41,7 @@ end
 -- A copy of a file or a folder, by default under its own name in a new folder.
 function files.copy(path, to)
   to = to or files.folder() .. "/" .. path:match("[^/]*$")
-  assert(require("rille.async").exec({ "cp", "-r", path, to }).status == 0)
+  assert(require("rille.base.async").exec({ "cp", "-r", path, to }).status == 0)
   return to
 end
 

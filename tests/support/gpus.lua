@@ -1,5 +1,5 @@
 -- Specs that put one rank on each of several GPUs, real or emulated.
-local gpu = require("rille.gpu")
+local gpu = require("rille.tensor.gpu")
 
 assert(not gpu.obstacle(), gpu.obstacle())
 

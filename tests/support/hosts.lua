@@ -1,10 +1,10 @@
 -- Two hosts on this machine: namespaces with a name, a network card and a disk each, joined by a veth pair and by
 -- nothing else. A process holds each open, and is tethered to this one, so they go however the specs end.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local busted = require("busted")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local hosts = {}

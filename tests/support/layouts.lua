@@ -1,7 +1,7 @@
 -- Runs a recipe on one rank and in a parallel layout, and compares the two runs.
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local models = require("support.models")
 local recipes = require("support.recipes")
 local rille = require("rille")
@@ -34,10 +34,10 @@ end
 function layouts.watched(recipe, code)
   local path = files.folder() .. "/" .. recipe .. ".lua"
   local opening = [[
-    local rank = require("rille.dist.launch").rank()
+    local rank = require("rille.base.launch").rank()
     local function note(value)
       local file = assert(io.open(arg[0] .. "." .. rank, "a"))
-      file:write(require("rille.json").encode(value), "\n")
+      file:write(require("rille.base.json").encode(value), "\n")
       file:close()
     end
   ]]

@@ -1,8 +1,8 @@
 -- Made-up machines for the memory plan, and a model that is large enough to matter on them.
 local files = require("support.files")
 local fixtures = require("support.models")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local merged = require("support.merged")
 local rille = require("rille")
 
@@ -31,8 +31,8 @@ end
 -- the plan expected with the longest replies.
 function machines.recipe(name, texts)
   local opening = ([[
-    require("rille.memory_plan.limits").root = %q
-    local estimate, planned = require("rille.memory_plan.estimate"), nil
+    require("rille.train.memory_plan.limits").root = %q
+    local estimate, planned = require("rille.train.memory_plan.estimate"), nil
     local peak = estimate.peak
     function estimate.peak(...)
       planned = planned or estimate.total((peak(...)))

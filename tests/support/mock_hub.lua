@@ -1,5 +1,5 @@
 -- A model hub on 127.0.0.1 with one model, "org/model", and a second server as its store for large files.
-local digest = require("rille.digest")
+local digest = require("rille.base.digest")
 local http_server = require("support.http_server")
 
 local mock_hub = { FIRST = ("a"):rep(40), SECOND = ("b"):rep(40) }

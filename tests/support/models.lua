@@ -1,7 +1,7 @@
 -- The tiny models, and edited copies of them.
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local rille = require("rille")
 
 local models = {}

@@ -1,5 +1,5 @@
 -- Runs a case of the op table on a kernel set, and compares results.
-local json = require("rille.json")
+local json = require("rille.base.json")
 local numbers = require("support.numbers")
 local op_table = require("support.op_table")
 local rille = require("rille")

@@ -2,8 +2,8 @@
 local assert = require("luassert")
 local command = require("support.command")
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local ranks = require("support.ranks")
 
 local recipes = {}

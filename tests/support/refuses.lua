@@ -1,7 +1,7 @@
 -- refuses(text, fn, ...): the call must raise bad input, not a fault in code, with `text` in its message.
 local assert = require("luassert")
-local errors = require("rille.errors")
-local gpu = require("rille.gpu")
+local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
 
 return function(expected, fn, ...)
   local ok, message = pcall(fn, ...)

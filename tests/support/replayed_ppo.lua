@@ -69,4 +69,4 @@ function rille.optim.adamw(network, options)
 end
 
 dofile("recipes/ppo.lua")
-require("rille.fs").write(out .. "/seen.json", rille.json.encode(seen))
+require("rille.base.fs").write(out .. "/seen.json", rille.json.encode(seen))

@@ -1,5 +1,5 @@
 -- Stochastic rounding to bf16 in plain Lua, by arithmetic on values where the kernels work on bits.
-local digest = require("rille.digest")
+local digest = require("rille.base.digest")
 local numbers = require("support.numbers")
 
 local function product(a, b)

@@ -1,8 +1,9 @@
 -- Scores samples with no model.
-local app = require("rille.app")
-local data = require("rille.data")
-local rewards = require("rille.rl.rewards")
-local terminal = require("rille.terminal")
+local app = require("rille.base.app")
+local data = require("rille.formats.data")
+local rewards = require("rille.train.rewards")
+local text_rewards = require("rille.tasks.text.rewards")
+local terminal = require("rille.base.terminal")
 
 local scoring = {}
 
@@ -31,7 +32,7 @@ function scoring.new(given, changes, row)
       app[names[i]] = each
     end
   end
-  local list = rewards.load(names, "answer", options.reward_weights)(data.from_list({ row }, "list"))
+  local list = rewards.load(text_rewards, names, "answer", options.reward_weights)(data.from_list({ row }, "list"))
   for i in ipairs(given) do
     app["function" .. i] = nil
   end

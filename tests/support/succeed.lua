@@ -1,5 +1,5 @@
 -- Runs a program that must succeed, with the options of `async.exec`, and returns what it printed.
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 return function(command, options)
   local result = async.exec(command, options)

@@ -1,8 +1,8 @@
 -- The small tokenizers that tests/oracles/tokenizer_fixtures.py writes, and edited copies of them.
 local files = require("support.files")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local tokenizer = require("rille.tokenizer")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local tokenizer = require("rille.formats.tokenizer")
 
 local tokenizers = { NAMES = { "gpt2", "smollm2", "llama3", "qwen2", "options" } }
 

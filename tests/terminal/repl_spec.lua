@@ -1,7 +1,7 @@
 -- The REPL as people meet it: in tmux, with keys going in and the screen coming out.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local files = require("support.files")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local uv = require("luv")
 

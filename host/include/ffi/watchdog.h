@@ -1,4 +1,4 @@
-// Two shells that signal the process groups of the programs that a host runs; see lua/rille/async/watchdog.lua.
+// Two shells that signal the process groups of the programs that a host runs; see lua/rille/base/async/watchdog.lua.
 #pragma once
 
 #include "ffi/runtime.h"

@@ -1,6 +1,6 @@
 --- Argument checks for public functions. `what` names the function and the argument, as in "narrow: count".
-local address = require("rille.http.address")
-local errors = require("rille.errors")
+local address = require("rille.base.http.address")
+local errors = require("rille.base.errors")
 
 local check = {}
 

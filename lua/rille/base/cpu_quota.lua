@@ -1,6 +1,6 @@
 --- A container may show every processor of its machine and yet allow the time of only a few. libuv reads that limit
 --- only from 1.49 on.
-local proc = require("rille.proc")
+local proc = require("rille.base.proc")
 
 --- Where there is no limit, v2 has "max" for the quota and v1 has -1.
 ---@param folder string

@@ -1,7 +1,7 @@
 --- Hashes in hexadecimal, by which files are known and checked.
 local ffi = require("ffi")
-local fs = require("rille.fs")
-local native = require("rille.native")
+local fs = require("rille.base.fs")
+local native = require("rille.base.native")
 local uv = require("luv")
 
 local C = native.declare("digest")

@@ -30,7 +30,7 @@ end
 ---@param message string
 ---@return string
 local function without_secrets(message)
-  return require("rille.http.address").hide_secrets(message) -- that module needs this one
+  return require("rille.base.http.address").hide_secrets(message) -- that module needs this one
 end
 
 ---@param message string

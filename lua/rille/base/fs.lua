@@ -1,6 +1,6 @@
 --- Files and folders. Every failure raises a message with the path and the cause.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local uv = require("luv")
 
 local fs = {}

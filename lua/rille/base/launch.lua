@@ -1,7 +1,7 @@
 --- This process's place in a job, from what launchers leave in the environment. Nothing here loads a library.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local proc = require("rille.proc")
+local proc = require("rille.base.proc")
 local uv = require("luv")
 
 local launch = {}

@@ -1,5 +1,5 @@
 --- The way into C: librille through the FFI, declared by the headers in host/include/ffi.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local host = require("rille.host")
 

@@ -1,12 +1,12 @@
 --- A recipe's flags and config file, from one declaration. Written here rather than on argparse,
 --- which ends the process, refuses values that start with a dash, and knows nothing of config files.
-local address = require("rille.http.address")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local tables = require("rille.tables")
-local utf8 = require("rille.utf8")
+local address = require("rille.base.http.address")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local tables = require("rille.base.tables")
+local utf8 = require("rille.base.utf8")
 
 local options = {}
 

@@ -1,6 +1,6 @@
 --- Values of the running task that hold for the length of a call.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 
 local task_local = {}
 

@@ -1,8 +1,8 @@
 --- What people see: results on stdout, and notes and one live status line on stderr. Control characters in model and
 --- user text are shown as escapes, so they cannot steer the terminal. An application, a background run
 --- or the REPL's prompt may take the lines in the terminal's place.
-local async = require("rille.async")
-local utf8 = require("rille.utf8")
+local async = require("rille.base.async")
+local utf8 = require("rille.base.utf8")
 local uv = require("luv")
 
 local terminal = {}

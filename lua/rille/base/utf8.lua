@@ -1,7 +1,7 @@
 --- Valid UTF-8 from any bytes, such as a completion that was cut in the middle of a character.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 
 local C = native.declare("utf8")
 

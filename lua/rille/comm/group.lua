@@ -1,16 +1,16 @@
 --- A group of ranks and its collectives. They are outside autograd. A group of one needs no library; in a
 --- larger one, MPI carries the CPU's tensors and NCCL the GPU's.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local mpi = require("rille.dist.mpi")
-local nccl = require("rille.dist.nccl")
+local kernels = require("rille.tensor.kernels")
+local mpi = require("rille.comm.mpi")
+local nccl = require("rille.comm.nccl")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 --- Ranks that communicate. All of them must make the same collective calls in the same order. No gradient flows through

@@ -1,12 +1,12 @@
 --- Lua values between ranks: numbers, strings, tables, JSON values and tensors. Functions and the like are left out.
 local buffer = require("string.buffer")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
-local shape = require("rille.json.shape")
+local scope = require("rille.tensor.scope")
+local shape = require("rille.base.json.shape")
 local transfer = require("rille.tensor.transfer")
 
 local messages = {}

@@ -1,13 +1,13 @@
 --- This process's place in an MPI job, and its requests. The plug-in loads on first use.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local launch = require("rille.dist.launch")
-local native = require("rille.native")
-local roll = require("rille.dist.roll")
-local terminal = require("rille.terminal")
+local launch = require("rille.base.launch")
+local native = require("rille.base.native")
+local roll = require("rille.comm.roll_call")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
-local watch = require("rille.async.watch")
+local watch = require("rille.base.async.watch")
 
 native.declare("mpi")
 

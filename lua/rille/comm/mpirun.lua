@@ -1,10 +1,10 @@
 --- `rille run -n`: starts mpirun, and stands between it and Ctrl-C, at which it would kill the ranks within a second.
-local async = require("rille.async")
-local errors = require("rille.errors")
-local launch = require("rille.dist.launch")
-local mpi = require("rille.dist.mpi")
-local process = require("rille.async.process")
-local proc = require("rille.proc")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local launch = require("rille.base.launch")
+local mpi = require("rille.comm.mpi")
+local process = require("rille.base.async.process")
+local proc = require("rille.base.proc")
 local uv = require("luv")
 
 local mpirun = {}

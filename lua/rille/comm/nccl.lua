@@ -1,12 +1,12 @@
 --- Collectives on the GPU's tensors. The plug-in loads on first use; docs/nccl.md says how it works.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local gpu = require("rille.gpu")
+local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
-local mpi = require("rille.dist.mpi")
-local native = require("rille.native")
+local mpi = require("rille.comm.mpi")
+local native = require("rille.base.native")
 local uv = require("luv")
 
 local C = native.declare("nccl")

@@ -1,8 +1,8 @@
 --- Each host reads its own copy of the data and the model, and a stale one would train on without a sign.
-local digest = require("rille.digest")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local messages = require("rille.dist.messages")
+local digest = require("rille.base.digest")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local messages = require("rille.comm.messages")
 
 --- Raises on all ranks if a file differs between them. One that is missing is left to the code that reads it.
 ---@param group rille.ProcessGroup

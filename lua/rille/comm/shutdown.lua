@@ -1,12 +1,12 @@
 --- How a rank leaves the job. The ranks tell each other how their scripts ended, so that each message is shown once.
 --- One that has failed waits for that only a moment, and then takes the others along.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local hash_of = require("rille.dist.hash")
-local launch = require("rille.dist.launch")
-local mpi = require("rille.dist.mpi")
-local roll = require("rille.dist.roll")
+local hash_of = require("rille.comm.hash")
+local launch = require("rille.base.launch")
+local mpi = require("rille.comm.mpi")
+local roll = require("rille.comm.roll_call")
 local uv = require("luv")
 
 local farewell = {}

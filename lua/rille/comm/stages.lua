@@ -1,8 +1,8 @@
 --- Pipeline stages of unequal width. A stage's first rank leads it: leaders send to each other, and a stage learns what
 --- its leader received by a broadcast. The stages form a ring.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 
 --- A ring of pipeline stages: forward from the last is the first. A stage's first rank leads it.
 ---@class rille.Stages

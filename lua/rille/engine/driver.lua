@@ -1,10 +1,10 @@
 --- Runs passes for as long as any task waits for samples, and hands each sequence its tokens.
-local Pages = require("rille.rollout.pages")
-local Scheduler = require("rille.rollout.scheduler")
-local async = require("rille.async")
-local autograd = require("rille.autograd")
-local errors = require("rille.errors")
-local scope = require("rille.scope")
+local Pages = require("rille.engine.pages")
+local Scheduler = require("rille.engine.scheduler")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
+local errors = require("rille.base.errors")
+local scope = require("rille.tensor.scope")
 
 ---@class rille.Request
 ---@field call rille.Call

@@ -1,13 +1,13 @@
 --- One sample made over several turns. What the model drew is kept as ids and never encoded again; what tools and
 --- users add stands between them as inserts, which are not trained on.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
-local messages = require("rille.chat.messages")
-local tables = require("rille.tables")
-local time_limit = require("rille.async.time_limit")
-local utf8 = require("rille.utf8")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
+local messages = require("rille.formats.chat.messages")
+local tables = require("rille.base.tables")
+local time_limit = require("rille.base.async.time_limit")
+local utf8 = require("rille.base.utf8")
 
 local extend = tables.extend
 

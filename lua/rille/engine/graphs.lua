@@ -1,6 +1,6 @@
 --- Decode steps as graphs, one for each bucket of batch sizes, recorded when first needed.
-local Graph = require("rille.graph")
-local Pass = require("rille.rollout.pass")
+local Graph = require("rille.tensor.graph")
+local Pass = require("rille.engine.pass")
 local handle = require("rille.tensor.handle")
 
 ---@class rille.DecodeGraph

@@ -1,11 +1,11 @@
 --- Runs a scheduler's plan through the model, with the KV cache, and draws each sequence's next token.
-local Cache = require("rille.rollout.cache")
-local Graphs = require("rille.rollout.graphs")
-local Pass = require("rille.rollout.pass")
-local device = require("rille.device")
+local Cache = require("rille.models.kv_cache")
+local Graphs = require("rille.engine.graphs")
+local Pass = require("rille.engine.pass")
+local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
-local head = require("rille.ops.head")
-local kernels = require("rille.kernels")
+local head = require("rille.nn.ops.head")
+local kernels = require("rille.tensor.kernels")
 
 local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"), kernels.get("token_logprobs")
 

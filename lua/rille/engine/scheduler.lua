@@ -1,8 +1,8 @@
 --- Continuous batching: decides what goes into each pass through the model, and where the cache keeps it.
 --- A group is admitted only when its longest possible completions fit, so a running sequence is never evicted.
 local Batch = require("rille.models.batch")
-local Pages = require("rille.rollout.pages")
-local tables = require("rille.tables")
+local Pages = require("rille.engine.pages")
+local tables = require("rille.base.tables")
 
 --- What the cache holds of a sequence: a prefix of it, or nothing.
 ---@class rille.Cached

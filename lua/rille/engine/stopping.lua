@@ -1,6 +1,6 @@
 --- When a sample ends, and what its text is.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 ---@class rille.Stopping
 ---@field package tokenizer? rille.Tokenizer

@@ -1,11 +1,11 @@
 --- `rille.image`: pictures, which are u8 tensors [height, width, channels] in grey, or in red, green and blue.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local handle = require("rille.tensor.handle")
-local native = require("rille.native")
-local scope = require("rille.scope")
+local native = require("rille.base.native")
+local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
 
 local C = native.declare("image")

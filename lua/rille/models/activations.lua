@@ -3,9 +3,9 @@
 --- prefix that went through the model has a place, until there are `capacity` of them.
 local Batch = require("rille.models.batch")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 local transfer = require("rille.tensor.transfer")
 
 local ADVICE = "lower --keep-activations"

@@ -1,10 +1,10 @@
 --- What every kind of model can do with its weights.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local peft = require("rille.models.peft")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 
 --- Which class a model has: `Model`, `FlowModel`, `Decoder` or `Classifier`.
 ---@alias rille.ModelKind "language"|"flow"|"decoder"|"classifier"

@@ -1,10 +1,10 @@
 --- Runs a network's blocks on a batch's rows. Training and rollout differ only in the cache.
-local async = require("rille.async")
-local attention = require("rille.ops.attention")
-local autograd = require("rille.autograd")
-local linear = require("rille.ops.linear")
+local async = require("rille.base.async")
+local attention = require("rille.nn.ops.attention")
+local autograd = require("rille.tensor.autograd")
+local linear = require("rille.nn.ops.linear")
 local lora = require("rille.models.lora")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 
 local blocks = {}
 

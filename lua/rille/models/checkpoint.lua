@@ -1,6 +1,6 @@
 --- A run's checkpoint as a model. Its weights are in the optimizer's state, and the small files lie beside that.
-local json = require("rille.json")
-local safetensors = require("rille.safetensors")
+local json = require("rille.base.json")
+local safetensors = require("rille.formats.safetensors")
 
 local checkpoint = {}
 

@@ -1,7 +1,7 @@
 --- A model's config.json, read with checks whose messages name the file and the key.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 
 ---@class rille.ModelConfig
 ---@field values table as decoded

@@ -1,7 +1,7 @@
 --- Refuses weights that are GGUF or a pickle, and says how to convert them to safetensors.
-local errors = require("rille.errors")
-local foreign = require("rille.data.foreign")
-local fs = require("rille.fs")
+local errors = require("rille.base.errors")
+local foreign = require("rille.formats.data.foreign")
+local fs = require("rille.base.fs")
 
 local foreign_weights = {}
 

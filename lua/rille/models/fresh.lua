@@ -1,7 +1,7 @@
 --- Random weights for a model that is made from a config alone. It stands in for a checkpoint's.
 local Weights = require("rille.models.weights")
 local create = require("rille.tensor.create")
-local hollow = require("rille.tensor.hollow")
+local hollow = require("rille.tensor.meta")
 local shapes = require("rille.tensor.shapes")
 
 ---@class rille.FreshWeights: rille.Weights

@@ -1,29 +1,34 @@
 --- `rille.models`: language and image models from Hugging Face checkpoints.
 local Config = require("rille.models.config")
 local Fresh = require("rille.models.fresh")
-local Lease = require("rille.lease")
+local Lease = require("rille.nn.rw_lock")
 local Source = require("rille.models.source")
 local Weights = require("rille.models.weights")
-local check = require("rille.check")
-local device = require("rille.device")
-local diffusers = require("rille.models.diffusers")
-local errors = require("rille.errors")
-local hollow = require("rille.tensor.hollow")
-local json = require("rille.json")
+local check = require("rille.base.check")
+local device = require("rille.tensor.device")
+local diffusers = require("rille.models.image.diffusers")
+local errors = require("rille.base.errors")
+local hollow = require("rille.tensor.meta")
+local json = require("rille.base.json")
 local peft = require("rille.models.peft")
-local scope = require("rille.scope")
-local tables = require("rille.tables")
-local task_local = require("rille.task_local")
+local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
+local task_local = require("rille.base.task_local")
 local transformers = require("rille.models.transformers")
 
 local models = {}
 
 --- For each kind: the module with its methods, what its files of weights are called, and its folder in a pipeline.
 local KINDS = {
-  language = { module = "model", stem = "model", title = "a language model" },
-  flow = { module = "flow_model", stem = diffusers.STEM, title = "a flow-matching transformer", part = "transformer" },
-  decoder = { module = "decoder", stem = diffusers.STEM, title = "an image autoencoder", part = "vae" },
-  classifier = { module = "classifier", stem = "model", title = "an image classifier" },
+  language = { module = "language_model", stem = "model", title = "a language model" },
+  flow = {
+    module = "image.flow_model",
+    stem = diffusers.STEM,
+    title = "a flow-matching transformer",
+    part = "transformer",
+  },
+  decoder = { module = "image.decoder", stem = diffusers.STEM, title = "an image autoencoder", part = "vae" },
+  classifier = { module = "image.classifier", stem = "model", title = "an image classifier" },
 }
 
 local LLAMA_EMBEDDING, GPT2_EMBEDDING = "model.embed_tokens.weight", "transformer.wte.weight"
@@ -31,13 +36,13 @@ local LLAMA_EMBEDDING, GPT2_EMBEDDING = "model.embed_tokens.weight", "transforme
 --- By config.json's model_type, or diffusers' _class_name: the module that builds it, transformers' class, the weight
 --- to which a head can be tied, and whether it is by default.
 local ARCHITECTURES = {
-  gpt2 = { kind = "language", module = "gpt2", class = "GPT2LMHeadModel", embedding = GPT2_EMBEDDING, tied = true },
-  llama = { kind = "language", module = "llama", class = "LlamaForCausalLM", embedding = LLAMA_EMBEDDING },
-  qwen2 = { kind = "language", module = "llama", class = "Qwen2ForCausalLM", embedding = LLAMA_EMBEDDING },
-  qwen3 = { kind = "language", module = "llama", class = "Qwen3ForCausalLM", embedding = LLAMA_EMBEDDING },
-  FluxTransformer2DModel = { kind = "flow", module = "flux" },
-  AutoencoderKL = { kind = "decoder", module = "autoencoder_kl" },
-  vit = { kind = "classifier", module = "vit", class = "ViTForImageClassification" },
+  gpt2 = { kind = "language", module = "text.gpt2", class = "GPT2LMHeadModel", embedding = GPT2_EMBEDDING, tied = true },
+  llama = { kind = "language", module = "text.llama", class = "LlamaForCausalLM", embedding = LLAMA_EMBEDDING },
+  qwen2 = { kind = "language", module = "text.llama", class = "Qwen2ForCausalLM", embedding = LLAMA_EMBEDDING },
+  qwen3 = { kind = "language", module = "text.llama", class = "Qwen3ForCausalLM", embedding = LLAMA_EMBEDDING },
+  FluxTransformer2DModel = { kind = "flow", module = "image.flux" },
+  AutoencoderKL = { kind = "decoder", module = "image.autoencoder_kl" },
+  vit = { kind = "classifier", module = "image.vit", class = "ViTForImageClassification" },
 }
 
 ---@param kind rille.ModelKind

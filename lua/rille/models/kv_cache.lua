@@ -1,10 +1,10 @@
 --- The keys and values of a network's layers, by slot.
-local device = require("rille.device")
+local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 
 local copy, scatter = kernels.get("copy"), kernels.get("scatter")
 

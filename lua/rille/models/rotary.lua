@@ -1,6 +1,6 @@
 --- The angles of rotary position embeddings, from either spelling of a config.
 local Config = require("rille.models.config")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local tensors = require("rille.tensor")
 
 local rotary = {}

@@ -1,12 +1,12 @@
 --- Log-probs and hidden states of given tokens: the pass that training differentiates.
 local Activations = require("rille.models.activations")
 local Batch = require("rille.models.batch")
-local check = require("rille.check")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
-local ops = require("rille.ops")
-local scope = require("rille.scope")
-local tables = require("rille.tables")
+local errors = require("rille.base.errors")
+local ops = require("rille.nn.ops")
+local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
 
 local scoring = {}
 

@@ -1,15 +1,15 @@
 --- Where a model's files are: a folder or a hub name, and in a diffusers pipeline, a folder within that. An adapter or
 --- a checkpoint may have some of them, and its base the rest.
 local Config = require("rille.models.config")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local foreign_weights = require("rille.models.foreign_weights")
-local fs = require("rille.fs")
-local hub = require("rille.hub")
-local json = require("rille.json")
-local origin = require("rille.hub.origin")
-local tables = require("rille.tables")
-local tokenizer_config = require("rille.tokenizer.config")
-local tokenizers = require("rille.tokenizer")
+local fs = require("rille.base.fs")
+local hub = require("rille.formats.hub")
+local json = require("rille.base.json")
+local origin = require("rille.formats.hub.origin")
+local tables = require("rille.base.tables")
+local tokenizer_config = require("rille.formats.tokenizer.config")
+local tokenizers = require("rille.formats.tokenizer")
 
 ---@class rille.ModelSource
 ---@field name string for messages

@@ -1,9 +1,9 @@
 --- What transformers does alike for all its models: the keys that any config may have, and the files that it saves.
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local rotary = require("rille.models.rotary")
-local safetensors = require("rille.safetensors")
-local tables = require("rille.tables")
+local safetensors = require("rille.formats.safetensors")
+local tables = require("rille.base.tables")
 
 local transformers = {}
 

@@ -1,14 +1,14 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
 --- hollow until they are read, so that a rank can read its part alone.
 local checkpoint = require("rille.models.checkpoint")
-local errors = require("rille.errors")
-local hollow = require("rille.tensor.hollow")
-local json = require("rille.json")
-local model_files = require("rille.hub.files")
+local errors = require("rille.base.errors")
+local hollow = require("rille.tensor.meta")
+local json = require("rille.base.json")
+local model_files = require("rille.formats.hub.files")
 local nn = require("rille.nn")
 local rounding = require("rille.tensor.rounding")
-local safetensors = require("rille.safetensors")
-local scope = require("rille.scope")
+local safetensors = require("rille.formats.safetensors")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 ---@class rille.Weights

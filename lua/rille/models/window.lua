@@ -1,7 +1,7 @@
 --- Sliding windows. Rille attends to all of a sequence, which gives the same result while the sequence fits the window.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 
 local window = {}
 

@@ -1,10 +1,10 @@
 --- `rille.nn`: layers, which are callable tables that hold their tensors, so that a network is any table of layers.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local ops = require("rille.ops")
-local scope = require("rille.scope")
+local ops = require("rille.nn.ops")
+local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
 
 local nn = {}

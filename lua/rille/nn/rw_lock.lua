@@ -1,8 +1,8 @@
 --- Keeps updates away from weights that a pass is reading. Passes give way between layers, so without this another
 --- task could change the weights half-way through one.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local handle = require("rille.tensor.handle")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 
 ---@class rille.Tensor
 ---@field _lease? rille.Lease

@@ -1,10 +1,10 @@
 --- The groups of ranks that a layout needs. Ranks count through the tensor-parallel ones first, then the
 --- context-parallel ones, and then the data-parallel ones.
-local Group = require("rille.dist.group")
-local Stages = require("rille.dist.stages")
-local errors = require("rille.errors")
-local flags = require("rille.dist.flags")
-local messages = require("rille.dist.messages")
+local Group = require("rille.comm.group")
+local Stages = require("rille.comm.stages")
+local errors = require("rille.base.errors")
+local flags = require("rille.parallel.options")
+local messages = require("rille.comm.messages")
 local uv = require("luv")
 
 local grid = {}

@@ -1,7 +1,7 @@
 --- The two differentiable collectives from which tensor and context parallelism are made.
-local autograd = require("rille.autograd")
+local autograd = require("rille.tensor.autograd")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 
 local sums = {}
 

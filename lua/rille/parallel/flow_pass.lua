@@ -1,11 +1,11 @@
 --- The pass of a flow-matching transformer that lies across ranks. Under --ulysses each rank has a stretch of the
 --- text's tokens and one of the image's, and they trade those for heads to attend.
-local FlowModel = require("rille.models.flow_model")
-local autograd = require("rille.autograd")
-local ops = require("rille.ops")
-local partition = require("rille.dist.context.partition")
-local pass = require("rille.dist.spread.pass")
-local ulysses = require("rille.dist.context.ulysses")
+local FlowModel = require("rille.models.image.flow_model")
+local autograd = require("rille.tensor.autograd")
+local ops = require("rille.nn.ops")
+local partition = require("rille.parallel.context.partition")
+local pass = require("rille.parallel.text_pass")
+local ulysses = require("rille.parallel.context.ulysses")
 
 --- A trade, with the opposite one as its backward.
 ---@param there fun(trade: rille.Ulysses, x: rille.Tensor): rille.Tensor

@@ -1,10 +1,10 @@
 --- `rille.dist`: the ranks of a job, and the calls between them.
-local Group = require("rille.dist.group")
-local Stages = require("rille.dist.stages")
-local errors = require("rille.errors")
-local flags = require("rille.dist.flags")
-local launch = require("rille.dist.launch")
-local mpi = require("rille.dist.mpi")
+local Group = require("rille.comm.group")
+local Stages = require("rille.comm.stages")
+local errors = require("rille.base.errors")
+local flags = require("rille.parallel.options")
+local launch = require("rille.base.launch")
+local mpi = require("rille.comm.mpi")
 require("rille.tensor")
 
 local dist = {}
@@ -44,7 +44,7 @@ end
 ---@param options? rille.ContextOptions
 ---@return rille.ContextParallel
 function dist.context_parallel(options)
-  return require("rille.dist.context").among(dist.world(), options)
+  return require("rille.parallel.context").among(dist.world(), options)
 end
 
 return dist

@@ -1,9 +1,9 @@
 --- Lets rank 0 work alone, as when it writes a checkpoint or is the edge of a split model, and still use methods that
 --- every rank must call: it names each such call, and the others make it too.
-local async = require("rille.async")
-local errors = require("rille.errors")
-local messages = require("rille.dist.messages")
-local scope = require("rille.scope")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local messages = require("rille.comm.messages")
+local scope = require("rille.tensor.scope")
 
 ---@class rille.Mirror
 ---@field is_leading boolean

@@ -1,7 +1,7 @@
 --- The options of a parallel layout, and which of them go together.
-local Mirror = require("rille.dist.mirror")
-local declared = require("rille.options")
-local errors = require("rille.errors")
+local Mirror = require("rille.parallel.mirror")
+local declared = require("rille.base.options")
+local errors = require("rille.base.errors")
 
 local flags = {}
 

@@ -1,14 +1,14 @@
 --- U-shaped split training. The edge stage has the embedding, the first and last blocks and the head; the middle
 --- stages have the other blocks. The edge names each task, and they get its activations, gradients and lengths.
-local Cache = require("rille.rollout.cache")
-local autograd = require("rille.autograd")
+local Cache = require("rille.models.kv_cache")
+local autograd = require("rille.tensor.autograd")
 local blocks = require("rille.models.blocks")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local terminal = require("rille.terminal")
+local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
-local turns = require("rille.dist.turns")
+local turns = require("rille.parallel.pipeline_schedule")
 
 ---@class rille.Relay
 ---@field stage_of table<integer, integer> by block

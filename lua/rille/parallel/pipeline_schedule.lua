@@ -1,6 +1,6 @@
 --- Works on several items at once, of which only one runs at a time. One gives way only where it says so, so the
 --- order of their work, and with it every sum, is the same in each run.
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 local turns = {}
 

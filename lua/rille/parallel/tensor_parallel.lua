@@ -1,10 +1,10 @@
 --- Tensor parallelism: each rank has some of a block's heads, and some of its MLP. A block's first linear layers are
 --- cut by their outputs and its last ones by their inputs, so attention and the MLP each end in one sum.
-local errors = require("rille.errors")
-local json = require("rille.json")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local nn = require("rille.nn")
-local sums = require("rille.dist.spread.sums")
+local sums = require("rille.parallel.differentiable_sums")
 
 local tensor_parallel = {}
 

@@ -1,15 +1,15 @@
 --- The passes of a model that lies across ranks. All ranks make the same collective calls in them whatever their
 --- batches hold, so in scoring, one with no tokens still runs a row through, forward and backward.
 local Batch = require("rille.models.batch")
-local async = require("rille.async")
-local autograd = require("rille.autograd")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
 local blocks = require("rille.models.blocks")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local ops = require("rille.ops")
-local scope = require("rille.scope")
-local sums = require("rille.dist.spread.sums")
+local ops = require("rille.nn.ops")
+local scope = require("rille.tensor.scope")
+local sums = require("rille.parallel.differentiable_sums")
 local tensors = require("rille.tensor")
 
 local pass = {}

@@ -1,11 +1,11 @@
 --- The devices that tensors can live on, and the CPU's kernel set and thread count.
-local async = require("rille.async")
-local check = require("rille.check")
-local cpu_quota = require("rille.cpu_quota")
-local errors = require("rille.errors")
-local gpu = require("rille.gpu")
-local launch = require("rille.dist.launch")
-local native = require("rille.native")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local cpu_quota = require("rille.base.cpu_quota")
+local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
+local launch = require("rille.base.launch")
+local native = require("rille.base.native")
 local ffi = require("ffi")
 
 local C = native.declare("kernels")

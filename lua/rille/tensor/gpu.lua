@@ -1,10 +1,10 @@
 --- The GPU: its plug-in, which loads on first use, and waiting for its work.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local uv = require("luv")
-local watch = require("rille.async.watch")
+local watch = require("rille.base.async.watch")
 
 local C = native.declare("gpu")
 
@@ -23,7 +23,7 @@ end
 
 ---@return string?
 local function open()
-  local path, launch = gpu.plugin_path(), require("rille.dist.launch") -- which needs this module
+  local path, launch = gpu.plugin_path(), require("rille.base.launch") -- which needs this module
   if not uv.fs_stat(path) then
     return ("there is no %s; make builds it where it finds nvcc"):format(path)
   elseif C.rille_gpu_open(native.host, path, launch.local_rank(), launch.local_size()) ~= 0 then

@@ -1,13 +1,13 @@
 --- Graph capture: a function's kernel calls are recorded once, and then replayed from C with no Lua in between.
 --- A replay reads and writes the tensors of the recording, so whatever varies must be the contents of tensors.
-local async = require("rille.async")
-local autograd = require("rille.autograd")
-local device = require("rille.device")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local native = require("rille.native")
-local scope = require("rille.scope")
-local task_local = require("rille.task_local")
+local native = require("rille.base.native")
+local scope = require("rille.tensor.scope")
+local task_local = require("rille.base.task_local")
 
 local C = native.declare("graph")
 

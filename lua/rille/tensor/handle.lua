@@ -1,11 +1,11 @@
 --- A tensor is a Lua table that owns one reference to a storage in C. This file makes and frees them; the other files
 --- in this folder add the methods. Nothing here is recorded for autograd.
-local async = require("rille.async")
-local check = require("rille.check")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local shapes = require("rille.tensor.shapes")
 
 local C = native.declare("tensor")

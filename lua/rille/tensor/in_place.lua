@@ -1,12 +1,12 @@
 --- Writing into a tensor. These methods end in "_", return the tensor, and are never recorded.
-local autograd = require("rille.autograd")
+local autograd = require("rille.tensor.autograd")
 local create = require("rille.tensor.create")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local transfer = require("rille.tensor.transfer")
 
 ---@class rille.Tensor

@@ -1,13 +1,13 @@
 --- Picking elements by index, and `t[i]`. Indices count from 0; they are integer tensors or Lua lists.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local elementwise = require("rille.tensor.elementwise")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local views = require("rille.tensor.views")
 

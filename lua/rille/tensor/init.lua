@@ -1,9 +1,9 @@
 --- Tensors with all their methods, and the functions that make them.
 local create = require("rille.tensor.create")
-local device = require("rille.device")
+local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
 local joining = require("rille.tensor.joining")
-require("rille.autograd.backward")
+require("rille.tensor.autograd.backward")
 require("rille.tensor.in_place")
 require("rille.tensor.indexing")
 require("rille.tensor.matmul")

@@ -1,12 +1,12 @@
 --- Joining tensors along a dimension, and splitting one.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local views = require("rille.tensor.views")
 

@@ -1,10 +1,10 @@
 --- The matrix product, with NumPy's rules for vectors and batches.
-local autograd = require("rille.autograd")
+local autograd = require("rille.tensor.autograd")
 local dtypes = require("rille.tensor.dtypes")
 local elementwise = require("rille.tensor.elementwise")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
 local views = require("rille.tensor.views")

@@ -1,6 +1,6 @@
 --- Weights whose elements come and go while their handle stays, so that layers and the tape can hold on to it.
 --- Without its elements such a tensor is a view of a void: one NaN, which kernels refuse.
-local arguments = require("rille.kernels.arguments")
+local arguments = require("rille.tensor.kernels.arguments")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 

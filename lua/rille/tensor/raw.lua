@@ -1,8 +1,8 @@
 --- Small tensor operations that autograd does not see, for the engine and for the insides of ops.
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local shapes = require("rille.tensor.shapes")
 local transfer = require("rille.tensor.transfer")
 

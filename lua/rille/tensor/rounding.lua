@@ -1,9 +1,9 @@
 --- How an f32 weight becomes a bf16 one. Rounding to nearest would drop each change below half a step, as most of a
 --- short run's are. So it is stochastic, with random bits that depend only on the parameter's name and the element's
 --- index in it: the optimizer, merging and loading all give the same bits, on any rank and device.
-local digest = require("rille.digest")
+local digest = require("rille.base.digest")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 
 local rounding = {}

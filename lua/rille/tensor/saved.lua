@@ -1,5 +1,5 @@
 --- Reading what a `state` method gave, for the `load_state` methods.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local shapes = require("rille.tensor.shapes")
 
 local saved = {}

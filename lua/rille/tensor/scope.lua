@@ -1,7 +1,7 @@
 --- `rille.scope`: frees temporaries as soon as a function is done with them, without waiting for the collector.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 
 -- A scope lists its tensors weakly, so that a long loop inside one does not hold all that it has dropped.

@@ -1,6 +1,6 @@
 --- Arithmetic on shapes and strides, which are Lua lists that nobody changes once a tensor has them.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 local shapes = {}
 

@@ -1,10 +1,10 @@
 --- Moving elements between the CPU and the GPU, outside autograd. Uploads return at once, and downloads block.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local native = require("rille.native")
+local kernels = require("rille.tensor.kernels")
+local native = require("rille.base.native")
 
 local C = native.declare("gpu")
 

@@ -1,6 +1,6 @@
 --- Reading a tensor's elements into Lua.
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 local transfer = require("rille.tensor.transfer")

@@ -1,13 +1,13 @@
 --- A recipe that trains while its caller does other things: at the REPL, in a script or in an application.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local recipe = require("rille.run.recipe")
-local scheduler = require("rille.async.scheduler")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local recipe = require("rille.tools.recipe")
+local scheduler = require("rille.base.async.scheduler")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 --- A recipe that runs in the background. Looking at it and sampling from it do not change its results.
 ---@class rille.BackgroundRun
@@ -270,8 +270,8 @@ function BackgroundRun:sample(prompt, options)
     settings[key] = self.options[key]
   end
   tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))
-  self.engine, self.draws = self.engine or require("rille.rollout").new(self.model, tokenizer), self.draws + 1
-  local ids = require("rille.rl.prompts").encode_one(prompt, self.engine.format, self.options)
+  self.engine, self.draws = self.engine or require("rille.engine").new(self.model, tokenizer), self.draws + 1
+  local ids = require("rille.tasks.text.prompts").encode_one(prompt, self.engine.format, self.options)
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
     texts[i] = sample.text
   end

@@ -1,8 +1,8 @@
 --- Finds a recipe, built in or in a file, and makes a function of it.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local gpu = require("rille.gpu")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local gpu = require("rille.tensor.gpu")
 local host = require("rille.host")
 
 local recipe = {}

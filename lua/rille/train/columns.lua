@@ -1,8 +1,8 @@
 --- Reading a data set's columns by name, with messages that name the row and the way out.
-local errors = require("rille.errors")
-local json = require("rille.json")
-local messages = require("rille.chat.messages")
-local number = require("rille.json.number")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local messages = require("rille.formats.chat.messages")
+local number = require("rille.base.json.number")
 
 local columns = {}
 

@@ -1,6 +1,6 @@
 --- Arithmetic on groups of samples: advantages, and a step's summary.
-local check = require("rille.check")
-local tables = require("rille.tables")
+local check = require("rille.base.check")
+local tables = require("rille.base.tables")
 
 local groups = {}
 

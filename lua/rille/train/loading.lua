@@ -1,19 +1,12 @@
 --- What recipes do alike with their options, whatever they train.
-local ChatFormat = require("rille.chat.format")
-local Layout = require("rille.dist.layout")
-local Selection = require("rille.rl.selection")
-local async = require("rille.async")
-local data = require("rille.data")
-local default_task = require("rille.rl.default_task")
-local device = require("rille.device")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local models = require("rille.models")
+local async = require("rille.base.async")
+local data = require("rille.formats.data")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
 local peft = require("rille.models.peft")
-local scope = require("rille.scope")
-local terminal = require("rille.terminal")
-local tokenizers = require("rille.tokenizer")
+local scope = require("rille.tensor.scope")
+local terminal = require("rille.base.terminal")
 
 local loading = {}
 
@@ -82,19 +75,6 @@ function loading.adopt_adapter(options, outline)
   loading.lora(options)
 end
 
---- The rows to train on, and the held-out ones.
----@param options table<string, any>
----@return rille.RowSelection
----@return rille.RowSelection?
-function loading.data(options)
-  local rows = options.data and loading.rows(options.data, options) or default_task.training()
-  local held_out = options.eval_data and loading.rows(options.eval_data, options)
-  if not (options.data or held_out) then
-    held_out = default_task.held_out()
-  end
-  return Selection.of(rows, held_out, options.where)
-end
-
 --- Sets the steps that --train-epochs asks for.
 ---@param options table<string, any>
 ---@param count integer of the rows
@@ -103,49 +83,6 @@ function loading.count_steps(options, count)
     -- 0.07 * 100 is a little over 7.
     options.steps = math.max(1, math.ceil(options.train_epochs * count / options.batch_size - 1e-9))
   end
-end
-
---- All of a language model but its weights, so that whatever is refused is refused before they are downloaded.
----@param options table<string, any>
----@return rille.Model outline
----@return rille.ChatFormat
-function loading.outline(options)
-  local outline, tokenizer = models._outline_config(options.model, "language"), tokenizers.load(options.model)
-  loading.adopt_adapter(options, outline)
-  if options.chat_template then
-    tokenizer:_use_template(options.chat_template)
-  end
-  for _, flag in ipairs({ "chat-template", "chat-kwargs" }) do
-    if options.chat == "off" and options[flag:gsub("-", "_")] then
-      errors.usage("--%s does not go with --chat off", flag)
-    end
-  end
-  if options.chat == "on" and not tokenizer:has_chat_template() then
-    errors.usage("--chat on: %s has no chat template; give one with --chat-template", options.model)
-  end
-  for _, name in ipairs(json.keys(options.chat_kwargs or {})) do
-    if not tokenizer:_template_mentions(name) then
-      terminal.say('warning: --chat-kwargs sets "%s", which the chat template does not use', name)
-    end
-  end
-  local format = ChatFormat.new(tokenizer, outline)
-  local closing = format.frames.after_reply
-  if options.chat_template and closing:find("%S") and not format:through_end(closing) then
-    local text =
-      "note: %s closes a turn with %s, which is no token of this model, so replies end with its own end token"
-    terminal.say(text, options.chat_template, terminal.quoted(closing, 60))
-  end
-  return outline, format
-end
-
---- Makes the options' device the default one, since that is where a micro-batch's tensors go.
----@param options table<string, any>
----@return rille.Model
-function loading.language_model(options)
-  local request = { dtype = options.dtype, device = options.device, lora = loading.lora(options) }
-  local model = Layout.of(options):load_model(options.model, request)
-  device.default(model.device)
-  return model
 end
 
 --- Says which model runs where, and shows it to a run in the background.

@@ -1,7 +1,7 @@
 --- What the reports of language models and of image models log alike.
-local json = require("rille.json")
-local mean_text = require("rille.run.mean_text")
-local utf8 = require("rille.utf8")
+local json = require("rille.base.json")
+local mean_text = require("rille.train.run.mean_text")
+local utf8 = require("rille.base.utf8")
 
 local logging = {}
 

@@ -1,9 +1,9 @@
 --- The running mean and variance of all that was seen so far, for normalising returns and observations.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local saved = require("rille.saved")
-local scope = require("rille.scope")
+local saved = require("rille.tensor.saved")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
 

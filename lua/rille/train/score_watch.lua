@@ -1,7 +1,7 @@
 --- Fails a run that scores nothing: at its end, or sooner once it is clear that it never will. One score is enough for
 --- the whole run, since a reward may judge only part of the data.
-local errors = require("rille.errors")
-local json = require("rille.json")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 
 --- Training gives up after a pass over the data, kept within these many prompts. With fewer, a reward that judges only
 --- some completions could be unlucky. More are not needed: they are shuffled, so a reward that judges one row in a

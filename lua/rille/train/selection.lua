@@ -1,9 +1,9 @@
 --- Which of a data set's rows a run uses, and a walk over them for the checks before the first step.
-local async = require("rille.async")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local terminal = require("rille.base.terminal")
 
 --- The rows that --where leaves.
 ---@class rille.RowSelection

@@ -1,9 +1,9 @@
 --- Lua files that users hand to a recipe, such as rewards and episodes, and the values that those are given.
-local async = require("rille.async")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local task_local = require("rille.task_local")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local task_local = require("rille.base.task_local")
 
 local user_code = {}
 

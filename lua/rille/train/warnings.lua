@@ -1,5 +1,5 @@
 --- What a step's figures say about a run that is not learning.
-local mean_text = require("rille.run.mean_text")
+local mean_text = require("rille.train.run.mean_text")
 
 local warnings = {}
 

@@ -1,7 +1,7 @@
 -- An input is a data file. Its length picks the extension, which counts where the text leaves a doubt.
 -- It is read in each way below.
-local data = require("rille.data")
-local json = require("rille.json")
+local data = require("rille.formats.data")
+local json = require("rille.base.json")
 local target = require("fuzz.target")
 
 local NAMES = { "rows.csv", "rows.tsv", "rows.txt" }

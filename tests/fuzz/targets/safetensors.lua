@@ -1,6 +1,6 @@
 -- An input is a whole file, or a header, a form feed and the data; the header's length is then put in front.
 local ffi = require("ffi")
-local safetensors = require("rille.safetensors")
+local safetensors = require("rille.formats.safetensors")
 local target = require("fuzz.target")
 
 local function run(input)

@@ -1,8 +1,8 @@
 -- An input is a template. It gets the variables of the specs' templates, and a conversation.
-local json = require("rille.json")
-local limits = require("rille.template.limits")
+local json = require("rille.base.json")
+local limits = require("rille.formats.jinja.limits")
 local target = require("fuzz.target")
-local template = require("rille.template")
+local template = require("rille.formats.jinja")
 
 -- The full allowance takes minutes under the line hook. With a small one, a timeout shows work that is not paid for.
 limits.STEPS = 2e5

@@ -1,9 +1,9 @@
 -- An input is tokenizer.json, tokenizer_config.json and a text, with form feeds between them. Any other input is a
 -- text for one of the specs' tokenizers.
 local target = require("fuzz.target")
-local tokenizer = require("rille.tokenizer")
+local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
-local utf8 = require("rille.utf8")
+local utf8 = require("rille.base.utf8")
 
 local stored = {}
 for i, name in ipairs(tokenizers.NAMES) do

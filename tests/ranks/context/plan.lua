@@ -6,7 +6,7 @@ local rille = require("rille")
 local ulysses, ring = tonumber(arg[1]), tonumber(arg[2])
 rille.device(arg[3])
 local world, size = rille.dist.world(), ulysses * ring
-local context = require("rille.dist.context").new(world, { ulysses = ulysses, ring = ring })
+local context = require("rille.parallel.context").new(world, { ulysses = ulysses, ring = ring })
 
 -- Of 12 rows, for each rank in order.
 local ROWS = {

@@ -1,6 +1,6 @@
 -- Given a device, each of 6 ranks checks what a ring sends and when, and how much it holds, and prints "ok".
 package.path = "tests/?.lua;" .. package.path -- as under busted
-local Group = require("rille.dist.group")
+local Group = require("rille.comm.group")
 local close = require("support.numbers").close
 local handle = require("rille.tensor.handle")
 local rille = require("rille")
@@ -43,7 +43,7 @@ end
 
 -- A ring of 4 is the shortest in which keys and their gradients travel at once. Ranks 4 and 5 make one of 2.
 local part = world:split(math.floor(world.rank / 4))
-local of_four = require("rille.dist.context").new(part, { ring = part.size })
+local of_four = require("rille.parallel.context").new(part, { ring = part.size })
 -- One more block of keys would add 2%.
 local short, long = highest_peak(of_four), highest_peak(of_six)
 assert(short > 0 and long < 1.01 * short, ("a ring of 4 holds %d bytes, and one of 6 holds %d"):format(short, long))

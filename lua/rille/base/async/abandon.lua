@@ -1,7 +1,7 @@
 --- Work that is given up after Ctrl-C if it only waits, since what it waits for may never come.
-local async = require("rille.async")
-local errors = require("rille.errors")
-local scheduler = require("rille.async.scheduler")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local scheduler = require("rille.base.async.scheduler")
 local uv = require("luv")
 
 local IDLE_SECONDS, LOOK_MILLISECONDS = 1, 100

@@ -1,7 +1,7 @@
 --- A bounded queue between tasks. A waiter is only told to look again, so cancelling it never loses a value.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 --- A queue between tasks that holds a limited number of values.
 ---@class rille.Channel

@@ -1,7 +1,7 @@
 --- `rille.async`: tasks, and the things that they can wait for.
-local Family = require("rille.async.family")
-local check = require("rille.check")
-local scheduler = require("rille.async.scheduler")
+local Family = require("rille.base.async.task_group")
+local check = require("rille.base.check")
+local scheduler = require("rille.base.async.scheduler")
 local uv = require("luv")
 
 local async = { wait = scheduler.wait, run = scheduler.run }
@@ -181,14 +181,14 @@ end
 ---@param fn fun(item: any, index: integer): any
 ---@return any[]
 function async.map(list, fn)
-  return require("rille.async.map")(list, fn)
+  return require("rille.base.async.map")(list, fn)
 end
 
 --- A queue between tasks that holds at most so many values.
 ---@param capacity integer
 ---@return rille.Channel
 function async.channel(capacity)
-  return require("rille.async.channel").new(capacity)
+  return require("rille.base.async.channel").new(capacity)
 end
 
 --- Runs a program, with no shell, and waits for it to end, whatever its status. Cancelling the task kills it and its
@@ -197,7 +197,7 @@ end
 ---@param options? rille.ExecOptions
 ---@return rille.ExecResult
 function async.exec(command, options)
-  return require("rille.async.process").exec(command, options)
+  return require("rille.base.async.process").exec(command, options)
 end
 
 --- Makes an HTTP request, and gives the reply whatever its status; or nil and why no whole reply came.
@@ -206,7 +206,7 @@ end
 ---@return rille.http.Reply?
 ---@return rille.http.Failure?
 function async.request(url, options)
-  return require("rille.http").request(url, options)
+  return require("rille.base.http").request(url, options)
 end
 
 return async

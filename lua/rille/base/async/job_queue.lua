@@ -1,7 +1,7 @@
 --- A queue for jobs of which only so many can run at once, first come first served. Time in it counts for no timeout.
 --- Jobs start from the loop's callbacks and not from their tasks, since a task that waits where Lua cannot yield goes
 --- on only after those that began to wait later.
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 ---@class rille.JobQueue
 ---@field running integer

@@ -1,7 +1,7 @@
 --- `rille.async.map`: one task for each item of a list, none of which outlives the call.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 ---@param list any[]
 ---@param fn fun(item: any, index: integer): any

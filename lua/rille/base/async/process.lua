@@ -1,13 +1,13 @@
 --- Runs another program while other tasks go on. There is no shell, so no argument is ever taken for a command.
-local JobQueue = require("rille.async.job_queue")
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local JobQueue = require("rille.base.async.job_queue")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local fs = require("rille.fs")
-local tables = require("rille.tables")
+local fs = require("rille.base.fs")
+local tables = require("rille.base.tables")
 local uv = require("luv")
-local watchdog = require("rille.async.watchdog")
+local watchdog = require("rille.base.async.watchdog")
 
 local process = {}
 

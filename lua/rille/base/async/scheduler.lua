@@ -1,9 +1,9 @@
 --- Tasks: coroutines on the host's libuv loop. Loop callbacks only mark tasks as ready, and tasks resume outside
 --- `uv.run`. So where a yield is impossible (inside `require`, a sort, or a user's own coroutine), a wait can turn
 --- the loop itself.
-local Family = require("rille.async.family")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local Family = require("rille.base.async.task_group")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local host = require("rille.host")
 local uv = require("luv")
 

@@ -1,7 +1,7 @@
 --- Tasks that are stopped together: a task, and all that descend from it. A command is one family, and so is each entry
 --- at the REPL and each run in the background. Ctrl-C reaches only the one in the foreground.
-local errors = require("rille.errors")
-local native = require("rille.native")
+local errors = require("rille.base.errors")
+local native = require("rille.base.native")
 
 local C = native.C
 

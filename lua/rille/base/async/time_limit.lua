@@ -1,6 +1,6 @@
 --- A limit on the time that users' code, such as a reward or an episode, may wait.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local uv = require("luv")
 
 --- The limit passes in ticks. While the process computes or saves, no reply can be heard; however long that takes, it

@@ -1,5 +1,5 @@
 --- Waiting for work on another thread or device, which wakes the host's loop when it is done.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local uv = require("luv")
 
 --- Work that fails may wake nobody, so a wait also looks this often.

@@ -2,7 +2,7 @@
 --- Rille. Two idle shells make up for that, with no signal handler in this process. The relay, in Rille's own group,
 --- passes on Ctrl-C and Ctrl-Z. The watchdog, out of reach of whatever kills that group, ends the programs after Rille.
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local uv = require("luv")
 
 local C = native.declare("watchdog")

@@ -1,6 +1,6 @@
 --- The parts of an HTTP address, as libcurl reads them, and how to show one that may hold a secret.
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local uv = require("luv")
 
 local C = native.declare("url")

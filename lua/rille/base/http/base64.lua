@@ -1,6 +1,6 @@
 --- Bytes as text, by RFC 4648.
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 
 local C = native.declare("digest")
 

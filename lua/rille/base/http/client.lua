@@ -1,8 +1,8 @@
 --- The host's one libcurl client on the loop. Its handles are luv's, so they close with the host, and they are active
 --- only while a task waits, so an idle connection keeps no program alive.
-local async = require("rille.async")
+local async = require("rille.base.async")
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local uv = require("luv")
 
 local C = native.declare("http")

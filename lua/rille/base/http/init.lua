@@ -1,12 +1,12 @@
 --- HTTP requests that wait on the loop. Redirects are left to the caller, who knows which headers may follow one.
-local address = require("rille.http.address")
-local check = require("rille.check")
-local client = require("rille.http.client")
-local errors = require("rille.errors")
+local address = require("rille.base.http.address")
+local check = require("rille.base.check")
+local client = require("rille.base.http.client")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local host = require("rille.host")
-local native = require("rille.native")
+local native = require("rille.base.native")
 
 local C = native.declare("http")
 

@@ -1,9 +1,9 @@
 --- Lua values to JSON text. jansson is not used here because it writes 0.1 as 0.10000000000000001.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local number = require("rille.json.number")
-local shape = require("rille.json.shape")
-local utf8 = require("rille.utf8")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local number = require("rille.base.json.number")
+local shape = require("rille.base.json.shape")
+local utf8 = require("rille.base.utf8")
 
 local DEPTH_LIMIT = 1000
 local PATH_STEPS_SHOWN = 12

@@ -1,16 +1,16 @@
 --- `rille.json`: JSON, whose decoded tables index plainly and remember enough to be encoded as they were read.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local number = require("rille.json.number")
-local parse = require("rille.json.parse")
-local shape = require("rille.json.shape")
-local utf8 = require("rille.utf8")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local number = require("rille.base.json.number")
+local parse = require("rille.base.json.parse")
+local shape = require("rille.base.json.shape")
+local utf8 = require("rille.base.utf8")
 
 local json = {
   --- Stands for `null`, since a table cannot hold nil. It is truthy.
   null = shape.null,
-  encode = require("rille.json.encode"),
+  encode = require("rille.base.json.encode"),
   array = shape.array,
   object = shape.object,
   is_array = shape.is_array,

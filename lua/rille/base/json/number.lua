@@ -1,5 +1,5 @@
 --- Numbers as JSON text. Floats come out as Python prints them.
-local shape = require("rille.json.shape")
+local shape = require("rille.base.json.shape")
 
 local number = {}
 

@@ -1,7 +1,7 @@
 --- What a Lua table cannot say about JSON: whether it is [] or {}, the order of its keys, and how its numbers were
 --- written. A shape is the table's metatable. It never changes once made, so tables may share one.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 local shape = {}
 

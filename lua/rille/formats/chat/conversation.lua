@@ -1,10 +1,10 @@
 --- A conversation as a model's chat template writes it. Nothing that it holds is left out without an error.
-local Coverage = require("rille.chat.coverage")
-local errors = require("rille.errors")
-local probe = require("rille.chat.probe")
-local reasoning = require("rille.rollout.reasoning")
-local tables = require("rille.tables")
-local task_local = require("rille.task_local")
+local Coverage = require("rille.formats.chat.coverage")
+local errors = require("rille.base.errors")
+local probe = require("rille.formats.chat.probe")
+local reasoning = require("rille.formats.chat.reasoning")
+local tables = require("rille.base.tables")
+local task_local = require("rille.base.task_local")
 
 ---@class rille.ChatConversation
 ---@field format rille.ChatFormat

@@ -1,8 +1,8 @@
 --- Checks that a chat template writes all that a message holds. A search for the text itself would find a short one by
 --- chance and miss one that is written as JSON, so a copy with numbered marks in it is rendered instead.
-local json = require("rille.json")
-local reasoning = require("rille.rollout.reasoning")
-local tables = require("rille.tables")
+local json = require("rille.base.json")
+local reasoning = require("rille.formats.chat.reasoning")
+local tables = require("rille.base.tables")
 
 ---@class rille.Coverage
 ---@field package wanted string[] what each mark stands for

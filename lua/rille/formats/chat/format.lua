@@ -1,10 +1,10 @@
 --- A model's chat format: which tokens are control tokens, and which of them end a turn. SFT, rollouts, episodes and
 --- the saved files all take the end of a turn from here.
-local escapes = require("rille.chat.escapes")
-local json = require("rille.json")
-local probe = require("rille.chat.probe")
-local reasoning = require("rille.rollout.reasoning")
-local tables = require("rille.tables")
+local escapes = require("rille.formats.chat.escapes")
+local json = require("rille.base.json")
+local probe = require("rille.formats.chat.probe")
+local reasoning = require("rille.formats.chat.reasoning")
+local tables = require("rille.base.tables")
 
 ---@class rille.ChatFormat
 ---@field tokenizer rille.Tokenizer

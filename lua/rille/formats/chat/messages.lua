@@ -1,9 +1,9 @@
 --- Brings messages from the forms that people store them in (OpenAI's, ShareGPT's, transformers') to the one form that
 --- chat templates read.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local number = require("rille.json.number")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local number = require("rille.base.json.number")
 
 local messages = {}
 

@@ -1,10 +1,10 @@
 --- The Modelfile with which Ollama imports a saved model. Ollama runs no Jinja, and has Go templates for only a few
 --- chat templates, which it knows by their spelling. So this one is made from what the chat template writes.
-local ChatFormat = require("rille.chat.format")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local messages = require("rille.chat.messages")
-local probe = require("rille.chat.probe")
+local ChatFormat = require("rille.formats.chat.format")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local messages = require("rille.formats.chat.messages")
+local probe = require("rille.formats.chat.probe")
 
 local modelfile = {}
 

@@ -1,6 +1,6 @@
 --- Finds out how a chat template writes turns, by rendering small conversations with it.
-local json = require("rille.json")
-local tables = require("rille.tables")
+local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 
 local probe = {}
 
@@ -37,7 +37,7 @@ function probe.in_dialect(message, dialect)
     copy.content = { { type = "text", text = copy.content } }
   end
   for _, call in ipairs(dialect.text_arguments and copy.tool_calls or {}) do
-    tojson = tojson or require("rille.template").compile("{{ arguments | tojson }}")
+    tojson = tojson or require("rille.formats.jinja").compile("{{ arguments | tojson }}")
     call["function"].arguments = tojson:render({ arguments = call["function"].arguments })
   end
   return copy

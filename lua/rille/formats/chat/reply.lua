@@ -1,10 +1,10 @@
 --- What a model must write after its prompt to give one of a conversation's turns. Many templates write a finished turn
 --- otherwise than as the continuation of its prompt, most often by dropping its reasoning.
-local Conversation = require("rille.chat.conversation")
-local Coverage = require("rille.chat.coverage")
-local errors = require("rille.errors")
-local reasoning = require("rille.rollout.reasoning")
-local tables = require("rille.tables")
+local Conversation = require("rille.formats.chat.conversation")
+local Coverage = require("rille.formats.chat.coverage")
+local errors = require("rille.base.errors")
+local reasoning = require("rille.formats.chat.reasoning")
+local tables = require("rille.base.tables")
 
 local reply = {}
 

@@ -1,7 +1,7 @@
 --- Finds the tool calls in what a model wrote. They are parsed as JSON, and nothing in them is run.
-local json = require("rille.json")
+local json = require("rille.base.json")
 local lpeg = require("lpeg")
-local reasoning = require("rille.rollout.reasoning")
+local reasoning = require("rille.formats.chat.reasoning")
 
 ---@alias rille.ToolCall { name: string, arguments: table }
 

@@ -1,11 +1,11 @@
 --- Rows from CSV or TSV. Cells stay text.
-local csv_columns = require("rille.data.csv_columns")
-local errors = require("rille.errors")
+local csv_columns = require("rille.formats.data.csv_columns")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local json = require("rille.json")
-local layout = require("rille.data.layout")
-local native = require("rille.native")
-local refuse_totals = require("rille.data.totals")
+local json = require("rille.base.json")
+local layout = require("rille.formats.data.layout")
+local native = require("rille.base.native")
+local refuse_totals = require("rille.formats.data.totals")
 
 local C = native.declare("data")
 

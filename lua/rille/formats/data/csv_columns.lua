@@ -1,7 +1,7 @@
 --- The names of a CSV file's columns: those of its header, or those that were given for a file with none.
-local Names = require("rille.data.names")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local Names = require("rille.formats.data.names")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 local csv_columns = {}
 

@@ -1,11 +1,11 @@
 --- A data file whose text is held in C.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local fs = require("rille.fs")
-local foreign = require("rille.data.foreign")
-local native = require("rille.native")
-local utf8 = require("rille.utf8")
+local fs = require("rille.base.fs")
+local foreign = require("rille.formats.data.foreign")
+local native = require("rille.base.native")
+local utf8 = require("rille.base.utf8")
 
 local C = native.declare("data")
 

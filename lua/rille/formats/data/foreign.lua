@@ -1,6 +1,6 @@
 --- Formats that Rille does not read, known by their first bytes, and how to make data of each.
-local json = require("rille.json")
-local utf8 = require("rille.utf8")
+local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 
 local foreign = {}
 

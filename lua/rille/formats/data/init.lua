@@ -1,11 +1,11 @@
 --- Data sets: rows from JSON Lines, JSON, CSV or TSV, or from a Lua list.
-local File = require("rille.data.file")
-local Names = require("rille.data.names")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local read_csv = require("rille.data.csv")
-local read_json = require("rille.data.json")
+local File = require("rille.formats.data.file")
+local Names = require("rille.formats.data.names")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local read_csv = require("rille.formats.data.csv")
+local read_json = require("rille.formats.data.json")
 
 local data = {}
 

@@ -1,7 +1,7 @@
 --- Rows from JSON Lines or a JSON array.
-local errors = require("rille.errors")
-local json = require("rille.json")
-local native = require("rille.native")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local native = require("rille.base.native")
 
 local C = native.declare("data")
 

@@ -1,8 +1,8 @@
 --- Finds the layout of a CSV or TSV file, by trying each separator on its first lines.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local headers = require("rille.data.header")
-local native = require("rille.native")
+local headers = require("rille.formats.data.header")
+local native = require("rille.base.native")
 
 local C = native.declare("data")
 

@@ -1,6 +1,6 @@
 --- Finds a data set's columns by names that may differ from theirs in case and outer spaces.
 local ffi = require("ffi")
-local native = require("rille.native")
+local native = require("rille.base.native")
 
 local C = native.declare("data")
 

@@ -1,5 +1,5 @@
 --- Finds the row of totals that a spreadsheet may have below its table, which would be trained on as an example.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 
 local LABELS = { total = true, totals = true, ["grand total"] = true, sum = true }
 

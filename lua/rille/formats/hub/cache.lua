@@ -5,13 +5,13 @@
 ---   models--ORG--NAME/.no_exist/COMMIT/FILE   empty: the commit has no such file
 ---   models--ORG--NAME/trees/COMMIT.json       the commit's files, if huggingface_hub has listed them
 ---   .locks/models--ORG--NAME/ETAG.lock
-local async = require("rille.async")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local model_files = require("rille.hub.files")
-local native = require("rille.native")
-local partial = require("rille.hub.partial")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local model_files = require("rille.formats.hub.files")
+local native = require("rille.base.native")
+local partial = require("rille.formats.hub.partial")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local C = native.declare("lock")

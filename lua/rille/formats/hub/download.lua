@@ -1,11 +1,11 @@
 --- One file from the hub into a blob, going on from what an earlier attempt or process left, and checked by its hash.
-local digest = require("rille.digest")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local model_files = require("rille.hub.files")
-local partials = require("rille.hub.partial")
-local progress = require("rille.hub.progress")
-local terminal = require("rille.terminal")
+local digest = require("rille.base.digest")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local model_files = require("rille.formats.hub.files")
+local partials = require("rille.formats.hub.partial")
+local progress = require("rille.formats.hub.progress")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 -- Of redirects and error pages, which are not kept.

@@ -1,6 +1,6 @@
 --- What the files in a model's folder may be. It is not trusted: a clone or an archive can hold links and pipes.
-local errors = require("rille.errors")
-local fs = require("rille.fs")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local files = {}

@@ -1,7 +1,7 @@
 --- What to make of a file that is neither cached nor marked absent, when the hub cannot be asked. A cache that
 --- transformers filled has no marks for the files that it does not look for, and a whole snapshot has none at all.
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 
 local gaps = {}
 

@@ -1,11 +1,11 @@
 --- `rille.hub`: model folders, local ones and those of the Hugging Face hub.
-local Cache = require("rille.hub.cache")
-local address = require("rille.http.address")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local model_files = require("rille.hub.files")
-local snapshot = require("rille.hub.snapshot")
+local Cache = require("rille.formats.hub.cache")
+local address = require("rille.base.http.address")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local model_files = require("rille.formats.hub.files")
+local snapshot = require("rille.formats.hub.snapshot")
 
 local hub = {}
 

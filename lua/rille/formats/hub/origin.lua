@@ -1,8 +1,8 @@
 --- What a model's name stands for: a model's own files, an adapter with its base, or a run's checkpoint.
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local hub = require("rille.hub")
-local json = require("rille.json")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local hub = require("rille.formats.hub")
+local json = require("rille.base.json")
 
 local origin = { ADAPTER_CONFIG = "adapter_config.json", STATE = "optimizer.safetensors" }
 

@@ -1,6 +1,6 @@
 --- Files that are still being downloaded. Each download has its own, BLOB.PID-TIME.incomplete, since locks do not work
 --- on every file system. huggingface_hub's are BLOB.RANDOM.incomplete, and in older versions BLOB.incomplete.
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local uv = require("luv")
 
 local partial = {}

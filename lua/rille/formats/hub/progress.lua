@@ -1,5 +1,5 @@
 --- What a download shows on stderr: a bar on a terminal, and a plain line now and then anywhere else.
-local terminal = require("rille.terminal")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local progress = {}

@@ -1,10 +1,10 @@
 --- One model on the hub: requests with their redirects and retries, and what the replies mean.
-local Cache = require("rille.hub.cache")
-local address = require("rille.http.address")
-local async = require("rille.async")
-local http = require("rille.http")
-local settings = require("rille.hub.settings")
-local terminal = require("rille.terminal")
+local Cache = require("rille.formats.hub.cache")
+local address = require("rille.base.http.address")
+local async = require("rille.base.async")
+local http = require("rille.base.http")
+local settings = require("rille.formats.hub.settings")
+local terminal = require("rille.base.terminal")
 
 local REDIRECT_LIMIT = 10
 --- In seconds. The hub counts requests in windows of five minutes.

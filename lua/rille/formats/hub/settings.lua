@@ -1,8 +1,8 @@
 --- The environment variables that Hugging Face's own tools read. They are read at each use.
-local address = require("rille.http.address")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local http = require("rille.http")
+local address = require("rille.base.http.address")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local http = require("rille.base.http")
 local uv = require("luv")
 
 local settings = {}

@@ -1,12 +1,12 @@
 --- The files of a model on the hub, from the cache or else fetched into it.
-local Cache = require("rille.hub.cache")
-local Remote = require("rille.hub.remote")
-local download = require("rille.hub.download")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local gaps = require("rille.hub.gaps")
-local settings = require("rille.hub.settings")
-local terminal = require("rille.terminal")
+local Cache = require("rille.formats.hub.cache")
+local Remote = require("rille.formats.hub.remote")
+local download = require("rille.formats.hub.download")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local gaps = require("rille.formats.hub.gaps")
+local settings = require("rille.formats.hub.settings")
+local terminal = require("rille.base.terminal")
 
 local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass their folder: --model /path/to/folder"
 

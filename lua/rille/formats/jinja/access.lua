@@ -1,10 +1,10 @@
 --- `a.b`, `a[b]` and `a[b:c:d]`. The dot tries a method before a key, and brackets try them the other way round.
-local check = require("rille.check")
-local limits = require("rille.template.limits")
-local loop = require("rille.template.loop")
-local methods = require("rille.template.methods")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
+local loop = require("rille.formats.jinja.loop")
+local methods = require("rille.formats.jinja.methods")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local access = {}
 

@@ -1,7 +1,7 @@
 --- Python's equality, order and membership.
-local limits = require("rille.template.limits")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local limits = require("rille.formats.jinja.limits")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local compare = {}
 

@@ -1,5 +1,5 @@
 --- Tokens to the tree of an expression. A node has a `type` and a `line`, and lists its operands from 1.
-local values = require("rille.template.values")
+local values = require("rille.formats.jinja.values")
 
 local parser = {}
 

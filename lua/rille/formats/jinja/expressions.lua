@@ -1,11 +1,11 @@
 --- Compiles the tree of an expression to a Lua closure. No Lua source is ever made from a template.
-local access = require("rille.template.access")
-local filters = require("rille.template.filters")
-local limits = require("rille.template.limits")
-local methods = require("rille.template.methods")
-local operators = require("rille.template.operators")
-local tests = require("rille.template.tests")
-local values = require("rille.template.values")
+local access = require("rille.formats.jinja.access")
+local filters = require("rille.formats.jinja.filters")
+local limits = require("rille.formats.jinja.limits")
+local methods = require("rille.formats.jinja.methods")
+local operators = require("rille.formats.jinja.operators")
+local tests = require("rille.formats.jinja.tests")
+local values = require("rille.formats.jinja.values")
 
 local expressions = {}
 

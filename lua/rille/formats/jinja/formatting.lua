@@ -1,9 +1,9 @@
 --- Python's `%` operator and `str.format`.
-local check = require("rille.check")
-local limits = require("rille.template.limits")
-local printing = require("rille.template.printing")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
+local printing = require("rille.formats.jinja.printing")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local formatting = {}
 

@@ -1,6 +1,6 @@
 --- What the compiler knows about one scope: the template itself, one turn of a loop, a macro or a block.
-local limits = require("rille.template.limits")
-local values = require("rille.template.values")
+local limits = require("rille.formats.jinja.limits")
+local values = require("rille.formats.jinja.values")
 
 local frame = {}
 

@@ -1,10 +1,10 @@
 --- The functions that every template can name: Jinja's and those that transformers adds.
-local async = require("rille.async")
-local library = require("rille.template.library")
-local limits = require("rille.template.limits")
-local printing = require("rille.template.printing")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local async = require("rille.base.async")
+local library = require("rille.formats.jinja.library")
+local limits = require("rille.formats.jinja.limits")
+local printing = require("rille.formats.jinja.printing")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local functions = library.new("function")
 

@@ -1,11 +1,11 @@
 --- `rille.template`: the part of Jinja that chat templates use, rendered as transformers renders it.
-local check = require("rille.check")
-local globals = require("rille.template.globals")
-local inputs = require("rille.template.inputs")
-local lexer = require("rille.template.lexer")
-local limits = require("rille.template.limits")
-local parser = require("rille.template.parser")
-local statements = require("rille.template.statements")
+local check = require("rille.base.check")
+local globals = require("rille.formats.jinja.globals")
+local inputs = require("rille.formats.jinja.inputs")
+local lexer = require("rille.formats.jinja.lexer")
+local limits = require("rille.formats.jinja.limits")
+local parser = require("rille.formats.jinja.parser")
+local statements = require("rille.formats.jinja.statements")
 
 local template = {}
 

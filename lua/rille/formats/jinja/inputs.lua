@@ -1,9 +1,9 @@
 --- Copies the caller's variables into template values. The template sees only the copy, and so only data.
-local check = require("rille.check")
-local json = require("rille.json")
-local json_number = require("rille.json.number")
-local limits = require("rille.template.limits")
-local values = require("rille.template.values")
+local check = require("rille.base.check")
+local json = require("rille.base.json")
+local json_number = require("rille.base.json.number")
+local limits = require("rille.formats.jinja.limits")
+local values = require("rille.formats.jinja.values")
 
 local inputs = {}
 

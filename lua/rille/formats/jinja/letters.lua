@@ -1,8 +1,8 @@
 --- Python's letter case and character classes.
 local ffi = require("ffi")
-local limits = require("rille.template.limits")
-local native = require("rille.native")
-local text = require("rille.template.text")
+local limits = require("rille.formats.jinja.limits")
+local native = require("rille.base.native")
+local text = require("rille.formats.jinja.text")
 
 local C = native.declare("unicode")
 

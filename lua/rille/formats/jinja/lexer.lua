@@ -1,9 +1,9 @@
 --- Cuts a template into tokens. White space is handled here: `-` and `+` in tags, trim_blocks and lstrip_blocks.
-local check = require("rille.check")
-local limits = require("rille.template.limits")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
 local lpeg = require("lpeg")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local lexer = {}
 

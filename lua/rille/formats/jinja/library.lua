@@ -1,6 +1,6 @@
 --- A named set of built-in functions (the filters, the tests, a type's methods) with Python's way of passing arguments.
-local check = require("rille.check")
-local limits = require("rille.template.limits")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
 
 local library = {}
 

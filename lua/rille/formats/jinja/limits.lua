@@ -1,6 +1,6 @@
 --- What a template may use, and where it is when it fails. Compiling and rendering never yield, so one set of
 --- counters serves every template.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 
 local limits = {
   SOURCE_BYTES = 2 ^ 20,

@@ -1,14 +1,14 @@
 --- The filters that work on the items of a list. Where Jinja gives a generator so do they, since a generator is true
 --- even when empty and has no length.
-local access = require("rille.template.access")
-local compare = require("rille.template.compare")
-local letters = require("rille.template.letters")
-local limits = require("rille.template.limits")
-local operators = require("rille.template.operators")
-local printing = require("rille.template.printing")
-local tests = require("rille.template.tests")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local access = require("rille.formats.jinja.access")
+local compare = require("rille.formats.jinja.compare")
+local letters = require("rille.formats.jinja.letters")
+local limits = require("rille.formats.jinja.limits")
+local operators = require("rille.formats.jinja.operators")
+local printing = require("rille.formats.jinja.printing")
+local tests = require("rille.formats.jinja.tests")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local list_filters = {}
 

@@ -1,7 +1,7 @@
 --- The variable `loop`. A loop's `if` may read what earlier turns changed, so items are tested only as they are needed.
-local compare = require("rille.template.compare")
-local limits = require("rille.template.limits")
-local values = require("rille.template.values")
+local compare = require("rille.formats.jinja.compare")
+local limits = require("rille.formats.jinja.limits")
+local values = require("rille.formats.jinja.values")
 
 local loop = {}
 

@@ -1,11 +1,11 @@
 --- The methods of strings, lists and dicts. As in transformers' sandbox, none of them changes anything.
-local compare = require("rille.template.compare")
-local formatting = require("rille.template.formatting")
-local letters = require("rille.template.letters")
-local library = require("rille.template.library")
-local limits = require("rille.template.limits")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local compare = require("rille.formats.jinja.compare")
+local formatting = require("rille.formats.jinja.formatting")
+local letters = require("rille.formats.jinja.letters")
+local library = require("rille.formats.jinja.library")
+local limits = require("rille.formats.jinja.limits")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local methods = {}
 

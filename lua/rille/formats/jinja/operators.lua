@@ -1,10 +1,10 @@
 --- The binary operators, by their spelling. `and` and `or` are in expressions.lua, since they skip an operand.
-local compare = require("rille.template.compare")
-local formatting = require("rille.template.formatting")
-local limits = require("rille.template.limits")
-local printing = require("rille.template.printing")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local compare = require("rille.formats.jinja.compare")
+local formatting = require("rille.formats.jinja.formatting")
+local limits = require("rille.formats.jinja.limits")
+local printing = require("rille.formats.jinja.printing")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 ---@type table<string, fun(a: rille.template.Value, b: rille.template.Value): rille.template.Value>
 local operators = {}

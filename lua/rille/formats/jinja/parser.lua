@@ -1,6 +1,6 @@
 --- Tokens to a tree of statements. A statement's `cost` is the number of tokens that it may evaluate itself.
-local expression_parser = require("rille.template.expression_parser")
-local reader = require("rille.template.reader")
+local expression_parser = require("rille.formats.jinja.expression_parser")
+local reader = require("rille.formats.jinja.reader")
 
 local parser = {}
 

@@ -1,10 +1,10 @@
 --- Values as Python prints them: str, repr and json.dumps.
-local compare = require("rille.template.compare")
-local json_number = require("rille.json.number")
-local letters = require("rille.template.letters")
-local limits = require("rille.template.limits")
-local text = require("rille.template.text")
-local values = require("rille.template.values")
+local compare = require("rille.formats.jinja.compare")
+local json_number = require("rille.base.json.number")
+local letters = require("rille.formats.jinja.letters")
+local limits = require("rille.formats.jinja.limits")
+local text = require("rille.formats.jinja.text")
+local values = require("rille.formats.jinja.values")
 
 local printing = {}
 

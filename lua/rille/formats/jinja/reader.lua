@@ -1,6 +1,6 @@
 --- A cursor over the tokens, shared by the two parsers.
-local check = require("rille.check")
-local limits = require("rille.template.limits")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
 
 local reader = {}
 

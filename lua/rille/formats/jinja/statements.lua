@@ -1,11 +1,11 @@
 --- Compiles a tree of statements to Lua closures.
-local expressions = require("rille.template.expressions")
-local frames = require("rille.template.frame")
-local library = require("rille.template.library")
-local limits = require("rille.template.limits")
-local loop = require("rille.template.loop")
-local printing = require("rille.template.printing")
-local values = require("rille.template.values")
+local expressions = require("rille.formats.jinja.expressions")
+local frames = require("rille.formats.jinja.frame")
+local library = require("rille.formats.jinja.library")
+local limits = require("rille.formats.jinja.limits")
+local loop = require("rille.formats.jinja.loop")
+local printing = require("rille.formats.jinja.printing")
+local values = require("rille.formats.jinja.values")
 
 local statements = {}
 

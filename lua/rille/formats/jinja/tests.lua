@@ -1,10 +1,10 @@
 --- The tests: `value is name`.
-local compare = require("rille.template.compare")
-local letters = require("rille.template.letters")
-local library = require("rille.template.library")
-local operators = require("rille.template.operators")
-local printing = require("rille.template.printing")
-local values = require("rille.template.values")
+local compare = require("rille.formats.jinja.compare")
+local letters = require("rille.formats.jinja.letters")
+local library = require("rille.formats.jinja.library")
+local operators = require("rille.formats.jinja.operators")
+local printing = require("rille.formats.jinja.printing")
+local values = require("rille.formats.jinja.values")
 
 local tests = library.new("test")
 

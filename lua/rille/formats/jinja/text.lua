@@ -1,5 +1,5 @@
 --- Python's strings on UTF-8 bytes: positions count code points. Nothing here is worse than linear without paying.
-local limits = require("rille.template.limits")
+local limits = require("rille.formats.jinja.limits")
 
 local text = {}
 

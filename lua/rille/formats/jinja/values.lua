@@ -10,9 +10,9 @@
 --- dict, namespace              `keys` in order, and a `map` from each key's hash to its value
 --- function                     `call`
 --- loop                         see loop.lua
-local check = require("rille.check")
-local limits = require("rille.template.limits")
-local text = require("rille.template.text")
+local check = require("rille.base.check")
+local limits = require("rille.formats.jinja.limits")
+local text = require("rille.formats.jinja.text")
 
 local values = {}
 

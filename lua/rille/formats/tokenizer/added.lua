@@ -1,7 +1,7 @@
 --- Added tokens, such as <|im_end|>: text that always becomes one id. Several files may list the same one.
-local errors = require("rille.errors")
-local field = require("rille.tokenizer.field")
-local native = require("rille.native")
+local errors = require("rille.base.errors")
+local field = require("rille.formats.tokenizer.field")
+local native = require("rille.base.native")
 
 local C = native.declare("tokenizer")
 

@@ -1,9 +1,9 @@
 --- Conversations as text: what transformers does around a chat template.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local utf8 = require("rille.utf8")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 
 local chat = {}
 
@@ -93,7 +93,7 @@ function chat.render(config, name, messages, options)
     )
   end
   -- Compiled on first use, so that a template that Rille cannot read does not stand in the way of plain text.
-  chosen.compiled = chosen.compiled or require("rille.template").compile(chosen.source, chosen.origin)
+  chosen.compiled = chosen.compiled or require("rille.formats.jinja").compile(chosen.source, chosen.origin)
   return chosen.compiled:render(variables)
 end
 
@@ -109,7 +109,7 @@ function chat.read_template(path)
   if utf8.valid_length(source) < #source then
     errors.raise("%s is not UTF-8 text; save it as UTF-8", path)
   end
-  return { source = source, origin = path, compiled = require("rille.template").compile(source, path) }
+  return { source = source, origin = path, compiled = require("rille.formats.jinja").compile(source, path) }
 end
 
 return chat

@@ -1,13 +1,13 @@
 --- What the files beside tokenizer.json say: which token is BOS, EOS and so on, further added tokens, and the chat
 --- templates. Where they overlap, the one counts that counts in transformers.
-local added = require("rille.tokenizer.added")
-local errors = require("rille.errors")
-local field = require("rille.tokenizer.field")
-local fs = require("rille.fs")
-local hub = require("rille.hub")
-local json = require("rille.json")
-local model_files = require("rille.hub.files")
-local templates = require("rille.tokenizer.templates")
+local added = require("rille.formats.tokenizer.added")
+local errors = require("rille.base.errors")
+local field = require("rille.formats.tokenizer.field")
+local fs = require("rille.base.fs")
+local hub = require("rille.formats.hub")
+local json = require("rille.base.json")
+local model_files = require("rille.formats.hub.files")
+local templates = require("rille.formats.tokenizer.templates")
 
 local config = {}
 

@@ -1,7 +1,7 @@
 --- Checked access to the JSON of a tokenizer's files, in which null means the same as absent.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 
 local field = {}
 

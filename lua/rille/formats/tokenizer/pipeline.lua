@@ -1,11 +1,11 @@
 --- Reads tokenizer.json into a tokenizer in C. Whatever is not understood is refused by name.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local field = require("rille.tokenizer.field")
-local json = require("rille.json")
-local native = require("rille.native")
-local regex = require("rille.tokenizer.regex")
+local field = require("rille.formats.tokenizer.field")
+local json = require("rille.base.json")
+local native = require("rille.base.native")
+local regex = require("rille.formats.tokenizer.regex")
 
 local C = native.declare("tokenizer")
 

@@ -1,6 +1,6 @@
 --- The patterns in tokenizer.json are written for Oniguruma. This rewrites them so that PCRE2 finds the same matches,
 --- and refuses the constructs that the two read differently.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 
 local regex = {}
 

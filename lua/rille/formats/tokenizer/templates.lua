@@ -1,8 +1,8 @@
 --- Where a folder keeps its chat templates: in files of their own, or else in tokenizer_config.json.
-local field = require("rille.tokenizer.field")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local model_files = require("rille.hub.files")
+local field = require("rille.formats.tokenizer.field")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local model_files = require("rille.formats.hub.files")
 local uv = require("luv")
 
 local templates = {}

@@ -1,9 +1,9 @@
 --- The decoder of diffusers' AutoencoderKL, on pictures whose channels come last.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local ops = require("rille.ops")
-local scope = require("rille.scope")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local ops = require("rille.nn.ops")
+local scope = require("rille.tensor.scope")
 
 ---@class rille.DecoderNetwork
 ---@field decode fun(z: rille.Tensor): rille.Tensor from [B, h, w, channels] to [B, H, W, colours]

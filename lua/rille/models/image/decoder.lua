@@ -1,15 +1,15 @@
 --- The half of an image autoencoder that turns latents into pictures.
 local Weights = require("rille.models.weights")
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local diffusers = require("rille.models.diffusers")
-local errors = require("rille.errors")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local diffusers = require("rille.models.image.diffusers")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local image = require("rille.image")
+local image = require("rille.formats.image")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local safetensors = require("rille.safetensors")
-local scope = require("rille.scope")
+local safetensors = require("rille.formats.safetensors")
+local scope = require("rille.tensor.scope")
 
 --- The half of an image autoencoder that turns latents into pictures.
 ---@class rille.Decoder: rille.BaseModel

@@ -1,10 +1,10 @@
 --- Writes models and adapters as diffusers stores them.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local lora = require("rille.models.lora")
-local safetensors = require("rille.safetensors")
+local safetensors = require("rille.formats.safetensors")
 
 local diffusers = {
   STEM = "diffusion_pytorch_model",

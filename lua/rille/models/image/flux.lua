@@ -1,12 +1,12 @@
 --- FLUX, as diffusers' FluxTransformer2DModel. Image and text tokens attend together. In the double blocks each kind
 --- has weights of its own, and in the single blocks after them they are one sequence, text first. Every block's norms
 --- and residuals are steered by one condition, made of the timestep, the guidance and the pooled prompt.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local nn = require("rille.nn")
-local ops = require("rille.ops")
+local ops = require("rille.nn.ops")
 local raw = require("rille.tensor.raw")
 local tensors = require("rille.tensor")
 

@@ -1,8 +1,8 @@
 --- Square patches of a picture or a latent as a transformer's tokens.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
 
 local patches = {}

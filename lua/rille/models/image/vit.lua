@@ -1,9 +1,9 @@
 --- The Vision Transformer, as transformers' ViTForImageClassification.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local nn = require("rille.nn")
-local ops = require("rille.ops")
-local patches = require("rille.models.patches")
-local scope = require("rille.scope")
+local ops = require("rille.nn.ops")
+local patches = require("rille.models.image.patches")
+local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
 
 ---@class rille.ClassifierNetwork

@@ -1,6 +1,6 @@
 --- Llama and SmolLM2, and their close kin: Qwen2 adds biases to q, k and v; Qwen3 normalises each head of q and k.
 local nn = require("rille.nn")
-local ops = require("rille.ops")
+local ops = require("rille.nn.ops")
 local rotary = require("rille.models.rotary")
 local window = require("rille.models.window")
 

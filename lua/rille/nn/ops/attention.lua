@@ -1,11 +1,11 @@
 --- Flash attention, in the four public layouts and over the segments that models use.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local scope = require("rille.scope")
+local kernels = require("rille.tensor.kernels")
+local scope = require("rille.tensor.scope")
 
 local attention = {}
 

@@ -1,14 +1,14 @@
 --- Convolution and group norm on pictures whose channels come last, so that a pixel is a row of a matrix.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local linear = require("rille.ops.linear")
-local native = require("rille.native")
+local kernels = require("rille.tensor.kernels")
+local linear = require("rille.nn.ops.linear")
+local native = require("rille.base.native")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 local convolution = {}

@@ -1,7 +1,7 @@
 --- The fused layers of diffusion transformers, on B samples of S tokens.
-local autograd = require("rille.autograd")
+local autograd = require("rille.tensor.autograd")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 
 local diffusion = {}
 

@@ -1,12 +1,12 @@
 --- Generalised advantage estimation over packed sequences.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local device = require("rille.device")
-local errors = require("rille.errors")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local transfer = require("rille.tensor.transfer")
 
 local gae = kernels.get("gae")

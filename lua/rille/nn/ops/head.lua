@@ -1,12 +1,12 @@
 --- The language-model head. All the logits never exist at once: forward takes a chunk of the tokens at a time, and
 --- backward a slice of the vocabulary, so that it goes through the weight and its gradient only once.
-local autograd = require("rille.autograd")
-local errors = require("rille.errors")
+local autograd = require("rille.tensor.autograd")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local linear = require("rille.ops.linear")
+local kernels = require("rille.tensor.kernels")
+local linear = require("rille.nn.ops.linear")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 
 local head = {}
 

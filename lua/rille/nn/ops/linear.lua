@@ -1,13 +1,13 @@
 --- Products with a weight matrix, which is kept packed for the matmul kernel between calls.
-local async = require("rille.async")
-local autograd = require("rille.autograd")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 
 local linear = {}
 

@@ -1,11 +1,11 @@
 --- Drawing tokens from logits.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 
 local sampling = {}
 

@@ -1,5 +1,5 @@
 --- Learning-rate schedules, with the values of transformers' schedulers of the same names.
-local check = require("rille.check")
+local check = require("rille.base.check")
 
 local schedules = {}
 

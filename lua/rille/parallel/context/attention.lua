@@ -1,10 +1,10 @@
 --- Attention over ranks as one op: Ulysses on the outside, and the ring within. Either may have a single rank.
-local attention = require("rille.ops.attention")
-local autograd = require("rille.autograd")
+local attention = require("rille.nn.ops.attention")
+local autograd = require("rille.tensor.autograd")
 local raw = require("rille.tensor.raw")
-local ring = require("rille.dist.context.ring")
-local scope = require("rille.scope")
-local ulysses = require("rille.dist.context.ulysses")
+local ring = require("rille.parallel.context.ring")
+local scope = require("rille.tensor.scope")
+local ulysses = require("rille.parallel.context.ulysses")
 
 ---@param trade rille.Ulysses
 ---@param x rille.Tensor keys or values

@@ -1,7 +1,7 @@
 --- The arguments of the attention kernel for each step of the ring: this rank's queries on one rank's keys.
 local create = require("rille.tensor.create")
-local runs = require("rille.dist.context.runs")
-local spans = require("rille.dist.context.spans")
+local runs = require("rille.parallel.context.runs")
+local spans = require("rille.parallel.context.spans")
 
 local blocks = {}
 

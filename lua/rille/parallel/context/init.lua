@@ -1,8 +1,8 @@
 --- Context parallelism: the tokens of a sequence are shared out among U × R ranks, which attend to them together.
 --- Rank u R + r has place r in ring u, so ring ranks are adjacent and Ulysses ranks are strided.
-local Plan = require("rille.dist.context.plan")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local Plan = require("rille.parallel.context.plan")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 --- The U × R ranks that share out the tokens of a sequence.
 ---@class rille.ContextParallel

@@ -1,11 +1,11 @@
 --- Which rank holds which rows of a sequence, and moving between the whole and the parts.
-local autograd = require("rille.autograd")
+local autograd = require("rille.tensor.autograd")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
-local spans = require("rille.dist.context.spans")
+local spans = require("rille.parallel.context.spans")
 
 local partition = {}
 

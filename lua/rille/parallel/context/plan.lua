@@ -1,17 +1,17 @@
 --- One batch's way through a context-parallel group: the public methods, and their checks.
-local attend = require("rille.dist.context.attention")
-local attention = require("rille.ops.attention")
-local blocks = require("rille.dist.context.blocks")
-local check = require("rille.check")
+local attend = require("rille.parallel.context.attention")
+local attention = require("rille.nn.ops.attention")
+local blocks = require("rille.parallel.context.blocks")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local partition = require("rille.dist.context.partition")
-local runs = require("rille.dist.context.runs")
-local scope = require("rille.scope")
+local partition = require("rille.parallel.context.partition")
+local runs = require("rille.parallel.context.runs")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
-local spans = require("rille.dist.context.spans")
+local spans = require("rille.parallel.context.spans")
 
 --- Which rank holds which rows. One plan serves every layer, and `split`, `gather` and `attention` are differentiable.
 ---@class rille.ContextPlan

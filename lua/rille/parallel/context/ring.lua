@@ -1,10 +1,10 @@
 --- Ring attention (Liu, Zaharia and Abbeel 2023): queries stay, and keys and values go round while blocks are computed.
 --- Nothing here is recorded for autograd. Tensors are [B, rows, heads, D].
-local attention = require("rille.ops.attention")
+local attention = require("rille.nn.ops.attention")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 local ring = {}

@@ -1,8 +1,8 @@
 --- What attends to what. Dense, packed and prefix-sharing sequences all become runs: rows that have the same keys.
-local attention = require("rille.ops.attention")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local spans = require("rille.dist.context.spans")
+local attention = require("rille.nn.ops.attention")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local spans = require("rille.parallel.context.spans")
 
 local runs = {}
 

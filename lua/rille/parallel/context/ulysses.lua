@@ -1,9 +1,9 @@
 --- Ulysses (Jacobs et al. 2023): an all-to-all trades some rows of all heads for all rows of some heads, and back.
 --- Nothing here is recorded for autograd. A collective takes equal parts, so shorter shares are padded on the way.
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 
 local ulysses = {}
 

@@ -1,6 +1,6 @@
 --- A gradient's way from the backward pass to the optimizer: to the rank that stores its shard, and then summed over
 --- the copies of that. Each step takes the gradient away from where backward adds to it, so none counts twice.
-local Part = require("rille.dist.spread.part")
+local Part = require("rille.parallel.fsdp.parameter")
 local raw = require("rille.tensor.raw")
 local transfer = require("rille.tensor.transfer")
 

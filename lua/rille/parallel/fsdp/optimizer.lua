@@ -1,14 +1,14 @@
 --- AdamW on what each rank stores. Its state is saved as that of one rank, so any layout can resume from it.
-local Part = require("rille.dist.spread.part")
-local errors = require("rille.errors")
-local gradients = require("rille.dist.spread.gradients")
+local Part = require("rille.parallel.fsdp.parameter")
+local errors = require("rille.base.errors")
+local gradients = require("rille.parallel.fsdp.gradients")
 local handle = require("rille.tensor.handle")
-local messages = require("rille.dist.messages")
-local optim = require("rille.optim")
+local messages = require("rille.comm.messages")
+local optim = require("rille.nn.optim")
 local raw = require("rille.tensor.raw")
-local safetensors = require("rille.safetensors")
-local saved = require("rille.saved")
-local scope = require("rille.scope")
+local safetensors = require("rille.formats.safetensors")
+local saved = require("rille.tensor.saved")
+local scope = require("rille.tensor.scope")
 
 local AdamW = optim._AdamW
 

@@ -1,8 +1,8 @@
 --- One weight, as it lies across the ranks. Tensor parallelism cuts it into pieces, and sharding cuts a piece's
 --- elements into equal stretches, the last filled up with zeros.
 local handle = require("rille.tensor.handle")
-local hollow = require("rille.tensor.hollow")
-local kernels = require("rille.kernels")
+local hollow = require("rille.tensor.meta")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local rounding = require("rille.tensor.rounding")
 local shapes = require("rille.tensor.shapes")

@@ -1,7 +1,7 @@
 --- The weights of one block, or those outside the blocks: what sharding gathers and lets go of together.
-local gradients = require("rille.dist.spread.gradients")
-local hollow = require("rille.tensor.hollow")
-local scope = require("rille.scope")
+local gradients = require("rille.parallel.fsdp.gradients")
+local hollow = require("rille.tensor.meta")
+local scope = require("rille.tensor.scope")
 local transfer = require("rille.tensor.transfer")
 
 ---@class rille.Unit

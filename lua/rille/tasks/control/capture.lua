@@ -1,15 +1,15 @@
 --- Functions of tensors that are recorded once for each set of shapes, and then replayed from C. On small networks, an
 --- op costs far more in Lua than in its kernel.
-local Graph = require("rille.graph")
-local async = require("rille.async")
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local errors = require("rille.errors")
+local Graph = require("rille.tensor.graph")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local scope = require("rille.scope")
+local kernels = require("rille.tensor.kernels")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 
 local capture = {}
 

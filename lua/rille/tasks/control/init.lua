@@ -1,19 +1,19 @@
 --- `rille.control`: what a recipe for control tasks needs around its loss: a policy, rollouts, minibatches, evaluation.
-local Moments = require("rille.rl.moments")
-local Policy = require("rille.control.policy")
-local Rollouts = require("rille.control.rollouts")
-local async = require("rille.async")
-local capture = require("rille.control.capture")
-local env = require("rille.env")
-local scope = require("rille.scope")
-local streams = require("rille.control.streams")
-local terminal = require("rille.terminal")
+local Moments = require("rille.train.moments")
+local Policy = require("rille.tasks.control.policy")
+local Rollouts = require("rille.tasks.control.rollouts")
+local async = require("rille.base.async")
+local capture = require("rille.tasks.control.capture")
+local env = require("rille.tasks.control.env")
+local scope = require("rille.tensor.scope")
+local streams = require("rille.tasks.control.streams")
+local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
-local user_code = require("rille.rl.user_code")
+local user_code = require("rille.train.user_code")
 
 local control = {
-  options = require("rille.control.options"),
-  minibatches = require("rille.control.minibatches"),
+  options = require("rille.tasks.control.options"),
+  minibatches = require("rille.tasks.control.minibatches"),
   policy = Policy.new,
   load = Policy.load,
   backward_of = capture.backward_of,

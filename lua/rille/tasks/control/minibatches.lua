@@ -1,10 +1,10 @@
 --- Deals a rollout's steps into minibatches.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
-local streams = require("rille.control.streams")
+local scope = require("rille.tensor.scope")
+local streams = require("rille.tasks.control.streams")
 local tensors = require("rille.tensor")
 local transfer = require("rille.tensor.transfer")
 

@@ -1,10 +1,10 @@
 --- The options of environments, rollouts and networks, and the length of a run that follows from them.
-local Folder = require("rille.run.folder")
-local check = require("rille.check")
-local env = require("rille.env")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local run = require("rille.run")
+local Folder = require("rille.train.run.folder")
+local check = require("rille.base.check")
+local env = require("rille.tasks.control.env")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local run = require("rille.train.run")
 
 --- The defaults that depend on the environment. Pendulum's episodes all end together, so a shorter rollout would often
 --- hold no swing-up, and the policy would forget it.

@@ -1,20 +1,20 @@
 --- Plays a policy in a batch of environments for a fixed number of steps, and cuts what happened into traces.
 --- T is that horizon, and N the number of copies.
-local async = require("rille.async")
-local capture = require("rille.control.capture")
+local async = require("rille.base.async")
+local capture = require("rille.tasks.control.capture")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local saved = require("rille.saved")
-local scope = require("rille.scope")
+local saved = require("rille.tensor.saved")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
-local spaces = require("rille.env.spaces")
-local streams = require("rille.control.streams")
+local spaces = require("rille.tasks.control.env.spaces")
+local streams = require("rille.tasks.control.streams")
 local tensors = require("rille.tensor")
-local terminal = require("rille.terminal")
+local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
-local user_code = require("rille.rl.user_code")
+local user_code = require("rille.train.user_code")
 
 --- Views of the buffers for one step.
 ---@alias rille.Move { time: rille.NamedTensors, into: rille.EnvStep, observations: rille.Tensor, seen: rille.Tensor }

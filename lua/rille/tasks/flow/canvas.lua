@@ -1,8 +1,8 @@
 --- How a flow model's tokens become pictures of a given size: through a decoder, or as patches of pixels.
-local errors = require("rille.errors")
-local image = require("rille.image")
-local patches = require("rille.models.patches")
-local scope = require("rille.scope")
+local errors = require("rille.base.errors")
+local image = require("rille.formats.image")
+local patches = require("rille.models.image.patches")
+local scope = require("rille.tensor.scope")
 
 ---@class rille.Canvas
 ---@field tokens integer of a picture

@@ -1,12 +1,12 @@
 --- Prompts' stored embeddings: one safetensors file or a folder of them, with two tensors named after each prompt's
 --- text. They are read as they are needed, since a prompt takes 4 MB at full size.
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local safetensors = require("rille.safetensors")
-local scope = require("rille.scope")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local safetensors = require("rille.formats.safetensors")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
-local terminal = require("rille.terminal")
+local terminal = require("rille.base.terminal")
 
 ---@class rille.Embeddings
 ---@field text_tokens? integer of every prompt, once one has been checked

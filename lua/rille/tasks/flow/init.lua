@@ -1,12 +1,12 @@
 --- `rille.flow`: flow matching, and the parts that recipes for image models are written with.
-local flags = require("rille.dist.flags")
-local loading = require("rille.rl.loading")
-local memory_plan = require("rille.memory_plan")
-local patches = require("rille.models.patches")
-local rewards = require("rille.rl.rewards")
-local schedule = require("rille.flow.schedule")
-local step = require("rille.flow.step")
-local tables = require("rille.tables")
+local flags = require("rille.parallel.options")
+local loading = require("rille.train.loading")
+local memory_plan = require("rille.train.memory_plan")
+local patches = require("rille.models.image.patches")
+local rewards = require("rille.train.rewards")
+local schedule = require("rille.tasks.flow.schedule")
+local step = require("rille.tasks.flow.step")
+local tables = require("rille.base.tables")
 
 local flow = {
   sigmas = schedule.sigmas,
@@ -17,8 +17,8 @@ local flow = {
   pack = patches.pack,
   unpack = patches.unpack,
   image_ids = patches.ids,
-  load = require("rille.flow.job").load,
-  report = require("rille.flow.report").new,
+  load = require("rille.tasks.flow.job").load,
+  report = require("rille.tasks.flow.report").new,
 }
 
 --- What `flow.load` reads: the model, the prompts, the rewards, how to sample, and the layout.

@@ -1,23 +1,23 @@
 --- A flow-matching model with its prompts and rewards, as a recipe's options describe them.
-local Canvas = require("rille.flow.canvas")
-local Embeddings = require("rille.flow.embeddings")
-local Layout = require("rille.dist.layout")
-local Prompts = require("rille.flow.prompts")
-local Rollout = require("rille.flow.rollout")
+local Canvas = require("rille.tasks.flow.canvas")
+local Embeddings = require("rille.tasks.flow.embeddings")
+local Layout = require("rille.parallel.layout")
+local Prompts = require("rille.tasks.flow.prompts")
+local Rollout = require("rille.tasks.flow.rollout")
 local Source = require("rille.models.source")
-local autograd = require("rille.autograd")
-local errors = require("rille.errors")
-local loading = require("rille.rl.loading")
+local autograd = require("rille.tensor.autograd")
+local errors = require("rille.base.errors")
+local loading = require("rille.train.loading")
 local models = require("rille.models")
-local origin = require("rille.hub.origin")
-local picture_rewards = require("rille.flow.rewards")
-local plan_memory = require("rille.memory_plan.flow")
-local rewards = require("rille.rl.rewards")
-local same_files = require("rille.dist.same_files")
-local schedule = require("rille.flow.schedule")
-local step = require("rille.flow.step")
-local streams = require("rille.flow.streams")
-local terminal = require("rille.terminal")
+local origin = require("rille.formats.hub.origin")
+local picture_rewards = require("rille.tasks.flow.rewards")
+local plan_memory = require("rille.tasks.flow.memory")
+local rewards = require("rille.train.rewards")
+local same_files = require("rille.comm.same_files")
+local schedule = require("rille.tasks.flow.schedule")
+local step = require("rille.tasks.flow.step")
+local streams = require("rille.tasks.flow.streams")
+local terminal = require("rille.base.terminal")
 
 --- A flow-matching model with its prompts and rewards.
 ---@class rille.FlowJob
@@ -88,7 +88,7 @@ end
 local function files_of(options)
   if not options.model then
     check_lora(options) -- before its long pre-training
-    return require("rille.flow.demo").prepare(options)
+    return require("rille.tasks.flow.demo").prepare(options)
   elseif not (options.data and options.embeddings) then
     errors.usage("--model needs --data and --embeddings; examples/flux/export_prompts.py writes both")
   elseif not options.vae and not Source.is_pipeline(options.model) then
@@ -183,7 +183,7 @@ function Job.load(options)
   local built_in = picture_rewards.built_in(function()
     return job.files.classifier
   end)
-  local make_rewards = rewards.load(options.reward, options.answer, options.reward_weights, built_in)
+  local make_rewards = rewards.load(built_in, options.reward, options.answer, options.reward_weights)
   job.files = files_of(options)
   job.measures = job.files.measures or {}
   load_prompts(job, make_rewards)

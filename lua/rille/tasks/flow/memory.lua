@@ -1,5 +1,5 @@
 --- The memory plan of an image model's run. It leaves out the decoder's activations, and the samples' paths.
-local memory_plan = require("rille.memory_plan")
+local memory_plan = require("rille.train.memory_plan")
 
 --- Says what the run needs, and raises if it cannot fit.
 ---@param job rille.FlowJob with its canvas and embeddings

@@ -1,7 +1,7 @@
 --- A data set's prompts for an image model, with their rewards.
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local shuffle = require("rille.shuffle")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local shuffle = require("rille.tensor.shuffle")
 
 ---@class rille.FlowPrompts
 ---@field rewards rille.Reward[]

@@ -1,11 +1,11 @@
 --- The rewards for pictures that `--reward` knows by name.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local image = require("rille.image")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local image = require("rille.formats.image")
 local models = require("rille.models")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
 
 local rewards = {}

@@ -1,12 +1,12 @@
 --- A step's samples with their paths. Every rank knows all rewards and log-probs, but a path is large, so it stays with
 --- the ranks that train on it: one, or under --ulysses, a set that shares its tokens.
-local check = require("rille.check")
-local sampler = require("rille.flow.sampler")
-local schedule = require("rille.flow.schedule")
-local scope = require("rille.scope")
-local shuffle = require("rille.shuffle")
-local streams = require("rille.flow.streams")
-local tables = require("rille.tables")
+local check = require("rille.base.check")
+local sampler = require("rille.tasks.flow.sampler")
+local schedule = require("rille.tasks.flow.schedule")
+local scope = require("rille.tensor.scope")
+local shuffle = require("rille.tensor.shuffle")
+local streams = require("rille.tasks.flow.streams")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 
 ---@class rille.FlowSample

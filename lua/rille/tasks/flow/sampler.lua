@@ -1,10 +1,10 @@
 --- Takes samples from noise to pictures, on this rank alone. A sample's bits depend on its prompt and its streams, and
 --- not on its batch.
-local errors = require("rille.errors")
-local schedule = require("rille.flow.schedule")
-local scope = require("rille.scope")
-local step = require("rille.flow.step")
-local tables = require("rille.tables")
+local errors = require("rille.base.errors")
+local schedule = require("rille.tasks.flow.schedule")
+local scope = require("rille.tensor.scope")
+local step = require("rille.tasks.flow.step")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 
 local sampler = {}

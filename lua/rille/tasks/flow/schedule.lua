@@ -1,10 +1,10 @@
 --- The noise levels through which a sample goes, from 1 to 0.
 local Config = require("rille.models.config")
-local check = require("rille.check")
+local check = require("rille.base.check")
 local ffi = require("ffi")
-local fs = require("rille.fs")
-local hub = require("rille.hub")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local hub = require("rille.formats.hub")
+local json = require("rille.base.json")
 
 local schedule = {}
 

@@ -1,11 +1,11 @@
 --- One step of sampling, from one noise level to the next. docs/flow.md has the formulae.
-local autograd = require("rille.autograd")
-local check = require("rille.check")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
-local scope = require("rille.scope")
+local kernels = require("rille.tensor.kernels")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
 

@@ -1,10 +1,10 @@
 --- What goes with a row's messages: the system message, tool schemas, and other variables of the chat template.
-local check = require("rille.check")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local messages = require("rille.chat.messages")
-local tables = require("rille.tables")
+local check = require("rille.base.check")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local messages = require("rille.formats.chat.messages")
+local tables = require("rille.base.tables")
 
 ---@class rille.ChatSettings
 ---@field package fields table<string, rille.Field?> those of the columns that the data has

@@ -1,13 +1,13 @@
 --- PPO's critic: a linear value head on the final hidden states of the policy, or of a model of its own.
-local Layout = require("rille.dist.layout")
-local autograd = require("rille.autograd")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
+local Layout = require("rille.parallel.layout")
+local autograd = require("rille.tensor.autograd")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
 local nn = require("rille.nn")
-local origin = require("rille.hub.origin")
-local safetensors = require("rille.safetensors")
+local origin = require("rille.formats.hub.origin")
+local safetensors = require("rille.formats.safetensors")
 local tensors = require("rille.tensor")
-local tokenizers = require("rille.tokenizer")
+local tokenizers = require("rille.formats.tokenizer")
 
 --- Predicts the return from each state of a sample.
 ---@class rille.Critic

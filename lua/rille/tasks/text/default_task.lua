@@ -1,6 +1,6 @@
 --- The task that recipes train on when there is no --data: pick, out of four words, the one of a given kind.
 --- Every fourth word of each kind is held out, so evaluation asks only about words that training never showed.
-local data = require("rille.data")
+local data = require("rille.formats.data")
 local tensors = require("rille.tensor")
 
 local task = {}

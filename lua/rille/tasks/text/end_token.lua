@@ -1,10 +1,10 @@
 --- Sees to it that a trained model can end its turns, here and wherever it is loaded next.
-local autograd = require("rille.autograd")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local scope = require("rille.scope")
-local sharing = require("rille.rl.sharing")
-local tables = require("rille.tables")
+local autograd = require("rille.tensor.autograd")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local scope = require("rille.tensor.scope")
+local sharing = require("rille.tasks.text.sharing")
+local tables = require("rille.base.tables")
 
 local end_token = {}
 

@@ -1,11 +1,11 @@
 --- `--episode FILE`: a user's function that plays each sample over several turns.
-local Conversation = require("rille.chat.conversation")
-local Episode = require("rille.rollout.episode")
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local user_code = require("rille.rl.user_code")
+local Conversation = require("rille.formats.chat.conversation")
+local Episode = require("rille.engine.episode")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local user_code = require("rille.train.user_code")
 
 ---@class rille.Episodes
 ---@field tools? table[] schemas for the chat template

@@ -1,9 +1,9 @@
 --- The tokens that supervised fine-tuning trains on, each in the context that a rollout would give it.
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
-local messages = require("rille.chat.messages")
-local reply = require("rille.chat.reply")
-local tables = require("rille.tables")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
+local messages = require("rille.formats.chat.messages")
+local reply = require("rille.formats.chat.reply")
+local tables = require("rille.base.tables")
 
 local extend = tables.extend
 

@@ -1,27 +1,27 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
-local Rollouts = require("rille.rl.rollouts")
-local groups = require("rille.rl.groups")
-local loading = require("rille.rl.loading")
-local memory_plan = require("rille.memory_plan")
-local minibatches = require("rille.rl.minibatches")
-local rewards = require("rille.rl.rewards")
-local tables = require("rille.tables")
+local Rollouts = require("rille.tasks.text.rollouts")
+local groups = require("rille.train.groups")
+local loading = require("rille.train.loading")
+local memory_plan = require("rille.train.memory_plan")
+local minibatches = require("rille.tasks.text.minibatches")
+local rewards = require("rille.train.rewards")
+local tables = require("rille.base.tables")
 
 local rl = {
-  load = require("rille.rl.job").load,
-  report = require("rille.rl.report").new,
+  load = require("rille.tasks.text.job").load,
+  report = require("rille.tasks.text.report").new,
   rollouts = Rollouts.new,
   ROLLOUT_OPTIONS = Rollouts.OPTIONS,
   advantages = groups.advantages,
-  critic = require("rille.rl.critic").new,
-  micro_batches = require("rille.rl.micro_batch").pack,
+  critic = require("rille.tasks.text.critic").new,
+  micro_batches = require("rille.tasks.text.micro_batch").pack,
   minibatches = minibatches.deal,
-  moments = require("rille.rl.moments").new,
-  pack = require("rille.rl.packed").new,
+  moments = require("rille.train.moments").new,
+  pack = require("rille.tasks.text.packed").new,
   samples = groups.samples,
   scored = minibatches.scored,
   summary = groups.summary,
-  tally = require("rille.rl.tally").new,
+  tally = require("rille.train.tally").new,
 }
 
 --- What `rl.load` reads: the model, the data, the rewards and how to sample.

@@ -1,26 +1,28 @@
 --- A language model with its prompts and rewards, as a recipe's options describe them.
-local Episodes = require("rille.rl.episodes")
-local Layout = require("rille.dist.layout")
-local Prompts = require("rille.rl.prompt_set")
-local RowReader = require("rille.rl.row_reader")
-local answers = require("rille.rl.answers")
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local default_task = require("rille.rl.default_task")
-local end_token = require("rille.rl.end_token")
-local errors = require("rille.errors")
-local groups = require("rille.rl.groups")
-local json = require("rille.json")
-local loading = require("rille.rl.loading")
-local modelfile = require("rille.chat.modelfile")
-local plan_memory = require("rille.memory_plan.text")
-local preview = require("rille.rl.preview")
-local prompt_encoding = require("rille.rl.prompts")
-local rewards = require("rille.rl.rewards")
-local rollout = require("rille.rollout")
-local sharing = require("rille.rl.sharing")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local Episodes = require("rille.tasks.text.episodes")
+local Layout = require("rille.parallel.layout")
+local Prompts = require("rille.tasks.text.prompt_set")
+local RowReader = require("rille.tasks.text.row_reader")
+local answers = require("rille.tasks.text.rewards.answers")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local default_task = require("rille.tasks.text.default_task")
+local end_token = require("rille.tasks.text.end_token")
+local errors = require("rille.base.errors")
+local groups = require("rille.train.groups")
+local json = require("rille.base.json")
+local common = require("rille.train.loading")
+local loading = require("rille.tasks.text.loading")
+local modelfile = require("rille.formats.chat.modelfile")
+local plan_memory = require("rille.tasks.text.memory")
+local preview = require("rille.tasks.text.preview")
+local prompt_encoding = require("rille.tasks.text.prompts")
+local rewards = require("rille.train.rewards")
+local text_rewards = require("rille.tasks.text.rewards")
+local rollout = require("rille.engine")
+local sharing = require("rille.tasks.text.sharing")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 --- A language model with its prompts and rewards.
 ---@class rille.Job
@@ -130,14 +132,14 @@ function Job.load(options, settings)
   if not options.reward[1] then
     options.reward = json.array({ answers.default_reward({ training, held_out }, options.answer) })
   end
-  local rewards_for = rewards.load(options.reward, options.answer, options.reward_weights)
+  local rewards_for = rewards.load(text_rewards, options.reward, options.answer, options.reward_weights)
   for _, selection in ipairs({ training, held_out }) do
     job.rewards[selection.rows] = rewards_for(selection.rows)
   end
 
   local outline, format = loading.outline(options)
   local end_id = load_prompts(job, training, held_out, outline, format)
-  loading.count_steps(options, job.prompts:count())
+  common.count_steps(options, job.prompts:count())
   plan_memory(job, outline, job.prompts)
   if options.preview then
     show_preview(job, format)
@@ -154,7 +156,7 @@ function Job.load(options, settings)
     use_graph_capture = options.graph_capture ~= "off",
     keep_activations = options.keep_activations,
   })
-  loading.introduce(job)
+  common.introduce(job)
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   terminal.say("%s: %d prompts, %s", options.data or "The default task", job.prompts:count(), evaluated)
   return job

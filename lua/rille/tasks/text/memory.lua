@@ -1,14 +1,14 @@
 --- How many tokens a language model's run works on at once. The seed decides its batches, so the first ones are made
 --- here, and packed as training will pack them.
 local Batch = require("rille.models.batch")
-local Cache = require("rille.rollout.cache")
-local MicroBatch = require("rille.rl.micro_batch")
-local Pages = require("rille.rollout.pages")
-local Runner = require("rille.rollout.runner")
-local Scheduler = require("rille.rollout.scheduler")
-local memory_plan = require("rille.memory_plan")
+local Cache = require("rille.models.kv_cache")
+local MicroBatch = require("rille.tasks.text.micro_batch")
+local Pages = require("rille.engine.pages")
+local Runner = require("rille.engine.runner")
+local Scheduler = require("rille.engine.scheduler")
+local memory_plan = require("rille.train.memory_plan")
 local models = require("rille.models")
-local tables = require("rille.tables")
+local tables = require("rille.base.tables")
 
 --- The plan looks no further than this, so that it stays quick.
 local MOST = { steps = 64, tokens = 2 ^ 17, rows = 4096, batches = 16, reply = 2 ^ 20 }

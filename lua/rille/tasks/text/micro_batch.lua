@@ -1,5 +1,5 @@
 --- Cuts a step's samples into micro-batches, and gives their numbers as tensors with an entry per token.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local tensors = require("rille.tensor")
 
 --- Part of a step, small enough for one forward and backward pass.

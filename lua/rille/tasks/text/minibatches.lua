@@ -1,7 +1,7 @@
 --- Chooses the samples that a step trains on, and deals them into minibatches.
-local check = require("rille.check")
-local groups = require("rille.rl.groups")
-local shuffle = require("rille.shuffle")
+local check = require("rille.base.check")
+local groups = require("rille.train.groups")
+local shuffle = require("rille.tensor.shuffle")
 local tensors = require("rille.tensor")
 
 local minibatches = {}

@@ -1,7 +1,7 @@
 --- Samples laid end to end, to move per-token numbers between one tensor and the samples' own lists.
-local errors = require("rille.errors")
-local json = require("rille.json")
-local tables = require("rille.tables")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 
 --- Moves per-token numbers between one tensor and the samples' own lists.

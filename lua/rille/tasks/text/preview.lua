@@ -1,7 +1,7 @@
 --- `--preview`: the first rows as the model will see them.
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
-local terminal = require("rille.terminal")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
+local terminal = require("rille.base.terminal")
 
 local preview = {}
 

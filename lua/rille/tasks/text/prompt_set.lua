@@ -1,8 +1,8 @@
 --- Picks and checks a data set's prompts, and deals them out in batches.
-local errors = require("rille.errors")
-local json = require("rille.json")
-local shuffle = require("rille.shuffle")
-local terminal = require("rille.terminal")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local shuffle = require("rille.tensor.shuffle")
+local terminal = require("rille.base.terminal")
 
 --- A data set's prompts, all checked.
 ---@class rille.Prompts

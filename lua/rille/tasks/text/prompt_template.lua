@@ -1,8 +1,8 @@
 --- `--template`: a prompt's text with `{column}` wherever a row's value goes. "{{" and "}}" are plain braces.
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
-local terminal = require("rille.terminal")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
+local terminal = require("rille.base.terminal")
 
 ---@class rille.PromptTemplate
 ---@field fields rille.Field[]

@@ -1,9 +1,9 @@
 --- Turns a row into the prompt that a model samples from.
-local RowReader = require("rille.rl.row_reader")
-local answers = require("rille.rl.answers")
-local data = require("rille.data")
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
+local RowReader = require("rille.tasks.text.row_reader")
+local answers = require("rille.tasks.text.rewards.answers")
+local data = require("rille.formats.data")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
 
 --- A row of the data, as the model gets it.
 ---@class rille.Prompt

@@ -1,12 +1,12 @@
 --- What a language-model run logs and shows: its steps, its warnings and its evaluations.
-local ScoreWatch = require("rille.rl.score_watch")
-local check = require("rille.check")
-local groups = require("rille.rl.groups")
-local logging = require("rille.rl.logging")
-local mean_text = require("rille.run.mean_text")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
-local warnings = require("rille.rl.warnings")
+local ScoreWatch = require("rille.train.score_watch")
+local check = require("rille.base.check")
+local groups = require("rille.train.groups")
+local logging = require("rille.train.logging")
+local mean_text = require("rille.train.run.mean_text")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
+local warnings = require("rille.train.warnings")
 
 --- What a language-model run logs and shows.
 ---@class rille.Report

@@ -1,14 +1,14 @@
 --- The stream of sampled and scored groups that a recipe trains on. Each prompt is a task, so the engine works on while
 --- rewards wait, and with --max-staleness the tasks run ahead of training. Prompts have numbers that count through the
 --- whole run, and a number alone decides the row and the random streams.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local groups = require("rille.rl.groups")
-local json = require("rille.json")
-local loading = require("rille.rl.loading")
-local sharing = require("rille.rl.sharing")
-local tables = require("rille.tables")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local groups = require("rille.train.groups")
+local json = require("rille.base.json")
+local loading = require("rille.train.loading")
+local sharing = require("rille.tasks.text.sharing")
+local tables = require("rille.base.tables")
 
 --- The stream of groups that a recipe trains on.
 ---@class rille.Rollouts

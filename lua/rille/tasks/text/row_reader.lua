@@ -1,14 +1,14 @@
 --- The one place that turns a row into a conversation, for every recipe. It knows the columns of OpenAI's, ShareGPT's,
 --- Alpaca's, verl's and TRL's files.
-local ChatSettings = require("rille.rl.chat_settings")
-local Conversation = require("rille.chat.conversation")
-local PromptTemplate = require("rille.rl.prompt_template")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local escapes = require("rille.chat.escapes")
-local json = require("rille.json")
-local messages = require("rille.chat.messages")
-local terminal = require("rille.terminal")
+local ChatSettings = require("rille.tasks.text.chat_settings")
+local Conversation = require("rille.formats.chat.conversation")
+local PromptTemplate = require("rille.tasks.text.prompt_template")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local escapes = require("rille.formats.chat.escapes")
+local json = require("rille.base.json")
+local messages = require("rille.formats.chat.messages")
+local terminal = require("rille.base.terminal")
 
 --- What a row gives the model: a conversation, or else a text that goes through no chat template.
 ---@class rille.Opening

@@ -1,16 +1,17 @@
 --- `rille.sft`: a language model with answers to imitate, as a recipe's options describe them.
-local Job = require("rille.rl.job")
-local Layout = require("rille.dist.layout")
-local Prompts = require("rille.rl.prompt_set")
-local end_token = require("rille.rl.end_token")
-local errors = require("rille.errors")
-local example_encoding = require("rille.sft.examples")
-local loading = require("rille.rl.loading")
-local plan_memory = require("rille.memory_plan.text")
-local preview = require("rille.rl.preview")
-local rl = require("rille.rl")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local Job = require("rille.tasks.text.job")
+local Layout = require("rille.parallel.layout")
+local Prompts = require("rille.tasks.text.prompt_set")
+local end_token = require("rille.tasks.text.end_token")
+local errors = require("rille.base.errors")
+local example_encoding = require("rille.tasks.text.examples")
+local common = require("rille.train.loading")
+local loading = require("rille.tasks.text.loading")
+local plan_memory = require("rille.tasks.text.memory")
+local preview = require("rille.tasks.text.preview")
+local rl = require("rille.tasks.text")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 local sft = {}
 
@@ -25,7 +26,7 @@ for _, option in ipairs(rl.OPTIONS) do
   sft.OPTIONS[#sft.OPTIONS + 1] = SHARED:find(" " .. option[1] .. " ", 1, true) and option or nil
 end
 tables.extend(sft.OPTIONS, {
-  loading.TRAIN_EPOCHS,
+  common.TRAIN_EPOCHS,
   { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = "data" },
   { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
   { "max-row-tokens", "integer", nil, "A longer row is an error [what the model has room for]", min = 2 },
@@ -88,7 +89,7 @@ end
 function sft.load(options)
   local job = setmetatable({ options = options, layout = Layout.of(options) }, SftJob)
   local format, end_id, outline = load_examples(job)
-  loading.count_steps(options, job.examples:count())
+  common.count_steps(options, job.examples:count())
   plan_memory(job, outline, job.examples)
   if options.preview then
     preview.show(job.examples, job.held_out, function(example)
@@ -105,7 +106,7 @@ function sft.load(options)
     end_token.check_learnable(job, format, { end_id })
   end
   end_token.record(job.model, format, end_id)
-  loading.introduce(job)
+  common.introduce(job)
   local count, name = job.examples:count(), options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   local passes = options.steps * options.batch_size / count

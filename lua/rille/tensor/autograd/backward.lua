@@ -1,15 +1,15 @@
 --- The backward pass, and the tensor methods that deal with gradients. Ops run latest first, so gradients always add
 --- up in the same order.
-local async = require("rille.async")
-local autograd = require("rille.autograd")
-local check = require("rille.check")
-local device = require("rille.device")
+local async = require("rille.base.async")
+local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local kernels = require("rille.kernels")
+local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 ---@class rille.Tensor

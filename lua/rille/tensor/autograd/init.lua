@@ -1,14 +1,14 @@
 --- `rille.autograd`: your own differentiable ops, and recomputation. Ops are recorded on a tape, which
 --- `Tensor:backward` plays back.
-local async = require("rille.async")
-local check = require("rille.check")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
-local scope = require("rille.scope")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
-local task_local = require("rille.task_local")
+local task_local = require("rille.base.task_local")
 
 local autograd = {}
 

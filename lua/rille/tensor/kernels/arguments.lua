@@ -1,7 +1,7 @@
 --- Checks the arguments of a kernel call against its signature, and works out the results' dtypes and shapes.
-local check = require("rille.check")
+local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local shapes = require("rille.tensor.shapes")
 

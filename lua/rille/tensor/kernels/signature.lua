@@ -1,6 +1,6 @@
 --- Parses kernel signatures, such as "x: T[N, D], eps: number -> y: T[N, D]". docs/kernels.md gives the notation.
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 
 ---@class rille.Parameter
 ---@field name string

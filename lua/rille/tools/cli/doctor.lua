@@ -1,12 +1,12 @@
 --- `rille doctor`: what this build can use on this machine, and why it cannot use the rest.
-local convolution = require("rille.ops.convolution")
-local device = require("rille.device")
-local errors = require("rille.errors")
-local gpu = require("rille.gpu")
+local convolution = require("rille.nn.ops.convolution")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
 local host = require("rille.host")
-local kernels = require("rille.kernels")
-local mpi = require("rille.dist.mpi")
-local nccl = require("rille.dist.nccl")
+local kernels = require("rille.tensor.kernels")
+local mpi = require("rille.comm.mpi")
+local nccl = require("rille.comm.nccl")
 local uv = require("luv")
 
 local doctor = {}

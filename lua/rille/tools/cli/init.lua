@@ -1,9 +1,9 @@
 --- The `rille` command: picks the subcommand, runs it as a task, and turns its outcome into an exit status.
-local async = require("rille.async")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local launch = require("rille.dist.launch")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local launch = require("rille.base.launch")
+local terminal = require("rille.base.terminal")
 
 local cli = {}
 
@@ -34,12 +34,12 @@ end
 
 ---@type table<string, fun(arguments: string[]): integer?>
 local COMMANDS = {
-  ["-e"] = lazily("rille.cli.script", "evaluate"),
-  run = lazily("rille.cli.script", "run"),
-  new = lazily("rille.cli.script", "new"),
-  report = lazily("rille.report", "run"),
-  test = lazily("rille.cli.test", "run"),
-  doctor = lazily("rille.cli.doctor", "run"),
+  ["-e"] = lazily("rille.tools.cli.script", "evaluate"),
+  run = lazily("rille.tools.cli.script", "run"),
+  new = lazily("rille.tools.cli.script", "new"),
+  report = lazily("rille.tools.report", "run"),
+  test = lazily("rille.tools.cli.test", "run"),
+  doctor = lazily("rille.tools.cli.doctor", "run"),
   ["--version"] = function()
     print("rille " .. require("rille.host").version)
   end,
@@ -53,7 +53,7 @@ local COMMANDS = {
 local function dispatch(arguments)
   local name = table.remove(arguments, 1)
   if not name then
-    return require("rille.repl").run()
+    return require("rille.tools.repl").run()
   end
   if not COMMANDS[name] and (name:match("%.lua$") or require("rille.host").files["recipes/" .. name .. ".lua"]) then
     errors.usage('unknown command "%s"; did you mean "rille run %s"?', name, name)
@@ -92,7 +92,7 @@ end
 
 ---@return table<rille.BackgroundRun, boolean>
 local function background_runs()
-  local BackgroundRun = package.loaded["rille.run.background"]
+  local BackgroundRun = package.loaded["rille.tools.background"]
   return BackgroundRun and BackgroundRun._running() or {}
 end
 
@@ -128,7 +128,7 @@ function cli.main(arguments)
   local others = background_runs()
   local ending = stop_background_runs(others, ending_of(xpcall(dispatch, errors.trace, arguments)))
   if launch.is_rank() then
-    return require("rille.dist.farewell").leave(ending, show)
+    return require("rille.comm.shutdown").leave(ending, show)
   end
   show(ending)
   return ending.status

@@ -1,8 +1,8 @@
 --- `rille -e`, `rille run` and `rille new`.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local recipe = require("rille.run.recipe")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local recipe = require("rille.tools.recipe")
 
 local script = {}
 
@@ -23,7 +23,7 @@ function script.run(arguments)
     local ranks = errors.as_usage(check.integer, tonumber(arguments[2] or "") or arguments[2], "-n", 1, 2 ^ 16)
     arguments = { unpack(arguments, 3) }
     if ranks > 1 and arguments[1] then
-      return require("rille.dist.mpirun").run(ranks, arguments)
+      return require("rille.comm.mpirun").run(ranks, arguments)
     end
   end
   local name = table.remove(arguments, 1)

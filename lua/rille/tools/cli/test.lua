@@ -1,5 +1,5 @@
 --- `rille test`: busted inside the host. The whole runner is one task, so specs can wait.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local host = require("rille.host")
 
 local test = {}

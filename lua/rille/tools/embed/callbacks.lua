@@ -1,10 +1,10 @@
 --- The application's C functions as Lua functions.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local json = require("rille.json")
-local scope = require("rille.scope")
-local user_code = require("rille.rl.user_code")
-local values = require("rille.embed.values")
+local json = require("rille.base.json")
+local scope = require("rille.tensor.scope")
+local user_code = require("rille.train.user_code")
+local values = require("rille.tools.embed.values")
 
 local callbacks = {}
 

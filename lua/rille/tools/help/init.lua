@@ -1,10 +1,10 @@
 --- `help(x)`: what the annotations say about a value or a name. Loading this module reads them, and loads all of Rille.
-local check = require("rille.check")
-local json = require("rille.json")
-local names = require("rille.help.names")
-local pages = require("rille.help.pages")
-local public = require("rille.help.public")
-local sources = require("rille.help.sources")
+local check = require("rille.base.check")
+local json = require("rille.base.json")
+local names = require("rille.tools.help.names")
+local pages = require("rille.tools.help.pages")
+local public = require("rille.tools.help.public")
+local sources = require("rille.tools.help.sources")
 
 local help = {}
 
@@ -81,7 +81,7 @@ local function of_other_function(fn)
   local name = comment and (comment.code:match("function%s+([%w_.:]+)") or comment.code:match("([%w_.]+)%s*="))
   local described = sources.describe(name or "function", comment, fn)
   local path, line = comment and comment.file.path or info.short_src, comment and comment.line or info.linedefined
-  local warning = path:find("^lua/rille/") and info.source:find("^=") and " It is private, and may change." or ""
+  local warning = path:find("^lua/rille") and info.source:find("^=") and " It is private, and may change." or ""
   return pages.join(pages.of_function(described), ("Defined at %s:%d.%s"):format(path, line, warning))
 end
 

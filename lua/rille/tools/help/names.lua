@@ -1,10 +1,10 @@
 --- Every name that has a page of help, and how a word or a value finds its page.
-local check = require("rille.check")
-local json = require("rille.json")
-local kernels = require("rille.kernels")
-local pages = require("rille.help.pages")
-local public = require("rille.help.public")
-local signature = require("rille.help.signature")
+local check = require("rille.base.check")
+local json = require("rille.base.json")
+local kernels = require("rille.tensor.kernels")
+local pages = require("rille.tools.help.pages")
+local public = require("rille.tools.help.public")
+local signature = require("rille.tools.help.signature")
 
 local names = {}
 

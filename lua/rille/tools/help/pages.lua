@@ -1,8 +1,8 @@
 --- What `help` shows for each kind of thing, as plain text.
 local host = require("rille.host")
-local json = require("rille.json")
-local public = require("rille.help.public")
-local signature = require("rille.help.signature")
+local json = require("rille.base.json")
+local public = require("rille.tools.help.public")
+local signature = require("rille.tools.help.signature")
 
 local pages = {}
 

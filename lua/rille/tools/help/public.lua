@@ -1,9 +1,8 @@
 --- What is public: the modules of `rille`, what they hold, and every type that those mention. A name is left out if it
 --- starts with "_", if it is marked `package` or `private`, or if its owner is in `ONLY` and does not list it.
-local host = require("rille.host")
-local json = require("rille.json")
+local json = require("rille.base.json")
 local rille = require("rille")
-local sources = require("rille.help.sources")
+local sources = require("rille.tools.help.sources")
 
 --- The public names of the modules and classes that also hold what only Rille itself may use.
 local ONLY = {
@@ -43,14 +42,24 @@ local ONLY = {
   ["rille.http.Options"] = "body direct headers limit method stall timeout",
 }
 
---- Recipes require these by name.
-local OTHER_MODULES = { "rille.terminal" }
-
 --- No signature mentions these: `models.load` gives one of the first four, and users' own functions get the others.
 local OTHER_TYPES = "rille.Model rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
 
 --- The modules that get the types of these private files.
-local HOMES = { options = "run", saved = "optim" }
+local HOMES = { ["base.options"] = "run", ["tensor.saved"] = "optim", comm = "dist", train = "rl", tensor = false }
+for name, path in pairs(rille._MODULES) do
+  HOMES[path] = name
+end
+
+---@param path string of a source file
+---@return string? module
+local function home_of(path)
+  local name = path:gsub("^lua/rille/", ""):gsub("%.lua$", ""):gsub("/", ".")
+  while name and HOMES[name] == nil do
+    name = name:match("(.*)%.")
+  end
+  return HOMES[name] and "rille." .. HOMES[name] or nil
+end
 
 --- A module, a class or an alias.
 ---@class rille.help.Topic
@@ -165,25 +174,15 @@ local function add_types(module, slots, functions)
   end
   for _, name in ipairs(public.mentioned(unpack(lists))) do
     if not public.types[name] then
-      local folder = sources.types[name].path:match("^lua/rille/([%w_]+)")
-      local home = "rille." .. (HOMES[folder] or folder)
-      local topic = type_topic(name, modules[home] and home or module)
+      local topic = type_topic(name, home_of(sources.types[name].path) or module)
       public.types[name] = topic
       add_types(topic.module, { { type = topic.type, text = "" }, unpack(topic.fields) }, topic.functions)
     end
   end
 end
 
--- `rille` loads a module when it is first asked for, so its own keys do not show them all.
-for path in pairs(host.files) do
-  local key = path:match("^lua/rille/([%w_]+)")
-  local value = key and key ~= "help" and rille[key]
-  if type(value) == "table" then
-    modules["rille." .. key] = value
-  end
-end
-for _, name in ipairs(OTHER_MODULES) do
-  modules[name] = require(name)
+for name in pairs(rille._MODULES) do
+  modules["rille." .. name] = rille[name]
 end
 for i, name in ipairs(json.keys(modules)) do
   local topic = module_topic(name, modules[name], modules)

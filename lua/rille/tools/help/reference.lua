@@ -1,8 +1,8 @@
 --- The API reference in Markdown: an index, and a page for each module with its types.
-local fs = require("rille.fs")
-local pages = require("rille.help.pages")
-local public = require("rille.help.public")
-local signature = require("rille.help.signature")
+local fs = require("rille.base.fs")
+local pages = require("rille.tools.help.pages")
+local public = require("rille.tools.help.public")
+local signature = require("rille.tools.help.signature")
 
 local reference = {}
 

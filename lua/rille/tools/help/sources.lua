@@ -1,8 +1,9 @@
 --- Finds the comment of a value or a type, in the Lua that is compiled into the library or in a user's file.
-local comments = require("rille.help.comments")
-local fs = require("rille.fs")
+local comments = require("rille.tools.help.comments")
+local fs = require("rille.base.fs")
 local host = require("rille.host")
-local json = require("rille.json")
+local json = require("rille.base.json")
+local rille = require("rille")
 
 local sources = {}
 
@@ -61,6 +62,8 @@ end
 ---@param module string such as "rille.ops"
 ---@return rille.help.File?
 function sources.file_of(module)
+  local path = rille._MODULES[module:match("^rille%.(.*)")]
+  module = path and "rille." .. path or module
   local stem = "lua/" .. module:gsub("%.", "/")
   return files[stem .. ".lua"] or files[stem .. "/init.lua"]
 end

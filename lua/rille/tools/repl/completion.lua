@@ -1,6 +1,6 @@
 --- What Tab does: it completes names, fields and methods, and paths inside quotes. It calls nothing that is typed.
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 
 local completion = {}
 
@@ -25,7 +25,7 @@ end
 local function members_of(value)
   local names = {}
   for _ = 1, MOST_ANCESTORS do
-    for _, list in ipairs(type(value) == "table" and { require("rille.help").members(value) } or {}) do
+    for _, list in ipairs(type(value) == "table" and { require("rille.tools.help").members(value) } or {}) do
       table.move(list, 1, #list, #names + 1, names)
     end
     local metatable = getmetatable(value)

@@ -1,11 +1,11 @@
 --- Lines from a terminal: Lua's side of host/cli/line_editor.c.
-local address = require("rille.http.address")
-local async = require("rille.async")
-local completion = require("rille.repl.completion")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local native = require("rille.native")
-local terminal = require("rille.terminal")
+local address = require("rille.base.http.address")
+local async = require("rille.base.async")
+local completion = require("rille.tools.repl.completion")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local native = require("rille.base.native")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local C = native.declare("line_editor")

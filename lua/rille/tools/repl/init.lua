@@ -1,12 +1,12 @@
 --- The REPL. Each entry runs as a task, so it can wait, and an error or Ctrl-C returns to the prompt. Other tasks run
 --- while a line is awaited.
-local async = require("rille.async")
-local errors = require("rille.errors")
-local gpu = require("rille.gpu")
-local native = require("rille.native")
-local scheduler = require("rille.async.scheduler")
-local show = require("rille.repl.show")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
+local native = require("rille.base.native")
+local scheduler = require("rille.base.async.scheduler")
+local show = require("rille.tools.repl.show")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 native.declare("line_editor")
@@ -123,7 +123,7 @@ end
 --- Prints what the annotations say of a function, a module, an object or a name.
 ---@param topic any
 local function help(topic)
-  terminal.print("%s", require("rille.help").text(topic))
+  terminal.print("%s", require("rille.tools.help").text(topic))
 end
 
 ---@class rille.ReplState
@@ -209,7 +209,7 @@ function repl.run()
   _G.rille, _G.help = require("rille"), help
   local state = { is_interactive = uv.guess_handle(0) == "tty", status = 0 }
   local has_editor = state.is_interactive and uv.guess_handle(1) == "tty" and terminal.is_live()
-  local lines = has_editor and require("rille.repl.editor").open() or plain_lines(state.is_interactive)
+  local lines = has_editor and require("rille.tools.repl.editor").open() or plain_lines(state.is_interactive)
   local undo = state.is_interactive and guard_exits(state)
   if state.is_interactive then
     terminal.say("Rille %s. `rille` is loaded; try help(). Tab completes, and Ctrl-D leaves.", _G.rille.version)

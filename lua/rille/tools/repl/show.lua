@@ -1,7 +1,7 @@
 --- A value as the REPL prints it: a table on one line if it fits, and otherwise a field to a line.
 local handle = require("rille.tensor.handle")
-local json = require("rille.json")
-local terminal = require("rille.terminal")
+local json = require("rille.base.json")
+local terminal = require("rille.base.terminal")
 
 local WIDTH, MOST_ENTRIES, MOST_DEPTH, MOST_TEXT_BYTES = 100, 50, 3, 200
 

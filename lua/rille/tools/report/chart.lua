@@ -1,7 +1,7 @@
 --- One metric of several runs as an SVG chart.
-local html = require("rille.report.html")
-local logs = require("rille.report.logs")
-local mean_text = require("rille.run.mean_text")
+local html = require("rille.tools.report.html")
+local logs = require("rille.tools.report.logs")
+local mean_text = require("rille.train.run.mean_text")
 
 local element = html.element
 

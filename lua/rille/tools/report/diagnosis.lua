@@ -1,6 +1,6 @@
 --- What a run's metrics say is wrong with it, in plain words.
-local json = require("rille.json")
-local logs = require("rille.report.logs")
+local json = require("rille.base.json")
+local logs = require("rille.tools.report.logs")
 
 --- A run's start and end are each this share of its steps, and at least one step.
 local SHARE = 0.1

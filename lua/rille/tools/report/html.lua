@@ -1,6 +1,6 @@
 --- Builds HTML in which a string is always text. Only what these functions return counts as markup.
-local json = require("rille.json")
-local utf8 = require("rille.utf8")
+local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 
 local html = {}
 

@@ -1,8 +1,8 @@
 --- Reads what a report shows from a run folder, which another process may still be writing.
-local Folder = require("rille.run.folder")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local Folder = require("rille.train.run.folder")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local uv = require("luv")
 
 local logs = {}

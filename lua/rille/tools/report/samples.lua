@@ -1,9 +1,9 @@
 --- What a run has drawn: its grids of pictures, and its best and worst samples.
-local base64 = require("rille.http.base64")
-local fs = require("rille.fs")
-local html = require("rille.report.html")
-local json = require("rille.json")
-local mean_text = require("rille.run.mean_text")
+local base64 = require("rille.base.http.base64")
+local fs = require("rille.base.fs")
+local html = require("rille.tools.report.html")
+local json = require("rille.base.json")
+local mean_text = require("rille.train.run.mean_text")
 
 local element = html.element
 

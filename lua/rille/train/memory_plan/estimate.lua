@@ -1,8 +1,8 @@
 --- The bytes of tensors that one rank holds at a run's peak, from the models' shapes and the tokens of a step.
-local Cache = require("rille.rollout.cache")
+local Cache = require("rille.models.kv_cache")
 local blocks = require("rille.models.blocks")
 local dtypes = require("rille.tensor.dtypes")
-local head = require("rille.ops.head")
+local head = require("rille.nn.ops.head")
 local lora = require("rille.models.lora")
 
 local estimate = {}

@@ -1,13 +1,13 @@
 --- The memory plan: says what a run needs before its weights are fetched, and refuses one that cannot fit.
-local errors = require("rille.errors")
-local estimate = require("rille.memory_plan.estimate")
-local json = require("rille.json")
-local launch = require("rille.dist.launch")
-local limits = require("rille.memory_plan.limits")
-local messages = require("rille.dist.messages")
-local remedies = require("rille.memory_plan.remedies")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local errors = require("rille.base.errors")
+local estimate = require("rille.train.memory_plan.estimate")
+local json = require("rille.base.json")
+local launch = require("rille.base.launch")
+local limits = require("rille.train.memory_plan.limits")
+local messages = require("rille.comm.messages")
+local remedies = require("rille.train.memory_plan.remedies")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 local memory_plan = {}
 

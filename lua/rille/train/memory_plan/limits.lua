@@ -1,9 +1,9 @@
 --- How much more memory this process can get. libuv 1.44 reads only the root of cgroup v1, and knows neither of swap
 --- nor of what a cgroup uses, so this reads the kernel's files.
-local device = require("rille.device")
-local gpu = require("rille.gpu")
+local device = require("rille.tensor.device")
+local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
-local proc = require("rille.proc")
+local proc = require("rille.base.proc")
 local uv = require("luv")
 
 --- Specs move `root` to a folder with files of their own.

@@ -1,6 +1,6 @@
 --- Searches for other options with which a run would fit.
-local declared = require("rille.options")
-local tables = require("rille.tables")
+local declared = require("rille.base.options")
+local tables = require("rille.base.tables")
 
 local remedies = {}
 

@@ -1,9 +1,9 @@
 --- One try of one reward on one sample, within a time limit. Waiting as a server asks counts neither as a try nor
 --- towards that limit.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local time_limit = require("rille.async.time_limit")
-local user_code = require("rille.rl.user_code")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local time_limit = require("rille.base.async.time_limit")
+local user_code = require("rille.train.user_code")
 
 --- The reward gets tables of its own, so that it cannot change what is trained on or logged. The row and the result
 --- may be large, and are copied only for users' Lua.

@@ -1,16 +1,13 @@
 --- What `--reward` names: built-in rewards, functions in `rille.app`, users' Lua files and URLs.
-local address = require("rille.http.address")
-local app = require("rille.app")
-local built_in = require("rille.rl.rewards.built_in")
-local check = require("rille.check")
-local episode = require("rille.rl.rewards.episode")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local tables = require("rille.tables")
-local url = require("rille.rl.rewards.url")
-local user_code = require("rille.rl.user_code")
+local address = require("rille.base.http.address")
+local app = require("rille.base.app")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local url = require("rille.train.rewards.url")
+local user_code = require("rille.train.user_code")
 
-local rewards = { scorer = require("rille.rl.rewards.scorer").new }
+local rewards = { scorer = require("rille.train.rewards.scorer").new }
 
 --- The rewards' weights, and what a scorer reads.
 ---@type rille.Option[]
@@ -66,9 +63,6 @@ rewards.OPTIONS = {
 ---@class rille.BuiltInRewards
 ---@field names string as messages list them
 ---@field makers table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>
-
----@type rille.BuiltInRewards
-local FOR_TEXT = { names = "exact, number, episode", makers = tables.overlay({ episode = episode }, built_in) }
 
 ---@param name string
 ---@param label string
@@ -140,14 +134,13 @@ local function distinct(labels)
 end
 
 --- A function that gives the rewards for a data set. Files are run now, and once only.
+---@param known rille.BuiltInRewards
 ---@param names string[]
 ---@param answer? string the column that built-in rewards compare with
 ---@param weights? number[] one for each name, or none
----@param known? rille.BuiltInRewards those for text by default
 ---@return fun(rows: rille.Rows): rille.Reward[]
-function rewards.load(names, answer, weights, known)
+function rewards.load(known, names, answer, weights)
   weights = weights or {}
-  known = known or FOR_TEXT
   if #names == 0 then
     errors.usage("there is no reward; give --reward %s, a Lua file or a URL", known.names)
   elseif #weights > 0 and #weights ~= #names then

@@ -1,11 +1,11 @@
 --- Scores samples side by side, and decides what failures mean. One scorer serves all of a job's callers, so they share
 --- its limit.
-local Slots = require("rille.rl.rewards.slots")
-local async = require("rille.async")
-local attempt = require("rille.rl.rewards.attempt")
-local errors = require("rille.errors")
-local samples_of = require("rille.rl.groups").samples
-local terminal = require("rille.terminal")
+local Slots = require("rille.train.rewards.slots")
+local async = require("rille.base.async")
+local attempt = require("rille.train.rewards.attempt")
+local errors = require("rille.base.errors")
+local samples_of = require("rille.train.groups").samples
+local terminal = require("rille.base.terminal")
 
 local FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30
 

@@ -1,6 +1,6 @@
 --- A limit on how many tasks do something at once. A freed slot goes straight to the task that has waited longest, so
 --- none is overtaken.
-local async = require("rille.async")
+local async = require("rille.base.async")
 
 ---@class rille.Slots
 ---@field package free integer

@@ -1,6 +1,6 @@
 --- Waits as a reward's server asks by Retry-After. All samples wait together, so the server gets its rest.
-local async = require("rille.async")
-local terminal = require("rille.terminal")
+local async = require("rille.base.async")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local SECONDS_BETWEEN_NOTES = 30

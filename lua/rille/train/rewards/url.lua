@@ -1,13 +1,13 @@
 --- A reward that a server gives. Nothing that the server sends is trusted, and no message shows more of the URL than
 --- its host and port.
-local Throttle = require("rille.rl.rewards.throttle")
-local address = require("rille.http.address")
-local async = require("rille.async")
-local base64 = require("rille.http.base64")
-local errors = require("rille.errors")
-local http = require("rille.http")
-local json = require("rille.json")
-local utf8 = require("rille.utf8")
+local Throttle = require("rille.train.rewards.throttle")
+local address = require("rille.base.http.address")
+local async = require("rille.base.async")
+local base64 = require("rille.base.http.base64")
+local errors = require("rille.base.errors")
+local http = require("rille.base.http")
+local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 
 local url = {}
 
@@ -91,7 +91,7 @@ end
 local function encode(sample)
   if sample.picture then
     return json.encode({
-      png = base64(require("rille.image").png(sample.picture)),
+      png = base64(require("rille.formats.image").png(sample.picture)),
       prompt = sample.prompt,
       row = sample.row,
     })

@@ -1,12 +1,12 @@
 --- best/: the model with the best held-out score so far.
-local address = require("rille.http.address")
-local digest = require("rille.digest")
-local fs = require("rille.fs")
-local inputs = require("rille.run.inputs")
-local json = require("rille.json")
-local mean_text = require("rille.run.mean_text")
-local outputs = require("rille.run.outputs")
-local terminal = require("rille.terminal")
+local address = require("rille.base.http.address")
+local digest = require("rille.base.digest")
+local fs = require("rille.base.fs")
+local inputs = require("rille.train.run.inputs")
+local json = require("rille.base.json")
+local mean_text = require("rille.train.run.mean_text")
+local outputs = require("rille.train.run.outputs")
+local terminal = require("rille.base.terminal")
 
 local best = {}
 

@@ -1,14 +1,14 @@
 --- A run's config.json: what it holds, and what a resumed run may change. docs/runs.md describes it.
-local Folder = require("rille.run.folder")
-local address = require("rille.http.address")
-local device = require("rille.device")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local inputs = require("rille.run.inputs")
-local json = require("rille.json")
-local launch = require("rille.dist.launch")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local Folder = require("rille.train.run.folder")
+local address = require("rille.base.http.address")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local inputs = require("rille.train.run.inputs")
+local json = require("rille.base.json")
+local launch = require("rille.base.launch")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 --- What a run knows besides its options' values. Only rank 0 has more than the first three fields.
 ---@class rille.RunConfig

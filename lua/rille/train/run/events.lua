@@ -2,8 +2,8 @@
 --- less than the bindings to a library would be.
 local bit = require("bit")
 local ffi = require("ffi")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local uv = require("luv")
 
 ---@class rille.Events

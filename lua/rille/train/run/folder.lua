@@ -1,12 +1,12 @@
 --- The run folder on disk: its logs, its checkpoints and their format. docs/runs.md describes it.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local native = require("rille.native")
-local outputs = require("rille.run.outputs")
-local safetensors = require("rille.safetensors")
-local scope = require("rille.scope")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local native = require("rille.base.native")
+local outputs = require("rille.train.run.outputs")
+local safetensors = require("rille.formats.safetensors")
+local scope = require("rille.tensor.scope")
 
 local C = native.declare("lock")
 

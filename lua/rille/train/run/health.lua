@@ -1,6 +1,6 @@
 --- Whether training has broken down, or has never got going.
-local json = require("rille.json")
-local scope = require("rille.scope")
+local json = require("rille.base.json")
+local scope = require("rille.tensor.scope")
 
 ---@class rille.RunHealth
 ---@field broken_steps integer the latest ones in a row whose gradient was not finite

@@ -1,21 +1,21 @@
 --- `rille.run`: what every recipe needs around its loop: options, the run folder, checkpoints and progress.
-local Events = require("rille.run.events")
-local Folder = require("rille.run.folder")
-local Profile = require("rille.run.profile")
-local Saver = require("rille.run.saver")
-local async = require("rille.async")
-local best = require("rille.run.best")
-local check = require("rille.check")
-local digest = require("rille.digest")
-local errors = require("rille.errors")
-local gpu = require("rille.gpu")
-local inputs = require("rille.run.inputs")
-local json = require("rille.json")
-local launch = require("rille.dist.launch")
-local outputs = require("rille.run.outputs")
-local progress = require("rille.run.progress")
-local settings = require("rille.run.settings")
-local terminal = require("rille.terminal")
+local Events = require("rille.train.run.events")
+local Folder = require("rille.train.run.folder")
+local Profile = require("rille.train.run.profile")
+local Saver = require("rille.train.run.saver")
+local async = require("rille.base.async")
+local best = require("rille.train.run.best")
+local check = require("rille.base.check")
+local digest = require("rille.base.digest")
+local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
+local inputs = require("rille.train.run.inputs")
+local json = require("rille.base.json")
+local launch = require("rille.base.launch")
+local outputs = require("rille.train.run.outputs")
+local progress = require("rille.train.run.progress")
+local settings = require("rille.train.run.settings")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local run = { options = settings.resolve }
@@ -123,7 +123,7 @@ function run.start(options, optimizer, extras)
   end
   local parts, layout = parts_of(optimizer, extras), getmetatable(options).layout
   for name, part in pairs(layout and layout.size > 1 and parts or {}) do
-    if getmetatable(part) == require("rille.optim")._AdamW then
+    if getmetatable(part) == require("rille.nn.optim")._AdamW then
       errors.raise("run.start: %s would see only this rank's gradients; make it with layout:adamw", name)
     end
   end
@@ -153,17 +153,6 @@ function run.start(options, optimizer, extras)
     on_start(self, optimizer)
   end
   return self
-end
-
---- Starts a built-in recipe or a Lua file in the background, and returns once it has loaded what it needs. It trains
---- whenever the caller waits, as at the REPL's prompt, and shows nothing but warnings and its end.
----@param recipe string
----@param options? table<string, any> by key, as `max_new_tokens` for --max-new-tokens; a list repeats the option
----@return rille.BackgroundRun
-function run.spawn(recipe, options)
-  local BackgroundRun = require("rille.run.background")
-  local arguments = BackgroundRun.arguments_of(check.type(options or {}, "table", "spawn: the options"))
-  return BackgroundRun.start(check.type(recipe, "string", "spawn: the recipe"), arguments)
 end
 
 --- Ends the current phase, and starts the one named, if any. A step's line in metrics.jsonl gets the seconds of each of

@@ -1,9 +1,9 @@
 --- The files that a run reads. A resumed run finds them from any working folder, and knows them by their content.
-local digest = require("rille.digest")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
-local terminal = require("rille.terminal")
+local digest = require("rille.base.digest")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local terminal = require("rille.base.terminal")
 
 local inputs = {}
 

@@ -1,9 +1,9 @@
 --- The folders that a run replaces or prunes: final/, best/ and checkpoints. Each lists what the run wrote in it, so
 --- that whatever a user has added or edited there is never destroyed.
-local digest = require("rille.digest")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local json = require("rille.json")
+local digest = require("rille.base.digest")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local uv = require("luv")
 
 local outputs = {}

@@ -1,6 +1,6 @@
 --- `--profile`: the time that each kernel takes in each phase of a run.
-local gpu = require("rille.gpu")
-local kernels = require("rille.kernels")
+local gpu = require("rille.tensor.gpu")
+local kernels = require("rille.tensor.kernels")
 
 ---@class rille.ProfileRow
 ---@field phase string

@@ -1,6 +1,6 @@
 --- The line that shows how far a run is.
-local mean_text = require("rille.run.mean_text")
-local terminal = require("rille.terminal")
+local mean_text = require("rille.train.run.mean_text")
+local terminal = require("rille.base.terminal")
 
 --- The metrics that it shows after any reward, where a step has them: the key, its format and its scale.
 local SHOWN = {

@@ -1,11 +1,11 @@
 --- When a run saves: by steps, by the clock, at a signal and after a failure; and never weights that are broken.
-local Health = require("rille.run.health")
-local abandon = require("rille.async.abandon")
-local async = require("rille.async")
-local errors = require("rille.errors")
-local scheduler = require("rille.async.scheduler")
-local task_local = require("rille.task_local")
-local terminal = require("rille.terminal")
+local Health = require("rille.train.run.health")
+local abandon = require("rille.base.async.abandon")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
+local scheduler = require("rille.base.async.scheduler")
+local task_local = require("rille.base.task_local")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 ---@class rille.Saver

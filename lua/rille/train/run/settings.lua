@@ -1,13 +1,13 @@
 --- Resolves a recipe's options. Flags win over the config file, that over a resumed run's own, and those over defaults.
-local Config = require("rille.run.config")
-local Folder = require("rille.run.folder")
-local device = require("rille.device")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local launch = require("rille.dist.launch")
-local options = require("rille.options")
-local tables = require("rille.tables")
-local terminal = require("rille.terminal")
+local Config = require("rille.train.run.config")
+local Folder = require("rille.train.run.folder")
+local device = require("rille.tensor.device")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local launch = require("rille.base.launch")
+local options = require("rille.base.options")
+local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 
 local settings = {}
 
@@ -130,7 +130,7 @@ end
 ---@param set rille.OptionSet
 ---@return boolean
 local function has_layout(set)
-  local flags = package.loaded["rille.dist.flags"]
+  local flags = package.loaded["rille.parallel.options"]
   return flags ~= nil and flags.are_in(set)
 end
 
@@ -141,7 +141,7 @@ local DATA_BYTES_TO_COMPARE = 2 ^ 28
 ---@param values table<string, any>
 ---@return rille.Layout
 local function start_layout(world, set, values)
-  local layout, paths = require("rille.dist.layout").new(world, values), {}
+  local layout, paths = require("rille.parallel.layout").new(world, values), {}
   layout:_take_role()
   for _, key in ipairs(set.order) do
     local option = set.by_key[key]
@@ -149,7 +149,7 @@ local function start_layout(world, set, values)
       tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
     end
   end
-  require("rille.dist.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
+  require("rille.comm.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
   return layout
 end
 
@@ -161,7 +161,7 @@ end
 ---@return table<string, any>
 function settings.resolve(arguments, description, ...)
   local set, script = options.declare(COMMON, ...), arguments[0] or "recipe"
-  if launch.size() > 1 and require("rille.dist").world().rank > 0 then
+  if launch.size() > 1 and require("rille.parallel").world().rank > 0 then
     terminal.mute()
   end
   for _, argument in ipairs(arguments) do
@@ -177,8 +177,8 @@ function settings.resolve(arguments, description, ...)
   local function resolve()
     return values_for(config, given)
   end
-  local world = has_layout(set) and require("rille.dist").world()
-  local values = world and require("rille.dist.flags").share(world, resolve) or resolve()
+  local world = has_layout(set) and require("rille.parallel").world()
+  local values = world and require("rille.parallel.options").share(world, resolve) or resolve()
   device.default(device.require(values.device, "--device"))
   values.threads = device.threads(values.threads)
   local layout = world and start_layout(world, set, values) or nil

@@ -1,8 +1,8 @@
 --- The copies of an environment that is written in C, against host/include/rille_env.h.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
-local native = require("rille.native")
+local native = require("rille.base.native")
 
 local C = native.declare("env")
 ffi.cdef("extern const rille_env_definition rille_env;")

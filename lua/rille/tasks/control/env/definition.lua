@@ -1,11 +1,11 @@
 --- Finds an environment by name, in a Lua file or in a shared library, and checks what it says of itself.
-local CCopies = require("rille.env.c_copies")
-local LuaCopies = require("rille.env.lua_copies")
-local app = require("rille.app")
-local check = require("rille.check")
-local errors = require("rille.errors")
-local fs = require("rille.fs")
-local spaces = require("rille.env.spaces")
+local CCopies = require("rille.tasks.control.env.c_copies")
+local LuaCopies = require("rille.tasks.control.env.lua_copies")
+local app = require("rille.base.app")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
+local spaces = require("rille.tasks.control.env.spaces")
 
 ---@class rille.EnvDefinition: rille.Spaces
 ---@field name string
@@ -38,7 +38,7 @@ local function read(source)
   elseif type(source) == "cdata" then
     fields, new_copies = CCopies.read(source)
   elseif MODULES[source] then
-    fields, new_copies = LuaCopies.read(require("rille.env." .. MODULES[source]))
+    fields, new_copies = LuaCopies.read(require("rille.tasks.control.env." .. MODULES[source]))
   elseif source:match("%.so[.%d]*$") then
     fields, new_copies = CCopies.read(CCopies.exported_by(source))
   else

@@ -1,19 +1,19 @@
 --- `rille.env`: batches of environments. Whatever language the copies are written in, Rille keeps their time
 --- limits, resets them, and checks what goes in and comes out.
-local Random = require("rille.env.random")
-local async = require("rille.async")
-local check = require("rille.check")
+local Random = require("rille.tasks.control.env.random")
+local async = require("rille.base.async")
+local check = require("rille.base.check")
 local create = require("rille.tensor.create")
-local definitions = require("rille.env.definition")
+local definitions = require("rille.tasks.control.env.definition")
 local dtypes = require("rille.tensor.dtypes")
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
-local json = require("rille.json")
-local saved = require("rille.saved")
+local json = require("rille.base.json")
+local saved = require("rille.tensor.saved")
 local shapes = require("rille.tensor.shapes")
-local spaces = require("rille.env.spaces")
-local terminal = require("rille.terminal")
+local spaces = require("rille.tasks.control.env.spaces")
+local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
 
 local env = { NAMES = definitions.NAMES, load = definitions.load }

@@ -1,11 +1,11 @@
 --- The copies of an environment that is written in Lua. Each has a table for its state, and may wait.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local json = require("rille.json")
-local overlap = require("rille.env.overlap")
-local plain = require("rille.env.plain")
-local scope = require("rille.scope")
+local json = require("rille.base.json")
+local overlap = require("rille.tasks.control.env.overlap")
+local plain = require("rille.tasks.control.env.plain")
+local scope = require("rille.tensor.scope")
 
 --- What `rille.Env` asks of copies in either language. Copies count from 1.
 ---@class rille.EnvCopies

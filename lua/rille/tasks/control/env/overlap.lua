@@ -1,6 +1,6 @@
 --- Calls a function for many items so that their waits overlap, at the cost of one task if none waits.
-local async = require("rille.async")
-local errors = require("rille.errors")
+local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 
 --- Calls `fn(item)` for each. The first failure cancels the calls that wait, and is returned with its item.
 ---@generic T

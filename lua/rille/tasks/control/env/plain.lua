@@ -1,8 +1,8 @@
 --- Lua data to a form that JSON holds exactly, and back. JSON itself has no infinities, keys other than text, or bytes
 --- that are not UTF-8.
-local check = require("rille.check")
-local errors = require("rille.errors")
-local utf8 = require("rille.utf8")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
+local utf8 = require("rille.base.utf8")
 
 local plain = {}
 

@@ -1,7 +1,7 @@
 --- The random numbers of one copy of an environment. Each is a function of the seed, the copy, its episode and the
 --- count of draws in that episode, so it depends neither on other copies nor on how earlier episodes went.
-local check = require("rille.check")
-local native = require("rille.native")
+local check = require("rille.base.check")
+local native = require("rille.base.native")
 
 local C = native.declare("env")
 

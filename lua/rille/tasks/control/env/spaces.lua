@@ -1,6 +1,6 @@
 --- What an environment shows and takes: the part of its definition that a policy needs too.
-local check = require("rille.check")
-local errors = require("rille.errors")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 
 local spaces = {}
 

@@ -1,10 +1,10 @@
 --- The demonstration's two classifiers: a ViT that gives the reward, and a convolutional judge that only evaluations
 --- ask. They share neither an architecture nor a training picture, so fooling the first does not fool the second.
-local fashion_mnist = require("rille.flow.demo.fashion_mnist")
-local fit = require("rille.flow.demo.fit")
+local fashion_mnist = require("rille.tasks.flow.demo.fashion_mnist")
+local fit = require("rille.tasks.flow.demo.fit")
 local models = require("rille.models")
-local ops = require("rille.ops")
-local streams = require("rille.flow.streams")
+local ops = require("rille.nn.ops")
+local streams = require("rille.tasks.flow.streams")
 local tensors = require("rille.tensor")
 
 local classifiers = {}

@@ -1,9 +1,9 @@
 --- Fashion-MNIST (Xiao, Rasul and Vollgraf 2017; Zalando Research, MIT licence): grey pictures of ten kinds of garment.
-local errors = require("rille.errors")
+local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local fs = require("rille.fs")
+local fs = require("rille.base.fs")
 local handle = require("rille.tensor.handle")
-local native = require("rille.native")
+local native = require("rille.base.native")
 local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
 

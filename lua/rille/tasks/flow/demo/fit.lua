@@ -1,10 +1,10 @@
 --- The supervised loop by which the demonstration makes each of its models.
-local device = require("rille.device")
-local optim = require("rille.optim")
-local scope = require("rille.scope")
-local shuffle = require("rille.shuffle")
-local streams = require("rille.flow.streams")
-local terminal = require("rille.terminal")
+local device = require("rille.tensor.device")
+local optim = require("rille.nn.optim")
+local scope = require("rille.tensor.scope")
+local shuffle = require("rille.tensor.shuffle")
+local streams = require("rille.tasks.flow.streams")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 ---@class rille.Fitting

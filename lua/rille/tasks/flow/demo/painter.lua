@@ -1,9 +1,9 @@
 --- The demonstration's image model: a small FLUX on patches of pixels, trained by flow matching.
-local fashion_mnist = require("rille.flow.demo.fashion_mnist")
-local fit = require("rille.flow.demo.fit")
+local fashion_mnist = require("rille.tasks.flow.demo.fashion_mnist")
+local fit = require("rille.tasks.flow.demo.fit")
 local models = require("rille.models")
-local patches = require("rille.models.patches")
-local streams = require("rille.flow.streams")
+local patches = require("rille.models.image.patches")
+local streams = require("rille.tasks.flow.streams")
 local tensors = require("rille.tensor")
 
 local painter = { HEADS = 2 }

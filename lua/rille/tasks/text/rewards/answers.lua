@@ -1,12 +1,12 @@
 --- Where a data set has the answers that built-in rewards compare with.
-local RowReader = require("rille.rl.row_reader")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local json = require("rille.json")
-local messages = require("rille.chat.messages")
-local numbers = require("rille.rl.rewards.numbers")
-local reasoning = require("rille.rollout.reasoning")
-local terminal = require("rille.terminal")
+local RowReader = require("rille.tasks.text.row_reader")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local json = require("rille.base.json")
+local messages = require("rille.formats.chat.messages")
+local numbers = require("rille.tasks.text.rewards.numbers")
+local reasoning = require("rille.formats.chat.reasoning")
+local terminal = require("rille.base.terminal")
 
 local answers = {}
 

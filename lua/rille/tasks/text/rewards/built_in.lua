@@ -1,11 +1,11 @@
 --- The rewards that `--reward` knows by name. Each is made from a data set and the name of its answer column.
-local answers = require("rille.rl.answers")
-local check = require("rille.check")
-local columns = require("rille.rl.columns")
-local errors = require("rille.errors")
-local numbers = require("rille.rl.rewards.numbers")
-local rational = require("rille.rl.rewards.rational")
-local reasoning = require("rille.rollout.reasoning")
+local answers = require("rille.tasks.text.rewards.answers")
+local check = require("rille.base.check")
+local columns = require("rille.train.columns")
+local errors = require("rille.base.errors")
+local numbers = require("rille.tasks.text.rewards.numbers")
+local rational = require("rille.tasks.text.rewards.rational")
+local reasoning = require("rille.formats.chat.reasoning")
 
 ---@type table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>
 local built_in = {}
