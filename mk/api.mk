@@ -2,4 +2,4 @@
 .PHONY: api
 
 api: all
-	$(BUILD)/rille -e 'require("rille.help.reference").write("docs")'
+	$(BUILD)/rille -e 'require("rille.tools.help.reference").write("docs")'

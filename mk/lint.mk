@@ -1,6 +1,6 @@
 # `make lint` runs every linter, and goes on after a failure; each is a target too. `make format` rewrites files.
-LINTERS = lint-clang-format lint-stylua lint-luacheck lint-shellcheck lint-ruff lint-lua-types lint-warnings \
-	lint-clang-tidy
+LINTERS = lint-clang-format lint-stylua lint-luacheck lint-shellcheck lint-ruff lint-lua-types lint-layers \
+	lint-warnings lint-clang-tidy
 .PHONY: lint format lint-packages tidy-files $(LINTERS)
 
 LINT_BUILD = $(BUILD)/lint
@@ -37,6 +37,10 @@ lint-stylua:
 lint-luacheck:
 	@echo luacheck
 	@luacheck --quiet --no-color $(LUA_FILES)
+
+lint-layers:
+	@echo layers
+	@scripts/check-layers
 
 lint-shellcheck:
 	@echo shellcheck
