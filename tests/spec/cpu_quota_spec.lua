@@ -45,7 +45,8 @@ describe("the CPU quota", function()
   end)
 
   it("limits the default number of threads", function()
-    local script = "package.loaded['rille.base.cpu_quota'] = function() return 3 end package.loaded['rille.tensor.device'] = nil "
+    local script = "package.loaded['rille.base.cpu_quota'] = function() return 3 end "
+      .. "package.loaded['rille.tensor.device'] = nil "
       .. "io.write(require('rille.tensor.device').threads())"
     assert.equal("3", command.run({ "-e", script }, { env = { OMP_NUM_THREADS = "64" } }).stdout)
   end)

@@ -36,7 +36,13 @@ local LLAMA_EMBEDDING, GPT2_EMBEDDING = "model.embed_tokens.weight", "transforme
 --- By config.json's model_type, or diffusers' _class_name: the module that builds it, transformers' class, the weight
 --- to which a head can be tied, and whether it is by default.
 local ARCHITECTURES = {
-  gpt2 = { kind = "language", module = "text.gpt2", class = "GPT2LMHeadModel", embedding = GPT2_EMBEDDING, tied = true },
+  gpt2 = {
+    kind = "language",
+    module = "text.gpt2",
+    class = "GPT2LMHeadModel",
+    embedding = GPT2_EMBEDDING,
+    tied = true,
+  },
   llama = { kind = "language", module = "text.llama", class = "LlamaForCausalLM", embedding = LLAMA_EMBEDDING },
   qwen2 = { kind = "language", module = "text.llama", class = "Qwen2ForCausalLM", embedding = LLAMA_EMBEDDING },
   qwen3 = { kind = "language", module = "text.llama", class = "Qwen3ForCausalLM", embedding = LLAMA_EMBEDDING },
