@@ -18,9 +18,7 @@ local SOURCE_FOLDERS = set_of(".ci docs examples host kernels lua mk recipes scr
 -- page names or is named after.
 local RECIPE_OF_PAGE = {
   ["docs/control.md"] = "ppo_control",
-  ["docs/flow.md"] = "flow_grpo",
-  ["docs/ppo.md"] = "ppo",
-  ["docs/sft.md"] = "sft",
+  ["docs/images.md"] = "flow_grpo",
 }
 local FLAGS_OF_OTHERS = set_of("--help --mpi", "%S+")
 
@@ -146,13 +144,13 @@ describe("the docs", function()
     "docs/planted.md",
     [[
 # A `rille.heading`, then
-[a](#a-rilleheading-then) [b](#nowhere) [c](recipes.md#options) [d](recipes.md#nowhere) [e](nowhere.md)
-`lua/rille/{rl,nowhere}`, `make test nothing ARGS=x`, `--lr 1 --rate 2`, `rille run -n 2 sft --lr 1 --beta 1`
+[a](#a-rilleheading-then) [b](#nowhere) [c](training.md#options) [d](training.md#nowhere) [e](nowhere.md)
+`lua/rille/{tasks,nowhere}`, `make test nothing ARGS=x`, `--lr 1 --rate 2`, `rille run -n 2 sft --lr 1 --beta 1`
 ]]
   )
 
   for _, case in ipairs({
-    { "link to pages and headings", broken_links, { "#nowhere", "recipes.md#nowhere", "nowhere.md" } },
+    { "link to pages and headings", broken_links, { "#nowhere", "training.md#nowhere", "nowhere.md" } },
     { "name paths", missing_paths, { "lua/rille/nowhere" } },
     { "name make targets", missing_targets, { "make nothing" } },
     { "name flags", missing_flags, { "--rate", "--beta" } },
