@@ -7,7 +7,7 @@
 
 #include "kernels/signatures.h"
 
-// A function for every kernel set, the GPU's too.
+// A function for every ISA, and for the GPU.
 #ifdef __CUDACC__
 #define PORTABLE static inline __host__ __device__
 #else

@@ -1,4 +1,6 @@
 // Stochastic rounding from f32 to bf16, against a threshold that is fixed for each element of a weight.
+// So a weight changes only when its master crosses that threshold, and a checkpoint's f32 weights load as the very bits
+// that the run had. A value that is a bf16 already stays, as do NaN and the infinities, and a finite one stays finite.
 #pragma once
 
 #include "kernels/element.h"

@@ -1,4 +1,4 @@
-// Reading attention's segments, for every kernel set.
+// Reading attention's segments, for every ISA and for the GPU.
 #pragma once
 
 #include "kernels/element.h"

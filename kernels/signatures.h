@@ -1,5 +1,5 @@
 // Every built-in kernel: its signature, which the checked entry enforces, and the struct that its bodies read.
-// docs/kernels.md explains the notation.
+// include/rille_kernel.h explains the notation.
 #pragma once
 
 #include "rille_kernel.h"
@@ -84,7 +84,7 @@ typedef struct {
 
 // ---- Matrices
 
-// out = addend + a · b. The addend may be `out` itself. `packed` is b as pack_matrix of the same kernel set left it.
+// out = addend + a · b. The addend may be `out` itself. `packed` is b as pack_matrix of the same ISA left it.
 #define matmul_signature                                                                                               \
     "out: inout rows U[B, M, N], a: strided T[B, M, K], b: strided T[B, K, N], addend: rows V[B, M, N]?,"              \
     " packed: T[P]?"

@@ -1,4 +1,4 @@
-// The kernel table: one slot per kernel, filled once by each kernel set (reference, and each ISA).
+// The kernel table: one slot per kernel, filled once by the reference and once by each ISA.
 #pragma once
 
 #include <stdbool.h>

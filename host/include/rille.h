@@ -31,6 +31,8 @@ typedef struct rille_host rille_host;
 // Returns NULL when memory or file descriptors run out, or the program exports another Lua's functions.
 rille_host *rille_host_create(void);
 // Runs that have not ended are dropped, and can be resumed from their last checkpoints. `host` may be NULL.
+// A host that has joined an MPI job waits for the other ranks to destroy theirs, unless one of its collectives is under
+// way or has timed out.
 void rille_host_destroy(rille_host *host);
 
 // Why the last call returned a status above 0. Valid until the next call.
@@ -38,6 +40,7 @@ const char *rille_host_error(const rille_host *host);
 
 // Asks the call under way, or else the next, to stop, and every run with it. Returns how many such requests are still
 // unanswered, this one included, or -1 for a NULL host. Safe in a signal handler, in a callback and from any thread.
+// A run finishes and saves its step first; a second request during a wait gives that step up.
 int rille_host_interrupt(rille_host *host);
 
 // Does what the `rille` command does with these arguments (argv[0] is the program's name). Unlike the other
@@ -58,7 +61,8 @@ typedef struct {
 
 typedef enum { RILLE_NIL, RILLE_BOOLEAN, RILLE_NUMBER, RILLE_STRING, RILLE_JSON, RILLE_TENSOR } rille_kind;
 
-// A Lua value; a table travels as JSON text. Rille's own are only to be read.
+// A Lua value; a table travels as JSON text. Rille's own are only to be read. A tensor is copied on its way to
+// Lua, and on its way to C only if it is on a GPU or not contiguous.
 typedef struct {
     rille_kind kind;
     double number;    // also a boolean, as 0 or 1
@@ -153,7 +157,8 @@ int rille_host_add_env(rille_host *host, const char *name, const rille_env_defin
 
 // Makes a tensor of the application's memory, with no copy; either side may write to it. `release`, unless NULL, is
 // called with `owner` when Lua has no more use for the memory, at the latest by rille_host_destroy. After a failure it
-// is not called.
+// is not called. Strides may be 0, but not negative. The application may write only between calls: backward cannot tell
+// that such a write has changed what it saved, and an optimizer's f32 copy of a lent bf16 weight overrides it.
 int rille_host_lend(rille_host *host, const char *name, const rille_buffer *buffer, void (*release)(void *owner),
                     void *owner);
 // The same for a DLPack tensor on the CPU, whose deleter is the release.

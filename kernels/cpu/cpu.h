@@ -1,4 +1,4 @@
-// The CPU kernel sets. Every file here is compiled once per ISA, with RILLE_ISA naming a header in isa/.
+// The CPU kernels. Every file here is compiled once per ISA, with RILLE_ISA naming a header in isa/.
 // No forward kernel's order of summation depends on the number of rows or threads.
 #pragma once
 

@@ -180,6 +180,7 @@ const char *blas_gemm(rille_context *context, const Product &p, bool *is_done) {
     Algorithm algorithm;
     TRY(problem.create(device, p));
     // With a split, cuBLASLt 12.8 to 13.2 is reported to drop the last K % 64 terms at some sizes.
+    // The report is bitequiv/cublas_gemm_bug_reproduce.py in facebookexperimental/triton on GitHub, at 19d2c1d9.
     bool may_split = p.k % 64 == 0;
     TRY(p.a.is_by_rows ? pinned_algorithm(device, p, &algorithm)
                        : ask_heuristic(device, problem, may_split, &algorithm));

@@ -1,5 +1,7 @@
 // Flash attention's backward, as one kernel for the queries and one for the keys and values. Both make the weights
 // again, which costs two more products than one kernel would; in return every sum has a fixed order.
+// The scores' gradients are rounded to bf16 for the products. Unlike the CPU's kernel, these do not add back what the
+// largest lose, so their gradients may just miss the tolerance of tests/ranks/context_reference_spec.lua.
 #include "kernels/cuda/flash.cuh"
 
 namespace {

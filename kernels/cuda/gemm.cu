@@ -1,5 +1,5 @@
-// Our own GEMM: tensor cores for bf16, and plain arithmetic for f32. It is row-invariant by construction, since no sum
-// is ever split: the tile's size decides only which thread holds an element.
+// Our own GEMM: tensor cores for bf16, and plain arithmetic for f32. It is batch-invariant by construction, since no
+// sum is ever split: the tile's size decides only which thread holds an element.
 #include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/tiles.cuh"
 

@@ -1,5 +1,5 @@
 // All that kernels use beyond plain CUDA C++: inline PTX, shared memory, and a kernel's address. For a build without
-// nvcc, tests/cuda_emulator defines the same names.
+// nvcc, tests/cuda_emulator defines the same names. Hopper's wgmma and bulk copies are not used.
 #pragma once
 
 #ifdef __CUDACC__

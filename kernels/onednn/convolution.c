@@ -1,4 +1,5 @@
 // Convolution on the CPU, by oneDNN 2 or 3. It is a kernel plug-in, so that only those who convolve load that library.
+// It computes in f32, and oneDNN picks its code by the processor, so RILLE_ISA does not fix its bits.
 #include <dnnl.h>
 #include <dnnl_debug.h>
 #include <omp.h>

@@ -1,4 +1,4 @@
-// The reference kernel set: obvious scalar loops that sum in double. It is the oracle for the other sets.
+// The reference kernels: obvious scalar loops that sum in double. They are the oracle for the ISAs and the GPU.
 #pragma once
 
 #include "kernels/element.h"

@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # Part of gpu-check: the doctor, the suites and the benchmarks.
+# The suites run side by side, and a failure stops nothing unless it is the doctor's. tests/cuda/run says which specs a
+# suite has. The benchmarks, which are tests/bench/gpu.py, then have the GPU to themselves.
 
 run_doctor() {
     find_libraries

@@ -1,7 +1,9 @@
 """Trains SmolLM2 to answer in an odd format, imports each final/ into Ollama, and checks its prompts and answers.
 
 Ollama's prompts must be the text of transformers' apply_chat_template. It runs on a free loopback port, with a home of
-its own, and pulls nothing. Exits with 1 if anything differs.
+its own, and pulls nothing. Exits with 1 if anything differs. conda-forge has a build:
+
+    --ollama "$(scripts/conda-env ollama 'ollama=*=cpu*')/bin/ollama"
 """
 
 import argparse

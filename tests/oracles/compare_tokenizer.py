@@ -1,4 +1,7 @@
-"""Compares ids, decoded text and chat strings with transformers on a real model. Exits with 1 if any differ."""
+"""Compares ids, decoded text and chat strings with transformers on a real model. Exits with 1 if any differ.
+
+transformers' pre-tokenizer is first set to the one in tokenizer.json. What Rille saves is then compared again, as a
+plain AutoTokenizer loads it."""
 
 import argparse
 import json

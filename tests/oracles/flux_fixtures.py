@@ -1,6 +1,10 @@
 """Writes tests/fixtures/flux: a tiny random FLUX pipeline and ViT, and what diffusers and transformers compute.
 
 It runs build/rille once, for the random numbers that the recipe draws.
+
+transformer.safetensors holds inputs, the velocity and gradients. expected.safetensors holds the results of the decoder,
+the ViT, packing, convolution, group norm and Pillow. runs.json holds two steps of each variant by
+tests/bench/diffusers_flow.py, and full_*.txt FLUX.1's configs with diffusers' names and shapes.
 """
 
 import copy

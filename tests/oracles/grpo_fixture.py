@@ -1,5 +1,10 @@
 """Writes tests/fixtures/grpo_update: one update of TRL's GRPOTrainer on the llama fixture, from fixed samples,
-and the outcome of three updates on them with each loss."""
+and the outcome of three updates on them with each loss.
+
+update.json holds the settings, the groups, the loss, the gradient's norm before clipping, and those outcomes as
+`variants`. gradients.safetensors holds the clipped gradients, and weights.safetensors the updated weights. Adam's first
+step is lr · g / (|g| + 1e-8), which magnifies rounding in a tiny gradient, so compare weights tightly only where |g| is
+above 1e-6."""
 
 import json
 import random

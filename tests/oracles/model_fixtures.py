@@ -1,4 +1,8 @@
-"""Writes tests/fixtures/models: a tiny random model of each architecture, and what transformers computes with it."""
+"""Writes tests/fixtures/models: a tiny random model of each architecture, and what transformers computes with it.
+
+expected.json holds `sequences`, `temperature`, and a `greedy` case of `prompt` and `tokens`. expected.safetensors
+holds, in f32, `logprobs` and `entropy` (n - 1 for each sequence), and `grad.NAME` for each parameter, where the loss is
+the sum of `logprobs` times `weights`. Run grpo_fixture.py again whenever the llama model changes."""
 
 import json
 import shutil

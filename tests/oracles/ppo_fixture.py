@@ -1,6 +1,6 @@
 """Writes tests/fixtures/ppo_updates.json: three steps of PPO on the llama fixture, from fixed samples.
 
-It follows the formulae of docs/ppo.md one sequence at a time, in double, with none of Rille's packing."""
+It follows the formulae of recipes/ppo.lua one sequence at a time, in double, with none of Rille's packing."""
 
 import json
 import random

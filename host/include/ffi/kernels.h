@@ -14,7 +14,7 @@ const rille_builtin_kernel *rille_builtin_kernel_at(int slot);
 // Refuses what the signature cannot express. NULL for most kernels.
 rille_kernel_body rille_builtin_kernel_check(int slot);
 
-// Kernel sets count from 0: the reference, then the ISAs from slowest to fastest. The name is NULL past the last one.
+// Set 0 is the reference, and the ISAs follow from slowest to fastest. The name is NULL past the last one.
 const char *rille_kernel_set_name(int set);
 int rille_kernel_set_supported(int set);
 rille_kernel_body rille_kernel_set_body(int set, int slot);

@@ -79,7 +79,8 @@ void let_others_call() {
     mutex.lock();
 }
 
-// The variable is read each time, so that a spec can set it in its own process.
+// With RILLE_EMULATOR_FAIL=NAME:N, call number N of that function fails. The variable is read each time, so that a spec
+// can set it in its own process.
 bool Call::must_fail() const {
     const char *plan = getenv("RILLE_EMULATOR_FAIL");
     size_t length = strlen(current_call);

@@ -1,4 +1,4 @@
-// Launches, within the device's limits.
+// Launches, within the device's limits. A block that is larger than its kernel's __launch_bounds__ passes.
 #include <map>
 #include <mutex>
 #include <sanitizer/asan_interface.h>
