@@ -1,8 +1,8 @@
 --- Keeps updates away from weights that a pass is reading. Passes give way between layers, so without this another
 --- task could change the weights half-way through one.
 local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
-local task_local = require("rille.base.task_local")
 
 ---@class rille.Tensor
 ---@field _lease? rille.Lease
@@ -11,6 +11,7 @@ local task_local = require("rille.base.task_local")
 ---@field package owner { version: integer }
 ---@field package weights rille.Tensor[]
 ---@field package readers integer tasks
+---@field package holders table<rille.TaskLocals, true> those tasks
 ---@field package writers integer that wait; they go before new readers
 ---@field package waiters function[]
 local Lease = {}
@@ -19,7 +20,7 @@ Lease.__index = Lease
 ---@param owner { version: integer } whose version each update raises
 ---@return rille.Lease
 function Lease.new(owner)
-  return setmetatable({ owner = owner, weights = {}, readers = 0, writers = 0, waiters = {} }, Lease)
+  return setmetatable({ owner = owner, weights = {}, readers = 0, holders = {}, writers = 0, waiters = {} }, Lease)
 end
 
 ---@param weight rille.Tensor
@@ -40,7 +41,7 @@ end
 --- Whether the running task is inside `read`.
 ---@return boolean
 function Lease:is_held()
-  return async.state()[self] == true
+  return self.holders[async.state()] == true
 end
 
 ---@param self rille.Lease
@@ -65,6 +66,7 @@ end
 ---@param ... any
 ---@return any ...
 local function end_reading(self, ok, ...)
+  self.holders[async.state()] = nil
   leave(self, "readers")
   if not ok then
     error((...), 0)
@@ -84,7 +86,8 @@ function Lease:read(fn, ...)
     wait_for_change(self)
   end
   self.readers = self.readers + 1
-  return end_reading(self, pcall(task_local.with, self, true, fn, ...))
+  self.holders[async.state()] = true
+  return end_reading(self, xpcall(fn, errors.trace, ...))
 end
 
 --- Returns when no other task reads under any of these leases, and raises their versions. The caller must write before
