@@ -107,13 +107,13 @@ local function run_to_end(self, main, outer)
   local ok, err = xpcall(function()
     main()
     async.sleep(0) -- as at a command's end, its last tasks get to start, and their errors count
-    scheduler.raise_unwatched(self.task._family)
+    scheduler.raise_unwatched(self.task._group)
   end, errors.trace)
   local is_stopped = errors.status(err) == 130 or async.is_cancelled()
   self.status = (ok or errors.status(err) == 0) and "finished" or is_stopped and "stopped" or "failed"
   self.message = not ok and (async.is_cancelled() and "cancelled" or tostring(err)) or nil
-  running[self], self.task._family.tasks[self.task] = nil, nil
-  self.task._family:cancel()
+  running[self], self.task._group.tasks[self.task] = nil, nil
+  self.task._group:cancel()
   if self.run then
     self.run:_close()
   end
@@ -129,10 +129,10 @@ end
 ---@param self rille.BackgroundRun
 ---@param is_reached fun(): any
 local function attend(self, is_reached)
-  local family = scheduler.current()._family
-  family.proxy = self.task._family
+  local group = scheduler.current()._group
+  group.proxy = self.task._group
   local ok, err = pcall(wait_until, self, is_reached)
-  family.proxy = nil
+  group.proxy = nil
   if not ok then
     error(err, 0)
   end
@@ -208,17 +208,17 @@ end
 --- Asks the run to stop, and returns at once. If it writes checkpoints, it first finishes and saves its step.
 function BackgroundRun:stop()
   check.self(self, BackgroundRun, "stop")
-  local family = self.task._family
-  family.is_stopping = true
-  if not family.deferral then
-    family:cancel()
+  local group = self.task._group
+  group.is_stopping = true
+  if not group.deferral then
+    group:cancel()
   end
 end
 
 --- Drops the step under way. The run can be resumed from its last checkpoint.
 function BackgroundRun:cancel()
   check.self(self, BackgroundRun, "cancel")
-  self.task._family:cancel()
+  self.task._group:cancel()
 end
 
 --- Waits for the run to end, or until it has done that step. Raises its error if it has failed.
