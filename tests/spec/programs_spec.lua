@@ -190,9 +190,10 @@ describe("a queue of jobs", function()
     local tasks = {}
     for _, name in ipairs({ "a", "b", "c", "d" }) do
       tasks[name] = async.spawn(function()
-        async.state().on_queue = function(is_queued)
+        local function listen(is_queued)
           table.insert(heard, name .. (is_queued and "+" or "-"))
         end
+        async.state().queue_listeners = { listen }
         return async.map({ name }, job)[1]
       end)
     end

@@ -12,12 +12,12 @@ local IDLE_SECONDS, LOOK_MILLISECONDS = 1, 100
 ---@param ... any
 ---@return any ...
 return function(fn, ...)
-  local task, idle_before, is_abandoned = async.spawn(fn, ...), nil, false
+  local task = async.spawn(fn, ...)
   task.state = async.state() -- it stands in for the caller, whose scope and no-grad flag hold on
-  local progress
+  local idle_before, progress, is_abandoned
   local timer = assert(uv.new_timer())
   timer:start(LOOK_MILLISECONDS, LOOK_MILLISECONDS, function()
-    if task._family:interrupt_pending() then
+    if task._group:interrupt_pending() then
       if not idle_before or progress ~= task.state.progress then
         idle_before, progress = scheduler.idle_seconds(), task.state.progress
       end

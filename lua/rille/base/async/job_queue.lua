@@ -11,6 +11,9 @@ local async = require("rille.base.async")
 local JobQueue = {}
 JobQueue.__index = JobQueue
 
+--- Hears when a task's programs start to wait in a queue, and when they stop. It may be called outside all tasks.
+---@alias rille.OnQueue fun(is_queued: boolean)
+
 ---@class rille.QueuedJob
 ---@field start fun(release: fun()): function?, any
 ---@field fail fun(err: any)
@@ -19,7 +22,7 @@ JobQueue.__index = JobQueue
 ---@field stop? function
 ---@field next? rille.QueuedJob
 
---- The jobs that each `on_queue` function hears of.
+--- The jobs that each listener hears of.
 ---@type table<rille.OnQueue, { queued: integer, running: integer, is_held_up: boolean }>
 local counts = setmetatable({}, { __mode = "k" })
 
@@ -67,7 +70,8 @@ function JobQueue:try(job)
   local started = stop and 1 or 0
   self.running = self.running + started
   tell_listeners(job, job.is_queued and -1 or 0, started)
-  job.is_queued, job.stop = false, stop
+  job.is_queued = false
+  job.stop = stop
   if err then
     job.fail(err)
   end
@@ -90,12 +94,13 @@ end
 ---@param fail fun(err: any)
 ---@return fun() abandon takes the job out of the queue, or stops it
 function JobQueue:submit(start, fail)
-  local job = { start = start, fail = fail, listeners = async._queue_listeners(), is_queued = false }
+  local job = { start = start, fail = fail, listeners = async.state().queue_listeners or {}, is_queued = false }
   if self.first or not self:try(job) then
     if self.last then
       self.last.next = job
     end
-    self.first, self.last = self.first or job, job
+    self.first = self.first or job
+    self.last = job
     job.is_queued = true
     tell_listeners(job, 1, 0)
   end

@@ -8,7 +8,8 @@ local errors = require("rille.base.errors")
 ---@return any[]
 return function(list, fn)
   check.type(fn, "function", "map: its second argument")
-  local results, tasks, unfinished = {}, {}, #check.list(list, "map: its first argument")
+  local unfinished = #check.list(list, "map: its first argument")
+  local results, tasks = {}, {}
   local function cancel_all()
     for _, task in ipairs(tasks) do
       task:cancel()
@@ -18,7 +19,8 @@ return function(list, fn)
     for i, item in ipairs(list) do
       tasks[i] = async.spawn(function()
         local ok, result = xpcall(fn, errors.trace, item, i)
-        results[i], unfinished = result, unfinished - 1
+        results[i] = result
+        unfinished = unfinished - 1
         if not ok then
           cancel_all()
           done(false, result)

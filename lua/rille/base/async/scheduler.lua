@@ -1,7 +1,7 @@
 --- Tasks: coroutines on the host's libuv loop. Loop callbacks only mark tasks as ready, and tasks resume outside
 --- `uv.run`. So where a yield is impossible (inside `require`, a sort, or a user's own coroutine), a wait can turn
 --- the loop itself.
-local Family = require("rille.base.async.task_group")
+local TaskGroup = require("rille.base.async.task_group")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local host = require("rille.host")
@@ -11,8 +11,8 @@ local scheduler = {}
 
 --- A function that runs while the others wait.
 ---@class rille.Task
----@field state table values that belong to this task alone, such as the no-grad flag and the scope
----@field _family rille.Family
+---@field state rille.TaskLocals
+---@field _group rille.TaskGroup
 ---@field _outcome? table what xpcall returned, with its count in `n`
 ---@field _cancelled? boolean
 ---@field _is_shielded? boolean it goes on waiting although it is cancelled
@@ -32,7 +32,7 @@ local MOST_REFUSALS = 1000
 
 --- Outside all tasks, this stands for the host's own caller.
 ---@type rille.Task
-local current = setmetatable({ state = {}, watchers = {}, _family = Family.foreground }, Task)
+local current = setmetatable({ state = {}, watchers = {}, _group = TaskGroup.foreground }, Task)
 ---@type rille.Task[]
 local ready = {}
 local next_ready, last_ready = 1, 0
@@ -79,9 +79,12 @@ local function run_ready()
   local round_end = last_ready
   while next_ready <= round_end do
     local task = ready[next_ready]
-    ready[next_ready], next_ready = nil, next_ready + 1
+    ready[next_ready] = nil
+    next_ready = next_ready + 1
     resume(task)
-    round_end = uv.hrtime() < deadline and round_end or 0
+    if uv.hrtime() >= deadline then
+      return
+    end
   end
 end
 
@@ -106,7 +109,8 @@ end
 local function turn_loop(may_sleep)
   is_idling = may_sleep
   uv.run(may_sleep and "once" or "nowait")
-  is_idling, slice_started = false, uv.hrtime()
+  is_idling = false
+  slice_started = uv.hrtime()
   local err = host.callback_error
   if err ~= nil then
     host.callback_error = nil
@@ -119,7 +123,7 @@ end
 local function turn_until(is_done)
   while not is_done() do
     run_ready()
-    current._family:check_interrupt()
+    current._group:check_interrupt()
     local idle = next_ready > last_ready and not is_done()
     if idle and not uv.loop_alive() then
       raise_unobserved() -- the likelier cause
@@ -133,7 +137,7 @@ end
 ---@param outcome table
 local function finish(task, outcome)
   task._outcome = outcome
-  task._family.tasks[task] = nil
+  task._group.tasks[task] = nil
   if not outcome[1] and not task._cancelled then
     unobserved[#unobserved + 1] = task
   end
@@ -179,7 +183,7 @@ function scheduler.wait(start)
   elseif task.state.graph then
     errors.raise("a task cannot wait while it records a graph")
   end
-  local results, woken, suspended = nil, false, false
+  local results, woken, suspended
   local function wake()
     if suspended and not woken then
       make_ready(task)
@@ -243,14 +247,14 @@ function scheduler.is_slice_over()
   return now - slice_started > BREATH_NANOSECONDS or now > deadline
 end
 
----@param family rille.Family
+---@param group rille.TaskGroup
 ---@param fn function
 ---@param ... any
 ---@return rille.Task
-local function new_task(family, fn, ...)
+local function new_task(group, fn, ...)
   local arguments = pack(...)
-  local task = setmetatable({ state = {}, watchers = {}, _family = family }, Task)
-  family.tasks[task] = true
+  local task = setmetatable({ state = {}, watchers = {}, _group = group }, Task)
+  group.tasks[task] = true
   task.thread = coroutine.create(function()
     if task._cancelled then
       return finish(task, pack(false, CANCELLED))
@@ -260,12 +264,12 @@ local function new_task(family, fn, ...)
   return task
 end
 
----@param family rille.Family
+---@param group rille.TaskGroup
 ---@param fn function
 ---@param ... any
 ---@return rille.Task
-function scheduler.spawn(family, fn, ...)
-  local task = new_task(family, fn, ...)
+function scheduler.spawn(group, fn, ...)
+  local task = new_task(group, fn, ...)
   make_ready(task)
   return task
 end
@@ -311,7 +315,7 @@ end
 ---@param ... any
 ---@return any ...
 function scheduler.run(fn, ...)
-  local task = scheduler.spawn(current._family, fn, ...)
+  local task = scheduler.spawn(current._group, fn, ...)
   local ok, err = pcall(turn_until, function()
     return task._outcome
   end)
@@ -325,30 +329,33 @@ function scheduler.run(fn, ...)
   return unpack(results, 1, results.n)
 end
 
---- From outside all tasks: runs `fn(...)` at once, as a new family in the foreground, and other tasks only while it
+--- From outside all tasks: runs `fn(...)` at once, as a new task group in the foreground, and other tasks only while it
 --- waits. The tasks that it starts outlive it, unless Ctrl-C ends it.
 ---@param fn function
 ---@param ... any
 ---@return any ...
 function scheduler.call(fn, ...)
-  local caller, outer = current, current._family
-  local family = Family.new(outer.shared)
-  local task = new_task(family, fn, ...)
-  Family.foreground, caller._family = family, family
+  local caller, outer = current, current._group
+  local group = TaskGroup.new(outer.shared)
+  local task = new_task(group, fn, ...)
+  TaskGroup.foreground, caller._group = group, group
   resume(task)
   local ok, err = pcall(turn_until, function()
-    return task._outcome or family.was_interrupted
+    return task._outcome or group.was_interrupted
   end)
-  Family.foreground, caller._family = outer, outer
-  if family.was_interrupted then
-    family:cancel()
+  TaskGroup.foreground, caller._group = outer, outer
+  if group.was_interrupted then
+    group:cancel()
     remove_from(unobserved, function(failed)
-      return failed._family == family and errors.status(failed._outcome[2]) == 130
+      return failed._group == group and errors.status(failed._outcome[2]) == 130
     end)
   end
-  if not (ok and task._outcome) then
+  if not ok then
     task:cancel()
-    return ok and errors.interrupted() or error(err, 0)
+    error(err, 0)
+  elseif not task._outcome then
+    task:cancel()
+    errors.interrupted()
   end
   return task:await()
 end
@@ -373,15 +380,15 @@ function scheduler.poll(seconds)
 end
 
 --- Raises the error of a task that has failed with nobody waiting for it, if there is one.
----@param family? rille.Family to which it must belong
-function scheduler.raise_unwatched(family)
+---@param group? rille.TaskGroup to which it must belong
+function scheduler.raise_unwatched(group)
   for _, task in ipairs(unobserved) do
-    if not task.watchers[1] and (family or task._family) == task._family then
+    if not task.watchers[1] and (not group or group == task._group) then
       task:await()
     end
   end
 end
 
-scheduler.run_ready, scheduler.turn_until = run_ready, turn_until
+scheduler.must_stop, scheduler.run_ready, scheduler.turn_until = must_stop, run_ready, turn_until
 
 return scheduler

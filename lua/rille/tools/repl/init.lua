@@ -93,7 +93,7 @@ end
 local function look_for_interrupt()
   if coroutine.running() and debug.getinfo(2, "S").source:sub(1, 8) ~= "=[rille]" then
     async.check_interrupt()
-    if scheduler.current()._family.was_interrupted then
+    if scheduler.current()._group.was_interrupted then
       -- A pcall in the loop has caught it, so it is raised at every instruction from now on.
       debug.sethook(look_for_interrupt, "", 1)
       errors.interrupted()
