@@ -4,7 +4,8 @@
 #include <string.h>
 
 #include "host/ops/launch.h"
-#include "host/runtime/host.h"
+#include "host/tensor/allocator.h"
+#include "host/tensor/gpu.h"
 
 typedef struct node {
     struct node *next;

@@ -3,7 +3,7 @@
 
 #include <omp.h>
 
-#include "host/runtime/host.h"
+#include "host/tensor/gpu.h"
 #include "kernels/element.h"
 #include "kernels/table.h"
 
