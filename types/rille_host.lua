@@ -1,5 +1,5 @@
 ---@meta rille.host
---- Built by host/runtime/modules.c.
+--- Built by host/embed/modules.c.
 
 ---@class rille.HostModule
 ---@field pointer lightuserdata the `rille_host *` that owns this Lua state

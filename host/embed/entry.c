@@ -5,8 +5,8 @@
 #include <locale.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdio.h>
 
-#include "host/embed/shared_loop.h"
 #include "host/runtime/host.h"
 
 // What the application's thread had before a call. Its rounding mode or locale would change results, and a closed pipe
@@ -89,6 +89,14 @@ bool embed_refuses(rille_host *host) {
     return host->is_busy;
 }
 
+// Waking the host's loop makes its descriptor readable.
+void embed_request_turn(rille_host *host) {
+    if (host->watcher) {
+        uv_ref(host->watcher);
+        rille_host_wake(host);
+    }
+}
+
 int embed_enter(rille_host *host, const char *method, const char *kinds, ...) {
     if (embed_refuses(host))
         return RILLE_USAGE;
@@ -103,6 +111,44 @@ int embed_enter(rille_host *host, const char *method, const char *kinds, ...) {
     lua_settop(host->lua, 0);
     host->is_busy = false;
     give_thread_back(&before);
-    shared_loop_wake(host->shared_loop);
+    embed_request_turn(host);
     return call.status;
+}
+
+typedef struct {
+    int count;
+    char *const *arguments;
+    int status;
+} command;
+
+static int run_command(lua_State *lua) {
+    command *given = lua_touserdata(lua, 1);
+    luaL_loadstring(lua, "return require('rille.tools.cli').main(...)");
+    lua_newtable(lua);
+    for (int i = 1; i < given->count; i++) {
+        lua_pushstring(lua, given->arguments[i]);
+        lua_rawseti(lua, -2, i);
+    }
+    lua_call(lua, 1, 1);
+    given->status = (int)lua_tointeger(lua, -1);
+    return 0;
+}
+
+int rille_host_command(rille_host *host, int argc, char *const *argv) {
+    if (embed_refuses(host))
+        return RILLE_USAGE;
+    if (argc > 0 && !argv) {
+        host_fail(host, "argv is NULL");
+        return RILLE_USAGE;
+    }
+    command given = {.count = argc, .arguments = argv, .status = RILLE_FAILED};
+    host->is_busy = true;
+    if (lua_cpcall(host->lua, run_command, &given) != 0)
+        fprintf(stderr, "rille: %s\n", lua_tostring(host->lua, -1));
+    lua_settop(host->lua, 0);
+    host_fail(host, "the command has printed why it ended with status %d", given.status);
+    host->is_busy = false;
+    rille_interrupt_clear(host);
+    embed_request_turn(host);
+    return given.status;
 }

@@ -1,4 +1,4 @@
-#include "host/runtime/modules.h"
+#include "host/embed/modules.h"
 
 #include <dlfcn.h>
 #include <lauxlib.h>

@@ -5,37 +5,31 @@
 #include "host/embed/entry.h"
 #include "host/runtime/host.h"
 
-struct shared_loop {
+typedef struct {
     rille_host *host;
     uv_poll_t events;
     uv_timer_t alarm;
-    bool is_working;
     int closed_handles;
-};
-
-// Waking the host's loop makes its descriptor readable.
-void shared_loop_wake(shared_loop *shared) {
-    if (shared && !shared->is_working) {
-        uv_ref((uv_handle_t *)&shared->events);
-        rille_host_wake(shared->host);
-    }
-}
+} shared_loop;
 
 static void on_alarm(uv_timer_t *alarm) {
     shared_loop *shared = alarm->data;
     rille_host *host = shared->host;
     int is_ready = 0;
-    shared->is_working = true;
+    host->watcher = NULL; // or each turn would request the next
     embed_enter(host, "take_turn", "p", &is_ready);
-    shared->is_working = false;
+    host->watcher = (uv_handle_t *)&shared->events;
 
     bool is_alive = uv_loop_alive(&host->loop);
     int milliseconds = is_alive ? uv_backend_timeout(&host->loop) : -1;
     uv_timer_stop(alarm);
-    (is_alive ? uv_ref : uv_unref)((uv_handle_t *)&shared->events);
+    if (is_alive)
+        uv_ref(host->watcher);
+    else
+        uv_unref(host->watcher);
     // A timer with no delay would starve the loop's other handles, in libuv before 1.45.
     if (is_ready || milliseconds == 0 || rille_interrupt_pending(host)) {
-        shared_loop_wake(shared);
+        embed_request_turn(host);
     } else if (milliseconds > 0) {
         uv_update_time(alarm->loop);
         uv_timer_start(alarm, on_alarm, (uint64_t)milliseconds, 0);
@@ -54,8 +48,10 @@ static void on_closed(uv_handle_t *handle) {
         free(shared);
 }
 
-void shared_loop_close(shared_loop *shared) {
-    if (shared) {
+void shared_loop_close(rille_host *host) {
+    if (host->watcher) {
+        shared_loop *shared = host->watcher->data;
+        host->watcher = NULL;
         uv_close((uv_handle_t *)&shared->events, on_closed);
         uv_close((uv_handle_t *)&shared->alarm, on_closed);
     }
@@ -64,8 +60,7 @@ void shared_loop_close(shared_loop *shared) {
 int rille_host_attach(rille_host *host, uv_loop_t *loop) {
     if (embed_refuses(host))
         return RILLE_USAGE;
-    shared_loop_close(host->shared_loop);
-    host->shared_loop = NULL;
+    shared_loop_close(host);
     if (!loop)
         return RILLE_OK;
     shared_loop *shared = calloc(1, sizeof *shared);
@@ -78,7 +73,7 @@ int rille_host_attach(rille_host *host, uv_loop_t *loop) {
     uv_timer_init(loop, &shared->alarm);
     shared->events.data = shared->alarm.data = shared;
     shared->host = host;
-    host->shared_loop = shared;
+    host->watcher = (uv_handle_t *)&shared->events;
     uv_poll_start(&shared->events, UV_READABLE, on_events);
     uv_timer_start(&shared->alarm, on_alarm, 0, 0);
     return RILLE_OK;

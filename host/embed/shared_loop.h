@@ -2,9 +2,7 @@
 // descriptor and timers. So neither can stop, close or wait for the other's handles.
 #pragma once
 
-typedef struct shared_loop shared_loop;
+#include "rille.h"
 
-// Has the host polled in the loop's next turn. Both take NULL.
-void shared_loop_wake(shared_loop *shared);
-// The loop frees it in its next turn.
-void shared_loop_close(shared_loop *shared);
+// Detaches the host, if it is attached. The application's loop frees the handles in its next turn.
+void shared_loop_close(rille_host *host);

@@ -1,4 +1,5 @@
 // What one host owns. The library keeps no state outside it.
+// Every other folder of host/ stands on this one, and host/embed stands on them all.
 #pragma once
 
 #include <stdatomic.h>
@@ -6,17 +7,29 @@
 #include <uv.h>
 
 #include "ffi/runtime.h"
-#include "host/tensor/allocator.h"
+#include "kernels/gpu.h"
+
+// All zeros until host/tensor/gpu.c opens it.
+typedef struct {
+    const gpu_backend *backend;
+    gpu *device;
+    gpu_facts facts;
+    int64_t marks;
+    atomic_llong marks_reached;
+    bool times_kernels;
+    atomic_bool is_spoiled; // after the reason is written
+    char spoiled_by[640];
+} host_gpu;
 
 struct rille_host {
     struct lua_State *lua;
     uv_loop_t loop;
     uv_async_t wake;
     atomic_int interrupts;
-    allocator memory[RILLE_DEVICES];
+    struct allocator *memory; // one for each device
     host_gpu gpu;
-    struct shared_loop *shared_loop; // NULL unless it is attached
-    bool is_busy;                    // inside one of the application's calls
+    uv_handle_t *watcher; // of this loop, on the application's; NULL unless the host is attached
+    bool is_busy;         // inside one of the application's calls
     char error[4096];
 };
 

@@ -5,7 +5,7 @@
 #include "host/tensor/heap.h"
 
 // Small storages live apart, so that a few that last cannot cut up the room of the large ones.
-typedef struct {
+typedef struct allocator {
     rille_memory bytes;
     heap small, large;
     size_t pool_segment_bytes;

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
-#include "host/runtime/host.h"
+#include "host/tensor/allocator.h"
 
 int gpu_status(rille_host *host, const char *failure) {
     return failure ? host_fail(host, "%s", failure) : 0;

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <sys/queue.h>
 
-#include "host/tensor/gpu.h"
+#include "host/runtime/host.h"
 
 // Eight classes for each power of two, from 64 bytes to 2^48.
 enum { SIZE_CLASSES = 8 * 42 + 1 };
