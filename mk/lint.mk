@@ -38,9 +38,9 @@ lint-luacheck:
 	@echo luacheck
 	@luacheck --quiet --no-color $(LUA_FILES)
 
-lint-layers:
+lint-layers: lint-warnings # which builds the objects
 	@echo layers
-	@scripts/check-layers
+	@scripts/check-layers $(BUILD)
 
 lint-shellcheck:
 	@echo shellcheck
