@@ -1,9 +1,10 @@
 local Scheduler = require("rille.engine.scheduler")
+local Sequence = require("rille.engine.sequence")
 
 local function request(prompt, count, max_new_tokens)
   local made = { prompt = prompt, max_new_tokens = max_new_tokens, sequences = {} }
   for i = 1, count do
-    made.sequences[i] = { request = made, tokens = {}, cached = { slots = {}, pages = {} } }
+    made.sequences[i] = Sequence.new(made, i)
   end
   return made
 end
@@ -15,13 +16,15 @@ local function scheduler_with(limits, requests)
     prefill_tokens = limits.prefill_tokens or 1e6,
   })
   for _, each in ipairs(requests) do
-    scheduler:submit(each)
+    for _, sequence in ipairs(each.sequences) do
+      scheduler:submit(sequence)
+    end
   end
   return scheduler
 end
 
 -- Stands in for the model: keeps a cache of ids, and checks that each sequence's slots spell its tokens.
-local function run(scheduler, ends, interruptions)
+local function run(scheduler, ends, preemptions)
   local cache, plans = {}, {}
   for plan in scheduler.plan, scheduler do
     for row, slot in ipairs(plan.slots) do
@@ -29,8 +32,8 @@ local function run(scheduler, ends, interruptions)
     end
     for _, sequence in ipairs(plan.sequences) do
       local prompt = sequence.request.prompt
-      assert.equal(#prompt + #sequence.tokens, #sequence.cached.slots)
-      for i, slot in ipairs(sequence.cached.slots) do
+      assert.equal(#prompt + #sequence.tokens, #sequence.page_table.slots)
+      for i, slot in ipairs(sequence.page_table.slots) do
         assert.equal(prompt[i] or sequence.tokens[i - #prompt], cache[slot])
       end
       table.insert(sequence.tokens, math.random(1000))
@@ -38,8 +41,8 @@ local function run(scheduler, ends, interruptions)
         or nil
     end
     plans[#plans + 1] = { rows = #plan.slots, prefilled = plan.prefilled, sequences = #plan.sequences }
-    if math.random() < (interruptions or 0) then
-      scheduler:interrupt()
+    if math.random() < (preemptions or 0) then
+      scheduler:preempt_all()
       cache = {}
     end
   end
@@ -69,7 +72,7 @@ describe("the scheduler", function()
     assert.equal(2, #run(scheduler_with({ cache_tokens = 1 }, { request({ 1 }, 3, 2) })))
   end)
 
-  it("never lets sequences overwrite each other's slots, also when it is interrupted", function()
+  it("never lets sequences overwrite each other's slots, also when they are preempted", function()
     math.randomseed(1)
     local requests = {}
     for i = 1, 30 do

@@ -1,5 +1,7 @@
 --- One sample made over several turns. What the model drew is kept as ids and never encoded again; what tools and
 --- users add stands between them as inserts, which are not trained on.
+local Sequence = require("rille.engine.sequence")
+local Stopping = require("rille.engine.stopping")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
@@ -41,18 +43,11 @@ local extend = tables.extend
 ---@field package _messages table[] that are not yet among them
 ---@field package _deferred function[]
 ---@field package _has_run_out? boolean
----@field package _cached rille.Cached
+---@field package _page_table rille.PageTable shared by its turns, for prefix caching
 ---@field package _sample rille.Sample
 ---@field package _state "open"|"generating"|"over"
 local Episode = { __name = "episode" }
 Episode.__index = Episode
-
----@class rille.EpisodeStart
----@field request rille.Request
----@field member integer
----@field number integer of its prompt
----@field conversation? rille.ChatConversation
----@field timeout number seconds that it may wait on its own code; 0 for no limit
 
 --- For each deferred function, while the run is stopping.
 local SECONDS_WHEN_CANCELLED = 10
@@ -64,6 +59,31 @@ local OUT_OF_ROOM = setmetatable({}, {
     return "the episode has no room for another token"
   end,
 })
+
+---@param engine rille.Engine
+---@param request rille.Request
+---@param member integer
+---@param options rille.GenerateOptions
+---@param conversation? rille.ChatConversation
+---@return rille.Episode
+function Episode._new(engine, request, member, options, conversation)
+  return setmetatable({
+    step = request.step,
+    key = request.key,
+    member = member,
+    _engine = engine,
+    _request = request,
+    _options = options,
+    _conversation = conversation,
+    _ids = extend({}, request.prompt),
+    _unread = {},
+    _messages = {},
+    _deferred = {},
+    _page_table = { slots = {}, pages = {}, has_next_turn = true },
+    _sample = { tokens = {}, logprobs = {}, versions = {}, inserts = {}, turns = {}, entropy = 0 },
+    _state = "open",
+  }, Episode)
+end
 
 ---@param self rille.Episode
 ---@param method string
@@ -104,7 +124,9 @@ function Episode:add_message(message)
   end
   local copy = messages.read_one(message, "add_message")
   for key, value in pairs(copy) do
-    copy[key] = type(value) == "string" and utf8.repair(value) or value
+    if type(value) == "string" then
+      copy[key] = utf8.repair(value)
+    end
   end
   table.insert(self._messages, copy)
   table.insert(self._sample.turns, { role = copy.role, text = copy.content })
@@ -133,7 +155,10 @@ end
 ---@param reply rille.Sample
 local function record(self, reply)
   local sample = self._sample
-  sample.inserts[#sample.tokens + 1], self._unread = self._unread[1] and self._unread, {}
+  if self._unread[1] then
+    sample.inserts[#sample.tokens + 1] = self._unread
+    self._unread = {}
+  end
   for _, field in ipairs({ "tokens", "logprobs", "versions" }) do
     extend(sample[field], reply[field])
   end
@@ -154,8 +179,8 @@ function Episode:generate(options)
   check_open(self, "generate")
   options = setmetatable({}, { __index = check.options(options, TURN_OPTIONS, "generate") })
   write_messages(self)
-  local drawn = #self._sample.tokens
-  local room = math.min(self._request.max_new_tokens - drawn, self._engine.model.max_length - #self._ids)
+  local engine, drawn = self._engine, #self._sample.tokens
+  local room = math.min(self._request.max_new_tokens - drawn, engine.model.max_length - #self._ids)
   if room < 1 then
     self._has_run_out = true
     error(OUT_OF_ROOM, 0)
@@ -165,15 +190,23 @@ function Episode:generate(options)
       options[key] = self._options[key]
     end
   end
-  ---@type any
-  local request = setmetatable({ prompt = self._ids, drawn = drawn }, { __index = self._request })
+  local request = tables.overlay({}, self._request)
+  request.prompt = self._ids
+  request.drawn = drawn
   request.max_new_tokens = math.min(room, check.integer(options.max_new_tokens or room, "generate: max_new_tokens", 1))
-  request.sequences = { { member = self.member, cached = self._cached } }
+  request.stopping = Stopping.new(engine.model, engine.format, options)
+  request.opens_reasoning = engine.format and engine.format:opens_reasoning(self._ids) or nil
+  local sequence = Sequence.new(request, self.member, self._page_table)
+  engine._driver:submit(sequence)
   self._state = "generating"
-  local ok, replies = xpcall(self._engine._sample, errors.trace, self._engine, { request }, options)
-  self._state = self._state == "generating" and "open" or self._state
+  local ok, replies = xpcall(Sequence.await_all, errors.trace, { sequence })
+  if not ok or self._state == "over" then
+    engine._driver.scheduler:release(self._page_table) -- it may hold a turn that is not recorded, or that is the last
+  end
+  if self._state == "generating" then
+    self._state = "open"
+  end
   if not ok then
-    self._engine:_drop(self._cached) -- it may hold a turn that is not recorded
     error(replies, 0)
   end
   record(self, replies[1])
@@ -208,15 +241,16 @@ end
 
 --- Gives the result of `play`, or nothing if its time ran out.
 ---@param self rille.Episode
----@param start rille.EpisodeStart
----@param play fun(episode: rille.Episode, number: integer): any
+---@param play fun(episode: rille.Episode, position: integer): any
+---@param position integer
+---@param timeout number
 ---@return any
-local function play_in_time(self, start, play)
+local function play_in_time(self, play, position, timeout)
   local function is_generating()
     return self._state == "generating"
   end
-  local outcome = time_limit(start.timeout, function()
-    return play(self, start.number)
+  local outcome = time_limit(timeout, function()
+    return play(self, position)
   end, nil, is_generating)
   if outcome and not outcome[1] then
     error(outcome[2], 0)
@@ -226,37 +260,28 @@ local function play_in_time(self, start, play)
   if not self._sample.tokens[1] then
     self:generate({ max_new_tokens = 1 }) -- a sample is never empty
   end
-  self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(start.timeout)
+  self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(timeout)
 end
 
---- Calls `play` with a new episode, and gives the sample that comes of it.
----@param engine rille.Engine
----@param start rille.EpisodeStart
----@param options rille.GenerateOptions
----@param play fun(episode: rille.Episode, number: integer): any
+--- Calls `play` with this episode, and gives the sample that comes of it.
+---@param play fun(episode: rille.Episode, position: integer): any
+---@param position integer of its prompt
+---@param timeout number seconds that it may wait on its own code; 0 for no limit
 ---@return rille.Sample
-function Episode.run(engine, start, options, play)
-  local request = start.request
-  local sample = { tokens = {}, logprobs = {}, versions = {}, inserts = {}, turns = {}, entropy = 0 }
-  local episode = setmetatable({ step = request.step, key = request.key, member = start.member }, Episode)
-  episode._engine, episode._request, episode._options, episode._conversation =
-    engine, request, options, start.conversation
-  episode._ids, episode._unread, episode._messages = extend({}, request.prompt), {}, {}
-  episode._cached, episode._sample, episode._state = { slots = {}, pages = {}, parks = true }, sample, "open"
-  episode._deferred = {}
-  local ok, result = xpcall(play_in_time, errors.trace, episode, start, play)
-  local was_generating = episode._state == "generating"
-  episode._state, episode._cached.parks = "over", false
-  if not was_generating then -- else a task that outlives the episode still uses it, and its turn's end frees it
-    engine:_drop(episode._cached)
+function Episode:_run(play, position, timeout)
+  local sample = self._sample
+  local ok, result = xpcall(play_in_time, errors.trace, self, play, position, timeout)
+  if self._state ~= "generating" then -- else a task that outlives the episode still uses it, and frees it after its turn
+    self._engine._driver.scheduler:release(self._page_table)
   end
+  self._state = "over"
   if result == OUT_OF_ROOM then
     ok, result = true, nil
   end
-  ok, result = clean_up(episode, start.timeout, ok, result)
+  ok, result = clean_up(self, timeout, ok, result)
   if not ok then
     error(result, 0)
-  elseif episode._has_run_out then
+  elseif self._has_run_out then
     sample.finish = "length"
   end
   if not sample.tokens[1] then

@@ -1,30 +1,28 @@
---- Decode steps as graphs, one for each bucket of batch sizes, recorded when first needed.
+--- Decode steps as graphs (CUDA graphs on a GPU), one for each bucket of batch sizes, recorded when first needed.
 local Graph = require("rille.tensor.graph")
-local Pass = require("rille.engine.pass")
+local InputBatch = require("rille.engine.input_batch")
 local handle = require("rille.tensor.handle")
 
 ---@class rille.DecodeGraph
 ---@field graph rille.Graph
----@field pass rille.Pass
+---@field inputs rille.InputBatch
 ---@field draws rille.Draws
 
 ---@class rille.DecodeGraphs
 ---@field replays integer
----@field package forward fun(pass: rille.Pass): rille.Draws
+---@field package forward fun(inputs: rille.InputBatch): rille.Draws
 ---@field package pool any
 ---@field package device rille.Device
 ---@field package by_rows table<integer, rille.DecodeGraph>
 local Graphs = {}
 Graphs.__index = Graphs
 
----@param forward fun(pass: rille.Pass): rille.Draws
+---@param forward fun(inputs: rille.InputBatch): rille.Draws
 ---@param device rille.Device
 ---@return rille.DecodeGraphs
 function Graphs.new(forward, device)
-  return setmetatable(
-    { forward = forward, device = device, pool = Graph.new_pool(), by_rows = {}, replays = 0 },
-    Graphs
-  )
+  local fields = { forward = forward, device = device, pool = Graph.new_pool(), by_rows = {}, replays = 0 }
+  return setmetatable(fields, Graphs)
 end
 
 --- Padding costs as much as real rows do, so there are eight buckets to each doubling.
@@ -64,19 +62,20 @@ end
 ---@return rille.Draws
 function Graphs:run(plan, spare_slot, activations)
   local rows = bucket(#plan.sequences)
-  local decode, keys = self.by_rows[rows], plan.batch:size().keys + rows
-  if not decode or decode.pass.rows.key_rows._count < keys then
+  local keys = plan.batch:size().keys + rows
+  local decode = self.by_rows[rows]
+  if not decode or decode.inputs.rows.key_rows._count < keys then
     self.by_rows[rows] = nil
     if decode then
       decode.graph:free()
     end
-    local pass = Pass.new({ rows = rows, runs = rows, keys = 2 * keys }, rows, self.device)
-    local graph, draws = Graph.capture(self.pool, self.forward, pass)
-    keep_all({ pass, draws })
-    decode = { graph = graph, pass = pass, draws = draws }
+    local inputs = InputBatch.new({ rows = rows, runs = rows, keys = 2 * keys }, rows, self.device)
+    local graph, draws = Graph.capture(self.pool, self.forward, inputs)
+    keep_all({ inputs, draws })
+    decode = { graph = graph, inputs = inputs, draws = draws }
     self.by_rows[rows] = decode
   end
-  decode.pass:fill(plan, spare_slot, activations)
+  decode.inputs:fill(plan, spare_slot, activations)
   decode.graph:replay()
   self.replays = self.replays + 1
   return decode.draws

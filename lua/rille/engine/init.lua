@@ -1,4 +1,5 @@
 --- `rille.rollout`: the engine that samples from a model's live weights. Calls from several tasks share its passes.
+--- A prompt becomes sequences; in each step of the driver, the scheduler plans a pass and the runner computes it.
 local Activations = require("rille.models.activations")
 local Cache = require("rille.models.kv_cache")
 local ChatFormat = require("rille.formats.chat.format")
@@ -8,6 +9,7 @@ local Episode = require("rille.engine.episode")
 local Pages = require("rille.engine.pages")
 local Runner = require("rille.engine.runner")
 local Scheduler = require("rille.engine.scheduler")
+local Sequence = require("rille.engine.sequence")
 local Stopping = require("rille.engine.stopping")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
@@ -57,17 +59,6 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field entropy number the mean over its tokens
 ---@field starts_in_reasoning? boolean its prompt opened a `<think>` block
 
----@class rille.Request
----@field sampling rille.Sampling
----@field seed integer
----@field step integer
----@field key integer
----@field opens_reasoning? boolean
----@field drawn integer tokens of earlier turns; the random streams go on from there
-
----@class rille.Sequence
----@field member integer
-
 --- Samples from a model. Calls from several tasks share its passes.
 ---@class rille.Engine
 ---@field activations? rille.Activations with `keep_activations`, for the scoring option `activations`
@@ -75,7 +66,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field tokenizer? rille.Tokenizer
 ---@field format? rille.ChatFormat
 ---@field package runner rille.Runner
----@field package driver rille.Driver
+---@field _driver rille.Driver
 local Engine = { __name = "engine" }
 Engine.__index = Engine
 
@@ -95,23 +86,21 @@ function rollout.new(model, tokenizer, options)
     )
   end
   options = check.options(options, ENGINE_OPTIONS, "rollout.new")
+  local function count(name, default)
+    return check.integer(options[name] or default, "rollout.new: " .. name, 1)
+  end
   local captures = check.type(options.use_graph_capture or false, "boolean", "rollout.new: use_graph_capture")
   local kept_tokens = check.integer(options.keep_activations or 0, "rollout.new: keep_activations", 0, 2 ^ 24)
   local activations = kept_tokens > 0 and Activations.new(model, kept_tokens) or nil
   local runner = Runner.new(model, captures, activations)
-  local affordable = Cache.default_tokens(model._network, model.dtype, model.device)
   local limits = {
-    max_sequences = check.integer(options.max_sequences or Scheduler.MAX_SEQUENCES, "rollout.new: max_sequences", 1),
-    cache_tokens = check.integer(options.cache_tokens or affordable, "rollout.new: cache_tokens", 1),
-    prefill_tokens = check.integer(
-      options.prefill_tokens or Scheduler.PREFILL_TOKENS,
-      "rollout.new: prefill_tokens",
-      1
-    ),
+    max_sequences = count("max_sequences", Scheduler.MAX_SEQUENCES),
+    cache_tokens = count("cache_tokens", Cache.default_tokens(model._network, model.dtype, model.device)),
+    prefill_tokens = count("prefill_tokens", Scheduler.PREFILL_TOKENS),
   }
   local fields = { model = model, tokenizer = tokenizer, runner = runner, activations = activations }
   fields.format = tokenizer and ChatFormat.new(tokenizer, model)
-  fields.driver = Driver.new(model, runner, limits, activations)
+  fields._driver = Driver.new(model, runner, limits, activations)
   return setmetatable(fields, Engine)
 end
 
@@ -124,7 +113,7 @@ Engine.sync_weights = function() end
 ---@return table<string, integer>
 function Engine:stats()
   check.self(self, Engine, "stats")
-  local counts, pages = self.driver.counts, self.driver.scheduler.pages
+  local counts, pages = self._driver.counts, self._driver.scheduler.pages
   return {
     tokens = counts.tokens,
     prefill_tokens = counts.prefill_tokens,
@@ -165,63 +154,31 @@ local GENERATE_OPTIONS = {
 ---@param prompts (string|integer[])[]
 ---@param options rille.GenerateOptions
 ---@param what string
----@return rille.Request[]
+---@return rille.Request[] requests one for each prompt
+---@return integer members samples of each
 local function requests_for(engine, prompts, options, what)
-  local settings, requests = sampling.settings(options, what), {}
+  local settings = sampling.settings(options, what)
   local members = check.integer(options.n or 1, what .. ": n", 1, 2 ^ 20)
   local max_new_tokens = check.integer(options.max_new_tokens or 64, what .. ": max_new_tokens", 1)
   if options.keys ~= nil and #check.list(options.keys, what .. ": keys") ~= #prompts then
     errors.raise("%s: there are %d keys for %d prompts", what, #options.keys, #prompts)
   end
+  local stopping, requests = Stopping.new(engine.model, engine.format, options), {}
   for i, prompt in ipairs(prompts) do
+    local ids = prompt_ids(engine, prompt, max_new_tokens, what .. ": prompt " .. i)
     requests[i] = {
-      prompt = prompt_ids(engine, prompt, max_new_tokens, what .. ": prompt " .. i),
+      prompt = ids,
       max_new_tokens = max_new_tokens,
       sampling = settings,
+      stopping = stopping,
       seed = check.integer(options.seed or 0, what .. ": seed"),
       step = check.integer(options.step or 0, what .. ": step", 0, LARGEST_WORD),
       key = check.integer(options.keys and options.keys[i] or i, what .. ": a key", 0, LARGEST_WORD),
       drawn = 0,
-      sequences = {},
-    }
-    for member = 1, members do
-      requests[i].sequences[member] = { member = member, cached = { slots = {}, pages = {} } }
-    end
-  end
-  return requests
-end
-
---- Runs the requests' sequences, each of which has its member and its part of the cache.
----@param requests rille.Request[]
----@param options rille.GenerateOptions how they stop
----@return rille.Sample[]
-function Engine:_sample(requests, options)
-  local stopping, sequences, samples = Stopping.new(self.model, self.format, options), {}, {}
-  local call = { stopping = stopping, requests = requests }
-  for _, request in ipairs(requests) do
-    request.call = call
-    request.opens_reasoning = self.format and self.format:opens_reasoning(request.prompt) or nil
-    for _, sequence in ipairs(request.sequences) do
-      sequence.request, sequence.tokens, sequence.logprobs, sequence.versions = request, {}, {}, {}
-      sequence.entropy, sequences[#sequences + 1] = 0, sequence
-    end
-  end
-  call.unfinished = #sequences
-  if sequences[1] then
-    self.driver:complete(call)
-  end
-  for i, sequence in ipairs(sequences) do
-    samples[i] = {
-      tokens = sequence.tokens,
-      logprobs = sequence.logprobs,
-      versions = sequence.versions,
-      text = stopping:text(sequence.tokens),
-      finish = sequence.finish,
-      entropy = sequence.entropy / #sequence.tokens,
-      starts_in_reasoning = sequence.request.opens_reasoning,
+      opens_reasoning = engine.format and engine.format:opens_reasoning(ids) or nil,
     }
   end
-  return samples
+  return requests, members
 end
 
 --- Calls `fn`, during which this engine can sample even if its model lies across ranks. Every rank must call it.
@@ -237,9 +194,23 @@ function Engine:_with_weights(fn)
   end)
 end
 
----@param cached rille.Cached
-function Engine:_drop(cached)
-  self.driver.scheduler:drop(cached)
+--- Starts the sequences that `generate` would, and returns at once. The caller streams, awaits or cancels each.
+---@param prompts (string|integer[])[]
+---@param options? rille.GenerateOptions
+---@return rille.Sequence[]
+function Engine:_submit(prompts, options)
+  check.list(prompts, "generate: prompts")
+  options = check.options(options, GENERATE_OPTIONS, "generate")
+  local requests, members = requests_for(self, prompts, options, "generate")
+  local sequences = {}
+  for _, request in ipairs(requests) do
+    for member = 1, members do
+      local sequence = Sequence.new(request, member)
+      self._driver:submit(sequence)
+      table.insert(sequences, sequence)
+    end
+  end
+  return sequences
 end
 
 --- Samples `n` completions of each prompt; a prompt's samples are adjacent. What a prompt draws depends on its seed,
@@ -249,9 +220,7 @@ end
 ---@return rille.Sample[]
 function Engine:generate(prompts, options)
   check.self(self, Engine, "generate")
-  check.list(prompts, "generate: prompts")
-  options = check.options(options, GENERATE_OPTIONS, "generate")
-  return self:_sample(requests_for(self, prompts, options, "generate"), options)
+  return Sequence.await_all(self:_submit(prompts, options))
 end
 
 --- As `generate`, but each sample is made by `play(episode, the prompt's position)`, which runs as a task of its own.
@@ -286,15 +255,15 @@ end
 ---@return rille.Sample[]
 function Engine:_episodes(encoded, conversations, play, options, timeout)
   options = check.options(options, GENERATE_OPTIONS, "episodes")
-  local starts = {}
-  for i, request in ipairs(requests_for(self, encoded, options, "episodes")) do
-    for member = 1, #request.sequences do
-      starts[#starts + 1] = { request = request, member = member, number = i, conversation = conversations[i] }
-      starts[#starts].timeout = timeout or 0
+  local requests, members = requests_for(self, encoded, options, "episodes")
+  local episodes = {}
+  for i, request in ipairs(requests) do
+    for member = 1, members do
+      table.insert(episodes, Episode._new(self, request, member, options, conversations[i]))
     end
   end
-  return async.map(starts, function(start)
-    return Episode.run(self, start, options, play)
+  return async.map(episodes, function(episode, number)
+    return episode:_run(play, math.ceil(number / members), timeout or 0)
   end)
 end
 

@@ -1,9 +1,9 @@
---- A scheduler's plan as tensors. A pass may be larger than its plan, and be filled again with the next one.
+--- A scheduler's plan as tensors. They may be larger than the plan, and be filled again with the next one.
 local Batch = require("rille.models.batch")
 local handle = require("rille.tensor.handle")
 local transfer = require("rille.tensor.transfer")
 
----@class rille.Pass
+---@class rille.InputBatch
 ---@field rows rille.BatchTensors
 ---@field slots rille.Tensor where each row's keys and values go
 ---@field places rille.Tensor where each row's activations go, if they are kept
@@ -13,14 +13,14 @@ local transfer = require("rille.tensor.transfer")
 ---@field top_p rille.Tensor
 ---@field top_k rille.Tensor
 ---@field streams rille.Tensor
-local Pass = {}
-Pass.__index = Pass
+local InputBatch = {}
+InputBatch.__index = InputBatch
 
 ---@param size rille.BatchSize
 ---@param draws integer
 ---@param device rille.Device
----@return rille.Pass
-function Pass.new(size, draws, device)
+---@return rille.InputBatch
+function InputBatch.new(size, draws, device)
   return setmetatable({
     rows = Batch.new_tensors(size, device),
     slots = handle.empty({ size.rows }, "i32", device),
@@ -31,14 +31,14 @@ function Pass.new(size, draws, device)
     top_p = handle.empty({ draws }, "f32", device),
     top_k = handle.empty({ draws }, "i32", device),
     streams = handle.empty({ draws, 5 }, "i64", device),
-  }, Pass)
+  }, InputBatch)
 end
 
 --- Rows beyond the plan's are lone tokens in the spare slot, and draws beyond its own repeat the last.
 ---@param plan rille.Plan
 ---@param spare_slot integer
 ---@param activations? rille.Activations
-function Pass:fill(plan, spare_slot, activations)
+function InputBatch:fill(plan, spare_slot, activations)
   if activations then
     activations:assign(plan.batch, self.places)
   end
@@ -57,13 +57,15 @@ function Pass:fill(plan, spare_slot, activations)
   for i = 0, self.sources._count - 1 do
     local number = math.min(i + 1, #plan.sequences)
     local sequence = plan.sequences[number]
-    local request, stream = sequence.request, streams + 5 * i
-    sources[i], top_p[i], top_k[i] = plan.rows[number], request.sampling.top_p, request.sampling.top_k
+    local request = sequence.request
+    sources[i] = plan.rows[number]
+    top_p[i], top_k[i] = request.sampling.top_p, request.sampling.top_k
     temperature[i], scoring_temperature[i] = request.sampling.temperature, request.sampling.scoring_temperature
+    local stream = streams + 5 * i -- what the draw's random numbers are keyed by
     stream[0], stream[1], stream[2] = request.seed, request.drawn + #sequence.tokens, sequence.member
     stream[3], stream[4] = request.key, request.step
   end
   writer:close()
 end
 
-return Pass
+return InputBatch

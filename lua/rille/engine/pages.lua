@@ -1,4 +1,11 @@
---- Who holds which page of the KV cache. A slot is one token's place: page * SIZE + its place in the page.
+--- The paged KV cache's bookkeeping, which vLLM calls the block manager; models/kv_cache.lua has the tensors. A slot is
+--- one token's place: page * SIZE + its place in the page. Pages count their holders, so sequences can share a prefix.
+
+--- What the cache holds of a sequence: a prefix of it, or nothing.
+---@class rille.PageTable
+---@field slots integer[] of each token
+---@field pages integer[]
+---@field has_next_turn? boolean it is an episode's, and stays between turns until the room is needed
 
 ---@class rille.Pages
 ---@field used integer pages that someone holds
@@ -25,28 +32,35 @@ end
 function Pages:take()
   local page = table.remove(self.free)
   if not page then
-    page, self.made = self.made, self.made + 1
+    page = self.made
+    self.made = self.made + 1
   end
-  self.holders[page], self.used = 0, self.used + 1
+  self.holders[page] = 0
+  self.used = self.used + 1
   return page
 end
 
---- Adds a page to an owner's list.
----@param owned integer[]
+--- Adds a page to a table, unless it is its last already.
+---@param page_table rille.PageTable
 ---@param page integer
-function Pages:hold(owned, page)
-  owned[#owned + 1], self.holders[page] = page, self.holders[page] + 1
+function Pages:hold(page_table, page)
+  if page ~= page_table.pages[#page_table.pages] then
+    table.insert(page_table.pages, page)
+    self.holders[page] = self.holders[page] + 1
+  end
 end
 
---- Gives up the pages in an owner's list.
----@param owned integer[]
-function Pages:release(owned)
-  for _, page in ipairs(owned) do
+--- Empties a table, and frees the pages that no other holds.
+---@param page_table rille.PageTable
+function Pages:release(page_table)
+  for _, page in ipairs(page_table.pages) do
     self.holders[page] = self.holders[page] - 1
     if self.holders[page] == 0 then
-      self.free[#self.free + 1], self.used = page, self.used - 1
+      table.insert(self.free, page)
+      self.used = self.used - 1
     end
   end
+  page_table.slots, page_table.pages = {}, {}
 end
 
 return Pages

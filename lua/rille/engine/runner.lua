@@ -1,7 +1,7 @@
---- Runs a scheduler's plan through the model, with the KV cache, and draws each sequence's next token.
+--- The model runner: puts a scheduler's plan through the model, with the KV cache, and draws each sequence's next token.
 local Cache = require("rille.models.kv_cache")
 local Graphs = require("rille.engine.graphs")
-local Pass = require("rille.engine.pass")
+local InputBatch = require("rille.engine.input_batch")
 local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
 local head = require("rille.nn.ops.head")
@@ -25,8 +25,8 @@ function Runner.new(model, use_graph_capture, activations)
   local runner = setmetatable({ model = model, activations = activations, cache = Cache.new(model) }, Runner)
   -- A pass through a split model waits for the other stages, which a recording cannot do.
   if use_graph_capture and not (model._spread and model._spread.relay) then
-    runner.graphs = Graphs.new(function(pass)
-      return runner:forward(pass)
+    runner.graphs = Graphs.new(function(inputs)
+      return runner:forward(inputs)
     end, model.device)
   end
   return runner
@@ -54,18 +54,18 @@ end
 ---@field entropy rille.Tensor
 
 --- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
----@param pass rille.Pass
+---@param inputs rille.InputBatch
 ---@return rille.Draws
-function Runner:forward(pass)
-  local products = self.activations and self.activations:keeper(pass.places)
-  local hidden = self.model:_hidden(pass.rows, { products = products, cache = self.cache, slots = pass.slots })
-  local weight, count, place = self.model._network.head, pass.sources._count, self.model.device
+function Runner:forward(inputs)
+  local products = self.activations and self.activations:keeper(inputs.places)
+  local hidden = self.model:_hidden(inputs.rows, { products = products, cache = self.cache, slots = inputs.slots })
+  local weight, count, place = self.model._network.head, inputs.sources._count, self.model.device
   local draws = { ids = handle.empty({ count }, "i32", place) }
   draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
   head.each_chunk(count, weight, function(rows)
-    local logits = head.logits(hidden:index_select(1, rows(pass.sources)), weight)
-    local ids = sample(logits, rows(pass.temperature), rows(pass.top_p), rows(pass.top_k), rows(pass.streams))
-    local logprobs, entropy = token_logprobs(logits, ids, rows(pass.scoring_temperature))
+    local logits = head.logits(hidden:index_select(1, rows(inputs.sources)), weight)
+    local ids = sample(logits, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
+    local logprobs, entropy = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
     copy(rows(draws.ids), ids)
     copy(rows(draws.logprobs), logprobs)
     copy(rows(draws.entropy), entropy)
@@ -83,9 +83,9 @@ function Runner:run(plan)
   if self.graphs and plan.prefilled == 0 then
     draws = self.graphs:run(plan, self.cache.capacity, self.activations)
   else
-    local pass = Pass.new(plan.batch:size(), #plan.sequences, self.model.device)
-    pass:fill(plan, self.cache.capacity, self.activations)
-    draws = self:forward(pass)
+    local inputs = InputBatch.new(plan.batch:size(), #plan.sequences, self.model.device)
+    inputs:fill(plan, self.cache.capacity, self.activations)
+    draws = self:forward(inputs)
   end
   device.catch_up(self.model.device)
   return draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()

@@ -1,29 +1,8 @@
---- Continuous batching: decides what goes into each pass through the model, and where the cache keeps it.
---- A group is admitted only when its longest possible completions fit, so a running sequence is never evicted.
+--- Continuous batching: decides what goes into each pass through the model, and where the KV cache keeps it.
+--- A request is admitted only when its longest possible completions fit, so lack of room never causes preemption.
 local Batch = require("rille.models.batch")
 local Pages = require("rille.engine.pages")
 local tables = require("rille.base.tables")
-
---- What the cache holds of a sequence: a prefix of it, or nothing.
----@class rille.Cached
----@field slots integer[]
----@field pages integer[]
----@field parks? boolean it stays when the sequence ends, for a next turn, until the room is needed
-
---- One prompt with its samples.
----@class rille.Request
----@field prompt integer[]
----@field sequences rille.Sequence[]
----@field max_new_tokens integer
----@field abandoned? boolean nobody waits for it any more
-
----@class rille.Sequence
----@field request rille.Request
----@field tokens integer[]
----@field cached rille.Cached
----@field finish? "stop"|"length"
----@field promised? integer pages that it may still take
----@field room? integer free slots in its last page
 
 --- One pass: every running sequence takes its next token from the logits of one row.
 ---@class rille.Plan
@@ -41,70 +20,82 @@ local tables = require("rille.base.tables")
 ---@class rille.Scheduler
 ---@field pages rille.Pages
 ---@field package limits rille.SchedulerLimits
----@field package waiting table<integer, rille.Request>
+---@field package waiting table<integer, rille.Sequence> a queue, in which those of one request are adjacent
 ---@field package first_waiting integer
 ---@field package last_waiting integer
 ---@field package running rille.Sequence[]
----@field package promised integer pages that the running sequences may still take
----@field package parked table<rille.Cached, integer> with a number that is higher for the later ones
----@field package parkings integer
+---@field package reserved_pages integer that the running sequences may still take
+---@field package idle table<rille.PageTable, integer> of episodes between turns, numbered in the order they came
+---@field package idle_count integer the latest of those numbers
 local Scheduler = { MAX_SEQUENCES = 256, PREFILL_TOKENS = 2048 } -- the limits by default
 Scheduler.__index = Scheduler
 
 ---@param limits rille.SchedulerLimits
 ---@return rille.Scheduler
 function Scheduler.new(limits)
-  local fields = { waiting = {}, first_waiting = 1, last_waiting = 0, running = {}, promised = 0 }
-  fields.limits, fields.pages, fields.parked, fields.parkings = limits, Pages.new(), {}, 0
+  local fields = { waiting = {}, first_waiting = 1, last_waiting = 0, running = {}, idle = {}, idle_count = 0 }
+  fields.limits = limits
+  fields.pages = Pages.new()
+  fields.reserved_pages = 0
   return setmetatable(fields, Scheduler)
 end
 
----@param request rille.Request
-function Scheduler:submit(request)
+---@param sequence rille.Sequence
+function Scheduler:submit(sequence)
   self.last_waiting = self.last_waiting + 1
-  self.waiting[self.last_waiting] = request
+  self.waiting[self.last_waiting] = sequence
 end
 
---- Gives up its room, if it has any.
----@param cached rille.Cached
-function Scheduler:drop(cached)
-  self.pages:release(cached.pages)
-  cached.slots, cached.pages, self.parked[cached] = {}, {}, nil
+---@param page_table rille.PageTable
+function Scheduler:release(page_table)
+  self.pages:release(page_table)
+  self.idle[page_table] = nil
 end
 
---- Frees or parks the room of the sequences that have ended.
+--- Frees the pages of the sequences that have ended, or keeps them for an episode's next turn.
 function Scheduler:retire()
   local running = {}
   for _, sequence in ipairs(self.running) do
-    local cached, abandoned = sequence.cached, sequence.request.abandoned
-    if not (sequence.finish or abandoned) then
+    if not sequence.finish then
       running[#running + 1] = sequence
-    elseif cached.parks and not abandoned then
-      self.parkings, self.promised = self.parkings + 1, self.promised - sequence.promised
-      self.parked[cached] = self.parkings
     else
-      self.promised = self.promised - sequence.promised
-      self:drop(cached)
+      self.reserved_pages = self.reserved_pages - sequence.reserved_pages
+      if sequence.page_table.has_next_turn and sequence.finish ~= "cancelled" then
+        self.idle_count = self.idle_count + 1
+        self.idle[sequence.page_table] = self.idle_count
+      else
+        self:release(sequence.page_table)
+      end
     end
   end
   self.running = running
 end
 
---- Empties the cache, for when the weights have changed. The running sequences are first in line to be read again.
-function Scheduler:interrupt()
+--- Preemption by recomputation, for when the weights have changed: it empties the cache, and the running sequences are
+--- first in line to be prefilled again.
+function Scheduler:preempt_all()
   self:retire()
-  for cached in pairs(self.parked) do
-    self:drop(cached)
+  for page_table in pairs(self.idle) do
+    self:release(page_table)
   end
   for i = #self.running, 1, -1 do
-    local sequence = self.running[i]
-    self:drop(sequence.cached)
-    if self.waiting[self.first_waiting] ~= sequence.request then
-      self.first_waiting = self.first_waiting - 1
-      self.waiting[self.first_waiting] = sequence.request
-    end
+    self:release(self.running[i].page_table)
+    self.first_waiting = self.first_waiting - 1
+    self.waiting[self.first_waiting] = self.running[i]
   end
-  self.running, self.promised = {}, 0
+  self.running = {}
+  self.reserved_pages = 0
+end
+
+--- Ends every sequence, for when a pass has failed.
+---@param failure any
+function Scheduler:fail_all(failure)
+  self:preempt_all()
+  for i = self.first_waiting, self.last_waiting do
+    self.waiting[i]:cancel(failure)
+    self.waiting[i] = nil
+  end
+  self.first_waiting = self.last_waiting + 1
 end
 
 --- The last token is never fed back, so it needs no slot.
@@ -114,104 +105,113 @@ local function pages_to_come(sequence)
   return Pages.needed(sequence.request.max_new_tokens - #sequence.tokens - 1)
 end
 
---- The latest to be parked is likely the last to be wanted.
----@param spared rille.Cached
+--- Evicts the episode that went idle last, which is likely the last to be wanted.
+---@param spared rille.PageTable
 ---@return boolean evicted
 function Scheduler:evict(spared)
   local latest
-  for cached, number in pairs(self.parked) do
-    latest = cached ~= spared and number > (self.parked[latest] or 0) and cached or latest
+  for page_table, number in pairs(self.idle) do
+    if page_table ~= spared and number > (self.idle[latest] or 0) then
+      latest = page_table
+    end
   end
   if latest then
-    self:drop(latest)
+    self:release(latest)
   end
   return latest ~= nil
 end
 
---- Whether a request's unfinished sequences can join the plan, once parked ones have given way. An idle engine takes
+--- Whether a request's unfinished sequences can join the plan, once idle episodes have given way. An empty engine takes
 --- a request whatever its size.
 ---@param plan rille.Plan
 ---@param sequences rille.Sequence[]
 ---@return boolean
 function Scheduler:make_room(plan, sequences)
-  local first, limits, others = sequences[1], self.limits, #self.running + #plan.sequences
-  local rows, pages = #first.request.prompt - #first.cached.slots, self.promised
+  local first, limits = sequences[1], self.limits
+  local rows = #first.request.prompt - #first.page_table.slots
+  local pages = self.reserved_pages
   for _, sequence in ipairs(sequences) do
-    rows, pages = rows + #sequence.tokens, pages + pages_to_come(sequence)
+    rows = rows + #sequence.tokens
+    pages = pages + pages_to_come(sequence)
   end
+  local others = #self.running + #plan.sequences
   local is_too_long = #plan.slots > 0 and #plan.slots + rows > limits.prefill_tokens
   if others > 0 and (is_too_long or others + #sequences > limits.max_sequences) then
     return false
   end
   while (self.pages.used + pages + Pages.needed(rows)) * Pages.SIZE > limits.cache_tokens do
-    if not self:evict(first.cached) then
+    if not self:evict(first.page_table) then
       return others == 0
     end
   end
   return true
 end
 
---- Gives the batch's newest rows the slots that follow the others'.
----@param plan rille.Plan
-function Scheduler:place_new_rows(plan)
-  for row = #plan.slots, #plan.batch.ids - 1 do
-    plan.slots[row + 1] = row % Pages.SIZE == 0 and self.pages:take() * Pages.SIZE or plan.slots[row] + 1
-  end
-end
-
---- Starts a sequence, with rows for what the cache lacks of it. Those that start from nothing share common prefixes.
+--- Starts a sequence, with rows for what the cache lacks of it. Prefix caching has two forms: those that start from
+--- nothing in one pass share the rows and pages of their common prefixes, and an episode's turn finds the earlier ones.
 ---@param plan rille.Plan
 ---@param sequence rille.Sequence
 function Scheduler:plan_prefill(plan, sequence)
-  local prompt, tokens, cached = sequence.request.prompt, sequence.tokens, sequence.cached
-  local ids, known = tables.extend(tables.extend({}, prompt), tokens), #cached.slots
-  local keys = known == 0 and plan.batch:add(ids, #ids) or plan.batch:add_rest(ids, cached.slots)
-  self:place_new_rows(plan)
+  local ids = tables.extend(tables.extend({}, sequence.request.prompt), sequence.tokens)
+  local page_table = sequence.page_table
+  local cached = #page_table.slots
+  local keys = cached == 0 and plan.batch:add(ids, #ids) or plan.batch:add_rest(ids, page_table.slots)
+  for row = #plan.slots, #plan.batch.ids - 1 do -- the new rows get the slots that follow the others'
+    plan.slots[row + 1] = row % Pages.SIZE == 0 and self.pages:take() * Pages.SIZE or plan.slots[row] + 1
+  end
   table.insert(plan.sequences, sequence)
   table.insert(plan.rows, keys[#keys])
-  for i = known + 1, #keys do
+  for i = cached + 1, #keys do
     keys[i] = plan.slots[keys[i] + 1] -- the batch reads this same list, so it now attends to the cache
-    local page = math.floor(keys[i] / Pages.SIZE)
-    if page ~= cached.pages[#cached.pages] then
-      self.pages:hold(cached.pages, page)
-    end
+    self.pages:hold(page_table, math.floor(keys[i] / Pages.SIZE))
   end
-  cached.slots, self.parked[cached], sequence.room, sequence.promised = keys, nil, 0, pages_to_come(sequence)
-  self.promised = self.promised + sequence.promised
+  page_table.slots = keys
+  self.idle[page_table] = nil
+  sequence.free_slots = 0
+  sequence.reserved_pages = pages_to_come(sequence)
+  self.reserved_pages = self.reserved_pages + sequence.reserved_pages
 end
 
---- Takes waiting requests, in order, while they fit.
+--- Takes waiting requests, in order, while they fit. A request's sequences start together, to share its prompt.
 ---@param plan rille.Plan
 function Scheduler:admit(plan)
-  while self.waiting[self.first_waiting] do
-    local request, unfinished = self.waiting[self.first_waiting], {}
-    for _, sequence in ipairs(request.abandoned and {} or request.sequences) do
-      unfinished[#unfinished + 1] = not sequence.finish and sequence or nil
+  local waiting = self.waiting
+  while waiting[self.first_waiting] do
+    local request, after, unfinished = waiting[self.first_waiting].request, self.first_waiting, {}
+    while waiting[after] and waiting[after].request == request do
+      if not waiting[after].finish then
+        table.insert(unfinished, waiting[after])
+      end
+      after = after + 1
     end
     if unfinished[1] and not self:make_room(plan, unfinished) then
-      break
+      return
     end
     for _, sequence in ipairs(unfinished) do
       self:plan_prefill(plan, sequence)
     end
-    self.waiting[self.first_waiting], self.first_waiting = nil, self.first_waiting + 1
+    for i = self.first_waiting, after - 1 do
+      waiting[i] = nil
+    end
+    self.first_waiting = after
   end
-  plan.prefilled = #plan.slots
 end
 
 --- Feeds a running sequence's newest token back.
 ---@param plan rille.Plan
 ---@param sequence rille.Sequence
 function Scheduler:plan_decode(plan, sequence)
-  local slots = sequence.cached.slots
+  local slots = sequence.page_table.slots
   local slot = slots[#slots] + 1
-  if sequence.room == 0 then
+  if sequence.free_slots == 0 then
     local page = self.pages:take()
-    self.pages:hold(sequence.cached.pages, page)
-    slot, sequence.room = page * Pages.SIZE, Pages.SIZE
-    sequence.promised, self.promised = sequence.promised - 1, self.promised - 1
+    self.pages:hold(sequence.page_table, page)
+    slot = page * Pages.SIZE
+    sequence.free_slots = Pages.SIZE
+    sequence.reserved_pages = sequence.reserved_pages - 1
+    self.reserved_pages = self.reserved_pages - 1
   end
-  sequence.room = sequence.room - 1
+  sequence.free_slots = sequence.free_slots - 1
   table.insert(slots, slot)
   table.insert(plan.slots, slot)
   table.insert(plan.sequences, sequence)
@@ -224,6 +224,7 @@ function Scheduler:plan()
   self:retire()
   local plan = { batch = Batch.new(), slots = {}, sequences = {}, rows = {}, prefilled = 0 }
   self:admit(plan)
+  plan.prefilled = #plan.slots
   for _, sequence in ipairs(self.running) do
     self:plan_decode(plan, sequence)
   end

@@ -35,7 +35,8 @@ function Stopping.new(model, format, options)
     elseif not tokenizer then
       errors.raise("generate: stop strings need a tokenizer; pass one to rollout.new")
     end
-    self.strings[i], self.tail = text, math.max(self.tail, #text)
+    self.strings[i] = text
+    self.tail = math.max(self.tail, #text)
   end
   return self
 end
@@ -47,7 +48,9 @@ function Stopping:find(text)
   local earliest
   for _, stop in ipairs(self.strings) do
     local at = text:find(stop, 1, true)
-    earliest = at and math.min(at, earliest or at) or earliest
+    if at then
+      earliest = math.min(at, earliest or at)
+    end
   end
   return earliest
 end
@@ -56,8 +59,10 @@ end
 ---@param tokens integer[]
 ---@return boolean
 function Stopping:has_ended(tokens)
-  if self.ids[tokens[#tokens]] or self.tail == 0 then
-    return self.ids[tokens[#tokens]] == true
+  if self.ids[tokens[#tokens]] then
+    return true
+  elseif self.tail == 0 then
+    return false
   end
   return self:find(self.tokenizer:decode(table.move(tokens, math.max(1, #tokens - self.tail), #tokens, 1, {}))) ~= nil
 end
@@ -72,6 +77,46 @@ function Stopping:text(tokens)
   local spoken = self.ids[tokens[#tokens]] and table.move(tokens, 1, #tokens - 1, 1, {}) or tokens
   local text = self.format:spoken_text(spoken)
   return text:sub(1, (self:find(text) or #text + 1) - 1)
+end
+
+--- How much of a text comes before a stop string, or before what may yet become one.
+---@param text string
+---@return integer
+function Stopping:safe_length(text)
+  for at = 1, #text do
+    for _, stop in ipairs(self.strings) do
+      if text:sub(at, at + #stop - 1) == stop:sub(1, #text - at + 1) then
+        return at - 1
+      end
+    end
+  end
+  return #text
+end
+
+--- Incremental detokenization. The function takes each token in turn, with all the tokens if it is the last, and gives
+--- the text that no later token can change; nil if there is no tokenizer.
+---@return fun(id: integer, all: integer[]?): string?
+function Stopping:detokenizer()
+  local ids, taken = {}, 0 -- the tokens since the last that ended on a whole character, and the bytes used of them
+  local held, shown = "", 0 -- text that may begin a stop string, and the bytes before it
+  return function(id, all)
+    if not self.format then
+      return nil
+    elseif all then
+      return self:text(all):sub(shown + 1)
+    end
+    table.insert(ids, id)
+    local text, cut_characters = self.format:spoken_text(ids):gsub("\u{FFFD}$", "")
+    held = held .. text:sub(taken + 1)
+    taken = #text
+    if cut_characters == 0 then
+      ids, taken = {}, 0
+    end
+    local safe = held:sub(1, self:safe_length(held))
+    held = held:sub(#safe + 1)
+    shown = shown + #safe
+    return safe
+  end
 end
 
 return Stopping

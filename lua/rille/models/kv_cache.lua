@@ -1,4 +1,4 @@
---- The keys and values of a network's layers, by slot.
+--- The paged KV cache's tensors: the keys and values of a network's layers, by slot. engine/pages.lua gives out slots.
 local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
