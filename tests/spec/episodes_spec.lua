@@ -162,6 +162,19 @@ describe("an episode", function()
     assert.equal(0, fresh:stats().cache_used)
   end)
 
+  it("frees the cache of a turn that outlives it, whether that ends with it or later", function()
+    for _, length in ipairs({ 1, 30 }) do
+      local fresh, turn = rille.rollout.new(model, tokenizer), nil
+      fresh:episodes({ "a" }, function(episode)
+        episode:generate({ max_new_tokens = 1 })
+        turn = async.spawn(episode.generate, episode, { max_new_tokens = length })
+        fresh:generate({ "b" }, { max_new_tokens = 1 })
+      end, { ignore_eos = true })
+      turn:await()
+      assert.equal(0, fresh:stats().cache_used)
+    end
+  end)
+
   it("refuses misuse", function()
     local function refuses_in(text, body, prompt)
       refuses(text, engine.episodes, engine, { prompt or "a" }, body)
