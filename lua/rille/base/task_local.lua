@@ -21,8 +21,8 @@ local errors = require("rille.base.errors")
 ---@field sampling_model? table a sharded flow model whose weights are whole, for this task's sampling alone
 
 --- Those that are set for the length of a call.
----@alias rille.TaskLocalName "scope"|"no_grad"|"graph"|"product_hook"|"adapter_choice"|"memory_advice"
----| "template_time"|"user_call"|"may_abandon"|"is_last_batch"|"sampling_model"
+---@alias rille.TaskLocalName rille.PassLocalName|"template_time"|"user_call"|"may_abandon"|"memory_advice"
+---@alias rille.PassLocalName "scope"|"no_grad"|"graph"|"product_hook"|"adapter_choice"|"is_last_batch"|"sampling_model"
 
 --- `async._shared()`: what a script sets for its whole task group. A background run has a copy, so that it and the
 --- prompt leave each other alone.

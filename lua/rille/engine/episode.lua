@@ -271,7 +271,7 @@ end
 function Episode:_run(play, position, timeout)
   local sample = self._sample
   local ok, result = xpcall(play_in_time, errors.trace, self, play, position, timeout)
-  if self._state ~= "generating" then -- else a task that outlives the episode still uses it, and frees it after its turn
+  if self._state ~= "generating" then -- else a task that outlives the episode frees it after its turn
     self._engine._driver.scheduler:release(self._page_table)
   end
   self._state = "over"

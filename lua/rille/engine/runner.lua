@@ -1,4 +1,4 @@
---- The model runner: puts a scheduler's plan through the model, with the KV cache, and draws each sequence's next token.
+--- The model runner: puts a plan through the model, with the KV cache, and draws each sequence's next token.
 local Cache = require("rille.models.kv_cache")
 local Graphs = require("rille.engine.graphs")
 local InputBatch = require("rille.engine.input_batch")

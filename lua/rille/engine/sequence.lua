@@ -105,8 +105,8 @@ local function wait_for(self, length, give_up)
   end
 end
 
---- Token streaming: `for id, logprob, text in sequence:stream() do`. The texts join up to the sample's; each is what has
---- become safe to show, and may be empty. A consumer that leaves the loop early must call `cancel`.
+--- Token streaming: `for id, logprob, text in sequence:stream() do`. The texts join up to the sample's; each is what
+--- has become safe to show, and may be empty. A consumer that leaves the loop early must call `cancel`.
 ---@return fun(): integer?, number?, string?
 function Sequence:stream()
   self.is_streamed = true

@@ -191,7 +191,8 @@ end
 ---@return rille.ExecResult
 function process.exec(command, options)
   options = check.options(options, { "input", "cwd", "env", "limit", "terminal" }, "exec")
-  local path, arguments = c_string(check.list(command, "exec: the command")[1], "exec: the program"), {}
+  local path = c_string(check.list(command, "exec: the command")[1], "exec: the program")
+  local arguments = {}
   for i = 2, #command do
     arguments[i - 1] = c_string(command[i], "exec: argument " .. i - 1)
   end

@@ -57,9 +57,12 @@ local function sample_of(input, anchors)
   if picture then
     values.describe(picture, input.picture, anchors)
   end
-  sample.prompt, sample.text, sample.length, sample.finish = input.prompt or "", text, #text, input.finish or "stop"
-  sample.token_count, sample.tokens, sample.picture = #tokens, ids, picture
-  sample.column_count, sample.column_names = #names, values.strings(names, anchors)
+  sample.prompt = input.prompt or ""
+  sample.finish = input.finish or "stop"
+  sample.picture = picture
+  sample.text, sample.length = text, #text
+  sample.tokens, sample.token_count = ids, #tokens
+  sample.column_names, sample.column_count = values.strings(names, anchors), #names
   sample.column_values = values.strings(cells, anchors)
   return sample
 end
@@ -76,7 +79,8 @@ function callbacks.of_reward(address, user_data)
       errors.raise("%s", ffi.string(message))
     end
     local reward = values.number_at(result)
-    return reward == reward and reward or nil
+    local is_nan = reward ~= reward
+    return not is_nan and reward or nil
   end
   local function reward(input)
     return scope(score, input)
@@ -95,7 +99,8 @@ function callbacks.of_metrics(address, user_data)
     for _, name in ipairs(json.keys(line)) do
       local value = line[name] == true and 1 or line[name] == false and 0 or line[name]
       if type(name) == "string" and type(value) == "number" then
-        names[#names + 1], numbers[#names + 1] = name, value
+        table.insert(names, name)
+        table.insert(numbers, value)
       end
     end
     local array = ffi.new("double[?]", #numbers, numbers)

@@ -54,7 +54,8 @@ end
 function values.number_at(pointer)
   local words = ffi.cast("int32_t *", pointer)
   local high = bit.band(words[1], 0x7fffffff)
-  return (high > 0x7ff00000 or high == 0x7ff00000 and words[0] ~= 0) and 0 / 0 or ffi.cast("double *", pointer)[0]
+  local is_nan = high > 0x7ff00000 or high == 0x7ff00000 and words[0] ~= 0
+  return is_nan and 0 / 0 or ffi.cast("double *", pointer)[0]
 end
 
 --- A copy of a rille_value.
@@ -70,7 +71,8 @@ function values.read(value, what)
     if value.text == nil then
       errors.raise("%s: text is NULL", what)
     end
-    local text = value.length + 1 == 0 and ffi.string(value.text) or ffi.string(value.text, value.length)
+    local ends_at_nul = value.length + 1 == 0
+    local text = ends_at_nul and ffi.string(value.text) or ffi.string(value.text, value.length)
     return kind == C.RILLE_STRING and text or json.decode(text, what)
   elseif kind == C.RILLE_TENSOR then
     local lent = values.lent(value.tensor, what)
@@ -91,7 +93,8 @@ function values.describe(buffer, tensor, anchors)
   local shape = ffi.new("int64_t[?]", #plain._shape, plain._shape)
   table.insert(anchors, { plain, shape })
   buffer.device = plain._device
-  buffer.data, buffer.dtype, buffer.rank, buffer.shape = handle.pointer(plain), plain._dtype, #plain._shape, shape
+  buffer.data, buffer.dtype = handle.pointer(plain), plain._dtype
+  buffer.shape, buffer.rank = shape, #plain._shape
 end
 
 --- Fills a rille_value.
@@ -111,7 +114,8 @@ function values.write(into, value, anchors, what)
   elseif value ~= nil and value ~= json.null then
     local text = type(value) == "string" and value or errors.at(what, json.encode, value)
     table.insert(anchors, text)
-    into.kind, into.text, into.length = type(value) == "string" and C.RILLE_STRING or C.RILLE_JSON, text, #text
+    into.kind = type(value) == "string" and C.RILLE_STRING or C.RILLE_JSON
+    into.text, into.length = text, #text
   end
 end
 

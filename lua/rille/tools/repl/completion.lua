@@ -1,6 +1,7 @@
 --- What Tab does: it completes names, fields and methods, and paths inside quotes. It calls nothing that is typed.
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 
 local completion = {}
 
@@ -25,8 +26,10 @@ end
 local function members_of(value)
   local names = {}
   for _ = 1, MOST_ANCESTORS do
-    for _, list in ipairs(type(value) == "table" and { require("rille.tools.help").members(value) } or {}) do
-      table.move(list, 1, #list, #names + 1, names)
+    if type(value) == "table" then
+      for _, list in ipairs({ require("rille.tools.help").members(value) }) do
+        tables.extend(names, list)
+      end
     end
     local metatable = getmetatable(value)
     value = type(metatable) == "table" and not metatable.__name and rawget(metatable, "__index") or nil
@@ -44,7 +47,9 @@ local function candidates_for(text)
     local folder, word = quoted:match("^(.-)([^/]*)$")
     local names = fs.list(folder .. ".")
     for i, name in ipairs(names) do
-      names[i] = fs.kind(folder .. name) == "directory" and name .. "/" or name
+      if fs.kind(folder .. name) == "directory" then
+        names[i] = name .. "/"
+      end
     end
     return names, word
   end
@@ -55,10 +60,14 @@ local function candidates_for(text)
       names[#names + 1] = keyword
     end
     return names, text:match("[%w_]*$")
+  elseif path == "" then
+    return {}, word
   end
   local value, names = value_at(path), {}
-  for _, name in ipairs(path ~= "" and members_of(value) or {}) do
-    names[#names + 1] = (separator == "." or type(value[name]) == "function") and name or nil
+  for _, name in ipairs(members_of(value)) do
+    if separator == "." or type(value[name]) == "function" then
+      table.insert(names, name)
+    end
   end
   return names, word
 end
@@ -72,8 +81,8 @@ local function in_columns(names)
   end
   local columns = math.max(1, math.floor(WIDTH / width))
   for i = 1, math.min(#names, MOST_SHOWN) do
-    local is_last_in_row = i % columns == 0 or i == #names
-    cells[i] = names[i] .. (i == #names and "" or is_last_in_row and "\n" or (" "):rep(width - #names[i]))
+    local gap = i % columns == 0 and "\n" or (" "):rep(width - #names[i])
+    cells[i] = i == #names and names[i] or names[i] .. gap
   end
   return table.concat(cells) .. (#names > MOST_SHOWN and "..." or "")
 end
@@ -89,12 +98,15 @@ function completion.complete(text)
   local candidates, word = candidates_for(text)
   local fitting = {}
   for _, name in ipairs(candidates) do
-    fitting[name] = name:sub(1, #word) == word and (word ~= "" or not name:match("^[_.]")) or nil
+    local is_hidden = word == "" and name:match("^[_.]")
+    if name:sub(1, #word) == word and not is_hidden then
+      fitting[name] = true
+    end
   end
   local names = json.keys(fitting)
   local common = names[1] or word
   while names[1] and names[#names]:sub(1, #common) ~= common do
-    common = common:gsub("[^\128-\191]?[\128-\191]*$", "", 1)
+    common = common:gsub("[^\128-\191]?[\128-\191]*$", "", 1) -- drops its last character
   end
   return common:sub(#word + 1), names[2] and common == word and in_columns(names) or nil
 end

@@ -70,10 +70,14 @@ local function read_entry(read)
     if line == nil then
       return nil, source and select(2, compile(source))
     end
-    source = line and (source and source .. "\n" .. line or line) or nil
-    local chunk, message, is_unfinished = compile(source or "")
-    if source and not is_unfinished then
-      return chunk, not chunk and message or nil
+    if line then
+      source = source and source .. "\n" .. line or line
+      local chunk, message, is_unfinished = compile(source)
+      if not is_unfinished then
+        return chunk, not chunk and message or nil
+      end
+    else
+      source = nil -- Ctrl-C drops the whole entry
     end
   end
 end
@@ -194,7 +198,8 @@ end
 local function guard_exits(state)
   local plain_exit = os.exit
   rawset(os, "exit", function(status)
-    state.has_exited, state.status = true, status == false and 1 or tonumber(status) or 0
+    state.has_exited = true
+    state.status = status == false and 1 or tonumber(status) or 0
     errors.finished("")
   end)
   C.rille_repl_take_signals(native.host)
@@ -220,7 +225,10 @@ function repl.run()
     undo()
   end
   C.rille_interrupt_clear(native.host)
-  return (ok or state.has_exited) and state.status or error(err, 0)
+  if not (ok or state.has_exited) then
+    error(err, 0)
+  end
+  return state.status
 end
 
 return repl

@@ -23,18 +23,22 @@ local function entries_of(t, is_object, depth, open)
   end
   for _, key in ipairs(json.keys(t)) do
     local is_private = is_object and type(key) == "string" and key:sub(1, 1) == "_"
-    keys[#keys + 1] = not (type(key) == "number" and key <= #t and keys[key]) and not is_private and { key } or nil
-  end
-  for i = 1, math.min(#keys, MOST_ENTRIES) do
-    if i <= #t then
-      texts[i] = show(t[i], depth, open)
-    else
-      local key = keys[i][1]
-      local name = type(key) == "string" and key:match("^[%a_][%w_]*$") or ("[%s]"):format(show(key, MOST_DEPTH, open))
-      texts[i] = ("%s = %s"):format(name, show(t[key], depth, open))
+    local is_in_list = type(key) == "number" and key <= #t and keys[key]
+    if not (is_private or is_in_list) then
+      table.insert(keys, key)
     end
   end
-  texts[#texts + 1] = #keys > MOST_ENTRIES and ("... %d more"):format(#keys - MOST_ENTRIES) or nil
+  for i = 1, math.min(#keys, MOST_ENTRIES) do
+    local key = keys[i]
+    texts[i] = show(t[key], depth, open)
+    if i > #t then
+      local name = type(key) == "string" and key:match("^[%a_][%w_]*$") or ("[%s]"):format(show(key, MOST_DEPTH, open))
+      texts[i] = name .. " = " .. texts[i]
+    end
+  end
+  if #keys > MOST_ENTRIES then
+    table.insert(texts, ("... %d more"):format(#keys - MOST_ENTRIES))
+  end
   return texts, #keys > #t
 end
 
