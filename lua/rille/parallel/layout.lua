@@ -74,13 +74,24 @@ end
 ---@type rille.Layout?
 local lone
 
---- The layout that `rille.run.options` made for these options; for any others, that of one rank.
+--- Makes the layout of all ranks that these options ask for, which `Layout.of` then gives. Every rank must call it.
+---@param options table<string, any>
+---@return rille.Layout
+function Layout._start(options)
+  local shared = async._shared()
+  local layout = Layout.new(require("rille.parallel").world(), options._layout)
+  shared.layouts = shared.layouts or {}
+  shared.layouts[json.encode(options._layout)] = layout
+  return layout
+end
+
+--- The script's layout for options from `rille.run.options`, or a copy of them; for any others, that of one rank.
 ---@param options table<string, any>
 ---@return rille.Layout
 function Layout.of(options)
-  local made = getmetatable(options) and getmetatable(options).layout
-  if made then
-    return made
+  if options._layout then
+    local layouts = async._shared().layouts or {}
+    return layouts[json.encode(options._layout)] or Layout._start(options)
   end
   lone = lone or Layout.new(Group.new(0, 1), declared.declare(flags.OPTIONS):defaults())
   return lone

@@ -9,6 +9,7 @@ local C = native.C
 ---@class rille.Shared
 ---@field threads? integer
 ---@field device? rille.Device
+---@field layouts? table<string, rille.Layout> by their options, as JSON
 ---@field folder? string from which its relative paths start, if not the working folder
 ---@field on_line? fun(line: string) takes what would go to the terminal
 ---@field on_metrics? fun(line: table, run?: rille.BackgroundRun) hears each line of metrics.jsonl
