@@ -67,16 +67,18 @@ local function plain_base(name, fetch)
   return { model = name, base = origin.absolute(name), weights = origin.checkpoint(name) }
 end
 
---- The working folder of the process that started a run. Where that is not recorded, a relative --out may tell.
+--- Where a run's relative paths may count from: the folder from which its --out leads to it now, as after a move with
+--- its project, and last the folder in which it was started.
 ---@param record table the run's config.json
 ---@param run string its absolute path
----@return string?
-local function working_folder(record, run)
-  if type(record._folder) == "string" then
-    return record._folder
+---@return string[]
+function origin.starting_folders(record, run)
+  local folders = { type(record._folder) == "string" and record._folder or nil }
+  local ending = "/" .. tostring(record.out):gsub("^%./", "")
+  if run:sub(-#ending) == ending and not (folders[1] and fs.real_path(folders[1] .. ending) == run) then
+    table.insert(folders, 1, run:sub(1, -#ending - 1))
   end
-  local ending = type(record.out) == "string" and "/" .. record.out:gsub("^%./", "")
-  return ending and run:sub(-#ending) == ending and run:sub(1, -#ending - 1) or nil
+  return folders
 end
 
 --- A checkpoint that has only its weights. The rest is that of the model which its run started from.
@@ -90,7 +92,7 @@ local function from_run(name, fetch)
   if not record.format_version then
     errors.raise("%s has no config.json, so it loads only from its place in its run's folder", name)
   end
-  local model, folder = record.model, working_folder(record, run)
+  local model, folder = record.model, table.remove(origin.starting_folders(record, run))
   if type(model) ~= "string" then
     model = run .. "/demo/model"
     if not fs.kind(model) then
