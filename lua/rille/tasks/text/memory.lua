@@ -185,8 +185,7 @@ return function(job, outline, prompts)
   if type(options.beta) == "number" and options.beta > 0 and options.group_size then
     outlines.reference = outline
   end
-  local declared = (getmetatable(options) or {}).set
-  if type(options.critic) == "string" and declared and declared.by_key.critic_lr then
+  if type(options.critic) == "string" and require("rille.train.run.config").declares(options, "critic_lr") then
     outlines.critic = models._outline_config(options.critic, "language")
   end
   memory_plan.check(job, outlines, workload(outline, prompts, job.held_out, options))
