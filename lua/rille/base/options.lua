@@ -22,6 +22,7 @@ local options = {}
 ---@field file? boolean|"data"|"tensors"|"model" it names files, whose change a resumed run refuses; if true, notes
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
+---@field of_layout? boolean it is one of `rille.dist.OPTIONS`, so its recipe can use several ranks
 ---@field without_model? any its default where no --model is given, and the recipe is a demonstration
 ---@field replaces? string the key of an option that says the same in another way
 ---@field displaces? string[] keys of the options that a resumed run drops when this one changes
@@ -213,11 +214,36 @@ local function read_flags(set, arguments)
   return values
 end
 
+--- Raises if one source gives both an option and the one that it replaces.
+---@param values table
+---@return table values
+function Set:refuse_rivals(values)
+  for key, option in pairs(self.by_key) do
+    if option.replaces and values[key] ~= nil and values[option.replaces] ~= nil then
+      errors.usage("give --%s or --%s, not both", option[1], self.by_key[option.replaces][1])
+    end
+  end
+  return values
+end
+
 --- The values that the command line gives, by key. Of a repeated option the last counts; lists add up.
 ---@param arguments string[]
 ---@return table
 function Set:from_flags(arguments)
-  return errors.as_usage(read_flags, self, arguments)
+  return self:refuse_rivals(errors.as_usage(read_flags, self, arguments))
+end
+
+--- Lays a stronger source over a weaker one. Of an option and the one that it replaces, the stronger source's counts.
+---@param weaker table
+---@param stronger table
+---@return table weaker
+function Set:overlay(weaker, stronger)
+  for key, option in pairs(self.by_key) do
+    if option.replaces and stronger[option.replaces] ~= nil then
+      weaker[key] = nil
+    end
+  end
+  return tables.overlay(weaker, stronger)
 end
 
 --- The values in a table whose keys are written with dashes or with underscores. null leaves an option alone.

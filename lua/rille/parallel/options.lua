@@ -2,16 +2,17 @@
 local Mirror = require("rille.parallel.mirror")
 local declared = require("rille.base.options")
 local errors = require("rille.base.errors")
+local tables = require("rille.base.tables")
 
 local flags = {}
 
-local SPLIT, UNSPLIT =
-  { "stages", "edge_layers" }, { "shard", "shard_size", "offload", "tensor_parallel", "ulysses", "ring" }
+local SPLIT = { "stages", "edge_layers" }
+local UNSPLIT = { "shard", "shard_size", "offload", "tensor_parallel", "ulysses", "ring" }
 
 ---@type rille.Option[]
 -- stylua: ignore
 flags.OPTIONS = {
-  { "shard", { "none", "full", "hybrid_full", "hybrid_zero2" }, "none", "How ranks share out weights and their state",
+  { "shard", { "none", "full", "hybrid_full", "hybrid_zero2" }, "none", "How ranks share out weights: DDP, or FSDP",
     displaces = { "shard_size", unpack(SPLIT) } },
   { "shard-size", "integer", nil, "Ranks that share one copy in the hybrid modes [those of a host]",
     min = 1, of_ranks = true },
@@ -28,28 +29,20 @@ flags.OPTIONS = {
   { "edge-layers", "integer", nil, "Blocks at each end of the model that the first stage holds [1]",
     min = 1, of_ranks = true },
 }
+for _, option in ipairs(flags.OPTIONS) do
+  option.of_layout = true
+end
+local SET = declared.declare(flags.OPTIONS)
 
 --- Those of the options that a recipe can follow, where that is not all. The others keep their defaults.
 ---@param names string[]
 ---@return rille.Option[]
 function flags.only(names)
-  local set, list = declared.declare(flags.OPTIONS), {}
+  local list = {}
   for i, name in ipairs(names) do
-    list[i] = set.by_key[declared.key(name)]
+    list[i] = SET.by_key[declared.key(name)]
   end
   return list
-end
-
---- Whether a recipe takes these options, some perhaps with defaults of its own, and so can use several ranks.
----@param set rille.OptionSet
----@return boolean
-function flags.are_in(set)
-  for _, option in ipairs(flags.OPTIONS) do
-    if set.by_key[declared.key(option[1])] == option then
-      return true
-    end
-  end
-  return false
 end
 
 ---@param text string the value of --stages
@@ -57,8 +50,10 @@ end
 function flags.widths(text)
   local widths = {}
   for word in (text .. ","):gmatch("(.-),") do
-    widths[#widths + 1] = tonumber(word:match("^%s*([1-9]%d*)%s*$") or "")
-      or errors.usage('--stages must be a list of widths such as 1,4; got "%s"', text)
+    if not word:find("^%s*[1-9]%d*%s*$") then
+      errors.usage('--stages must be a list of widths such as 1,4; got "%s"', text)
+    end
+    table.insert(widths, tonumber(word))
   end
   return widths
 end
@@ -66,7 +61,8 @@ end
 ---@param options table<string, any>
 ---@param ranks integer
 local function check_stages(options, ranks)
-  local widths, total = flags.widths(options.stages), 0
+  local widths = flags.widths(options.stages)
+  local total = 0
   for _, width in ipairs(widths) do
     total = total + width
   end
@@ -81,13 +77,6 @@ local function check_stages(options, ranks)
       errors.usage("--stages does not go with --%s; a stage's ranks are tensor-parallel by themselves", option[1])
     end
   end
-end
-
---- Whether each rank holds all the weights at all times.
----@param options table<string, any>
----@return boolean
-local function is_replicated(options)
-  return options.shard == "none" and not options.offload and options.tensor_parallel == 1 and not options.stages
 end
 
 --- Refuses what cannot work whatever the model.
@@ -115,7 +104,8 @@ local function check_layout(options, ranks)
       ranks / tensor
     )
   end
-  if (options.max_staleness or 0) > 0 and not is_replicated(options) and (ranks > 1 or options.offload) then
+  local is_sharded = ranks > 1 and (options.shard ~= "none" or tensor > 1 or options.stages)
+  if (options.max_staleness or 0) > 0 and (is_sharded or options.offload) then
     errors.usage(
       "--max-staleness needs whole weights on each rank: no --shard, --offload, --tensor-parallel or --stages"
     )
@@ -124,25 +114,23 @@ local function check_layout(options, ranks)
   end
 end
 
---- Has rank 0 resolve a recipe's options for all. The middle stages of a split model learn only where they run.
+--- Has rank 0 resolve a recipe's options for all, and copies those of the layout into their field `_layout`.
 ---@param world rille.ProcessGroup
 ---@param resolve fun(): table<string, any>
 ---@return table<string, any>
 function flags.share(world, resolve)
   local values
   local function for_the_others()
-    values = resolve()
-    for key, default in pairs(declared.declare(flags.OPTIONS):defaults()) do
-      if values[key] == nil then
-        values[key] = default
-      end
-    end
+    values = tables.overlay(SET:defaults(), resolve())
     check_layout(values, world.size)
-    local few = { device = values.device, threads = values.threads }
-    for _, option in ipairs(flags.OPTIONS) do
-      few[declared.key(option[1])] = values[declared.key(option[1])]
+    values._layout = {}
+    for key in pairs(SET.by_key) do
+      values._layout[key] = values[key]
     end
-    return values.stages and few or values
+    if values.stages then -- the middle stages of a split model learn only where they run
+      return { device = values.device, threads = values.threads, _layout = values._layout }
+    end
+    return values
   end
   local shared = world.size == 1 and for_the_others() or Mirror.new(world):lead(for_the_others)
   return values or shared

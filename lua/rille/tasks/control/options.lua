@@ -21,7 +21,9 @@ local function with_defaults(text, key)
   local parts = { tostring(DEFAULTS[key]) }
   for _, name in ipairs(env.NAMES) do
     local own = (OWN_DEFAULTS[name] or {})[key]
-    parts[#parts + 1] = own and name .. ": " .. own
+    if own then
+      table.insert(parts, name .. ": " .. own)
+    end
   end
   return ("%s [%s]"):format(text, table.concat(parts, "; "))
 end
@@ -46,15 +48,15 @@ local OPTIONS = {
 
 --- Whether --steps decides the run's length. A config.json holds both, so what was changed since counts.
 ---@param options table<string, any>
----@param arguments string[]
 ---@return boolean
-local function steps_decide(options, arguments)
-  local flags, path = getmetatable(options).set:from_flags(arguments), options.out .. "/config.json"
+local function steps_decide(options)
+  local flags = options._run.flags
   if flags.steps and flags.total_steps then
     errors.usage("give --total-steps or --steps, not both")
   elseif flags.steps or flags.total_steps or not options.steps then
     return flags.steps ~= nil
   end
+  local path = options.out .. "/config.json"
   return not options.total_steps or fs.kind(path) ~= nil and Folder.read_record(path).steps ~= options.steps
 end
 
@@ -65,7 +67,7 @@ end
 ---@return table<string, any>
 return function(arguments, description, ...)
   local options = run.options(arguments, description, OPTIONS, ...)
-  local is_by_steps = steps_decide(options, arguments)
+  local is_by_steps = steps_decide(options)
   for key, default in pairs(DEFAULTS) do
     options[key] = options[key] or (OWN_DEFAULTS[options.env] or {})[key] or default
   end

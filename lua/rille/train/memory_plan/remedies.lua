@@ -1,4 +1,5 @@
 --- Searches for other options with which a run would fit.
+local config = require("rille.train.run.config")
 local declared = require("rille.base.options")
 local tables = require("rille.base.tables")
 
@@ -14,10 +15,8 @@ local LORA_RANK, FEWEST_TOKENS, MOST_RANKS = 16, 256, 1024
 ---@param change rille.Change
 ---@return boolean
 local function is_possible(options, change)
-  local set = (getmetatable(options) or {}).set
   for key in pairs(change) do
-    local option = set and set.by_key[key]
-    if key ~= "times" and (not option or option.fixed and options.resume) then
+    if key ~= "times" and (not config.declares(options, key) or options.resume and options._run.fixed[key]) then
       return false
     end
   end

@@ -10,18 +10,20 @@ local launch = require("rille.base.launch")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
---- What a run knows besides its options' values. Only rank 0 has more than the first three fields.
----@class rille.RunConfig
+local config = {}
+
+--- What `run.start` needs besides the options' values. It is their field `_run`: plain data, which copies may share.
+---@class rille.RunInfo
 ---@field recipe string
----@field set rille.OptionSet
+---@field keys string[] of the options that it declares
+---@field files table<string, rille.FileKind> those that name files
+---@field fixed table<string, boolean> those that a resumed run cannot change
+---@field flags table<string, boolean> those that the command line gave
 ---@field working string the working folder at the start, which an application may leave
----@field home string the folder from which config.json's relative paths count
----@field hashes table<string, rille.Hashes> of each option's files
----@field model_files string[]
+---@field home string the folder from which config.json's relative paths count; this and the rest hold on rank 0 alone
+---@field hashes? table<string, rille.Hashes> of each option's files, except a model's
+---@field out? string the run for which those were checked
 ---@field own_threads? boolean the user chose their number
----@field package stored? table the config.json of a run that goes on from a checkpoint
-local Config = {}
-Config.__index = Config
 
 --- What config.json holds besides the options. The underscores keep clear of those of users' recipes.
 local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "_own_threads", "_folder", "_inputs" }
@@ -32,46 +34,63 @@ end
 
 ---@param recipe string
 ---@param set rille.OptionSet
----@return rille.RunConfig
-function Config.new(recipe, set)
-  local working = fs.working_folder()
-  local fields = { recipe = recipe, set = set, working = working, home = working, hashes = {}, model_files = {} }
-  return setmetatable(fields, Config)
+---@param flags table<string, any>
+---@return rille.RunInfo
+function config.describe(recipe, set, flags)
+  local info = { recipe = recipe, keys = set.order, files = {}, fixed = {}, flags = {}, working = fs.working_folder() }
+  info.home = info.working
+  for key, option in pairs(set.by_key) do
+    info.files[key] = option.file or nil
+    info.fixed[key] = option.fixed
+    info.flags[key] = flags[key] ~= nil or nil
+  end
+  return info
+end
+
+--- Whether the recipe has this option, though it may have no value.
+---@param options table<string, any>
+---@param key string
+---@return boolean
+function config.declares(options, key)
+  return options._run ~= nil and tables.contains(options._run.keys, key)
 end
 
 --- A URL that may hold a secret is cut down to its server. Any other text stays.
 ---@param text string
 ---@return string
 local function without_secret(text)
-  local scheme, parts = text:match("^%a[%w+.-]*://%f[^/%z]"), address.parse(text)
+  local parts = address.parse(text)
   if parts then
     return address.plain_words(parts) and text or parts.shown
   end
+  local scheme = text:match("^%a[%w+.-]*://%f[^/%z]")
   return scheme and text:find("^%S*[@?]") and scheme .. "..." or text
 end
 
 --- An option's value as config.json holds it.
----@param self rille.RunConfig
+---@param info rille.RunInfo
 ---@param key string
 ---@param value any
 ---@return any
-local function stored_form(self, key, value)
+local function stored_form(info, key, value)
   if value == nil then
     return json.null
   end
-  return inputs.map(inputs.from_home(self.set.by_key[key], value, self.working, self.home), without_secret)
+  return inputs.map(inputs.from_home(info, key, value), without_secret)
 end
 
 --- Raises if a saved option has lost a secret, and is not given again.
+---@param set rille.OptionSet
 ---@param saved table
 ---@param given table
 ---@param path string
-function Config:check_whole(saved, given, path)
-  for _, key in ipairs(self.set.order) do
-    local flags, is_cut = {}, false
+function config.check_whole(set, saved, given, path)
+  for _, key in ipairs(set.order) do
+    local flags = {}
+    local is_cut = false
     inputs.map(given[key] == nil and saved[key], function(text)
       is_cut = is_cut or text:find("^%a[%w+.-]*://%S*%.%.%.$") ~= nil
-      table.insert(flags, ("--%s %s"):format(self.set.by_key[key][1], text))
+      table.insert(flags, ("--%s %s"):format(set.by_key[key][1], text))
       return text
     end)
     if is_cut then
@@ -90,8 +109,10 @@ local function drop_outdated(set, saved, given, has_other_ranks)
   for key, option in pairs(set.by_key) do
     outdated[key] = outdated[key] or has_other_ranks and option.of_ranks
     local is_repeated = given[key] == saved[key] and given[key] ~= option[3]
-    for _, other in ipairs(given[key] ~= nil and not is_repeated and option.displaces or {}) do
-      outdated[other] = true
+    if option.displaces and given[key] ~= nil and not is_repeated then
+      for _, other in ipairs(option.displaces) do
+        outdated[other] = true
+      end
     end
   end
   for _, key in ipairs(set.order) do
@@ -106,11 +127,12 @@ local function drop_outdated(set, saved, given, has_other_ranks)
 end
 
 --- The options in a config.json, without what describes that one run or its machine.
+---@param set rille.OptionSet
 ---@param record table
 ---@param path string
 ---@param given table what wins over them
 ---@return table
-function Config:options_in(record, path, given)
+function config.options_in(set, record, path, given)
   local values = tables.overlay({}, record)
   for key in pairs(OF_ONE_RUN) do
     values[key] = nil
@@ -118,8 +140,8 @@ function Config:options_in(record, path, given)
   if not record._own_threads then
     values.threads = nil
   end
-  local saved = self.set:from_table(values, path)
-  drop_outdated(self.set, saved, given, (record.ranks or 1) ~= launch.size())
+  local saved = set:from_table(values, path)
+  drop_outdated(set, saved, given, (record.ranks or 1) ~= launch.size())
   return saved
 end
 
@@ -132,22 +154,31 @@ local function note_change(what, before, now)
   end
 end
 
+---@param out string
+---@return table record
+local function read(out)
+  local record = Folder.read_record(out .. "/config.json")
+  record._inputs = type(record._inputs) == "table" and record._inputs or {}
+  return record
+end
+
 --- The options of the run in --out, which goes on. Notes the flags that change them, and refuses those that may not.
+---@param set rille.OptionSet
+---@param info rille.RunInfo gets that run's home
 ---@param given table
 ---@return table
-function Config:resumed_options(given)
-  local path = given.out .. "/config.json"
-  local record = Folder.read_record(path)
-  record._inputs = type(record._inputs) == "table" and record._inputs or {}
-  note_change("recipe", record.recipe, self.recipe)
+function config.resumed_options(set, info, given)
+  local record, path = read(given.out), given.out .. "/config.json"
+  note_change("recipe", record.recipe, info.recipe)
   note_change("kernel set", record.isa, device.kernel_set(given.device or record.device == "cuda" and "cuda" or "cpu"))
   note_change("number of ranks", record.ranks or 1, launch.size())
-  local saved = self:options_in(record, path, given)
-  self.home = inputs.locate(self.set, saved, record, given)
-  self:check_whole(saved, given, path)
-  for _, key in ipairs(self.set.order) do
-    local option = self.set.by_key[key]
-    local before, now = json.encode(stored_form(self, key, saved[key])), json.encode(stored_form(self, key, given[key]))
+  local saved = config.options_in(set, record, path, given)
+  info.home = inputs.locate(info.files, saved, record, given)
+  config.check_whole(set, saved, given, path)
+  for _, key in ipairs(set.order) do
+    local option = set.by_key[key]
+    local before = json.encode(stored_form(info, key, saved[key]))
+    local now = json.encode(stored_form(info, key, given[key]))
     if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not (key == "threads" and not saved[key]) then
       -- A file that has only moved is known by its content.
       if option.fixed and not (record._inputs[key] and saved[key]) then
@@ -156,79 +187,97 @@ function Config:resumed_options(given)
       terminal.say("note: --%s changes from %s to %s", option[1], before, now)
     end
   end
-  self.stored = Folder.checkpoints_in(given.out)[1] and record or nil
   return saved
 end
 
 --- How an option's files differ from those that the run has read, if they do.
----@param self rille.RunConfig
+---@param record table the run's config.json
+---@param options table<string, any>
 ---@param key string
----@param value any
+---@param hashes rille.Hashes
 ---@return string?
-local function difference(self, key, value)
-  local stored, option = assert(self.stored), self.set.by_key[key]
-  local before = stored[key] ~= json.null and stored[key] or nil
+local function difference(record, options, key, hashes)
+  local kind, value = options._run.files[key], options[key]
+  local before = record[key] ~= json.null and record[key]
   if value and not before and (key == "data" or key == "model") then
     return "it had none"
-  elseif stored._inputs[key] then
-    local names = value and inputs.changed(stored._inputs[key], self.hashes[key])
-    if option.file == true and not inputs.changed(self.hashes[key], stored._inputs[key]) then
-      return nil -- a file was only left out, which the option's own note tells
+  elseif record._inputs[key] then
+    local lost = value and inputs.changed(record._inputs[key], hashes)
+    local added = inputs.changed(hashes, record._inputs[key])
+    -- A file of code that was only left out has its option's note. Other programs add files to the hub's cache.
+    if lost and (added or kind ~= true) then
+      return lost .. " had other content"
+    elseif added and kind == "model" and fs.kind(value) then
+      return "it had no " .. added
     end
-    -- Other programs add files to the hub's cache that the model has always had.
-    local is_local = option.file == "model" and fs.kind(value)
-    local added = is_local and inputs.changed(self.hashes[key], stored._inputs[key]) or nil
-    return names and names .. " had other content" or added and "it had no " .. added
+    return nil
   end
   -- A config.json without hashes has sizes, and a model's name.
-  local size = type(stored.file_bytes) == "table" and stored.file_bytes[key]
+  local size = type(record.file_bytes) == "table" and record.file_bytes[key]
   if size and value and size ~= fs.size(value) then
     return ("it had %s bytes"):format(size)
-  elseif option.file == "model" and before and before ~= value then
+  elseif kind == "model" and before and before ~= value then
     local place = fs.real_path(before)
-    return not (place and place == fs.real_path(value)) and "it was " .. before or nil
+    if not place or place ~= fs.real_path(value) then
+      return "it was " .. before
+    end
   end
 end
 
 --- Hashes the files of the models, or else of all other options, and compares them with a resumed run's. A model is
 --- known only once it is downloaded; the rest is hashed first, so that a change is refused at once.
----@param values table<string, any>
+---@param options table<string, any>
 ---@param of_models boolean
-function Config:know_inputs(values, of_models)
-  for _, key in ipairs(self.set.order) do
-    local option = self.set.by_key[key]
-    if option.file and (option.file == "model") == of_models then
-      local paths = inputs.files(option, values[key])
+---@return table<string, rille.Hashes> by key
+---@return string[] paths
+function config.hash_inputs(options, of_models)
+  local info = options._run
+  local out = inputs.within(info.working, options.out)
+  local record = options.resume and Folder.checkpoints_in(out)[1] and read(out)
+  local hashes, all_paths = {}, {}
+  for _, key in ipairs(info.keys) do
+    local kind, flag = info.files[key], "--" .. key:gsub("_", "-")
+    if kind and (kind == "model") == of_models then
+      local paths = inputs.files(kind, options[key])
       if of_models then
-        inputs.check_outside(option, paths, inputs.within(self.working, values.out))
-        tables.extend(self.model_files, paths)
+        inputs.check_outside(flag, paths, out)
       end
-      self.hashes[key] = inputs.hashes(option, paths)
-      local how = self.stored and (paths[1] or option.file == true) and difference(self, key, values[key])
-      local subject = ("--%s %s"):format(option[1], type(values[key]) == "string" and values[key] or ""):gsub(" $", "")
-      if how and option.file ~= true and not values.accept_changes then
+      tables.extend(all_paths, paths)
+      hashes[key] = inputs.hashes(kind, paths)
+      local how = record and (paths[1] or kind == true) and difference(record, options, key, hashes[key])
+      local subject = type(options[key]) == "string" and flag .. " " .. options[key] or flag
+      if how and kind ~= true and not options.accept_changes then
         local text = "%s has changed since the run read it (%s); restore it, or add --accept-changes to go on with it"
         errors.raise(text, subject, how)
       elseif how then
-        local remark = key == "model" and not values.lora and ", but a checkpoint's weights replace that model's" or ""
+        local remark = key == "model" and not options.lora and ", but a checkpoint's weights replace that model's" or ""
         terminal.say("note: %s has changed since the run read it (%s)%s", subject, how, remark)
       end
     end
   end
+  return hashes, all_paths
 end
 
 --- What config.json holds: every option, with null for those that have no value.
----@param values table<string, any>
+---@param options table<string, any>
+---@param hashes table<string, rille.Hashes>
 ---@return table
-function Config:record(values)
-  local record = { rille = require("rille.host").version, recipe = self.recipe, _folder = self.home }
-  record.isa, record.ranks, record._own_threads = device.kernel_set(values.device), launch.size(), self.own_threads
-  record._inputs = json.object()
-  for _, key in ipairs(self.set.order) do
-    record[key] = stored_form(self, key, values[key])
-    record._inputs[key] = next(self.hashes[key] or {}) and self.hashes[key]
+function config.record(options, hashes)
+  local info = options._run
+  local record = {
+    rille = require("rille.host").version,
+    recipe = info.recipe,
+    isa = device.kernel_set(options.device),
+    ranks = launch.size(),
+    _own_threads = info.own_threads,
+    _folder = info.home,
+    _inputs = json.object(),
+  }
+  for _, key in ipairs(info.keys) do
+    record[key] = stored_form(info, key, options[key])
+    record._inputs[key] = next(hashes[key] or {}) and hashes[key]
   end
-  return json.object(record, tables.extend({ unpack(FACTS) }, self.set.order))
+  return json.object(record, tables.extend({ unpack(FACTS) }, info.keys))
 end
 
-return Config
+return config

@@ -18,6 +18,7 @@ local IDLE_STEPS_TO_WARN = 5
 local function is_nan_or_infinite(number)
   return type(number) == "number" and number - number ~= 0
 end
+Health.is_nan_or_infinite = is_nan_or_infinite
 
 ---@param entry any a tensor, or one that is gathered from the ranks on demand
 ---@return number

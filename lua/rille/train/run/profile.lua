@@ -1,6 +1,7 @@
 --- `--profile`: the time that each kernel takes in each phase of a run.
 local gpu = require("rille.tensor.gpu")
 local kernels = require("rille.tensor.kernels")
+local terminal = require("rille.base.terminal")
 
 ---@class rille.ProfileRow
 ---@field phase string
@@ -35,7 +36,9 @@ end
 local function add_row(profile, phase, op, calls, seconds)
   local key = phase .. "\n" .. op
   local row = profile.rows[key] or { phase = phase, op = op, calls = 0, seconds = 0 }
-  profile.rows[key], row.calls, row.seconds = row, row.calls + calls, row.seconds + seconds
+  row.calls = row.calls + calls
+  row.seconds = row.seconds + seconds
+  profile.rows[key] = row
 end
 
 --- Charges a phase that lasted this long with the kernels that ran since the last call.
@@ -53,23 +56,22 @@ function Profile:add(phase, seconds)
   add_row(self, phase, NO_KERNEL, 0, seconds)
 end
 
---- A table of the rows, the slowest first.
----@return string[] lines
-function Profile:lines()
+--- Prints a table of the rows, the slowest first.
+function Profile:print()
   local rows, total = {}, 0
   for _, row in pairs(self.rows) do
-    rows[#rows + 1], total = row, total + row.seconds
+    table.insert(rows, row)
+    total = total + row.seconds
   end
   table.sort(rows, function(a, b)
     return a.seconds > b.seconds
   end)
-  local lines = { ("%-12s %-24s %9s %9s %6s"):format("phase", "op", "calls", "seconds", "share") }
+  terminal.print("%-12s %-24s %9s %9s %6s", "phase", "op", "calls", "seconds", "share")
   for _, row in ipairs(rows) do
-    local calls, share = row.op == NO_KERNEL and "" or ("%d"):format(row.calls), 100 * row.seconds / total
-    lines[#lines + 1] = ("%-12s %-24s %9s %9.3f %5.1f%%"):format(row.phase, row.op, calls, row.seconds, share)
+    local calls = row.op == NO_KERNEL and "" or ("%d"):format(row.calls)
+    terminal.print("%-12s %-24s %9s %9.3f %5.1f%%", row.phase, row.op, calls, row.seconds, 100 * row.seconds / total)
   end
-  lines[#lines + 1] = ("%-47s %9.3f"):format("total", total)
-  return lines
+  terminal.print("%-47s %9.3f", "total", total)
 end
 
 return Profile

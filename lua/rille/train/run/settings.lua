@@ -1,6 +1,6 @@
---- Resolves a recipe's options. Flags win over the config file, that over a resumed run's own, and those over defaults.
-local Config = require("rille.train.run.config")
+--- `run.options`. Flags win over the config file, that over a resumed run's own options, and those over defaults.
 local Folder = require("rille.train.run.folder")
+local config = require("rille.train.run.config")
 local device = require("rille.tensor.device")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -30,30 +30,18 @@ local COMMON = {
   { "profile", "flag", false, "At the end, print the time that each op took" },
 }
 
----@param set rille.OptionSet
----@param values table from one source
----@return table values
-local function refuse_rivals(set, values)
-  for key, option in pairs(set.by_key) do
-    if option.replaces and values[key] ~= nil and values[option.replaces] ~= nil then
-      errors.usage("give --%s or --%s, not both", option[1], set.by_key[option.replaces][1])
-    end
-  end
-  return values
-end
-
 --- A run's config.json may serve as a config file too.
----@param config rille.RunConfig
----@param given table
+---@param set rille.OptionSet
+---@param flags table
 ---@return table
-local function options_in_file(config, given)
-  local record = errors.as_usage(options.read_file, given.config)
+local function options_in_file(set, flags)
+  local record = errors.as_usage(options.read_file, flags.config)
   if type(record) == "table" and record.format_version ~= nil then
-    local saved = config:options_in(record, given.config, given)
-    config:check_whole(saved, given, given.config)
+    local saved = config.options_in(set, record, flags.config, flags)
+    config.check_whole(set, saved, flags, flags.config)
     return saved
   end
-  return refuse_rivals(config.set, config.set:from_table(record, given.config))
+  return set:refuse_rivals(set:from_table(record, flags.config))
 end
 
 ---@param recipe string
@@ -68,44 +56,13 @@ local function new_folder_name(recipe)
   return name
 end
 
---- Of an option and the one that it replaces, the one from the stronger source counts.
+--- The options of the run that goes on, or none. Raises if --out does not suit.
 ---@param set rille.OptionSet
----@param under table
----@param over table
----@return table under
-local function overlay(set, under, over)
-  for key, option in pairs(set.by_key) do
-    if option.replaces and over[option.replaces] ~= nil then
-      under[key] = nil
-    end
-  end
-  return tables.overlay(under, over)
-end
-
---- A script may always say --resume, so that it starts or goes on. Without a task, --out is likelier to be mistyped.
----@param set rille.OptionSet
+---@param info rille.RunInfo
 ---@param given table
-local function check_names_task(set, given)
+---@return table
+local function options_in_folder(set, info, given)
   local task = set.by_key.data or set.by_key.env
-  if task and not given[task[1]] then
-    errors.raise(
-      "%s holds no run to resume; check --out, or to start one, drop --resume or give --%s",
-      given.out,
-      task[1]
-    )
-  end
-end
-
---- Reads the config file and the run folder, so of several ranks only the first does this.
----@param config rille.RunConfig
----@param given table<string, any> by flags
----@return table<string, any>
-local function values_for(config, given)
-  local set, values = config.set, {}
-  if given.config then
-    given = overlay(set, options_in_file(config, given), given)
-  end
-  given.out = given.out and given.out:gsub("(.)/+$", "%1")
   if given.resume and not given.out then
     errors.usage("--resume needs --out, the folder of the run to go on with")
   elseif given.out and (fs.kind(given.out) or "directory") ~= "directory" then
@@ -114,75 +71,95 @@ local function values_for(config, given)
     if not given.resume then
       errors.raise("%s holds an earlier run; add --resume to go on with it, or choose another --out", given.out)
     end
-    values = config:resumed_options(given)
-  elseif given.resume then
-    check_names_task(set, given)
+    return config.resumed_options(set, info, given)
+  elseif given.resume and task and not given[task[1]] then
+    -- A script may always say --resume, so that it starts or goes on. Without a task, --out is likelier to be mistyped.
+    local text = "%s holds no run to resume; check --out, or to start one, drop --resume or give --%s"
+    errors.raise(text, given.out, task[1])
   end
-  overlay(set, values, given)
-  config.own_threads = values.threads ~= nil
-  values = tables.overlay(set:defaults(values.model == nil), values)
-  values.out = values.out or new_folder_name(config.recipe)
+  return {}
+end
+
+--- Reads the config file, the run folder and the data, so of several ranks only the first does this.
+---@param set rille.OptionSet
+---@param info rille.RunInfo
+---@param flags table<string, any>
+---@return table<string, any>
+local function merge_sources(set, info, flags)
+  local given = set:overlay(flags.config and options_in_file(set, flags) or {}, flags)
+  given.out = given.out and given.out:gsub("(.)/+$", "%1")
+  local chosen = set:overlay(options_in_folder(set, info, given), given)
+  local values = tables.overlay(set:defaults(chosen.model == nil), chosen)
+  values.out = values.out or new_folder_name(info.recipe)
   values.save_minutes = values.save_minutes or (values.save_every > 0 and 5 or 0)
-  config:know_inputs(values, false)
+  info.own_threads = chosen.threads ~= nil
+  info.out = values.out
+  info.hashes = config.hash_inputs(tables.overlay({ _run = info }, values), false)
   return values
 end
 
+--- As `merge_sources`, for every rank. Only a recipe that takes the options of a layout can use several.
 ---@param set rille.OptionSet
----@return boolean
-local function has_layout(set)
-  local flags = package.loaded["rille.parallel.options"]
-  return flags ~= nil and flags.are_in(set)
+---@param info rille.RunInfo
+---@param flags table<string, any>
+---@return table<string, any>
+local function agree_on_values(set, info, flags)
+  for _, option in pairs(set.by_key) do
+    if option.of_layout then
+      return require("rille.parallel.options").share(require("rille.parallel").world(), function()
+        return merge_sources(set, info, flags)
+      end)
+    end
+  end
+  if launch.size() > 1 then
+    errors.usage("%s runs on one rank only, and these %d would be lone copies", info.recipe, launch.size())
+  end
+  return merge_sources(set, info, flags)
 end
 
 local DATA_BYTES_TO_COMPARE = 2 ^ 28
 
----@param world rille.ProcessGroup
----@param set rille.OptionSet
+--- Makes the layout, and checks that its ranks have the same data and code.
 ---@param values table<string, any>
----@return rille.Layout
-local function start_layout(world, set, values)
-  local layout, paths = require("rille.parallel.layout").new(world, values), {}
+local function start_layout(values)
+  local layout = require("rille.parallel.layout")._start(values)
   layout:_take_role()
-  for _, key in ipairs(set.order) do
-    local option = set.by_key[key]
-    if option.file == true or option.file == "data" then
+  local paths = {}
+  for _, key in ipairs(values._run.keys) do
+    local kind = values._run.files[key]
+    if kind == true or kind == "data" then
       tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
     end
   end
   require("rille.comm.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
-  return layout
 end
 
---- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given.
---- Sets the thread count, and makes the layout. Nothing is written yet.
+--- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given. They
+--- are plain data, to change or copy; keep the fields that start with an underscore. It also sets the script's device
+--- and thread count, and makes its layout. Nothing is written yet.
 ---@param arguments string[] the script's `arg`
 ---@param description string for --help
 ---@param ... rille.Option[]
 ---@return table<string, any>
 function settings.resolve(arguments, description, ...)
-  local set, script = options.declare(COMMON, ...), arguments[0] or "recipe"
+  local set = options.declare(COMMON, ...)
+  local script = arguments[0] or "recipe"
   if launch.size() > 1 and require("rille.parallel").world().rank > 0 then
     terminal.mute()
   end
-  for _, argument in ipairs(arguments) do
-    if argument == "--help" or argument == "-h" then
-      errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
-    end
+  if tables.contains(arguments, "--help") or tables.contains(arguments, "-h") then
+    errors.finished(("Usage: rille run %s [options]\n%s\n\n%s"):format(script, description, set:help()))
   end
-  local given, recipe = refuse_rivals(set, set:from_flags(arguments)), script:match("([^/]*)$"):gsub("%.lua$", "")
-  if launch.size() > 1 and not has_layout(set) then
-    errors.usage("%s runs on one rank only, and these %d would be lone copies", recipe, launch.size())
-  end
-  local config = Config.new(recipe, set)
-  local function resolve()
-    return values_for(config, given)
-  end
-  local world = has_layout(set) and require("rille.parallel").world()
-  local values = world and require("rille.parallel.options").share(world, resolve) or resolve()
+  local flags = set:from_flags(arguments)
+  local info = config.describe(script:match("[^/]*$"):gsub("%.lua$", ""), set, flags)
+  local values = agree_on_values(set, info, flags)
+  values._run = info
   device.default(device.require(values.device, "--device"))
   values.threads = device.threads(values.threads)
-  local layout = world and start_layout(world, set, values) or nil
-  return setmetatable(values, { config = config, set = set, layout = layout })
+  if values._layout then
+    start_layout(values)
+  end
+  return values
 end
 
 return settings
