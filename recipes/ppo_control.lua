@@ -21,13 +21,13 @@ local options = control.options(arg, "Trains a policy on a control task with PPO
 })
 
 local task = control.task(options)
-local policy, rollouts = task.policy, task.rollouts
+local policy = task.policy
 -- The critic predicts returns in units of these moments, so that one set of options suits rewards of any scale.
 local return_moments = control.moments()
 local schedule = rille.optim.schedule(options.lr_schedule, { lr = options.lr, steps = options.steps })
 local optimizer = rille.optim.adamw(policy, { eps = 1e-5, max_grad_norm = options.max_grad_norm })
 local run = rille.run.start(options, optimizer, {
-  rollouts = rollouts,
+  rollouts = task.rollouts,
   observation_moments = policy.moments,
   return_moments = return_moments,
 })
@@ -37,7 +37,7 @@ local run = rille.run.start(options, optimizer, {
 ---@param batch table<string, rille.Tensor>
 ---@return rille.Tensor loss
 ---@return table<string, rille.Tensor> measured
----@return rille.Tensor largest_log_ratio
+---@return rille.Tensor log_ratio
 local function loss_of(batch)
   local logprobs, entropies = policy:logprobs(batch.observations, batch.actions)
   local log_ratio = logprobs - batch.logprobs
@@ -56,10 +56,10 @@ local function loss_of(batch)
     approx_kl = (ratio - 1 - log_ratio):mean(),
     clip_fraction = clipped:ne(ratio):mean(),
   }
-  return loss, measured, log_ratio:abs():max()
+  return loss, measured, log_ratio
 end
 
-local backward = control.backward_of(loss_of, { use_graph_capture = options.graph_capture == "on" })
+local train_epoch = task:trainer(run, optimizer, loss_of)
 
 --- Gives the batch its advantages and the critic's targets. No trace crosses a reset, and one that was cut off, by a
 --- time limit or by the rollout's end, goes on with the value of its true last observation.
@@ -76,63 +76,23 @@ local function add_advantages(batch, traces, metrics)
     lambda = options.lambda,
   })
   return_moments:update(returns)
-  batch.advantages, batch.targets = advantages, return_moments:normalize(returns)
-  metrics.reward = traces.rewards:mean():item()
+  batch.advantages = advantages
+  batch.targets = return_moments:normalize(returns)
   metrics.explained_variance = 1 - advantages:var():item() / returns:var():item()
-end
-
---- One pass over the batch. Returns the means of what was measured.
----@param minibatches table<string, rille.Tensor>[]
----@param metrics table<string, any>
----@return table<string, number>
-local function train_epoch(minibatches, metrics)
-  local means = { grad_norm = 0 }
-  for _, minibatch in ipairs(minibatches) do
-    local _, measured, largest_log_ratio = backward(minibatch)
-    for name, value in pairs(measured) do
-      means[name] = (means[name] or 0) + value:item() / #minibatches
-    end
-    -- Only the first minibatch sees the weights that sampled.
-    metrics.logprob_mismatch = metrics.logprob_mismatch or largest_log_ratio:item()
-    local norm, updated = optimizer:step()
-    means.grad_norm, metrics.updates = means.grad_norm + norm / #minibatches, metrics.updates + (updated and 1 or 0)
-    if not updated then
-      run:warn("a gradient was not finite, so its update was skipped; try a lower --lr", "not finite")
-    end
-  end
-  return means
-end
-
---- The metrics are the last pass's.
----@param batch table<string, rille.Tensor>
----@param step integer
----@param metrics table<string, any>
-local function train(batch, step, metrics)
-  optimizer.lr = schedule(step - 1)
-  metrics.lr, metrics.updates = optimizer:rate(), 0
-  for epoch = 1, options.epochs do
-    local minibatches =
-      control.minibatches(batch, options.minibatches, { seed = options.seed, step = step, epoch = epoch })
-    for name, mean in pairs(train_epoch(minibatches, metrics)) do
-      metrics[name] = mean
-    end
-    if options.target_kl and metrics.approx_kl > options.target_kl then
-      break
-    end
-  end
 end
 
 task:evaluate_if_due(run)
 for step in run:steps() do
   rille.scope(function()
-    run:phase("rollout")
-    local batch, traces = run:protect(rollouts.collect, rollouts, step)
-    local metrics = rollouts:summary()
-    metrics.env_steps = step * options.envs * options.horizon
-    run:phase("advantages")
+    local batch, traces, metrics = task:collect(run)
     rille.no_grad(add_advantages, batch, traces, metrics)
-    run:phase("update")
-    train(batch, step, metrics)
+    optimizer.lr = schedule(step - 1)
+    for epoch = 1, options.epochs do
+      train_epoch(batch, epoch, metrics) -- an update for each minibatch; the last pass's metrics are logged
+      if options.target_kl and metrics.approx_kl > options.target_kl then
+        break
+      end
+    end
     -- Only now, so that sampling and training saw the same observations.
     policy.moments:update(batch.observations)
     run:log(metrics)
@@ -142,4 +102,4 @@ end
 run:finish(function(folder)
   policy:save(folder)
 end)
-rollouts:close()
+task.rollouts:close()

@@ -5,15 +5,17 @@ local Rollouts = require("rille.tasks.control.rollouts")
 local async = require("rille.base.async")
 local capture = require("rille.tasks.control.capture")
 local env = require("rille.tasks.control.env")
+local minibatches = require("rille.tasks.control.minibatches")
 local scope = require("rille.tensor.scope")
 local streams = require("rille.tasks.control.streams")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
 local user_code = require("rille.train.user_code")
 
 local control = {
   options = require("rille.tasks.control.options"),
-  minibatches = require("rille.tasks.control.minibatches"),
+  minibatches = minibatches,
   policy = Policy.new,
   load = Policy.load,
   backward_of = capture.backward_of,
@@ -34,7 +36,9 @@ Task.__index = Task
 ---@param options table<string, any> from `control.options`
 ---@return rille.ControlTask
 function control.task(options)
-  local definition, seed, is_captured = env.load(options.env), options.seed, options.graph_capture == "on"
+  local definition = env.load(options.env)
+  local seed = options.seed
+  local is_captured = options.graph_capture == "on"
   local policy = Policy.new(definition, {
     width = options.width,
     layers = options.layers,
@@ -42,7 +46,7 @@ function control.task(options)
     dtype = options.dtype,
     seed = seed,
   })
-  local copies = env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING_ENVIRONMENTS })
+  local copies = env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING })
   local rollouts =
     Rollouts.new(copies, policy, { horizon = options.horizon, seed = seed, use_graph_capture = is_captured })
   local act = capture.forward(function(inputs)
@@ -52,10 +56,59 @@ function control.task(options)
   if on_job then
     on_job({ model = policy })
   end
-  return setmetatable(
-    { definition = definition, policy = policy, rollouts = rollouts, options = options, act = act },
-    Task
-  )
+  local task = { definition = definition, policy = policy, rollouts = rollouts, options = options, act = act }
+  return setmetatable(task, Task)
+end
+
+--- Plays the step's rollout, as `rollouts:collect` does, and saves the steps before it if an environment fails. The
+--- time from here to the first update counts as `time_advantages`.
+---@param run rille.Run
+---@return rille.NamedTensors batch
+---@return rille.Traces
+---@return table<string, any> metrics of the episodes
+function Task:collect(run)
+  run:phase("rollout")
+  local batch, traces = run:protect(self.rollouts.collect, self.rollouts, run.step)
+  local metrics = self.rollouts:summary()
+  metrics.env_steps = run.step * self.options.envs * self.options.horizon
+  run:phase("advantages")
+  metrics.reward = traces.rewards:mean():item()
+  return batch, traces, metrics
+end
+
+--- A function that makes one pass over a batch: it shuffles that into --minibatches, and updates after each. It sets
+--- in `metrics` the pass's means of what `loss_of` measures, `grad_norm`, `lr`, `updates` and `logprob_mismatch`.
+---@param run rille.Run
+---@param optimizer rille.AdamW
+---@param loss_of function as for `backward_of`; gives the loss, scalar tensors to log by name, and the log-ratios
+---@return fun(batch: rille.NamedTensors, epoch: integer, metrics: table<string, any>)
+function Task:trainer(run, optimizer, loss_of)
+  local options = self.options
+  local backward = capture.backward_of(function(minibatch)
+    local loss, measured, log_ratio = loss_of(minibatch)
+    return loss, measured, log_ratio:abs():max()
+  end, { use_graph_capture = options.graph_capture == "on" })
+  return function(batch, epoch, metrics)
+    run:phase("update")
+    metrics.lr = optimizer:rate()
+    local parts = minibatches(batch, options.minibatches, { seed = options.seed, step = run.step, epoch = epoch })
+    local means = { grad_norm = 0 }
+    for _, minibatch in ipairs(parts) do
+      local _, measured, largest_log_ratio = backward(minibatch)
+      for name, value in pairs(measured) do
+        means[name] = (means[name] or 0) + value:item() / #parts
+      end
+      -- Only the first minibatch sees the weights that sampled.
+      metrics.logprob_mismatch = metrics.logprob_mismatch or largest_log_ratio:item()
+      local norm, updated = optimizer:step()
+      means.grad_norm = means.grad_norm + norm / #parts
+      metrics.updates = (metrics.updates or 0) + (updated and 1 or 0)
+      if not updated then
+        run:warn("a gradient was not finite, so its update was skipped; try a lower --lr", "not finite")
+      end
+    end
+    tables.overlay(metrics, means)
+  end
 end
 
 --- Each copy plays a fixed number of episodes. Taking the first to end would favour short ones.
@@ -64,16 +117,17 @@ end
 ---@param wanted integer
 ---@return rille.EnvEpisode[]
 local function play_greedily(self, copies, wanted)
-  local played, counted, step = {}, {}, { observations = copies:reset() }
+  local played, counted = {}, {}
+  local step = { observations = copies:reset() } --[[@as rille.EnvStep]]
   while #counted < wanted do
-    local _, episodes = copies:step(
-      self.act({ observations = transfer.to(step.observations, self.policy.device) }),
-      step --[[@as rille.EnvStep]]
-    )
+    local actions = self.act({ observations = transfer.to(step.observations, self.policy.device) })
+    local _, episodes = copies:step(actions, step)
     for _, episode in ipairs(episodes) do
       local earlier = played[episode.copy] or 0
       played[episode.copy] = earlier + 1
-      counted[#counted + 1] = earlier * copies.count + episode.copy <= wanted and episode or nil
+      if earlier * copies.count + episode.copy <= wanted then
+        table.insert(counted, episode)
+      end
     end
   end
   return counted
@@ -83,15 +137,16 @@ end
 ---@return table<string, number> metrics
 function Task:evaluate()
   local options = self.options
-  local wanted, stream = options.eval_episodes, streams.EVALUATION_ENVIRONMENTS
+  local wanted = options.eval_episodes
   -- No more copies than training has, and no more than it takes for as few rounds.
   local count = math.ceil(wanted / math.ceil(wanted / options.envs))
-  local copies = env.open(self.definition, { count = count, seed = options.seed, stream = stream })
+  local copies = env.open(self.definition, { count = count, seed = options.seed, stream = streams.EVALUATION })
   local episodes = user_code.call(scope, play_greedily, self, copies, wanted)
   copies:close()
   local reward, length, squares = 0, 0, 0
   for _, episode in ipairs(episodes) do
-    reward, length = reward + episode.reward, length + episode.length
+    reward = reward + episode.reward
+    length = length + episode.length
   end
   for _, episode in ipairs(episodes) do
     squares = squares + (episode.reward - reward / wanted) ^ 2
@@ -100,17 +155,17 @@ function Task:evaluate()
 end
 
 --- Logs and shows an evaluation, if the run is due for one.
----@param current rille.Run
-function Task:evaluate_if_due(current)
-  if current:evaluation_due() then
-    current:phase("evaluation")
-    local metrics = current:protect_evaluation(self.evaluate, self)
-    current:phase(nil)
-    current:log_evaluation(metrics, function(folder)
+---@param run rille.Run
+function Task:evaluate_if_due(run)
+  if run:evaluation_due() then
+    run:phase("evaluation")
+    local metrics = run:protect_evaluation(self.evaluate, self)
+    run:phase(nil)
+    run:log_evaluation(metrics, function(folder)
       self.policy:save(folder)
     end)
     local text = "step %d: greedy return %.1f, deviation %.1f over %d episodes"
-    terminal.print(text, current.step, metrics.eval_reward, metrics.eval_reward_std, self.options.eval_episodes)
+    terminal.print(text, run.step, metrics.eval_reward, metrics.eval_reward_std, self.options.eval_episodes)
   end
 end
 

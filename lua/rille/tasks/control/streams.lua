@@ -1,5 +1,5 @@
 --- Which of a seed's random streams serves what. Those below 2^32 are left to weights and to the recipe.
-local streams = { TRAINING_ENVIRONMENTS = 0, EVALUATION_ENVIRONMENTS = 1 }
+local streams = { TRAINING = 0, EVALUATION = 1 } -- of the environments
 
 ---@param step integer
 ---@return integer
