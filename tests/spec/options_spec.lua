@@ -1,6 +1,10 @@
+local command = require("support.command")
 local errors = require("rille.base.errors")
 local files = require("support.files")
+local json = require("rille.base.json")
+local recipes = require("support.recipes")
 local rille = require("rille")
+local tables = require("rille.base.tables")
 
 local DECLARED = {
   { "max-new-tokens", "integer", 64, "The longest", min = 1 },
@@ -90,5 +94,98 @@ describe("options", function()
     misused("a.json: steps must be an integer", "--config", files.write("a.json", '{"steps": "3"}'))
     misused("a.json:1:", "--config", files.write("a.json", "{"))
     misused("--resume needs --out", "--resume")
+  end)
+end)
+
+local MODEL = "tests/fixtures/models/llama"
+
+describe("a copy of the options", function()
+  local function parse_text(...)
+    local arguments = { "--model", MODEL, "--data", recipes.DATA, "--steps", "1", "--max-new-tokens", "2", ... }
+    return rille.run.options(arguments, "", rille.rl.OPTIONS, rille.dist.OPTIONS)
+  end
+
+  it("loads and starts a run with its own values, even by way of JSON", function()
+    local options = parse_text("--offload")
+    assert.is_nil(getmetatable(options))
+    local before = json.encode(options)
+    local copy = json.decode(before)
+    copy.out, copy.group_size = files.folder() .. "/run", 3
+    local job = rille.rl.load(copy)
+    assert.is_true(job.layout.options.offload)
+    assert.equal(3, #job:roll_out(job:batch(1), {})[1].samples)
+    rille.run.start(copy):finish()
+    assert.equal(3, json.read(copy.out .. "/config.json").group_size)
+    assert.equal(before, json.encode(options))
+  end)
+
+  it("has its own run's data hashed and checked", function()
+    local options, data = parse_text(), files.write("other.csv", "prompt,answer\nother,z\n")
+    local function finish(changes)
+      local run = rille.run.start(tables.overlay(tables.overlay({}, options), changes))
+      for _ in run:steps() do
+        run:log({})
+      end
+      run:finish()
+    end
+    local out = files.folder() .. "/run"
+    finish({ out = out, data = data })
+    assert.equal("other.csv", select(2, next(json.read(out .. "/config.json")._inputs.data)))
+    local _, message = pcall(finish, { out = out, resume = true })
+    assert.matches("has changed since the run read it (other.csv had other content)", message, 1, true)
+  end)
+end)
+
+describe("one config file", function()
+  local function run(recipe, ...)
+    local out = files.folder() .. "/run"
+    local child = command.run({ "run", recipe, "--out", out, ... })
+    assert.equal(0, child.status, child.stderr)
+    return child.stderr, json.read(out .. "/config.json"), out
+  end
+
+  it("serves sft and then a copy of grpo, and each names the keys that it leaves to the other", function()
+    local config = files.write(
+      "both.lua",
+      ([[model, data, steps, batch_size, threads = %q, %q, 1, 2, 1
+      max_row_tokens = 99
+      group_size, max_new_tokens, reward = 2, 3, "exact"]]):format(MODEL, recipes.DATA)
+    )
+    local said, stored, warm = run("sft", "--config", config)
+    assert.matches("both.lua: left to other recipes, and not used here: group_size, max_new_tokens, reward\n", said)
+    assert.same({ 99, 2 }, { stored.max_row_tokens, stored.batch_size })
+    assert.is_nil(stored.group_size)
+
+    local mine = files.folder() .. "/mine.lua"
+    assert.equal(0, command.run({ "new", "grpo", mine }).status)
+    said, stored = run(mine, "--config", config, "--model", warm .. "/final")
+    assert.matches("not used here: max_row_tokens\n", said)
+    assert.same({ 2, 3, warm .. "/final" }, { stored.group_size, stored.max_new_tokens, stored.model })
+    assert.is_nil(stored.max_row_tokens)
+
+    said, stored = run("grpo", "--config", warm .. "/config.json", "--max-new-tokens", "2")
+    assert.matches("not used here: max_row_tokens", said)
+    assert.matches("is of a run of sft, whose defaults count here too", said)
+    assert.equal(recipes.DATA, stored.data)
+  end)
+
+  it("may hold a key of any built-in recipe, which does not reach the options", function()
+    local keys = { "ratio_cap", "kl-horizon", "skip_long_rows", "horizon", "sampling_steps", "tensor_parallel" }
+    local given = { steps = 3 }
+    for _, key in ipairs(keys) do
+      given[key] = 2
+    end
+    local options = parse("--config", files.write("a.json", json.encode(given)))
+    assert.equal(3, options.steps)
+    for _, key in ipairs(keys) do
+      assert.is_nil(options[key:gsub("-", "_")], key)
+    end
+  end)
+
+  it("is still refused for a key of no recipe, as is another recipe's flag or run", function()
+    local config = files.write("a.json", '{"group_size": 4, "horizn": 8}')
+    misused('a.json: unknown key "horizn"; did you mean "horizon"?', "--config", config)
+    misused('unknown option "--group-size"', "--group-size", "4")
+    misused("config.json: unknown key", "--resume", "--out", "tests/fixtures/format-1/ppo_control")
   end)
 end)

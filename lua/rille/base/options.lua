@@ -6,6 +6,7 @@ local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 local utf8 = require("rille.base.utf8")
 
 local options = {}
@@ -104,7 +105,8 @@ end
 
 --- The options of several lists by key; of two with one name, the later counts.
 ---@class rille.OptionSet
----@field order string[]
+---@field all rille.Option[] as they were declared
+---@field order string[] the keys
 ---@field by_key table<string, rille.Option>
 local Set = {}
 Set.__index = Set
@@ -112,15 +114,16 @@ Set.__index = Set
 ---@param ... rille.Option[]
 ---@return rille.OptionSet
 function options.declare(...)
-  local set = setmetatable({ order = {}, by_key = {} }, Set)
+  local set = setmetatable({ all = {}, order = {}, by_key = {} }, Set)
   for _, list in ipairs({ ... }) do
-    for _, option in ipairs(list) do
-      local key = options.key(option[1])
-      if not set.by_key[key] then
-        table.insert(set.order, key)
-      end
-      set.by_key[key] = option
+    tables.extend(set.all, list)
+  end
+  for _, option in ipairs(set.all) do
+    local key = options.key(option[1])
+    if not set.by_key[key] then
+      table.insert(set.order, key)
     end
+    set.by_key[key] = option
   end
   return set
 end
@@ -165,7 +168,8 @@ local BOOLEANS = { [""] = true, ["true"] = true, ["false"] = false }
 ---@param text string
 ---@return any
 local function flag_value(option, text)
-  local kind, what = option[2], "--" .. option[1]
+  local kind = option[2]
+  local what = "--" .. option[1]
   if kind == "flag" and BOOLEANS[text] ~= nil then
     return BOOLEANS[text]
   elseif kind == "integer" or kind == "number" then
@@ -182,7 +186,8 @@ end
 ---@param arguments string[]
 ---@return table
 local function read_flags(set, arguments)
-  local values, index = {}, 1
+  local values = {}
+  local index = 1
   while arguments[index] do
     local name, equals, text = arguments[index]:match("^%-%-([^=]+)(=?)(.*)$")
     local key = options.key(name or "")
@@ -193,13 +198,11 @@ local function read_flags(set, arguments)
     elseif not option then
       -- What follows a "=" or a space is a value, such as a token.
       local given = address.hide_value(arguments[index]):match("^.[^= ]*") or ""
-      errors.raise(
-        'unknown option "%s"; did you mean --%s? (--help lists all)',
-        given,
-        set:nearest(given:match("^%-*(.*)"))
-      )
+      local nearest = set:nearest(given:match("^%-*(.*)"))
+      errors.raise('unknown option "%s"; did you mean --%s? (--help lists all)', given, nearest)
     elseif equals == "" and option[2] ~= "flag" then
-      index, text = index + 1, arguments[index + 1]
+      index = index + 1
+      text = arguments[index]
       if not text or set.by_key[options.key(text:match("^%-%-([^=]+)") or "")] then
         errors.raise("--%s needs a value", name)
       end
@@ -249,24 +252,32 @@ end
 --- The values in a table whose keys are written with dashes or with underscores. null leaves an option alone.
 ---@param given table
 ---@param place string
+---@param find_others? fun(): rille.Option[] the options of other recipes, whose keys are left out with a note
 ---@return table
-function Set:from_table(given, place)
-  return errors.as_usage(function()
-    local values = {}
-    if type(given) ~= "table" or given == json.null or given[1] ~= nil then
-      errors.raise("%s must give a table of options, such as { steps = 10 }", place)
-    end
-    for _, name in ipairs(json.keys(given)) do
-      local key = options.key(tostring(name))
-      if not self.by_key[key] then
-        local nearest = options.key(self:nearest(key))
-        errors.raise('%s: unknown key %s; did you mean "%s"?', place, check.describe(name), nearest)
+function Set:from_table(given, place, find_others)
+  if type(given) ~= "table" or given == json.null or given[1] ~= nil then
+    errors.usage("%s must give a table of options, such as { steps = 10 }", place)
+  end
+  local values, left = {}, {}
+  for _, name in ipairs(json.keys(given)) do
+    local key = options.key(tostring(name))
+    local option = self.by_key[key]
+    if not option then
+      local known = options.declare(self.all, find_others and find_others())
+      if not known.by_key[key] then
+        local nearest = options.key(known:nearest(key))
+        errors.usage('%s: unknown key %s; did you mean "%s"?', place, check.describe(name), nearest)
       elseif given[name] ~= json.null then
-        values[key] = checked(self.by_key[key], given[name], place .. ": " .. name)
+        table.insert(left, name)
       end
+    elseif given[name] ~= json.null then
+      values[key] = errors.as_usage(checked, option, given[name], place .. ": " .. name)
     end
-    return values
-  end)
+  end
+  if left[1] then
+    terminal.say("note: %s: left to other recipes, and not used here: %s", place, table.concat(left, ", "))
+  end
+  return values
 end
 
 --- What a JSON file holds, or what a Lua file returns or assigns to globals.

@@ -131,8 +131,9 @@ end
 ---@param record table
 ---@param path string
 ---@param given table what wins over them
+---@param find_others? fun(): rille.Option[] as for `from_table`
 ---@return table
-function config.options_in(set, record, path, given)
+function config.options_in(set, record, path, given, find_others)
   local values = tables.overlay({}, record)
   for key in pairs(OF_ONE_RUN) do
     values[key] = nil
@@ -140,7 +141,7 @@ function config.options_in(set, record, path, given)
   if not record._own_threads then
     values.threads = nil
   end
-  local saved = set:from_table(values, path)
+  local saved = set:from_table(values, path, find_others)
   drop_outdated(set, saved, given, (record.ranks or 1) ~= launch.size())
   return saved
 end

@@ -1,5 +1,6 @@
 --- `run.options`. Flags win over the config file, that over a resumed run's own options, and those over defaults.
 local Folder = require("rille.train.run.folder")
+local built_in = require("rille.train.run.built_in")
 local config = require("rille.train.run.config")
 local device = require("rille.tensor.device")
 local errors = require("rille.base.errors")
@@ -13,7 +14,7 @@ local settings = {}
 
 ---@type rille.Option[]
 local COMMON = {
-  { "config", "string", nil, "A Lua or JSON file of options; flags win" },
+  { "config", "string", nil, "A Lua or JSON file of options, which several recipes may share; flags win" },
   { "out", "string", nil, "The run folder [runs/RECIPE-DATE-TIME]" },
   { "resume", "flag", false, "Go on from the newest checkpoint in --out, with that run's options" },
   { "accept-changes", "flag", false, "Resume although the data or the base model has changed" },
@@ -30,18 +31,22 @@ local COMMON = {
   { "profile", "flag", false, "At the end, print the time that each op took" },
 }
 
---- A run's config.json may serve as a config file too.
+--- One config file may serve several recipes, and a run's config.json will do as one.
 ---@param set rille.OptionSet
+---@param recipe string
 ---@param flags table
 ---@return table
-local function options_in_file(set, flags)
+local function options_in_file(set, recipe, flags)
   local record = errors.as_usage(options.read_file, flags.config)
   if type(record) == "table" and record.format_version ~= nil then
-    local saved = config.options_in(set, record, flags.config, flags)
+    if record.recipe ~= recipe then
+      terminal.say("note: %s is of a run of %s, whose defaults count here too", flags.config, record.recipe)
+    end
+    local saved = config.options_in(set, record, flags.config, flags, built_in.options)
     config.check_whole(set, saved, flags, flags.config)
     return saved
   end
-  return set:refuse_rivals(set:from_table(record, flags.config))
+  return set:refuse_rivals(set:from_table(record, flags.config, built_in.options))
 end
 
 ---@param recipe string
@@ -86,7 +91,7 @@ end
 ---@param flags table<string, any>
 ---@return table<string, any>
 local function merge_sources(set, info, flags)
-  local given = set:overlay(flags.config and options_in_file(set, flags) or {}, flags)
+  local given = set:overlay(flags.config and options_in_file(set, info.recipe, flags) or {}, flags)
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
   local chosen = set:overlay(options_in_folder(set, info, given), given)
   local values = tables.overlay(set:defaults(chosen.model == nil), chosen)
@@ -143,6 +148,7 @@ end
 ---@return table<string, any>
 function settings.resolve(arguments, description, ...)
   local set = options.declare(COMMON, ...)
+  built_in.stop_if_probed(arguments, set.all)
   local script = arguments[0] or "recipe"
   if launch.size() > 1 and require("rille.parallel").world().rank > 0 then
     terminal.mute()
