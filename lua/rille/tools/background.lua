@@ -86,7 +86,7 @@ local function listen(self, outer)
     end
   end
   function shared.on_start(run, optimizer)
-    self.run, self.options, self.optimizer, self.step = run, run.options, optimizer, run.step
+    tables.overlay(self, { run = run, options = run.options, optimizer = optimizer, step = run.step })
     function shared.on_line(line)
       keep(self.log, line)
       if self._name or line:find("^warning") then
@@ -150,9 +150,10 @@ end
 ---@return rille.BackgroundRun
 function BackgroundRun.start(name, arguments, given_name)
   local main = recipe.load(name, arguments, setmetatable({ arg = arguments }, { __index = _G, __newindex = _G }))
-  local fields = { status = "running", step = 0, metrics = {}, log = {}, waiters = {}, draws = 0 }
-  fields.recipe, fields._name = name, given_name
-  local self, outer = setmetatable(fields, BackgroundRun), async._shared()
+  local self = { recipe = name, _name = given_name, status = "running", step = 0, draws = 0 }
+  self.metrics, self.log, self.waiters = {}, {}, {}
+  setmetatable(self, BackgroundRun)
+  local outer = async._shared()
   outer = given_name and tables.overlay({}, outer) or outer -- an application keeps its lines while it runs the command
   self.task = async._spawn_apart(listen(self, outer), run_to_end, self, main, outer)
   local ok, err = pcall(attend, self, function()
@@ -270,7 +271,8 @@ function BackgroundRun:sample(prompt, options)
     settings[key] = self.options[key]
   end
   tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))
-  self.engine, self.draws = self.engine or require("rille.engine").new(self.model, tokenizer), self.draws + 1
+  self.engine = self.engine or require("rille.engine").new(self.model, tokenizer)
+  self.draws = self.draws + 1
   local ids = require("rille.tasks.text.prompts").encode_one(prompt, self.engine.format, self.options)
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
     texts[i] = sample.text
@@ -280,11 +282,8 @@ end
 
 ---@return string
 function BackgroundRun:__tostring()
-  return ("%s, %s: %s"):format(
-    self.recipe,
-    self.status,
-    self.message or self.run and self.run._progress or "no step yet"
-  )
+  local progress = self.run and self.run._progress or "no step yet"
+  return ("%s, %s: %s"):format(self.recipe, self.status, self.message or progress)
 end
 
 return BackgroundRun

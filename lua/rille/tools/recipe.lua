@@ -12,17 +12,9 @@ local recipe = {}
 function recipe.built_in(name)
   local source = host.files["recipes/" .. name .. ".lua"]
   if not source then
-    local names = {}
-    for path in pairs(host.files) do
-      names[#names + 1] = path:match("^recipes/([%w_]+)%.lua$")
-    end
-    table.sort(names)
-    errors.usage(
-      'no file or built-in recipe named "%s"; did you mean "%s"? Built in: %s',
-      name,
-      check.nearest(name, names),
-      table.concat(names, ", ")
-    )
+    local names = require("rille.train.run.built_in").names()
+    local text = 'no file or built-in recipe named "%s"; did you mean "%s"? Built in: %s'
+    errors.usage(text, name, check.nearest(name, names), table.concat(names, ", "))
   end
   return source
 end

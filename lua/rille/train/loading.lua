@@ -37,7 +37,7 @@ function loading.rows(path, options)
     errors.raise("there is no file %s; a data set on the hub must first be saved as JSON Lines or CSV", path)
   end
   local names
-  if options.columns[1] then
+  if options.columns and options.columns[1] then
     names = {}
     for name in (table.concat(options.columns, ",") .. ","):gmatch("%s*([^,]-)%s*,") do
       table.insert(names, name)
@@ -60,7 +60,8 @@ function loading.lora(options)
   return options.lora and { rank = options.lora, alpha = options.lora_alpha, seed = options.seed }
 end
 
---- A run trains on in the adapter that --model comes with. This checks it, and sets --lora and --lora-alpha from it.
+--- A run trains on in the adapter that --model comes with. This checks it, and writes its rank and alpha into
+--- `options.lora` and `options.lora_alpha`, where the recipe and config.json find them.
 ---@param options table<string, any>
 ---@param outline rille.BaseModel of --model
 function loading.adopt_adapter(options, outline)
@@ -75,7 +76,7 @@ function loading.adopt_adapter(options, outline)
   loading.lora(options)
 end
 
---- Sets the steps that --train-epochs asks for.
+--- Writes the steps that --train-epochs asks for into `options.steps`, where the recipe and the run find them.
 ---@param options table<string, any>
 ---@param count integer of the rows
 function loading.count_steps(options, count)

@@ -82,7 +82,10 @@ local function network(settings, inputs, outputs, last_gain, key)
       weight = weight:to(settings.dtype):requires_grad(true):keep(),
       bias = tensors.zeros({ width }, { dtype = settings.dtype, requires_grad = true }):keep(),
     })
-    layers[#layers + 1], inputs = not is_last and "tanh" or nil, width
+    if not is_last then
+      layers[#layers + 1] = "tanh"
+    end
+    inputs = width
   end
   return nn.Sequential(layers)
 end
@@ -117,7 +120,8 @@ end
 ---@param observations rille.Tensor
 ---@return rille.Tensor f32
 local function apply(self, layers, observations)
-  local shape, size = handle.checked(observations, "the observations")._shape, self.spaces.observation_size
+  local shape = handle.checked(observations, "the observations")._shape
+  local size = self.spaces.observation_size
   if #shape ~= 2 or shape[2] ~= size then
     errors.raise("the policy takes observations of shape [N, %d], got %s", size, handle.describe(observations))
   elseif self.settings.normalize then
@@ -239,8 +243,9 @@ function Policy:save(folder)
 end
 
 ---@param self rille.Policy
----@param path string
-local function load_tensors(self, path)
+---@param folder string
+local function load_tensors(self, folder)
+  local path = folder .. "/policy.safetensors"
   local saved = safetensors.load(path)
   for name, weight in nn.parameters(self) do
     if not (saved[name] and shapes.equal(saved[name]._shape, weight._shape)) then
@@ -285,11 +290,7 @@ function Policy.load(folder)
     errors.raise("%s has format %s, but this Rille reads format %d", path, check.describe(version), FORMAT_VERSION)
   end
   local self = errors.at(path, Policy.new, record.spaces, record.network)
-  if is_checkpoint then
-    autograd.no_grad(scope, load_checkpoint, self, folder)
-  else
-    autograd.no_grad(scope, load_tensors, self, folder .. "/policy.safetensors")
-  end
+  autograd.no_grad(scope, is_checkpoint and load_checkpoint or load_tensors, self, folder)
   return self
 end
 

@@ -39,7 +39,7 @@ local user_code = require("rille.train.user_code")
 ---@field package act fun(time: rille.NamedTensors): rille.Tensor
 ---@field package recent number[][] the reward and length of the latest episodes
 ---@field package episodes integer
----@field package has_started boolean
+---@field package has_started? boolean
 ---@field package is_playing? boolean it stays set if an environment fails
 local Rollouts = { __name = "rollouts" }
 Rollouts.__index = Rollouts
@@ -95,8 +95,8 @@ function Rollouts.new(env, policy, options)
       terminated = row(buffers.terminated, t),
       truncated = row(buffers.truncated, t),
     }
-    moves[t] = { time = { time = row(times, t) }, into = into }
-    moves[t].observations, moves[t].seen = row(buffers.observations, t), row(buffers.seen, t)
+    local observations, seen = row(buffers.observations, t), row(buffers.seen, t)
+    moves[t] = { time = { time = row(times, t) }, into = into, observations = observations, seen = seen }
   end
   local act = capture.forward(function(inputs)
     local time = inputs.time
@@ -106,7 +106,8 @@ function Rollouts.new(env, policy, options)
     return policy:for_environment(actions)
   end, options.use_graph_capture)
   local self = { env = env, policy = policy, horizon = horizon, seed = options.seed, buffers = buffers, moves = moves }
-  self.act, self.recent, self.episodes, self.has_started = act, {}, 0, false
+  self.act = act
+  self.recent, self.episodes = {}, 0
   return setmetatable(self, Rollouts)
 end
 
@@ -161,11 +162,14 @@ local function cut(self)
   for copy = 0, count - 1 do
     for t = 0, horizon - 1 do
       local at = t * count + copy
-      step_rows[taken], state_rows[taken + #bootstrap], taken = at, at, taken + 1
+      step_rows[taken] = at
+      state_rows[taken + #bootstrap] = at
+      taken = taken + 1
       local is_over = terminated[at] ~= 0 or truncated[at] ~= 0
       if is_over or t == horizon - 1 then
         state_rows[taken + #bootstrap] = at + (is_over and horizon + 1 or 1) * count
-        offsets[#offsets + 1], bootstrap[#bootstrap + 1] = taken, terminated[at] == 0
+        offsets[#offsets + 1] = taken
+        bootstrap[#bootstrap + 1] = terminated[at] == 0
       end
     end
   end
@@ -212,7 +216,8 @@ function Rollouts:state()
     start(self)
   end
   local state = self.env:state({ progress_only = self.is_playing })
-  state.observations, state.episodes = latest(self):clone(), tensors.tensor(self.episodes, { dtype = "i64" })
+  state.observations = latest(self):clone()
+  state.episodes = tensors.tensor(self.episodes, { dtype = "i64" })
   state.recent = tensors.tensor(self.recent)
   return state
 end

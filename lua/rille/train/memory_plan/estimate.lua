@@ -25,7 +25,8 @@ local F32 = 4
 ---@field context integer ranks of context parallelism
 ---@field blocks number the share of the blocks that this pipeline stage has
 
---- Hollow models. The critic trains every weight, the reference and the decoder none.
+--- Models of meta tensors, which have shapes and no storage.
+--- The critic trains every weight, the reference and the decoder none.
 ---@alias rille.Outlines { policy: any, critic: any?, reference: any?, decoder: any? }
 
 --- Bytes by their use.
@@ -44,13 +45,15 @@ local F32 = 4
 ---@param model any
 ---@return rille.ModelSizes
 local function sizes_of(model)
-  local sizes, all = { blocks = 0, inputs = 0, outputs = 0, layers = 0, largest = 0 }, 0
+  local sizes = { blocks = 0, inputs = 0, outputs = 0, layers = 0, largest = 0 }
   for _, layer in pairs(model._linears) do
     local inputs, outputs = lora.sizes(layer)
-    sizes.blocks, sizes.largest = sizes.blocks + inputs * outputs, math.max(sizes.largest, inputs * outputs)
+    sizes.blocks = sizes.blocks + inputs * outputs
+    sizes.largest = math.max(sizes.largest, inputs * outputs)
     sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
     sizes.layers = sizes.layers + 1
   end
+  local all = 0
   for _, weight in pairs(model._weights) do
     all = all + weight._count
   end
@@ -90,12 +93,12 @@ local function footprint(model, options, division, rank)
   local function in_use(count)
     return size * (copies * (count - sizes.unpacked) + sizes.unpacked)
   end
-  local master, average = size < F32 and 1 or 0, options.ema and 1 or 0
+  local state_copies = 2 + (size < F32 and 1 or 0) + (options.ema and 1 or 0) -- Adam's, master weights and the EMA
   local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
   if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
     bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
   end
-  bytes.state = F32 * (master + 2 + average) * trained / division.shards
+  bytes.state = F32 * state_copies * trained / division.shards
   bytes.gradients = F32 * trained / division.shards
   -- The head's comes first. Adapters' are small tensors, which have a heap of their own.
   bytes.early_gradients = rank and bytes.gradients or network.head and F32 * network.head._count or 0
@@ -171,7 +174,8 @@ estimate.add = add
 function estimate.peak(models, options, division, work)
   local network, size = models.policy._network, dtypes.INFO[options.dtype].size
   local policy = footprint(models.policy, options, division, options.lora)
-  local lasting, offloaded = network.head and engine_uses(network, policy.sizes, options, work) or {}, {}
+  local lasting = network.head and engine_uses(network, policy.sizes, options, work) or {}
+  local offloaded = {}
   local shards = options.offload and offloaded or lasting
   local first, later, update = {}, {}, {}
   local rollout = {
@@ -195,9 +199,8 @@ function estimate.peak(models, options, division, work)
   shards.weights = policy.stored
   if work.first > 0 then
     add_training(policy, "weights")
-    for _, phase in ipairs({ first, later }) do
-      phase.logits = logits(network, math.min(work.scored, phase == first and work.first or work.later), options.device)
-    end
+    first.logits = logits(network, math.min(work.scored, work.first), options.device)
+    later.logits = logits(network, math.min(work.scored, work.later), options.device)
   end
   if work.first > 0 and models.critic then
     local critic = footprint(models.critic, options, division)

@@ -71,11 +71,14 @@ end
 local function needs_of(plan, change)
   local options = tables.overlay({ dtype = "bf16", device = "cpu" }, plan.options)
   tables.overlay(options, change)
-  local ranks, needs = plan.ranks * (change.times or 1), {}
+  local ranks = plan.ranks * (change.times or 1)
   local division, here = divide(plan, options, ranks)
   local shares = options.stages and 1 or ranks / (division.tensor * division.context)
   local models = tables.overlay({}, plan.models)
-  models.reference = not options.lora and models.reference or nil
+  if options.lora then
+    models.reference = nil -- it is the policy without its adapters
+  end
+  local needs = {}
   for _, bound in ipairs({ "most", "least" }) do
     local work = plan.workload(options, shares, bound == "most")
     local tensors, offloaded = estimate.peak(models, options, division, work)
@@ -88,7 +91,8 @@ local function needs_of(plan, change)
       need.uses = options.device == "cuda" and i == 1 and tensors or host
       need.held = need.uses == host and need.ranks * plan.in_use or 0
       need.available = limit.bytes + need.held
-      need[bound], needs[i] = need.ranks * estimate.total(need.uses), need
+      need[bound] = need.ranks * estimate.total(need.uses)
+      needs[i] = need
     end
   end
   return needs
@@ -142,13 +146,8 @@ local function need_text(need)
   local whose = need.ranks > 1 and (" for %d ranks"):format(need.ranks) or ""
   local swap = need.limit.swap > 0 and not all_fit({ need }, "most") and need.limit.swap
   local more = swap and (", and %s of swap"):format(size_text(swap)) or ""
-  return ("%s%s, with %s available %s%s"):format(
-    range_text(need),
-    whose,
-    size_text(need.available),
-    need.limit.source,
-    more
-  )
+  local available = size_text(need.available)
+  return ("%s%s, with %s available %s%s"):format(range_text(need), whose, available, need.limit.source, more)
 end
 
 --- The uses that take a hundredth or more, largest first.
@@ -210,13 +209,15 @@ end
 ---@param plan rille.MemoryPlan
 local function judge(plan)
   local needs, options = needs_of(plan, {}), plan.options
-  for _, need in ipairs(options.memory_check ~= "off" and not options.preview and needs or {}) do
-    if (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
+  local may_refuse = options.memory_check ~= "off" and not options.preview
+  for _, need in ipairs(needs) do
+    if may_refuse and (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
       local text = "not enough memory: this run needs %s.\n%s.\n%s\nTo try it all the same, add --memory-check off."
       errors.raise(text, need_text(need), uses_text(need), advice(plan, needs))
     end
   end
-  local shown, is_tight = shown_need(needs), not all_fit(needs, "most")
+  local shown = shown_need(needs)
+  local is_tight = not all_fit(needs, "most")
   terminal.say("Memory%s: %s", options.micro_tokens and "" or " without training", need_text(shown))
   if is_tight or options.preview then
     terminal.say("%s", uses_text(shown))

@@ -92,17 +92,19 @@ local function resident()
       tightest.source = ("under the container's limit (%s)"):format(limit.source)
     end
   end
-  tightest.bytes, tightest.is_shared = math.max(0, tightest.bytes) + reusable_bytes(), true
+  tightest.bytes = math.max(0, tightest.bytes) + reusable_bytes()
+  tightest.is_shared = true
   return tightest
 end
 
 --- The limits on the host's memory, the tightest first.
 ---@return rille.MemoryLimit[]
 function limits.host()
-  local list, rlimits, status = { resident() }, read("/proc/self/limits"), read("/proc/self/status")
+  local list = { resident() }
   for _, names in ipairs({ { "Max address space", "VmSize", "-v" }, { "Max data size", "VmData", "-d" } }) do
-    local limit, mapped = field(rlimits, names[1]), (field(status, names[2]) or 0) * 1024
+    local limit = field(read("/proc/self/limits"), names[1])
     if limit then
+      local mapped = (field(read("/proc/self/status"), names[2]) or 0) * 1024
       local bytes = math.max(0, limit - mapped) + handle.DEVICES.cpu.memory.cached
       local place = bytes < list[1].bytes + list[1].swap and 1 or #list + 1
       table.insert(list, place, { bytes = bytes, swap = 0, source = "under ulimit " .. names[3] })

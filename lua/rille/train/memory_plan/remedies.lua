@@ -84,29 +84,28 @@ local function approaches(options, ranks)
   return list
 end
 
---- The mildest change of the approach that fits, without the savings that it can do without.
----@param options table<string, any>
----@param approach rille.Change[]
+--- The base change with the fewest savings that make it fit, less those that it can do without.
+---@param base rille.Change
+---@param steps rille.Change[] from `savings`
 ---@param fits fun(change: rille.Change): boolean
 ---@return rille.Change?
-local function mildest(options, approach, fits)
-  local steps = savings(options)
-  for _, base in ipairs(approach) do
-    local function with(saving)
-      return tables.overlay(tables.overlay({}, saving), base)
-    end
-    local can_fit = is_possible(options, base) and (fits(with(steps[#steps])) or fits(base))
-    for _, saving in ipairs(can_fit and steps or {}) do
-      local change = with(saving)
-      if fits(change) then
-        for _, key in ipairs({ "micro_tokens", "recompute", "recompute_fraction", "keep_activations" }) do
-          change[key] = base[key]
-          if not fits(change) then
-            change[key] = with(saving)[key]
-          end
+local function with_savings(base, steps, fits)
+  local function with(saving)
+    return tables.overlay(tables.overlay({}, saving), base)
+  end
+  if not (fits(with(steps[#steps])) or fits(base)) then
+    return nil
+  end
+  for _, saving in ipairs(steps) do
+    local change = with(saving)
+    if fits(change) then
+      for _, key in ipairs({ "micro_tokens", "recompute", "recompute_fraction", "keep_activations" }) do
+        change[key] = base[key]
+        if not fits(change) then
+          change[key] = with(saving)[key]
         end
-        return change
       end
+      return change
     end
   end
 end
@@ -119,7 +118,12 @@ end
 function remedies.find(options, ranks, fits)
   local found = {}
   for _, approach in ipairs(approaches(options, ranks)) do
-    local change = mildest(options, approach, fits)
+    local change -- the approach's mildest that fits
+    for _, base in ipairs(approach) do
+      if not change and is_possible(options, base) then
+        change = with_savings(base, savings(options), fits)
+      end
+    end
     -- More machines are no advice where this one would do with the same training.
     local is_needless = change and change.times and found[1] and not found[1].lora and not found[1].offload
     if change and next(change) and not is_needless then

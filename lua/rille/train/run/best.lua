@@ -67,7 +67,8 @@ end
 ---@return rille.OutputRecord?
 local function successor(run, line, yardstick, samples)
   local metric = line[METRICS[1].name] ~= nil and METRICS[1] or METRICS[2]
-  local path, score = run._path .. "/best", line[metric.name]
+  local path = run._path .. "/best"
+  local score = line[metric.name]
   if type(score) ~= "number" then
     return nil
   elseif fs.kind(path) and not outputs.is_own(path) then

@@ -7,6 +7,7 @@ local native = require("rille.base.native")
 local outputs = require("rille.train.run.outputs")
 local safetensors = require("rille.formats.safetensors")
 local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
 
 local C = native.declare("lock")
 
@@ -92,13 +93,21 @@ function Folder:checkpoint_path(step)
   return ("%s/checkpoints/step-%d"):format(self.path, step)
 end
 
+---@param folder string which need not exist
+---@return string[]
+local function names_in(folder)
+  return fs.kind(folder) and fs.list(folder) or {}
+end
+
 --- The steps that have a checkpoint, oldest first.
 ---@param path string of a run folder
 ---@return integer[]
 function Folder.checkpoints_in(path)
-  local steps, folder = {}, path .. "/checkpoints"
-  for _, name in ipairs(fs.kind(folder) and fs.list(folder) or {}) do
-    steps[#steps + 1] = tonumber(name:match("^step%-([1-9]%d*)$") or "")
+  local steps = {}
+  for _, name in ipairs(names_in(path .. "/checkpoints")) do
+    if name:find("^step%-[1-9]%d*$") then
+      table.insert(steps, tonumber(name:match("%d+")))
+    end
   end
   table.sort(steps)
   return steps
@@ -181,9 +190,7 @@ local function refill(target, saved)
   for key in pairs(target) do
     target[key] = nil
   end
-  for key, value in pairs(saved) do
-    target[key] = value
-  end
+  tables.overlay(target, saved)
 end
 
 --- What rank 0 hands the others after a restore: the state of each part that every rank has whole.
@@ -241,18 +248,15 @@ function Folder:restore(step, parts)
     local way_out = steps[2] and (" (without that folder, the run goes on from step %d)"):format(steps[#steps - 1])
     log_bytes = errors.at("cannot resume from " .. path .. (way_out or ""), load_checkpoint, path, parts)
   elseif fs.kind(self.path .. "/final") then
-    errors.raise(
-      "%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out",
-      self.path,
-      self.path
-    )
+    local text = "%s holds a finished run with no checkpoint; go on from it with --model %s/final and a new --out"
+    errors.raise(text, self.path, self.path)
   end
   for _, log in ipairs(LOGS) do
     fs.truncate(self.path .. "/" .. log, log_bytes[log] or 0)
   end
   -- What a killed process was writing or removing.
   local folder = self.path .. "/checkpoints"
-  for _, name in ipairs(fs.kind(folder) and fs.list(folder) or {}) do
+  for _, name in ipairs(names_in(folder)) do
     if name:match("^%..*%.partial$") or name == ".discarded" then
       fs.remove(folder .. "/" .. name)
     end

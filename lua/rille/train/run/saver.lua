@@ -20,9 +20,9 @@ Saver.__index = Saver
 ---@param run rille.Run that has just started
 ---@return rille.Saver
 function Saver.new(run)
-  local self = setmetatable({ run = run, health = Health.new(run.step) }, Saver)
+  local self = setmetatable({ run = run, health = Health.new(run.step), saved_step = run.step }, Saver)
   self.is_on = run.options.save_every > 0 or run.options.save_minutes > 0
-  self.saved_step, self.saved_at = run.step, uv.hrtime() / 1e9
+  self.saved_at = uv.hrtime() / 1e9
   return self
 end
 
@@ -81,7 +81,8 @@ local GO_ON, SAVE, STOP = 0, 1, 2
 --- Saves between two steps if a signal or the clock asks for it, and after a signal stops the run.
 ---@param next_step_seconds number as far as that is known
 function Saver:before_step(next_step_seconds)
-  local run, move = self.run, GO_ON
+  local run = self.run
+  local move = GO_ON
   local seconds = 60 * run.options.save_minutes
   if async.interrupt_pending() then
     move = STOP

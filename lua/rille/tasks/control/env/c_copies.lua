@@ -48,10 +48,10 @@ end
 local function new(code, randoms)
   local batch = ffi.new("void *[1]")
   check_call(code.create(batch, #randoms, code.user_data), "create")
-  local fields = { code = code, batch = batch[0], buffers = ffi.new("rille_env_buffers"), randoms = randoms }
-  local self = setmetatable(fields, CCopies)
+  local self = setmetatable({ code = code, batch = batch[0], randoms = randoms, is_open = true }, CCopies)
+  self.buffers = ffi.new("rille_env_buffers")
   -- Unlike ffi.gc's finalizers, a proxy's runs before the library is unloaded when the Lua state closes.
-  self.is_open, self.guard = true, newproxy(true)
+  self.guard = newproxy(true)
   getmetatable(self.guard).__gc = function()
     self:close()
   end

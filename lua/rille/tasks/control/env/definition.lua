@@ -45,8 +45,8 @@ local function read(source)
     fields, new_copies = LuaCopies.read(run_file(source))
   end
   local self = spaces.of(fields) --[[@as rille.EnvDefinition]]
-  self.max_steps, self.new_copies =
-    check.integer(fields.max_steps, "max_steps, an episode's time limit,", 1), new_copies
+  self.max_steps = check.integer(fields.max_steps, "max_steps, an episode's time limit,", 1)
+  self.new_copies = new_copies
   return setmetatable(self, Definition)
 end
 
@@ -72,19 +72,15 @@ function definition.load(source)
     return definition.of(source, "the environment")
   elseif type(source) ~= "string" then
     errors.raise("an environment is a name, a path or a table, got %s", check.describe(source))
-  elseif app[source] ~= nil then
-    return definition.of(
-      check.type(app[source], "table", "the environment rille.app." .. source),
-      "the environment " .. source
-    )
-  elseif not MODULES[source] and fs.kind(source) ~= "file" then
-    errors.raise(
-      'no file or built-in environment named "%s"; built in: %s',
-      source,
-      table.concat(definition.NAMES, ", ")
-    )
   end
-  return definition.of(source, "the environment " .. source)
+  local name = "the environment " .. source
+  if app[source] ~= nil then
+    return definition.of(check.type(app[source], "table", "the environment rille.app." .. source), name)
+  elseif not MODULES[source] and fs.kind(source) ~= "file" then
+    local names = table.concat(definition.NAMES, ", ")
+    errors.raise('no file or built-in environment named "%s"; built in: %s', source, names)
+  end
+  return definition.of(source, name)
 end
 
 return definition

@@ -36,7 +36,7 @@ local env = { NAMES = definitions.NAMES, load = definitions.load }
 ---@field package randoms rille.EnvRandom[]
 ---@field package rewards number[] of each copy's episode so far
 ---@field package lengths integer[] the same; empty before the first reset
----@field package layout table<string, { shape: integer[], dtype: rille.Dtype }> of a step's tensors
+---@field package specs table<string, { shape: integer[], dtype: rille.Dtype }> of a step's tensors
 ---@field package has_warned? boolean
 local Env = { __name = "env" }
 Env.__index = Env
@@ -50,17 +50,16 @@ function env.open(source, options)
   local count = check.integer(options.count or 1, "env.open: count", 1, 2 ^ 20)
   local seed = check.integer(options.seed or 0, "env.open: seed")
   local stream = check.integer(options.stream or 0, "env.open: stream", 0, 2 ^ 31 - 1)
-  local definition, randoms = env.load(source), {}
+  local definition = env.load(source)
+  local self = { definition = definition, count = count, randoms = {}, rewards = {}, lengths = {} }
   for copy = 1, count do
-    randoms[copy] = Random.new(seed, stream, copy)
+    self.randoms[copy] = Random.new(seed, stream, copy)
   end
-  local rows, flags =
-    { shape = { count, definition.observation_size }, dtype = "f32" }, { shape = { count }, dtype = "bool" }
-  local layout = { observations = rows, last_observations = rows, terminated = flags, truncated = flags }
-  layout.rewards = { shape = { count }, dtype = "f32" }
-  local self =
-    { definition = definition, count = count, randoms = randoms, rewards = {}, lengths = {}, layout = layout }
-  self.copies = errors.at(definition.name, definition.new_copies, randoms)
+  local rows = { shape = { count, definition.observation_size }, dtype = "f32" }
+  local flags = { shape = { count }, dtype = "bool" }
+  self.specs = { observations = rows, last_observations = rows, terminated = flags, truncated = flags }
+  self.specs.rewards = { shape = { count }, dtype = "f32" }
+  self.copies = errors.at(definition.name, definition.new_copies, self.randoms)
   return setmetatable(self, Env)
 end
 
@@ -92,13 +91,19 @@ end
 ---@param tensor any
 ---@return any
 local function written(self, name, tensor)
-  local elements = elements_of(tensor, self.layout[name].shape, self.layout[name].dtype, name)
+  local elements = elements_of(tensor, self.specs[name].shape, self.specs[name].dtype, name)
   tensor._storage.version = tensor._storage.version + 1
   return elements
 end
 
 -- As a float these bytes are NaN, so an observation that is left unwritten is noticed.
 local UNWRITTEN = 0xff
+
+---@param number number
+---@return boolean
+local function is_finite(number)
+  return number - number == 0
+end
 
 ---@param elements any
 ---@param size integer of a row
@@ -108,7 +113,7 @@ local UNWRITTEN = 0xff
 local function check_observations(elements, size, first, last, what)
   for i = (first - 1) * size, last * size - 1 do
     local number = dtypes.read_f32(elements, i)
-    if number - number ~= 0 then
+    if not is_finite(number) then
       local value = ffi.cast("int32_t *", elements)[i] == -1 and "not written" or number
       errors.raise("%s of copy %d: entry %d of the observation is %s", what, i / size + 1, i % size + 1, value)
     end
@@ -122,7 +127,8 @@ local function start_episodes(self, which, observations)
   local size, elements = self.definition.observation_size, handle.pointer(observations)
   for _, copy in ipairs(which) do
     local random = self.randoms[copy]
-    random.episode, random.draws, self.rewards[copy], self.lengths[copy] = random.episode + 1, 0, 0, 0
+    random.episode, random.draws = random.episode + 1, 0
+    self.rewards[copy], self.lengths[copy] = 0, 0
     ffi.fill(elements + (copy - 1) * size, size * 4, UNWRITTEN)
   end
   self.copies:reset(which, observations)
@@ -136,7 +142,7 @@ end
 ---@return rille.Tensor
 function Env:reset(into)
   check_open(self, "reset")
-  into = into or create.zeros(self.layout.observations.shape, { device = "cpu" })
+  into = into or create.zeros(self.specs.observations.shape, { device = "cpu" })
   written(self, "observations", into)
   local all = {}
   for copy = 1, self.count do
@@ -151,10 +157,13 @@ end
 ---@param actions any
 ---@return rille.Tensor
 local function checked_actions(self, actions)
-  local definition, shape, dtype = self.definition, spaces.actions(self.definition, self.count)
-  actions = handle.is_tensor(actions) and actions
-    or errors.at("step: actions", create.tensor, actions, { dtype = dtype, device = "cpu" })
-  actions = actions._device == "cpu" and actions or transfer.to(handle.checked(actions, "step: actions"), "cpu")
+  local definition = self.definition
+  local shape, dtype = spaces.actions(definition, self.count)
+  if not handle.is_tensor(actions) then
+    actions = errors.at("step: actions", create.tensor, actions, { dtype = dtype, device = "cpu" })
+  elseif actions._device ~= "cpu" then
+    actions = transfer.to(handle.checked(actions, "step: actions"), "cpu")
+  end
   local elements = elements_of(actions, shape, dtype, "step: actions")
   local width, low, high = shape[2], definition.action_low or {}, definition.action_high or {}
   local clipped = nil
@@ -190,7 +199,7 @@ local function advance(self, actions, into, elements)
   for copy = 1, count do
     local row = copy - 1
     local earned = dtypes.read_f32(rewards, row)
-    if earned - earned ~= 0 then
+    if not is_finite(earned) then
       errors.raise("step of copy %d: the reward is %s", copy, earned)
     end
     local reward, length = self.rewards[copy] + earned, self.lengths[copy] + 1
@@ -199,7 +208,8 @@ local function advance(self, actions, into, elements)
       terminated[row] = terminated[row] ~= 0 and 1 or 0
       truncated[row] = (truncated[row] ~= 0 or length >= max_steps) and 1 or 0
       ffi.copy(elements.last_observations + row * size, elements.observations + row * size, size * 4)
-      episodes[#episodes + 1], finished[#finished + 1] = { copy = copy, reward = reward, length = length }, copy
+      episodes[#episodes + 1] = { copy = copy, reward = reward, length = length }
+      finished[#finished + 1] = copy
     end
   end
   if finished[1] then
@@ -220,9 +230,10 @@ function Env:step(actions, into)
   if not self.lengths[1] then
     errors.raise("step: call reset first")
   end
-  local result, elements = check.type(into or {}, "table", "step: into"), {}
-  for name, layout in pairs(self.layout) do
-    result[name] = result[name] or create.zeros(layout.shape, { dtype = layout.dtype, device = "cpu" })
+  local result = check.type(into or {}, "table", "step: into")
+  local elements = {}
+  for name, spec in pairs(self.specs) do
+    result[name] = result[name] or create.zeros(spec.shape, { dtype = spec.dtype, device = "cpu" })
     elements[name] = written(self, name, result[name])
   end
   return result, errors.at(self.definition.name, advance, self, checked_actions(self, actions), result, elements)
@@ -250,10 +261,11 @@ end
 ---@return table<string, rille.Tensor>
 function Env:state(options)
   check_open(self, "state")
-  local progress, bytes, obstacle = {}, nil, nil
+  local progress = {}
   for copy, random in ipairs(self.randoms) do
     progress[copy] = { random.episode, random.draws, self.rewards[copy], self.lengths[copy] }
   end
+  local bytes, obstacle
   if not check.options(options, { "progress_only" }, "state").progress_only then
     errors.at(self.definition.name, function()
       bytes, obstacle = self.copies:save()
@@ -261,11 +273,8 @@ function Env:state(options)
   end
   if obstacle and not self.has_warned then
     self.has_warned = true
-    terminal.say(
-      "warning: a resumed run will start new episodes, as %s cannot be saved: %s",
-      self.definition.name,
-      obstacle
-    )
+    local text = "warning: a resumed run will start new episodes, as %s cannot be saved: %s"
+    terminal.say(text, self.definition.name, obstacle)
   end
   return { progress = as_tensor(json.encode(progress)), copies = bytes and as_tensor(bytes) }
 end

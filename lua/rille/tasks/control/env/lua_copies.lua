@@ -52,7 +52,8 @@ end
 local function new(code, randoms)
   local self = setmetatable({ code = code, states = {}, randoms = randoms, all = {} }, LuaCopies)
   for copy = 1, #randoms do
-    self.all[copy], self.states[copy] = copy, {}
+    self.all[copy] = copy
+    self.states[copy] = {}
   end
   if code.create then
     for_copies("create", self.all, function(copy)
@@ -145,17 +146,18 @@ function LuaCopies:step(actions, into)
     if type(reward) ~= "number" then
       error("the reward must be a number, got " .. check.describe(reward), 0)
     end
-    rewards[row], terminated[row], truncated[row] = reward, flag(has_ended, "terminated"), flag(is_cut_off, "truncated")
+    rewards[row] = reward
+    terminated[row], truncated[row] = flag(has_ended, "terminated"), flag(is_cut_off, "truncated")
   end)
 end
 
 ---@return string? bytes
 ---@return string? obstacle
 function LuaCopies:save()
-  local packed, save = {}, self.code.save
-  if save then
+  local packed = {}
+  if self.code.save then
     for_copies("save", self.all, function(copy)
-      packed[copy] = plain.pack(save(self.states[copy]), "its result")
+      packed[copy] = plain.pack(self.code.save(self.states[copy]), "its result")
     end)
     return json.encode(packed)
   end

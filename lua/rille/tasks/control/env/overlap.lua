@@ -9,7 +9,9 @@ local errors = require("rille.base.errors")
 ---@return T? failed
 ---@return any err
 return function(items, fn)
-  local workers, taken, failed, failure = {}, 0, nil, nil
+  local workers = {}
+  local taken = 0
+  local failed, failure
   local function cancel_all()
     taken = #items
     for _, worker in ipairs(workers) do

@@ -16,7 +16,8 @@ local NOT_FINITE = { inf = math.huge, ["-inf"] = -math.huge, nan = 0 / 0 }
 function plain.pack(value, place, seen)
   seen = seen or {}
   if type(value) == "number" then
-    return value - value == 0 and value or { number = tostring(value) }
+    local is_finite = value - value == 0
+    return is_finite and value or { number = tostring(value) }
   elseif type(value) == "string" and utf8.repair(value) ~= value then
     local hex = value:gsub(".", function(byte)
       return ("%02x"):format(byte:byte())
@@ -44,8 +45,8 @@ function plain.pack(value, place, seen)
   end)
   for i, key in ipairs(keys) do
     local inner = type(key) == "string" and place .. "." .. key or ("%s[%s]"):format(place, check.describe(key))
-    entries[2 * i - 1], entries[2 * i] =
-      plain.pack(key, "a key of " .. place, seen), plain.pack(value[key], inner, seen)
+    entries[2 * i - 1] = plain.pack(key, "a key of " .. place, seen)
+    entries[2 * i] = plain.pack(value[key], inner, seen)
   end
   return { entries = entries }
 end
