@@ -118,7 +118,7 @@ end
 ---@return rille.EnvEpisode[]
 local function play_greedily(self, copies, wanted)
   local played, counted = {}, {}
-  local step = { observations = copies:reset() } --[[@as rille.EnvStep]]
+  local step = { observations = copies:reset() } ---@type table
   while #counted < wanted do
     local actions = self.act({ observations = transfer.to(step.observations, self.policy.device) })
     local _, episodes = copies:step(actions, step)

@@ -53,7 +53,7 @@ end
 
 --- The local files that an option names, and for a model, all of its files.
 ---@param kind rille.FileKind
----@param value? string|string[]
+---@param value any a path, a list of them, or nil
 ---@return string[]
 function inputs.files(kind, value)
   if kind == "model" then
