@@ -24,6 +24,22 @@ local function succeeds(...)
 end
 
 describe("a recipe", function()
+  it("has the same layout for a copy of its options, and saves its shards after parsing others", function()
+    local body = [[
+      local copy = rille.json.decode(rille.json.encode(options))
+      assert(rille.rl.load(copy).layout == layout and layout.size == 2)
+      local optimizer = layout:adamw(model, { lr = 0.01 })
+      rille.run.options(arg, "", rille.rl.OPTIONS, rille.dist.OPTIONS, { { "micro-tokens", "integer", 40, "" } })
+      rille.run.start(copy, optimizer):finish(function(folder)
+        job:save(folder)
+      end)
+      layout:on_first_rank(function()
+        rille.models.load(copy.out .. "/final")
+      end)
+    ]]
+    succeeds(2, body, { shard = "full" })
+  end)
+
   it("exchanges a field that every rank had already, and gathers nil and false", function()
     succeeds(
       2,
