@@ -29,6 +29,7 @@ local errors = require("rille.base.errors")
 ---@class rille.Shared
 ---@field threads? integer for kernels
 ---@field device? rille.Device of new tensors
+---@field layouts? table<string, rille.Layout> by their options, as JSON
 ---@field folder? string from which its relative paths start, if not the working folder
 ---@field on_line? fun(line: string) takes what would go to the terminal, for the REPL or an application
 ---@field on_metrics? fun(line: table, run?: rille.BackgroundRun) hears each line of metrics.jsonl
