@@ -271,7 +271,7 @@ function BackgroundRun:sample(prompt, options)
   end
   tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))
   self.engine, self.draws = self.engine or require("rille.engine").new(self.model, tokenizer), self.draws + 1
-  local ids = require("rille.tasks.text.prompts").encode_one(prompt, self.engine.format, self.options)
+  local ids = require("rille.tasks.text.data.prompts").encode_one(prompt, self.engine.format, self.options)
   for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
     texts[i] = sample.text
   end
