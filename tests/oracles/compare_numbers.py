@@ -22,7 +22,7 @@ from math_verify import parse, verify
 LEAST_AGREEMENT = 0.99
 
 READ = """
-local numbers = require("rille.tasks.text.rewards.numbers")
+local numbers = require("rille.tasks.text.rewards.numeric")
 for _, reply in ipairs(rille.json.read(arg[1])) do
   print(rille.json.encode(numbers.in_reply(reply) or rille.json.null))
 end

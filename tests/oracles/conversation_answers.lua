@@ -1,9 +1,9 @@
 -- What Rille makes of each row, for compare_conversations.py: rille run THIS TOKENIZER_FOLDER ROWS STOP_ID...
 local ChatFormat = require("rille.formats.chat.format")
-local RowReader = require("rille.tasks.text.row_reader")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local errors = require("rille.base.errors")
-local examples = require("rille.tasks.text.examples")
-local prompts = require("rille.tasks.text.prompts")
+local examples = require("rille.tasks.text.data.examples")
+local prompts = require("rille.tasks.text.data.prompts")
 local rille = require("rille")
 
 local stop_ids = {}

@@ -1,5 +1,5 @@
 local chats = require("support.chats")
-local default_task = require("rille.tasks.text.default_task")
+local default_task = require("rille.tasks.text.data.default_task")
 local files = require("support.files")
 local fixtures = require("support.models")
 local refuses = require("support.refuses")

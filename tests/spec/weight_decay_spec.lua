@@ -1,4 +1,4 @@
-local Critic = require("rille.tasks.text.critic")
+local Critic = require("rille.tasks.text.training.critic")
 local fixtures = require("support.models")
 local json = require("rille.base.json")
 local rille = require("rille")

@@ -1,13 +1,13 @@
 -- Rows as SFT and rollouts read them, on the tiny Llama's tokenizer with any chat template.
 local ChatFormat = require("rille.formats.chat.format")
-local Prompts = require("rille.tasks.text.prompt_set")
-local RowReader = require("rille.tasks.text.row_reader")
+local Prompts = require("rille.tasks.text.data.dataset")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local Selection = require("rille.train.selection")
-local examples = require("rille.tasks.text.examples")
+local examples = require("rille.tasks.text.data.examples")
 local fixtures = require("support.models")
 local fs = require("rille.base.fs")
-local preview = require("rille.tasks.text.preview")
-local prompts = require("rille.tasks.text.prompts")
+local preview = require("rille.tasks.text.data.preview")
+local prompts = require("rille.tasks.text.data.prompts")
 local rille = require("rille")
 
 local chats = {}

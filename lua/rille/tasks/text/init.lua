@@ -1,23 +1,23 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
-local Rollouts = require("rille.tasks.text.rollouts")
+local Rollouts = require("rille.tasks.text.rollout.stream")
 local groups = require("rille.train.groups")
 local loading = require("rille.train.loading")
 local memory_plan = require("rille.train.memory_plan")
-local minibatches = require("rille.tasks.text.minibatches")
+local minibatches = require("rille.tasks.text.training.minibatches")
 local rewards = require("rille.train.rewards")
 local tables = require("rille.base.tables")
 
 local rl = {
   load = require("rille.tasks.text.job").load,
-  report = require("rille.tasks.text.report").new,
+  report = require("rille.tasks.text.rollout.report").new,
   rollouts = Rollouts.new,
   ROLLOUT_OPTIONS = Rollouts.OPTIONS,
   advantages = groups.advantages,
-  critic = require("rille.tasks.text.critic").new,
-  micro_batches = require("rille.tasks.text.micro_batch").pack,
+  critic = require("rille.tasks.text.training.critic").new,
+  micro_batches = require("rille.tasks.text.training.micro_batch").pack,
   minibatches = minibatches.deal,
   moments = require("rille.train.moments").new,
-  pack = require("rille.tasks.text.packed").new,
+  pack = require("rille.tasks.text.training.per_token").new,
   samples = groups.samples,
   scored = minibatches.scored,
   summary = groups.summary,

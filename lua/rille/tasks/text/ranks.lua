@@ -1,6 +1,6 @@
 --- How ranks share out a step's samples. Each prompt is sampled on one rank, and then every rank learns all groups. So
 --- advantages, totals and minibatches are those of one rank, and training is shared evenly whoever sampled what.
-local MicroBatch = require("rille.tasks.text.micro_batch")
+local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local check = require("rille.base.check")
 local tables = require("rille.base.tables")
 

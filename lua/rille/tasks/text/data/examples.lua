@@ -1,11 +1,11 @@
 --- Decides what a row gives supervised fine-tuning: a whole conversation, the answer to a prompt, or plain text.
 local Conversation = require("rille.formats.chat.conversation")
-local RowReader = require("rille.tasks.text.row_reader")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
-local sequences = require("rille.tasks.text.example_tokens")
+local sequences = require("rille.tasks.text.data.example_tokens")
 local tables = require("rille.base.tables")
 
 local examples = {}

@@ -1,5 +1,5 @@
 --- Turns a row into the prompt that a model samples from.
-local RowReader = require("rille.tasks.text.row_reader")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local answers = require("rille.tasks.text.rewards.answers")
 local data = require("rille.formats.data")
 local errors = require("rille.base.errors")

@@ -1,8 +1,8 @@
 --- The one place that turns a row into a conversation, for every recipe. It knows the columns of OpenAI's, ShareGPT's,
 --- Alpaca's, verl's and TRL's files.
-local ChatSettings = require("rille.tasks.text.chat_settings")
+local ChatSettings = require("rille.tasks.text.data.chat_settings")
 local Conversation = require("rille.formats.chat.conversation")
-local PromptTemplate = require("rille.tasks.text.prompt_template")
+local PromptTemplate = require("rille.tasks.text.data.template")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local escapes = require("rille.formats.chat.escapes")

@@ -3,7 +3,7 @@ local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local scope = require("rille.tensor.scope")
-local sharing = require("rille.tasks.text.sharing")
+local sharing = require("rille.tasks.text.ranks")
 local tables = require("rille.base.tables")
 
 local end_token = {}

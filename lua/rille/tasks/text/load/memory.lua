@@ -2,7 +2,7 @@
 --- here, and packed as training will pack them.
 local Batch = require("rille.models.batch")
 local Cache = require("rille.models.kv_cache")
-local MicroBatch = require("rille.tasks.text.micro_batch")
+local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local Pages = require("rille.engine.pages")
 local Runner = require("rille.engine.runner")
 local Scheduler = require("rille.engine.scheduler")

@@ -1,10 +1,10 @@
 --- Where a data set has the answers that built-in rewards compare with.
-local RowReader = require("rille.tasks.text.row_reader")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
-local numbers = require("rille.tasks.text.rewards.numbers")
+local numbers = require("rille.tasks.text.rewards.numeric")
 local reasoning = require("rille.formats.chat.reasoning")
 local terminal = require("rille.base.terminal")
 

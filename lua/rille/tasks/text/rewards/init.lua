@@ -1,5 +1,5 @@
 --- The rewards for text that `--reward` knows by name.
-local built_in = require("rille.tasks.text.rewards.built_in")
+local built_in = require("rille.tasks.text.rewards.number")
 local episode = require("rille.tasks.text.rewards.episode")
 
 ---@type rille.BuiltInRewards

@@ -3,8 +3,8 @@ local answers = require("rille.tasks.text.rewards.answers")
 local check = require("rille.base.check")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
-local numbers = require("rille.tasks.text.rewards.numbers")
-local rational = require("rille.tasks.text.rewards.rational")
+local numbers = require("rille.tasks.text.rewards.numeric")
+local rational = require("rille.tasks.text.rewards.numeric.rational")
 local reasoning = require("rille.formats.chat.reasoning")
 
 ---@type table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>

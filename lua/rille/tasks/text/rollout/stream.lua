@@ -7,7 +7,7 @@ local errors = require("rille.base.errors")
 local groups = require("rille.train.groups")
 local json = require("rille.base.json")
 local loading = require("rille.train.loading")
-local sharing = require("rille.tasks.text.sharing")
+local sharing = require("rille.tasks.text.ranks")
 local tables = require("rille.base.tables")
 
 --- The stream of groups that a recipe trains on.

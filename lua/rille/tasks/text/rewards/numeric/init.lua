@@ -1,8 +1,8 @@
 --- Finds the value that a reply or an answer states. It is read whole or not at all: 3\sqrt{7} is neither 3 nor 7.
 local lpeg = require("lpeg")
-local markup = require("rille.tasks.text.rewards.markup")
-local rational = require("rille.tasks.text.rewards.rational")
-local value_pattern = require("rille.tasks.text.rewards.value")
+local markup = require("rille.tasks.text.rewards.numeric.markup")
+local rational = require("rille.tasks.text.rewards.numeric.rational")
+local value_pattern = require("rille.tasks.text.rewards.numeric.value")
 
 local numbers = {}
 
