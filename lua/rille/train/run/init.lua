@@ -12,6 +12,7 @@ local gpu = require("rille.tensor.gpu")
 local inputs = require("rille.train.run.inputs")
 local json = require("rille.base.json")
 local launch = require("rille.base.launch")
+local optimizers = require("rille.train.optimizer")
 local outputs = require("rille.train.run.outputs")
 local progress = require("rille.train.run.progress")
 local settings = require("rille.train.run.settings")
@@ -19,6 +20,8 @@ local terminal = require("rille.base.terminal")
 local uv = require("luv")
 
 local run = { options = settings.resolve }
+run.TRAINING_OPTIONS = optimizers.OPTIONS
+run.adamw = optimizers.adamw
 
 --- A recipe's open run folder: it counts the steps, logs, and writes checkpoints.
 ---@class rille.Run
@@ -355,7 +358,8 @@ end
 ---@param norm number
 function Run:warn_unless_finite(norm)
   if norm - norm ~= 0 then
-    self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
+    local text = "the gradient is not finite, so the update was skipped; if this goes on, lower --lr"
+    self:warn(text, "not finite in step " .. self.step) -- a trainer and a report may both notice it
   end
 end
 
