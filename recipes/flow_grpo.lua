@@ -9,34 +9,24 @@ local rille = require("rille")
 local flow, rl = rille.flow, rille.rl
 
 -- stylua: ignore
-local options = rille.run.options(arg, "Improves a flow-matching image model with GRPO.", flow.OPTIONS, {
+local options = rille.run.options(arg, "Improves a flow-matching image model with GRPO.", flow.OPTIONS,
+  rille.run.TRAINING_OPTIONS, {
   { "steps", "integer", 300, "Steps in all; each is a rollout and its updates", min = 0, max = 2 ^ 28,
     without_model = 200 },
   { "lr", "number", nil, "AdamW's learning rate [1e-5; with --lora or without --model 3e-4]", min = 0, max = 10 },
-  { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How the learning rate changes" },
-  { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
-  { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
-  { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
   { "ema", "number", nil, "Evaluate and save an average of the weights, which keeps this share at each update",
     min = 0, max = 0.999999, fixed = true, without_model = 0.98 },
   { "advantage", { "group", "global" }, "group", "What a sample's reward is compared with" },
   { "max-advantage", "number", 5, "Advantages are clamped to within this of 0; 0: never", min = 0 },
   { "epsilon", "number", 1e-4, "The ratio is clipped to within this of 1", min = 0 },
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0, without_model = 0.02 },
-  { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
-  { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
 
 local job = flow.load(options) -- which sets options.lora if --model is an adapter
 options.lr = options.lr or (options.model and not options.lora and 1e-5 or 3e-4)
 local policy, layout = job.model, job.layout
 local updates = options.steps * math.ceil(options.batch_size * options.group_size / options.accumulation)
-local optimizer = layout:adamw(policy, {
-  lr = rille.optim.schedule(options.lr_schedule, { lr = options.lr, steps = updates, warmup = options.warmup_steps }),
-  weight_decay = options.weight_decay,
-  max_grad_norm = options.max_grad_norm,
-  average = options.ema,
-})
+local optimizer = rille.run.adamw(layout, policy, options, { lr = options.lr, updates = updates, ema = options.ema })
 local run = rille.run.start(options, optimizer)
 
 --- The loss of each step in the batch, and how much its log-prob has risen since it was sampled.
