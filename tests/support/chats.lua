@@ -1,6 +1,6 @@
 -- Rows as SFT and rollouts read them, on the tiny Llama's tokenizer with any chat template.
 local ChatFormat = require("rille.formats.chat.format")
-local Prompts = require("rille.tasks.text.data.dataset")
+local Dataset = require("rille.tasks.text.data.dataset")
 local RowReader = require("rille.tasks.text.data.row_reader")
 local Selection = require("rille.train.selection")
 local examples = require("rille.tasks.text.data.examples")
@@ -67,7 +67,7 @@ function chats.prompts(rows, tokenizer, options, limit)
     return prompts.encoder(RowReader.new(rows, ChatFormat.new(tokenizer), options), rows, options)
   end
   local rule = { limit = limit or 999, noun = "prompt", advice = "" }
-  return (Prompts.load(Selection.of(rows, nil, options.where or {}), nil, encoder, rule))
+  return (Dataset.load(Selection.of(rows, nil, options.where or {}), nil, encoder, rule))
 end
 
 function chats.prompt(row, tokenizer, options)

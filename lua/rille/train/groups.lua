@@ -8,6 +8,7 @@ local groups = {}
 ---@class rille.Group
 ---@field prompt integer[]
 ---@field samples rille.ScoredSample[]
+---@field indivisible? boolean its samples stay together in micro-batches and minibatches, and on one rank
 ---@field rows? rille.Rows the data set that its prompt is from
 ---@field row_number? integer in that
 ---@field discarded? rille.Group[] those that dynamic sampling drew before it
@@ -36,7 +37,8 @@ end
 local function mean_and_deviation(values)
   local sum, squares, all_equal = 0, 0, true
   for _, value in ipairs(values) do
-    sum, all_equal = sum + value, all_equal and value == values[1]
+    sum = sum + value
+    all_equal = all_equal and value == values[1]
   end
   local mean = sum / #values
   for _, value in ipairs(values) do
@@ -135,11 +137,14 @@ end
 function groups.summary(list)
   local metrics, tokens, entropy, cut_off = groups.reward_summary(list), 0, 0, 0
   for _, sample in ipairs(groups.samples(list)) do
-    tokens, entropy = tokens + #sample.tokens, entropy + sample.entropy * #sample.tokens
+    tokens = tokens + #sample.tokens
+    entropy = entropy + sample.entropy * #sample.tokens
     cut_off = cut_off + (sample.finish == "length" and 1 or 0)
   end
-  metrics.tokens, metrics.entropy = tokens, entropy / tokens
-  metrics.completion_length, metrics.cut_off = tokens / metrics.samples, cut_off / metrics.samples
+  metrics.tokens = tokens
+  metrics.entropy = entropy / tokens
+  metrics.completion_length = tokens / metrics.samples
+  metrics.cut_off = cut_off / metrics.samples
   return metrics
 end
 

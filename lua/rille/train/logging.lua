@@ -68,7 +68,8 @@ function logging.evaluation(run, samples, summary, figures, save_model)
     for _, each in ipairs(figures) do
       total = total + each[name]
     end
-    line["eval_" .. name], shown = total / #figures, ("%s  %s %.3f"):format(shown, name, total / #figures)
+    line["eval_" .. name] = total / #figures
+    shown = ("%s  %s %.3f"):format(shown, name, total / #figures)
   end
   logging.samples(run, samples, true)
   run:log_evaluation(line, save_model, #samples)

@@ -27,7 +27,8 @@ end
 function Tally:add(figures)
   for name, figure in pairs(figures) do
     local sum, count = sum_and_count(figure)
-    self.sums[name], self.counts[name] = (self.sums[name] or 0) + sum, (self.counts[name] or 0) + count
+    self.sums[name] = (self.sums[name] or 0) + sum
+    self.counts[name] = (self.counts[name] or 0) + count
   end
 end
 

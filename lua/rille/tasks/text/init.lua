@@ -1,65 +1,64 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
-local Rollouts = require("rille.tasks.text.rollout.stream")
+local Episodes = require("rille.tasks.text.rollout.episodes")
+local Layout = require("rille.parallel.layout")
+local MicroBatch = require("rille.tasks.text.training.micro_batch")
+local TextRewards = require("rille.tasks.text.rollout.scoring")
+local engine = require("rille.engine")
 local groups = require("rille.train.groups")
-local loading = require("rille.train.loading")
-local memory_plan = require("rille.train.memory_plan")
+local loading = require("rille.tasks.text.load")
 local minibatches = require("rille.tasks.text.training.minibatches")
-local rewards = require("rille.train.rewards")
-local tables = require("rille.base.tables")
+local prompts = require("rille.tasks.text.data.prompts")
+local text_options = require("rille.tasks.text.options")
+local units = require("rille.tasks.text.training.units")
 
 local rl = {
-  load = require("rille.tasks.text.job").load,
-  report = require("rille.tasks.text.rollout.report").new,
-  rollouts = Rollouts.new,
-  ROLLOUT_OPTIONS = Rollouts.OPTIONS,
+  OPTIONS = text_options.PROMPTS,
+  ROLLOUT_OPTIONS = text_options.ROLLOUTS,
+  TRAINING_OPTIONS = text_options.TRAINING,
+  KEEP_ACTIVATIONS = text_options.KEEP_ACTIVATIONS,
   advantages = groups.advantages,
   critic = require("rille.tasks.text.training.critic").new,
-  micro_batches = require("rille.tasks.text.training.micro_batch").pack,
   minibatches = minibatches.deal,
   moments = require("rille.train.moments").new,
   pack = require("rille.tasks.text.training.per_token").new,
+  report = require("rille.tasks.text.rollout.report").new,
+  rollouts = require("rille.tasks.text.rollout.stream").new,
   samples = groups.samples,
   scored = minibatches.scored,
   summary = groups.summary,
   tally = require("rille.train.tally").new,
+  trainer = require("rille.tasks.text.training.trainer").new,
 }
 
---- What `rl.load` reads: the model, the data, the rewards and how to sample.
----@type rille.Option[]
-rl.OPTIONS = {
-  { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A model, adapter or checkpoint", file = "model" },
-  { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
-  { "lora", "integer", nil, "Train LoRA adapters of this rank [every weight]", min = 1, max = 4096, fixed = true },
-  { "lora-alpha", "number", nil, "Their scale, times the rank [twice the rank]", min = 1e-9, fixed = true },
-  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = "data" },
-  { "eval-data", "string", nil, "Held-out rows, answered greedily", file = "data" },
-  { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
-  { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
-  { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
-  { "chat", { "auto", "on", "off" }, "auto", "Wrap prompts in the chat template; auto: if there is one" },
-  { "system", "string", nil, "The system message of rows that have none", escapes = true },
-  { "chat-template", "string", nil, "A Jinja file in place of the model's template", file = true },
-  { "chat-kwargs", "object", nil, 'Variables of the template, such as {"enable_thinking": false}' },
-  { "preview", "flag", false, "Show the first rows as the model will see them, and stop" },
-  { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },
-  { "skip-long-prompts", "flag", false, "Count and leave out such rows instead" },
-  { "episode", "string", nil, "A Lua file that plays each sample over several turns", file = true },
-  { "episode-timeout", "number", 300, "Seconds that one may wait on its own code; 0: no limit", min = 0, max = 1e6 },
-  { "answer", "string", nil, "The column, or column.field, that built-in rewards compare with [answer]" },
-  { "reward", "list", nil, "exact, number, episode, a Lua file or a URL; they add up [number or exact]", file = true },
-  { "batch-size", "integer", 4, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
-  { "group-size", "integer", 8, "Samples per prompt", min = 1, max = 2 ^ 20 },
-  { "max-new-tokens", "integer", 64, "The longest completion", min = 1 },
-  { "ignore-eos", "flag", false, "Go on past the model's end token" },
-  { "stop", "list", nil, "A string that ends a completion; may be repeated", escapes = true },
-  { "temperature", "number", 1, "0 is greedy", min = 0 },
-  { "top-p", "number", 1, "Sample from the likeliest tokens with this much mass", min = 1e-9, max = 1 },
-  { "top-k", "integer", 0, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
-  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
-  { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
-  memory_plan.OPTION,
-}
-tables.extend(rl.OPTIONS, loading.FILE_OPTIONS)
-tables.extend(rl.OPTIONS, rewards.OPTIONS)
+--- Loads and checks what `rille.rl.OPTIONS` describes. The weights come last, since they may need a long download.
+---@param options table<string, any> from `rille.run.options`
+---@param settings? rille.JobSettings
+---@return rille.Job
+function rl.load(options, settings)
+  local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
+  local training, held_out = loading.rows(options)
+  local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
+  local job = loading.job(options, prompts.kind(options, rewards, episodes), training, held_out, settings)
+  job.prompts = job._dataset
+  job._rewards = rewards
+  job._episodes = episodes
+  job.engine = engine.new(job.model, job.tokenizer, {
+    cache_tokens = options.cache_tokens,
+    use_graph_capture = options.graph_capture ~= "off",
+    keep_activations = options.keep_activations,
+  })
+  loading.introduce(job)
+  return job
+end
+
+--- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that
+--- share it, and a sample that is too long by itself goes alone. An `indivisible` group is never split.
+---@param list rille.Group[]
+---@param max_tokens integer
+---@param wanted? fun(sample: rille.ScoredSample): boolean which samples to take; all by default
+---@return rille.MicroBatch[]
+function rl.micro_batches(list, max_tokens, wanted)
+  return MicroBatch.pack(units.of(list, wanted), max_tokens)
+end
 
 return rl

@@ -3,14 +3,15 @@
 local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local check = require("rille.base.check")
 local tables = require("rille.base.tables")
+local units = require("rille.tasks.text.training.units")
 
-local sharing = {}
+local ranks = {}
 
 --- Whether this rank samples the prompt of that number.
 ---@param layout rille.Layout
 ---@param number integer from 1
 ---@return boolean
-function sharing.is_own(layout, number)
+function ranks.is_own(layout, number)
   return (number - 1) % layout.size == layout.rank
 end
 
@@ -19,8 +20,11 @@ end
 ---@param rows? rille.Rows
 ---@return rille.Group
 local function with_rows(group, rows)
-  local copy, row = tables.overlay({}, group), rows and rows:get(group.row_number)
-  copy.rows, copy.samples, copy.discarded = rows, {}, group.discarded and {}
+  local row = rows and rows:get(group.row_number)
+  local copy = tables.overlay({}, group)
+  copy.rows = rows
+  copy.samples = {}
+  copy.discarded = group.discarded and {}
   for i, sample in ipairs(group.samples) do
     copy.samples[i] = tables.overlay({}, sample)
     copy.samples[i].row = row
@@ -31,68 +35,61 @@ local function with_rows(group, rows)
   return copy
 end
 
---- The groups that all ranks produce, by number. Every rank must call it; if `produce` fails on one, it raises on all.
----@param job rille.Job
+--- The groups of all ranks, by number. Every rank must call it; if one has failed, it raises on all.
+---@param layout rille.Layout
 ---@param rows rille.Rows which the prompts are from
----@param produce fun(): table<integer, rille.Group> this rank's
+---@param ok boolean
+---@param own any this rank's groups by number, or else its error
 ---@return table<integer, rille.Group>
-function sharing.gather_groups(job, rows, produce)
-  local layout, all = job.layout, {}
-  local parts = job.engine:_with_weights(function()
-    return layout:_gather_rollouts(function()
-      local sent = {}
-      for number, group in pairs(produce()) do
-        all[number], sent[number] = group, layout.size > 1 and with_rows(group) or nil
-      end
-      return sent
-    end)
-  end)
-  for _, part in ipairs(parts) do
-    for number, group in pairs(part) do
-      all[number] = all[number] or with_rows(group, rows)
+function ranks.gather_groups(layout, rows, ok, own)
+  local sent = ok and {} or own
+  if ok and layout.size > 1 then
+    for number, group in pairs(own) do
+      sent[number] = with_rows(group)
     end
   end
-  return all
+  local all = {}
+  for _, part in ipairs(layout:_gather_rollouts(ok, sent)) do
+    for number, group in pairs(part) do
+      all[number] = own[number] or with_rows(group, rows)
+    end
+  end
+  return tables.overlay(all, own)
 end
 
---- The share, from 1, of each wanted sample. They stay in order, so that most still share their prompt, and each share
---- gets about as many tokens.
----@param list rille.Group[]
+--- The share of each unit, from 1. They stay in order, so that most still share their prompt, and each share gets
+--- about as many tokens.
+---@param list rille.SampleUnit[]
 ---@param shares integer
----@param wanted? fun(sample: rille.ScoredSample): boolean
----@return table<rille.ScoredSample, integer>
-local function deal(list, shares, wanted)
+---@return integer[]
+local function shares_of(list, shares)
   local middles, total = {}, 0
-  for _, group in ipairs(list) do
-    local prompt = #group.prompt
-    for _, sample in ipairs(group.samples) do
-      if not wanted or wanted(sample) then
-        local length = MicroBatch.length_of(sample)
-        middles[sample], total, prompt = total + prompt + length / 2, total + prompt + length, 0
-      end
+  for i, unit in ipairs(list) do
+    if i == 1 or unit.group ~= list[i - 1].group then
+      total = total + #unit.group.prompt
     end
+    middles[i] = total + unit.length / 2
+    total = total + unit.length
   end
   local share_of = {}
-  for sample, middle in pairs(middles) do
-    share_of[sample] = math.min(shares, math.floor(shares * middle / total) + 1)
+  for i, middle in ipairs(middles) do
+    share_of[i] = math.min(shares, math.floor(shares * middle / total) + 1)
   end
   return share_of
 end
 
 --- This rank's micro-batches. Every rank gets as many, filled up with empty ones, since their passes go in step.
 ---@param layout rille.Layout
----@param list rille.Group[]
+---@param list rille.SampleUnit[]
 ---@param max_tokens integer
----@param wanted? fun(sample: rille.ScoredSample): boolean
 ---@return rille.MicroBatch[]
-function sharing.micro_batches(layout, list, max_tokens, wanted)
-  local share_of, own, most = deal(list, layout.shares, wanted), {}, 0
-  for share = 1, layout.shares do
-    local batches = MicroBatch.pack(list, max_tokens, function(sample)
-      return share_of[sample] == share
-    end)
-    own, most = share == layout.share and batches or own, math.max(most, #batches)
+function ranks.micro_batches(layout, list, max_tokens)
+  local packed, most = {}, 0
+  for share, part in ipairs(units.deal(list, shares_of(list, layout.shares), layout.shares)) do
+    packed[share] = MicroBatch.pack(part, max_tokens)
+    most = math.max(most, #packed[share])
   end
+  local own = packed[layout.share]
   for i = 1, most do
     own[i] = own[i] or MicroBatch.new()
     own[i].is_dealt = true
@@ -105,7 +102,7 @@ end
 ---@param samples rille.ScoredSample[]
 ---@param batches rille.MicroBatch[]
 ---@param fields string[]
-function sharing.exchange(layout, samples, batches, fields)
+function ranks.exchange(layout, samples, batches, fields)
   local own, is_own = {}, {}
   for _, batch in ipairs(check.list(batches, "exchange: the batches")) do
     for _, sample in ipairs(batch.samples) do
@@ -115,7 +112,9 @@ function sharing.exchange(layout, samples, batches, fields)
   for _, field in ipairs(check.list(fields, "exchange: the fields")) do
     own[field] = {}
     for i, sample in ipairs(samples) do
-      own[field][i] = is_own[sample] and { sample[field] } or nil
+      if is_own[sample] then
+        own[field][i] = { sample[field] } -- in a list, so that nil travels too
+      end
     end
   end
   for _, part in ipairs(layout:gather(own)) do
@@ -127,4 +126,4 @@ function sharing.exchange(layout, samples, batches, fields)
   end
 end
 
-return sharing
+return ranks

@@ -51,7 +51,7 @@ rewards.OPTIONS = {
 ---@field retry_after? number seconds that the server asks to be left alone
 
 ---@class rille.Reward
----@field name string in messages
+---@field name? string in messages; a built-in one has that under which it is listed
 ---@field label? string in metrics and samples.jsonl; `rewards.load` gives each reward one that no other has
 ---@field weight? number set by `rewards.load`
 ---@field score? fun(sample: rille.RewardInput): number?, rille.RewardFailure?
@@ -59,10 +59,13 @@ rewards.OPTIONS = {
 ---@field throttle? rille.Throttle of a reward that may give `retry_after`
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
+--- Makes a built-in reward for a data set, whose answers are in the column of --answer if that is given.
+---@alias rille.RewardMaker fun(rows: rille.Rows, answer: string?): rille.Reward
+
 --- The rewards that go by name.
 ---@class rille.BuiltInRewards
 ---@field names string as messages list them
----@field makers table<string, fun(rows: rille.Rows, answer: string?): rille.Reward>
+---@field makers table<string, rille.RewardMaker>
 
 ---@param name string
 ---@param label string
@@ -159,6 +162,7 @@ function rewards.load(known, names, answer, weights)
     local list = {}
     for i, name in ipairs(names) do
       list[i] = outside[i] or known.makers[name](rows, answer)
+      list[i].name = list[i].name or name
       list[i].label = labels[i]
       list[i].weight = weights[i] or 1
     end

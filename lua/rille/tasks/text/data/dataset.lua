@@ -1,18 +1,19 @@
---- Picks and checks a data set's prompts, and deals them out in batches.
+--- A data set of prompts or examples: checks every row, and deals them out in batches.
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local shuffle = require("rille.tensor.shuffle")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
---- A data set's prompts, all checked.
+--- A data set's prompts or examples, all checked.
 ---@class rille.Prompts
 ---@field rows rille.Rows
 ---@field longest integer the position of the one with the most tokens
 ---@field package encode fun(row: table): rille.Prompt without its row and place
 ---@field package usable integer[] row numbers
 ---@field package orders table<integer, { seed: integer, position_of: function }> by the redraw
-local Prompts = {}
-Prompts.__index = Prompts
+local Dataset = {}
+Dataset.__index = Dataset
 
 local OVERLAPS_NAMED = 5
 
@@ -26,8 +27,8 @@ local OVERLAPS_NAMED = 5
 ---@param visit fun(prompt: rille.Prompt, row: table, number: integer) for each that is used
 ---@return rille.Prompts
 local function check_all(selection, encode, rule, visit)
-  local rows, limit, wanted = selection.rows, rule.limit, #selection.numbers
-  local self = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Prompts)
+  local rows, limit = selection.rows, rule.limit
+  local self = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Dataset)
   local most_tokens = -1
   selection:each(function(row, number)
     local prompt = encode(row)
@@ -44,9 +45,9 @@ local function check_all(selection, encode, rule, visit)
   end)
   if #self.usable == 0 then
     errors.raise("%s: this and every other %s is over the limit of %d tokens", rows:place(1), rule.noun, limit)
-  elseif #self.usable < wanted then
-    local skipped = wanted - #self.usable
-    terminal.say("note: skipped %d of %d rows, whose %ss are over %d tokens", skipped, wanted, rule.noun, limit)
+  elseif #self.usable < #selection.numbers then
+    local text = "note: skipped %d of %d rows, whose %ss are over %d tokens"
+    terminal.say(text, #selection.numbers - #self.usable, #selection.numbers, rule.noun, limit)
   end
   return self
 end
@@ -73,8 +74,9 @@ end
 ---@param identify? fun(prompt: rille.Prompt, row: table): string what two equal rows share; the prompt by default
 ---@return rille.Prompts
 ---@return rille.Prompts?
-function Prompts.load(training, held_out, encoder, rule, identify)
-  local encode, numbers_of, twins = encoder(training.rows), {}, {}
+function Dataset.load(training, held_out, encoder, rule, identify)
+  local encode = encoder(training.rows)
+  local numbers_of, twins = {}, {}
   identify = identify or function(prompt)
     return prompt.rendered
   end
@@ -101,25 +103,34 @@ end
 
 --- How many prompts there are, without the rows that were left out.
 ---@return integer
-function Prompts:count()
+function Dataset:count()
   return #self.usable
 end
 
 ---@param position integer from 1 to count
 ---@return rille.Prompt
-function Prompts:get(position)
+function Dataset:get(position)
   local number = self.usable[position]
   local row = self.rows:get(number)
   local prompt = self.encode(row)
-  prompt.row, prompt.row_number, prompt.rows, prompt.place = row, number, self.rows, self.rows:place(number)
-  return prompt
+  return tables.overlay(prompt, { row = row, row_number = number, rows = self.rows, place = self.rows:place(number) })
+end
+
+---@param positions integer[]
+---@return rille.Prompt[]
+function Dataset:at(positions)
+  local list = {}
+  for i, position in ipairs(positions) do
+    list[i] = self:get(position)
+  end
+  return list
 end
 
 --- The prompts from one position to another, in the file's order.
 ---@param first integer
 ---@param last integer
 ---@return rille.Prompt[]
-function Prompts:range(first, last)
+function Dataset:range(first, last)
   local list = {}
   for position = first, math.min(last, self:count()) do
     list[#list + 1] = self:get(position)
@@ -133,7 +144,7 @@ end
 ---@param seed integer
 ---@param redraw integer 0 for the run's first choice
 ---@return rille.Prompt
-function Prompts:shuffled(number, seed, redraw)
+function Dataset:shuffled(number, seed, redraw)
   local order = self.orders[redraw]
   if not (order and order.seed == seed) then
     order = { seed = seed, position_of = shuffle.passes(self:count(), seed, redraw * 2 ^ 40) }
@@ -147,7 +158,7 @@ end
 ---@param size integer
 ---@param seed integer
 ---@return rille.Prompt[]
-function Prompts:shuffled_batch(step, size, seed)
+function Dataset:shuffled_batch(step, size, seed)
   local list = {}
   for i = 1, size do
     list[i] = self:shuffled((step - 1) * size + i, seed, 0)
@@ -155,4 +166,4 @@ function Prompts:shuffled_batch(step, size, seed)
   return list
 end
 
-return Prompts
+return Dataset

@@ -31,7 +31,9 @@ local function generate(count, held_out)
     local index = 0
     for word in kind[2]:gmatch("%S+") do
       index = index + 1
-      pools[k][#pools[k] + 1] = (index % 4 == 0) == held_out and word or nil
+      if (index % 4 == 0) == held_out then
+        table.insert(pools[k], word)
+      end
     end
   end
   local draws = tensors
@@ -49,7 +51,8 @@ local function generate(count, held_out)
     local asked = pick(words)
     local prompt = ("Words: %s\nPick the %s. Output only one word."):format(table.concat(words, ", "), names[asked])
     if #rows < count and not seen[prompt] then
-      rows[#rows + 1], seen[prompt] = { prompt = prompt, answer = words[asked] }, true
+      table.insert(rows, { prompt = prompt, answer = words[asked] })
+      seen[prompt] = true
     end
   end
   return data.from_list(rows, held_out and "the default task (held out)" or "the default task")

@@ -1,10 +1,11 @@
---- Decides what a row gives supervised fine-tuning: a whole conversation, the answer to a prompt, or plain text.
+--- Examples: the kind of data that a model imitates. A row gives a conversation, the answer to a prompt, or plain text.
 local Conversation = require("rille.formats.chat.conversation")
 local RowReader = require("rille.tasks.text.data.row_reader")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
+local preview = require("rille.tasks.text.data.preview")
 local sequences = require("rille.tasks.text.data.example_tokens")
 local tables = require("rille.base.tables")
 
@@ -58,8 +59,10 @@ end
 ---@param row table
 ---@param field rille.Field
 ---@return rille.Example
-local function of_pair(reader, row, field)
-  local format, opening, turns = reader.format, reader:read(row, field), turns_in(row, field)
+local function of_answer(reader, row, field)
+  local format = reader.format
+  local opening = reader:read(row, field)
+  local turns = turns_in(row, field)
   local conversation = opening.conversation
   local asked = conversation and conversation.messages
   turns = asked and after_prompt(turns, asked) or turns
@@ -150,13 +153,57 @@ function examples.encoder(rows, format, options)
     local list = dialogue_in(row, dialogue)
     local is_finished = list and list[1] and list[#list].role == "assistant"
     if answer and not is_finished then
-      return of_pair(reader, row, answer)
+      return of_answer(reader, row, answer)
     elseif not list then
       errors.raise('"%s" must be a list such as [{"role": "user", "content": "text"}, ...]', assert(dialogue).name)
     end
     return sequences.of_turns(reader:conversation(row, assert(list), dialogue), 1)
   end,
     reader
+end
+
+---@param options table<string, any>
+---@return rille.DataKind
+function examples.kind(options)
+  local kind = { noun = "example", samples_per_row = 0 }
+
+  function kind.encoder(rows, format)
+    if not format.turn_end then
+      errors.raise("%s names no end token, so it could not learn where an answer stops", options.model)
+    end
+    return examples.encoder(rows, format, options)
+  end
+
+  function kind.length_rule(max_length)
+    local limit = math.min(max_length, options.max_row_tokens or math.huge)
+    local advice = "raise --max-row-tokens if set, or add --skip-long-rows"
+    return { limit = limit, skip = options.skip_long_rows, noun = kind.noun, advice = advice }
+  end
+
+  function kind.collate(list)
+    local groups, tokens = {}, 0
+    for _, example in ipairs(list) do
+      for _, group in ipairs(example.groups) do
+        table.insert(groups, group)
+        tokens = tokens + #group.samples[1].tokens
+      end
+    end
+    return groups, tokens
+  end
+
+  function kind.preview(example, format)
+    local texts = {}
+    for i, group in ipairs(example.groups) do
+      texts[i] = preview.sequence(format, group)
+    end
+    return table.concat(texts, "\n--- and then, as a sequence of its own\n")
+  end
+
+  function kind.ends_to_learn(_, end_id)
+    return { end_id }
+  end
+
+  return kind
 end
 
 return examples

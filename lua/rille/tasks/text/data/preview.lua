@@ -49,12 +49,13 @@ end
 --- Shows the first rows of each data set, and ends the command.
 ---@param training rille.Prompts
 ---@param held_out? rille.Prompts
----@param describe fun(prompt: any): string
-function preview.show(training, held_out, describe)
+---@param describe fun(prompt: any, format: rille.ChatFormat): string
+---@param format rille.ChatFormat
+function preview.show(training, held_out, describe, format)
   for _, prompts in ipairs({ training, held_out }) do
     for _, prompt in ipairs(prompts:range(1, prompts == training and ROWS_SHOWN or 1)) do
       local label = prompts == training and "" or "held out, "
-      terminal.print("--- %s (%s%d tokens)\n%s\n", prompt.place, label, #prompt.ids, describe(prompt))
+      terminal.print("--- %s (%s%d tokens)\n%s\n", prompt.place, label, #prompt.ids, describe(prompt, format))
     end
   end
   local text = "What is trained stands between [[ and ]]. Every row was checked, and %d can be used; nothing was run."

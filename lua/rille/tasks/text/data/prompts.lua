@@ -1,9 +1,12 @@
---- Turns a row into the prompt that a model samples from.
+--- Prompts: the kind of data that a model samples from.
 local RowReader = require("rille.tasks.text.data.row_reader")
 local answers = require("rille.tasks.text.rewards.answers")
 local data = require("rille.formats.data")
 local errors = require("rille.base.errors")
 local escapes = require("rille.formats.chat.escapes")
+local json = require("rille.base.json")
+local preview = require("rille.tasks.text.data.preview")
+local tables = require("rille.base.tables")
 
 --- A row of the data, as the model gets it.
 ---@class rille.Prompt
@@ -63,6 +66,64 @@ function prompts.encode_one(prompt, format, options)
   local rows = data.from_list({ { prompt = prompt } })
   local chat = { chat = options.chat, system = options.system, chat_kwargs = options.chat_kwargs }
   return prompts.encoder(RowReader.new(rows, format, chat), rows, chat)(rows:get(1)).ids
+end
+
+--- What two equal rows of episodes share. A game's rows may all have one prompt, so the other columns count too.
+---@param row table
+---@return string
+local function identify_game(_, row)
+  local copy = tables.overlay({}, row)
+  for _, key in ipairs({ "id", "idx", "index", "split" }) do
+    copy[key] = nil
+  end
+  return json.encode(copy)
+end
+
+---@param options table<string, any>
+---@param rewards? rille.TextRewards which check each row too
+---@param episodes? rille.Episodes
+---@return rille.DataKind
+function prompts.kind(options, rewards, episodes)
+  local kind = { noun = "prompt", samples_per_row = options.group_size, identify = episodes and identify_game }
+
+  function kind.encoder(rows, format)
+    local reader = RowReader.new(rows, format, options, episodes and episodes.tools)
+    reader.shares_rows = episodes ~= nil or rewards and rewards:may_read_any_column(rows)
+    local encode = prompts.encoder(reader, rows, options)
+    local function encode_and_check(row)
+      local prompt = encode(row)
+      if rewards then
+        rewards:check_row(rows, row)
+      end
+      return prompt
+    end
+    return encode_and_check, reader
+  end
+
+  function kind.length_rule(max_length)
+    local limit = math.min(max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
+    if limit < 1 then
+      local text = "--max-new-tokens %d leaves no room for a prompt in the model's %d tokens"
+      errors.usage(text, options.max_new_tokens, max_length)
+    end
+    local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
+    return { limit = limit, skip = options.skip_long_prompts, noun = kind.noun, advice = advice }
+  end
+
+  function kind.collate(list)
+    return list
+  end
+
+  function kind.preview(prompt, format)
+    return preview.text(format, prompt.ids) .. "[[the model's reply]]" .. (rewards and rewards:preview(prompt) or "")
+  end
+
+  function kind.ends_to_learn(format)
+    local ends_otherwise = options.ignore_eos or options.stop[1]
+    return ends_otherwise and {} or format.stop_ids
+  end
+
+  return kind
 end
 
 return prompts

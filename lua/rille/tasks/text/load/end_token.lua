@@ -3,7 +3,6 @@ local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local scope = require("rille.tensor.scope")
-local sharing = require("rille.tasks.text.ranks")
 local tables = require("rille.base.tables")
 
 local end_token = {}
@@ -63,7 +62,7 @@ local function twin_of(head, id, is_stop)
 end
 
 --- How much likelier one token is than another at the end of a turn, in nats. Every rank must call it.
----@param job { model: rille.Model, layout: rille.Layout }
+---@param job rille.Job
 ---@param format rille.ChatFormat
 ---@param id integer
 ---@param other integer
@@ -71,8 +70,9 @@ end
 local function log_odds(job, format, id, other)
   local text = format.frames.before_user .. "Say yes." .. format.frames.before_reply .. "Yes."
   local samples = { { tokens = { id }, sign = 1 }, { tokens = { other }, sign = -1 } }
-  local group, sums = { prompt = format.tokenizer:_encode_part(text), samples = samples }, { odds = 0 }
-  job.layout:each(sharing.micro_batches(job.layout, { group }, math.huge), function(batch)
+  local group = { prompt = format.tokenizer:_encode_part(text), samples = samples }
+  local sums = { odds = 0 }
+  job.layout:each(job:micro_batches({ group }), function(batch)
     local logprobs = autograd.no_grad(job.model.completion_logprobs, job.model, batch.groups)
     local part = (logprobs * batch:per_token("sign")):sum():item()
     sums.odds = sums.odds + part
@@ -81,7 +81,7 @@ local function log_odds(job, format, id, other)
 end
 
 --- The token that the model cannot tell from `id`, if there is one. Every rank must call it.
----@param job { model: rille.Model, layout: rille.Layout }
+---@param job rille.Job
 ---@param format rille.ChatFormat
 ---@param id integer
 ---@return integer?
@@ -101,7 +101,7 @@ end
 
 --- Raises unless LoRA can teach the model to write one of these tokens. It leaves the output rows as they are, and
 --- tokens that pre-training never used have nearly the same row, so none can be made likelier than the others.
----@param job { model: rille.Model, layout: rille.Layout }
+---@param job rille.Job
 ---@param format rille.ChatFormat
 ---@param ids integer[]
 function end_token.check_learnable(job, format, ids)

@@ -1,23 +1,47 @@
---- Loads the data and the model of a text recipe, as its options describe them.
+--- Makes a text job from a recipe's options. The weights come last, since they may need a long download.
 local ChatFormat = require("rille.formats.chat.format")
+local Dataset = require("rille.tasks.text.data.dataset")
+local Job = require("rille.tasks.text.job")
 local Layout = require("rille.parallel.layout")
 local Selection = require("rille.train.selection")
+local check = require("rille.base.check")
 local common = require("rille.train.loading")
 local default_task = require("rille.tasks.text.data.default_task")
 local device = require("rille.tensor.device")
+local end_token = require("rille.tasks.text.load.end_token")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local models = require("rille.models")
+local plan_memory = require("rille.tasks.text.load.memory")
+local preview = require("rille.tasks.text.data.preview")
 local terminal = require("rille.base.terminal")
 local tokenizers = require("rille.formats.tokenizer")
 
 local loading = {}
 
+--- What a job's rows become. `data/prompts.lua` and `data/examples.lua` each make one.
+---@class rille.DataKind
+---@field noun string for one of its items, in messages
+---@field samples_per_row integer that the engine draws; 0 if each item brings its own `groups`
+---@field encoder fun(rows: rille.Rows, format: rille.ChatFormat): (fun(row: table): any), rille.RowReader
+---@field length_rule fun(max_length: integer): rille.LengthRule for an item's `ids`, in a model with that much room
+---@field identify? fun(item: any, row: table): string what two equal rows share; their prompt by default
+---@field collate fun(items: any[]): any[], integer? what `job:batch` gives for these items
+---@field preview fun(item: any, format: rille.ChatFormat): string
+---@field ends_to_learn fun(format: rille.ChatFormat, end_id: integer?): integer[] the model must learn one of these
+
+--- What a recipe will do with its job, which decides the memory plan and the checks before the first step.
+---@class rille.JobSettings
+---@field trains? boolean a recipe that only samples sets it false
+---@field reference? boolean it calls `job:reference_logprobs`
+---@field critic? string the model that it gives to `rl.critic`
+---@field minibatches? integer the parts into which it cuts a step's samples; 1 by default
+
 --- The rows to train on, and the held-out ones.
 ---@param options table<string, any>
 ---@return rille.RowSelection
 ---@return rille.RowSelection?
-function loading.data(options)
+function loading.rows(options)
   local rows = options.data and common.rows(options.data, options) or default_task.training()
   local held_out = options.eval_data and common.rows(options.eval_data, options)
   if not (options.data or held_out) then
@@ -30,8 +54,9 @@ end
 ---@param options table<string, any>
 ---@return rille.Model outline
 ---@return rille.ChatFormat
-function loading.outline(options)
-  local outline, tokenizer = models._outline_config(options.model, "language"), tokenizers.load(options.model)
+local function outline_of(options)
+  local outline = models._outline_config(options.model, "language")
+  local tokenizer = tokenizers.load(options.model)
   common.adopt_adapter(options, outline)
   if options.chat_template then
     tokenizer:_use_template(options.chat_template)
@@ -59,14 +84,73 @@ function loading.outline(options)
   return outline, format
 end
 
---- Makes the options' device the default one, since that is where a micro-batch's tensors go.
+--- Checks every row, and gives the job its data sets.
+---@param job rille.Job
+---@param training rille.RowSelection
+---@param held_out? rille.RowSelection
+---@param outline rille.Model
+---@param format rille.ChatFormat
+---@return integer? end_id with which their samples end
+local function load_datasets(job, training, held_out, outline, format)
+  local kind, readers = job._kind, {}
+  local function encoder(rows)
+    local encode, reader = kind.encoder(rows, format)
+    readers[rows] = reader
+    return function(row)
+      local item = encode(row)
+      outline:_check_ids(item.ids, "the " .. kind.noun)
+      return item
+    end
+  end
+  local rule = kind.length_rule(outline.max_length)
+  job._dataset, job.held_out = Dataset.load(training, held_out, encoder, rule, kind.identify)
+  local reader = readers[training.rows]
+  if reader.has_final_answers and kind.samples_per_row > 0 then
+    local text =
+      'note: the last turn in "%s" is the answer, and is not shown; in a column "prompt" it would be continued'
+    terminal.say(text, reader.dialogue.name)
+  end
+  return reader:end_id()
+end
+
+--- Checks the rows, plans the memory, and loads the model.
 ---@param options table<string, any>
----@return rille.Model
-function loading.language_model(options)
+---@param kind rille.DataKind
+---@param training rille.RowSelection
+---@param held_out? rille.RowSelection
+---@param settings? rille.JobSettings
+---@return rille.Job
+function loading.job(options, kind, training, held_out, settings)
+  settings = check.options(settings, { "trains", "reference", "critic", "minibatches" }, "load")
+  local job = setmetatable({ options = options, layout = Layout.of(options), _kind = kind }, Job)
+  local outline, format = outline_of(options)
+  local end_id = load_datasets(job, training, held_out, outline, format)
+  common.count_steps(options, job._dataset:count())
+  plan_memory(job, outline, settings)
+  if options.preview then
+    preview.show(job._dataset, job.held_out, kind.preview, format)
+  end
+
   local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
-  local model = Layout.of(options):load_model(options.model, request)
-  device.default(model.device)
-  return model
+  job.model = job.layout:load_model(options.model, request)
+  device.default(job.model.device) -- which is where a micro-batch's tensors go
+  job.tokenizer = format.tokenizer
+  job.model._tokenizer = job.tokenizer
+  if options.lora and settings.trains ~= false then
+    end_token.check_learnable(job, format, kind.ends_to_learn(format, end_id))
+  end
+  end_token.record(job.model, format, end_id)
+  return job
+end
+
+--- Says which model runs where, and on what data.
+---@param job rille.Job
+---@param more? string for the end of the line about the data
+function loading.introduce(job, more)
+  common.introduce(job)
+  local name = job.options.data or "The default task"
+  local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
+  terminal.say("%s: %d %ss, %s%s", name, job._dataset:count(), job._kind.noun, evaluated, more or "")
 end
 
 return loading

@@ -9,6 +9,7 @@ local Scheduler = require("rille.engine.scheduler")
 local memory_plan = require("rille.train.memory_plan")
 local models = require("rille.models")
 local tables = require("rille.base.tables")
+local units = require("rille.tasks.text.training.units")
 
 --- The plan looks no further than this, so that it stays quick.
 local MOST = { steps = 64, tokens = 2 ^ 17, rows = 4096, batches = 16, reply = 2 ^ 20 }
@@ -19,7 +20,8 @@ local MOST = { steps = 64, tokens = 2 ^ 17, rows = 4096, batches = 16, reply = 2
 ---@return rille.Prompt[][] certain
 ---@return rille.Prompt[][] possible
 local function first_steps(prompts, options)
-  local steps, tokens, size = {}, 0, math.min(options.batch_size, MOST.rows)
+  local steps, tokens = {}, 0
+  local size = math.min(options.batch_size, MOST.rows)
   local count = math.max(1, options.steps or math.ceil(prompts:count() / options.batch_size))
   if not options.micro_tokens then
     size = math.min(size, prompts:count()) -- as in the recipe rollout, which takes each row once
@@ -72,12 +74,14 @@ end
 ---@return integer rows that go through the blocks
 ---@return integer scored
 local function size_of(batch)
-  local prompts, rows, scored = {}, 0, 0
+  local prompts = {}
+  local rows, scored = 0, 0
   for i, group in ipairs(batch.groups) do
     prompts[i] = group.prompt
   end
   for _, sample in ipairs(batch.samples) do
-    rows, scored = rows + MicroBatch.length_of(sample) - 1, scored + #sample.tokens
+    rows = rows + units.length_of(sample) - 1
+    scored = scored + #sample.tokens
   end
   return rows + distinct_tokens(prompts), scored
 end
@@ -88,18 +92,14 @@ end
 ---@param micro_tokens integer
 ---@param parts integer
 local function add_update(work, groups, micro_tokens, parts)
-  local count, seen = 0, 0
-  for _, group in ipairs(groups) do
-    count = count + #group.samples
-  end
-  local batches = MicroBatch.pack(groups, micro_tokens, function()
-    seen = seen + 1
-    return seen > count - math.ceil(count / parts)
-  end)
+  local all = units.of(groups)
+  local own = table.move(all, #all + 1 - math.ceil(#all / parts), #all, 1, {})
+  local batches = MicroBatch.pack(own, micro_tokens)
   for i = 1, math.min(#batches, MOST.batches) do
     local rows, scored = size_of(batches[i])
     local key = i == 1 and "first" or "later"
-    work[key], work.scored = math.max(work[key], rows), math.max(work.scored, scored)
+    work[key] = math.max(work[key], rows)
+    work.scored = math.max(work.scored, scored)
   end
 end
 
@@ -116,41 +116,29 @@ local function add_rollout(work, rows, members, length, cache_tokens)
     prompts[i] = rows[#rows + 1 - i].ids
     longest = math.max(longest, #prompts[i])
   end
-  local read, written = distinct_tokens(prompts), members * Pages.needed(length - 1) * Pages.SIZE
+  local read = distinct_tokens(prompts)
+  local written = members * Pages.needed(length - 1) * Pages.SIZE
   work.cached = math.max(work.cached, longest + written, math.min(read + at_once * written, cache_tokens))
   work.sampled = math.max(work.sampled, longest, math.min(read, Scheduler.PREFILL_TOKENS))
   work.sequences = math.max(work.sequences, at_once * members)
 end
 
---- The held-out prompts that one rank answers together.
----@param held_out? rille.Prompts
----@param options table<string, any>
----@return rille.Prompt[]
-local function evaluated_rows(held_out, options)
-  local rows = {}
-  if held_out and options.eval_every ~= 0 then
-    local most = math.min(options.eval_size or math.huge, Scheduler.MAX_SEQUENCES)
-    for i, position in ipairs(tables.spread(held_out:count(), most)) do
-      rows[i] = held_out:get(position)
-    end
-  end
-  return rows
-end
-
---- The workload of a run on these rows, under any options. It trains if its recipe has --micro-tokens, and samples
---- unless its rows are examples to imitate.
+--- The workload of a job, under any options. It trains if its recipe takes `rl.TRAINING_OPTIONS`.
+---@param job rille.Job
 ---@param outline rille.Model
----@param prompts rille.Prompts
----@param held_out? rille.Prompts
----@param given table<string, any> the run's own options
+---@param minibatches integer
 ---@return rille.WorkloadOf
-local function workload(outline, prompts, held_out, given)
-  local certain, possible = first_steps(prompts, given)
-  local first_row = certain[1][1] --[[@as rille.Example]]
-  local members = not first_row.groups and given.group_size or 0
-  local evaluated = members > 0 and evaluated_rows(held_out, given) or {}
+local function workload(job, outline, minibatches)
+  local certain, possible = first_steps(job._dataset, job.options)
+  local members = job._kind.samples_per_row
+  local evaluated = {} -- the held-out prompts that one rank answers together
+  if members > 0 and job.held_out and job.options.eval_every ~= 0 then
+    local most = math.min(job.options.eval_size or math.huge, Scheduler.MAX_SEQUENCES)
+    evaluated = job.held_out:at(tables.spread(job.held_out:count(), most))
+  end
   return function(options, shares, is_upper_bound)
-    local work, reply = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }, {}
+    local work = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }
+    local reply = {}
     local length = members > 0 and (is_upper_bound or options.ignore_eos) and options.max_new_tokens or 1
     for i = 1, math.min(length, MOST.reply) do
       reply[i] = 0
@@ -162,7 +150,7 @@ local function workload(outline, prompts, held_out, given)
     end
     for _, rows in ipairs(is_upper_bound and possible or certain) do
       if options.micro_tokens and options.steps ~= 0 then
-        add_update(work, groups_of(rows, members, reply), options.micro_tokens, shares * (options.minibatches or 1))
+        add_update(work, groups_of(rows, members, reply), options.micro_tokens, shares * minibatches)
       end
       if members > 0 then
         add_share(rows, members)
@@ -177,17 +165,16 @@ local function workload(outline, prompts, held_out, given)
 end
 
 --- Says what the run needs, and raises if it cannot fit.
----@param job { options: table<string, any>, layout: rille.Layout, held_out: rille.Prompts? }
+---@param job rille.Job
 ---@param outline rille.Model
----@param prompts rille.Prompts
-return function(job, outline, prompts)
-  local options, outlines = job.options, { policy = outline }
-  if type(options.beta) == "number" and options.beta > 0 and options.group_size then
+---@param settings rille.JobSettings
+return function(job, outline, settings)
+  local outlines = { policy = outline }
+  if settings.reference then
     outlines.reference = outline
   end
-  local declared = (getmetatable(options) or {}).set
-  if type(options.critic) == "string" and declared and declared.by_key.critic_lr then
-    outlines.critic = models._outline_config(options.critic, "language")
+  if settings.critic then
+    outlines.critic = models._outline_config(settings.critic, "language")
   end
-  memory_plan.check(job, outlines, workload(outline, prompts, job.held_out, options))
+  memory_plan.check(job, outlines, workload(job, outline, settings.minibatches or 1))
 end

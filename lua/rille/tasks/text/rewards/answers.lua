@@ -52,6 +52,20 @@ function answers.text(row, field)
   return reasoning.after(columns.words(row, field))
 end
 
+--- A reward of 1 where what follows a reply's reasoning matches the row's answer, and else 0.
+---@param expected fun(row: table): any
+---@param matches fun(reply: string, answer: any): boolean
+---@return rille.Reward
+function answers.reward(expected, matches)
+  return {
+    expected = expected,
+    score = function(sample)
+      local reply = reasoning.after(sample.text, sample.starts_in_reasoning)
+      return matches(reply, expected(sample.row)) and 1 or 0
+    end,
+  }
+end
+
 --- The reward for a run that names none: "number" if every answer is one, and else "exact". A few other answers among
 --- numbers may be labels or damage, so those are an error.
 ---@param selections rille.RowSelection[]

@@ -34,10 +34,9 @@ local function score_run_out(samples, groups)
   return values
 end
 
----@return rille.Reward
+---@type rille.RewardMaker
 return function()
   return {
-    name = "episode",
     score_all = score_run_out,
     score = function(sample)
       return sample.result

@@ -1,6 +1,7 @@
 --- What a language-model run logs and shows: its steps, its warnings and its evaluations.
 local ScoreWatch = require("rille.train.score_watch")
 local check = require("rille.base.check")
+local default_task = require("rille.tasks.text.data.default_task")
 local groups = require("rille.train.groups")
 local logging = require("rille.train.logging")
 local mean_text = require("rille.train.run.mean_text")
@@ -71,10 +72,13 @@ local function add_turns_and_staleness(metrics, samples)
   local turns, staleness, stale_samples = 0, 0, 0
   for _, sample in ipairs(samples) do
     for _, turn in ipairs(sample.turns or {}) do
-      turns = turns + (turn.role == "assistant" and 1 or 0)
+      if turn.role == "assistant" then
+        turns = turns + 1
+      end
     end
     if sample.staleness then
-      staleness, stale_samples = staleness + sample.staleness, stale_samples + 1
+      staleness = staleness + sample.staleness
+      stale_samples = stale_samples + 1
       metrics.staleness_max = math.max(metrics.staleness_max or 0, sample.staleness)
     end
   end
@@ -111,11 +115,7 @@ local function answer_held_out(job)
   local positions = tables.spread(prompts:count(), job.options.eval_size)
   for _, part in ipairs(tables.parts(positions, PROMPTS_AT_ONCE * job.layout.size)) do
     terminal.status("evaluating: %d of %d prompts done", #list, #positions)
-    local some = {}
-    for i, position in ipairs(part) do
-      some[i] = prompts:get(position)
-    end
-    tables.extend(list, job:roll_out(some, { n = 1, temperature = 0 }))
+    tables.extend(list, job:roll_out(prompts:at(part), { n = 1, temperature = 0 }))
   end
   return list
 end
@@ -129,12 +129,11 @@ function Report:evaluate_if_due()
   self.run:phase("evaluation")
   local list = self.run:protect_evaluation(answer_held_out, self.job)
   self.run:phase(nil)
-  local samples, summary, figures = groups.samples(list), groups.summary(list), {}
+  local samples, summary = groups.samples(list), groups.summary(list)
+  local is_default_task = not (self.job.options.data or self.job.options.eval_data)
+  local figures = {}
   for i, sample in ipairs(samples) do
-    figures[i] = {}
-    for name, measure in pairs(self.job.measures) do
-      figures[i][name] = measure(sample)
-    end
+    figures[i] = is_default_task and { lenient = default_task.lenient(sample) } or {}
   end
   local function save_model(folder)
     self.job:save(folder)

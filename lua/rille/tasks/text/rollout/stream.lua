@@ -6,9 +6,9 @@ local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local groups = require("rille.train.groups")
 local json = require("rille.base.json")
-local loading = require("rille.train.loading")
-local sharing = require("rille.tasks.text.ranks")
+local ranks = require("rille.tasks.text.ranks")
 local tables = require("rille.base.tables")
+local try_rollout = require("rille.train.try_rollout")
 
 --- The stream of groups that a recipe trains on.
 ---@class rille.Rollouts
@@ -25,16 +25,6 @@ local tables = require("rille.base.tables")
 local Rollouts = {}
 Rollouts.__index = Rollouts
 
---- What `rl.rollouts` reads: how long it goes on, how far sampling runs ahead, and dynamic sampling.
----@type rille.Option[]
-Rollouts.OPTIONS = {
-  loading.TRAIN_EPOCHS,
-  { "max-staleness", "integer", 0, "Steps by which sampling may run ahead of training", min = 0, max = 1024 },
-  { "max-stale-weight", "number", 5, "A stale token is left out once it has become this much likelier", min = 1 },
-  { "dynamic-sampling", "flag", false, "Replace a group whose rewards are all equal with another prompt's" },
-  { "max-redraws", "integer", 8, "How often it tries for each group", min = 0, max = 1000 },
-}
-
 --- Makes the stream of sampled and scored groups. Give its `state` to `rille.run.start` as an extra.
 ---@param job rille.Job
 ---@return rille.Rollouts
@@ -42,9 +32,8 @@ function Rollouts.new(job)
   if job.options.dynamic_sampling and job.options.group_size < 2 then
     errors.usage("--dynamic-sampling needs a --group-size of 2 or more, or every group has equal rewards")
   end
-  local fields = { job = job, state = { passed_over = {} }, untrained = {}, tasks = {}, finished = {}, sampling = 0 }
-  fields.postponed = {}
-  return setmetatable(fields, Rollouts)
+  local queues = { untrained = {}, postponed = {}, tasks = {}, finished = {} }
+  return setmetatable(tables.overlay({ job = job, state = { passed_over = {} }, sampling = 0 }, queues), Rollouts)
 end
 
 ---@param self rille.Rollouts
@@ -59,7 +48,7 @@ end
 ---@param number integer
 ---@param redraw integer
 ---@return rille.Group
-local function draw(self, number, redraw)
+local function sample_and_score(self, number, redraw)
   local job, size = self.job, self.job.options.batch_size
   local prompt = job.prompts:shuffled(number, job.options.seed, redraw)
   local key = (number - 1) % size + 1 + redraw * size
@@ -70,17 +59,22 @@ local function draw(self, number, redraw)
   return list[1]
 end
 
+--- A prompt's task. Under dynamic sampling, a group of equal rewards gives way to another prompt's.
 ---@param self rille.Rollouts
 ---@param number integer
 local function produce(self, number)
   local options, discarded = self.job.options, {}
-  local group = draw(self, number, 0)
+  local group = sample_and_score(self, number, 0)
   while options.dynamic_sampling and #discarded < options.max_redraws and groups.has_equal_rewards(group) do
-    discarded[#discarded + 1], self.sampling = group, self.sampling + 1
+    table.insert(discarded, group)
+    self.sampling = self.sampling + 1
     notify(self)
-    group = draw(self, number, #discarded)
+    group = sample_and_score(self, number, #discarded)
   end
-  group.discarded, self.finished[number] = options.dynamic_sampling and discarded or nil, group
+  if options.dynamic_sampling then
+    group.discarded = discarded
+  end
+  self.finished[number] = group
 end
 
 ---@param self rille.Rollouts
@@ -94,7 +88,7 @@ end
 ---@param number integer
 local function start(self, number)
   table.insert(self.untrained, number)
-  if not sharing.is_own(self.job.layout, number) then
+  if not ranks.is_own(self.job.layout, number) then
     return
   end
   self.sampling = self.sampling + 1
@@ -122,7 +116,9 @@ local function admit(self, step)
   end
   local batches = math.min(options.max_staleness or 0, options.steps - step) + 1
   while #self.untrained < batches * options.batch_size do
-    self.started = self.started + (self.postponed[1] and 0 or 1)
+    if not self.postponed[1] then
+      self.started = self.started + 1
+    end
     start(self, table.remove(self.postponed, 1) or self.started)
   end
 end
@@ -133,9 +129,11 @@ end
 ---@return table<integer, rille.Group>
 local function take_own(self, run)
   admit(self, run.step)
-  local quota, own = 0, {}
+  local quota = 0
   for i = 1, self.job.options.batch_size do
-    quota = quota + (sharing.is_own(self.job.layout, self.untrained[i]) and 1 or 0)
+    if ranks.is_own(self.job.layout, self.untrained[i]) then
+      quota = quota + 1
+    end
   end
   while not self.failure and #json.keys(self.finished) < quota do
     run:phase(self.sampling > 0 and "rollout" or "reward")
@@ -149,13 +147,38 @@ local function take_own(self, run)
   if self.failure then
     error(self.failure.error, 0)
   end
-  local numbers = json.keys(self.finished)
+  local numbers, own = json.keys(self.finished), {}
   for i = 1, quota do
     local number = numbers[i]
-    own[number], self.finished[number], self.tasks[number] = self.finished[number], nil, nil
+    own[number] = self.finished[number]
+    self.finished[number], self.tasks[number] = nil, nil
   end
   run:phase("rollout") -- which the other ranks may not have ended
   return own
+end
+
+--- The step's groups by number. A sharded model is whole only while it samples.
+---@param self rille.Rollouts
+---@param run rille.Run
+---@return table<integer, rille.Group>
+local function take_all(self, run)
+  local release_weights = self.job.engine:_gather_weights()
+  local ok, own = try_rollout(take_own, self, run)
+  release_weights()
+  return ranks.gather_groups(self.job.layout, self.job.prompts.rows, ok, own)
+end
+
+--- The numbers that a resumed run must sample again. Those at the very end need no mention: it comes to them anyway.
+---@param self rille.Rollouts
+---@return integer[]
+local function passed_over(self)
+  local numbers = tables.extend(tables.extend({}, self.untrained), self.postponed)
+  local last = self.started
+  while numbers[#numbers] == last do
+    table.remove(numbers)
+    last = last - 1
+  end
+  return numbers
 end
 
 --- The groups for the run's current step: the oldest of those that are finished. Call it once in each step.
@@ -163,23 +186,21 @@ end
 ---@return rille.Group[]
 function Rollouts:take(run)
   run:phase("rollout")
-  local job, list, left = self.job, {}, {}
-  local taken = run:protect(sharing.gather_groups, job, job.prompts.rows, function()
-    return take_own(self, run)
-  end)
+  local taken = run:protect(take_all, self, run)
+  local list, left = {}, {}
   for _, number in ipairs(self.untrained) do
-    table.insert(taken[number] and list or left, taken[number] or number)
+    if taken[number] then
+      table.insert(list, taken[number])
+    else
+      table.insert(left, number)
+    end
   end
-  self.untrained = tables.extend({}, left)
-  tables.extend(left, self.postponed)
-  -- Of the numbers that are left, those at the very end need no mention.
-  local last = self.started
-  while left[#left] == last do
-    left[#left], last = nil, last - 1
-  end
-  self.state.passed_over = left
-  for _, sample in ipairs((job.options.max_staleness or 0) > 0 and groups.samples(list) or {}) do
-    sample.staleness = job.model.version - sample.versions[1]
+  self.untrained = left
+  self.state.passed_over = passed_over(self)
+  if (self.job.options.max_staleness or 0) > 0 then
+    for _, sample in ipairs(groups.samples(list)) do
+      sample.staleness = self.job.model.version - sample.versions[1]
+    end
   end
   return list
 end

@@ -32,23 +32,26 @@ end
 ---@param version integer
 ---@return number
 function MicroBatch:mismatch(logprobs, version)
-  local trained, largest, at = logprobs:totable(), 0, 0
+  local trained = logprobs:totable()
+  local largest, at = 0, 0
   for _, sample in ipairs(self.samples) do
     for i, sampled in ipairs(sample.logprobs) do
-      largest = sample.versions[i] == version and math.max(largest, math.abs(trained[at + i] - sampled)) or largest
+      if sample.versions[i] == version then
+        largest = math.max(largest, math.abs(trained[at + i] - sampled))
+      end
     end
     at = at + #sample.tokens
   end
   return largest
 end
 
---- The decoupled loss's constant weights: how much likelier each token is under `proximal` than when it was drawn, or 0
---- where that is above the cap. They are exactly 1 for tokens that those weights drew.
----@param proximal rille.Tensor log-probs under the weights just before the update
+--- The decoupled loss's constant weights: how much likelier each token is under `old_logprobs` than when it was drawn,
+--- or 0 where that is above the cap. They are exactly 1 for tokens that those weights drew.
+---@param old_logprobs rille.Tensor under the weights just before the update (the proximal policy)
 ---@param cap number
 ---@return rille.Tensor
-function MicroBatch:staleness_weights(proximal, cap)
-  local weights = (proximal:detach() - self:per_token("logprobs"):to(proximal:device())):exp()
+function MicroBatch:staleness_weights(old_logprobs, cap)
+  local weights = (old_logprobs:detach() - self:per_token("logprobs"):to(old_logprobs:device())):exp()
   return weights:masked_fill(weights:gt(cap), 0)
 end
 
@@ -68,49 +71,37 @@ function MicroBatch:sample_means(values)
   return (sums / tensors.tensor(lengths, beside)):index_select(1, owners)
 end
 
---- A sample's tokens, and those that tools put between them.
----@param sample rille.ScoredSample
----@return integer
-function MicroBatch.length_of(sample)
-  local length = #sample.tokens
-  for _, ids in pairs(sample.inserts or {}) do
-    length = length + #ids
-  end
-  return length
-end
-
 --- An empty one.
 ---@return rille.MicroBatch
 function MicroBatch.new()
   return setmetatable({ groups = {}, samples = {}, tokens = 0 }, MicroBatch)
 end
 
---- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that
---- share it, and a sample that is too long by itself goes alone.
----@param list rille.Group[]
+--- Packs the units in order. A prompt counts once for those that share it, and a unit that is too long goes alone.
+---@param list rille.SampleUnit[]
 ---@param max_tokens integer
----@param wanted? fun(sample: rille.ScoredSample): boolean which samples to take; all by default
 ---@return rille.MicroBatch[]
-function MicroBatch.pack(list, max_tokens, wanted)
+function MicroBatch.pack(list, max_tokens)
   local batches = {}
-  for _, group in ipairs(list) do
-    local part
-    for _, sample in ipairs(group.samples) do
-      if not wanted or wanted(sample) then
-        local batch, length = batches[#batches], MicroBatch.length_of(sample)
-        if not batch or batch.tokens + (part and 0 or #group.prompt) + length > max_tokens then
-          batch, part = MicroBatch.new(), nil
-          batches[#batches + 1] = batch
-        end
-        if not part then
-          part, batch.tokens = { prompt = group.prompt, completions = {}, inserts = {} }, batch.tokens + #group.prompt
-          table.insert(batch.groups, part)
-        end
-        table.insert(part.completions, sample.tokens)
-        table.insert(batch.samples, sample)
-        part.inserts[#part.completions], batch.tokens = sample.inserts, batch.tokens + length
-      end
+  local batch, group -- the newest micro-batch, and the group that it ends with
+  for _, unit in ipairs(list) do
+    local prompt_tokens = unit.group == group and 0 or #unit.group.prompt
+    if not batch or batch.tokens + prompt_tokens + unit.length > max_tokens then
+      batch, group = MicroBatch.new(), nil
+      table.insert(batches, batch)
     end
+    if unit.group ~= group then
+      group = unit.group
+      table.insert(batch.groups, { prompt = group.prompt, completions = {}, inserts = {} })
+      batch.tokens = batch.tokens + #group.prompt
+    end
+    local scored = batch.groups[#batch.groups]
+    for _, sample in ipairs(unit.samples) do
+      table.insert(batch.samples, sample)
+      table.insert(scored.completions, sample.tokens)
+      scored.inserts[#scored.completions] = sample.inserts
+    end
+    batch.tokens = batch.tokens + unit.length
   end
   return batches
 end

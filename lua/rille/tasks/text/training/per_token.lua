@@ -18,7 +18,8 @@ Packed.__index = Packed
 function Packed.new(samples)
   local offsets, cut_off = { 0 }, {}
   for i, sample in ipairs(samples) do
-    offsets[i + 1], cut_off[i] = offsets[i] + #sample.tokens, sample.finish == "length"
+    offsets[i + 1] = offsets[i] + #sample.tokens
+    cut_off[i] = sample.finish == "length"
   end
   return setmetatable({ samples = samples, offsets = offsets, cut_off = cut_off }, Packed)
 end
