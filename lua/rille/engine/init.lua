@@ -224,17 +224,16 @@ function Engine:_sample(requests, options)
   return samples
 end
 
---- Calls `fn`, during which this engine can sample even if its model lies across ranks. Every rank must call it.
----@param fn function
----@return any result the first result of `fn`
-function Engine:_with_weights(fn)
-  local spread = self.model._spread
-  if not spread then
-    return fn()
+--- Lets this engine sample even if its model is sharded, until the result is called. Every rank must call both.
+---@return fun() release_weights
+function Engine:_gather_weights()
+  local release = self.model._spread and self.model._spread:gather_weights()
+  return function()
+    if release then
+      self.runner:forget_graphs()
+      release()
+    end
   end
-  return spread:with_whole_weights(fn, function()
-    self.runner:forget_graphs()
-  end)
 end
 
 ---@param cached rille.Cached

@@ -4,7 +4,6 @@ local Group = require("rille.comm.group")
 local Mirror = require("rille.parallel.mirror")
 local Optimizer = require("rille.parallel.fsdp.optimizer")
 local Spread = require("rille.parallel.sharded_model")
-local abandon = require("rille.base.async.abandon")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
 local context = require("rille.parallel.context")
@@ -213,16 +212,16 @@ function Layout:on_first_rank(fn)
   return self.mirror:lead(fn)
 end
 
---- Calls `fn` for this rank's part of a rollout, and gives every rank's result. If one fails, all do.
----@param fn function
+--- Every rank's part of a rollout, from what `try_rollout` gave each. If one has failed, all raise its error.
+---@param ok boolean
+---@param result any
 ---@return any[]
-function Layout:_gather_rollouts(fn)
-  local may_abandon = async.state().may_abandon
+function Layout:_gather_rollouts(ok, result)
   local function own_part()
-    if may_abandon then
-      return abandon(fn)
+    if not ok then
+      error(result, 0)
     end
-    return fn()
+    return result
   end
   return messages.gather_results(self.grid.samplers, own_part, function(message)
     self.shared_failure = message

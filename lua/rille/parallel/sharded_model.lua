@@ -183,17 +183,21 @@ function Spread:release()
   end
 end
 
---- Calls `fn` with a whole copy of the weights on this rank, so that ranks decode without each other.
----@param fn function
----@param before_dropping? function
----@return any result the first result of `fn`
-function Spread:with_whole_weights(fn, before_dropping)
+--- Gives this rank a whole copy of the weights, so that ranks decode without each other. Every rank must call it.
+---@return fun()? release drops that copy; nil if none was needed
+function Spread:gather_weights()
   if self.is_whole or self.relay then
-    return (fn())
+    return nil
   end
   self:release()
   local gathered = {}
-  local ok, result = xpcall(function()
+  local function release()
+    self.is_whole = false
+    for _, weight in ipairs(gathered) do
+      hollow.empty(weight)
+    end
+  end
+  local ok, err = xpcall(function()
     for name, weight in self.model:parameters() do
       local part = self.parts[name]
       if part.stored ~= weight then
@@ -203,20 +207,13 @@ function Spread:with_whole_weights(fn, before_dropping)
         gathered[#gathered + 1] = weight
       end
     end
-    self.is_whole = true
-    return fn()
   end, errors.trace)
-  self.is_whole = false
-  if before_dropping then
-    before_dropping()
-  end
-  for _, weight in ipairs(gathered) do
-    hollow.empty(weight)
-  end
   if not ok then
-    error(result, 0)
+    release()
+    error(err, 0)
   end
-  return result
+  self.is_whole = true
+  return release
 end
 
 --- A rollout's pass, while this rank lacks the whole weights.

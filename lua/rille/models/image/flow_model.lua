@@ -154,13 +154,15 @@ end
 ---@param fn function
 ---@return any result the first result of `fn`
 function FlowModel:_with_weights(fn)
-  local function alone()
-    return (task_local.with("sampling_model", self, autograd.no_grad, fn))
+  local release = self._spread and self._spread:gather_weights()
+  local ok, result = xpcall(task_local.with, errors.trace, "sampling_model", self, autograd.no_grad, fn)
+  if release then
+    release()
   end
-  if self._spread then
-    return self._spread:with_whole_weights(alone)
+  if not ok then
+    error(result, 0)
   end
-  return alone()
+  return result
 end
 
 --- Writes a folder that Rille and diffusers load, with any adapters merged in.

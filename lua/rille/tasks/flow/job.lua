@@ -18,6 +18,7 @@ local schedule = require("rille.tasks.flow.schedule")
 local step = require("rille.tasks.flow.step")
 local streams = require("rille.tasks.flow.streams")
 local terminal = require("rille.base.terminal")
+local try_rollout = require("rille.train.try_rollout")
 
 --- A flow-matching model with its prompts and rewards.
 ---@class rille.FlowJob
@@ -213,7 +214,7 @@ end
 ---@return any[]
 function Job:on_every_rank(fn)
   return self.model:_with_weights(function()
-    return self.layout:_gather_rollouts(fn)
+    return self.layout:_gather_rollouts(try_rollout(fn))
   end)
 end
 
