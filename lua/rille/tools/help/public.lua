@@ -26,9 +26,9 @@ local ONLY = {
   ["rille.EnvRandom"] = "integer normal uniform",
   ["rille.FlowJob"] = "layout model sigmas trained_steps reference_velocity roll_out save with_noise",
   ["rille.FlowSample"] = "advantage failure place prompt reward row timesteps",
-  ["rille.Group"] = "prompt samples",
-  ["rille.Job"] = "engine held_out layout model prompts tokenizer "
-    .. "batch exchange micro_batches reference_logprobs roll_out sample save score",
+  ["rille.Group"] = "indivisible prompt samples",
+  ["rille.Job"] = "engine examples held_out layout model prompts tokenizer "
+    .. "batch exchange held_out_batch micro_batches reference_logprobs roll_out sample save score",
   ["rille.Layout"] = "rank size adamw each gather load_model max on_first_rank sum",
   ["rille.MicroBatch"] = "[string] groups samples tokens mismatch per_token sample_means staleness_weights",
   ["rille.Option"] = "[1] [2] [3] [4] min max escapes file fixed without_model",
