@@ -6,17 +6,13 @@
 local rille = require("rille")
 local dist, rl = rille.dist, rille.rl
 
-local options = rille.run.options(arg, "Fine-tunes a model with PPO.", rl.OPTIONS, rl.ROLLOUT_OPTIONS, dist.OPTIONS, {
+local OWN = {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "batch-size", "integer", 16, "Prompts per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 2, "Samples per prompt", min = 1, max = 2 ^ 20 },
   { "epochs", "integer", 2, "Passes over each rollout", min = 1, max = 1000 },
   { "minibatches", "integer", 2, "Updates in each pass", min = 1 },
   { "lr", "number", nil, "The policy's learning rate [1e-5, or 2e-4 with --lora]", min = 0, max = 10 },
-  { "lr-schedule", rille.optim.SCHEDULES, "constant_with_warmup", "How both learning rates change" },
-  { "warmup-steps", "integer", 0, "Updates over which they rise from 0", min = 0 },
-  { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
-  { "max-grad-norm", "number", 1, "Each network's gradient is clipped to this norm; 0: never", min = 0 },
   { "epsilon", "number", 0.2, "The ratio is clipped to within this of 1", min = 0 },
   { "epsilon-high", "number", nil, "Another bound for ratios above 1 [--epsilon]", min = 0 },
   { "dual-clip", "number", nil, "A token's loss is at most this times |advantage| [no bound]", min = 1 },
@@ -34,42 +30,36 @@ local options = rille.run.options(arg, "Fine-tunes a model with PPO.", rl.OPTION
   { "value-weight", "number", 0.1, "The weight of the value loss", min = 0 },
   { "value-clip", "number", 0.5, "Values are clipped to within this of those before the step", min = 0 },
   { "value-norm", { "on", "off" }, "on", "Normalise returns by their running mean and variance", fixed = true },
-  { "micro-tokens", "integer", 2048, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
-  { "recompute", "flag", false, "Recompute activations in backward, to save memory" },
-  { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
-})
+}
+local about = "Fine-tunes a model with PPO."
+local options = rille.run.options(arg, about, rl.OPTIONS, rl.ROLLOUT_OPTIONS, dist.OPTIONS, rl.TRAINING_OPTIONS, OWN)
 
-local job = rl.load(options) -- which sets options.lora if --model is an adapter
+local needs = { reference = options.beta > 0, critic = options.critic, minibatches = options.minibatches }
+local job = rl.load(options, needs) -- which sets options.lora if --model is an adapter
 options.lr = options.lr or (options.lora and 2e-4 or 1e-5)
 options.critic_lr = options.critic_lr or (options.critic and 1e-5 or 3e-4)
-
----@param network rille.Model|rille.Critic
----@param lr number
----@return rille.AdamW
-local function adamw(network, lr)
-  local total = options.steps * options.epochs * math.min(options.minibatches, options.batch_size * options.group_size)
-  return job.layout:adamw(network, {
-    lr = rille.optim.schedule(options.lr_schedule, { lr = lr, steps = total, warmup = options.warmup_steps }),
-    weight_decay = options.weight_decay,
-    max_grad_norm = options.max_grad_norm,
-  })
-end
-
-local layout, critic, rollouts = job.layout, rl.critic(job.model, options.critic), rl.rollouts(job)
-local moments, adaptive = rl.moments(), { factor = 1 } -- the moments of all returns so far, and a factor on --beta
-local optimizer, critic_optimizer = adamw(job.model, options.lr), adamw(critic, options.critic_lr)
+local critic = rl.critic(job.model, options.critic)
+local updates = options.steps * options.epochs * math.min(options.minibatches, options.batch_size * options.group_size)
+local optimizer = rille.run.adamw(job.layout, job.model, options, { lr = options.lr, updates = updates })
+local critic_optimizer = rille.run.adamw(job.layout, critic, options, { lr = options.critic_lr, updates = updates })
+local rollouts = rl.rollouts(job)
+local moments = rl.moments() -- of all returns so far
+local adaptive = { factor = 1 } -- on --beta
 local extras = { critic = critic_optimizer, moments = moments, beta = adaptive, rollouts = rollouts.state }
 local run = rille.run.start(options, optimizer, extras)
-local scoring = { temperature = options.temperature, recompute = options.recompute_fraction or options.recompute }
+local trainer = rl.trainer(run, job)
+local report = rl.report(run, job)
 
---- Notes what the policy, the critic and the reference make of each sample, before the step changes any weight.
+--- What the policy, the critic and the reference make of each sample, before the step changes any weight.
 ---@param batch rille.MicroBatch
----@param metrics table<string, any>
-local function observe(batch, metrics)
-  local logprobs, _, values = rille.no_grad(critic.forward, critic, batch, scoring)
-  local reference = options.beta > 0 and job:reference_logprobs(batch.groups, scoring) or nil
-  rl.pack(batch.samples):split({ proximal = logprobs, values = values, reference = reference })
-  metrics.logprob_mismatch = math.max(metrics.logprob_mismatch, batch:mismatch(logprobs, job.model.version))
+---@return table<string, rille.Tensor>
+local function measure(batch)
+  local logprobs, _, values = critic:forward(batch, trainer.scoring)
+  local measured = { old_logprobs = logprobs, values = values }
+  if options.beta > 0 then
+    measured.reference = job:reference_logprobs(batch.groups, trainer.scoring)
+  end
+  return measured
 end
 
 --- Each token pays for its KL to the reference, and a sample's last token gets the score.
@@ -83,7 +73,8 @@ local function shaped_rewards(packed, metrics)
     return rewards
   end
   local log_ratio = packed:join("logprobs") - packed:join("reference")
-  metrics.kl, metrics.beta = log_ratio:sum():item() / #packed.samples, options.beta * adaptive.factor
+  metrics.kl = log_ratio:sum():item() / #packed.samples
+  metrics.beta = options.beta * adaptive.factor
   if options.kl_target then
     local excess = math.max(-0.2, math.min(metrics.kl / options.kl_target - 1, 0.2))
     adaptive.factor = adaptive.factor * (1 + excess * math.min(#packed.samples / options.kl_horizon, 1))
@@ -121,9 +112,10 @@ end
 ---@param tally rille.Tally
 ---@return rille.Tensor
 local function loss_of(batch, tally)
-  local logprobs, values = critic:forward(batch, scoring)
-  local advantages, proximal = batch:per_token("advantages"), batch:per_token("proximal")
-  local ratio = (logprobs - proximal):exp()
+  local logprobs, values = critic:forward(batch, trainer.scoring)
+  local advantages = batch:per_token("advantages")
+  local old_logprobs = batch:per_token("old_logprobs")
+  local ratio = (logprobs - old_logprobs):exp()
   local unclipped = -advantages * ratio
   local clipped = -advantages * ratio:clamp(1 - options.epsilon, 1 + (options.epsilon_high or options.epsilon))
   local policy_loss = unclipped:maximum(clipped)
@@ -131,9 +123,10 @@ local function loss_of(batch, tally)
     policy_loss = policy_loss:minimum(advantages:abs() * options.dual_clip)
     tally:add({ dual_clip_fraction = policy_loss:lt(unclipped) })
   end
-  policy_loss = policy_loss * batch:staleness_weights(proximal, options.max_stale_weight) -- 1 unless samples are stale
+  policy_loss = policy_loss * batch:staleness_weights(old_logprobs, options.max_stale_weight) -- 1 unless stale
 
-  local targets, before = batch:per_token("targets"), batch:per_token("values")
+  local targets = batch:per_token("targets")
+  local before = batch:per_token("values")
   local miss = (values - targets):square()
   local held_miss = (values:clamp(before - options.value_clip, before + options.value_clip) - targets):square()
   local value_loss = miss:maximum(held_miss) / 2
@@ -149,21 +142,18 @@ end
 ---@param step_tally rille.Tally
 ---@return boolean done false if the ratio has run away, and then nothing is updated
 local function update(minibatch, step_tally)
-  local tally, tokens = rl.tally(), rl.summary(minibatch).tokens
-  layout:each(job:micro_batches(minibatch), function(batch)
-    run:phase("forward")
-    local loss = loss_of(batch, tally) / tokens
-    run:phase("backward")
-    loss:backward()
+  local tally = rl.tally()
+  trainer:backward(minibatch, function(batch, totals)
+    return loss_of(batch, tally) / totals.tokens
   end)
-  run:phase("optimizer")
-  local figures = tally:across(layout):means()
+  local figures = tally:across(job.layout):means()
   if figures.ratio > options.max_ratio then
     optimizer:zero_grad()
     critic_optimizer:zero_grad()
     return false
   end
-  figures.grad_norm, figures.critic_grad_norm = optimizer:step(), critic_optimizer:step()
+  figures.grad_norm = optimizer:step()
+  figures.critic_grad_norm = critic_optimizer:step()
   step_tally:add(figures)
   return true
 end
@@ -171,24 +161,24 @@ end
 ---@param groups rille.Group[] with scored samples only
 ---@return table<string, any> metrics
 local function train(groups)
-  run:phase("estimate")
-  local metrics, batches = { lr = optimizer:rate(), logprob_mismatch = 0 }, job:micro_batches(groups)
-  layout:each(batches, observe, metrics)
-  job:exchange(groups, batches, { "proximal", "values", "reference" }) -- each rank has observed its own samples
-  metrics.logprob_mismatch, metrics.stopped_early = layout:max(metrics.logprob_mismatch), false
+  local metrics = trainer:observe(groups, measure)
   rille.scope(estimate, rl.pack(rl.samples(groups)), metrics)
-  local tally, updates_before = rl.tally(), optimizer.steps
+  metrics.lr = optimizer:rate()
+  local tally = rl.tally()
+  local updates_before = optimizer.steps
   for _, minibatch in ipairs(rl.minibatches(groups, options, run.step)) do
-    metrics.stopped_early = metrics.stopped_early or not update(minibatch, tally)
+    metrics.stopped_early = not update(minibatch, tally)
+    if metrics.stopped_early then
+      break
+    end
   end
   metrics.updates = optimizer.steps - updates_before
   return tally:means(metrics)
 end
 
-local report = rl.report(run, job)
 report:evaluate_if_due()
 for _ in run:steps() do
-  local groups = rollouts:take(run)
+  local groups = rollouts:take(run) -- sampled and scored
   local scored = rl.scored(groups)
   report:step(groups, scored[1] and train(scored) or { updates = 0 })
   report:evaluate_if_due()

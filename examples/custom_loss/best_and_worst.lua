@@ -6,50 +6,59 @@
 local rille = require("rille")
 local rl = rille.rl
 
-local options = rille.run.options(arg, "Ranks each prompt's best sample above its worst.", rl.OPTIONS, {
+local about = "Ranks each prompt's best sample above its worst."
+local options = rille.run.options(arg, about, rl.OPTIONS, rl.TRAINING_OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0 },
   { "lr", "number", 2e-5, "AdamW's learning rate", min = 0 },
   { "margin", "number", 1, "How far apart the two should be, in nats a token", min = 0 },
 })
 local job = rl.load(options)
-local optimizer = rille.optim.adamw(job.model, { lr = options.lr, max_grad_norm = 1 })
+local optimizer = rille.run.adamw(job.layout, job.model, options, { lr = options.lr, updates = options.steps })
 local run = rille.run.start(options, optimizer)
+local trainer = rl.trainer(run, job)
 local report = rl.report(run, job)
 
---- The logistic loss on the gap between two samples' mean log-probs.
----@param prompt integer[]
----@param best integer[]
----@param worst integer[]
----@return rille.Tensor
-local function loss_of(prompt, best, worst)
-  local pair = { prompt = prompt, completions = { best, worst } }
-  local logprobs = job.model:completion_logprobs({ pair }, { temperature = options.temperature })
-  local gap = logprobs:narrow(1, 1, #best):mean() - logprobs:narrow(1, #best + 1, #worst):mean()
-  return (options.margin - gap):exp():log1p()
+--- A pair from each group whose rewards differ. It is indivisible, so one micro-batch holds both of its samples.
+---@param groups rille.Group[]
+---@return rille.Group[]
+local function best_and_worst(groups)
+  local chosen = {}
+  for _, group in ipairs(rl.scored(groups)) do
+    local best, worst = group.samples[1], group.samples[1]
+    for _, sample in ipairs(group.samples) do
+      if sample.reward > best.reward then
+        best = sample
+      elseif sample.reward < worst.reward then
+        worst = sample
+      end
+    end
+    if best ~= worst then
+      table.insert(chosen, { prompt = group.prompt, samples = { best, worst }, indivisible = true })
+    end
+  end
+  return chosen
+end
+
+--- The logistic loss on the gap between the mean log-probs of each pair's samples.
+---@type rille.LossOf
+local function loss_of(batch)
+  local logprobs = trainer:logprobs(batch)
+  local loss = rille.zeros({})
+  local first = 1
+  for _, pair in ipairs(batch.groups) do
+    local best, worst = #pair.completions[1], #pair.completions[2]
+    local gap = logprobs:narrow(1, first, best):mean() - logprobs:narrow(1, first + best, worst):mean()
+    loss = loss + (options.margin - gap):exp():log1p()
+    first = first + best + worst
+  end
+  return loss / options.batch_size
 end
 
 report:evaluate_if_due()
 for step in run:steps() do
-  local groups, metrics = job:sample(job:batch(step), { step = step }), { loss = 0 }
+  local groups = job:sample(job:batch(step), { step = step })
   job:score(groups)
-  for _, group in ipairs(groups) do
-    local best, worst
-    for _, sample in ipairs(group.samples) do
-      if sample.reward then -- nil: not scored
-        best = best and best.reward >= sample.reward and best or sample
-        worst = worst and worst.reward <= sample.reward and worst or sample
-      end
-    end
-    if best ~= worst then
-      rille.scope(function()
-        local loss = loss_of(group.prompt, best.tokens, worst.tokens) / #groups
-        loss:backward()
-        metrics.loss = metrics.loss + loss:item()
-      end)
-    end
-  end
-  metrics.grad_norm, metrics.updated = optimizer:step()
-  report:step(groups, metrics)
+  report:step(groups, trainer:update(optimizer, best_and_worst(groups), loss_of))
   report:evaluate_if_due()
 end
 report:show_before_and_after()
