@@ -6,11 +6,14 @@ local check = require("rille.base.check")
 local config = require("rille.train.run.config")
 local errors = require("rille.base.errors")
 local inputs = require("rille.train.run.inputs")
+local optimizers = require("rille.train.optimizer")
 local settings = require("rille.train.run.settings")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 local run = { options = settings.resolve }
+run.TRAINING_OPTIONS = optimizers.OPTIONS
+run.adamw = optimizers.adamw
 
 ---@param optimizer? rille.AdamW
 ---@param extras? rille.RunParts

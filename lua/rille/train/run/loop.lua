@@ -252,7 +252,8 @@ end
 ---@param norm number
 function Run:warn_unless_finite(norm)
   if is_nan_or_infinite(norm) then
-    self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
+    local text = "the gradient is not finite, so the update was skipped; if this goes on, lower --lr"
+    self:warn(text, "not finite in step " .. self.step) -- a trainer and a report may both notice it
   end
 end
 

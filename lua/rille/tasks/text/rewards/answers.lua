@@ -1,10 +1,10 @@
 --- Where a data set has the answers that built-in rewards compare with.
-local RowReader = require("rille.tasks.text.row_reader")
+local RowReader = require("rille.tasks.text.data.row_reader")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
-local numbers = require("rille.tasks.text.rewards.numbers")
+local numbers = require("rille.tasks.text.rewards.numeric")
 local reasoning = require("rille.formats.chat.reasoning")
 local terminal = require("rille.base.terminal")
 
@@ -50,6 +50,20 @@ end
 ---@return string
 function answers.text(row, field)
   return reasoning.after(columns.words(row, field))
+end
+
+--- A reward of 1 where what follows a reply's reasoning matches the row's answer, and else 0.
+---@param expected fun(row: table): any
+---@param matches fun(reply: string, answer: any): boolean
+---@return rille.Reward
+function answers.reward(expected, matches)
+  return {
+    expected = expected,
+    score = function(sample)
+      local reply = reasoning.after(sample.text, sample.starts_in_reasoning)
+      return matches(reply, expected(sample.row)) and 1 or 0
+    end,
+  }
 end
 
 --- The reward for a run that names none: "number" if every answer is one, and else "exact". A few other answers among
