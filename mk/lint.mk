@@ -4,7 +4,7 @@ LINTERS = lint-clang-format lint-stylua lint-luacheck lint-shellcheck lint-ruff 
 .PHONY: lint format lint-packages tidy-files $(LINTERS)
 
 LINT_BUILD = $(BUILD)/lint
-files_named = $(sort $(shell find $(wildcard examples host kernels lua recipes tests types) -name '$(1)'))
+files_named = $(sort $(shell find $(wildcard examples host kernels lua recipes scripts tests types) -name '$(1)'))
 C_SOURCES := $(call files_named,*.c)
 C_HEADERS := $(call files_named,*.h)
 CXX_FILES := $(call files_named,*.cu) $(call files_named,*.cuh) $(call files_named,*.cc)

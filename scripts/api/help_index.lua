@@ -1,107 +1,128 @@
---- Every name that has a page of help, and how a word or a value finds its page.
-local check = require("rille.base.check")
+--- What lua/rille/tools/help.lua reads: a page for each public name, and the means to know its value again.
 local json = require("rille.base.json")
-local kernels = require("rille.tensor.kernels")
-local pages = require("rille.tools.help.pages")
-local public = require("rille.tools.help.public")
-local signature = require("rille.tools.help.signature")
+local pages = require("api.pages")
+local public = require("api.public")
+local sources = require("api.sources")
 
-local names = {}
+local help_index = {}
 
----@class rille.help.Entry
----@field name string
----@field page fun(subject: any, field?: rille.help.Slot): string
----@field subject any
----@field field? rille.help.Slot
-
---- Where several fit a word equally well, the first is meant.
----@type rille.help.Entry[]
-local entries = {}
---- By the value that a module holds, and by a function's comment.
----@type table<any, rille.help.Entry>
-local entry_of = {}
-
----@param entry rille.help.Entry
----@param ... any by which it is found too
-local function add(entry, ...)
-  table.insert(entries, entry)
-  for _, key in pairs({ ... }) do
-    entry_of[key] = entry_of[key] or entry
+--- The keys that lead from `package.loaded` to each value that one of Rille's modules, or a table in one, holds.
+---@return table<any, string[]>
+local function paths_by_value()
+  local paths = {}
+  local function visit(value, path)
+    if not paths[value] or #path < #paths[value] then
+      paths[value] = path
+    end
+    if type(value) == "table" and #path < 3 then
+      local keys = {}
+      for key in pairs(value) do
+        if type(key) == "string" then
+          table.insert(keys, key)
+        end
+      end
+      table.sort(keys)
+      for _, key in ipairs(keys) do
+        local deeper = { unpack(path) }
+        table.insert(deeper, key)
+        if type(value[key]) == "table" or type(value[key]) == "function" then
+          visit(value[key], deeper)
+        end
+      end
+    end
   end
+  for _, name in ipairs(json.keys(package.loaded)) do
+    if sources.file_at(name) then
+      visit(package.loaded[name], { name })
+    end
+  end
+  return paths
 end
 
-for _, name in ipairs(json.keys(pages.recipes)) do
-  add({ name = name, page = pages.of_recipe, subject = name })
-end
-for _, topic in ipairs(public.topics) do
-  add({ name = topic.title, page = pages.of_topic, subject = topic }, topic.value)
-  for _, fn in ipairs(topic.functions) do
-    add({ name = fn.name, page = pages.of_function, subject = fn }, topic.value and topic.value[fn.key], fn.comment)
-  end
-end
-for _, topic in ipairs(public.topics) do
-  for _, field in ipairs(topic.fields) do
-    local entry = { name = topic.title .. "." .. field.name, page = pages.of_field, subject = topic, field = field }
-    add(entry, topic.value and topic.value[field.name])
-  end
+--- The path to a public module, or to one of its keys.
+---@param module rille.help.Topic
+---@param key? string
+---@return string[]
+local function public_path(module, key)
+  return { sources.private_name(module.name), key }
 end
 
---- The page of a public value, or of the public function that has this comment.
----@param key any
+--- Where the function below a comment starts, as `debug.getinfo` tells it.
+---@param comment? rille.help.Comment
 ---@return string?
-function names.page_of(key)
-  local entry = entry_of[key]
-  return entry and entry.page(entry.subject, entry.field)
+local function place_of(comment)
+  return comment and ("=[rille] %s:%d"):format(comment.file.path, comment.line)
 end
 
---- The names that end in these words, with "." and ":" alike. Those that `word` spells out in full come first.
----@param word string
----@return rille.help.Entry[]? found nil if there is none
-local function ending_in(word)
-  local found, wanted, whole = {}, "." .. word:gsub(":", "."), 0
-  for _, entry in ipairs(entries) do
-    local name = "." .. entry.name:gsub(":", ".")
-    if name == wanted or ".rille" .. name == wanted and not pages.recipes[entry.name] then
-      whole = whole + 1
-      table.insert(found, whole, entry)
-    elseif name:sub(-#wanted) == wanted then
-      table.insert(found, entry)
+---@param module rille.help.Topic
+---@return rille.help.Entry
+local function module_entry(module)
+  local members = {}
+  for _, fn in ipairs(module.functions) do
+    table.insert(members, fn.key)
+  end
+  for _, field in ipairs(module.fields) do
+    table.insert(members, field.name)
+  end
+  for _, other in ipairs(public.modules) do
+    if other.name:match("(.*)%.") == module.name then
+      table.insert(members, other.name:match("[^.]*$"))
     end
   end
-  return found[1] and found
+  table.sort(members)
+  return { name = module.title, page = pages.of_topic(module), path = public_path(module), members = members }
 end
 
----@param word string
----@return string
-local function nearest(word)
-  local spellings, meant = {}, {}
-  for _, entry in ipairs(entries) do
-    for _, spelling in ipairs({ entry.name, signature.short(entry.name), entry.name:match("[^.:]+$") }) do
-      spellings[#spellings + 1], meant[spelling] = spelling, meant[spelling] or entry.name
+---@param class rille.help.Topic
+---@return rille.help.Entry
+local function type_entry(class)
+  local entry = { name = class.title, page = pages.of_topic(class), members = {}, fields = {}, places = {} }
+  for i, method in ipairs(class.functions) do
+    entry.members[i] = method.key
+    entry.places[method.key] = place_of(method.comment)
+  end
+  for i, field in ipairs(class.fields) do
+    entry.fields[i] = field.name
+  end
+  table.sort(entry.fields)
+  return entry
+end
+
+--- The methods that a function makes, such as `Tensor.exp`, all have their text in one place, so they need paths.
+---@return table<rille.help.Comment, string[]>
+local function paths_by_comment()
+  local paths = {}
+  for value, path in pairs(paths_by_value()) do
+    local comment = type(value) == "function" and not sources.above(value) and sources.of_function(value)
+    if comment then
+      paths[comment] = path
     end
   end
-  return meant[check.nearest(word, spellings)]
+  return paths
 end
 
---- The page for a name or its end. A method may be written as the docs do: "model:logprobs", or "t:narrow".
----@param word string
----@return string
-function names.look_up(word)
-  word = word:sub(1, 100) -- it may be a whole completion, and the search for the nearest name is slow
-  local found = ending_in(word)
-    or ending_in((word:gsub("^%l", string.upper)))
-    or ending_in(word:match("^%l[%w_]*:(.+)") or word)
-  if not found then
-    local is_kernel, kernel = pcall(kernels.get, word)
-    return is_kernel and pages.of_kernel(kernel)
-      or ('There is no help for %s; did you mean "%s"?'):format(check.describe(word), nearest(word))
+--- The recipes come first, then the modules and types with their functions, and last the fields.
+---@return { overview: string, entries: rille.help.Entry[] }
+function help_index.make()
+  local entries, method_paths = {}, paths_by_comment()
+  for _, name in ipairs(json.keys(pages.recipes)) do
+    table.insert(entries, { name = name, page = pages.of_recipe(name), is_recipe = true })
   end
-  local others = {}
-  for i = 2, #found do
-    others[i - 1] = found[i].name
+  for _, topic in ipairs(public.topics) do
+    table.insert(entries, topic.value and module_entry(topic) or type_entry(topic))
+    for _, fn in ipairs(topic.functions) do
+      local path = topic.value and public_path(topic, fn.key) or method_paths[fn.comment]
+      table.insert(entries, { name = fn.name, page = pages.of_function(fn), path = path, place = place_of(fn.comment) })
+    end
   end
-  local see_also = others[1] and signature.wrap(table.concat(others, ", "), "See also: ", "  ") or ""
-  return pages.join(found[1].page(found[1].subject, found[1].field), see_also)
+  for _, topic in ipairs(public.topics) do
+    for _, field in ipairs(topic.fields) do
+      local entry = { name = topic.title .. "." .. field.name, page = pages.of_field(topic, field) }
+      entry.path = topic.value and public_path(topic, field.name)
+      table.insert(entries, entry)
+    end
+  end
+  return { overview = pages.overview(), entries = entries }
 end
 
-return names
+return help_index

@@ -1,8 +1,8 @@
 --- What `help` shows for each kind of thing, as plain text.
 local host = require("rille.host")
 local json = require("rille.base.json")
-local public = require("rille.tools.help.public")
-local signature = require("rille.tools.help.signature")
+local public = require("api.public")
+local signature = require("api.signature")
 
 local pages = {}
 
@@ -14,7 +14,9 @@ local LONGEST_LABEL = 34
 function pages.join(...)
   local parts = {}
   for _, part in ipairs({ ... }) do
-    parts[#parts + 1] = part ~= "" and part or nil
+    if part ~= "" then
+      table.insert(parts, part)
+    end
   end
   return table.concat(parts, "\n\n")
 end
@@ -29,16 +31,18 @@ end
 ---@param title string
 ---@param rows string[][]
 ---@return string
-function pages.columns(title, rows)
+local function columns(title, rows)
   local lines, width = { title }, 0
   for _, row in ipairs(rows) do
     width = #row[1] <= LONGEST_LABEL and math.max(width, #row[1]) or width
   end
   local indent = (" "):rep(width + 4)
   for _, row in ipairs(rows) do
-    local is_long = #row[1] > width and row[2] ~= ""
-    lines[#lines + 1] = is_long and "  " .. row[1] or nil
-    local first = is_long and indent or "  " .. row[1] .. indent:sub(#row[1] + 3)
+    local first = "  " .. row[1] .. indent:sub(#row[1] + 3)
+    if #row[1] > width and row[2] ~= "" then
+      table.insert(lines, "  " .. row[1])
+      first = indent
+    end
     lines[#lines + 1] = signature.wrap(row[2], first, indent)
   end
   return rows[1] and table.concat(lines, "\n") or ""
@@ -47,7 +51,7 @@ end
 --- A row for each function, with the names of its parameters and its first sentence.
 ---@param functions rille.help.Function[]
 ---@return string[][]
-function pages.function_rows(functions)
+local function function_rows(functions)
   local rows = {}
   for i, fn in ipairs(functions) do
     local names = {}
@@ -63,7 +67,7 @@ end
 ---@param fn rille.help.Function
 ---@return string
 function pages.of_function(fn)
-  local notes = pages.columns("", signature.notes(fn)):gsub("^\n", "")
+  local notes = columns("", signature.notes(fn)):gsub("^\n", "")
   local text = pages.join(signature.call(fn), paragraph(fn.text), notes)
   for _, name in ipairs(public.mentioned(fn.params, fn.returns)) do
     local topic = public.types[name]
@@ -88,23 +92,13 @@ function pages.of_topic(topic)
   local heading = paragraph(topic.title .. (topic.type and " = " .. signature.short(topic.type) or ""))
   if not (topic.value or topic.functions[1]) then
     heading = topic.text == "" and heading or heading .. "\n" .. signature.wrap(topic.text, "  ", "  ")
-    return topic.fields[1] and pages.columns(heading, signature.fields(topic.fields)) or heading
+    return topic.fields[1] and columns(heading, signature.fields(topic.fields)) or heading
   end
   return pages.join(
     heading,
     paragraph(topic.text),
-    pages.columns(topic.value and "Values" or "Fields", signature.fields(topic.fields)),
-    pages.columns(topic.value and "Functions" or "Methods", pages.function_rows(topic.functions))
-  )
-end
-
----@param kernel rille.Kernel
----@return string
-function pages.of_kernel(kernel)
-  return pages.join(
-    signature.wrap(tostring(kernel), "", "  "),
-    ("Source: %s. Bodies: %s."):format(kernel.source, table.concat(json.keys(kernel.bodies), ", ")),
-    pages.of_topic(public.types["rille.Kernel"])
+    columns(topic.value and "Values" or "Fields", signature.fields(topic.fields)),
+    columns(topic.value and "Functions" or "Methods", function_rows(topic.functions))
   )
 end
 
@@ -132,7 +126,7 @@ function pages.overview()
   end
   return pages.join(
     'help(x) describes a function, a module, an object or a name: help(rille.ops), help("Tensor:narrow").',
-    pages.columns("Modules", rows),
+    columns("Modules", rows),
     paragraph("Recipes: " .. table.concat(json.keys(pages.recipes), ", ") .. '. Try help("grpo").')
   )
 end

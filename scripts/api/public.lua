@@ -2,7 +2,7 @@
 --- starts with "_", if it is marked `package` or `private`, or if its owner is in `ONLY` and does not list it.
 local json = require("rille.base.json")
 local rille = require("rille")
-local sources = require("rille.tools.help.sources")
+local sources = require("api.sources")
 
 --- The public names of the modules and classes that also hold what only Rille itself may use.
 local ONLY = {
@@ -140,7 +140,9 @@ local function type_topic(name, module)
   end
   for _, key in ipairs(json.keys(methods)) do
     local method = sources.describe(topic.title .. ":" .. key, methods[key])
-    topic.functions[#topic.functions + 1] = method.is_method and method or nil
+    if method.is_method then
+      table.insert(topic.functions, method)
+    end
   end
   return topic
 end
@@ -153,7 +155,10 @@ function public.mentioned(...)
   for _, slots in ipairs({ ... }) do
     for _, slot in ipairs(slots) do
       for name in (slot.type or ""):gmatch("rille[%w_.]*%w") do
-        names[#names + 1], seen[name] = sources.types[name] and not seen[name] and name or nil, true
+        if sources.types[name] and not seen[name] then
+          table.insert(names, name)
+          seen[name] = true
+        end
       end
     end
   end
@@ -193,7 +198,9 @@ add_types("rille", { { type = OTHER_TYPES, text = "" } }, {})
 -- Of the classes that inherit a method, the language model should be the one that it is shown under.
 table.insert(public.topics, public.types["rille.Model"])
 for _, name in ipairs(json.keys(public.types)) do
-  public.topics[#public.topics + 1] = name ~= "rille.Model" and public.types[name] or nil
+  if name ~= "rille.Model" then
+    table.insert(public.topics, public.types[name])
+  end
 end
 
 return public

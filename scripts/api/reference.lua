@@ -1,8 +1,7 @@
 --- The API reference in Markdown: an index, and a page for each module with its types.
-local fs = require("rille.base.fs")
-local pages = require("rille.tools.help.pages")
-local public = require("rille.tools.help.public")
-local signature = require("rille.tools.help.signature")
+local pages = require("api.pages")
+local public = require("api.public")
+local signature = require("api.signature")
 
 local reference = {}
 
@@ -39,11 +38,10 @@ local function heading_of(topic)
 end
 
 ---@param topic rille.help.Topic
----@param folder string of the pages, as the link sees it
 ---@return string
-local function link_to(topic, folder)
+local function link_to(topic)
   local anchor = topic.value and "" or "#" .. heading_of(topic):lower():gsub(" ", "-"):gsub("%.", "")
-  return ("[%s](%s%s%s)"):format(topic.title, folder, file_of(topic.module), anchor)
+  return ("[%s](%s%s)"):format(topic.title, file_of(topic.module), anchor)
 end
 
 --- Links to the types that a signature mentions, less those that are everywhere or right here.
@@ -53,7 +51,9 @@ end
 local function links(owner, ...)
   local list = {}
   for _, name in ipairs(public.mentioned(...)) do
-    list[#list + 1] = name ~= owner.name and name ~= "rille.Tensor" and link_to(public.types[name], "") or nil
+    if name ~= owner.name and name ~= "rille.Tensor" then
+      table.insert(list, link_to(public.types[name]))
+    end
   end
   return list[1] and "See " .. table.concat(list, ", ") .. "." or ""
 end
@@ -91,7 +91,7 @@ local function body_of(topic)
   return text
 end
 
---- The text of each file, by its path within docs/.
+--- The text of each file, by its name in docs/api.
 ---@return table<string, string>
 function reference.files()
   local files, rows = {}, { "| Module | Holds | Classes |", "|---|---|---|" }
@@ -101,27 +101,18 @@ function reference.files()
       for _, topic in ipairs(public.topics) do
         if topic ~= module and topic.module == module.name and (topic.functions[1] ~= nil) == wants_classes then
           text = pages.join(text, "## " .. heading_of(topic), body_of(topic))
-          classes[#classes + 1] = wants_classes and link_to(topic, "api/") or nil
+          if wants_classes then
+            table.insert(classes, link_to(topic))
+          end
         end
       end
     end
-    files["api/" .. file_of(module.name)] = text .. "\n"
-    local cells = { link_to(module, "api/"), signature.summary(module.text), table.concat(classes, ", ") }
+    files[file_of(module.name)] = text .. "\n"
+    local cells = { link_to(module), signature.summary(module.text), table.concat(classes, ", ") }
     table.insert(rows, "| " .. table.concat(cells, " | ") .. " |")
   end
-  files["api.md"] = pages.join(NOTICE, "# API reference", INTRODUCTION, table.concat(rows, "\n")) .. "\n"
+  files["README.md"] = pages.join(NOTICE, "# API reference", INTRODUCTION, table.concat(rows, "\n")) .. "\n"
   return files
-end
-
---- Writes api.md, and api/ in place of the one that is there.
----@param folder string
-function reference.write(folder)
-  local files = reference.files()
-  fs.remove(folder .. "/api")
-  fs.make_folder(folder .. "/api")
-  for path, text in pairs(files) do
-    fs.write(folder .. "/" .. path, text)
-  end
 end
 
 return reference

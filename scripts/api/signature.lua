@@ -63,7 +63,9 @@ function signature.notes(fn)
   local notes = {}
   for _, slots in ipairs({ fn.params, fn.returns }) do
     for _, slot in ipairs(slots) do
-      notes[#notes + 1] = slot.text ~= "" and { slot.name or "result", slot.text } or nil
+      if slot.text ~= "" then
+        table.insert(notes, { slot.name or "result", slot.text })
+      end
     end
   end
   return notes

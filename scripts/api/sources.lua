@@ -1,6 +1,5 @@
---- Finds the comment of a value or a type, in the Lua that is compiled into the library or in a user's file.
-local comments = require("rille.tools.help.comments")
-local fs = require("rille.base.fs")
+--- Finds the comment of a value or a type, in the Lua that is compiled into the library.
+local comments = require("api.comments")
 local host = require("rille.host")
 local json = require("rille.base.json")
 local rille = require("rille")
@@ -59,34 +58,34 @@ for _, path in ipairs(json.keys(host.files)) do
   end
 end
 
----@param module string such as "rille.ops"
----@return rille.help.File?
-function sources.file_of(module)
+--- The name under which a public module is loaded: "rille.nn.ops" for "rille.ops".
+---@param module string
+---@return string
+function sources.private_name(module)
   local path = rille._MODULES[module:match("^rille%.(.*)")]
-  module = path and "rille." .. path or module
-  local stem = "lua/" .. module:gsub("%.", "/")
+  return path and "rille." .. path or module
+end
+
+---@param name string as `require` takes it
+---@return rille.help.File?
+function sources.file_at(name)
+  local stem = "lua/" .. name:gsub("%.", "/")
   return files[stem .. ".lua"] or files[stem .. "/init.lua"]
 end
 
---- The file in which a function is written, and its line there. A user's file is read anew, since it may have changed.
----@param fn function
+---@param module string such as "rille.ops"
 ---@return rille.help.File?
----@return integer
-local function place_of(fn)
-  local info = debug.getinfo(fn, "S")
-  local path = info.source:match("^@(.*)")
-  if path and fs.kind(path) == "file" then
-    return comments.parse(path, fs.read(path)), info.linedefined
-  end
-  return files[info.source:match("^=%[rille%] (.*)")], info.linedefined
+function sources.file_of(module)
+  return sources.file_at(sources.private_name(module))
 end
 
 --- The comment right above a function's own text. A wrapper has none.
 ---@param fn function
 ---@return rille.help.Comment?
 function sources.above(fn)
-  local file, line = place_of(fn)
-  return file and file.at[line]
+  local info = debug.getinfo(fn, "S")
+  local file = files[info.source:match("^=%[rille%] (.*)")]
+  return file and file.at[info.linedefined]
 end
 
 --- The comment on `TABLE.key`, or on `key` in a table's constructor.
@@ -108,7 +107,7 @@ end
 ---@return rille.help.Comment?
 local function where_assigned(value)
   for _, name in ipairs(json.keys(package.loaded)) do
-    local module, file = package.loaded[name], sources.file_of(name)
+    local module, file = package.loaded[name], sources.file_at(name)
     for key, held in pairs(file and type(module) == "table" and module or {}) do
       local class = sources.types["rille." .. tostring(key)]
       local comment = rawequal(held, value) and comment_on(file, key)
@@ -122,29 +121,11 @@ local function where_assigned(value)
   end
 end
 
---- The comment above the call of `autograd.op` that made this function.
----@param fn function
----@return rille.help.Comment?
-local function above_op(fn)
-  for index = 1, debug.getinfo(fn, "u").nups do
-    local name, op = debug.getupvalue(fn, index)
-    if name == "op" and type(op) == "table" and type(op.forward) == "function" then
-      local file, last = place_of(op.forward)
-      for line = file and last or 0, 1, -1 do
-        local comment = assert(file).at[line]
-        if comment and not comment.code:find("^%s+[%w_]+ =") then
-          return comment.code:find("op%s*[({]") and comment or nil
-        end
-      end
-    end
-  end
-end
-
 --- The comment on a function, which may be a wrapper around what was written.
 ---@param fn function
 ---@return rille.help.Comment?
 function sources.of_function(fn)
-  return sources.above(fn) or where_assigned(fn) or above_op(fn)
+  return sources.above(fn) or where_assigned(fn)
 end
 
 --- The comment on a module's value that is no function.

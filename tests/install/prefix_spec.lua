@@ -108,12 +108,22 @@ describe("a prefix with a space", function()
     }
     local found = {}
     for _, name in ipairs(fs.list(lib .. "/rille")) do
-      found[name] = exported(lib .. "/rille/" .. name)
+      if name ~= "share" then
+        found[name] = exported(lib .. "/rille/" .. name)
+      end
     end
     for name in pairs(expected) do
       expected[name] = fs.kind(installed.BUILD .. "/" .. name) and expected[name] or nil
     end
     assert.same(expected, found)
+  end)
+
+  it("has the pages of help, and the image demonstration", function()
+    local code = 'print(require("rille.tools.help").text(rille.async.sleep))'
+    assert.matches("^rille.async.sleep%(seconds: number%)", succeed({ prefix .. "/bin/rille", "-e", code }))
+    local demo = { prefix .. "/bin/rille", "run", "flow_grpo", "--out", files.folder() }
+    local child = require("rille").async.exec(demo, { cwd = "/", env = { RILLE_FASHION_MNIST = "nowhere" } })
+    assert.matches("needs Fashion-MNIST, and nowhere lacks it", child.stderr, 1, true)
   end)
 
   it("runs several ranks", function()

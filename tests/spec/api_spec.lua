@@ -4,9 +4,9 @@ local fs = require("rille.base.fs")
 local help = require("rille.tools.help")
 local json = require("rille.base.json")
 local models = require("support.models")
-local public = require("rille.tools.help.public")
+local public = require("api.public")
 local recipes = require("support.recipes")
-local reference = require("rille.tools.help.reference")
+local reference = require("api.reference")
 local rille = require("rille")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
@@ -84,11 +84,42 @@ local function objects()
   return all
 end
 
+describe("the annotation parser", function()
+  it("reads types with spaces in them, and texts that go on over several lines", function()
+    local source = [[
+      --- The area of a box.
+      --- It is never negative.
+      ---@param size { width: number, height: number } in metres
+      --- @param scale? number | string how much larger,
+      --- if at all
+      ---@return number # in square metres
+      function shapes.area(size, scale, unnamed) end
+    ]]
+    local comment = require("api.comments").parse("shapes.lua", source).named["shapes.area"]
+    assert.equal(
+      table.concat({
+        "shapes.area(size: { width: number, height: number }, scale?: number | string, unnamed) -> number",
+        "",
+        "The area of a box. It is never negative.",
+        "",
+        "  size    in metres",
+        "  scale   how much larger, if at all",
+        "  result  in square metres",
+      }, "\n"),
+      require("api.pages").of_function(require("api.sources").describe("shapes.area", comment))
+    )
+  end)
+end)
+
 describe("the API reference", function()
   it("is what the annotations give", function()
-    local stored, stale = texts_in("docs/api", ".", { ["docs/api.md"] = fs.read("docs/api.md") }), {}
-    for path, text in pairs(reference.files()) do
-      stale[#stale + 1], stored["docs/" .. path] = stored["docs/" .. path] ~= text and "docs/" .. path or nil, nil
+    local stored, stale = texts_in("docs/api", "."), {}
+    for name, text in pairs(reference.files()) do
+      local path = "docs/api/" .. name
+      if stored[path] ~= text then
+        table.insert(stale, path)
+      end
+      stored[path] = nil
     end
     assert_none(tables.extend(stale, json.keys(stored)), "these pages are stale; run `make api`")
   end)
@@ -129,7 +160,7 @@ describe("the API reference", function()
     assert_none(lacking, "these are public, so give each a description or a type in lua/rille")
   end)
 
-  it("has lost none of the names in help/public.lua", function()
+  it("has lost none of the names in scripts/api/public.lua", function()
     local missing = {}
     for owner, names in pairs(public.ONLY) do
       for name in names:gmatch("%S+") do
@@ -141,9 +172,9 @@ describe("the API reference", function()
 
   it("has links that lead somewhere", function()
     local pages, missing = reference.files(), {}
-    for path, text in pairs(pages) do
+    for _, text in pairs(pages) do
       for page, anchor in text:gmatch("%]%(([%w_/]+%.md)#?([%w-]*)%)") do
-        local target = pages[path:match("^(.-)[^/]*$") .. page] or ""
+        local target = pages[page] or ""
         local heading = anchor == "" and "\n# " or "\n## " .. anchor:gsub("%-", " ") .. "\n"
         missing[#missing + 1] = not target:lower():gsub("%.", ""):find(heading, 1, true) and page .. "#" .. anchor
           or nil

@@ -110,18 +110,13 @@ describe("help", function()
       local rille, shapes = require("rille"), {}
 
       --- The area of a box.
-      --- It is never negative.
       ---@param size { width: number, height: number } in metres
-      --- @param scale? number | string how much larger,
-      --- if at all
-      ---@return number # in square metres
       function shapes.area(size, scale, unnamed) end
 
-      -- Three times itself.
-      ---@type fun(x: rille.Tensor): rille.Tensor
       shapes.cube = rille.autograd.op({
         name = "cube",
-        forward = function() end,
+        -- Three times itself.
+        forward = function(context, x) end,
         backward = function() end,
       })
       return shapes
@@ -130,22 +125,19 @@ describe("help", function()
     local shapes = dofile(path)
     assert.equal(
       table.concat({
-        "shapes.area(size: { width: number, height: number }, scale?: number | string, unnamed) -> number",
+        "function(size, scale, unnamed)",
         "",
-        "The area of a box. It is never negative.",
+        "--- The area of a box.",
+        "---@param size { width: number, height: number } in metres",
         "",
-        "  size    in metres",
-        "  scale   how much larger, if at all",
-        "  result  in square metres",
-        "",
-        "Defined at " .. path .. ":9.",
+        "Defined at " .. path .. ":5.",
       }, "\n"),
       help.text(shapes.area)
     )
-    shows(shapes.cube, "shapes.cube(x: Tensor) -> Tensor", "Three times itself.")
-    shows(shapes, "area(size, scale?, unnamed)", "The area of a box.")
+    shows(shapes.cube, "The op cube", "function(context, x)", "-- Three times itself.", path .. ":10.")
+    shows(shapes, "\n  area(size, scale, unnamed)\n")
     os.remove(path)
-    assert.equal("function(size, scale, unnamed)", first_line(shapes.area))
+    assert.equal("function(size, scale, unnamed)\n\nDefined at " .. path .. ":5.", help.text(shapes.area))
   end)
 
   it("says that a function of Rille's is private", function()

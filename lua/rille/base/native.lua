@@ -14,7 +14,8 @@ native.C = setmetatable({}, {
   end,
 })
 
---- The path of a plug-in. Installed ones have a folder beside librille; in a build they lie beside it themselves.
+--- The path of a plug-in, or of a file in share/. Installed ones have a folder beside librille; in a build they lie
+--- beside it themselves.
 ---@param file string
 ---@return string
 function native.plugin_path(file)

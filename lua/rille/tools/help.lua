@@ -1,54 +1,98 @@
---- `help(x)`: what the annotations say about a value or a name. Loading this module reads them, and loads all of Rille.
+--- `help(x)`, and the names that Tab completes. `make` prepares a page for each public name (see scripts/api); this
+--- module finds the page of a name or a value, and describes other values by looking at them.
 local check = require("rille.base.check")
+local fs = require("rille.base.fs")
+local host = require("rille.host")
 local json = require("rille.base.json")
-local names = require("rille.tools.help.names")
-local pages = require("rille.tools.help.pages")
-local public = require("rille.tools.help.public")
-local sources = require("rille.tools.help.sources")
+local kernels = require("rille.tensor.kernels")
+local native = require("rille.base.native")
 
 local help = {}
 
---- `object[key]`, or nil if its metatable refuses that.
+--- A recipe, a module, a type, a function or a field.
+---@class rille.help.Entry
+---@field name string
+---@field page string
+---@field is_recipe? boolean
+---@field path? string[] the keys that lead from `package.loaded` to its value, if any do
+---@field place? string of a function's text, as `place_of` gives it
+---@field members? string[] a module's public names, or a class's methods; sorted
+---@field fields? string[] of a class; sorted
+---@field places? table<string, string> of a class's methods, by name
+
+local prepared
+
+--- Where several entries fit equally well, the first is meant.
+---@return { overview: string, entries: rille.help.Entry[] }
+local function index()
+  prepared = prepared or json.read(native.plugin_path("share/help.json"))
+  return prepared
+end
+
+--- `object[key]`, or nil if it cannot be indexed or its metatable refuses the key.
 ---@param object any
 ---@param key string
 ---@return any
 local function member(object, key)
-  return select(
-    2,
-    xpcall(function()
-      return object[key]
-    end, function() end)
-  )
+  local ok, value = pcall(function()
+    return object[key]
+  end)
+  if ok then
+    return value
+  end
 end
 
---- Whether the object has all of a class's methods, and one at least is the very function that the class defines.
+---@param fn function
+---@return string
+local function place_of(fn)
+  local info = debug.getinfo(fn, "S")
+  return info.source .. ":" .. info.linedefined
+end
+
+--- The entry of a public function or table. No module needs loading for this: whoever holds its value has loaded it.
+---@param x any
+---@return rille.help.Entry?
+local function entry_of(x)
+  local place = type(x) == "function" and place_of(x)
+  for _, entry in ipairs(index().entries) do
+    local value = entry.path and package.loaded ---@type any
+    for _, key in ipairs(entry.path or {}) do
+      value = type(value) == "table" and rawget(value, key) or nil
+    end
+    if value and rawequal(value, x) or place and entry.place == place then
+      return entry
+    end
+  end
+end
+
+--- Whether the object has all of a class's methods, and one at least is the very function that the class defines. A
+--- class without methods goes by the metatable's `__name`.
 ---@param object table
----@param class rille.help.Topic
+---@param class rille.help.Entry
 ---@return boolean
-local function has_methods_of(object, class)
-  local is_same = false
-  for _, method in ipairs(class.functions) do
-    local fn = member(object, method.key)
-    if type(fn) ~= "function" then
+local function is_instance(object, class)
+  local is_same = #class.members == 0 and class.name:lower() == getmetatable(object).__name
+  for _, name in ipairs(class.members) do
+    local method = member(object, name)
+    if type(method) ~= "function" then
       return false
     end
-    is_same = is_same or sources.above(fn) == method.comment
+    is_same = is_same or place_of(method) == class.places[name]
   end
   return is_same
 end
 
---- Of the classes that fit, the one with the most methods. A class without any goes by the metatable's `__name`.
+--- Of the classes that fit, the one with the most methods.
 ---@param object any
----@return rille.help.Topic?
+---@return rille.help.Entry?
 local function class_of(object)
   if type(object) ~= "table" or type(getmetatable(object)) ~= "table" then
     return nil
   end
-  local best, name = nil, getmetatable(object).__name
-  for _, class in ipairs(public.topics) do
-    local fits = not class.functions[1] and class.title:lower() == name or has_methods_of(object, class)
-    if fits and not class.value and not (best and #best.functions >= #class.functions) then
-      best = class
+  local best
+  for _, entry in ipairs(index().entries) do
+    if entry.places and is_instance(object, entry) and (not best or #entry.members > #best.members) then
+      best = entry
     end
   end
   return best
@@ -60,48 +104,140 @@ end
 local function keys_of(value)
   local found, seen = {}, {}
   while value ~= nil and not seen[value] do
-    for key in pairs(type(value) == "table" and value or {}) do
-      found[key] = type(key) == "string" and key:find("^%a[%w_]*$") or nil
+    seen[value] = true
+    if type(value) == "table" then
+      for key in pairs(value) do
+        if type(key) == "string" and key:find("^%a[%w_]*$") then
+          found[key] = true
+        end
+      end
     end
     local metatable = getmetatable(value)
-    seen[value], value = true, type(metatable) == "table" and rawget(metatable, "__index") or nil
+    value = type(metatable) == "table" and rawget(metatable, "__index") or nil
   end
   return json.keys(found)
+end
+
+--- As in "(size, scale, ...)".
+---@param fn function
+---@return string
+local function parameters_of(fn)
+  local info, names = debug.getinfo(fn, "u"), {}
+  for i = 1, info.nparams do
+    names[i] = debug.getlocal(fn, i)
+  end
+  if info.isvararg then
+    table.insert(names, "...")
+  end
+  return "(" .. table.concat(names, ", ") .. ")"
+end
+
+--- The lines of comment right above this one, as they are written, and a blank line after them.
+---@param source string
+---@param number integer
+---@return string
+local function comment_above(source, number)
+  local comment, next_line = "", source:gmatch("([^\n]*)\n")
+  for _ = 1, number - 1 do
+    local words = (next_line() or ""):match("^%s*(%-%-.-)%s*$")
+    comment = words and comment .. words .. "\n" or ""
+  end
+  return comment ~= "" and comment .. "\n" or ""
 end
 
 --- A function that is not public: a user's, or one of Rille's own.
 ---@param fn function
 ---@return string
-local function of_other_function(fn)
-  local info = debug.getinfo(fn, "S")
+local function of_function(fn)
+  local info = debug.getinfo(fn, "Su")
   if info.what == "C" then
     return "A function of LuaJIT or of C, which has no annotations."
   end
-  local comment = sources.of_function(fn)
-  local name = comment and (comment.code:match("function%s+([%w_.:]+)") or comment.code:match("([%w_.]+)%s*="))
-  local described = sources.describe(name or "function", comment, fn)
-  local path, line = comment and comment.file.path or info.short_src, comment and comment.line or info.linedefined
-  local warning = path:find("^lua/rille") and info.source:find("^=") and " It is private, and may change." or ""
-  return pages.join(pages.of_function(described), ("Defined at %s:%d.%s"):format(path, line, warning))
+  for i = 1, info.nups do
+    local name, op = debug.getupvalue(fn, i)
+    if name == "op" and type(member(op, "forward")) == "function" then -- `autograd.op` made it
+      return ("The op %s, whose forward is %s"):format(op.name, of_function(op.forward))
+    end
+  end
+  local own_path = info.source:match("^=%[rille%] (.*)")
+  local path = own_path or info.source:match("^@(.*)") or info.short_src
+  local source = host.files[own_path] or fs.kind(path) == "file" and fs.read(path) or ""
+  local comment = comment_above(source, info.linedefined)
+  local warning = own_path and " It is private, and may change." or ""
+  return ("function%s\n\n%sDefined at %s:%d.%s"):format(parameters_of(fn), comment, path, info.linedefined, warning)
 end
 
 ---@param value table
 ---@return string
-local function of_other_table(value)
-  local functions, fields = {}, {}
+local function of_table(value)
+  local lines =
+    { check.describe(value):gsub("^a", "A") .. (#value > 0 and (", with a list of %d."):format(#value) or ".") }
   for _, key in ipairs(keys_of(value)) do
     local held = member(value, key)
-    if type(held) == "function" then
-      table.insert(functions, sources.describe(key, sources.of_function(held), held))
-    else
-      table.insert(fields, { key, check.describe(held) })
+    table.insert(lines, key .. (type(held) == "function" and parameters_of(held) or " = " .. check.describe(held)))
+  end
+  return table.concat(lines, "\n  ")
+end
+
+--- The entries whose names end in these words, with "." and ":" alike. Those that `word` spells out in full come first.
+---@param word string
+---@return rille.help.Entry[]? found nil if there is none
+local function ending_in(word)
+  local wanted = "." .. word:gsub(":", ".")
+  local found, whole = {}, 0
+  for _, entry in ipairs(index().entries) do
+    local name = "." .. entry.name:gsub(":", ".")
+    if name == wanted or ".rille" .. name == wanted and not entry.is_recipe then
+      whole = whole + 1
+      table.insert(found, whole, entry)
+    elseif name:sub(-#wanted) == wanted then
+      table.insert(found, entry)
     end
   end
-  return pages.join(
-    check.describe(value):gsub("^a", "A") .. (#value > 0 and (", with a list of %d."):format(#value) or "."),
-    pages.columns("Fields", fields),
-    pages.columns("Functions", pages.function_rows(functions))
-  )
+  return found[1] and found
+end
+
+---@param kernel rille.Kernel
+---@return string
+local function of_kernel(kernel)
+  local bodies = table.concat(json.keys(kernel.bodies), ", ")
+  local class = assert(ending_in("Kernel"))[1]
+  return ("%s\n\nSource: %s. Bodies: %s.\n\n%s"):format(tostring(kernel), kernel.source, bodies, class.page)
+end
+
+---@param word string
+---@return string
+local function nearest_name(word)
+  local spellings, meant = {}, {}
+  for _, entry in ipairs(index().entries) do
+    for _, spelling in ipairs({ entry.name, (entry.name:gsub("^rille%.", "")), entry.name:match("[^.:]+$") }) do
+      table.insert(spellings, spelling)
+      meant[spelling] = meant[spelling] or entry.name
+    end
+  end
+  return meant[check.nearest(word, spellings)]
+end
+
+--- The page for a name or its end. A method may be written as the docs do: "model:logprobs", or "t:narrow".
+---@param word string
+---@return string
+local function of_name(word)
+  word = word:sub(1, 100) -- it may be a whole completion, and the search for the nearest name is slow
+  local found = ending_in(word)
+    or ending_in((word:gsub("^%l", string.upper)))
+    or ending_in(word:match("^%l[%w_]*:(.+)") or word)
+  if not found then
+    local is_kernel, kernel = pcall(kernels.get, word)
+    if is_kernel then
+      return of_kernel(kernel)
+    end
+    return ('There is no help for %s; did you mean "%s"?'):format(check.describe(word), nearest_name(word))
+  end
+  local others = {}
+  for i = 2, #found do
+    others[i - 1] = found[i].name
+  end
+  return found[1].page .. (others[1] and "\n\nSee also: " .. table.concat(others, ", ") or "")
 end
 
 --- Describes a function, a module, an object or a kernel; a string is taken as a name, and nil gives an overview.
@@ -109,17 +245,19 @@ end
 ---@return string
 function help.text(x)
   if type(x) == "nil" or x == "" then
-    return pages.overview()
+    return index().overview
   elseif type(x) == "string" then
-    return names.look_up(x)
-  elseif type(x) == "function" then
-    return names.page_of(x) or names.page_of(sources.of_function(x)) or of_other_function(x)
+    return of_name(x)
   end
-  local class = class_of(x)
-  return names.page_of(x)
-    or class and (class.name == "rille.Kernel" and pages.of_kernel(x) or pages.of_topic(class))
-    or type(x) == "table" and of_other_table(x)
-    or ("A %s."):format(type(x))
+  local entry = entry_of(x) or class_of(x)
+  if entry then
+    return entry.name == "Kernel" and of_kernel(x) or entry.page
+  elseif type(x) == "function" then
+    return of_function(x)
+  elseif type(x) == "table" then
+    return of_table(x)
+  end
+  return ("A %s."):format(type(x))
 end
 
 --- For completion: the public names of a module, the methods of an object, or the keys of any other table.
@@ -127,25 +265,16 @@ end
 ---@return string[] names sorted
 ---@return string[] fields of an object, sorted
 function help.members(x)
-  local topic, members, fields = class_of(x), {}, {}
-  for _, module in ipairs(public.modules) do
-    topic = rawequal(module.value, x) and module or topic
-    local key = rawequal(x, public.modules[1].value) and module.name:match("%.(.*)")
-    members[#members + 1] = key and rawequal(x[key], module.value) and key or nil
-  end
-  if not topic then
+  local entry, fields = entry_of(x) or class_of(x), {}
+  if not (entry and entry.members) then
     return type(x) ~= "number" and keys_of(x) or {}, fields
   end
-  for _, fn in ipairs(topic.functions) do
-    table.insert(members, fn.key)
+  for _, name in ipairs(entry.fields or {}) do
+    if member(x, name) ~= nil then
+      table.insert(fields, name)
+    end
   end
-  for _, field in ipairs(topic.fields) do
-    local list = topic.value and members or fields
-    list[#list + 1] = member(x, field.name) ~= nil and field.name or nil
-  end
-  table.sort(members)
-  table.sort(fields)
-  return members, fields
+  return entry.members, fields
 end
 
 return help
