@@ -4,7 +4,7 @@ CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 # By pkg-config's names. scripts/check-libraries has the other libraries' least versions.
 LEAST_VERSIONS = luajit>=2.1 libuv>=1.40 jansson>=2.13 libpcre2-8>=10.36 libutf8proc>=2.3 libcurl>=7.74 libedit>=3.1 \
-	libpng>=1.6 libjpeg>=2.0 zlib>=1.2 libcrypto>=1.1.1
+	libpng>=1.6 libjpeg>=2.0 libcrypto>=1.1.1
 PACKAGES = $(foreach package,$(LEAST_VERSIONS),$(firstword $(subst >=, ,$(package))))
 
 .PHONY: all binaries run run-flow clean
@@ -79,7 +79,13 @@ $(LIBRARY_OBJECTS) $(BUILD)/obj/host/cli/main.o $(BUILD)/librille_onednn.so $(BU
 # `make install` links it again, with the way to the installed library.
 LINK_COMMAND = $(CC) $(SANITIZE) $(LDFLAGS) $(BUILD)/obj/host/cli/main.o -L$(BUILD) -lrille
 
-$(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so
+# The image demonstration is no part of the library, which loads it from beside the plug-ins.
+DEMO = $(patsubst examples/%,$(BUILD)/share/%,$(wildcard examples/fashion_mnist/*.lua))
+
+$(DEMO): $(BUILD)/share/%: examples/%
+	@install -D --mode=644 $< $@
+
+$(BUILD)/rille: $(BUILD)/obj/host/cli/main.o $(BUILD)/librille.so | $(DEMO)
 	@$(LINK_COMMAND) -o $@ -Wl,-rpath,'$$ORIGIN'
 
 $(BUILD)/librille.so: $(LIBRARY)

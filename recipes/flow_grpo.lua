@@ -1,4 +1,4 @@
--- GRPO for flow-matching image models such as FLUX: draw a group of pictures for each prompt, with noise in every
+-- GRPO for flow-matching image models such as FLUX: draw a group of images for each prompt, with noise in every
 -- step, and make the steps of those that score above their group likelier.
 --
 --   rille run flow_grpo            the demonstration: pre-train a small model on Fashion-MNIST, then improve it
@@ -17,7 +17,7 @@ local options = rille.run.options(arg, "Improves a flow-matching image model wit
   { "warmup-steps", "integer", 0, "Updates over which it rises from 0", min = 0 },
   { "weight-decay", "number", 0, "AdamW's weight decay, which spares norms and biases", min = 0 },
   { "max-grad-norm", "number", 1, "Gradients are clipped to this norm; 0: never", min = 0 },
-  { "ema", "number", nil, "Evaluate and save an average of the weights, which keeps this share at each update",
+  { "ema", "number", nil, "Evaluate and save an EMA of the weights, which keeps this share at each update",
     min = 0, max = 0.999999, fixed = true, without_model = 0.98 },
   { "advantage", { "group", "global" }, "group", "What a sample's reward is compared with" },
   { "max-advantage", "number", 5, "Advantages are clamped to within this of 0; 0: never", min = 0 },
@@ -27,7 +27,8 @@ local options = rille.run.options(arg, "Improves a flow-matching image model wit
   { "recompute-fraction", "number", nil, "Do so in this share of the blocks, evenly spaced", min = 0, max = 1 },
 })
 
-local job = flow.load(options) -- which sets options.lora if --model is an adapter
+-- This sets options.lora if --model is an adapter.
+local job = flow.load(options, { reference = options.beta > 0, within_groups = options.advantage == "group" })
 options.lr = options.lr or (options.model and not options.lora and 1e-5 or 3e-4)
 local policy, layout = job.model, job.layout
 local updates = options.steps * math.ceil(options.batch_size * options.group_size / options.accumulation)
@@ -39,12 +40,9 @@ local optimizer = layout:adamw(policy, {
 })
 local run = rille.run.start(options, optimizer)
 
---- The loss of each step in the batch, and how much its log-prob has risen since it was sampled.
----@param batch rille.FlowBatch
----@param sums table<string, number> gets what is measured
----@return rille.Tensor losses
----@return rille.Tensor log_ratio
-local function losses_of(batch, sums)
+--- The clipped loss of each timestep in the batch, its log-prob now, and more figures to log.
+---@type rille.FlowLoss
+local function losses_of(batch)
   local velocity = policy:forward(batch.inputs, { recompute = options.recompute_fraction or options.recompute })
   local _, _, logprobs = flow.step(job:with_noise({
     latents = batch.inputs.latents,
@@ -53,57 +51,31 @@ local function losses_of(batch, sums)
     sigma = batch.sigma,
     sigma_next = batch.sigma_next,
   }))
-  local log_ratio = logprobs - batch.logprobs
-  local ratio = log_ratio:exp()
+  local ratio = (logprobs - batch.logprobs):exp()
   local clipped = ratio:clamp(1 - options.epsilon, 1 + options.epsilon)
   local losses = (-batch.advantages * ratio):maximum(-batch.advantages * clipped)
+  local figures = { clipped = ratio:ne(clipped) }
   if options.beta > 0 then
-    local kl = flow.kl(job:with_noise({
+    figures.kl = flow.kl(job:with_noise({
       velocity = velocity,
       reference = job:reference_velocity(batch.inputs),
       sigma = batch.sigma,
       sigma_next = batch.sigma_next,
     }))
-    losses, sums.kl = losses + kl * options.beta, (sums.kl or 0) + kl:sum():item()
+    losses = losses + figures.kl * options.beta
   end
-  sums.loss, sums.clipped = sums.loss + losses:sum():item(), sums.clipped + ratio:ne(clipped):sum():item()
-  sums.trained_timesteps = sums.trained_timesteps + batch.size
-  return losses, log_ratio
-end
-
---- An update after every --accumulation samples. Only the first sees the weights that sampled, so there the ratio is 1.
----@param rollout rille.FlowRollout
----@return table<string, any> metrics
-local function train(rollout)
-  local sums, mismatch, norms, rate = { loss = 0, clipped = 0, trained_timesteps = 0 }, 0, 0, optimizer:rate()
-  local parts = rollout:updates(options.accumulation)
-  for update, samples in ipairs(parts) do
-    run:phase("forward")
-    rollout:each_batch(samples, function(batch) -- this rank's batches
-      local losses, log_ratio = losses_of(batch, sums)
-      if update == 1 and batch.size > 0 then
-        mismatch = math.max(mismatch, log_ratio:abs():max():item())
-      end
-      run:phase("backward")
-      local loss = losses:sum() / (#samples * job.trained_steps)
-      loss:backward()
-      run:phase("forward")
-    end)
-    run:phase("optimizer")
-    norms = norms + optimizer:step()
-  end
-  local metrics = layout:sum(sums)
-  for _, name in ipairs({ "loss", "clipped", "kl" }) do
-    metrics[name] = metrics[name] and metrics[name] / metrics.trained_timesteps
-  end
-  metrics.grad_norm, metrics.lr, metrics.logprob_mismatch = norms / #parts, rate, layout:max(mismatch)
-  return metrics
+  return losses, logprobs, figures
 end
 
 ---@param rollout rille.FlowRollout
 local function set_advantages(rollout)
-  for _, group in ipairs(options.advantage == "global" and { rollout } or rollout.groups) do
-    rl.advantages(group.samples, { eps = 1e-8, limit = options.max_advantage > 0 and options.max_advantage or nil })
+  local settings = { eps = 1e-8, limit = options.max_advantage > 0 and options.max_advantage or nil }
+  if options.advantage == "global" then
+    rl.advantages(rollout.samples, settings)
+  else
+    for _, group in ipairs(rollout.groups) do
+      rl.advantages(group.samples, settings)
+    end
   end
 end
 
@@ -112,7 +84,10 @@ report:evaluate_if_due()
 for step in run:steps() do
   local rollout = run:protect(job.roll_out, job, step, run)
   set_advantages(rollout)
-  report:step(rollout, train(rollout))
+  for _, samples in ipairs(rollout:updates(options.accumulation)) do
+    rollout:update(samples, optimizer, losses_of)
+  end
+  report:step(rollout)
   rollout:free()
   report:evaluate_if_due()
 end

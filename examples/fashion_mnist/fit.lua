@@ -1,51 +1,67 @@
---- The supervised loop by which the demonstration makes each of its models.
-local device = require("rille.tensor.device")
-local optim = require("rille.nn.optim")
-local scope = require("rille.tensor.scope")
-local shuffle = require("rille.tensor.shuffle")
-local streams = require("rille.tasks.flow.streams")
-local terminal = require("rille.base.terminal")
-local uv = require("luv")
+-- The supervised loop by which the demonstration makes each of its models.
+local rille = require("rille")
 
----@class rille.Fitting
----@field title string
----@field steps integer
----@field batch_size integer
----@field lr number at its peak
----@field seed integer
----@field purpose integer picks the streams of its shuffles
+local fit = {}
 
 local REPORTS = 5
 
----@param network table
----@param data rille.LabelledPictures
----@param plan rille.Fitting
----@param loss_of fun(pictures: rille.Tensor, labels: rille.Tensor, step: integer): rille.Tensor
-return function(network, data, plan, loss_of)
-  local rate = optim.schedule("linear", { lr = plan.lr, steps = plan.steps, warmup = math.floor(plan.steps / 20) })
-  local optimizer = optim.adamw(network, { lr = rate, betas = { 0.9, 0.98 }, max_grad_norm = 1 })
-  local position_of = shuffle.passes(data.labels:size(1), plan.seed, streams.of_demo(plan.purpose, 0))
-  local started, total, count = uv.hrtime(), 0, 0
+-- The random stream for a purpose (from 1 to 1000) and a step. A run of flow_grpo draws from none of these.
+function fit.stream(purpose, step)
+  return 2 ^ 50 + purpose * 2 ^ 32 + step
+end
+
+-- Iterates without end over the rows, from 0, in a new order for each epoch.
+local function shuffled_rows(count, seed, purpose)
+  local order, epoch, position = {}, -1, count
+  return function()
+    if position == count then
+      epoch = epoch + 1
+      position = 0
+      local uniforms = rille.rand({ count }, { seed = seed, stream = fit.stream(purpose, epoch), device = "cpu" })
+      for i, uniform in ipairs(uniforms:totable()) do -- Fisher and Yates, inside out
+        local j = math.floor(uniform * i) + 1
+        order[i] = order[j]
+        order[j] = i - 1
+      end
+    end
+    position = position + 1
+    return order[position]
+  end
+end
+
+-- Minimises `loss_of(images, labels, step)`. The plan has a `title`, `steps`, a `batch_size`, the peak `lr`, a `seed`,
+-- and the `purpose` that picks the streams of its shuffles.
+function fit.train(network, data, plan, loss_of)
+  local rate =
+    rille.optim.schedule("linear", { lr = plan.lr, steps = plan.steps, warmup = math.floor(plan.steps / 20) })
+  local optimizer = rille.optim.adamw(network, { lr = rate, betas = { 0.9, 0.98 }, max_grad_norm = 1 })
+  local next_row = shuffled_rows(data.labels:size(1), plan.seed, plan.purpose)
+  local started = os.time()
+  local total, count = 0, 0
   for step = 1, plan.steps do
-    scope(function()
+    rille.scope(function()
       local rows = {}
       for i = 1, plan.batch_size do
-        rows[i] = position_of((step - 1) * plan.batch_size + i) - 1
+        rows[i] = next_row()
       end
-      local place = device.default()
-      local loss =
-        loss_of(data.pictures:index_select(1, rows):to(place), data.labels:index_select(1, rows):to(place), step)
+      local images = data.images:index_select(1, rows):to(rille.device())
+      local labels = data.labels:index_select(1, rows):to(rille.device())
+      local loss = loss_of(images, labels, step)
       loss:backward()
       optimizer:step()
-      total, count = total + loss:item(), count + 1
+      total = total + loss:item()
+      count = count + 1
     end)
-    local left = terminal.duration((uv.hrtime() - started) / 1e9 * (plan.steps - step) / step)
-    local line = ("%s: step %d/%d  loss %.4f  %s left"):format(plan.title, step, plan.steps, total / count, left)
+    local left = math.ceil((os.time() - started) * (plan.steps - step) / step)
+    local text = "%s: step %d/%d  loss %.4f  %d:%02d left"
+    local line = text:format(plan.title, step, plan.steps, total / count, left / 60, left % 60)
     if step % math.ceil(plan.steps / REPORTS) == 0 then
       total, count = 0, 0
-      terminal.say("%s", line)
+      rille.terminal.say("%s", line)
     else
-      terminal.status("%s", line)
+      rille.terminal.status("%s", line)
     end
   end
 end
+
+return fit

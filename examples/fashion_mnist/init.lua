@@ -1,175 +1,118 @@
---- What flow_grpo trains where no --model is given. It makes a model, prompts and a reward from Fashion-MNIST, and
---- writes them into the run folder as the files that a user would bring.
-local Embeddings = require("rille.tasks.flow.embeddings")
-local Folder = require("rille.train.run.folder")
-local Layout = require("rille.parallel.layout")
-local Report = require("rille.tasks.flow.report")
-local autograd = require("rille.tensor.autograd")
-local classifiers = require("rille.tasks.flow.demo.classifiers")
-local errors = require("rille.base.errors")
-local fashion_mnist = require("rille.tasks.flow.demo.fashion_mnist")
-local fs = require("rille.base.fs")
-local json = require("rille.base.json")
-local painter = require("rille.tasks.flow.demo.painter")
-local picture_rewards = require("rille.tasks.flow.rewards")
-local safetensors = require("rille.formats.safetensors")
-local scope = require("rille.tensor.scope")
-local terminal = require("rille.base.terminal")
+-- What `rille run flow_grpo` trains where no --model is given: a small FLUX that draws garments, its prompts, a
+-- classifier for the reward, and a judge. It shows how to train image models from scratch with Rille's public API.
+-- `make` and `make install` put a copy of this folder beside the plug-ins, where `rille.flow.load` finds it.
+local rille = require("rille")
 
-local demo = {}
+local HERE = debug.getinfo(1, "S").source:match("^@(.-)[^/]*$")
+local fashion_mnist = dofile(HERE .. "data.lua")
+local fit = dofile(HERE .. "fit.lua")
+local classifiers = assert(loadfile(HERE .. "classifiers.lua"))(fashion_mnist, fit)
+local painter = assert(loadfile(HERE .. "painter.lua"))(fashion_mnist, fit)
 
-local PRETRAIN_STEPS, TESTED_AT_ONCE = 4000, 500
+local demo = { SIDE = fashion_mnist.SIDE, HEADS = painter.HEADS, load_data = fashion_mnist.load }
 
---- The share of the pictures that get their label.
----@param logits_of fun(pictures: rille.Tensor): rille.Tensor
----@param data rille.LabelledPictures
----@return number
-local function accuracy(logits_of, data)
-  local total, right = data.labels:size(1), 0
-  for first = 1, total, TESTED_AT_ONCE do
-    local count = math.min(TESTED_AT_ONCE, total - first + 1)
-    autograd.no_grad(scope, function()
-      local guesses = logits_of(data.pictures:narrow(1, first, count)):argmax(2):to("cpu")
-      right = right + guesses:eq(data.labels:narrow(1, first, count)):sum():item()
+local IMAGES_AT_ONCE = 500
+
+-- The class of each image, from 0.
+local function classify(logits_of, images)
+  local classes = {}
+  for first = 1, images:size(1), IMAGES_AT_ONCE do
+    local count = math.min(IMAGES_AT_ONCE, images:size(1) - first + 1)
+    rille.no_grad(rille.scope, function()
+      table.move(logits_of(images:narrow(1, first, count)):argmax(2):totable(), 1, count, first, classes)
     end)
   end
-  return right / total
+  return classes
 end
 
---- As an evaluation measures it: within each class, and then the mean of those.
----@param data rille.LabelledPictures
----@return number
+-- The share of the images that get their label.
+local function accuracy(logits_of, data)
+  local labels, right = data.labels:totable(), 0
+  for i, class in ipairs(classify(logits_of, data.images)) do
+    if class == labels[i] then
+      right = right + 1
+    end
+  end
+  return right / #labels
+end
+
+-- As `eval_diversity`: the root mean square difference between two images of one class, averaged over the classes.
 local function diversity(data)
-  local rows, total, count = {}, 0, 0
+  local rows = {}
   for row, class in ipairs(data.labels:totable()) do
     rows[class] = rows[class] or {}
     table.insert(rows[class], row - 1)
   end
-  for _, class in ipairs(json.keys(rows)) do
+  local total, count = 0, 0
+  for _, class in ipairs(rille.json.keys(rows)) do
     if #rows[class] > 1 then
-      total, count = total + Report.diversity(data.pictures:index_select(1, rows[class])), count + 1
+      local variance = (data.images:index_select(1, rows[class]) / 255):var(1):mean():item()
+      total = total + math.sqrt(2 * variance)
+      count = count + 1
     end
   end
   return total / math.max(count, 1)
 end
 
----@param folder string
----@param seed integer
 local function write_prompts(folder, seed)
-  local vectors, lines, embeddings = painter.prompts(seed), {}, {}
+  local vectors, embeddings = painter.prompts(seed), {}
+  local file = assert(io.open(folder .. "/prompts.jsonl", "w"))
   for class, name in ipairs(fashion_mnist.CLASSES) do
-    lines[class] = json.encode({ prompt = name, answer = name }) .. "\n"
-    embeddings[Embeddings.TEXT .. name], embeddings[Embeddings.POOLED .. name] =
-      vectors:narrow(1, class, 1), vectors[class]
+    assert(file:write(rille.json.encode({ prompt = name, answer = name }), "\n"))
+    embeddings["prompt_embeds/" .. name] = vectors:narrow(1, class, 1)
+    embeddings["pooled_prompt_embeds/" .. name] = vectors[class]
   end
-  fs.write(folder .. "/prompts.jsonl", table.concat(lines))
-  safetensors.save(folder .. "/embeddings.safetensors", embeddings)
+  assert(file:close())
+  rille.safetensors.save(folder .. "/embeddings.safetensors", embeddings)
 end
 
----@param folder string
----@param record table what decides the files; it gets the figures of real pictures
----@param training rille.LabelledPictures
----@param test rille.LabelledPictures
-local function write_all(folder, record, training, test)
-  local size = math.floor(training.labels:size(1) / 2)
+-- Trains the three models on what `load_data` gave, and writes them and the prompts into the folder. Returns a record
+-- of how they were made, and of their figures on real images.
+function demo.write(folder, data, seed, pretrain_steps)
+  local size = math.floor(data.train.labels:size(1) / 2)
   local function half(first)
-    return { pictures = training.pictures:narrow(1, first, size), labels = training.labels:narrow(1, first, size) }
+    return { images = data.train.images:narrow(1, first, size), labels = data.train.labels:narrow(1, first, size) }
   end
-  fs.make_folder(folder)
-  write_prompts(folder, record.seed)
-  local reward, judge =
-    classifiers.train_reward(half(1), record.seed), classifiers.train_judge(half(size + 1), record.seed)
+  write_prompts(folder, seed)
+  local reward = classifiers.train_reward(half(1), seed)
+  local judge = classifiers.train_judge(half(size + 1), seed)
   reward:save(folder .. "/classifier")
-  safetensors.save(folder .. "/judge.safetensors", judge)
-  record.classifier_accuracy = accuracy(function(pictures)
-    return reward:logits(pictures)
-  end, test)
-  record.judge_accuracy = accuracy(function(pictures)
-    return classifiers.judge(judge, pictures)
-  end, test)
-  record.diversity = diversity(test)
-  local text = "On real test pictures: accuracy %.3f for the reward's classifier and %.3f for the judge; diversity %.3f"
-  terminal.say(text, record.classifier_accuracy, record.judge_accuracy, record.diversity)
-  painter.train(training, record.pretrain_steps, record.seed):save(folder .. "/model")
-  json._write(folder .. "/demo.json", record)
+  rille.safetensors.save(folder .. "/judge.safetensors", judge)
+
+  local record = { seed = seed, pretrain_steps = pretrain_steps, diversity = diversity(data.test) }
+  record.classifier_accuracy = accuracy(function(images)
+    return reward:logits(images)
+  end, data.test)
+  record.judge_accuracy = accuracy(classifiers.logits_of(judge), data.test)
+  local text = "On real test images: accuracy %.3f for the reward's classifier and %.3f for the judge; diversity %.3f"
+  rille.terminal.say(text, record.classifier_accuracy, record.judge_accuracy, record.diversity)
+
+  painter.train(data.train, pretrain_steps, seed):save(folder .. "/model")
+  return record
 end
 
---- Leaves what an earlier process made from the same options.
----@param folder string
----@param options table<string, any>
-local function make_unless_there(folder, options)
-  local path = folder .. "/demo.json"
-  local earlier = fs.kind(path) and Folder.read_record(path)
-  if earlier and earlier.seed == options.seed and earlier.pretrain_steps == options.pretrain_steps then
-    return
-  elseif fs.kind(folder) and not earlier then
-    errors.raise("%s is in the demonstration's way; choose another --out", folder)
-  end
-  local record =
-    { format_version = Folder.FORMAT_VERSION, seed = options.seed, pretrain_steps = options.pretrain_steps }
-  local training, test = fashion_mnist.load("train"), fashion_mnist.load("t10k")
-  terminal.say("No --model, so this is the demonstration. It first makes its models from Fashion-MNIST, in %s", folder)
-  local run_folder = Folder.open(options.out)
-  fs.replace(folder, function(partial)
-    write_all(partial, record, training, test)
-  end)
-  run_folder:close()
-end
-
---- 1 for each picture in which the judge sees the class that was asked for, and else 0.
----@param judge table<string, rille.Tensor>
----@param samples rille.FlowSample[]
----@return number[]
-local function judged(judge, samples)
-  local verdicts = picture_rewards.in_batches(samples, fashion_mnist.SIDE, function(pictures)
-    return classifiers.judge(judge, pictures):argmax(2)
-  end)
-  for i, sample in ipairs(samples) do
-    verdicts[i] = fashion_mnist.CLASSES[verdicts[i] + 1] == sample.prompt and 1 or 0
-  end
-  return verdicts
-end
-
---- Every rank must call it. Rank 0 makes the files, so the others must see the run folder.
----@param options table<string, any>
----@return rille.FlowFiles
-function demo.prepare(options)
-  for _, key in ipairs({ "data", "eval_data", "embeddings", "vae", "classifier" }) do
-    if options[key] then
-      errors.usage(
-        "--%s needs --model; without one, this is the demonstration, which has its own",
-        (key:gsub("_", "-"))
-      )
+-- What stands in for the options that name files, and one more figure for evaluations.
+function demo.open(folder)
+  local logits_of = classifiers.logits_of(rille.safetensors.load(folder .. "/judge.safetensors"))
+  -- 1 for each sample in which the judge sees the class that was asked for, and else 0.
+  local function judged(samples)
+    local images, verdicts = {}, {}
+    for i, sample in ipairs(samples) do
+      images[i] = sample.picture
     end
+    for i, class in ipairs(classify(logits_of, rille.stack(images))) do
+      verdicts[i] = fashion_mnist.CLASSES[class + 1] == samples[i].prompt and 1 or 0
+    end
+    return verdicts
   end
-  if options.height ~= fashion_mnist.SIDE or options.width ~= fashion_mnist.SIDE then
-    errors.usage("the demonstration's pictures are %d pixels a side; other sizes need --model", fashion_mnist.SIDE)
-  elseif options.prompt ~= "prompt" or options.answer ~= "answer" then
-    errors.usage("--prompt and --answer name the columns of --data, which needs --model")
-  elseif painter.HEADS % (options.ulysses or 1) ~= 0 then
-    errors.usage("--ulysses %d does not divide the demonstration's %d heads", options.ulysses, painter.HEADS)
-  end
-  options.pretrain_steps = options.pretrain_steps or PRETRAIN_STEPS
-  local folder = options.out .. "/demo"
-  Layout.of(options):on_first_rank(function()
-    scope(make_unless_there, folder, options)
-  end)
-  if not fs.kind(folder) then
-    errors.raise("this rank cannot see %s; the demonstration needs a run folder that all hosts share", folder)
-  end
-  local judge, prompts = safetensors.load(folder .. "/judge.safetensors"), folder .. "/prompts.jsonl"
   return {
     model = folder .. "/model",
     vae = "none",
-    data = prompts,
-    eval_data = prompts,
+    data = folder .. "/prompts.jsonl",
+    eval_data = folder .. "/prompts.jsonl",
     embeddings = folder .. "/embeddings.safetensors",
     classifier = folder .. "/classifier",
-    measures = {
-      judged = function(samples)
-        return judged(judge, samples)
-      end,
-    },
+    measures = { judged = judged },
   }
 end
 

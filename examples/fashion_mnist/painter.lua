@@ -1,10 +1,6 @@
---- The demonstration's image model: a small FLUX on patches of pixels, trained by flow matching.
-local fashion_mnist = require("rille.tasks.flow.demo.fashion_mnist")
-local fit = require("rille.tasks.flow.demo.fit")
-local models = require("rille.models")
-local patches = require("rille.models.image.patches")
-local streams = require("rille.tasks.flow.streams")
-local tensors = require("rille.tensor")
+-- The demonstration's image model: a small FLUX on patches of pixels, trained by flow matching.
+local rille = require("rille")
+local fashion_mnist, fit = ...
 
 local painter = { HEADS = 2 }
 
@@ -24,21 +20,14 @@ local CONFIG = {
   guidance_embeds = false,
 }
 
---- There is no text encoder, so each class's name stands for a random vector.
----@param seed integer
----@return rille.Tensor [classes, width]
+-- There is no text encoder, so each class's name stands for a random vector. Gives [classes, width].
 function painter.prompts(seed)
-  return tensors.randn(
-    { #fashion_mnist.CLASSES, PROMPT_WIDTH },
-    { seed = seed, stream = streams.of_demo(PURPOSE.prompts, 0) }
-  )
+  return rille.randn({ #fashion_mnist.CLASSES, PROMPT_WIDTH }, { seed = seed, stream = fit.stream(PURPOSE.prompts, 0) })
 end
 
---- A model whose blocks all start as the identity and whose velocity starts at 0, as in DiT, which learns sooner.
----@param seed integer
----@return rille.FlowModel
+-- A model whose blocks all start as the identity and whose velocity starts at 0, as in DiT, which learns sooner.
 local function new_model(seed)
-  local model = models.new(CONFIG, { dtype = "f32", seed = seed })
+  local model = rille.models.new(CONFIG, { dtype = "f32", seed = seed })
   for name, weight in model:parameters() do
     if name:match("norm[%w_]*%.linear%.") or name:match("^proj_out") then
       weight:detach():fill_(0)
@@ -47,23 +36,19 @@ local function new_model(seed)
   return model
 end
 
---- At noise level σ, x = (1 − σ) picture + σ noise, and the model learns its velocity, noise − picture.
----@param data rille.LabelledPictures
----@param steps integer
----@param seed integer
----@return rille.FlowModel
+-- At noise level σ, x = (1 − σ) image + σ noise, and the model learns its velocity, noise − image.
 function painter.train(data, steps, seed)
   local model, prompts = new_model(seed), painter.prompts(seed)
-  local ids = patches.ids(fashion_mnist.SIDE / PATCH, fashion_mnist.SIDE / PATCH)
+  local ids = rille.flow.image_ids(fashion_mnist.SIDE / PATCH, fashion_mnist.SIDE / PATCH)
   local plan =
     { title = "pre-training", steps = steps, batch_size = 32, lr = 3e-3, seed = seed, purpose = PURPOSE.order }
-  fit(model, data, plan, function(pictures, labels, step)
+  fit.train(model, data, plan, function(images, labels, step)
     local function normal(shape, purpose)
-      return tensors.randn(shape, { seed = seed, stream = streams.of_demo(purpose, step) })
+      return rille.randn(shape, { seed = seed, stream = fit.stream(purpose, step) })
     end
-    local clean, pooled =
-      patches.pack(pictures:permute({ 1, 4, 2, 3 }) / 127.5 - 1, PATCH), prompts:index_select(1, labels)
-    -- Mostly high levels, as in sampling: those decide what a picture shows.
+    local clean = rille.flow.pack(images:permute({ 1, 4, 2, 3 }) / 127.5 - 1, PATCH)
+    local pooled = prompts:index_select(1, labels)
+    -- Mostly high levels, as in sampling: those decide what an image shows.
     local sigma = (normal({ plan.batch_size }, PURPOSE.levels) * 1.3 + 0.4):sigmoid()
     local target = normal(clean:shape(), PURPOSE.noise) - clean
     local inputs = { text = pooled:unsqueeze(2), pooled = pooled, timestep = sigma, image_ids = ids }

@@ -1,12 +1,9 @@
 #include "ffi/image.h"
 
-#include <errno.h>
 #include <png.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <zlib.h>
 
 // It needs stdio.h first.
 #include <jpeglib.h>
@@ -83,16 +80,4 @@ int64_t rille_image_jpeg(rille_host *host, const rille_picture *picture, int qua
 
 void rille_image_free(void *bytes) {
     free(bytes);
-}
-
-int64_t rille_gzip_read(rille_host *host, const char *path, void *data, int64_t bytes) {
-    gzFile file = gzopen(path, "rbe");
-    if (!file)
-        return host_fail(host, "cannot read %s: %s", path, strerror(errno));
-    int64_t count = (int64_t)gzfread(data, 1, (size_t)bytes, file);
-    int code = Z_OK;
-    const char *message = gzerror(file, &code); // which names the file
-    count = code == Z_OK ? count : host_fail(host, "cannot read %s", message);
-    gzclose(file);
-    return count;
 }

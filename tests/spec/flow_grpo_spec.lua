@@ -244,7 +244,7 @@ describe("before it trains, flow_grpo refuses", function()
     { "is I32%[6%], but the model takes floats %[6%]", 1,
       embeddings_with(POOLED, rille.ones({ 6 }, { dtype = "i32" })) },
     { "%-%-eta 0 adds no noise", 2, { eta = 0 } },
-    { "%-%-group%-size 1 leaves a picture nothing to be compared with", 2, { ["group-size"] = 1 } },
+    { "%-%-group%-size 1 leaves an image nothing to be compared with", 2, { ["group-size"] = 1 } },
     { "%-%-timestep%-fraction 0.1 of the 5 steps before the last leaves none", 2, { ["timestep-fraction"] = 0.1 } },
     { "%-%-height 13 and %-%-width 20 must be multiples of 4", 2, { height = 13 } },
     { "%-%-model needs %-%-data and %-%-embeddings", 2, { embeddings = false } },
@@ -311,7 +311,7 @@ describe("the demonstration", function()
     assert.is_true(fs.read(whole.out .. flux.WEIGHTS) == fs.read(rest.out .. flux.WEIGHTS))
   end)
 
-  it("says where its pictures come from, and what is wrong with them", function()
+  it("says where its images come from, and what is wrong with them", function()
     assert.matches(
       "needs Fashion%-MNIST, and nowhere lacks it.*apt%-get install dataset%-fashion%-mnist",
       demo("nowhere").stderr

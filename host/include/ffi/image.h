@@ -1,4 +1,4 @@
-// Picture files, by libpng and libjpeg, and the gzip files that picture data sets come in, by zlib.
+// Image files, by libpng and libjpeg.
 #pragma once
 
 #include <stdint.h>
@@ -15,6 +15,3 @@ typedef struct {
 int64_t rille_image_png(rille_host *host, const rille_picture *picture, void **bytes);
 int64_t rille_image_jpeg(rille_host *host, const rille_picture *picture, int quality, void **bytes);
 void rille_image_free(void *bytes);
-
-// Reads the first `bytes` of a file, unpacked if it is gzip. Returns how many there were, which may be fewer.
-int64_t rille_gzip_read(rille_host *host, const char *path, void *data, int64_t bytes);

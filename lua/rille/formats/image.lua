@@ -1,4 +1,4 @@
---- `rille.image`: pictures, which are u8 tensors [height, width, channels] in grey, or in red, green and blue.
+--- `rille.image`: images, which are u8 tensors [height, width, channels] in grey, or in red, green and blue.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
@@ -75,7 +75,7 @@ function image.save(path, picture)
   fs.write(path, (is_jpeg and image.jpeg or image.png)(picture))
 end
 
---- Pictures [B, H, W, C] from values [B, C, H, W] that run from -1 to 1, as image models give them.
+--- Images [B, H, W, C] from values [B, C, H, W] that run from -1 to 1, as image models give them.
 ---@param values rille.Tensor
 ---@return rille.Tensor
 function image.from_values(values)
@@ -87,7 +87,7 @@ function image.from_values(values)
   end)
 end
 
---- The matrix [to, from] of a triangle filter, which widens as it shrinks a picture, so that every pixel counts.
+--- The matrix [to, from] of a triangle filter, which widens as it shrinks an image, so that every pixel counts.
 ---@param from integer
 ---@param to integer
 ---@param device rille.Device
@@ -117,7 +117,7 @@ end
 
 local GAP, GAP_SHADE = 2, 128
 
---- One picture from rows of pictures of one size, with grey lines between them.
+--- One image from rows of images of one size, with grey lines between them.
 ---@param rows rille.Tensor[][]
 ---@return rille.Tensor
 function image.grid(rows)

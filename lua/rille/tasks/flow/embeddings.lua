@@ -13,9 +13,10 @@ local terminal = require("rille.base.terminal")
 ---@field paths string[] of its files
 ---@field package path string
 ---@field package files table<string, rille.TensorFile> by a tensor's name
-local Embeddings = { TEXT = "prompt_embeds/", POOLED = "pooled_prompt_embeds/" }
+local Embeddings = {}
 Embeddings.__index = Embeddings
 
+local TEXT, POOLED = "prompt_embeds/", "pooled_prompt_embeds/"
 local ADVICE = "examples/flux/export_prompts.py writes them"
 
 ---@param path string
@@ -25,7 +26,9 @@ function Embeddings.open(path)
   if fs.kind(path) == "directory" then
     paths = {}
     for _, name in ipairs(fs.list(path)) do
-      paths[#paths + 1] = name:match("^[^.].*%.safetensors$") and path .. "/" .. name or nil
+      if name:match("^[^.].*%.safetensors$") then
+        table.insert(paths, path .. "/" .. name)
+      end
     end
   end
   for _, each in ipairs(paths) do
@@ -43,7 +46,7 @@ end
 --- Raises unless the prompt has both tensors.
 ---@param prompt string
 function Embeddings:check_present(prompt)
-  for _, prefix in ipairs({ Embeddings.TEXT, Embeddings.POOLED }) do
+  for _, prefix in ipairs({ TEXT, POOLED }) do
     if not self.files[prefix .. prompt] then
       local text = "%s has no embedding of the prompt %s (a tensor named %sPROMPT); %s"
       errors.raise(text, self.path, terminal.quoted(prompt, 80), prefix, ADVICE)
@@ -63,11 +66,11 @@ function Embeddings:check_shapes(prompt, sizes)
       errors.raise(text, file.path, name, entry.dtype, shapes.text(entry.shape), reason, shapes.text(wanted))
     end
   end
-  local stored = self.files[Embeddings.TEXT .. prompt].entries[Embeddings.TEXT .. prompt].shape
+  local stored = self.files[TEXT .. prompt].entries[TEXT .. prompt].shape
   local tokens = math.max(1, stored[#stored - 1] or 1)
-  check(Embeddings.TEXT, { tokens, sizes.text }, "the model takes")
-  check(Embeddings.TEXT, { self.text_tokens or tokens, sizes.text }, "prompts must be equally long, and the first is")
-  check(Embeddings.POOLED, { sizes.pooled }, "the model takes")
+  check(TEXT, { tokens, sizes.text }, "the model takes")
+  check(TEXT, { self.text_tokens or tokens, sizes.text }, "prompts must be equally long, and the first is")
+  check(POOLED, { sizes.pooled }, "the model takes")
   self.text_tokens = tokens
 end
 
@@ -88,7 +91,7 @@ function Embeddings:read(prompts, model)
     end
     return tensors.stack(list)
   end
-  return stacked(Embeddings.TEXT), stacked(Embeddings.POOLED)
+  return stacked(TEXT), stacked(POOLED)
 end
 
 ---@class rille.EmbeddedPrompts
@@ -104,7 +107,8 @@ function Embeddings:of_samples(samples, model)
   local prompts, rows = {}, {}
   for _, sample in ipairs(samples) do
     if not rows[sample.prompt] then
-      rows[sample.prompt], prompts[#prompts + 1] = #prompts, sample.prompt
+      rows[sample.prompt] = #prompts
+      table.insert(prompts, sample.prompt)
     end
   end
   local text, pooled = scope(self.read, self, prompts, model)

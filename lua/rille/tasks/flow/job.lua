@@ -6,17 +6,20 @@ local Prompts = require("rille.tasks.flow.prompts")
 local Rollout = require("rille.tasks.flow.rollout")
 local Source = require("rille.models.source")
 local autograd = require("rille.tensor.autograd")
+local check = require("rille.base.check")
+local demo = require("rille.tasks.flow.demo")
 local errors = require("rille.base.errors")
 local loading = require("rille.train.loading")
 local models = require("rille.models")
 local origin = require("rille.formats.hub.origin")
-local picture_rewards = require("rille.tasks.flow.rewards")
+local image_rewards = require("rille.tasks.flow.rewards")
 local plan_memory = require("rille.tasks.flow.memory")
 local rewards = require("rille.train.rewards")
 local same_files = require("rille.comm.same_files")
 local schedule = require("rille.tasks.flow.schedule")
 local step = require("rille.tasks.flow.step")
 local streams = require("rille.tasks.flow.streams")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 --- A flow-matching model with its prompts and rewards.
@@ -30,8 +33,7 @@ local terminal = require("rille.base.terminal")
 ---@field held_out? rille.FlowPrompts
 ---@field embeddings rille.Embeddings
 ---@field canvas rille.Canvas
----@field measures table<string, fun(samples: rille.FlowSample[]): number[]> more figures for evaluations, by name
----@field package files rille.FlowFiles
+---@field files rille.FlowFiles
 ---@field package reference? rille.FlowModel
 ---@field package scorer rille.Scorer
 local Job = { __name = "job" }
@@ -48,18 +50,24 @@ local EMBEDDING_BYTES_TO_COMPARE = 2 ^ 18
 ---@field eval_data? string
 ---@field embeddings string
 ---@field classifier? string
----@field measures? table
+---@field measures? table<string, fun(samples: rille.FlowSample[]): number[]> more figures for evaluations, by name
+
+--- What `flow.load` should know of a recipe's method, to refuse early what cannot fit or cannot learn.
+---@class rille.FlowMethod
+---@field reference? boolean it calls `job:reference_velocity`, so that model is planned for and loaded at once
+---@field within_groups? boolean it compares a sample only with those of the same prompt
 
 --- Refuses what could not learn, and gives how many steps of each path are trained on.
 ---@param options table<string, any>
+---@param method rille.FlowMethod
 ---@return integer
-local function check_options(options)
+local function check_options(options, method)
   local samples = options.batch_size * options.group_size
   local trained_steps = math.floor((options.sampling_steps - 1) * options.timestep_fraction + 1e-9)
   if options.eta == 0 then
     errors.usage("--eta 0 adds no noise, so no step has a log-prob to learn from; the usual value is 0.3")
-  elseif options.group_size == 1 and (options.advantage ~= "global" or samples == 1) then
-    local text = "--group-size 1 leaves a picture nothing to be compared with; use 2 or more, "
+  elseif samples == 1 or options.group_size == 1 and method.within_groups then
+    local text = "--group-size 1 leaves an image nothing to be compared with; use 2 or more, "
       .. "or --advantage global with a --batch-size above 1"
     errors.usage(text)
   elseif trained_steps == 0 then
@@ -69,7 +77,7 @@ local function check_options(options)
     errors.usage("a step may have %d samples, but --batch-size and --group-size make %d", streams.SAMPLES, samples)
   elseif options.pretrain_steps and options.model then
     errors.usage("--pretrain-steps is for the demonstration, and does not go with --model")
-  elseif options.classifier and not (" " .. table.concat(options.reward, " ") .. " "):find(" classifier ") then
+  elseif options.classifier and not tables.contains(options.reward, "classifier") then
     errors.usage("--classifier needs --reward classifier")
   end
   return trained_steps
@@ -84,11 +92,12 @@ local function check_lora(options)
 end
 
 ---@param options table<string, any>
+---@param layout rille.Layout
 ---@return rille.FlowFiles
-local function files_of(options)
+local function files_of(options, layout)
   if not options.model then
     check_lora(options) -- before its long pre-training
-    return require("rille.tasks.flow.demo").prepare(options)
+    return demo.prepare(options, layout)
   elseif not (options.data and options.embeddings) then
     errors.usage("--model needs --data and --embeddings; examples/flux/export_prompts.py writes both")
   elseif not options.vae and not Source.is_pipeline(options.model) then
@@ -105,9 +114,10 @@ end
 ---@param job rille.FlowJob
 ---@return rille.FlowModel
 local function reference_of(job)
-  job.reference = job.reference
-    or job.options.lora and job.model
-    or job.layout:load_model(job.files.model, { dtype = job.options.dtype, kind = "flow" })
+  if job.options.lora then
+    return job.model
+  end
+  job.reference = job.reference or job.layout:load_model(job.files.model, { dtype = job.options.dtype, kind = "flow" })
   return job.reference
 end
 
@@ -125,18 +135,21 @@ local function load_prompts(job, make_rewards)
     end)
     return prompts
   end
-  job.prompts, job.held_out = prompts_in(job.files.data), job.files.eval_data and prompts_in(job.files.eval_data)
+  job.prompts = prompts_in(job.files.data)
+  job.held_out = job.files.eval_data and prompts_in(job.files.eval_data)
   loading.count_steps(job.options, job.prompts:count())
 end
 
 --- The weights come last, when all that the configs decide has been checked.
 ---@param job rille.FlowJob
-local function load_models(job)
+---@param method rille.FlowMethod
+local function load_models(job, method)
   local options, files = job.options, job.files
-  local outline, decoder = models._outline_config(files.model, "flow"), nil
+  local outline = models._outline_config(files.model, "flow")
   schedule.check_pipeline(origin.of(files.model).model)
   loading.adopt_adapter(options, outline)
   check_lora(options)
+  local decoder
   if files.vae ~= "none" then
     decoder = models._outline_config(files.vae or files.model, "decoder")
   end
@@ -146,21 +159,22 @@ local function load_models(job)
       job.embeddings:check_shapes(sample.prompt, outline._network.sizes)
     end)
   end
-  plan_memory(job, outline, decoder)
+  plan_memory(job, { policy = outline, decoder = decoder, reference = method.reference and outline or nil })
   if decoder then
     decoder = models.load(files.vae or files.model, { dtype = "f32", kind = "decoder" })
     job.canvas = Canvas.new(outline, decoder, options.height, options.width)
   end
   job.model = job.layout:load_model(files.model, { dtype = options.dtype, kind = "flow", lora = loading.lora(options) })
-  if (options.beta or 0) > 0 then
+  if method.reference then
     reference_of(job) -- if it does not fit, that shows now
   end
 end
 
 ---@param job rille.FlowJob
 local function introduce(job)
-  local options, text = job.options, "%s: %d prompts; %d × %d pixels in %d tokens"
+  local options = job.options
   loading.introduce(job)
+  local text = "%s: %d prompts; %d × %d pixels in %d tokens"
   terminal.say(text, job.files.data, job.prompts:count(), options.width, options.height, job.canvas.tokens)
   local busy, shares = math.min(options.accumulation, options.batch_size * options.group_size), job.layout.shares
   if busy < shares then
@@ -171,23 +185,25 @@ end
 --- Loads and checks what `rille.flow.OPTIONS` describes. The data and the rewards come first, since the model may need
 --- a long download.
 ---@param options table<string, any> from `rille.run.options`
+---@param method? rille.FlowMethod
 ---@return rille.FlowJob
-function Job.load(options)
+function Job.load(options, method)
   if type(options) ~= "table" or not options.sampling_steps then
     errors.raise("flow.load needs the table that rille.run.options made from flow.OPTIONS")
   end
+  method = check.options(method, { "reference", "within_groups" }, "flow.load") --[[@as rille.FlowMethod]]
   local job = setmetatable({ options = options, layout = Layout.of(options) }, Job)
   options.eta = options.eta or step.USUAL_ETA[options.variant]
-  job.trained_steps, job.sigmas = check_options(options), schedule.sigmas(options.sampling_steps, options.shift)
+  job.trained_steps = check_options(options, method)
+  job.sigmas = schedule.sigmas(options.sampling_steps, options.shift)
   job.scorer = rewards.scorer(options, job.layout.size)
-  local built_in = picture_rewards.built_in(function()
+  local built_in = image_rewards.built_in(function()
     return job.files.classifier
   end)
   local make_rewards = rewards.load(built_in, options.reward, options.answer, options.reward_weights)
-  job.files = files_of(options)
-  job.measures = job.files.measures or {}
+  job.files = files_of(options, job.layout)
   load_prompts(job, make_rewards)
-  load_models(job)
+  load_models(job, method)
   introduce(job)
   return job
 end
@@ -204,8 +220,7 @@ end
 ---@return table arguments
 function Job:with_noise(arguments)
   local options = self.options
-  arguments.eta, arguments.variant, arguments.sde = options.eta, options.variant, options.sde == "on"
-  return arguments
+  return tables.overlay(arguments, { eta = options.eta, variant = options.variant, sde = options.sde == "on" })
 end
 
 --- Calls `fn` where it can sample without the other ranks, and gives every rank's result. If one fails, all do.
@@ -219,7 +234,7 @@ end
 
 --- Sets each sample's `reward` and `rewards`.
 ---@param prompts rille.FlowPrompts that they are of
----@param samples rille.FlowSample[] with their pictures
+---@param samples rille.FlowSample[] with their images
 function Job:score(prompts, samples)
   self.scorer:score(prompts.rewards, { { samples = samples } })
 end

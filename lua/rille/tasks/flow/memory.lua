@@ -3,10 +3,8 @@ local memory_plan = require("rille.train.memory_plan")
 
 --- Says what the run needs, and raises if it cannot fit.
 ---@param job rille.FlowJob with its canvas and embeddings
----@param outline rille.FlowModel
----@param decoder? rille.Decoder an outline too
-return function(job, outline, decoder)
-  local models = { policy = outline, decoder = decoder, reference = (job.options.beta or 0) > 0 and outline or nil }
+---@param models { policy: rille.FlowModel, decoder: rille.Decoder?, reference: rille.FlowModel? } with no weights yet
+return function(job, models)
   local tokens = job.canvas.tokens + job.embeddings.text_tokens
   memory_plan.check(job, models, function(options, shares)
     local samples = options.batch_size * options.group_size

@@ -4,7 +4,6 @@ local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local groups = require("rille.train.groups")
 local image = require("rille.formats.image")
-local json = require("rille.base.json")
 local logging = require("rille.train.logging")
 local sampler = require("rille.tasks.flow.sampler")
 local scope = require("rille.tensor.scope")
@@ -23,7 +22,7 @@ local warnings = require("rille.train.warnings")
 local Report = {}
 Report.__index = Report
 
---- A grid's most rows and columns, and its pictures' longest side.
+--- A grid's most rows and columns, and its images' longest side.
 local GRID, TILE = 10, 256
 --- How many of the training prompts are evaluated where none are held out.
 local USUAL_PROMPTS = 4
@@ -31,49 +30,50 @@ local USUAL_PROMPTS = 4
 --- Makes the report through which a recipe logs its steps and evaluates. It fails a run in which nothing is scored.
 ---@param run rille.Run
 ---@param job rille.FlowJob
----@param optimizer? rille.AdamW whose average of the weights is evaluated, if it keeps one
+---@param optimizer? rille.AdamW whose EMA of the weights is evaluated, if it keeps one
 ---@return rille.FlowReport
 function Report.new(run, job, optimizer)
   return setmetatable({ run = run, job = job, optimizer = optimizer, watch = ScoreWatch.new(run, job) }, Report)
 end
 
---- Logs a step's samples, and its metrics: their summary, and those given.
+--- Logs a step's samples, and its metrics: their summary, what `rollout:update` measured, and those given.
 ---@param rollout rille.FlowRollout
----@param extra table<string, any>
+---@param extra? table<string, any>
 function Report:step(rollout, extra)
+  local measured = tables.overlay(rollout:_metrics(), extra)
   self.run:phase(nil)
-  local metrics = tables.overlay(groups.reward_summary(rollout.groups), extra)
+  local metrics = tables.overlay(groups.reward_summary(rollout.groups), measured)
   warnings.of_step(self.run, rollout.samples, metrics, "a larger --group-size or a higher --eta")
   logging.samples(self.run, rollout.samples)
   self.run:log(metrics)
   self.watch:after_step(rollout.samples, #rollout.groups)
 end
 
---- The root mean square difference between two of the pictures, over all pairs and pixels, where white is 1.
----@param pictures rille.Tensor u8 [count, ...]
+--- The root mean square difference between two of the images, over all pairs and pixels, where white is 1.
+---@param images rille.Tensor u8 [count, ...]
 ---@return number
-function Report.diversity(pictures)
+local function diversity(images)
   return scope(function()
-    return math.sqrt(2 * (pictures / 255):var(1):mean():item())
+    return math.sqrt(2 * (images / 255):var(1):mean():item())
   end)
 end
 
----@param picture rille.Tensor
+---@param pixels rille.Tensor
 ---@return rille.Tensor
-local function tile_of(picture)
-  local height, width = picture:size(1), picture:size(2)
+local function tile_of(pixels)
+  local height, width = pixels:size(1), pixels:size(2)
   local shrink = math.max(height, width) / TILE
-  return shrink > 1 and image.resize(picture, math.ceil(height / shrink), math.ceil(width / shrink)) or picture:clone()
+  return shrink > 1 and image.resize(pixels, math.ceil(height / shrink), math.ceil(width / shrink)) or pixels:clone()
 end
 
---- Draws and scores one prompt's pictures, by the ODE and from the same noise at every evaluation.
+--- Draws and scores one prompt's images, by the ODE and from the same noise at every evaluation.
 ---@param job rille.FlowJob
 ---@param prompts rille.FlowPrompts
 ---@param position integer
 ---@param number integer among the prompts that are evaluated
 ---@return { samples: rille.FlowSample[], figures: table<string, number>, tiles: rille.Tensor[] }
 local function evaluate_prompt(job, prompts, position, number)
-  local count, samples, pictures = job.options.eval_samples, {}, {}
+  local count, samples, images = job.options.eval_samples, {}, {}
   for i = 1, count do
     samples[i] = prompts:get(position)
     samples[i].stream = streams.of_noise(0, (number - 1) * count + i)
@@ -83,13 +83,18 @@ local function evaluate_prompt(job, prompts, position, number)
   job:score(prompts, samples)
   local result = { samples = samples, figures = {}, tiles = {} }
   for i, sample in ipairs(samples) do
-    pictures[i], result.tiles[i] = sample.picture, math.max(i, number) <= GRID and tile_of(sample.picture) or nil
+    images[i] = sample.picture
+    if i <= GRID and number <= GRID then
+      result.tiles[i] = tile_of(sample.picture)
+    end
   end
-  result.figures.diversity = count > 1 and Report.diversity(tensors.stack(pictures)) or nil
-  for _, name in ipairs(json.keys(job.measures)) do
-    result.figures[name] = tensors.tensor(job.measures[name](samples), { device = "cpu" }):mean():item()
+  if count > 1 then
+    result.figures.diversity = diversity(tensors.stack(images))
   end
-  sampler.drop_pictures(samples)
+  for name, measure in pairs(job.files.measures or {}) do
+    result.figures[name] = tensors.tensor(measure(samples), { device = "cpu" }):mean():item()
+  end
+  sampler.drop_images(samples)
   for _, sample in ipairs(samples) do
     sample.row = nil -- the result goes to every rank, and none needs it
   end
@@ -104,7 +109,7 @@ local function evaluate(job)
   local positions = tables.spread(prompts:count(), job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS)
   local count = #positions
   if count * job.options.eval_samples > streams.SAMPLES then
-    errors.usage("an evaluation may have %d pictures; lower --eval-size or --eval-samples", streams.SAMPLES)
+    errors.usage("an evaluation may have %d images; lower --eval-size or --eval-samples", streams.SAMPLES)
   end
   local parts = job:on_every_rank(function()
     local own = {}
@@ -139,7 +144,7 @@ end
 ---@param fn function
 ---@param ... any
 ---@return any
-local function with_average(self, fn, ...)
+local function with_ema(self, fn, ...)
   if self.optimizer then
     return self.optimizer:with_average(fn, ...)
   end
@@ -150,7 +155,7 @@ end
 local function evaluate_and_log(self)
   local run = self.run
   run:phase("evaluation")
-  local results = run:protect_evaluation(with_average, self, evaluate, self.job)
+  local results = run:protect_evaluation(with_ema, self, evaluate, self.job)
   run:phase(nil)
   local summary, figures = groups.reward_summary(results), {}
   for i, result in ipairs(results) do
@@ -158,7 +163,7 @@ local function evaluate_and_log(self)
   end
   local samples = groups.samples(results)
   local shown = logging.evaluation(run, samples, summary, figures, function(folder)
-    with_average(self, self.job.save, self.job, folder)
+    with_ema(self, self.job.save, self.job, folder)
   end)
   terminal.print("step %d  evaluation: %s  %s", run.step, shown, save_grid(self, results))
   self.watch:after_evaluation(samples)

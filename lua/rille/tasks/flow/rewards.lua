@@ -1,4 +1,4 @@
---- The rewards for pictures that `--reward` knows by name.
+--- The rewards for images that `--reward` knows by name.
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local columns = require("rille.train.columns")
@@ -6,33 +6,33 @@ local errors = require("rille.base.errors")
 local image = require("rille.formats.image")
 local models = require("rille.models")
 local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 
 local rewards = {}
 
---- The pictures' pixels that a classifier sees at once.
+--- The images' pixels that a classifier sees at once.
 local PIXELS_AT_ONCE = 2 ^ 18
 
---- Each sample's row of `fn(pictures)`, which gets a few pictures at a time.
+--- The probability of each class, for each sample.
+---@param classifier rille.Classifier
 ---@param samples rille.FlowSample[]
----@param side integer of the pictures that it works on
----@param fn fun(pictures: rille.Tensor): rille.Tensor
----@return any[]
-function rewards.in_batches(samples, side, fn)
-  local at_once, results = math.ceil(PIXELS_AT_ONCE / side ^ 2), {}
-  for first = 1, #samples, at_once do
+---@return number[][]
+local function probabilities(classifier, samples)
+  local results = {}
+  for _, some in ipairs(tables.parts(samples, math.ceil(PIXELS_AT_ONCE / classifier._network.side ^ 2))) do
     autograd.no_grad(scope, function()
-      local pictures = {}
-      for i = first, math.min(#samples, first + at_once - 1) do
-        pictures[#pictures + 1] = samples[i].picture
+      local images = {}
+      for i, sample in ipairs(some) do
+        images[i] = sample.picture
       end
-      table.move(fn(tensors.stack(pictures)):totable(), 1, #pictures, first, results)
+      tables.extend(results, classifier:logits(tensors.stack(images)):softmax():totable())
     end)
   end
   return results
 end
 
---- Minus the kilobytes of the picture as a JPEG file of quality 95.
+--- Minus the kilobytes of the image as a JPEG file of quality 95.
 ---@return rille.Reward
 local function jpeg()
   return {
@@ -77,13 +77,11 @@ local function by_classifier(classifier, column)
     name = "classifier",
     expected = expected,
     score_all = function(samples)
-      local chances = rewards.in_batches(samples, classifier._network.side, function(pictures)
-        return classifier:logits(pictures):softmax()
-      end)
-      for i, sample in ipairs(samples) do
-        chances[i] = chances[i][expected(sample.row)]
+      local scores = {}
+      for i, by_class in ipairs(probabilities(classifier, samples)) do
+        scores[i] = by_class[expected(samples[i].row)]
       end
-      return chances
+      return scores
     end,
   }
 end

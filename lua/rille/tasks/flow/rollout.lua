@@ -15,15 +15,25 @@ local tensors = require("rille.tensor")
 ---@field package share? integer whose ranks train on it, from 1
 ---@field package path? integer its place among their paths, from 0
 
---- A step's samples, with the paths that they took from noise to a picture.
+--- A step's samples, with the paths that they took from noise to an image.
 ---@class rille.FlowRollout
 ---@field samples rille.FlowSample[] a prompt's are adjacent
 ---@field groups { samples: rille.FlowSample[] }[] by prompt
 ---@field package job rille.FlowJob
+---@field package run? rille.Run whose phases it times
+---@field package totals rille.FlowTotals
 ---@field package latents rille.Tensor [paths · steps, tokens, features]
 ---@field package embedded rille.EmbeddedPrompts of the samples that this rank trains on
 local Rollout = { __name = "rollout" }
 Rollout.__index = Rollout
+
+--- What the updates on a rollout have measured on this rank.
+---@class rille.FlowTotals
+---@field updates integer
+---@field sums table<string, number> over the timesteps
+---@field grad_norm number the sum over the updates
+---@field mismatch number
+---@field lr? number of the first update
 
 --- Steps of paths, to be scored again in one pass. A rank with no work left gets one with no steps.
 ---@class rille.FlowBatch
@@ -35,11 +45,17 @@ Rollout.__index = Rollout
 ---@field advantages rille.Tensor
 ---@field size integer how many steps it has
 
+--- Gives each timestep's loss, its log-prob under the present weights, and more figures for each, to be logged.
+---@alias rille.FlowLoss fun(batch: rille.FlowBatch): rille.Tensor, rille.Tensor, table<string, rille.Tensor>?
+
 ---@param job rille.FlowJob
 ---@param step integer
+---@param run? rille.Run
 ---@return rille.FlowRollout
-local function plan(job, step)
-  local options, self = job.options, setmetatable({ job = job, samples = {}, groups = {} }, Rollout)
+local function plan(job, step, run)
+  local options = job.options
+  local self = setmetatable({ job = job, run = run, samples = {}, groups = {} }, Rollout)
+  self.totals = { updates = 0, sums = {}, grad_norm = 0, mismatch = 0 }
   local count, transitions = options.batch_size * options.group_size, options.sampling_steps - 1
   local draws = tensors.rand(
     { count, transitions },
@@ -50,7 +66,8 @@ local function plan(job, step)
     local sample = job.prompts:shuffled((step - 1) * options.batch_size + group)
     self.groups[group] = self.groups[group] or { samples = {} }
     table.insert(self.groups[group].samples, sample)
-    sample.stream, self.samples[number] = streams.of_noise(step, number), sample
+    self.samples[number] = sample
+    sample.stream = streams.of_noise(step, number)
     sample.first_stream = options.first_noise == "shared" and self.groups[group].samples[1].stream or sample.stream
     sample.timesteps = table.move(shuffle.by(uniforms), 1, job.trained_steps, 1, {})
   end
@@ -63,16 +80,28 @@ end
 ---@return integer most that any rank draws
 local function deal(self)
   local layout, by_rank = self.job.layout, {}
-  local sharing, most = layout.size / layout.shares, math.ceil(#self.samples / layout.size)
+  local ranks_per_share = layout.size / layout.shares
+  local most = math.ceil(#self.samples / layout.size)
   for rank = 0, layout.size - 1 do
     by_rank[rank] = {}
   end
   for number, sample in ipairs(self.samples) do
-    local share, member = (number - 1) % layout.shares, math.floor((number - 1) / layout.shares) % sharing
-    local own = by_rank[share * sharing + member]
-    sample.share, sample.path, own[#own + 1] = share + 1, member * most + #own, sample
+    local share = (number - 1) % layout.shares
+    local member = math.floor((number - 1) / layout.shares) % ranks_per_share
+    local own = by_rank[share * ranks_per_share + member]
+    sample.share = share + 1
+    sample.path = member * most + #own
+    table.insert(own, sample)
   end
   return by_rank, most
+end
+
+---@param run? rille.Run
+---@param name string
+local function phase(run, name)
+  if run then
+    run:phase(name)
+  end
 end
 
 --- `job:roll_out`.
@@ -81,24 +110,23 @@ end
 ---@param run? rille.Run to time the two as its phases
 ---@return rille.FlowRollout
 function Rollout.take(job, step, run)
-  local function phase(name)
-    return run and run:phase(name)
-  end
-  phase("rollout")
-  local self, layout = plan(job, step), job.layout
+  phase(run, "rollout")
+  local self, layout = plan(job, step, run), job.layout
   local by_rank, most = deal(self)
   local own, paths = by_rank[layout.rank], sampler.new_paths(job, most)
   local trained = { self.samples[1] } -- so that an empty batch has its shapes
   for _, sample in ipairs(self.samples) do
-    trained[#trained + 1] = sample.share == layout.share and sample or nil
+    if sample.share == layout.share then
+      table.insert(trained, sample)
+    end
   end
   local results = job:on_every_rank(function()
     self.embedded = job.embeddings:of_samples(trained, job.model)
     sampler.draw(job, own, self.embedded, paths)
-    phase("reward")
+    phase(run, "reward")
     job:score(job.prompts, own)
-    sampler.drop_pictures(own)
-    phase("rollout") -- which the other ranks may not have ended
+    sampler.drop_images(own)
+    phase(run, "rollout") -- which the other ranks may not have ended
     local sent = {}
     for i, sample in ipairs(own) do
       sent[i] =
@@ -135,15 +163,20 @@ local function batch_of(self, steps)
   local rows, next_rows, samples, timesteps, logprobs, advantages = {}, {}, {}, {}, {}, {}
   for i, each in ipairs(steps) do
     local sample, t = each.sample, each.t
-    rows[i], samples[i] = sample.path * (#job.sigmas - 1) + t - 1, sample
-    next_rows[i], batch.sigma[i], batch.sigma_next[i] = rows[i] + 1, job.sigmas[t], job.sigmas[t + 1]
-    timesteps[i], logprobs[i] = schedule.timestep(job.sigmas[t]), sample.logprobs[t]
+    samples[i] = sample
+    rows[i] = sample.path * (#job.sigmas - 1) + t - 1
+    next_rows[i] = rows[i] + 1
+    batch.sigma[i], batch.sigma_next[i] = job.sigmas[t], job.sigmas[t + 1]
+    timesteps[i] = schedule.timestep(job.sigmas[t])
+    logprobs[i] = sample.logprobs[t]
     advantages[i] = check.number(sample.advantage, "each_batch: a sample's advantage")
   end
   batch.inputs = sampler.conditions(job, samples, self.embedded)
-  batch.inputs.latents, batch.inputs.timestep = self.latents:index_select(1, rows), timesteps
+  batch.inputs.latents = self.latents:index_select(1, rows)
+  batch.inputs.timestep = timesteps
   batch.next_latents = self.latents:index_select(1, next_rows)
-  batch.logprobs, batch.advantages = tensors.tensor(logprobs), tensors.tensor(advantages)
+  batch.logprobs = tensors.tensor(logprobs)
+  batch.advantages = tensors.tensor(advantages)
   return batch
 end
 
@@ -157,13 +190,65 @@ function Rollout:each_batch(samples, fn)
   for _, sample in ipairs(samples) do
     counts[sample.share] = (counts[sample.share] or 0) + #sample.timesteps
     most = math.max(most, counts[sample.share])
-    for _, t in ipairs(sample.share == layout.share and sample.timesteps or {}) do
-      own[#own + 1] = { sample = sample, t = t }
+    if sample.share == layout.share then
+      for _, t in ipairs(sample.timesteps) do
+        table.insert(own, { sample = sample, t = t })
+      end
     end
   end
   layout:each(tables.parts(own, self.job:samples_in(self.job.options.micro_tokens), most), function(steps)
     fn(batch_of(self, steps))
   end)
+end
+
+--- Takes one step of the optimizer on the mean loss of the samples' timesteps, with gradient accumulation over the
+--- batches of `each_batch`. `report:step` then logs the loss, the time of each phase, the gradient's norm, the learning
+--- rate, and the means of any more figures that `losses_of` gives by name.
+---@param samples rille.FlowSample[]
+---@param optimizer rille.AdamW
+---@param losses_of rille.FlowLoss
+function Rollout:update(samples, optimizer, losses_of)
+  check.self(self, Rollout, "update")
+  local totals, sums = self.totals, self.totals.sums
+  totals.updates = totals.updates + 1
+  totals.lr = totals.lr or optimizer:rate()
+  phase(self.run, "forward")
+  self:each_batch(samples, function(batch)
+    local losses, logprobs, figures = losses_of(batch)
+    for name, values in pairs(tables.overlay({ loss = losses }, figures)) do
+      sums[name] = (sums[name] or 0) + values:sum():item()
+    end
+    sums.trained_timesteps = (sums.trained_timesteps or 0) + batch.size
+    -- Only the first update sees the weights that sampled, so there the log-probs must be those that were drawn.
+    if totals.updates == 1 and batch.size > 0 then
+      totals.mismatch = math.max(totals.mismatch, (logprobs - batch.logprobs):abs():max():item())
+    end
+    phase(self.run, "backward")
+    local loss = losses:sum() / (#samples * self.job.trained_steps)
+    loss:backward()
+    phase(self.run, "forward")
+  end)
+  phase(self.run, "optimizer")
+  totals.grad_norm = totals.grad_norm + optimizer:step()
+end
+
+--- What `update` has measured, over all ranks; nothing if it was not called. Every rank must call it.
+---@return table<string, number>
+function Rollout:_metrics()
+  local totals, layout = self.totals, self.job.layout
+  if totals.updates == 0 then
+    return {}
+  end
+  local metrics = layout:sum(totals.sums)
+  for name, sum in pairs(metrics) do
+    if name ~= "trained_timesteps" then
+      metrics[name] = sum / metrics.trained_timesteps
+    end
+  end
+  metrics.grad_norm = totals.grad_norm / totals.updates
+  metrics.lr = totals.lr
+  metrics.logprob_mismatch = layout:max(totals.mismatch)
+  return metrics
 end
 
 --- Lets go of the paths now.

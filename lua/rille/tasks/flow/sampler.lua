@@ -1,4 +1,4 @@
---- Takes samples from noise to pictures, on this rank alone. A sample's bits depend on its prompt and its streams, and
+--- Takes samples from noise to images, on this rank alone. A sample's bits depend on its prompt and its streams, and
 --- not on its batch.
 local errors = require("rille.base.errors")
 local schedule = require("rille.tasks.flow.schedule")
@@ -9,7 +9,7 @@ local tensors = require("rille.tensor")
 
 local sampler = {}
 
---- One picture of a prompt.
+--- One image of a prompt.
 ---@class rille.FlowSample
 ---@field prompt string
 ---@field row table
@@ -89,7 +89,8 @@ local function starts_of(job, samples, embedded)
   for _, sample in ipairs(samples) do
     if not rows[sample.first_stream] then
       rows[sample.first_stream] = #different
-      different[#different + 1], noises[#noises + 1] = sample, noise_of(job, sample.first_stream, 0)
+      table.insert(different, sample)
+      table.insert(noises, noise_of(job, sample.first_stream, 0))
     end
   end
   local latents = tensors.cat(noises)
@@ -105,12 +106,15 @@ end
 ---@param starts rille.FlowStarts
 ---@param paths? rille.Tensor
 local function draw_batch(job, samples, velocity_at, starts, paths)
-  local sigmas, steps, rows, noises = job.sigmas, #job.sigmas - 1, {}, {}
+  local sigmas, steps = job.sigmas, #job.sigmas - 1
+  local rows, noises, logprobs = {}, {}, {}
   for i, sample in ipairs(samples) do
-    rows[i], noises[i] = starts.rows[sample.first_stream], paths and noise_of(job, sample.stream, steps)
+    rows[i] = starts.rows[sample.first_stream]
+    noises[i] = paths and noise_of(job, sample.stream, steps)
   end
-  local noise, latents, clean, logprobs =
-    paths and tensors.stack(noises, 2), starts.latents:index_select(1, rows), nil, {}
+  local noise = paths and tensors.stack(noises, 2)
+  local latents = starts.latents:index_select(1, rows)
+  local clean
   for t = 1, steps do
     latents, clean, logprobs[t] = scope(function()
       local move = { latents = latents, sigma = sigmas[t], sigma_next = sigmas[t + 1], noise = noise and noise[t + 1] }
@@ -125,9 +129,11 @@ local function draw_batch(job, samples, velocity_at, starts, paths)
   if clean:isfinite():all():item() == 0 then
     errors.raise("the model's latents are not finite; if it has been trained, go back to a checkpoint and lower --lr")
   end
-  local pictures, scores = job.canvas:pictures(clean), paths and tensors.stack(logprobs, 2):totable() or {}
+  local images = job.canvas:images(clean)
+  local by_sample = paths and tensors.stack(logprobs, 2):totable() or {}
   for i, sample in ipairs(samples) do
-    sample.picture, sample.logprobs = pictures[i]:keep(), scores[i]
+    sample.picture = images[i]:keep()
+    sample.logprobs = by_sample[i]
   end
 end
 
@@ -155,9 +161,9 @@ function sampler.new_paths(job, count)
   return tensors.zeros(shape, { dtype = "f32", device = job.model.device })
 end
 
---- Lets go of the samples' pictures.
+--- Lets go of the samples' images.
 ---@param samples rille.FlowSample[]
-function sampler.drop_pictures(samples)
+function sampler.drop_images(samples)
   for _, sample in ipairs(samples) do
     if sample.picture then
       sample.picture:free()

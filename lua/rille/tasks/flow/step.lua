@@ -1,4 +1,4 @@
---- One step of sampling, from one noise level to the next. docs/flow.md has the formulae.
+--- One step of sampling, from one noise level to the next. docs/images.md has the formulae.
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")

@@ -1,5 +1,5 @@
 --- The random streams of a flow run. None depends on a rank or a batch. Those below 2^40 order the prompts, and start
---- weights and adapters.
+--- weights and adapters. The demonstration makes its models with those from 2^50.
 local streams = {
   --- The most samples in a step or an evaluation. With 2^28 steps, streams stay below 2^53.
   SAMPLES = 2 ^ 22,
@@ -18,14 +18,6 @@ end
 ---@return integer
 function streams.of_timesteps(step)
   return 2 ^ 51 + step
-end
-
---- What the demonstration draws while it makes its models.
----@param purpose integer from 1 to 1000
----@param step integer
----@return integer
-function streams.of_demo(purpose, step)
-  return 2 ^ 50 + purpose * 2 ^ 32 + step
 end
 
 return streams

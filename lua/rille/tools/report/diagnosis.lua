@@ -62,7 +62,7 @@ return function(run)
   local first_diversity, diversity = ends_of(run, "eval_diversity")
   warn_if(
     diversity < first_diversity / 2,
-    "A prompt's pictures are becoming alike: their diversity fell from %.3g to %.3g. Raise --beta.",
+    "A prompt's images are becoming alike: their diversity fell from %.3g to %.3g. Raise --beta.",
     first_diversity,
     diversity
   )

@@ -1,4 +1,4 @@
---- What a run has drawn: its grids of pictures, and its best and worst samples.
+--- What a run has drawn: its grids of images, and its best and worst samples.
 local base64 = require("rille.base.http.base64")
 local fs = require("rille.base.fs")
 local html = require("rille.tools.report.html")
