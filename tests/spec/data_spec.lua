@@ -291,11 +291,11 @@ describe("weights in another format", function()
 
   it("are recognised in a folder or as a file, with the way to convert them", function()
     for _, case in ipairs({
-      { "pytorch_model.bin", TORCH, [['cpu').items()}, "%s/model.safetensors")]] },
-      { "pytorch_model.bin", OLD_TORCH, [[weights_only=False).items()}, "%s/model.safetensors")]] },
-      { "pytorch_model-00001-of-00002.bin", TORCH, 'from_pretrained("%s").save_pretrained' },
-      { "diffusion_pytorch_model.bin", TORCH, '"%s/diffusion_pytorch_model.safetensors")' },
-      { "q4.gguf", "GGUF\3\0\0\0", 'from_pretrained("%s", gguf_file="q4.gguf")' },
+      { "pytorch_model.bin", TORCH, "%s/pytorch_model.bin is a pickle" },
+      { "pytorch_model.bin", OLD_TORCH, "load it in transformers or diffusers and call save_pretrained" },
+      { "pytorch_model-00001-of-00002.bin", TORCH, "%s/pytorch_model-00001-of-00002.bin is a pickle" },
+      { "diffusion_pytorch_model.bin", TORCH, "%s/diffusion_pytorch_model.bin is a pickle" },
+      { "q4.gguf", "GGUF\3\0\0\0", "%s/q4.gguf is a GGUF file" },
       { "model.safetensors", "\128\4\149", "%s/model.safetensors is a pickle" },
     }) do
       local folder = folder_with(case[1], case[2])
@@ -319,11 +319,10 @@ describe("data.load", function()
     for head, expected in pairs({
       ["PAR1\21\4"] = "pandas.read_parquet",
       ["\128\4\149"] = "pandas.read_pickle",
-      ["(lp0\n."] = "pandas.read_pickle",
-      ["ccopy_reg\n_reconstructor"] = "pandas.read_pickle",
-      [TORCH] = "torch.load",
-      [OLD_TORCH] = "weights_only=False",
-      ['\8\1\0\0\0\0\0\0{"w":'] = "a safetensors file",
+      ["\255\255\255\255\8\1"] = "datasets.Dataset.from_file",
+      [TORCH] = "a pickle from torch.save",
+      [OLD_TORCH] = "a pickle, which runs code",
+      ['\8\1\0\0\0\0\0\0{"w":'] = "is not JSON Lines, JSON, CSV or TSV",
       ["GGUF\3\0\0\0"] = "a GGUF model",
       ["\31\139\8\0"] = "gunzip",
       ["PK\3\4\20\0"] = "save the sheet as CSV",

@@ -5,22 +5,10 @@ local fs = require("rille.base.fs")
 
 local foreign_weights = {}
 
-local FROM_GGUF = "a GGUF file, and Rille reads safetensors. GGUF is usually quantized, so prefer the model that it "
-  .. "was made from; or convert it in Python, with the package gguf, and load $NEW: import transformers as t; "
-  .. "t.AutoTokenizer.from_pretrained($FOLDER, gguf_file=$FILE).save_pretrained($NEW); "
-  .. "t.AutoModelForCausalLM.from_pretrained($FOLDER, gguf_file=$FILE, "
-  .. "quantization_config=t.GgufConfig(dequantize=True)).save_pretrained($NEW)"
-local FROM_ONE_PICKLE = "convert it in Python, and then load $FOLDER: import torch, safetensors.torch as s; "
-  .. "s.save_file({k: v.contiguous().clone() for k, v in torch.load($PATH, 'cpu'%s).items()}, $NEW)"
-local FROM_SHARDS = "convert it in Python, and then load $FOLDER: import transformers as t; "
-  .. "t.AutoModelForCausalLM.from_pretrained($FOLDER).save_pretrained($FOLDER)"
-local FROM_STATE = "in Python, give its weights to the model of transformers or diffusers with load_state_dict, and "
-  .. "call save_pretrained"
-
---- By the name of a pickle that holds all of a model's weights, that of its safetensors.
-local CONVERTED = {
-  ["pytorch_model.bin"] = "model.safetensors",
-  ["diffusion_pytorch_model.bin"] = "diffusion_pytorch_model.safetensors",
+local ADVICE = {
+  gguf = "a GGUF file, and Rille reads safetensors; use the model that it was made from",
+  pickle = "a pickle, and Rille reads safetensors; if you trust it, load it in transformers or diffusers and call "
+    .. "save_pretrained",
 }
 
 --- What the file is and how to convert it; nil unless it is GGUF or a pickle.
@@ -31,20 +19,9 @@ local function advice_for(path)
   if not stream then
     return nil
   end
-  local format = foreign.format(stream:read(4096) or "")
+  local format = foreign.recognise(stream:read(4096) or "", path)
   stream:close()
-  local folder, file = path:match("^(.*)/") or ".", path:match("[^/]*$")
-  local paths = { PATH = path, FOLDER = folder, FILE = file, NEW = folder .. "/" .. (CONVERTED[file] or "converted") }
-  if format == "gguf" then
-    return foreign.with_paths(FROM_GGUF, paths)
-  elseif format == "torch" or format == "old_torch" or format == "pickle" then
-    local runs_code = format ~= "torch"
-    local way = CONVERTED[file] and FROM_ONE_PICKLE:format(runs_code and ", weights_only=False" or "")
-      or file:match("^pytorch_model%-.*%.bin$") and FROM_SHARDS
-      or FROM_STATE
-    local warning = runs_code and "it runs code as it loads, so only if you trust it, " or ""
-    return "a pickle, and Rille reads safetensors; " .. warning .. foreign.with_paths(way, paths)
-  end
+  return ADVICE[format]
 end
 
 ---@param path string

@@ -67,9 +67,9 @@ end
 ---@param stream file*
 local function fill(self, stream)
   local chunk, message = stream:read(CHUNK_SIZE)
-  local format = chunk and foreign.format(chunk)
+  local format, advice = foreign.recognise(chunk or "", self.path)
   if format then
-    errors.raise("%s is %s", self.path, foreign.as_data(format, self.path))
+    errors.raise("%s is %s", self.path, advice)
   end
   while chunk do
     File.check(C.rille_data_append(native.host, self.handle, chunk, #chunk))
