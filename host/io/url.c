@@ -1,5 +1,8 @@
 #include <curl/curl.h>
 #include <stdbool.h>
+#include <string.h>
+
+#include "host/runtime/host.h"
 
 #include "ffi/url.h"
 
@@ -33,4 +36,14 @@ void rille_url_free(rille_url *parts) {
                    parts->effective_port, parts->path, parts->query,    parts->fragment};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++)
         curl_free(all[i]);
+}
+
+int rille_url_escape(rille_host *host, char *escaped, const char *text, int size) {
+    char *result = curl_easy_escape(NULL, text, size);
+    if (!result)
+        return host_fail(host, "out of memory");
+    size_t length = strlen(result);
+    memcpy(escaped, result, length + 1);
+    curl_free(result);
+    return (int)length;
 }

@@ -1,51 +1,52 @@
-#include <stdbool.h>
-#include <stddef.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "ffi/utf8.h"
 
-// The size of the character at `bytes` or, where none is valid, of the longest start of one (at least 1).
-static size_t scan_character(bool *valid, const unsigned char *bytes, size_t size) {
-    unsigned char lead = bytes[0];
-    *valid = lead < 0x80;
-    if (lead < 0xC2 || lead > 0xF4)
-        return 1;
-    size_t wanted = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    // The second byte's range is what rules out overlong forms, surrogates and values past U+10FFFF.
-    unsigned char low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    unsigned char high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    size_t found = 1;
-    while (found < wanted && found < size && bytes[found] >= low && bytes[found] <= high) {
-        found++;
-        low = 0x80;
-        high = 0xBF;
-    }
-    *valid = found == wanted;
-    return found;
+int rille_utf8_decode(int32_t *code, const char *bytes, size_t size) {
+    return (int)utf8proc_iterate((const uint8_t *)bytes, (utf8proc_ssize_t)size, code);
+}
+
+int rille_utf8_encode(char *bytes, int32_t code) {
+    return (int)utf8proc_encode_char(code, (uint8_t *)bytes);
 }
 
 size_t rille_utf8_valid_length(const char *bytes, size_t size) {
     size_t at = 0;
     while (at < size) {
-        bool valid;
-        size_t step = scan_character(&valid, (const unsigned char *)bytes + at, size - at);
-        if (!valid)
+        int32_t code;
+        int step = (uint8_t)bytes[at] < 0x80 ? 1 : rille_utf8_decode(&code, bytes + at, size - at);
+        if (step < 0)
             break;
         at += step;
     }
     return at;
 }
 
+// The size of the invalid part at `bytes`: the longest start that more bytes could make a character of, or else 1.
+static size_t invalid_length(const char *bytes, size_t size) {
+    size_t length = size < 3 ? size : 3;
+    for (; length > 1; length--) {
+        char completed[] = "\x80\x80\x80\x80";
+        int32_t code;
+        memcpy(completed, bytes, length);
+        if (rille_utf8_decode(&code, completed, 4) > (int)length)
+            break;
+    }
+    return length;
+}
+
 size_t rille_utf8_repair(char *text, const char *bytes, size_t size) {
-    static const unsigned char replacement[] = {0xEF, 0xBF, 0xBD};
     size_t written = 0;
     for (size_t at = 0; at < size;) {
-        bool valid;
-        size_t step = scan_character(&valid, (const unsigned char *)bytes + at, size - at);
-        size_t count = valid ? step : sizeof replacement;
-        memcpy(text + written, valid ? (const void *)(bytes + at) : replacement, count);
-        written += count;
-        at += step;
+        size_t valid = rille_utf8_valid_length(bytes + at, size - at);
+        memcpy(text + written, bytes + at, valid);
+        written += valid;
+        at += valid;
+        if (at < size) {
+            written += rille_utf8_encode(text + written, 0xFFFD);
+            at += invalid_length(bytes + at, size - at);
+        }
     }
     return written;
 }

@@ -6,6 +6,24 @@ local function bytes(hex)
   end))
 end
 
+describe("utf8", function()
+  it("turns code points into characters and back", function()
+    for code, character in pairs({ [0] = "\0", [0x41] = "A", [0xE9] = "é", [0x20AC] = "€", [0x1F600] = "😀" }) do
+      assert.same({ character, code }, { utf8.char(code), utf8.code(character) })
+    end
+    for _, hex in ipairs({ "80", "C3", "C3 A9 80", "41 80", "ED A0 80" }) do
+      assert.equal(0xFFFD, utf8.code(bytes(hex)), hex)
+    end
+  end)
+
+  it("shortens a text at a whole character", function()
+    assert.same(
+      { "a€b", "a€...", "a..." },
+      { utf8.shortened("a€b", 5), utf8.shortened("a€b", 4), utf8.shortened("a€b", 3) }
+    )
+  end)
+end)
+
 describe("utf8.repair", function()
   it("leaves valid text alone, up to the edges of each length", function()
     local text = "a\0é€😀" .. bytes("7F C2 80 DF BF E0 A0 80 ED 9F BF EE 80 80 F0 90 80 80 F4 8F BF BF")

@@ -11,3 +11,6 @@ typedef struct {
 // False if `text` is not a well-formed URL. Otherwise the parts must be given to rille_url_free.
 bool rille_url_parse(rille_url *parts, const char *text);
 void rille_url_free(rille_url *parts);
+
+// Percent-encodes all but letters, digits and "-._~". `escaped` needs room for 3 * size + 1. Returns its length.
+int rille_url_escape(rille_host *host, char *escaped, const char *text, int size);

@@ -112,8 +112,7 @@ end
 ---@param bytes integer
 ---@return string
 function terminal.quoted(text, bytes)
-  local shown = #text > bytes and text:sub(1, bytes):gsub("[\192-\255][\128-\191]*$", "") .. "..." or text
-  return '"' .. shown:gsub("\n", "\\n") .. '"'
+  return '"' .. utf8.shortened(text, bytes):gsub("\n", "\\n") .. '"'
 end
 
 return terminal

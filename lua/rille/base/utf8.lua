@@ -1,4 +1,4 @@
---- Valid UTF-8 from any bytes, such as a completion that was cut in the middle of a character.
+--- UTF-8 by utf8proc: code points, and valid text from any bytes, such as a completion that ends inside a character.
 local check = require("rille.base.check")
 local ffi = require("ffi")
 local native = require("rille.base.native")
@@ -6,6 +6,25 @@ local native = require("rille.base.native")
 local C = native.declare("utf8")
 
 local utf8 = {}
+
+local encoded = ffi.new("char[4]")
+local decoded = ffi.new("int32_t[1]") ---@type any
+
+---@param code integer
+---@return string
+function utf8.char(code)
+  return ffi.string(encoded, C.rille_utf8_encode(encoded, code))
+end
+
+--- The code point of one character; U+FFFD if its bytes are not UTF-8.
+---@param character string
+---@return integer
+function utf8.code(character)
+  if #character == 1 and character:byte() < 0x80 then
+    return character:byte() -- spares plain text a call into C
+  end
+  return C.rille_utf8_decode(decoded, character, #character) == #character and decoded[0] or 0xFFFD
+end
 
 --- How many leading bytes are whole, valid characters.
 ---@param bytes string
@@ -24,6 +43,17 @@ function utf8.repair(bytes)
   end
   local text = ffi.new("char[?]", 3 * #bytes)
   return ffi.string(text, C.rille_utf8_repair(text, bytes, #bytes))
+end
+
+--- The text, or if it has more bytes than that, its start up to a whole character and then "...".
+---@param text string
+---@param bytes integer
+---@return string
+function utf8.shortened(text, bytes)
+  if #text <= bytes then
+    return text
+  end
+  return utf8.repair(text:sub(1, bytes)):gsub("\u{FFFD}$", "") .. "..."
 end
 
 return utf8

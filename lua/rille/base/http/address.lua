@@ -71,6 +71,14 @@ function address.parse_unambiguous(url)
   return parts and not parts.is_ambiguous and parts or nil
 end
 
+--- The text as one segment of a path, percent-encoded.
+---@param text string
+---@return string
+function address.escape(text)
+  local escaped = ffi.new("char[?]", 3 * #text + 1)
+  return ffi.string(escaped, native.check(C.rille_url_escape(native.host, escaped, text, #text)))
+end
+
 local LONGEST_WORD, LONGEST_PATH = 10, 32
 
 --- The segments of an address's path; nil if the address may hold a secret. A few short words, as in /v1/score, have no

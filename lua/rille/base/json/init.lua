@@ -17,7 +17,7 @@ local json = {
   keys = shape.keys,
 }
 
-local BOM = "\239\187\191"
+local BOM = "\u{FEFF}"
 local MOST_BYTES = 2 ^ 30
 
 --- The value of a JSON text. Of a repeated key, the last value counts.

@@ -6,7 +6,7 @@ local escapes = {}
 ---@alias rille.Escaped string
 
 --- A noncharacter, which Unicode sets aside for a program's own use.
-local ESCAPE = "\239\183\144"
+local ESCAPE = "\u{FDD0}"
 
 --- A function that escapes these names in a text.
 ---@param names string[]

@@ -79,15 +79,6 @@ function Remote:retry(attempt)
   end
 end
 
----@param text string
----@param special string a pattern for the characters to encode
----@return string
-local function percent_encoded(text, special)
-  return (text:gsub(special, function(character)
-    return ("%%%02X"):format(character:byte())
-  end))
-end
-
 --- Requests a file and follows redirects, until a reply is no redirect or `is_enough(reply)` says so.
 --- The token goes only to the endpoint's own scheme, host and port.
 ---@param revision string
@@ -97,7 +88,7 @@ end
 ---@return rille.http.Reply?
 ---@return rille.hub.Failure?
 function Remote:request(revision, file, options, is_enough)
-  local path = percent_encoded(revision, "[^%w._-]") .. "/" .. percent_encoded(file, "[^%w/._-]")
+  local path = address.escape(revision) .. "/" .. file:gsub("[^/]+", address.escape)
   local url = ("%s/%s/resolve/%s"):format(self.endpoint, self.name, path)
   local parts = assert(address.parse(url))
   ---@type table

@@ -3,6 +3,7 @@ local ffi = require("ffi")
 local limits = require("rille.formats.jinja.limits")
 local native = require("rille.base.native")
 local text = require("rille.formats.jinja.text")
+local utf8 = require("rille.base.utf8")
 
 local C = native.declare("unicode")
 
@@ -12,7 +13,7 @@ local letters = {}
 ---@param character string
 ---@return string
 function letters.category(character)
-  return ffi.string(C.rille_unicode_category(text.decode(character)))
+  return ffi.string(C.rille_unicode_category(utf8.code(character)))
 end
 
 ---@type any
@@ -22,13 +23,13 @@ local folded = ffi.new("int32_t[3]")
 ---@param character string
 ---@return string[]?
 local function expansion(character)
-  local count = C.rille_unicode_fold(folded, text.decode(character))
+  local count = C.rille_unicode_fold(folded, utf8.code(character))
   if count == 1 or letters.category(character) == "Lu" then
     return nil
   end
   local parts = {}
   for i = 1, count do
-    parts[i] = text.encode(folded[i - 1])
+    parts[i] = utf8.char(folded[i - 1])
   end
   return parts
 end
@@ -37,9 +38,9 @@ end
 ---@param character string
 ---@return string
 local function mapped(mapping, character)
-  local code = text.decode(character)
+  local code = utf8.code(character)
   local new_code = mapping(code)
-  return new_code == code and character or text.encode(new_code)
+  return new_code == code and character or utf8.char(new_code)
 end
 
 ---@param character string

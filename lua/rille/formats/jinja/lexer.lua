@@ -3,6 +3,7 @@ local check = require("rille.base.check")
 local limits = require("rille.formats.jinja.limits")
 local lpeg = require("lpeg")
 local text = require("rille.formats.jinja.text")
+local utf8 = require("rille.base.utf8")
 local values = require("rille.formats.jinja.values")
 
 local lexer = {}
@@ -59,7 +60,7 @@ local function character_in_base(base)
     if code > 0x10FFFF or code >= 0xD800 and code <= 0xDFFF then
       limits.fail("the escape for U+%04X is not supported: it is no character", code)
     end
-    return text.encode(code)
+    return utf8.char(code)
   end
 end
 

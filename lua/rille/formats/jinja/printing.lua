@@ -4,6 +4,7 @@ local json_number = require("rille.base.json.number")
 local letters = require("rille.formats.jinja.letters")
 local limits = require("rille.formats.jinja.limits")
 local text = require("rille.formats.jinja.text")
+local utf8 = require("rille.base.utf8")
 local values = require("rille.formats.jinja.values")
 
 local printing = {}
@@ -55,7 +56,7 @@ local function quoted(s)
     if ESCAPES[character] or character == quote then
       return ESCAPES[character] or "\\'"
     elseif letters.category(character):find("^[CZ]") then
-      local code = text.decode(character)
+      local code = utf8.code(character)
       return (code < 0x100 and "\\x%02x" or code < 0x10000 and "\\u%04x" or "\\U%08x"):format(code)
     end
   end)
@@ -152,7 +153,7 @@ end
 ---@param character string
 ---@return string
 local function json_escape(character)
-  local code = text.decode(character)
+  local code = utf8.code(character)
   if code >= 0x10000 then
     return ("\\u%04x\\u%04x"):format(0xD7C0 + math.floor(code / 0x400), 0xDC00 + code % 0x400)
   end

@@ -1,5 +1,6 @@
 --- Python's strings on UTF-8 bytes: positions count code points. Nothing here is worse than linear without paying.
 local limits = require("rille.formats.jinja.limits")
+local utf8 = require("rille.base.utf8")
 
 local text = {}
 
@@ -8,34 +9,11 @@ text.CHARACTER = ".[\128-\191]*"
 
 local STEPS_PER_CALLBACK = 6
 
----@param code integer
----@return string
-function text.encode(code)
-  if code < 0x80 then
-    return string.char(code)
-  end
-  local tail, lead, room = "", 0x80, 0x40
-  repeat
-    tail, code = string.char(0x80 + code % 64) .. tail, math.floor(code / 64)
-    lead, room = lead + room, room / 2
-  until code < room
-  return string.char(lead + code) .. tail
-end
-
---- The code point of one character; U+FFFD if its bytes are not UTF-8.
----@param character string
----@return integer
-function text.decode(character)
-  local lead = character:byte()
-  local size = lead < 0x80 and 1 or lead < 0xC2 and 0 or lead < 0xE0 and 2 or lead < 0xF0 and 3 or lead < 0xF5 and 4
-  if size ~= #character then
-    return 0xFFFD
-  end
-  local code = size == 1 and lead or lead % 2 ^ (7 - size)
-  for i = 2, #character do
-    code = code * 64 + character:byte(i) % 64
-  end
-  return code
+--- Whether a byte is one of those after a character's first.
+---@param byte integer
+---@return boolean
+local function is_continuation(byte)
+  return bit.band(byte, 0xC0) == 0x80
 end
 
 ---@param s string
@@ -44,7 +22,7 @@ function text.length(s)
   limits.spend(#s / 4)
   local count = math.min(#s, 1)
   for i = 2, #s do
-    count = count + (bit.band(s:byte(i), 0xC0) == 0x80 and 0 or 1)
+    count = count + (is_continuation(s:byte(i)) and 0 or 1)
   end
   return count
 end
@@ -57,7 +35,7 @@ function text.offset(s, count)
   local offset = 0
   while count > 0 and offset < #s do
     offset = offset + 1
-    count = count - (bit.band(s:byte(offset + 1) or 0, 0xC0) == 0x80 and 0 or 1)
+    count = count - (is_continuation(s:byte(offset + 1) or 0) and 0 or 1)
   end
   limits.spend(offset / 4)
   return offset
@@ -108,11 +86,11 @@ end
 text.SPACES = {}
 for _, range in ipairs({ { 9, 13 }, { 28, 32 }, { 0x2000, 0x200A }, { 0x2028, 0x2029 } }) do
   for code = range[1], range[2] do
-    text.SPACES[text.encode(code)] = true
+    text.SPACES[utf8.char(code)] = true
   end
 end
 for _, code in ipairs({ 0x85, 0xA0, 0x1680, 0x202F, 0x205F, 0x3000 }) do
-  text.SPACES[text.encode(code)] = true
+  text.SPACES[utf8.char(code)] = true
 end
 
 ---@param s string
@@ -132,7 +110,7 @@ function text.strip(s, characters, left, right)
   end
   while right and first <= last do
     local start = last
-    while start > math.max(first, last - 3) and bit.band(s:byte(start), 0xC0) == 0x80 do
+    while start > math.max(first, last - 3) and is_continuation(s:byte(start)) do
       start = start - 1
     end
     if not set[s:sub(start, last)] then

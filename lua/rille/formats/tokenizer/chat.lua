@@ -101,7 +101,7 @@ end
 ---@param path string
 ---@return { source: string, origin: string, compiled: any }
 function chat.read_template(path)
-  local source = fs.read(path):gsub("^\239\187\191", "")
+  local source = fs.read(path):gsub("^\u{FEFF}", "")
   if path:match("%.json$") then
     local settings = check.type(json.decode(source, path), "table", path)
     source = check.type(settings.chat_template, "string", path .. ": chat_template")

@@ -19,7 +19,7 @@ local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&qu
 local function escaped(text)
   return (
     utf8.repair(tostring(text)):gsub('[&<>"]', ENTITIES):gsub("[%z\1-\8\11-\31]", function(character)
-      return "\226\144" .. string.char(128 + character:byte())
+      return utf8.char(0x2400 + character:byte())
     end)
   )
 end

@@ -3,6 +3,7 @@ local base64 = require("rille.base.http.base64")
 local fs = require("rille.base.fs")
 local html = require("rille.tools.report.html")
 local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 local mean_text = require("rille.train.run.mean_text")
 
 local element = html.element
@@ -15,9 +16,10 @@ local SAMPLES_SHOWN, GRIDS_SHOWN, TEXT_BYTES = 4, 3, 4000
 ---@return rille.Content
 local function text_cell(value, keeps_end)
   local text = type(value) == "string" and value or json.encode(value or "")
-  if #text > TEXT_BYTES then
-    text = keeps_end and "…" .. text:sub(-TEXT_BYTES):gsub("^[\128-\191]*", "")
-      or text:sub(1, TEXT_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "…"
+  if not keeps_end then
+    text = utf8.shortened(text, TEXT_BYTES)
+  elseif #text > TEXT_BYTES then
+    text = "..." .. text:sub(-TEXT_BYTES):gsub("^[\128-\191]*", "") -- from a whole character on
   end
   return element("div", { text, class = "text" })
 end
