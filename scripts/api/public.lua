@@ -187,7 +187,7 @@ local function add_types(module, slots, functions)
 end
 
 for name in pairs(rille._MODULES) do
-  modules["rille." .. name] = rille[name]
+  modules["rille." .. name] = rille[name] --[[@as table]]
 end
 for i, name in ipairs(json.keys(modules)) do
   local topic = module_topic(name, modules[name], modules)

@@ -150,6 +150,33 @@ describe("flow_grpo", function()
     numbers.close(average, rille.safetensors.load(averaged.out .. flux.WEIGHTS)[name], 1e-7)
   end)
 
+  it("has a library that needs none of its own options, and logs the means of a loss's figures", function()
+    local recipe = files.write(
+      "mine.lua",
+      [[
+        local options = rille.run.options(arg, "", rille.flow.OPTIONS, { { "steps", "integer", 1, "" } })
+        local job = rille.flow.load(options)
+        local optimizer = job.layout:adamw(job.model, { lr = 0.25 })
+        local run = rille.run.start(options, optimizer)
+        local report = rille.flow.report(run, job)
+        for step in run:steps() do
+          local rollout = job:roll_out(step, run)
+          rille.rl.advantages(rollout.samples)
+          rollout:update(rollout.samples, optimizer, function(batch)
+            local losses = job.model:forward(batch.inputs):sum(3):sum(2) * 0 + 2
+            return losses, batch.logprobs - 0.5, { three = losses + 1 }
+          end)
+          report:step(rollout)
+        end
+      ]]
+    )
+    local run = recipes.complete(recipe, flux.flags({ lr = false, epsilon = false, steps = 1 }))
+    local line = json.decode(fs.read(run.out .. "/metrics.jsonl"))
+    assert.same({ 2, 3, 0.25, 6 * 3 }, { line.loss, line.three, line.lr, line.trained_timesteps })
+    assert.near(0.5, line.logprob_mismatch, 1e-6)
+    assert.is_number(line.time_forward and line.time_backward and line.time_optimizer)
+  end)
+
   it("can save its adapter alone, and leave advantages unclamped", function()
     local run = flux.complete({ lora = 2, ["adapter-only"] = true, ["max-advantage"] = 0, steps = 1 })
     assert.same({ "adapter", "written.json" }, fs.list(run.out .. "/final"))

@@ -1,6 +1,7 @@
 --- Argument checks for public functions. `what` names the function and the argument, as in "narrow: count".
 local address = require("rille.base.http.address")
 local errors = require("rille.base.errors")
+local tables = require("rille.base.tables")
 
 local check = {}
 
@@ -67,12 +68,19 @@ local function range_text(low, high)
   return low and (" of at least %.16g"):format(low) or ""
 end
 
+--- Whether a number is neither NaN nor an infinity.
+---@param number number
+---@return boolean
+function check.is_finite(number)
+  return math.abs(number) < math.huge
+end
+
 ---@param value any
 ---@param low? number
 ---@param high? number
 ---@return boolean
 local function is_within(value, low, high)
-  return type(value) == "number" and value - value == 0 and value >= (low or value) and value <= (high or value)
+  return type(value) == "number" and check.is_finite(value) and value >= (low or value) and value <= (high or value)
 end
 
 --- A finite number, within the bounds if any are given.
@@ -141,12 +149,9 @@ end
 ---@param what string
 ---@return string
 function check.one_of(value, choices, what)
-  for _, choice in ipairs(choices) do
-    if value == choice then
-      return value
-    end
+  if not tables.contains(choices, value) then
+    errors.raise("%s must be one of %s; got %s", what, table.concat(choices, ", "), check.describe(value))
   end
-  errors.raise("%s must be one of %s; got %s", what, table.concat(choices, ", "), check.describe(value))
   return value
 end
 
@@ -160,11 +165,7 @@ function check.options(options, known, what)
     return {}
   end
   for key in pairs(check.type(options, "table", what .. ": options")) do
-    local is_known = false
-    for _, name in ipairs(known) do
-      is_known = is_known or name == key
-    end
-    if not is_known then
+    if not tables.contains(known, key) then
       errors.raise('%s: unknown option "%s"; did you mean "%s"?', what, key, check.nearest(tostring(key), known))
     end
   end

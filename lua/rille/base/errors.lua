@@ -17,7 +17,8 @@ local function remember(message, note)
   if recent_count == GENERATION_SIZE then
     recent, older, recent_count = {}, recent, 0
   end
-  recent[message], recent_count = note, recent_count + 1
+  recent[message] = note
+  recent_count = recent_count + 1
 end
 
 ---@param err any

@@ -191,6 +191,13 @@ function fs.list(path)
   return names
 end
 
+--- The same, or none where there is no such folder.
+---@param path string
+---@return string[]
+function fs.list_if_there(path)
+  return fs.kind(path) == "directory" and fs.list(path) or {}
+end
+
 --- Removes a file or a whole folder, if it is there. Does not follow links.
 ---@param path string
 function fs.remove(path)

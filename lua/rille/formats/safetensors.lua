@@ -57,7 +57,9 @@ local function check_apart(file)
   local ranges = {}
   for _, name in ipairs(json.keys(file.entries)) do
     local first, last = unpack(file.entries[name].data_offsets, 1, 2)
-    ranges[#ranges + 1] = first < last and { name = name, first = first, last = last } or nil
+    if first < last then
+      table.insert(ranges, { name = name, first = first, last = last })
+    end
   end
   table.sort(ranges, function(a, b)
     return a.first < b.first or a.first == b.first and a.name < b.name

@@ -135,7 +135,8 @@ local function finish(transfer, options)
     reply = reply
       or { status = news.status, headers = parse_headers(ffi.string(news.headers, news.headers_size)), body = "" }
     if not options.receive then
-      pieces[#pieces + 1], size = bytes, size + #bytes
+      pieces[#pieces + 1] = bytes
+      size = size + #bytes
     elseif #bytes > 0 then
       options.receive(reply, bytes)
     end

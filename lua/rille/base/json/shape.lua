@@ -73,7 +73,8 @@ function shape.keys(t)
   local keys, listed, others = {}, {}, {}
   for _, key in ipairs(known and known.keys or {}) do
     if rawget(t, key) ~= nil and not listed[key] then
-      keys[#keys + 1], listed[key] = key, true
+      keys[#keys + 1] = key
+      listed[key] = true
     end
   end
   for key in next, t do

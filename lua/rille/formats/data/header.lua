@@ -37,7 +37,8 @@ end
 local function is_plainly_header(line, above)
   local all_titles, widest = true, 0
   for _, other in ipairs(above) do
-    all_titles, widest = all_titles and other.filled == 1 and other.cells[1] ~= "", math.max(widest, other.filled)
+    all_titles = all_titles and other.filled == 1 and other.cells[1] ~= ""
+    widest = math.max(widest, other.filled)
   end
   return line.filled > widest and has_names(line) and (all_titles or line.after_blank)
 end

@@ -58,7 +58,8 @@ function layout.read_row(file, dialect, at, limit)
       return nil, at
     end
     local text = file:text(cell.start, cell.size)
-    cells[#cells + 1], at = cell.quoted and text:gsub('""', '"') or text, tonumber(cell.next) --[[@as integer]]
+    cells[#cells + 1] = cell.quoted and text:gsub('""', '"') or text
+    at = tonumber(cell.next) --[[@as integer]]
   until cell.ends_row or #cells == (limit or COLUMN_LIMIT + 1)
   return cells, at
 end
@@ -79,15 +80,19 @@ local function sample(file, separator, at)
     local line = { cells = assert(cells), start = at, filled = 0, after_blank = after_blank }
     for j, text in ipairs(line.cells) do
       if text:find("%S") then
-        line.filled, line.first_filled = line.filled + 1, line.first_filled or j
+        line.filled = line.filled + 1
+        line.first_filled = line.first_filled or j
       end
     end
     if line.filled > 0 then
       local text = file:text(at, math.min(next_row - at, 4096))
-      lines[#lines + 1], line.is_prose = line, text:match('^[^"]-' .. separator .. "(.)") == " "
+      lines[#lines + 1] = line
+      line.is_prose = text:match('^[^"]-' .. separator .. "(.)") == " "
       line.has_spaced_separator = text:find(separator .. " ", 1, true) ~= nil
     end
-    at, after_blank, cells_read = next_row, line.filled == 0, cells_read + #line.cells
+    at = next_row
+    after_blank = line.filled == 0
+    cells_read = cells_read + #line.cells
   end
   return lines
 end

@@ -30,7 +30,8 @@ end
 function Names:add(name)
   if not self.exact[name] then
     local key = loosely(name)
-    self.exact[name], self.loose[key] = { name }, self.loose[key] or {}
+    self.exact[name] = { name }
+    self.loose[key] = self.loose[key] or {}
     table.insert(self.list, name)
     table.insert(self.loose[key], name)
   end

@@ -26,7 +26,7 @@ local LOCK_POLL_SECONDS = 0.1
 local Cache = {}
 Cache.__index = Cache
 
--- Whatever becomes part of a path passes one of these four checks, or that of rille.hub.files.
+-- Whatever becomes part of a path passes one of these four checks, or that of files.lua.
 
 ---@param name string
 ---@return boolean
@@ -80,9 +80,12 @@ end
 ---@param folder? string where to look, with its closing slash
 ---@return string?
 function Cache:any_file(folder)
+  if not self.commit then
+    return nil
+  end
   folder = folder or ""
-  local path = self.commit and self:snapshot() .. "/" .. folder
-  for _, name in ipairs(path and fs.kind(path) == "directory" and fs.list(path) or {}) do
+  local path = self:snapshot() .. "/" .. folder
+  for _, name in ipairs(fs.list_if_there(path)) do
     local found = fs.kind(path .. name) == "file" and folder .. name or self:any_file(folder .. name .. "/")
     if found then
       return found

@@ -95,7 +95,8 @@ local function transfer(self)
     if fs.size(self.partial) ~= have then -- by another machine, which took this process for dead
       error(broken("the partial file was taken away"))
     end
-    began, have = true, have + #bytes
+    began = true
+    have = have + #bytes
     if have > (entry.size or have) then
       error(broken(("the server sent more than the %.0f bytes that it announced"):format(entry.size)))
     elseif not entry.size and too_large(self.file, have) then
@@ -133,7 +134,8 @@ local function fill(self)
   end
   local have = size_of(self.partial) or 0
   if failure and have > self.furthest then
-    failure.advanced, self.furthest = true, have
+    failure.advanced = true
+    self.furthest = have
   end
   return failure
 end

@@ -26,7 +26,7 @@ end
 ---@param folder string
 ---@return boolean
 local function has_weights(folder)
-  for _, name in ipairs(fs.kind(folder) == "directory" and fs.list(folder) or {}) do
+  for _, name in ipairs(fs.list_if_there(folder)) do
     if name:find("^[^-]*%.safetensors$") or name:find("%.safetensors%.index%.json$") then
       return true
     end

@@ -20,11 +20,16 @@ local function no_folder(path)
     end
   end
   local readable, names = pcall(fs.list, parent == "" and "." or parent)
-  local candidates = {}
-  for _, name in ipairs(readable and names or {}) do
-    candidates[#candidates + 1] = fs.kind(parent .. name .. rest) == "directory" and name or nil
+  if not (wrong and readable) then
+    return "there is no folder " .. path
   end
-  local nearest = wrong and check.nearest(wrong, candidates)
+  local candidates = {}
+  for _, name in ipairs(names) do
+    if fs.kind(parent .. name .. rest) == "directory" then
+      table.insert(candidates, name)
+    end
+  end
+  local nearest = check.nearest(wrong, candidates)
   local hint = nearest and (" (did you mean %s?)"):format(parent .. nearest .. rest) or ""
   return "there is no folder " .. path .. hint
 end

@@ -163,7 +163,9 @@ return function(name, revision, files)
   local cache, wanted = Cache.open(settings.cache(), name, revision), {}
   cache:clean_up()
   for _, file in ipairs(files) do
-    wanted[#wanted + 1] = not cache:knows(file) and file or nil
+    if not cache:knows(file) then
+      table.insert(wanted, file)
+    end
   end
   if #wanted == 0 and cache.commit and fs.kind(cache:snapshot()) then
     return cache:snapshot()

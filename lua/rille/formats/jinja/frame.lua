@@ -45,7 +45,8 @@ function Frame:note_read(name)
   self.is_set_first[name] = self.is_set_first[name] or false
   local outer = self.parent
   while outer do
-    outer.read_within[name], outer = true, outer.parent
+    outer.read_within[name] = true
+    outer = outer.parent
   end
 end
 
@@ -66,7 +67,9 @@ function Frame:hidden_names()
     while outer and outer.is_set_first[name] == nil do
       outer = outer.parent
     end
-    hidden[#hidden + 1] = self.is_set_first[name] and not outer and name or nil
+    if self.is_set_first[name] and not outer then
+      table.insert(hidden, name)
+    end
   end
   return hidden
 end
@@ -89,7 +92,8 @@ end
 ---@param node rille.template.Node
 ---@return function
 function Frame:compile(compilers, node)
-  limits.line, self.depth = node.line, self.depth + 1
+  limits.line = node.line
+  self.depth = self.depth + 1
   if self.depth > limits.NESTING then
     limits.fail("tags or expressions are nested more than %d levels deep", limits.NESTING)
   end

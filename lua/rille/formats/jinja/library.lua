@@ -41,7 +41,8 @@ local function with_parameters(what, parameter_list, run)
   local names, positions, required = {}, {}, 0
   for name, optional in parameter_list:gmatch("([%w_]+)(%??)") do
     names[#names + 1] = name
-    positions[name], required = #names, optional == "" and #names or required
+    positions[name] = #names
+    required = optional == "" and #names or required
   end
   return function(arguments, keywords)
     if #arguments > #names then

@@ -48,7 +48,8 @@ local function memory_used()
 end
 
 local function check_totals()
-  spent, until_check = spent + STEPS_BETWEEN_CHECKS - until_check, STEPS_BETWEEN_CHECKS
+  spent = spent + STEPS_BETWEEN_CHECKS - until_check
+  until_check = STEPS_BETWEEN_CHECKS
   if spent > limits.STEPS then
     limits.fail("the template takes more than %d steps", limits.STEPS)
   end
@@ -124,7 +125,9 @@ end
 function limits.put(buffer, piece)
   limits.string(#piece, buffer.size)
   local count = buffer.count + 1
-  buffer[count], buffer.count, buffer.size = piece, count, buffer.size + #piece
+  buffer[count] = piece
+  buffer.count = count
+  buffer.size = buffer.size + #piece
 end
 
 return limits

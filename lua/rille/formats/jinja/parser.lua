@@ -85,7 +85,8 @@ end
 local function captured(input, node, has_filter)
   node.value = { type = "captured", line = node.line }
   while has_filter or input:accept("|") do
-    node.value, has_filter = expression_parser.filter(input, node.value), false
+    node.value = expression_parser.filter(input, node.value)
+    has_filter = false
   end
   node.body = body(input, node)
 end

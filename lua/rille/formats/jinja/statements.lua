@@ -235,7 +235,8 @@ function COMPILERS.macro(node, frame)
   local names, positions, defaults = node.parameters, {}, {}
   for i, name in ipairs(names) do
     inner:note_set(name)
-    positions[name], defaults[i] = i, node.defaults[i] and expressions.compile(node.defaults[i], inner)
+    positions[name] = i
+    defaults[i] = node.defaults[i] and expressions.compile(node.defaults[i], inner)
   end
   local run = compile_body(node.body, inner)
   for _, name in ipairs({ "varargs", "kwargs" }) do

@@ -3,7 +3,7 @@ local memory_plan = require("rille.train.memory_plan")
 
 --- Says what the run needs, and raises if it cannot fit.
 ---@param job rille.FlowJob with its canvas and embeddings
----@param models { policy: rille.FlowModel, decoder: rille.Decoder?, reference: rille.FlowModel? } with no weights yet
+---@param models table the `policy`, and any `decoder` and `reference`, with no weights yet
 return function(job, models)
   local tokens = job.canvas.tokens + job.embeddings.text_tokens
   memory_plan.check(job, models, function(options, shares)

@@ -56,7 +56,8 @@ end
 local function velocity_for(job, samples, embedded)
   local inputs = sampler.conditions(job, samples, embedded)
   return function(latents, t)
-    inputs.latents, inputs.timestep = latents, schedule.timestep(job.sigmas[t])
+    inputs.latents = latents
+    inputs.timestep = schedule.timestep(job.sigmas[t])
     return job.model:forward(inputs)
   end
 end

@@ -4,6 +4,7 @@ local logs = require("rille.tools.report.logs")
 
 --- A run's start and end are each this share of its steps, and at least one step.
 local SHARE = 0.1
+local UNLOGGED = { steps = {}, values = {} }
 
 --- A metric's means at the start and at the end; NaN where it was not logged.
 ---@param run rille.RunLogs
@@ -11,7 +12,7 @@ local SHARE = 0.1
 ---@return number start
 ---@return number end
 local function ends_of(run, name)
-  local series = run.series[name] or { steps = {}, values = {} }
+  local series = run.series[name] or UNLOGGED
   local count = #series.values
   local some = math.min(count, math.ceil(count * SHARE))
   return logs.mean(series, 1, some), logs.mean(series, count - some + 1, count)
@@ -24,7 +25,7 @@ end
 ---@return integer
 local function steps_where(run, name, test)
   local count = 0
-  for _, value in ipairs(run.series[name] and run.series[name].values or {}) do
+  for _, value in ipairs((run.series[name] or UNLOGGED).values) do
     count = count + (test(value) and 1 or 0)
   end
   return count
@@ -35,7 +36,9 @@ end
 return function(run)
   local warnings = {}
   local function warn_if(condition, format, ...)
-    warnings[#warnings + 1] = condition and format:format(...) or nil
+    if condition then
+      table.insert(warnings, format:format(...))
+    end
   end
   local _, cut_off = ends_of(run, "cut_off")
   warn_if(

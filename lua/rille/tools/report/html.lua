@@ -53,7 +53,9 @@ end
 function html.element(name, parts)
   local opening = { name }
   for _, key in ipairs(json.keys(parts)) do
-    opening[#opening + 1] = type(key) == "string" and ('%s="%s"'):format(key, escaped(parts[key])) or nil
+    if type(key) == "string" then
+      table.insert(opening, ('%s="%s"'):format(key, escaped(parts[key])))
+    end
   end
   local closing = name == "img" and "" or ("%s</%s>"):format(html.source(parts), name)
   return html.trusted(("<%s>%s"):format(table.concat(opening, " "), closing))

@@ -131,7 +131,10 @@ local function curves(runs)
     end
   end
   for _, name in ipairs(foremost_of(names)) do
-    first[#first + 1], names[name] = names[name] and chart(name, runs, class_of) or nil, nil
+    if names[name] then
+      table.insert(first, chart(name, runs, class_of))
+      names[name] = nil
+    end
   end
   for i, name in ipairs(json.keys(names)) do
     others[i] = chart(name, runs, class_of)
@@ -146,18 +149,23 @@ end
 ---@return rille.Content
 local function options(runs)
   local headings = { "Option" } ---@type rille.Content[]
-  local listed, all, different =
-    { out = true, file_bytes = true, _inputs = true, _folder = true, _own_threads = true }, {}, {}
+  local listed = { out = true, file_bytes = true, _inputs = true, _folder = true, _own_threads = true }
+  local all, different = {}, {}
   for i, run in ipairs(runs) do
     headings[i + 1] = name_of(runs, i)
     for _, key in ipairs(json.keys(run.config)) do
-      local row, differs = { key }, false
-      for j, other in ipairs(listed[key] and {} or runs) do
-        row[j + 1], differs =
-          element("div", { shown(other.config[key]), class = "text" }),
-          differs or shown(other.config[key]) ~= shown(run.config[key])
+      if not listed[key] then
+        listed[key] = true
+        local row, differs = { key }, false
+        for _, other in ipairs(runs) do
+          table.insert(row, element("div", { shown(other.config[key]), class = "text" }))
+          differs = differs or shown(other.config[key]) ~= shown(run.config[key])
+        end
+        table.insert(all, row)
+        if differs then
+          table.insert(different, row)
+        end
       end
-      all[#all + 1], different[#different + 1], listed[key] = row[2] and row, differs and row or nil, true
     end
   end
   return {

@@ -90,13 +90,15 @@ function logs.read(path)
   elseif not fs.kind(path .. "/config.json") then
     errors.raise("%s is no run folder, or its run has not ended a step yet: it has no config.json", path)
   end
-  local run = { path = path, config = Folder.read_record(path .. "/config.json"), step = 0 }
-  run.series, run.samples, run.grids = {}, {}, {}
+  local config = Folder.read_record(path .. "/config.json")
+  local run = { path = path, config = config, step = 0, series = {}, samples = {}, grids = {} }
   read_metrics(run)
   read_samples(run)
-  for _, name in ipairs(fs.kind(path .. "/grids") == "directory" and fs.list(path .. "/grids") or {}) do
+  for _, name in ipairs(fs.list_if_there(path .. "/grids")) do
     local step = tonumber(name:match("^step%-(%d+)%.png$") or "")
-    run.grids[#run.grids + 1] = step and step <= run.step and { step = step, path = path .. "/grids/" .. name } or nil
+    if step and step <= run.step then
+      table.insert(run.grids, { step = step, path = path .. "/grids/" .. name })
+    end
   end
   table.sort(run.grids, function(a, b)
     return a.step < b.step

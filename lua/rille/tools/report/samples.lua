@@ -47,7 +47,9 @@ local function ranked_samples(run)
     local sample = run.samples[i]
     local key = json.encode({ sample.prompt or "", sample.completion or "" })
     if type(sample.reward) == "number" and sample.step >= 0.9 * run.step and not seen[key] then
-      ranked[#ranked + 1], seen[key], places[sample] = sample, true, i
+      table.insert(ranked, sample)
+      seen[key] = true
+      places[sample] = i
     end
   end
   table.sort(ranked, function(a, b)
