@@ -1,9 +1,11 @@
 --- Values as Python prints them: str, repr and json.dumps.
+local check = require("rille.base.check")
 local compare = require("rille.formats.jinja.compare")
 local json_number = require("rille.base.json.number")
 local letters = require("rille.formats.jinja.letters")
 local limits = require("rille.formats.jinja.limits")
 local text = require("rille.formats.jinja.text")
+local utf8 = require("rille.base.utf8")
 local values = require("rille.formats.jinja.values")
 
 local printing = {}
@@ -33,7 +35,7 @@ end
 ---@param number number
 ---@return string
 local function float_text(number)
-  if number - number ~= 0 then
+  if not check.is_finite(number) then
     return number ~= number and "nan" or number > 0 and "inf" or "-inf"
   end
   -- Finding the digits takes longer the further the exponent is from 0.
@@ -55,7 +57,7 @@ local function quoted(s)
     if ESCAPES[character] or character == quote then
       return ESCAPES[character] or "\\'"
     elseif letters.category(character):find("^[CZ]") then
-      local code = text.decode(character)
+      local code = utf8.code(character)
       return (code < 0x100 and "\\x%02x" or code < 0x10000 and "\\u%04x" or "\\U%08x"):format(code)
     end
   end)
@@ -152,7 +154,7 @@ end
 ---@param character string
 ---@return string
 local function json_escape(character)
-  local code = text.decode(character)
+  local code = utf8.code(character)
   if code >= 0x10000 then
     return ("\\u%04x\\u%04x"):format(0xD7C0 + math.floor(code / 0x400), 0xDC00 + code % 0x400)
   end

@@ -19,7 +19,7 @@ local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&qu
 local function escaped(text)
   return (
     utf8.repair(tostring(text)):gsub('[&<>"]', ENTITIES):gsub("[%z\1-\8\11-\31]", function(character)
-      return "\226\144" .. string.char(128 + character:byte())
+      return utf8.char(0x2400 + character:byte())
     end)
   )
 end
@@ -53,7 +53,9 @@ end
 function html.element(name, parts)
   local opening = { name }
   for _, key in ipairs(json.keys(parts)) do
-    opening[#opening + 1] = type(key) == "string" and ('%s="%s"'):format(key, escaped(parts[key])) or nil
+    if type(key) == "string" then
+      table.insert(opening, ('%s="%s"'):format(key, escaped(parts[key])))
+    end
   end
   local closing = name == "img" and "" or ("%s</%s>"):format(html.source(parts), name)
   return html.trusted(("<%s>%s"):format(table.concat(opening, " "), closing))
