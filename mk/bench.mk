@@ -1,4 +1,4 @@
-# The benchmarks of docs/performance.md.
+# The benchmarks of docs/benchmarks.md.
 .PHONY: bench bench-growth bench-staleness
 
 # For example: make bench ARGS='--only step,top-p'

@@ -1,6 +1,7 @@
 """Times Rille and its peers, turn about and each in a process of its own, and prints a report in Markdown.
 
-Warm-up is left out on both sides, and of the rounds that follow, each side's fastest counts. Progress goes to stderr.
+Warm-up is left out on both sides, and of the rounds that follow, each side's fastest counts. Progress and every
+round's time go to stderr, so stdout can go into docs/benchmarks.md as it is.
 """
 
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 import peers
 from bench import HERE, Bench, Launch, option_parser, positive
 from flow_workloads import WORKLOADS, FlowWorkload
-from markdown import duration, gigabytes, table, verdict
+from markdown import duration, gigabytes, table
 from process import Process, Record, alternate, fastest
 from workload import STEP, Workload
 
@@ -24,16 +25,27 @@ WARM_STEPS = 2
 
 @dataclass
 class Report:
-    rows: list[list[str]] = field(default_factory=list)
+    time_rows: list[list[str]] = field(default_factory=list)
+    memory_rows: list[list[str]] = field(default_factory=list)
     rounds: list[list[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add_times(self, work: str, rille: list[float], peer_name: str, peer: list[float], target: float) -> None:
+    def add_times(self, work: str, rille: list[float], peer_name: str, peer: list[float]) -> None:
         ratio = min(peer) / min(rille)
-        figures = [duration(min(rille)), f"{peer_name}, {duration(min(peer))}", f"{ratio:.2f}x", f"{target}x"]
-        self.rows.append([work, *figures, verdict(ratio >= target)])
+        self.time_rows.append([work, duration(min(rille)), peer_name, duration(min(peer)), f"{ratio:.2f}x"])
         self.rounds.append([work, *(", ".join(map(duration, side)) for side in (rille, peer))])
-        print(" | ".join(self.rows[-1]), file=sys.stderr)
+        print(" | ".join(self.time_rows[-1]), file=sys.stderr)
+
+    def add_memory(self, work: str, rille: float, peer_name: str, peer: float) -> None:
+        self.memory_rows.append([work, gigabytes(rille), peer_name, gigabytes(peer), f"{rille / peer:.2f}x"])
+
+    def parts(self) -> list[str]:
+        """Time and memory have a table each, since a high ratio is good in one and bad in the other."""
+        tables = [
+            (["Time", "Rille", "Peer", "Peer's time", "Speed-up"], self.time_rows),
+            (["Memory", "Rille", "Peer", "Peer's memory", "Rille / peer"], self.memory_rows),
+        ]
+        return [table(header, rows) for header, rows in tables if rows] + self.notes
 
 
 def column(records: list[Record], key: str) -> list[float]:
@@ -92,9 +104,9 @@ def step(bench: Bench, report: Report) -> None:
     (rille, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, {}, {})
     kept = [warm_step(bench, {"keep-activations": 2560}) for _ in range(bench.options.rounds)]
     after = time_op(bench, "matmul", 50)
-    report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"), 4)
+    report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.add_times(
-        "The same, with `--keep-activations 2560`", column(kept, "time_step"), "TRL", column(trl, "time_step"), 4
+        "The same, with `--keep-activations 2560`", column(kept, "time_step"), "TRL", column(trl, "time_step")
     )
     best, facts, flops = fastest(rille, "time_step"), after[2], STEP.flops(bench.config)
     own, peak = (facts["flops"] / min(column(before[side] + after[side], "product")) for side in (0, 1))
@@ -116,20 +128,18 @@ def avx2(bench: Bench, report: Report) -> None:
     if bench.isa(peers.AVX2) != "avx2":
         sys.exit("Rille is not held to AVX2")
     (rille, trl), settings = time_steps(bench, "f32", {"dtype": "f32"}, peers.AVX2)
-    report.add_times("The step, held to AVX2, in f32", column(rille, "time_step"), "TRL", column(trl, "time_step"), 2)
+    report.add_times("The step, held to AVX2, in f32", column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.notes += [f"**AVX2.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
 
 
 def memory(bench: Bench, report: Report) -> None:
     # AdamW's moments appear at the end of step 1, so the peak comes in step 2.
-    steps, target = 2, 0.8
+    steps = 2
     rille = bench.train(steps=steps)
     with peers.start_trl(bench, steps, ["--dtype", "f32", "--autocast", "--checkpointing"], {}) as trl:
         trl.read()
         last = [trl.work() for _ in range(steps)][-1]
-    ratio = rille.peak_bytes / trl.peak_bytes
-    figures = [gigabytes(rille.peak_bytes), f"TRL, {gigabytes(trl.peak_bytes)}", f"{ratio:.2f}x", f"{target}x at most"]
-    report.rows.append(["Peak memory of the step", *figures, verdict(ratio <= target)])
+    report.add_memory("Peak of the step", rille.peak_bytes, "TRL", trl.peak_bytes)
     report.notes.append(
         f"**Memory** is the peak resident size of the whole process over {steps} steps. TRL has its defaults: f32 "
         "weights, bf16 autocast, checkpointing, micro-batches of 8, and glibc as it comes. "
@@ -147,9 +157,7 @@ def rollout(bench: Bench, report: Report) -> None:
         seconds = peer.read()["trial"]
         peer.work()
         rille, generated = alternate(bench.options.rounds, lambda: warm_step(bench), peer.work)
-    report.add_times(
-        "The step's rollout", column(rille, "time_rollout"), "transformers", column(generated, "seconds"), 7
-    )
+    report.add_times("The step's rollout", column(rille, "time_rollout"), "transformers", column(generated, "seconds"))
     results = ", ".join(f"{name} {duration(value)}" for name, value in seconds.items())
     report.notes.append(
         f"**The rollout.** `generate` runs uncompiled in {peers.FASTEST_DTYPE}, using {min(seconds, key=seconds.get)} "
@@ -163,21 +171,21 @@ def attention(bench: Bench, report: Report) -> None:
         ("forward", f"Attention, bf16 causal, {facts['shape']}"),
         ("with_backward", "The same, with backward"),
     ]:
-        report.add_times(work, column(rille, key), "PyTorch SDPA", column(torch, key), 2)
+        report.add_times(work, column(rille, key), "PyTorch SDPA", column(torch, key))
 
 
 def top_p(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "top_p", 20)
     for method in torch[0]:
         report.add_times(
-            f"Top-p {facts['shape']}", column(rille, "sample"), f"PyTorch by {method}", column(torch, method), 20
+            f"Top-p {facts['shape']}", column(rille, "sample"), f"PyTorch by {method}", column(torch, method)
         )
     report.notes.append(f"**Top-p.** The logits are {facts['logits']}. All three of PyTorch's versions are exact.")
 
 
 def gae(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "gae", 200)
-    report.add_times(f"GAE, {facts['shape']}", column(rille, "estimate"), "PyTorch", column(torch, "estimate"), 5)
+    report.add_times(f"GAE, {facts['shape']}", column(rille, "estimate"), "PyTorch", column(torch, "estimate"))
     report.notes.append(
         f"**GAE.** The sequences hold {facts['steps']:,} steps. PyTorch has them padded, with time first, and loops "
         "over one in-place op; its masks, views and results are made ahead. Rille's time is all of `rille.ops.gae`."
@@ -197,7 +205,7 @@ def cartpole(bench: Bench, report: Report) -> None:
             records.append(train_sb3(settings, seed))
     notes = [f"Rille takes {rille[0]['steps']:,} steps"]
     for settings, records in sb3.items():
-        report.add_times("A CartPole run", column(rille, "seconds"), names[settings], column(records, "seconds"), 10)
+        report.add_times("A CartPole run", column(rille, "seconds"), names[settings], column(records, "seconds"))
         ends = (f"{record['steps']:,}" + ("" if record["is_reached"] else " (short of 475)") for record in records)
         notes.append(f"{names[settings]}: {', '.join(ends)}")
     report.notes.append(
@@ -234,8 +242,8 @@ def all_reduce(bench: Bench, report: Report) -> None:
     sides = [lambda: sum_in_rille({}), lambda: sum_in_rille(only_tcp), sum_in_gloo]
     shared, tcp, gloo = alternate(bench.options.rounds, *sides)
     best = [min(record.values()) for record in gloo]
-    report.add_times("All-reduce of 64 MB between two ranks", column(shared, "seconds"), "Gloo", best, 1)
-    report.add_times("The same, held to TCP as Gloo is", column(tcp, "seconds"), "Gloo", best, 1)
+    report.add_times("All-reduce of 64 MB between two ranks", column(shared, "seconds"), "Gloo", best)
+    report.add_times("The same, held to TCP as Gloo is", column(tcp, "seconds"), "Gloo", best)
     trial = ", ".join(f"{calls}: {duration(min(column(gloo, calls)))}" for calls in gloo[0])
     report.notes.append(
         f"**All-reduce.** A round is the fastest of {repeats} sums of f32, each timed on its slower rank. Gloo's time "
@@ -249,7 +257,7 @@ def two_ranks(bench: Bench, report: Report) -> None:
 
     two, one = alternate(bench.options.rounds, lambda: step_on(2), lambda: step_on(1))
     work = "The step on two ranks of one thread"
-    report.add_times(work, column(two, "time_step"), "one such rank", column(one, "time_step"), 1.7)
+    report.add_times(work, column(two, "time_step"), "one such rank", column(one, "time_step"))
     report.notes += [
         "**Two ranks** share the same step, and each holds all weights. The phases are rank 0's.",
         phase_table(fastest(two, "time_step"), fastest(one, "time_step"), ("Two ranks", "One rank")),
@@ -258,7 +266,7 @@ def two_ranks(bench: Bench, report: Report) -> None:
 
 def sharding(bench: Bench, report: Report) -> None:
     # What lasts from step to step is mostly the model's, so short steps will do.
-    workload, target = Workload(group_size=2, prompt_tokens=16, new_tokens=8), 0.3
+    workload = Workload(group_size=2, prompt_tokens=16, new_tokens=8)
 
     def held(ranks: int, shard: str) -> Record:
         launch = Launch(ranks, HERE / "grpo_with_memory.lua")
@@ -266,14 +274,11 @@ def sharding(bench: Bench, report: Report) -> None:
         return {key: max(column(steps, key)) for key in ("live_bytes", "resident_bytes")}
 
     four, one = held(4, "full"), held(1, "none")
-    for key, work, is_judged in [
-        ("live_bytes", "Tensors between steps, on the fullest of 4 ranks with `--shard full`", True),
-        ("resident_bytes", "The largest resident size then", False),
+    for key, work in [
+        ("live_bytes", "Tensors between steps, on the fullest of 4 ranks with `--shard full`"),
+        ("resident_bytes", "The largest resident size then"),
     ]:
-        ratio = four[key] / one[key]
-        figures = [gigabytes(four[key]), f"one rank, {gigabytes(one[key])}", f"{ratio:.2f}x"]
-        judgement = [f"{target}x at most", verdict(ratio <= target)] if is_judged else ["", ""]
-        report.rows.append([work, *figures, *judgement])
+        report.add_memory(work, four[key], "one rank", one[key])
     report.notes.append(
         "**Sharding.** Each figure is the largest over the ranks and over the ends of 3 short steps. Tensors are all "
         "that are live then. The resident size also has the freed memory that a process keeps for its next step."
@@ -290,8 +295,8 @@ def flow_row(bench: Bench, report: Report, name: str, workload: FlowWorkload, va
         sys.exit("the two sides did not train on as many timesteps")
     times = {"f32": column(f32, "time_step"), "bf16": column(bf16, "time_step")}
     dtype = min(times, key=lambda key: min(times[key]))
-    report.add_times(workload.title, times[dtype], "diffusers", column(theirs, "time_step"), 2)
-    report.add_times("The same", times[dtype], "diffusers with one sample a pass", column(theirs, "one_at_a_time"), 2)
+    report.add_times(workload.title, times[dtype], "diffusers", column(theirs, "time_step"))
+    report.add_times("The same", times[dtype], "diffusers with one sample a pass", column(theirs, "one_at_a_time"))
     return f"{name}: Rille in {dtype}; diffusers in {settings}"
 
 
@@ -330,11 +335,10 @@ def main() -> None:
                 MEASUREMENTS[name](bench, report)
             except SystemExit as failure:  # the other rows took minutes, and still hold
                 failures.append(f"{name}: {failure}")
-    parts = [table(["Work", "Rille", "Peer", "Ratio", "Target", "Result"], report.rows), *report.notes]
     if report.rounds:
-        parts.append(table(["Every round", "Rille", "Peer"], report.rounds))
+        print(table(["Every round", "Rille", "Peer"], report.rounds), end="\n\n", file=sys.stderr)
     versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
-    print(*parts, f"{bench.describe()} Peers: {versions}.", sep="\n\n", flush=True)
+    print(*report.parts(), f"{bench.describe()} Peers: {versions}.", sep="\n\n", flush=True)
     if failures:
         sys.exit("\n".join(failures))
 

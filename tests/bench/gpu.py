@@ -1,7 +1,7 @@
 """Times Rille's CUDA back end and PyTorch, turn about, and prints a report in Markdown.
 
 Warm-up is left out on both sides, and each side's fastest round counts. An op is timed only once its results agree with
-PyTorch's. The exit status is 1 if a row fails; an aim that is missed is only reported.
+PyTorch's. The exit status is 1 if a row fails.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from markdown import duration
 from process import Record, fastest, output_of
 from workload import STEP, Workload
 
-ATTENTION_AIM, BANDWIDTH_AIM, DECODING_AIM = 335e12, 0.8, 5
 TINY_STEP = Workload(prompts=2, group_size=2, prompt_tokens=6, new_tokens=3)
 # Rows, depth and outputs: SmolLM2's MLP and head, and the MLP of a model of 8B, in decoding and in training.
 PRODUCTS = [(32, 576, 1536), (32, 576, 49152), (32, 4096, 14336), (2048, 576, 1536), (8192, 4096, 14336)]
@@ -33,10 +32,10 @@ WARM_STEPS = 2
 def attention(bench: GpuBench) -> None:
     sizes = (2, 24, 2) if bench.is_tiny else (4, 4096, 32)
     note = (
-        f"TFLOP/s in bf16, on batch x tokens x heads x width. The aim is {ATTENTION_AIM / 1e12:.0f}. "
+        "TFLOP/s in bf16, on batch x tokens x heads x width. "
         "Causal attention counts as half of full, and backward as 2.5 forwards."
     )
-    header = ["Work", "Rille", "SDPA, FlashAttention-2", "SDPA, cuDNN", "Aim"]
+    header = ["Work", "Rille", "SDPA, FlashAttention-2", "SDPA, cuDNN"]
     with bench.section("Attention", note, header):
         for width, causal in itertools.product([128, 64], [True, False]):
             with bench.attempt(f"attention with heads of {width}"):
@@ -45,18 +44,18 @@ def attention(bench: GpuBench) -> None:
                 for key, title, forwards in [("forward", case.title, 1), ("with_backward", "with backward", 3.5)]:
                     flops, times = forwards * case.amount, [rille[key], peer[f"flash {key}"], peer.get(f"cudnn {key}")]
                     rates = [f"{flops / seconds / 1e12:.3g}" if seconds else "not available" for seconds in times]
-                    bench.row(title, *rates, bench.aim(flops / rille[key] >= ATTENTION_AIM))
+                    bench.row(title, *rates)
 
 
 def memory(bench: GpuBench) -> None:
     rows, width, copies, copied_bytes = (8, 128, 2, 2**12) if bench.is_tiny else (1024, 4096, 32, 2**30)
     note = (
         f"GB/s of the fewest bytes that a kernel must read and write, on {rows * copies:,} rows of {width:,}, beside "
-        f"PyTorch's copy from device to device in the same rounds. The aim is {BANDWIDTH_AIM:.0%}."
+        "PyTorch's copy from device to device in the same rounds."
     )
     source = torch.randn(copied_bytes // 4, device=bench.peer_device)
     copy = partial(torch.empty_like(source).copy_, source)
-    with bench.section("Kernels that memory bounds", note, ["Kernel", "Time", "Rille", "Copy", "Share", "Aim"]):
+    with bench.section("Kernels that memory bounds", note, ["Kernel", "Time", "Rille", "Copy", "Share"]):
         for make in gpu_cases.MEMORY_BOUND:
             with bench.attempt(make.__name__):
                 case = bench.prepare(make, rows, width)
@@ -64,7 +63,7 @@ def memory(bench: GpuBench) -> None:
                 rille, peer = (side["call"] for side in bench.time_case(case))
                 rate, ceiling = copies * case.amount / rille, 2 * copied_bytes / peer
                 figures = [duration(rille), f"{rate / 1e9:.0f}", f"{ceiling / 1e9:.0f}", f"{rate / ceiling:.0%}"]
-                bench.row(case.title, *figures, bench.aim(rate >= BANDWIDTH_AIM * ceiling))
+                bench.row(case.title, *figures)
 
 
 def matmul(bench: GpuBench) -> None:
@@ -118,17 +117,17 @@ def decode_row(bench: GpuBench, name: str, work: Workload, is_compiled: bool) ->
     sides = bench.in_turn(command, list(GEMMS), lambda: {"seconds": bench.seconds_per_call(generate)})
     *ours, peer = (side["seconds"] for side in sides)
     cells = [f"{duration(seconds)}, {peer / seconds:.2f}x" for seconds in ours]
-    bench.row(name, *cells, f"{duration(peer)}, {way}", bench.aim(peer / ours[0] >= DECODING_AIM))
+    bench.row(name, *cells, f"{duration(peer)}, {way}")
 
 
 def decode(bench: GpuBench, is_compiled: bool = False) -> None:
     work, sizes = workload_of(bench)
     peer = "is compiled, with a static cache" if is_compiled else "is not compiled, and has the faster attention"
-    note = f"{sizes}. `generate` {peer}. The aim is {DECODING_AIM}x, with cuBLASLt."
+    note = f"{sizes}. `generate` {peer}."
     title = "Decoding beside a compiled peer" if is_compiled else "Decoding"
     # cuDNN would plan anew for each length of the cache.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    with bench.section(title, note, ["Shape", *GEMMS.values(), "transformers", "Aim"]):
+    with bench.section(title, note, ["Shape", *GEMMS.values(), "transformers"]):
         for name in gpu_models.SHAPES:
             with bench.attempt(f"decoding {name}"):
                 decode_row(bench, name, work, is_compiled)
@@ -213,7 +212,7 @@ def main() -> None:
         for name in options.only:
             with bench.attempt(name):
                 MEASUREMENTS[name](bench)
-    print(f"{sum(bench.verdicts)} of {len(bench.verdicts)} aims met, {len(bench.failures)} rows failed")
+    print(f"{len(bench.failures)} rows failed")
     sys.exit(1 if bench.failures else 0)
 
 

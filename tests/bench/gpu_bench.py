@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from bench import Bench
 from gpu_cases import Case, Work
-from markdown import table, verdict
+from markdown import table
 from process import Process, Record, alternate
 from safetensors.torch import save_file
 
@@ -31,7 +31,6 @@ class GpuBench(Bench):
         # An emulated GPU is one to Rille, but not to PyTorch.
         self.peer_device = "cpu" if self.is_tiny and not torch.cuda.is_available() else self.device
         self.round_seconds = 0 if self.is_tiny else ROUND_SECONDS
-        self.verdicts: list[bool] = []
         self.failures: list[str] = []
 
     def write(self, text: str) -> None:
@@ -50,12 +49,6 @@ class GpuBench(Bench):
 
     def row(self, *cells: str) -> None:
         self.write(f"| {' | '.join(cells)} |")
-
-    def aim(self, is_met: bool) -> str:
-        if self.is_tiny or self.device == "cpu":
-            return ""
-        self.verdicts.append(is_met)
-        return verdict(is_met)
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:

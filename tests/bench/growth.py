@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 
 from bench import Bench, Run, option_parser, positive
-from markdown import duration, gigabytes, table, verdict
+from markdown import duration, gigabytes, table
 from process import Record, output_of
 from workload import STEP, Workload
 
@@ -34,7 +34,6 @@ QWEN_HALF_BILLION = {
     "tie_word_embeddings": True,
     "rope_theta": 1000000,
 }
-QWEN_MEMORY_LIMIT = 16e9
 # So small that a run's time and memory are those of its data.
 TINY = QWEN_HALF_BILLION | {"hidden_size": 28, "intermediate_size": 32, "num_hidden_layers": 1}
 DATA_ROWS = [10_000, 100_000, 1_000_000]
@@ -93,9 +92,8 @@ def qwen(bench: Bench) -> str:
     flops = STEP.flops(QWEN_HALF_BILLION)
     predicted = base_run(bench).steps[1]["time_step"] * flops / STEP.flops(bench.config)
     times = [f"{flops / 1e12:.2f}", duration(predicted), duration(run.steps[1]["time_step"])]
-    memory = [gigabytes(run.peak_bytes), gigabytes(QWEN_MEMORY_LIMIT), verdict(run.peak_bytes <= QWEN_MEMORY_LIMIT)]
-    header = ["Work", "TFLOP", "Predicted", "Measured", "Peak memory", "Limit", "Result"]
-    return table(header, [["The step on Qwen2.5-0.5B's shape", *times, *memory]])
+    header = ["Work", "TFLOP", "Predicted", "Measured", "Peak memory"]
+    return table(header, [["The step on Qwen2.5-0.5B's shape", *times, gigabytes(run.peak_bytes)]])
 
 
 def long_run(bench: Bench) -> str:

@@ -12,7 +12,3 @@ def duration(seconds: float) -> str:
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB"
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"

@@ -1,4 +1,4 @@
-"""The memory plan beside the measured peak, as the table of docs/memory.md.
+"""The memory plan beside the measured peak, as a table in Markdown.
 
 Each run takes a few steps, writes a checkpoint and final/, and has its folder deleted. The largest needs 10 GB.
 """
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the size and flags, such as '135M sft'")
     parser.add_argument("--threads", default="1")
     options = parser.parse_args()
-    rows, has_missed = [], False
+    rows, is_off = [], False
     for size, case in CASES:
         if not re.search(options.only, f"{size} {case}") or ("GSM8K" in case and not options.gsm8k):
             continue
@@ -80,11 +80,11 @@ def main() -> None:
         least, most, peak = measure([options.rille, "run", *flags, "--threads", options.threads])
         plan = " to ".join(dict.fromkeys(f"{bound / 1e9:.2f}" for bound in (least, most)))
         errors = " to ".join(dict.fromkeys(f"{bound / peak - 1:+.0%}" for bound in (least, most)))
-        has_missed |= least > peak * (1 + TOLERANCE) or most < peak * (1 - TOLERANCE)
+        is_off |= least > peak * (1 + TOLERANCE) or most < peak * (1 - TOLERANCE)
         rows.append([size, f"`{case}`", plan, f"{peak / 1e9:.2f}", errors])
         print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     print(markdown.table(["Model", "Run", "Plan, GB", "Peak, GB", "Error"], rows))
-    sys.exit(has_missed)
+    sys.exit(is_off)
 
 
 if __name__ == "__main__":

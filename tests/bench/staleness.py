@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import HERE, Bench, option_parser, positive
-from markdown import duration, table, verdict
+from markdown import duration, table
 from process import output_of
 
-STALENESS, TARGET = 2, 1.7
+STALENESS = 2
 
 
 @dataclass
@@ -66,7 +66,7 @@ def main() -> None:
         synchronous, stale = map(list, zip(*pairs, strict=True))
         ratio = sum(each.step_seconds for each in synchronous) / sum(each.step_seconds for each in stale)
         print(f"\nPairs are synchronous / staleness {STALENESS}. Accuracy: {spread(synchronous)} / {spread(stale)}.")
-        print(f"Throughput over all seeds: {ratio:.2f}x; target {TARGET}x: {verdict(ratio >= TARGET)}.")
+        print(f"Throughput over all seeds: {ratio:.2f}x.")
         print(bench.describe())
 
 
