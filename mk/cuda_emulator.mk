@@ -12,7 +12,7 @@ EMULATED_PLUGIN_OBJECTS := $(call emulator_objects,kernels/cuda/*.cu)
 EMULATED_NCCL_OBJECTS := $(call emulator_objects,$(NCCL_SOURCES))
 EMULATOR_PROBE_OBJECTS := $(call emulator_objects,tests/cuda_emulator/probe/*.cu)
 
-# tests/cuda_emulator/device/math.cc stands in for these.
+# tests/cuda_emulator/device/math.cc mocks these.
 EMULATED_MATH = expf exp2f expm1f logf log2f log1pf sinf cosf sincosf tanhf erff powf
 
 EMULATOR_CXXFLAGS = -x c++ -std=c++17 -Wall -Wextra $(WERROR) -g1 -fPIC -ffp-contract=off -fno-math-errno \

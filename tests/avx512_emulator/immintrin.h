@@ -1,4 +1,4 @@
-// Stands in for the compiler's header in `make test-avx512-emulated`.
+// Replaces the compiler's header in `make test-avx512-emulated`.
 #pragma once
 
 #define SIMDE_NO_NATIVE

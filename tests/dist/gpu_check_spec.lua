@@ -1,10 +1,10 @@
--- What gpu-check makes of its stages' results. Shell scripts stand in for Rille on a GPU and for compute-sanitizer.
+-- What gpu-check makes of its stages' results. Shell scripts mock Rille on a GPU, and compute-sanitizer.
 local async = require("rille.base.async")
 local files = require("support.files")
 local fs = require("rille.base.fs")
 local uv = require("luv")
 
-local DOCTOR = "echo '  cuda: available: a stand-in'"
+local DOCTOR = "echo '  cuda: available: a mock'"
 local PASS = "echo 'ok 1 - first'"
 
 local function program(name, text)

@@ -1,4 +1,4 @@
--- That each of the stand-in's rules fires.
+-- That each of the mock's rules fires.
 local probe = require("cuda_emulator.probe")
 
 local function output(command, env)
@@ -7,7 +7,7 @@ local function output(command, env)
   return probe.output("nccl_" .. command, { env = env })
 end
 
-describe("the stand-in for NCCL", function()
+describe("the mock for NCCL", function()
   it("hangs on a send and a receive that need each other, unless they are in one group", function()
     assert.equal("2", output("exchange grouped=1"))
     assert.equal("hangs", output("exchange"))

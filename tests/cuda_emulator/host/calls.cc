@@ -1,4 +1,4 @@
-// What happens at every call of a stand-in: locking, counting, planted failures and the last error.
+// What happens at every call of a mock: locking, counting, planted failures and the last error.
 #include <map>
 #include <mutex>
 #include <stdarg.h>

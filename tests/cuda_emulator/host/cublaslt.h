@@ -5,7 +5,7 @@
 
 #include "host.h"
 
-// The first line of a stand-in for cuBLASLt.
+// The first line of a mock for cuBLASLt.
 #define ENTER_CUBLAS()                                                                                                 \
     emulator::Call call(__func__);                                                                                     \
     if (emulator::in_host_function || call.must_fail())                                                                \

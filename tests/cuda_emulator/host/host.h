@@ -1,4 +1,4 @@
-// What the stand-ins for the CUDA runtime, cuBLASLt and NCCL share.
+// What the mocks for the CUDA runtime, cuBLASLt and NCCL share.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@
             return failure;                                                                                            \
     } while (0)
 
-// The first line of a stand-in for the runtime.
+// The first line of a mock for the runtime.
 #define ENTER_RUNTIME()                                                                                                \
     emulator::Call call(__func__);                                                                                     \
     TRY(call.runtime_status())
@@ -21,7 +21,7 @@ namespace emulator {
 
 // calls.cc
 
-// One call of a stand-in: counts it, and keeps other threads out until it returns.
+// One call of a mock: counts it, and keeps other threads out until it returns.
 class Call {
   public:
     explicit Call(const char *name);

@@ -6,7 +6,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "stand_in.h"
+#include "mock.h"
 
 using namespace emulator;
 
@@ -110,7 +110,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     if (getentropy(&number, sizeof number) != 0)
         return ncclSystemError;
     *id = {};
-    snprintf(id->internal, sizeof id->internal, "nccl stand-in %llx", static_cast<unsigned long long>(number));
+    snprintf(id->internal, sizeof id->internal, "nccl mock %llx", static_cast<unsigned long long>(number));
     return ncclSuccess;
 }
 

@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "stand_in.h"
+#include "mock.h"
 
 namespace emulator {
 namespace {

@@ -1,4 +1,4 @@
-// A stand-in for NCCL, between processes of one machine. It promises only what NCCL's manual does.
+// A mock for NCCL, between processes of one machine. It promises only what NCCL's manual does.
 #pragma once
 
 #include <atomic>
@@ -7,7 +7,7 @@
 
 #include "tests/cuda_emulator/host/host.h"
 
-// The first line of a stand-in for NCCL.
+// The first line of a mock for NCCL.
 #define ENTER_NCCL()                                                                                                   \
     emulator::Call call(__func__);                                                                                     \
     if (call.must_fail())                                                                                              \

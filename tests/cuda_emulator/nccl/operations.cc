@@ -1,7 +1,7 @@
 // The calls that communicate, their arguments, and groups of them.
 #include <utility>
 
-#include "stand_in.h"
+#include "mock.h"
 
 using namespace emulator;
 

@@ -1,4 +1,4 @@
-// The stand-in for NCCL. Each case runs as two ranks, of which the first prints.
+// The mock for NCCL. Each case runs as two ranks, of which the first prints.
 #include <nccl.h>
 #include <signal.h>
 #include <string>
