@@ -5,6 +5,7 @@ local files = require("support.files")
 local fixtures = require("support.models")
 local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
+local memory = require("support.memory")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -197,8 +198,7 @@ describe("the GPU's memory", function()
   it("holds one merged layer at a time while a model with adapters is saved", function()
     local model, save = rille.models.load(fixtures.path("llama"), CUDA), rille.safetensors.save
     model:add_lora({ rank = 2 })
-    collectgarbage()
-    local before, during = rille.memory("cuda").live, nil
+    local during
     rille.safetensors.save = function(...)
       during = rille.memory("cuda").live
       return save(...)
@@ -206,8 +206,10 @@ describe("the GPU's memory", function()
     finally(function()
       rille.safetensors.save = save
     end)
-    model:save(files.folder())
-    assert.is_true(during <= before)
+    memory.uncollected(function(before)
+      model:save(files.folder())
+      assert.is_true(during <= before)
+    end, "cuda")
   end)
 
   it("names the size and the option when it runs out, and goes on", function()

@@ -106,9 +106,12 @@ describe("a run in the background", function()
     assert.matches("r.lua:1: late", child.stderr)
 
     local start = "for _ in rille.run.start(rille.run.options(arg, '')):steps() do "
-    local paths = { files.write("a.lua", start .. "rille.async.sleep(0.3) error('early') end") }
-    paths[2], out = files.write("b.lua", start .. "rille.async.sleep(0.6) end"), files.folder()
-    code = "rille.run.spawn(%q, { out = %q }) rille.run.spawn(%q, { out = %q }) rille.async.sleep(0.01)"
+    local wait = "repeat rille.async.sleep(0.005) until %s "
+    local until_stopped = "rille.is_in_step = true " .. wait:format("rille.async.interrupt_pending()")
+    local paths =
+      { files.write("a.lua", start .. wait:format("rille.has_ended and rille.is_in_step") .. "error('early') end") }
+    paths[2], out = files.write("b.lua", start .. until_stopped .. "end"), files.folder()
+    code = "rille.run.spawn(%q, { out = %q }) rille.run.spawn(%q, { out = %q }) rille.has_ended = true"
     child = command.run({ "-e", code:format(paths[1], files.folder(), paths[2], out) })
     assert.same({ 1, { "step-1" } }, { child.status, fs.list(out .. "/checkpoints") })
   end)

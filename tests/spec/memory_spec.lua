@@ -1,4 +1,5 @@
 local command = require("support.command")
+local memory = require("support.memory")
 local numbers = require("support.numbers")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -10,11 +11,6 @@ local function is_freed(tensor)
   return tostring(tensor):match("%(freed%)$") ~= nil
 end
 
-local function live()
-  collectgarbage()
-  return rille.memory().live
-end
-
 -- The peak is the process's, so the code runs in one of its own.
 local function peak_of(code)
   local child = command.run({ "-e", 'local rille = require("rille") ' .. code .. " io.write(rille.memory().peak)" })
@@ -24,8 +20,8 @@ end
 
 describe("free", function()
   it("gives the bytes back at once, is harmless twice, and makes any use an error", function()
-    local before, t = live(), rille.ones({ MB })
-    assert.equal(before + 4 * MB, live())
+    local before, t = memory.live(), rille.ones({ MB })
+    assert.equal(before + 4 * MB, memory.live())
     t:free()
     t:free()
     assert.equal(before, rille.memory().live)
@@ -81,12 +77,14 @@ describe("a scope", function()
 
   it("spares what the tape saved, which backward then frees", function()
     local x = rille.zeros({ MB }, { requires_grad = true })
-    local before = live()
-    local loss = rille.scope(function()
-      return (x + 2):square():sum()
+    local left = memory.added_by(function()
+      local loss = rille.scope(function()
+        return (x + 2):square():sum()
+      end)
+      rille.scope(loss.backward, loss)
+      return loss
     end)
-    rille.scope(loss.backward, loss)
-    assert.is_true(rille.memory().live - before < 4.1 * MB, "only the gradient is left")
+    assert.is_true(left < 4.1 * MB, "only the gradient is left")
     close({ 4, 4 }, { x:grad():min(), x:grad():max() })
   end)
 

@@ -1,6 +1,7 @@
 local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.base.fs")
+local memory = require("support.memory")
 local refuses = require("support.refuses")
 local rille = require("rille")
 
@@ -116,10 +117,9 @@ describe("a model", function()
   it("keeps fewer activations when it recomputes", function()
     local ids = rille.arange(250):totable()
     local function held(recompute)
-      collectgarbage()
-      local before = rille.memory().live
-      local logprobs = model:logprobs({ ids }, { recompute = recompute })
-      local bytes = rille.memory().live - before
+      local bytes, logprobs = memory.added_by(function()
+        return model:logprobs({ ids }, { recompute = recompute })
+      end)
       gradients(model, logprobs:sum())
       return bytes
     end
