@@ -8,7 +8,7 @@ files_named = $(sort $(shell find $(wildcard examples host kernels lua recipes t
 C_SOURCES := $(call files_named,*.c)
 C_HEADERS := $(call files_named,*.h)
 CXX_FILES := $(call files_named,*.cu) $(call files_named,*.cuh) $(call files_named,*.cc)
-LUA_FILES = $(call files_named,*.lua) .busted .luacheckrc
+LUA_FILES = $(filter-out tests/fixtures/released_recipes/%,$(call files_named,*.lua)) .busted .luacheckrc
 SHELL_FILES = $(shell grep -rlE --exclude='*.lua' '^#!.*[/ ](ba)?sh$$' .ci scripts tests)
 
 # The tools are fetched first, one at a time, since they share a package cache.
