@@ -14,4 +14,4 @@ gpu-check: ranks
 	@scripts/gpu-check --rille $(BUILD)/rille --out $(BUILD)/gpu-check $(ARGS)
 
 test-dist: dist
-	@RILLE_DIST=$(abspath $(DIST)).tar.gz $(call side_by_side,$(BUILD)/rille test,$(wildcard tests/dist/*_spec.lua))
+	+@RILLE_DIST=$(abspath $(DIST)).tar.gz $(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/dist))

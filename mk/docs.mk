@@ -3,4 +3,4 @@
 
 test-docs: ranks
 	@scripts/install-packages test
-	$(BUILD)/rille test tests/docs
+	+@$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/docs))

@@ -4,7 +4,7 @@
 test-embedding: all
 	@scripts/install-packages test terminal embedding
 	@$(MAKE) --no-print-directory --silent $(JOBS) embedding-programs
-	@$(call side_by_side,$(BUILD)/rille test,$(wildcard tests/embedding/*_spec.lua tests/terminal/*_spec.lua))
+	+@$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/embedding tests/terminal))
 
 EMBEDDING_PROGRAMS = $(addprefix $(BUILD)/embedding/,hosts values runs game c_reward)
 embedding-programs: $(EMBEDDING_PROGRAMS)

@@ -22,4 +22,4 @@ deb: ranks
 
 test-install: deb
 	@scripts/install-packages test embedding
-	@$(call side_by_side,$(BUILD)/rille test,$(wildcard tests/install/*_spec.lua))
+	+@$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/install))

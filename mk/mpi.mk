@@ -1,5 +1,5 @@
 # The MPI plug-in, which `make` builds where pkg-config finds Open MPI. `make ranks` installs that first.
-.PHONY: ranks two-hosts test-ranks test-ranks-slow
+.PHONY: ranks two-hosts test-ranks
 MPI_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c 2>/dev/null))
 
 binaries: $(if $(MPI_CFLAGS),$(BUILD)/librille_mpi.so)
@@ -24,8 +24,4 @@ test-real-model: two-hosts
 
 test-ranks: two-hosts
 	@scripts/install-packages test
-	@$(call side_by_side,$(BUILD)/rille test --exclude-tags=slow $(MORE),$(wildcard tests/ranks/*_spec.lua))
-
-test-ranks-slow: ranks
-	@scripts/install-packages test
-	$(BUILD)/rille test --tags=slow $(MORE) tests/ranks
+	+@$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/ranks))

@@ -8,29 +8,33 @@ EMULATED_SUITES = $(addprefix emulated-,library recipes kernels invariance runti
 EMULATED_AGAIN = $(addprefix emulated-again-,kernels invariance)
 .PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
 
-cuda-emulator:
+cuda-emulator: sanitized
 	@$(if $(and $(CUDA_HOME),$(NCCL_HOME)),,$(error this needs CUDA's and NCCL's headers; scripts/cuda-toolkit gets them))
-	@scripts/install-packages build test mpi cuda-emulator
-	@$(MAKE_SANITIZED) all
+	@scripts/install-packages cuda-emulator
 	@$(MAKE) --no-print-directory $(JOBS) --silent $(EMULATED_PLUGIN) $(EMULATOR_PROBE)
 
 # The emulated machine has five GPUs for this. Leaks are not reported, since Open MPI has its own.
+NCCL_SPECS = tests/cuda/layouts_spec.lua tests/cuda/ranks_spec.lua $(call specs_in,tests/nccl_emulated)
+
 test-nccl-emulated: cuda-emulator
-	@$(ON_EMULATOR) ASAN_OPTIONS=exitcode=99:detect_leaks=0 RILLE_EMULATOR_GPUS=5 \
-		tests/cuda/run $(BUILD)/sanitized/rille ranks --exclude-tags=more tests/cuda/layouts_spec.lua tests/nccl_emulated $(ARGS)
+	+@$(ON_EMULATOR) ASAN_OPTIONS=exitcode=99:detect_leaks=0 RILLE_EMULATOR_GPUS=5 \
+		$(call side_by_side,$(BUILD)/sanitized/rille test $(ARGS),$(NCCL_SPECS))
 
 test-cuda-emulated: cuda-emulator
 	@$(MAKE) --no-print-directory $(JOBS) --silent $(PLANTED_PLUGINS)
-	@$(MAKE) --no-print-directory $(JOBS) --keep-going --output-sync $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
+	+@$(MAKE_SIDE_BY_SIDE) $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
 
 $(EMULATED_SUITES): emulated-%:
-	@$(ON_EMULATOR) tests/cuda/run $(BUILD)/sanitized/rille $*
+	@echo $@
+	@$(ON_EMULATOR) tests/cuda/run $(BUILD)/sanitized/rille $* $(SELECTED)
 
 # Once more with the other GEMM, and with the threads in another order.
 $(EMULATED_AGAIN): emulated-again-%:
-	@$(ON_EMULATOR) RILLE_CUDA_GEMM=own RILLE_EMULATOR_SEED=2 tests/cuda/run $(BUILD)/sanitized/rille $*
+	@echo $@
+	@$(ON_EMULATOR) RILLE_CUDA_GEMM=own RILLE_EMULATOR_SEED=2 tests/cuda/run $(BUILD)/sanitized/rille $* $(SELECTED)
 
 emulated-faults:
+	@echo $@
 	@$(ON_EMULATOR) $(BUILD)/sanitized/rille test tests/cuda_emulator
 
 test-cuda-build: all

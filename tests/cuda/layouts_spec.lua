@@ -1,4 +1,5 @@
--- The recipes in parallel layouts on GPUs, against one GPU, in f32. The emulator is too slow for those tagged `more`.
+-- The recipes in parallel layouts on GPUs, against one GPU, in f32. On the emulator, those tagged `slow` are left
+-- to `make test-all`.
 local flux = require("support.flux")
 local gpus = require("support.gpus")
 local layouts = require("support.layouts")
@@ -24,29 +25,29 @@ end
 
 describe("grpo matches one GPU under", function()
   for _, layout in ipairs({
-    { "data parallelism", 2, {}, exact = true },
-    { "full sharding", 2, { shard = "full" }, exact = true },
+    { "#slow data parallelism", 2, {}, exact = true },
+    { "#slow full sharding", 2, { shard = "full" }, exact = true },
     { "full sharding with offload", 2, { shard = "full", offload = true }, exact = true },
-    { "tensor parallelism", 2, { ["tensor-parallel"] = 2 } },
-    { "a ring", 2, { ring = 2 } },
+    { "#slow tensor parallelism", 2, { ["tensor-parallel"] = 2 } },
+    { "#slow a ring", 2, { ring = 2 } },
     { "stages 1,2", 3, { stages = "1,2" } },
-    { "#more offload", 1, { offload = true }, exact = true },
-    { "#more stages 1,1", 2, { stages = "1,1" } },
-    { "#more a ring", 3, { ring = 3 } },
-    { "#more hybrid_zero2", 4, { shard = "hybrid_zero2", ["shard-size"] = 2 }, exact = true },
-    { "#more Ulysses, a ring and sharding", 4, { ulysses = 2, ring = 2, shard = "full" } },
-    { "#more sharding over all", gpus.count, { shard = "full" }, exact = true },
+    { "#slow offload", 1, { offload = true }, exact = true },
+    { "#slow stages 1,1", 2, { stages = "1,1" } },
+    { "#slow a ring", 3, { ring = 3 } },
+    { "#slow hybrid_zero2", 4, { shard = "hybrid_zero2", ["shard-size"] = 2 }, exact = true },
+    { "#slow Ulysses, a ring and sharding", 4, { ulysses = 2, ring = 2, shard = "full" } },
+    { "#slow sharding over all", gpus.count, { shard = "full" }, exact = true },
   }) do
     matches_one_gpu("grpo", layout)
   end
 end)
 
 describe("ppo matches one GPU under", function()
-  matches_one_gpu("ppo", { "Ulysses with sharding", 2, { ulysses = 2, shard = "full" } })
+  matches_one_gpu("ppo", { "#slow Ulysses with sharding", 2, { ulysses = 2, shard = "full" } })
 end)
 
 describe("flow_grpo matches one GPU under", function()
-  on(2, "Ulysses with sharding", function()
+  on(2, "#slow Ulysses with sharding", function()
     local flags = flux.flags(COMMON, { height = 8, width = 8, ["sampling-steps"] = 3, ["batch-size"] = 1, steps = 1 })
     local run = layouts.complete(2, "flow_grpo", layouts.merged(flags, { ulysses = 2, shard = "full" }), {})
     layouts.assert_alike(layouts.alone("flow_grpo", flags), run)
@@ -55,7 +56,7 @@ describe("flow_grpo matches one GPU under", function()
 end)
 
 describe("a sharded run", function()
-  on(2, "resumes from one GPU's checkpoint", function()
+  on(2, "#slow resumes from one GPU's checkpoint", function()
     local half = layouts.complete(1, "grpo", layouts.merged(COMMON, { steps = 1 }))
     local flags = layouts.merged(COMMON, { out = half.out, resume = true, shard = "full" })
     layouts.assert_alike(layouts.alone("grpo", COMMON), layouts.complete(2, "grpo", flags))

@@ -15,8 +15,8 @@ end
 describe("--model ADAPTER has the adapter as it started for its KL reference under", function()
   for _, way in ipairs({
     { "sharding 2", 2, { shard = "full" } },
-    { "#more tensor 2 and sharding 2", 4, { ["tensor-parallel"] = 2, shard = "full" } },
-    { "#more stages 1,2", 3, { stages = "1,2" } },
+    { "#slow tensor 2 and sharding 2", 4, { ["tensor-parallel"] = 2, shard = "full" } },
+    { "#slow stages 1,2", 3, { stages = "1,2" } },
   }) do
     it(way[1], function()
       local lines = compare("grpo", { model = first .. "/final/adapter", beta = 0.05 }, way[2], way[3])
@@ -27,7 +27,7 @@ describe("--model ADAPTER has the adapter as it started for its KL reference und
 end)
 
 describe("flow_grpo", function()
-  it("trains an adapter on in shards, from no KL", function()
+  it("#slow trains an adapter on in shards, from no KL", function()
     local model = flux.complete({ lora = 2, lr = 0.02, steps = 1 }).out .. "/final/adapter"
     local lines =
       compare("flow_grpo", flux.flags({ model = model, beta = 0.1, accumulation = 6 }), 2, { shard = "full" })
@@ -46,7 +46,7 @@ describe("--model CHECKPOINT", function()
     end
   end)
 
-  it("of LoRA goes on in shards, and resumes to the bit", function()
+  it("#slow of LoRA goes on in shards, and resumes to the bit", function()
     local flags = { model = first .. "/checkpoints/step-2", beta = 0.05, shard = "full", dtype = "bf16" }
     local whole, out =
       layouts.complete(2, "ppo", flags), layouts.complete(2, "ppo", layouts.merged(flags, { steps = 1 })).out

@@ -1,14 +1,14 @@
--- The full-size case of context parallelism. It takes minutes, so `make test-ranks-slow` runs it, and not test-ranks.
+-- The full-size case of context parallelism. It takes minutes, so it is left to `make test-all`.
 local files = require("support.files")
 local ranks = require("support.ranks")
 local rille = require("rille")
 
 local SHAPE = { 1, 4096, 32, 128 }
 local FORMS = {
-  { "#more dense and causal", { causal = true } },
-  { "#more dense and full", { causal = false } },
+  { "dense and causal", { causal = true } },
+  { "dense and full", { causal = false } },
   { "packed and causal", { causal = true, cu_seqlens = { 0, 1024, 2048, 4096 } } },
-  { "#more packed and full", { causal = false, cu_seqlens = { 0, 1024, 2048, 4096 } } },
+  { "packed and full", { causal = false, cu_seqlens = { 0, 1024, 2048, 4096 } } },
 }
 
 local function save_one_rank(path, options)
@@ -42,14 +42,7 @@ for _, form in ipairs(FORMS) do
         local arguments = { script, tostring(ulysses), tostring(ring), rille.device(), path, json }
         local child = ranks.start(ulysses * ring, arguments, { RILLE_DIST_TIMEOUT = "600" }).wait()
         assert.same({ 0, "" }, { child.status, child.stderr })
-        io.write(
-          ("\n%s, %d x %d, errors as shares of the tolerance: %s"):format(
-            form[1]:gsub("#more ", ""),
-            ulysses,
-            ring,
-            child.stdout
-          )
-        )
+        io.write(("\n%s, %d x %d, errors as shares of the tolerance: %s"):format(form[1], ulysses, ring, child.stdout))
         local report = rille.json.decode(child.stdout)
         for _, layout in ipairs(options.cu_seqlens and { "1TND", "1NTD" } or { "BSND", "BNSD" }) do
           for _, name in ipairs({ "out", "dq", "dk", "dv" }) do

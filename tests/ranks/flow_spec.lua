@@ -16,12 +16,18 @@ end
 describe("flow_grpo matches one rank, with a ratio of exactly 1, under", function()
   local EVERYTHING = { beta = 0.5, ema = 0.5, advantage = "global" }
   for _, layout in ipairs({
-    { "#more data parallel 2", 2, {}, EVERYTHING },
-    { "#more full sharding 4", 4, { shard = "full" }, EVERYTHING },
-    { "#more hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, { lora = 2, beta = 0.5 } },
+    { "#slow data parallel 2", 2, {}, EVERYTHING },
+    { "#slow full sharding 4", 4, { shard = "full" }, EVERYTHING },
+    { "#slow hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, { lora = 2, beta = 0.5 } },
     { "hybrid_zero2 with offload", 2, { shard = "hybrid_zero2", offload = true, recompute = true }, EVERYTHING },
-    { "#more Ulysses 2", 2, { ulysses = 2 }, EVERYTHING },
-    { "sharding 4 with Ulysses 2", 4, { shard = "full", ulysses = 2, recompute = true }, { lora = 2, beta = 0.5 } },
+    { "#slow Ulysses 2", 2, { ulysses = 2 }, EVERYTHING },
+    { "sharding 2 with Ulysses 2", 2, { shard = "full", ulysses = 2, recompute = true }, { lora = 2, beta = 0.5 } },
+    {
+      "#slow sharding 4 with Ulysses 2",
+      4,
+      { shard = "full", ulysses = 2, recompute = true },
+      { lora = 2, beta = 0.5 },
+    },
   }) do
     it(layout[1], function()
       local alone, spread =
@@ -40,7 +46,7 @@ describe("flow_grpo matches one rank, with a ratio of exactly 1, under", functio
 end)
 
 describe("flow_grpo on several ranks", function()
-  it("#more keeps the ratio at 1 in bf16 under Ulysses, where a rank has no text and its set no sample", function()
+  it("#slow keeps the ratio at 1 in bf16 under Ulysses, where a rank has no text and its set no sample", function()
     local embeddings, path = flux.expected("embeddings"), files.folder() .. "/short.safetensors"
     for name, tensor in pairs(embeddings) do
       embeddings[name] = name:match("^prompt") and tensor:narrow(1, 1, 1) or tensor

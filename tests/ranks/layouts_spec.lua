@@ -1,4 +1,5 @@
--- Each parallel layout against one rank, with real processes, in f32.
+-- Each parallel layout against one rank, with real processes, in f32. What is tagged `slow` is covered in brief by
+-- pairwise_spec.lua, or by a layout here that includes it.
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local layouts = require("support.layouts")
@@ -7,21 +8,21 @@ local recipes = require("support.recipes")
 
 -- A name, the ranks, the flags, and whether sampled and trained log-probs keep the same bits.
 local LAYOUTS = {
-  { "data parallel 2", 2, {}, exact = true },
-  { "full sharding 4", 4, { shard = "full" }, exact = true },
-  { "#more hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, exact = true },
+  { "#slow data parallel 2", 2, {}, exact = true },
+  { "#slow full sharding 4", 4, { shard = "full" }, exact = true },
+  { "#slow hybrid_full 2 x 2", 4, { shard = "hybrid_full", ["shard-size"] = 2 }, exact = true },
   { "hybrid_zero2 2 x 2", 4, { shard = "hybrid_zero2", ["shard-size"] = 2 }, exact = true },
   { "sharding 3 with offload", 3, { shard = "hybrid_full", offload = true }, exact = true },
-  { "tensor 2", 2, { ["tensor-parallel"] = 2 } },
-  { "Ulysses 2", 2, { ulysses = 2 } },
-  { "#more ring 2", 2, { ring = 2 } },
-  { "ring 3", 3, { ring = 3 } },
+  { "#slow tensor 2", 2, { ["tensor-parallel"] = 2 } },
+  { "#slow Ulysses 2", 2, { ulysses = 2 } },
+  { "#slow ring 2", 2, { ring = 2 } },
+  { "#slow ring 3", 3, { ring = 3 } },
   { "Ulysses 2 x ring 2", 4, { ulysses = 2, ring = 2 } },
-  { "stages 1,2", 3, { stages = "1,2" } },
-  { "#more stages 1,4", 5, { stages = "1,4" } },
+  { "#slow stages 1,2", 3, { stages = "1,2" } },
+  { "#slow stages 1,4", 5, { stages = "1,4" } },
   { "stages 1,1,2", 4, { stages = "1,1,2" } },
   { "sharding 4 with ring 2", 4, { shard = "full", ring = 2 } },
-  { "#more sharding 2 with tensor 2", 4, { shard = "full", ["tensor-parallel"] = 2 } },
+  { "#slow sharding 2 with tensor 2", 4, { shard = "full", ["tensor-parallel"] = 2 } },
   { "tensor 2 with Ulysses 2", 4, { ["tensor-parallel"] = 2, ulysses = 2 } },
 }
 
@@ -32,7 +33,7 @@ local function compare(recipe, common, ranks, flags)
 end
 
 for _, recipe in ipairs({ "grpo", "ppo" }) do
-  describe((recipe == "ppo" and "#more " or "") .. recipe .. " matches one rank under", function()
+  describe((recipe == "ppo" and "#slow " or "") .. recipe .. " matches one rank under", function()
     for _, layout in ipairs(LAYOUTS) do
       it(layout[1], function()
         local run = compare(recipe, { beta = 0.05, ["eval-data"] = recipes.DATA }, layout[2], layout[3])
@@ -64,7 +65,7 @@ local WAYS_TO_CUT = {
 for _, layout in ipairs(WAYS_TO_CUT) do
   describe("under " .. layout[1], function()
     for _, name in ipairs({ "gpt2", "qwen2", "qwen3", "llama3" }) do
-      it((name == "gpt2" and "" or "#more ") .. name .. " trains and is saved as on one rank", function()
+      it((name == "gpt2" and "" or "#slow ") .. name .. " trains and is saved as on one rank", function()
         local common = { model = layouts.model(name) }
         local run = compare("grpo", common, layout[2], layout[3])
         local final, state = layouts.tensors(run, "final/model.safetensors"), layouts.state(run, 2)
@@ -80,7 +81,7 @@ for _, layout in ipairs(WAYS_TO_CUT) do
 
     for _, name in ipairs({ "gpt2", "llama3" }) do
       it(
-        (name == "llama3" and "" or "#more ")
+        (name == "llama3" and "" or "#slow ")
           .. "LoRA on "
           .. name
           .. " does, with a reference, two updates and recomputation",
@@ -93,7 +94,7 @@ for _, layout in ipairs(WAYS_TO_CUT) do
       )
     end
 
-    it("PPO's separate critic does", function()
+    it("#slow PPO's separate critic does", function()
       local common = { critic = layouts.model("qwen3"), ["critic-lr"] = 1e-3 }
       local run = compare("ppo", common, layout[2], layout[3])
       assert_same_final(layouts.alone("ppo", common), run, "final/critic/model.safetensors")
@@ -104,7 +105,7 @@ for _, layout in ipairs(WAYS_TO_CUT) do
       compare("ppo", common, layout[2], layout[3])
     end)
 
-    it("supervised fine-tuning does", function()
+    it("#slow supervised fine-tuning does", function()
       compare("sft", { ["eval-data"] = recipes.DATA }, layout[2], layout[3])
     end)
   end)
@@ -124,7 +125,7 @@ end)
 
 describe("in bf16", function()
   for _, shard in ipairs({ "none", "full" }) do
-    it("sampled and trained log-probs keep the same bits with --shard " .. shard, function()
+    it("#slow sampled and trained log-probs keep the same bits with --shard " .. shard, function()
       local run = layouts.complete(2, "grpo", { dtype = "bf16", shard = shard, steps = 3 })
       for _, line in ipairs(layouts.metrics(run)) do
         assert.same({ 0, true }, { line.logprob_mismatch, line.updated })
@@ -134,7 +135,7 @@ describe("in bf16", function()
 
   local hybrid = { shard = "hybrid_full", ["shard-size"] = 2, ring = 2 }
   for _, layout in ipairs({ { 3, { stages = "1,2" } }, { 4, hybrid } }) do
-    it(("#more a run on %d ranks repeats to the bit"):format(layout[1]), function()
+    it(("#slow a run on %d ranks repeats to the bit"):format(layout[1]), function()
       local function weights()
         local run = layouts.complete(layout[1], "ppo", layouts.merged(layout[2], { dtype = "bf16" }), {})
         return fs.read(run.out .. "/checkpoints/step-2/optimizer.safetensors")

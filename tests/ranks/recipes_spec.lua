@@ -154,7 +154,7 @@ describe("--resume", function()
   }
   for _, journey in ipairs(JOURNEYS) do
     it(
-      (journey[1] == "ppo" and "#more " or "") .. journey[1] .. " goes on with another number of ranks at each step",
+      (journey[1] == "ppo" and "#slow " or "") .. journey[1] .. " goes on with another number of ranks at each step",
       function()
         local out, run = files.folder() .. "/run", nil
         for step = 1, 3 do
@@ -171,7 +171,7 @@ describe("--resume", function()
     )
   end
 
-  it("takes another layout on the same ranks", function()
+  it("#slow takes another layout on the same ranks", function()
     local run = layouts.complete(3, "grpo", layouts.merged(COMMON, { steps = 1, stages = "1,2" }))
     run = layouts.complete(3, "grpo", layouts.merged(COMMON, { out = run.out, resume = true, shard = "full" }))
     layouts.assert_alike(layouts.alone("grpo", COMMON), run)
@@ -299,7 +299,7 @@ describe("a run whose tool hangs on one rank", function()
     end]]
   )
 
-  for name, layout in pairs({ ["when sharded"] = { shard = "full" }, ["#more when split"] = { stages = "1,1" } }) do
+  for name, layout in pairs({ ["when sharded"] = { shard = "full" }, ["#slow when split"] = { stages = "1,1" } }) do
     it(("%s saves at a signal, and has the best/ of an unbroken run"):format(name), function()
       local flags = layouts.merged(layout, { episode = EPISODE, steps = 4, ["eval-data"] = recipes.DATA })
       flags["eval-every"], flags["save-minutes"], flags.model = 1, 1e-9, layouts.model("llama")

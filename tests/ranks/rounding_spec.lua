@@ -10,9 +10,9 @@ local FINAL = "final/model.safetensors"
 
 -- GPT-2 has matrices that are cut in three sections, and Llama fewer key heads than four ranks.
 for _, layout in ipairs({
-  { "#more sharding 3", "llama", 3, { shard = "full" } },
+  { "#slow sharding 3", "llama", 3, { shard = "full" } },
   { "tensor 2 and sharding 2", "gpt2", 4, { ["tensor-parallel"] = 2, shard = "full" } },
-  { "#more stages 1,4", "llama", 5, { stages = "1,4" } },
+  { "#slow stages 1,4", "llama", 5, { stages = "1,4" } },
 }) do
   local title, model, ranks, flags = unpack(layout)
 

@@ -4,7 +4,7 @@ local files = require("support.files")
 local json = require("rille.base.json")
 local recipes = require("support.recipes")
 
-describe("the image demonstration", function()
+describe("#slow the image demonstration", function()
   it("learns to draw garments that the judge recognises, and GRPO raises their reward", function()
     local out, flags =
       files.folder(), { "--pretrain-steps=600", "--steps=60", "--eval-every=60", "--ema=0", "--beta=0" }

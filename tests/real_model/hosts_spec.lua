@@ -7,7 +7,7 @@ local recipes = require("support.recipes")
 local MODEL, PARAMETERS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 134.5e6, 3
 
 hosts.describe("SmolLM2 across two hosts", function(pair)
-  it("trains on-policy over TCP, and only rank 0 prints and writes", function()
+  it("#slow trains on-policy over TCP, and only rank 0 prints and writes", function()
     -- The hosts reach nothing but each other, so the model is fetched here.
     local model = command.run({ "run", "tests/bench/find_model.lua", MODEL }).stdout:match("[^\n]+")
     local flags = { "--steps=" .. STEPS, "--max-new-tokens=6", "--batch-size=6", "--eval-size=10", "--save-every=0" }

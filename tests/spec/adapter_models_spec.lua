@@ -204,7 +204,7 @@ describe("an adapter and the hub", function()
   end)
 end)
 
-describe("#more --model ADAPTER", function()
+describe("--model ADAPTER", function()
   local function config_of(run)
     return json.read(run.out .. "/config.json")
   end

@@ -25,7 +25,7 @@ end
 
 describe("flow_grpo", function()
   for _, oracle in ipairs(json.read(flux.FOLDER .. "/runs.json")) do
-    it("#more has the metrics and updates of PyTorch and diffusers as " .. oracle.options.variant, function()
+    it("has the metrics and updates of PyTorch and diffusers as " .. oracle.options.variant, function()
       local flags = {}
       for name, value in pairs(oracle.options) do
         flags[name:gsub("_", "-")] = value
@@ -45,7 +45,7 @@ describe("flow_grpo", function()
     end)
   end
 
-  it("#more makes 540 evaluations of 12 samples, 16 steps, a fraction of 0.6 and 5 iterations", function()
+  it("makes 540 evaluations of 12 samples, 16 steps, a fraction of 0.6 and 5 iterations", function()
     local counting = [[
       local FlowModel, count = require("rille.models.image.flow_model"), 0
       local forward = FlowModel.forward
@@ -93,7 +93,7 @@ describe("flow_grpo", function()
     end)
   end
 
-  it("#more raises the reward, and draws the same prompts and seeds at each evaluation", function()
+  it("raises the reward, and draws the same prompts and seeds at each evaluation", function()
     local run = flux.complete({ steps = 20, ["eval-every"] = 10, ["group-size"] = 6, accumulation = 12, lr = 3e-3 })
     local evaluations = flux.metrics(run, "eval_reward")
     assert.is_true(evaluations[3].eval_reward > evaluations[1].eval_reward + 0.02, json.encode(evaluations))
@@ -128,7 +128,7 @@ describe("flow_grpo", function()
   end)
 
   for _, flags in ipairs({ { ema = 0.5, dtype = "bf16" }, { lora = 2, beta = 0.1, ["lr-schedule"] = "constant" } }) do
-    it("#more resumes to the same bits: " .. json.encode(flags), function()
+    it("resumes to the same bits: " .. json.encode(flags), function()
       flags = flux.flags(flags, { steps = 4, ["eval-every"] = 2, ["save-every"] = 2 })
       local half = flux.complete(flux.flags(flags, { steps = 2 }))
       assert_same_run(flux.complete(flags), flux.complete(flux.flags(flags, { out = half.out, resume = true })))
@@ -136,7 +136,7 @@ describe("flow_grpo", function()
     end)
   end
 
-  it("#more evaluates and saves the average of the weights, and trains as it would without", function()
+  it("evaluates and saves the average of the weights, and trains as it would without", function()
     local flags = { accumulation = 6, ["eval-every"] = 1, ["save-every"] = 1 }
     local plain, averaged, name =
       flux.complete(flags), flux.complete(flux.flags(flags, { ema = 0.75 })), "x_embedder.weight"
@@ -301,7 +301,7 @@ describe("the demonstration", function()
     return flux.run(flux.flags(small, flags or {}), { env = { RILLE_FASHION_MNIST = folder } })
   end
 
-  it("#more makes its models once, has a judge, and resumes to the same bits", function()
+  it("makes its models once, has a judge, and resumes to the same bits", function()
     local folder = idx_files(20)
     local whole, half = demo(folder), demo(folder, { steps = 1, ["eval-every"] = 2 })
     assert.same({ 0, 0 }, { whole.status, half.status })

@@ -5,6 +5,7 @@ local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local limits = require("rille.train.memory_plan.limits")
 local machines = require("support.machines")
+local memory = require("support.memory")
 local merged = require("support.merged")
 local mock_hub = require("support.mock_hub")
 local recipes = require("support.recipes")
@@ -98,6 +99,7 @@ describe("the memory that is available", function()
   end)
 
   it("is limited by ulimit -v", function()
+    memory.live() -- no garbage is left that could join the cached bytes between their two readings
     local list = select(
       4,
       host({
@@ -126,11 +128,9 @@ describe("the memory plan", function()
         local model = rille.models.new(config, { dtype = "f32" })
         return model._network.saved_width * 4,
           rille.scope(function()
-            collectgarbage()
-            local before = rille.memory().live
+            local before = memory.live()
             local logprobs = model:logprobs({ ids })
-            collectgarbage()
-            return logprobs and rille.memory().live - before
+            return logprobs and memory.live() - before
           end)
       end
       local function per_token(layers)
@@ -151,7 +151,7 @@ describe("the memory plan", function()
     ["ppo with a critic"] = { "ppo", RL, { critic = MODEL } },
     ["rollout"] = { "rollout", RL },
   }) do
-    it("#more is within 15% of the tensors of " .. name, function()
+    it("is within 15% of the tensors of " .. name, function()
       local child = run_in(1e9, unpack(case))
       assert.equal(0, child.status, child.stderr)
       local peak, planned = machines.peak_and_plan(child)

@@ -89,7 +89,7 @@ describe("the PPO recipe", function()
     ["a value head"] = {},
     ["LoRA and a separate critic"] = { lora = 8, lr = 0.02, critic = fixtures.path("qwen3"), ["critic-lr"] = 0.003 },
   }) do
-    it("#more raises the reward, on policy, with " .. name, function()
+    it("raises the reward, on policy, with " .. name, function()
       local all = with({ steps = 15, lr = 0.005, ["batch-size"] = 12, ["eval-data"] = recipes.DATA }, flags)
       local child = recipes.complete("ppo", all)
       local lines, evaluations = metrics(child), recipes.lines(child.out .. "/metrics.jsonl", "eval_reward")
@@ -109,7 +109,7 @@ describe("the PPO recipe", function()
     end
   end)
 
-  it("#more lowers beta while the KL is under its target, and raises it above", function()
+  it("lowers beta while the KL is under its target, and raises it above", function()
     local lines =
       metrics(recipes.complete("ppo", with(SMALL, { steps = 3, ["kl-target"] = 1e-3, ["kl-horizon"] = 16 })))
     assert.is_true(lines[1].kl == 0 and lines[2].kl > 2e-3)
@@ -120,7 +120,7 @@ describe("the PPO recipe", function()
     ["LoRA and a value head"] = { lora = 2 },
     ["a separate critic"] = { critic = fixtures.path("gpt2") },
   }) do
-    it("#more resumes after kill -9 to the same bits with " .. name, function()
+    it("resumes after kill -9 to the same bits with " .. name, function()
       local trap = "if calls > 24 and os.getenv('KILL') then require('luv').kill(require('luv').os_getpid(), 9) end "
       local all = with(with(SMALL, flags), { steps = 4, ["save-every"] = 2, ["kl-target"] = 1, ["kl-horizon"] = 20 })
       all.reward = recipes.reward(trap .. recipes.LETTERS)

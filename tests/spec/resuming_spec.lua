@@ -48,7 +48,7 @@ local function change_a_weight(folder)
   rille.safetensors.save(path, tensors)
 end
 
-describe("#more a resumed run", function()
+describe("a resumed run", function()
   local unbroken
 
   setup(function()

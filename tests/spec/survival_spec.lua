@@ -153,7 +153,7 @@ describe("os.exit", function()
   end)
 end)
 
-describe("#more best/", function()
+describe("best/", function()
   -- Held-out rows score by the number of the evaluation.
   local HELD_OUT = files.write("test.csv", "prompt,held\nunseen,1\n")
   local function flags_for(scores, more)
@@ -219,7 +219,7 @@ describe("#more best/", function()
   end)
 end)
 
-describe("#more a run's health", function()
+describe("a run's health", function()
   -- Fits one weight, with Lua for the end of each step.
   local function fit(after_step, ...)
     local recipe = files.write(
