@@ -7,20 +7,20 @@ local flags = require("rille.parallel.options")
 local messages = require("rille.comm.messages")
 local uv = require("luv")
 
-local grid = {}
+local device_mesh = {}
 
 --- The groups over which the pieces of a weight are put together.
----@alias rille.Mesh { shards: rille.ProcessGroup, tensor: rille.ProcessGroup }
+---@alias rille.WeightGroups { shards: rille.ProcessGroup, tensor: rille.ProcessGroup }
 
----@class rille.Grid
+---@class rille.DeviceMesh
 ---@field world rille.ProcessGroup for checkpoints and the gradient's norm
 ---@field team rille.ProcessGroup the ranks that run the recipe: all, or the edge of a split model
 ---@field samplers rille.ProcessGroup the same, for rollouts
 ---@field data rille.ProcessGroup one rank of each set that shares a micro-batch
 ---@field context rille.ProcessGroup
 ---@field copies rille.ProcessGroup the ranks that store the same piece of a weight, and add up its gradient
----@field training rille.Mesh
----@field rollout rille.Mesh
+---@field training rille.WeightGroups
+---@field rollout rille.WeightGroups
 ---@field is_sharded boolean
 ---@field stage integer this rank's; 1 where the model is not split
 ---@field widths integer[] the tensor-parallel ranks of each stage
@@ -52,40 +52,40 @@ end
 
 ---@param world rille.ProcessGroup
 ---@param options table<string, any>
----@return rille.Grid
-local function split_grid(world, options)
+---@return rille.DeviceMesh
+local function pipeline_mesh(world, options)
   local widths, alone = flags.widths(options.stages), Group.new(0, 1)
   local stages = Stages.new(world, widths)
-  local mesh = { shards = alone, tensor = world:split(stages.index) }
+  local groups = { shards = alone, tensor = world:split(stages.index) }
   -- stylua: ignore
   return {
     world = world, team = alone, samplers = alone, data = alone, context = alone, copies = alone,
-    training = mesh, rollout = mesh, is_sharded = false, stage = stages.index, widths = widths, stages = stages,
+    training = groups, rollout = groups, is_sharded = false, stage = stages.index, widths = widths, stages = stages,
   }
 end
 
 --- Every rank must call it, with options from `flags.share`.
 ---@param world rille.ProcessGroup
 ---@param options table<string, any>
----@return rille.Grid
-function grid.new(world, options)
+---@return rille.DeviceMesh
+function device_mesh.new(world, options)
   world = world:split(0) -- so that a recipe's own collectives never cross ours
   if options.stages then
-    return split_grid(world, options)
+    return pipeline_mesh(world, options)
   end
   local rank, tensor = world.rank, options.tensor_parallel
   local sharing = tensor * options.ulysses * options.ring
   local peers = world:split(rank % tensor)
   local copy, place = place_of_shard(peers, options)
-  local function mesh()
+  local function groups()
     return { shards = peers:split(copy), tensor = world:split(math.floor(rank / tensor)) }
   end
   local made = { world = world, team = world, stage = 1, widths = { tensor } }
   made.samplers, made.data = world:split(0), world:split(rank % sharing)
   made.context, made.copies = peers:split(math.floor(rank / sharing)), peers:split(place)
-  made.training, made.rollout = mesh(), mesh()
+  made.training, made.rollout = groups(), groups()
   made.is_sharded = made.training.shards.size > 1 or options.offload
   return made
 end
 
-return grid
+return device_mesh

@@ -12,7 +12,7 @@ local declared = require("rille.base.options")
 local device = require("rille.tensor.device")
 local errors = require("rille.base.errors")
 local flags = require("rille.parallel.options")
-local grid = require("rille.parallel.device_mesh")
+local device_mesh = require("rille.parallel.device_mesh")
 local json = require("rille.base.json")
 local messages = require("rille.comm.messages")
 local models = require("rille.models")
@@ -29,7 +29,7 @@ local turns = require("rille.parallel.pipeline_schedule")
 ---@field size integer the number of those ranks
 ---@field shares integer how many micro-batches run side by side
 ---@field share integer which of them is this rank's, from 1
----@field grid rille.Grid
+---@field mesh rille.DeviceMesh
 ---@field mirror rille.Mirror
 ---@field context? rille.ContextParallel
 ---@field options table<string, any>
@@ -44,9 +44,9 @@ Layout.__index = Layout
 ---@param options table<string, any> with those of `flags.OPTIONS`
 ---@return rille.Layout
 function Layout.new(world, options)
-  local groups = grid.new(world, options)
+  local groups = device_mesh.new(world, options)
   local self =
-    setmetatable({ grid = groups, options = options, mirror = Mirror.new(world:split(0)), passes = 0 }, Layout)
+    setmetatable({ mesh = groups, options = options, mirror = Mirror.new(world:split(0)), passes = 0 }, Layout)
   self.rank, self.size, self.shares, self.share =
     groups.team.rank, groups.team.size, groups.data.size, groups.data.rank + 1
   self.is_plain = world.size == 1 and not options.offload
@@ -59,11 +59,11 @@ end
 
 --- Returns on the ranks that run the recipe. The middle stages of a split model serve the edge, and end the script.
 function Layout:_take_role()
-  if self.grid.stage > 1 then
+  if self.mesh.stage > 1 then
     async.defer_interrupts(function() end) -- the edge decides when to stop
     self.mirror:follow()
     errors.finished("")
-  elseif self.grid.stages then
+  elseif self.mesh.stages then
     self.mirror.is_leading = true
     mpi.at_finish(function()
       self.mirror:dismiss({})
@@ -154,8 +154,8 @@ function Layout:each(batches, fn, ...)
       errors.raise("each: an empty batch must go through the model too, since the ranks make their passes together")
     end
   end
-  if self.grid.stages then
-    return turns.each(check.list(batches, "each: the batches"), self.grid.stages.count, run)
+  if self.mesh.stages then
+    return turns.each(check.list(batches, "each: the batches"), self.mesh.stages.count, run)
   end
   for _, batch in ipairs(check.list(batches, "each: the batches")) do
     run(batch)
@@ -168,7 +168,7 @@ end
 function Layout:gather(value)
   check.self(self, Layout, "gather")
   local sharing, values = self.size / self.shares, {}
-  local all = messages.gather(self.grid.team, self.rank % sharing == 0 and { value } or {})
+  local all = messages.gather(self.mesh.team, self.rank % sharing == 0 and { value } or {})
   for share = 1, self.shares do
     values[share] = all[(share - 1) * sharing + 1][1]
   end
@@ -195,7 +195,7 @@ end
 function Layout:max(number)
   check.self(self, Layout, "max")
   local largest = -math.huge
-  for _, each in ipairs(messages.gather(self.grid.team, check.type(number, "number", "max: its argument"))) do
+  for _, each in ipairs(messages.gather(self.mesh.team, check.type(number, "number", "max: its argument"))) do
     largest = math.max(largest, each)
   end
   return largest
@@ -224,7 +224,7 @@ function Layout:_gather_rollouts(fn)
     end
     return fn()
   end
-  return messages.gather_results(self.grid.samplers, own_part, function(message)
+  return messages.gather_results(self.mesh.samplers, own_part, function(message)
     self.shared_failure = message
   end)
 end

@@ -56,7 +56,7 @@ end
 ---@param spread rille.Spread
 ---@return rille.Relay
 function Relay.new(spread)
-  local layout, stages = spread.layout, assert(spread.layout.grid.stages)
+  local layout, stages = spread.layout, assert(spread.layout.mesh.stages)
   local self = setmetatable({ spread = spread, stages = stages, passes = 0, waiting = {}, caches = {} }, Relay)
   self.stage_of = deal_blocks(spread.model, stages.count, layout.options.edge_layers)
   self.kv_heads = math.ceil(spread.model._network.kv_heads / stages.group.size)

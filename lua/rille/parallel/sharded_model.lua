@@ -37,7 +37,7 @@ local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
 ---@param model rille.BaseModel
 ---@param layout rille.Layout
 local function check_fit(model, layout)
-  local options, widths, heads = layout.options, layout.grid.widths, model._network.heads
+  local options, widths, heads = layout.options, layout.mesh.widths, model._network.heads
   for _, width in ipairs(widths) do
     tensor_parallel.check(
       model,
@@ -95,8 +95,8 @@ end
 ---@param weights rille.Weights
 ---@param number integer by which the mirror knows this
 local function load_parts(self, weights, number)
-  local model, grid = self.model, self.layout.grid
-  local twins_for, place = twin_finder(grid.training.tensor), self.layout.options.offload and "cpu" or model.device
+  local model, mesh = self.model, self.layout.mesh
+  local twins_for, place = twin_finder(mesh.training.tensor), self.layout.options.offload and "cpu" or model.device
   for layer = 0, #model._network.blocks do
     self.units[layer] = Unit.new()
   end
@@ -104,14 +104,14 @@ local function load_parts(self, weights, number)
   for name, weight in model:parameters() do
     local layer = (model._network.block_of or block_of)(name)
     local stage = self.relay and self.relay.stage_of[layer] or 1
-    local cut = layer > 0 and tensor_parallel.cut_of(model, name, grid.widths[stage]) or { pieces = 1 }
+    local cut = layer > 0 and tensor_parallel.cut_of(model, name, mesh.widths[stage]) or { pieces = 1 }
     local fields = { cut = cut, stage = stage, address = { model = number, name = name } }
-    fields.twins = stage == grid.stage and twins_for(cut) or nil
+    fields.twins = stage == mesh.stage and twins_for(cut) or nil
     scope(function()
       local read = weight._is_hollow and function(range)
         return weights:read(name, range)
       end or take_elements(weight)
-      self.parts[name] = Part.new(grid, weight, fields, read, place)
+      self.parts[name] = Part.new(mesh, weight, fields, read, place)
     end)
     if self.parts[name].stored then
       table.insert(self.units[layer].parts, self.parts[name])
@@ -143,7 +143,7 @@ local function working_weights(self)
         local a, b = self.parts[name_a]:piece_of(initial.a), self.parts[name_b]:piece_of(initial.b)
         piece.adapter.initial = { a = a:keep(), b = b:keep() }
       end
-      return tensor_parallel.wrap(name, piece, self.layout.grid.training.tensor)
+      return tensor_parallel.wrap(name, piece, self.layout.mesh.training.tensor)
     end,
   }
 end
@@ -157,16 +157,16 @@ function Spread.load(layout, request)
     models._outline(request.name, { dtype = request.dtype, device = request.device, kind = request.kind })
   check_fit(model, layout)
   same_files(
-    layout.grid.world,
+    layout.mesh.world,
     { model._source.folder .. "/config.json", unpack(weights.paths) },
     WEIGHT_BYTES_TO_COMPARE
   )
   if request.lora then
     model:_ensure_lora(request.lora)
   end
-  local grid, self = layout.grid, setmetatable({ model = model, layout = layout, parts = {}, units = {} }, Spread)
-  self.relay = grid.stages and Relay.new(self)
-  self.is_whole = not (grid.is_sharded or grid.stages) and grid.widths[1] == 1
+  local mesh, self = layout.mesh, setmetatable({ model = model, layout = layout, parts = {}, units = {} }, Spread)
+  self.relay = mesh.stages and Relay.new(self)
+  self.is_whole = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
   local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
   task_local.with("memory_advice", advice, load_parts, self, weights, layout.mirror:add(self))
   self.network, model._spread = build(working_weights(self)), self
@@ -198,7 +198,7 @@ function Spread:with_whole_weights(fn, before_dropping)
       local part = self.parts[name]
       if part.stored ~= weight then
         task_local.with("memory_advice", "a rollout needs one whole copy of the weights on each rank", scope, function()
-          hollow.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.grid.rollout))
+          hollow.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.mesh.rollout))
         end)
         gathered[#gathered + 1] = weight
       end

@@ -134,7 +134,7 @@ end
 ---@return table<integer, integer>? places
 local function own_rows(spread, batch)
   local context, device = spread.layout.context, spread.model.device
-  while #batch.ids < (context and 2 * spread.layout.grid.context.size or 1) do
+  while #batch.ids < (context and 2 * spread.layout.mesh.context.size or 1) do
     batch:add_continuation(0, { #batch.ids })
   end
   if not context then
@@ -194,8 +194,8 @@ end
 
 ---@param spread rille.Spread
 function pass.count(spread)
-  local layout, mesh = spread.layout, spread.layout.grid.training
-  if layout.mirror.is_leading and not spread.relay and (layout.context or mesh.shards.size * mesh.tensor.size > 1) then
+  local layout, groups = spread.layout, spread.layout.mesh.training
+  if layout.mirror.is_leading and not spread.relay and (layout.context or groups.shards.size * groups.tensor.size > 1) then
     errors.raise("a pass through %s takes several ranks, so rank 0 cannot make one alone", spread.model._name)
   end
   layout.passes = layout.passes + 1
@@ -211,7 +211,7 @@ function pass.score(spread, wanted, options, scores)
   local rows, attention, places = own_rows(spread, wanted.batch)
   local hidden =
     pass.hidden(spread, rows, { recompute = options.recompute, adapter = options.adapter, attention = attention })
-  local results, group = {}, spread.layout.grid.context
+  local results, group = {}, spread.layout.mesh.context
   if scores then
     local own, targets = select_own(wanted.sources, places), { 0 }
     for i, number in ipairs(own.numbers) do

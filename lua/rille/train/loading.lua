@@ -88,7 +88,7 @@ end
 --- Says which model runs where, and shows it to a run in the background.
 ---@param job { model: rille.BaseModel, layout: rille.Layout }
 function loading.introduce(job)
-  local ranks = job.layout.grid.world.size
+  local ranks = job.layout.mesh.world.size
   local place = (ranks > 1 and ranks .. " ranks, each " or "") .. device.describe(job.model.device)
   terminal.say("%s on %s", tostring(job.model), place)
   local on_job = async._shared().on_job

@@ -47,7 +47,7 @@ end
 
 ---@param part rille.Part
 function gradients.start_scatter(part)
-  local grad, shards = part.is_sharded and take(part.working), part.grid.training.shards
+  local grad, shards = part.is_sharded and take(part.working), part.mesh.training.shards
   if grad then
     gradients.finish_scatter(part)
     part.scatter = shards:reduce_scatter(Part.padded(grad, part.stored._count * shards.size), ASYNC)

@@ -65,10 +65,10 @@ function Optimizer.new(layout, network, options)
   local names, parts, addresses = {}, {}, {}
   for name, weight in AdamW.parameters_of(network) do
     if handle.checked(weight, "adamw: " .. name):requires_grad() then
-      names[#names + 1], parts[name] = name, weight._part or Part.loose(layout.grid, weight)
+      names[#names + 1], parts[name] = name, weight._part or Part.loose(layout.mesh, weight)
       addresses[name] = parts[name].address
       if not weight._part then
-        layout.grid.team:broadcast(weight, 0)
+        layout.mesh.team:broadcast(weight, 0)
       end
     end
   end
@@ -109,13 +109,13 @@ end
 ---@return number norm
 ---@return boolean updated
 function Optimizer:_step(lr)
-  local grid, counted, squares = self.layout.grid, {}, nil
-  scope(gradients.complete, self.own, grid.team)
+  local mesh, counted, squares = self.layout.mesh, {}, nil
+  scope(gradients.complete, self.own, mesh.team)
   release_models(self)
   for i, part in ipairs(self.own) do
     counted[#counted + 1] = part.is_counted and self.slots[i] or nil
   end
-  for _, term in ipairs(messages.gather(grid.world, scope(AdamW.sum_of_squares, counted) or false)) do
+  for _, term in ipairs(messages.gather(mesh.world, scope(AdamW.sum_of_squares, counted) or false)) do
     squares = term and (squares or 0) + term or squares
   end
   return self:_update(squares, lr)
@@ -163,7 +163,7 @@ function Optimizer:_count_updates()
   for _, slot in ipairs(self.slots) do
     own[slot.name] = slot.updates
   end
-  for _, counts in ipairs(messages.gather(self.layout.grid.world, own)) do
+  for _, counts in ipairs(messages.gather(self.layout.mesh.world, own)) do
     for name, count in pairs(counts) do
       all[name] = count
     end
@@ -209,9 +209,9 @@ end
 ---@param entry { kind: string, name: string }
 ---@param whole? rille.Tensor
 function Optimizer:_keep_own(entry, whole)
-  local part, grid = self.parts[entry.name], self.layout.grid
+  local part, mesh = self.parts[entry.name], self.layout.mesh
   whole = whole or handle.empty(part.whole._shape, "f32", "cpu")
-  local group = part.stage == 1 and grid.team or grid.world -- the edge's weights stay there
+  local group = part.stage == 1 and mesh.team or mesh.world -- the edge's weights stay there
   group:broadcast(whole, 0)
   self.moving = self.moving or {}
   self.moving[entry.kind .. "." .. entry.name] = part.stored and handle.view(part:own_of(whole)):keep()
@@ -243,7 +243,7 @@ function Optimizer:load_state(source)
     for _, kind in ipairs({ "weight", unpack(self:_kinds(counts["updates." .. name])) }) do
       scope(function()
         local entry, whole = { kind = kind, name = name }, fetch(kind .. "." .. name, part.whole._shape)
-        if part.stage > 1 or not self.layout.grid.stages then
+        if part.stage > 1 or not self.layout.mesh.stages then
           mirror:tell(self, "_keep_own", entry)
         end
         self:_keep_own(entry, raw.contiguous(whole:to("cpu"), "f32"))

@@ -23,7 +23,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field twins? rille.ProcessGroup the tensor-parallel ranks that have other terms of its gradient
 ---@field is_counted boolean this rank's gradient goes into the norm, and no other copy's
 ---@field is_trained? boolean an optimizer has it
----@field grid rille.Grid
+---@field mesh rille.DeviceMesh
 ---@field address? { model: integer, name: string } by which other ranks find theirs
 local Part = {}
 Part.__index = Part
@@ -47,7 +47,7 @@ end
 ---@return { skipped: integer, count: integer }
 ---@return integer size with the zeros
 local function stretch(self)
-  local shards, total = self.grid.training.shards, self.working._count
+  local shards, total = self.mesh.training.shards, self.working._count
   local size = math.ceil(total / shards.size)
   local skipped = math.min(shards.rank * size, total)
   return { skipped = skipped, count = math.min(size, total - skipped) }, size
@@ -65,7 +65,7 @@ end
 ---@param self rille.Part
 ---@return integer
 local function own_piece(self)
-  local group = self.grid.training.tensor
+  local group = self.mesh.training.tensor
   return math.floor(group.rank * self.cut.pieces / group.size)
 end
 
@@ -109,17 +109,17 @@ end
 
 --- The inverse, on every rank of the weight's stage, which must all call it.
 ---@param own rille.Tensor
----@param mesh rille.Mesh
+---@param groups rille.WeightGroups
 ---@return rille.Tensor
-function Part:whole_of(own, mesh)
+function Part:whole_of(own, groups)
   if self.is_sharded then
-    own = handle.view(mesh.shards:all_gather(own), self.working._shape)
+    own = handle.view(groups.shards:all_gather(own), self.working._shape)
   end
   if self.cut.pieces == 1 then
     return handle.view(own)
   end
-  local shape, piece_stride = folded(self), own._count * mesh.tensor.size / self.cut.pieces
-  local pieces = handle.view(mesh.tensor:all_gather(own), shape, { shape[3], piece_stride, 1 })
+  local shape, piece_stride = folded(self), own._count * groups.tensor.size / self.cut.pieces
+  local pieces = handle.view(groups.tensor:all_gather(own), shape, { shape[3], piece_stride, 1 })
   return handle.view(kernels.copy_of(pieces), self.whole._shape)
 end
 
@@ -134,27 +134,27 @@ end
 ---@param dtype rille.Dtype
 ---@return rille.Tensor? whole on rank 0
 function Part:collect(own, dtype)
-  local grid = self.grid
-  local whole = own and self:whole_of(own, grid.training)
+  local mesh = self.mesh
+  local whole = own and self:whole_of(own, mesh.training)
   local leader = 0
   for stage = 1, self.stage - 1 do
-    leader = leader + grid.widths[stage]
+    leader = leader + mesh.widths[stage]
   end
-  if leader > 0 and grid.world.rank == leader then
-    grid.world:send(transfer.to(assert(whole), "cpu"), 0)
-  elseif leader > 0 and grid.world.rank == 0 then
-    whole = grid.world:recv(handle.empty(self.whole._shape, dtype, "cpu"), leader)
+  if leader > 0 and mesh.world.rank == leader then
+    mesh.world:send(transfer.to(assert(whole), "cpu"), 0)
+  elseif leader > 0 and mesh.world.rank == 0 then
+    whole = mesh.world:recv(handle.empty(self.whole._shape, dtype, "cpu"), leader)
   end
   return whole
 end
 
 --- A weight that every rank has whole, and uses on whole micro-batches, such as a value head.
----@param grid rille.Grid
+---@param mesh rille.DeviceMesh
 ---@param weight rille.Tensor
 ---@return rille.Part
-function Part.loose(grid, weight)
-  local fields = { grid = grid, whole = weight, working = weight, stored = weight, cut = { pieces = 1 }, stage = 1 }
-  fields.is_sharded, fields.copies, fields.is_counted = false, grid.data, grid.world.rank == 0
+function Part.loose(mesh, weight)
+  local fields = { mesh = mesh, whole = weight, working = weight, stored = weight, cut = { pieces = 1 }, stage = 1 }
+  fields.is_sharded, fields.copies, fields.is_counted = false, mesh.data, mesh.world.rank == 0
   return setmetatable(fields, Part)
 end
 
@@ -181,18 +181,18 @@ local function load(self, read, place)
 end
 
 --- Reads this rank's part of a model's weight, if its stage has one.
----@param grid rille.Grid
+---@param mesh rille.DeviceMesh
 ---@param whole rille.Tensor hollow
 ---@param fields { cut: rille.Cut, stage: integer, twins: rille.ProcessGroup?, address: table }
 ---@param read rille.WeightReader
 ---@param place rille.Device of the shards
 ---@return rille.Part
-function Part.new(grid, whole, fields, read, place)
-  local self, group = setmetatable(fields, Part), grid.training.tensor ---@cast self rille.Part
-  self.grid, self.whole, self.working, self.copies, self.is_sharded = grid, whole, whole, grid.copies, grid.is_sharded
-  self.is_counted = grid.copies.rank == 0 and group.rank % (group.size / self.cut.pieces) == 0
+function Part.new(mesh, whole, fields, read, place)
+  local self, group = setmetatable(fields, Part), mesh.training.tensor ---@cast self rille.Part
+  self.mesh, self.whole, self.working, self.copies, self.is_sharded = mesh, whole, whole, mesh.copies, mesh.is_sharded
+  self.is_counted = mesh.copies.rank == 0 and group.rank % (group.size / self.cut.pieces) == 0
   whole._part = self
-  if self.stage == grid.stage then
+  if self.stage == mesh.stage then
     load(self, read, place)
   end
   return self

@@ -25,7 +25,7 @@ function Unit:fetch()
   for i, part in ipairs(self.parts) do
     self.gathers[i] = part.is_sharded
       and scope(function()
-        return part.grid.training.shards:all_gather(transfer.to(part.stored, part.working._device), { async = true })
+        return part.mesh.training.shards:all_gather(transfer.to(part.stored, part.working._device), { async = true })
       end)
   end
 end

@@ -115,7 +115,7 @@ end
 ---@param make_rewards fun(rows: rille.Rows): rille.Reward[]
 local function load_prompts(job, make_rewards)
   job.embeddings = Embeddings.open(job.files.embeddings)
-  same_files(job.layout.grid.team, job.embeddings.paths, EMBEDDING_BYTES_TO_COMPARE)
+  same_files(job.layout.mesh.team, job.embeddings.paths, EMBEDDING_BYTES_TO_COMPARE)
   local function prompts_in(path)
     local rows = loading.rows(path, job.options)
     local prompts = Prompts.new(rows, make_rewards(rows), job.options)

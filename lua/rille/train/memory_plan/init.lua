@@ -231,9 +231,9 @@ end
 ---@param models rille.Outlines
 ---@param workload rille.WorkloadOf
 function memory_plan.check(job, models, workload)
-  messages.gather_results(job.layout.grid.team, function()
+  messages.gather_results(job.layout.mesh.team, function()
     collectgarbage() -- an earlier run of this process may have left its tensors
-    local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.grid.world.size }
+    local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.mesh.world.size }
     plan.in_use, plan.limits = limits.in_use(), limits.host()
     if job.options.device == "cuda" then
       table.insert(plan.limits, 1, limits.gpu())

@@ -149,7 +149,7 @@ local function start_layout(world, set, values)
       tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
     end
   end
-  require("rille.comm.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
+  require("rille.comm.same_files")(layout.mesh.team, paths, DATA_BYTES_TO_COMPARE)
   return layout
 end
 
