@@ -65,7 +65,7 @@ end
 ---@param self rille.Driver
 ---@return boolean ran whether there was a pass to run
 local function advance(self)
-  local scheduler, counts, stamp = self.scheduler, self.counts, self.model._lease:stamp()
+  local scheduler, counts, stamp = self.scheduler, self.counts, self.model._lock:stamp()
   if stamp ~= self.stamp then
     scheduler:interrupt()
     self.stamp = stamp
@@ -101,7 +101,7 @@ local function drive(self)
     self.activations:clear()
   end
   local ok, err = pcall(autograd.no_grad, function()
-    while self.model._lease:read(scope, advance, self) do
+    while self.model._lock:read(scope, advance, self) do
       async.breathe()
     end
   end)
@@ -121,7 +121,7 @@ end
 --- Waits until the call's requests are done, and raises what a pass raised.
 ---@param call rille.Call
 function Driver:complete(call)
-  if self.model._lease:is_held() then
+  if self.model._lock:is_held() then
     errors.raise("generate cannot be called inside hold_weights: an update that waits would hold it up for ever")
   end
   local failure = async.wait(function(done)

@@ -34,7 +34,7 @@ function Activations.new(model, capacity)
 end
 
 function Activations:clear()
-  self.children, self.by_slot, self.used, self.version = {}, {}, 0, self.model._lease:stamp()
+  self.children, self.by_slot, self.used, self.version = {}, {}, 0, self.model._lock:stamp()
   self.overflowed = false
 end
 
@@ -62,7 +62,7 @@ end
 ---@param batch rille.Batch
 ---@param places rille.Tensor i32, one for each row
 function Activations:assign(batch, places)
-  if self.version ~= self.model._lease:stamp() then
+  if self.version ~= self.model._lock:stamp() then
     self:clear()
   end
   local writer = transfer.writer()
@@ -104,7 +104,7 @@ end
 ---@param batch rille.Batch
 ---@return rille.ProductHook?
 function Activations:finder(model, batch)
-  if model ~= self.model or self.version ~= model._lease:stamp() then
+  if model ~= self.model or self.version ~= model._lock:stamp() then
     return nil
   end
   local found, places, elements = places_of(self, batch, {}, false), handle.to_fill({ #batch.ids }, "i32")

@@ -17,7 +17,7 @@ local scope = require("rille.tensor.scope")
 ---@field version integer how many updates optimizers have made since it was loaded
 ---@field lora? rille.LoraSettings of its adapters, if it has any
 ---@field _linears table<string, rille.Layer> the blocks' linear layers, by name
----@field _lease rille.Lease
+---@field _lock rille.RwLock
 ---@field _name string
 ---@field _source rille.ModelSource
 ---@field _network any what its architecture built
@@ -58,7 +58,7 @@ end
 ---@return any ...
 function Base:hold_weights(fn, ...)
   check_self(self, "hold_weights")
-  return self._lease:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
+  return self._lock:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
 end
 
 --- Freezes the weights, and adds an adapter to each linear layer of the blocks. Make optimizers and engines afterwards.

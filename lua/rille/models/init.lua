@@ -1,7 +1,7 @@
 --- `rille.models`: language and image models from Hugging Face checkpoints.
 local Config = require("rille.models.config")
 local Fresh = require("rille.models.fresh")
-local Lease = require("rille.nn.rw_lock")
+local RwLock = require("rille.nn.rw_lock")
 local Source = require("rille.models.source")
 local Weights = require("rille.models.weights")
 local check = require("rille.base.check")
@@ -133,10 +133,10 @@ local function outline(source, config, options, what, is_stored)
     _weights = weights.taken,
     _linears = weights.linears,
   }, (require("rille.models." .. kind.module)))
-  model._lease = Lease.new(model)
+  model._lock = RwLock.new(model)
   for name, weight in model:parameters() do
     weight._parameter_name = name
-    model._lease:guard(weight)
+    model._lock:guard(weight)
   end
   if model._finish_loading then
     model:_finish_loading(config)

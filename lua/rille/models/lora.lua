@@ -95,7 +95,7 @@ function lora.attach(model, settings, matrices)
     local weight = rounding.to(transfer.to(values, model.device), model.dtype, name):requires_grad(true):keep()
     weight._parameter_name = name
     model._weights[name] = weight
-    model._lease:guard(weight)
+    model._lock:guard(weight)
     return weight
   end
   for name, pair in pairs(matrices) do

@@ -208,7 +208,7 @@ function scoring.run(pass, model, sequences, options, call)
   if type(options.recompute) == "number" then
     check.number(options.recompute, call .. ": recompute", 0)
   end
-  return model._lease:read(scope, pass, model, sequences, options)
+  return model._lock:read(scope, pass, model, sequences, options)
 end
 
 return scoring

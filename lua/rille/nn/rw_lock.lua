@@ -5,31 +5,31 @@ local handle = require("rille.tensor.handle")
 local task_local = require("rille.base.task_local")
 
 ---@class rille.Tensor
----@field _lease? rille.Lease
+---@field _lock? rille.RwLock
 
----@class rille.Lease
+---@class rille.RwLock
 ---@field package owner { version: integer }
 ---@field package weights rille.Tensor[]
 ---@field package readers integer tasks
 ---@field package writers integer that wait; they go before new readers
 ---@field package waiters function[]
-local Lease = {}
-Lease.__index = Lease
+local RwLock = {}
+RwLock.__index = RwLock
 
 ---@param owner { version: integer } whose version each update raises
----@return rille.Lease
-function Lease.new(owner)
-  return setmetatable({ owner = owner, weights = {}, readers = 0, writers = 0, waiters = {} }, Lease)
+---@return rille.RwLock
+function RwLock.new(owner)
+  return setmetatable({ owner = owner, weights = {}, readers = 0, writers = 0, waiters = {} }, RwLock)
 end
 
 ---@param weight rille.Tensor
-function Lease:guard(weight)
-  weight._lease, self.weights[#self.weights + 1] = self, weight
+function RwLock:guard(weight)
+  weight._lock, self.weights[#self.weights + 1] = self, weight
 end
 
 --- A number that rises with every write to a weight, by an optimizer or not, and with every new weight.
 ---@return number
-function Lease:stamp()
+function RwLock:stamp()
   local total = #self.weights
   for _, weight in ipairs(self.weights) do
     total = total + handle.checked(weight, "a weight of the model")._storage.version
@@ -39,18 +39,18 @@ end
 
 --- Whether the running task is inside `read`.
 ---@return boolean
-function Lease:is_held()
+function RwLock:is_held()
   return async.state()[self] == true
 end
 
----@param self rille.Lease
+---@param self rille.RwLock
 local function wait_for_change(self)
   async.wait(function(done)
     table.insert(self.waiters, done)
   end)
 end
 
----@param self rille.Lease
+---@param self rille.RwLock
 ---@param role "readers"|"writers"
 local function leave(self, role)
   local waiters = self.waiters
@@ -60,7 +60,7 @@ local function leave(self, role)
   end
 end
 
----@param self rille.Lease
+---@param self rille.RwLock
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
@@ -76,7 +76,7 @@ end
 ---@param fn function
 ---@param ... any
 ---@return any ...
-function Lease:read(fn, ...)
+function RwLock:read(fn, ...)
   if self:is_held() then
     return fn(...)
   end
@@ -87,27 +87,27 @@ function Lease:read(fn, ...)
   return end_reading(self, pcall(task_local.with, self, true, fn, ...))
 end
 
---- Returns when no other task reads under any of these leases, and raises their versions. The caller must write before
+--- Returns when no other task reads under any of these locks, and raises their versions. The caller must write before
 --- it next waits.
----@param leases rille.Lease[]
-function Lease.begin_update(leases)
-  for _, lease in ipairs(leases) do
-    lease.writers = lease.writers + 1
+---@param locks rille.RwLock[]
+function RwLock.begin_update(locks)
+  for _, lock in ipairs(locks) do
+    lock.writers = lock.writers + 1
   end
   local ok, err = pcall(function()
-    for _, lease in ipairs(leases) do
-      while lease.readers > (lease:is_held() and 1 or 0) do
-        wait_for_change(lease)
+    for _, lock in ipairs(locks) do
+      while lock.readers > (lock:is_held() and 1 or 0) do
+        wait_for_change(lock)
       end
     end
   end)
-  for _, lease in ipairs(leases) do
-    lease.owner.version = lease.owner.version + (ok and 1 or 0)
-    leave(lease, "writers")
+  for _, lock in ipairs(locks) do
+    lock.owner.version = lock.owner.version + (ok and 1 or 0)
+    leave(lock, "writers")
   end
   if not ok then
     error(err, 0)
   end
 end
 
-return Lease
+return RwLock

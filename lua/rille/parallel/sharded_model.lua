@@ -1,6 +1,6 @@
 --- A model that lies across ranks. Its architecture is built a second time, on this rank's pieces and with
 --- linear layers that talk to the other ranks; training uses that network, and rollouts the whole one.
-local Lease = require("rille.nn.rw_lock")
+local RwLock = require("rille.nn.rw_lock")
 local Part = require("rille.parallel.fsdp.parameter")
 local Relay = require("rille.parallel.pipeline")
 local Unit = require("rille.parallel.fsdp.unit")
@@ -100,7 +100,7 @@ local function load_parts(self, weights, number)
   for layer = 0, #model._network.blocks do
     self.units[layer] = Unit.new()
   end
-  model._lease = Lease.new(model)
+  model._lock = RwLock.new(model)
   for name, weight in model:parameters() do
     local layer = (model._network.block_of or block_of)(name)
     local stage = self.relay and self.relay.stage_of[layer] or 1
@@ -115,7 +115,7 @@ local function load_parts(self, weights, number)
     end)
     if self.parts[name].stored then
       table.insert(self.units[layer].parts, self.parts[name])
-      model._lease:guard(self.parts[name].stored)
+      model._lock:guard(self.parts[name].stored)
     end
   end
 end

@@ -78,7 +78,7 @@ function Classifier:logits(pictures)
   if pictures._dtype ~= "u8" or #shape ~= 4 or shape[4] ~= 1 and shape[4] ~= 3 then
     errors.raise("logits: the pictures must be u8[B, height, width, 1 or 3], got %s", handle.describe(pictures))
   end
-  return self._lease:read(scope, function()
+  return self._lock:read(scope, function()
     return self._network.logits(prepared(self, pictures)):to("f32")
   end)
 end

@@ -24,7 +24,7 @@ function Decoder:decode(z)
   if #handle.checked(z, "decode: the latents")._shape ~= 4 or z._shape[2] ~= self._network.channels then
     errors.raise("decode: the latents must be [B, %d, h, w], got %s", self._network.channels, handle.describe(z))
   end
-  return self._lease:read(scope, function()
+  return self._lock:read(scope, function()
     return self._network.decode(z:permute({ 1, 3, 4, 2 }):to(self.dtype)):permute({ 1, 4, 2, 3 })
   end)
 end

@@ -140,7 +140,7 @@ function FlowModel:forward(inputs, options)
   if type(options.recompute) == "number" then
     check.number(options.recompute, "forward: recompute", 0, 1)
   end
-  return self._lease:read(scope, function()
+  return self._lock:read(scope, function()
     local checked = checked_inputs(self, inputs)
     if self._spread and async.state().sampling_model ~= self then
       return self._spread:flow(checked, options)

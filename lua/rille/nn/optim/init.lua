@@ -1,5 +1,5 @@
 --- `rille.optim`: AdamW with f32 master weights and gradient clipping, and learning-rate schedules.
-local Lease = require("rille.nn.rw_lock")
+local RwLock = require("rille.nn.rw_lock")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
@@ -209,14 +209,14 @@ end
 
 ---@param slots rille.AdamWSlot[]
 local function wait_for_readers(slots)
-  local leases, listed = {}, {}
+  local locks, listed = {}, {}
   for _, slot in ipairs(slots) do
-    local lease = slot.weight._lease
-    if lease and not listed[lease] then
-      leases[#leases + 1], listed[lease] = lease, true
+    local lock = slot.weight._lock
+    if lock and not listed[lock] then
+      locks[#locks + 1], listed[lock] = lock, true
     end
   end
-  Lease.begin_update(leases)
+  RwLock.begin_update(locks)
 end
 
 --- Such an optimizer lacks the adapters, and would go on in silence with nothing to update.
