@@ -71,7 +71,7 @@ end
 ---@param options rille.PassOptions
 ---@return fun(layer: integer, x: rille.Tensor): rille.Tensor
 function blocks.runner(network, rows, options)
-  local kernel, scale = options.attention or attention_over(rows, options.recompute), 1 / math.sqrt(network.head_width)
+  local kernel, scale = options.attention or attention_over(rows, options.recompute), 1 / math.sqrt(network.head_dim)
   local angles = network.angles and { scope(network.angles, rows.positions) } or {}
   return function(layer, x)
     local function attend(q, k, v)

@@ -24,7 +24,7 @@ local caches_made = 0
 ---@param dtype rille.Dtype
 ---@return integer
 function Cache.bytes_per_token(network, dtype)
-  return 2 * #network.blocks * network.kv_heads * network.head_width * dtypes.INFO[dtype].size
+  return 2 * #network.blocks * network.kv_heads * network.head_dim * dtypes.INFO[dtype].size
 end
 
 --- How far a cache may grow, unless the user says.
@@ -50,7 +50,7 @@ function Cache:grow(capacity)
     return
   end
   local model, relay = self.model, self.model._spread and self.model._spread.relay
-  local shape = { relay and relay.kv_heads or model._network.kv_heads, capacity + 1, model._network.head_width }
+  local shape = { relay and relay.kv_heads or model._network.kv_heads, capacity + 1, model._network.head_dim }
   for i = 1, 2 * #model._network.blocks do
     if not relay or relay:holds(math.ceil(i / 2)) then
       local old = self.tensors[i]

@@ -16,7 +16,7 @@ local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
 local transformers = require("rille.models.transformers")
 
---- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
+--- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_dim].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
 ---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
@@ -26,12 +26,12 @@ local transformers = require("rille.models.transformers")
 ---@field head rille.Tensor [vocabulary, width]
 ---@field heads integer
 ---@field kv_heads integer
----@field head_width integer
+---@field head_dim integer
 ---@field width integer
 ---@field saved_width integer the elements that a token leaves on the tape in a block, for the memory plan
 ---@field max_length integer
 
----@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
+---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_dim]
 
 --- A causal language model. Its scoring calls are differentiable, and compute a prefix that sequences share only once.
 ---@class rille.Model: rille.BaseModel

@@ -69,18 +69,18 @@ function rotary.in_both_spellings(config)
   return keys
 end
 
---- A function from positions [N] to the cos and sin, each [N, head_width / 2], that `ops.rope` takes.
+--- A function from positions [N] to the cos and sin, each [N, head_dim / 2], that `ops.rope` takes.
 ---@param config rille.ModelConfig
----@param head_width integer
+---@param head_dim integer
 ---@param device rille.Device
 ---@return fun(positions: rille.Tensor): rille.Tensor, rille.Tensor
-function rotary.angles(config, head_width, device)
+function rotary.angles(config, head_dim, device)
   local rope = parameters_of(config)
   local theta, scaling = rope:number("rope_theta"), SCALINGS[rope:get("rope_type")]
-  config:require_multiple("head_dim", head_width, "a pair", 2)
+  config:require_multiple("head_dim", head_dim, "a pair", 2)
   local values = {}
-  for i = 1, head_width / 2 do
-    values[i] = scaling(theta ^ (-2 * (i - 1) / head_width), rope)
+  for i = 1, head_dim / 2 do
+    values[i] = scaling(theta ^ (-2 * (i - 1) / head_dim), rope)
   end
   local frequencies = tensors.tensor(values, { device = device }):keep()
   return function(positions)

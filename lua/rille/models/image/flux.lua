@@ -10,7 +10,7 @@ local ops = require("rille.nn.ops")
 local raw = require("rille.tensor.raw")
 local tensors = require("rille.tensor")
 
---- Tokens are [B, S, width], the condition is [B, width], and q, k and v are [B, S, heads, head_width]. A block gives
+--- Tokens are [B, S, width], the condition is [B, width], and q, k and v are [B, S, heads, head_dim]. A block gives
 --- the new x and text; once they are one sequence, that is x, and text is nil.
 ---@class rille.FluxNetwork
 ---@field embed fun(inputs: rille.FlowInputs): rille.Tensor, rille.Tensor, rille.Tensor x, text and the condition
@@ -40,20 +40,20 @@ end
 
 --- Three-axis rotary positions: each pair of a head turns with one of a token's ids.
 ---@param config rille.ModelConfig
----@param head_width integer
+---@param head_dim integer
 ---@return fun(ids: rille.Tensor): rille.Tensor, rille.Tensor
-local function rotary(config, head_width)
+local function rotary(config, head_dim)
   local axes, speeds = {}, {}
   local sizes = check.list(config:get("axes_dims_rope", { 16, 56, 56 }), config.place .. ": axes_dims_rope")
   for axis, size in ipairs(#sizes == 3 and sizes or {}) do
-    check.integer(size, config.place .. ": axes_dims_rope", 0, head_width)
+    check.integer(size, config.place .. ": axes_dims_rope", 0, head_dim)
     for _, speed in ipairs(frequencies(math.floor(size / 2))) do
       -- As ops.norm_rope wants them: the cosine is even and the sine odd, so the first of a pair turns backwards.
       axes[#axes + 1], axes[#axes + 2], speeds[#speeds + 1], speeds[#speeds + 2] = axis - 1, axis - 1, -speed, speed
     end
   end
-  if #sizes ~= 3 or #speeds ~= head_width or sizes[1] + sizes[2] + sizes[3] ~= head_width then
-    errors.raise("%s: axes_dims_rope must be three even numbers that add up to %d", config.place, head_width)
+  if #sizes ~= 3 or #speeds ~= head_dim or sizes[1] + sizes[2] + sizes[3] ~= head_dim then
+    errors.raise("%s: axes_dims_rope must be three even numbers that add up to %d", config.place, head_dim)
   end
   return function(ids)
     local angles = ids:index_select(2, axes) * tensors.tensor(speeds, { device = ids:device() })
@@ -95,8 +95,8 @@ local chunks = autograd.op({
 ---@param weights rille.Weights
 ---@return rille.FluxNetwork
 return function(config, weights)
-  local heads, head_width = config:size("num_attention_heads", 24), config:size("attention_head_dim", 128)
-  local width, channels = heads * head_width, config:size("in_channels", 64)
+  local heads, head_dim = config:size("num_attention_heads", 24), config:size("attention_head_dim", 128)
+  local width, channels = heads * head_dim, config:size("in_channels", 64)
   local sizes = { latents = channels, velocity = config:size("out_channels", channels) }
   sizes.text, sizes.pooled = config:size("joint_attention_dim", 4096), config:size("pooled_projection_dim", 768)
   local doubles, singles = config:count("num_layers", 19), config:count("num_single_layers", 38)
@@ -124,12 +124,12 @@ return function(config, weights)
     local layers, norms = {}, {}
     for i, letter in ipairs({ "q", "k", "v" }) do
       layers[i] = linear(layer_name:format(letter), width, width)
-      norms[i] = letter ~= "v" and weights:take(norm_name:format(letter) .. ".weight", { head_width }) or nil
+      norms[i] = letter ~= "v" and weights:take(norm_name:format(letter) .. ".weight", { head_dim }) or nil
     end
     return function(x, cos, sin)
       local results = {}
       for i, layer in ipairs(layers) do
-        local split = layer(x):reshape({ x:size(1), x:size(2), heads, head_width })
+        local split = layer(x):reshape({ x:size(1), x:size(2), heads, head_dim })
         results[i] = norms[i] and ops.norm_rope(split, norms[i], cos, sin) or split
       end
       return unpack(results)
@@ -207,7 +207,7 @@ return function(config, weights)
       sum = of_guidance and sum + of_guidance(waves(inputs.guidance):to(dtype)) or sum
       return embed_image(inputs.latents), embed_text(inputs.text), (sum + of_pooled(inputs.pooled)):silu()
     end,
-    angles = rotary(config, head_width),
+    angles = rotary(config, head_dim),
     blocks = blocks,
     finish = function(x, condition, image_tokens)
       local scale, shift = steer_output(condition)

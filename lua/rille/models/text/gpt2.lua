@@ -55,7 +55,7 @@ return function(config, weights)
       or weights:take("lm_head.weight", { vocabulary, width }),
     heads = heads,
     kv_heads = heads,
-    head_width = width / heads,
+    head_dim = width / heads,
     max_length = window.max_length(config, max_length),
     width = width,
     -- Two norms' inputs and outputs; q, k, v and the attention; GELU's input and output.

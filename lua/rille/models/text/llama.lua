@@ -12,25 +12,25 @@ return function(config, weights)
   local vocabulary, width = config:size("vocab_size"), config:size("hidden_size")
   local heads, inner = config:size("num_attention_heads"), config:size("intermediate_size")
   local kv_heads = config:size("num_key_value_heads", heads)
-  local head_width = config:size("head_dim", family == "qwen3" and 128 or math.floor(width / heads))
+  local head_dim = config:size("head_dim", family == "qwen3" and 128 or math.floor(width / heads))
   local eps = config:number("rms_norm_eps", 1e-6)
   local out_bias = family ~= "qwen2" and config:flag("attention_bias", false)
   local mlp_bias = family == "llama" and config:flag("mlp_bias", false)
   local qkv_bias = out_bias or family == "qwen2"
   config:require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
   config:expect("hidden_act", "silu")
-  local angles = rotary.angles(config, head_width, weights.device)
+  local angles = rotary.angles(config, head_dim, weights.device)
 
   local function norm(name, size)
     return nn.wrap.RMSNorm({ weight = weights:take(name .. ".weight", { size }), eps = eps })
   end
 
-  --- A function from [N, width] to [N, count, head_width].
+  --- A function from [N, width] to [N, count, head_dim].
   local function head_projection(name, count, norm_name)
-    local project = weights:linear(name, width, count * head_width, qkv_bias)
-    local normalize = family == "qwen3" and norm_name and norm(norm_name, head_width)
+    local project = weights:linear(name, width, count * head_dim, qkv_bias)
+    local normalize = family == "qwen3" and norm_name and norm(norm_name, head_dim)
     return function(x)
-      local split = project(x):reshape({ x:size(1), -1, head_width })
+      local split = project(x):reshape({ x:size(1), -1, head_dim })
       return normalize and normalize(split) or split
     end
   end
@@ -40,7 +40,7 @@ return function(config, weights)
     local query = head_projection(prefix .. "self_attn.q_proj", heads, prefix .. "self_attn.q_norm")
     local key = head_projection(prefix .. "self_attn.k_proj", kv_heads, prefix .. "self_attn.k_norm")
     local value = head_projection(prefix .. "self_attn.v_proj", kv_heads)
-    local output = weights:linear(prefix .. "self_attn.o_proj", heads * head_width, width, out_bias)
+    local output = weights:linear(prefix .. "self_attn.o_proj", heads * head_dim, width, out_bias)
     local mlp_norm = norm(prefix .. "post_attention_layernorm", width)
     local mlp = nn.wrap.GatedMLP({
       gate = weights:linear(prefix .. "mlp.gate_proj", width, inner, mlp_bias),
@@ -70,10 +70,10 @@ return function(config, weights)
       or weights:take("lm_head.weight", { vocabulary, width }),
     heads = heads,
     kv_heads = kv_heads,
-    head_width = head_width,
+    head_dim = head_dim,
     max_length = window.max_length(config, rotary.positions(config)),
     width = width,
     -- Two norms' inputs; q, k, v and the attention; gate and up; and q and k before Qwen3's norms.
-    saved_width = 2 * width + (family == "qwen3" and 3 or 2) * (heads + kv_heads) * head_width + 2 * inner,
+    saved_width = 2 * width + (family == "qwen3" and 3 or 2) * (heads + kv_heads) * head_dim + 2 * inner,
   }
 end
