@@ -124,7 +124,7 @@ describe("the memory plan", function()
           ids[i] = i
         end
         local model = rille.models.new(config, { dtype = "f32" })
-        return model._network.saved_width * 4,
+        return model._network.saved_per_token * 4,
           rille.scope(function()
             collectgarbage()
             local before = rille.memory().live

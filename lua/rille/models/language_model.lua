@@ -16,19 +16,19 @@ local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
 local transformers = require("rille.models.transformers")
 
---- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_dim].
+--- What an architecture builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
 ---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
 ---@field angles? fun(positions: rille.Tensor): ... more arguments for each block
 ---@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
 ---@field norm rille.Layer
----@field head rille.Tensor [vocabulary, width]
+---@field head rille.Tensor [vocabulary, hidden_size]
 ---@field heads integer
 ---@field kv_heads integer
 ---@field head_dim integer
----@field width integer
----@field saved_width integer the elements that a token leaves on the tape in a block, for the memory plan
+---@field hidden_size integer
+---@field saved_per_token integer the elements that a token leaves on the tape in a block, for the memory plan
 ---@field max_length integer
 
 ---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_dim]
@@ -106,7 +106,7 @@ end
 --- For each completion, the final hidden state from which each token is predicted, and the one after the last.
 ---@param groups rille.ScoringGroup[]
 ---@param options? rille.ScoringOptions
----@return rille.Tensor states [tokens + completions, width]
+---@return rille.Tensor states [tokens + completions, hidden_size]
 function Model:completion_states(groups, options)
   local call = "completion_states"
   check.self(self, Model, call)

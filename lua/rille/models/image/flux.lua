@@ -10,7 +10,7 @@ local ops = require("rille.nn.ops")
 local raw = require("rille.tensor.raw")
 local tensors = require("rille.tensor")
 
---- Tokens are [B, S, width], the condition is [B, width], and q, k and v are [B, S, heads, head_dim]. A block gives
+--- Tokens are [B, S, hidden_size], the condition is [B, hidden_size], and q, k and v are [B, S, heads, head_dim]. A block gives
 --- the new x and text; once they are one sequence, that is x, and text is nil.
 ---@class rille.FluxNetwork
 ---@field embed fun(inputs: rille.FlowInputs): rille.Tensor, rille.Tensor, rille.Tensor x, text and the condition
@@ -20,8 +20,8 @@ local tensors = require("rille.tensor")
 ---@field block_of fun(name: string): integer the block that a weight belongs to; 0 if none
 ---@field heads integer
 ---@field kv_heads integer
----@field width integer
----@field saved_width number the elements that a token leaves on the tape in a block, on average
+---@field hidden_size integer
+---@field saved_per_token number the elements that a token leaves on the tape in a block, on average
 ---@field sizes { latents: integer, text: integer, pooled: integer, velocity: integer } the features of each
 ---@field takes_guidance boolean
 
@@ -69,7 +69,7 @@ local function waves(numbers)
   return tensors.cat({ angles:cos(), angles:sin() }, 2)
 end
 
---- The `count` equal parts of x [B, count · width], each contiguous. A block has up to twelve, and as one op they take
+--- The `count` equal parts of x [B, count · hidden_size], each contiguous. A block has up to twelve, and as one op they take
 --- a third of the kernel calls that `narrow` would.
 ---@type fun(x: rille.Tensor, count: integer): rille.Tensor, ...
 local chunks = autograd.op({
@@ -96,7 +96,7 @@ local chunks = autograd.op({
 ---@return rille.FluxNetwork
 return function(config, weights)
   local heads, head_dim = config:size("num_attention_heads", 24), config:size("attention_head_dim", 128)
-  local width, channels = heads * head_dim, config:size("in_channels", 64)
+  local hidden_size, channels = heads * head_dim, config:size("in_channels", 64)
   local sizes = { latents = channels, velocity = config:size("out_channels", channels) }
   sizes.text, sizes.pooled = config:size("joint_attention_dim", 4096), config:size("pooled_projection_dim", 768)
   local doubles, singles = config:count("num_layers", 19), config:count("num_single_layers", 38)
@@ -123,7 +123,7 @@ return function(config, weights)
   local function projections(layer_name, norm_name)
     local layers, norms = {}, {}
     for i, letter in ipairs({ "q", "k", "v" }) do
-      layers[i] = linear(layer_name:format(letter), width, width)
+      layers[i] = linear(layer_name:format(letter), hidden_size, hidden_size)
       norms[i] = letter ~= "v" and weights:take(norm_name:format(letter) .. ".weight", { head_dim }) or nil
     end
     return function(x, cos, sin)
@@ -139,9 +139,9 @@ return function(config, weights)
   --- One kind of tokens in a double block. It gives their q, k and v, and a function that finishes with the attention.
   local function stream(norm_name, project, output_name, mlp_name)
     local steer, output =
-      modulation(linear(norm_name .. ".linear", width, 6 * width), 6), linear(output_name, width, width)
-    local up = linear(mlp_name .. ".net.0.proj", width, MLP_RATIO * width)
-    local down = linear(mlp_name .. ".net.2", MLP_RATIO * width, width)
+      modulation(linear(norm_name .. ".linear", hidden_size, 6 * hidden_size), 6), linear(output_name, hidden_size, hidden_size)
+    local up = linear(mlp_name .. ".net.0.proj", hidden_size, MLP_RATIO * hidden_size)
+    local down = linear(mlp_name .. ".net.2", MLP_RATIO * hidden_size, hidden_size)
     return function(x, condition, cos, sin)
       local shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = steer(condition)
       return { project(ops.modulate(x, shift, scale), cos, sin) }, function(attended)
@@ -171,10 +171,10 @@ return function(config, weights)
   end
 
   local function single_block(prefix)
-    local steer = modulation(linear(prefix .. "norm.linear", width, 3 * width), 3)
+    local steer = modulation(linear(prefix .. "norm.linear", hidden_size, 3 * hidden_size), 3)
     local project = projections(prefix .. "attn.to_%s", prefix .. "attn.norm_%s")
-    local up = linear(prefix .. "proj_mlp", width, MLP_RATIO * width)
-    local output = linear(prefix .. "proj_out", (1 + MLP_RATIO) * width, width)
+    local up = linear(prefix .. "proj_mlp", hidden_size, MLP_RATIO * hidden_size)
+    local output = linear(prefix .. "proj_out", (1 + MLP_RATIO) * hidden_size, hidden_size)
     return function(x, text, condition, attend, cos, sin)
       x = text and tensors.cat({ text, x }, 2) or x
       local shift, scale, gate = steer(condition)
@@ -185,20 +185,20 @@ return function(config, weights)
 
   local function embedder(name, inputs)
     name = "time_text_embed." .. name
-    local first = plain(name .. ".linear_1", inputs, width)
-    return nn.Sequential({ first, "silu", plain(name .. ".linear_2", width, width) })
+    local first = plain(name .. ".linear_1", inputs, hidden_size)
+    return nn.Sequential({ first, "silu", plain(name .. ".linear_2", hidden_size, hidden_size) })
   end
 
   local of_timestep, of_pooled = embedder("timestep_embedder", 2 * FREQUENCIES), embedder("text_embedder", sizes.pooled)
   local of_guidance = config:flag("guidance_embeds", false) and embedder("guidance_embedder", 2 * FREQUENCIES)
-  local embed_image, embed_text = plain("x_embedder", channels, width), plain("context_embedder", sizes.text, width)
+  local embed_image, embed_text = plain("x_embedder", channels, hidden_size), plain("context_embedder", sizes.text, hidden_size)
   local blocks = {}
   for i = 1, doubles + singles do
     blocks[i] = i <= doubles and double_block(("transformer_blocks.%d."):format(i - 1))
       or single_block(("single_transformer_blocks.%d."):format(i - doubles - 1))
   end
-  local steer_output = modulation(plain("norm_out.linear", width, 2 * width), 2)
-  local output = plain("proj_out", width, sizes.velocity)
+  local steer_output = modulation(plain("norm_out.linear", hidden_size, 2 * hidden_size), 2)
+  local output = plain("proj_out", hidden_size, sizes.velocity)
 
   return {
     embed = function(inputs)
@@ -219,9 +219,9 @@ return function(config, weights)
     end,
     heads = heads,
     kv_heads = heads,
-    width = width,
-    -- Beside GELU's input and output, a double block saves 13 tensors of the width, and a single one 10.
-    saved_width = width * (2 * MLP_RATIO + (13 * doubles + 10 * singles) / math.max(1, #blocks)),
+    hidden_size = hidden_size,
+    -- Beside GELU's input and output, a double block saves 13 tensors of the hidden_size, and a single one 10.
+    saved_per_token = hidden_size * (2 * MLP_RATIO + (13 * doubles + 10 * singles) / math.max(1, #blocks)),
     sizes = sizes,
     takes_guidance = of_guidance ~= false,
   }

@@ -35,20 +35,20 @@ end
 ---@param weights rille.Weights
 ---@return rille.ClassifierNetwork
 return function(config, weights)
-  local width, heads = config:size("hidden_size", 768), config:size("num_attention_heads", 12)
+  local hidden_size, heads = config:size("hidden_size", 768), config:size("num_attention_heads", 12)
   local side, patch, colours =
     config:size("image_size", 224), config:size("patch_size", 16), config:size("num_channels", 3)
-  local inner, labels = config:size("intermediate_size", 3072), labels_of(config)
-  config:require_multiple("hidden_size", width, "num_attention_heads", heads)
+  local intermediate_size, labels = config:size("intermediate_size", 3072), labels_of(config)
+  config:require_multiple("hidden_size", hidden_size, "num_attention_heads", heads)
   config:require_multiple("image_size", side, "patch_size", patch)
-  config:expect("head_dim", width / heads)
+  config:expect("head_dim", hidden_size / heads)
   config:expect("num_labels", #labels)
   config:expect("num_channels", 1, 3)
   config:expect("hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
   local activation = config:get("hidden_act", "gelu") == "gelu" and exact_gelu or "gelu"
 
   local function norm(name)
-    local weight, bias = weights:take(name .. ".weight", { width }), weights:take(name .. ".bias", { width })
+    local weight, bias = weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = config:number("layer_norm_eps", 1e-12) })
   end
 
@@ -56,15 +56,15 @@ return function(config, weights)
     local before, after, projections = norm(prefix .. "layernorm_before"), norm(prefix .. "layernorm_after"), {}
     for i, name in ipairs({ "query", "key", "value" }) do
       projections[i] =
-        weights:linear(prefix .. "attention.attention." .. name, width, width, config:flag("qkv_bias", true))
+        weights:linear(prefix .. "attention.attention." .. name, hidden_size, hidden_size, config:flag("qkv_bias", true))
     end
-    local output = weights:linear(prefix .. "attention.output.dense", width, width, true)
-    local up = nn.Sequential({ after, weights:linear(prefix .. "intermediate.dense", width, inner, true), activation })
-    local down = weights:linear(prefix .. "output.dense", inner, width, true)
+    local output = weights:linear(prefix .. "attention.output.dense", hidden_size, hidden_size, true)
+    local up = nn.Sequential({ after, weights:linear(prefix .. "intermediate.dense", hidden_size, intermediate_size, true), activation })
+    local down = weights:linear(prefix .. "output.dense", intermediate_size, hidden_size, true)
     return function(x)
       local normed, split = before(x), {}
       for i, project in ipairs(projections) do
-        split[i] = project(normed):reshape({ x:size(1), x:size(2), heads, width / heads })
+        split[i] = project(normed):reshape({ x:size(1), x:size(2), heads, hidden_size / heads })
       end
       x = nn.add(x, output, ops.attention(split[1], split[2], split[3]):reshape(x:shape()))
       return nn.add(x, down, up(x))
@@ -72,23 +72,23 @@ return function(config, weights)
   end
 
   local projection = "vit.embeddings.patch_embeddings.projection"
-  local filters = weights:take(projection .. ".weight", { width, colours, patch, patch })
+  local filters = weights:take(projection .. ".weight", { hidden_size, colours, patch, patch })
   local bias, class_token =
-    weights:take(projection .. ".bias", { width }), weights:take("vit.embeddings.cls_token", { 1, 1, width })
-  local positions, blocks = weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, width }), {}
+    weights:take(projection .. ".bias", { hidden_size }), weights:take("vit.embeddings.cls_token", { 1, 1, hidden_size })
+  local positions, blocks = weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, hidden_size }), {}
   for layer = 1, config:size("num_hidden_layers", 12) do
     blocks[layer] = block(("vit.encoder.layer.%d."):format(layer - 1))
   end
   local final_norm = norm("vit.layernorm")
   local head = nn.wrap.Linear({
-    weight = weights:take("classifier.weight", { #labels, width }),
+    weight = weights:take("classifier.weight", { #labels, hidden_size }),
     bias = weights:take("classifier.bias", { #labels }),
   })
 
   return {
     logits = function(values)
-      local x = ops.linear(patches.pack(values, patch), filters:reshape({ width, -1 }), bias)
-      x = tensors.cat({ class_token:expand({ x:size(1), 1, width }), x }, 2) + positions
+      local x = ops.linear(patches.pack(values, patch), filters:reshape({ hidden_size, -1 }), bias)
+      x = tensors.cat({ class_token:expand({ x:size(1), 1, hidden_size }), x }, 2) + positions
       for _, run in ipairs(blocks) do
         local before = x
         x = scope(run, before)

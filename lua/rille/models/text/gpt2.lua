@@ -10,17 +10,17 @@ return function(config, weights)
   config:alias("max_position_embeddings", "n_positions")
   config:alias("num_attention_heads", "n_head")
   config:alias("num_hidden_layers", "n_layer")
-  local vocabulary, width = config:size("vocab_size", 50257), config:size("n_embd", 768)
-  local heads, inner = config:size("n_head", 12), config:size("n_inner", 4 * width)
+  local vocabulary, hidden_size = config:size("vocab_size", 50257), config:size("n_embd", 768)
+  local heads, intermediate_size = config:size("n_head", 12), config:size("n_inner", 4 * hidden_size)
   local max_length, eps = config:size("n_positions", 1024), config:number("layer_norm_epsilon", 1e-5)
-  config:require_multiple("n_embd", width, "n_head", heads)
+  config:require_multiple("n_embd", hidden_size, "n_head", heads)
   config:expect("activation_function", "gelu_new", "gelu_pytorch_tanh")
   config:expect("scale_attn_weights", true)
   config:expect("scale_attn_by_inverse_layer_idx", false)
   config:expect("add_cross_attention", false)
 
   local function norm(name)
-    local weight, bias = weights:take(name .. ".weight", { width }), weights:take(name .. ".bias", { width })
+    local weight, bias = weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = eps })
   end
 
@@ -30,18 +30,18 @@ return function(config, weights)
 
   local function block(prefix)
     local attention_norm, mlp_norm = norm(prefix .. "ln_1"), norm(prefix .. "ln_2")
-    local project = linear(prefix .. "attn.c_attn", width, 3 * width)
-    local output = linear(prefix .. "attn.c_proj", width, width)
-    local up, down = linear(prefix .. "mlp.c_fc", width, inner), linear(prefix .. "mlp.c_proj", inner, width)
+    local project = linear(prefix .. "attn.c_attn", hidden_size, 3 * hidden_size)
+    local output = linear(prefix .. "attn.c_proj", hidden_size, hidden_size)
+    local up, down = linear(prefix .. "mlp.c_fc", hidden_size, intermediate_size), linear(prefix .. "mlp.c_proj", intermediate_size, hidden_size)
     return function(x, attend)
-      local qkv = project(attention_norm(x)):reshape({ x:size(1), 3, -1, width / heads })
+      local qkv = project(attention_norm(x)):reshape({ x:size(1), 3, -1, hidden_size / heads })
       x = x + output(attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))
       return x + down(up(mlp_norm(x)):gelu())
     end
   end
 
-  local embedding = weights:take("transformer.wte.weight", { vocabulary, width })
-  local position_embedding, blocks = weights:take("transformer.wpe.weight", { max_length, width }), {}
+  local embedding = weights:take("transformer.wte.weight", { vocabulary, hidden_size })
+  local position_embedding, blocks = weights:take("transformer.wpe.weight", { max_length, hidden_size }), {}
   for layer = 1, config:size("n_layer", 12) do
     blocks[layer] = block(("transformer.h.%d."):format(layer - 1))
   end
@@ -52,13 +52,13 @@ return function(config, weights)
     blocks = blocks,
     norm = norm("transformer.ln_f"),
     head = config:flag("tie_word_embeddings", true) and embedding
-      or weights:take("lm_head.weight", { vocabulary, width }),
+      or weights:take("lm_head.weight", { vocabulary, hidden_size }),
     heads = heads,
     kv_heads = heads,
-    head_dim = width / heads,
+    head_dim = hidden_size / heads,
     max_length = window.max_length(config, max_length),
-    width = width,
+    hidden_size = hidden_size,
     -- Two norms' inputs and outputs; q, k, v and the attention; GELU's input and output.
-    saved_width = 8 * width + 2 * inner,
+    saved_per_token = 8 * hidden_size + 2 * intermediate_size,
   }
 end

@@ -66,9 +66,9 @@ end
 ---@param adapters number the outputs of LoRA's A matrices in a block
 ---@return number
 local function saved_per_token(network, recompute, adapters)
-  local saved, block = 0, network.saved_width + adapters
+  local saved, block = 0, network.saved_per_token + adapters
   for layer = 1, #network.blocks do
-    saved = saved + (blocks.is_recomputed(recompute, layer) and network.width or block)
+    saved = saved + (blocks.is_recomputed(recompute, layer) and network.hidden_size or block)
   end
   -- Backward's temporaries are about as large as a block's activations, which it may first have to make again.
   return saved + (saved < #network.blocks * block and 2 or 1) * block
@@ -176,7 +176,7 @@ function estimate.peak(models, options, division, work)
   local first, later, update = {}, {}, {}
   local rollout = {
     weights = work.sampled > 0 and policy.whole or policy.gathered,
-    activations = size * work.sampled * network.saved_width,
+    activations = size * work.sampled * network.saved_per_token,
     logits = logits(network, work.sequences, options.device),
   }
 
