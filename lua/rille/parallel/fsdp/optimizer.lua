@@ -13,13 +13,13 @@ local scope = require("rille.tensor.scope")
 local AdamW = optim._AdamW
 
 ---@class rille.SpreadAdamW: rille.AdamW
----@field is_spread true
+---@field restores_all_ranks true
 ---@field package layout rille.Layout
 ---@field package names string[]
 ---@field package parts table<string, rille.Part> by those names, whichever stage has them
 ---@field package own rille.Part[] of each slot
 ---@field package moving? table<string, rille.Tensor> this rank's state, while it is saved or restored
-local Optimizer = setmetatable({ __name = "optimizer", is_spread = true }, AdamW)
+local Optimizer = setmetatable({ __name = "optimizer", restores_all_ranks = true }, AdamW)
 Optimizer.__index = Optimizer
 
 ---@class rille.OptimizerRequest

@@ -192,7 +192,7 @@ end
 function Folder.copies_of(parts)
   local copies = {}
   for name, part in pairs(parts) do
-    copies[name] = not holds_tensors(part) and part or not part.is_spread and part:state() or nil
+    copies[name] = not holds_tensors(part) and part or not part.restores_all_ranks and part:state() or nil
   end
   return copies
 end
