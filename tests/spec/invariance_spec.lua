@@ -12,7 +12,7 @@ local FIRST_SEED, CASES = tonumber(os.getenv("RILLE_TEST_SEED")) or 1, tonumber(
 assert(CASES >= 1, "RILLE_TEST_CASES must be at least 1")
 
 local ISAS, FORCED = {}, (os.getenv("RILLE_ISA") or "") ~= ""
-for _, set in ipairs(device.sets) do
+for _, set in ipairs(device.isas) do
   local is_wanted = FORCED and set.name == rille.isa() or not FORCED and set.name ~= "reference"
   ISAS[#ISAS + 1] = set.supported and is_wanted and set.name or nil
 end

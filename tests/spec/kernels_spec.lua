@@ -11,7 +11,7 @@ local rille = require("rille")
 local kernels = rille.kernels
 
 local ISAS = {}
-for _, set in ipairs(device.sets) do
+for _, set in ipairs(device.isas) do
   ISAS[#ISAS + 1] = set.supported and set.name ~= "reference" and set.name or nil
 end
 
@@ -172,7 +172,7 @@ describe("RILLE_ISA", function()
 
   it("is an error for a set that the processor lacks", function()
     local lacking = { jit.arch == "arm64" and "avx2" or "neon" }
-    for _, set in ipairs(device.sets) do
+    for _, set in ipairs(device.isas) do
       lacking[#lacking + 1] = not set.supported and set.name or nil
       if not set.supported then
         refuses("the processor lacks it", kernels.get("copy").bodies[set.name])
@@ -181,7 +181,7 @@ describe("RILLE_ISA", function()
     for _, isa in ipairs(lacking) do
       local child = run_with(isa)
       assert.equal(1, child.status)
-      assert.matches("RILLE_ISA=" .. isa .. ": this processor has no such kernel set; it has", child.stderr, 1, true)
+      assert.matches("RILLE_ISA=" .. isa .. ": this processor has no such ISA; it has", child.stderr, 1, true)
     end
   end)
 end)

@@ -1,4 +1,4 @@
---- The devices that tensors can live on, and the CPU's kernel set and thread count.
+--- The devices that tensors can live on, and the CPU's ISA and thread count.
 local async = require("rille.base.async")
 local check = require("rille.base.check")
 local cpu_quota = require("rille.base.cpu_quota")
@@ -14,33 +14,33 @@ local device = {}
 
 ---@alias rille.Device "cpu"|"cuda"
 
---- Every kernel set in this build: the reference, then the ISAs from slowest to fastest.
+--- Every ISA that this build has kernels for: the reference, then the others from slowest to fastest.
 ---@type { name: string, supported: boolean }[]
-device.sets = {}
-while C.rille_kernel_set_name(#device.sets) ~= nil do
-  local index = #device.sets
-  device.sets[index + 1] =
+device.isas = {}
+while C.rille_kernel_set_name(#device.isas) ~= nil do
+  local index = #device.isas
+  device.isas[index + 1] =
     { name = ffi.string(C.rille_kernel_set_name(index)), supported = C.rille_kernel_set_supported(index) ~= 0 }
 end
 
 ---@type string?
 local isa
 
---- The CPU kernel set in use: the one that RILLE_ISA names, or else the fastest that the processor has.
+--- The CPU ISA in use: the one that RILLE_ISA names, or else the fastest that the processor has.
 ---@return string
 function device.isa()
   if isa then
     return isa
   end
   local usable, forced = {}, os.getenv("RILLE_ISA") or ""
-  for _, set in ipairs(device.sets) do
+  for _, set in ipairs(device.isas) do
     if set.supported then
       usable[#usable + 1] = set.name
       isa = (forced == "" or forced == set.name) and set.name or isa
     end
   end
   if not isa then
-    errors.raise("RILLE_ISA=%s: this processor has no such kernel set; it has %s", forced, table.concat(usable, ", "))
+    errors.raise("RILLE_ISA=%s: this processor has no such ISA; it has %s", forced, table.concat(usable, ", "))
   end
   return isa --[[@as string]]
 end
@@ -93,10 +93,10 @@ function device.dedicated_bytes(name)
   return name == "cuda" and gpu.bytes() or 0
 end
 
---- What decides the bits of results on a device: the CPU's kernel set, or the GPU.
+--- What decides the bits of results on a device: the CPU's ISA, or the GPU.
 ---@param name rille.Device
 ---@return string
-function device.kernel_set(name)
+function device.isa_of(name)
   return device.require(name, "--device") == "cuda" and gpu.name() or device.isa()
 end
 

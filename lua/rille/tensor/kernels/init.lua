@@ -186,7 +186,7 @@ for slot = 0, math.huge do
   local kernel = new_kernel(entry, "built in")
   assert(#kernel.parsed.inputs + #kernel.parsed.results == entry.argument_count, "signature and struct differ")
   kernel.check = C.rille_builtin_kernel_check(slot)
-  for index, set in ipairs(device.sets) do
+  for index, set in ipairs(device.isas) do
     local obstacle = not set.supported and "the processor lacks it" or nil
     add_body(kernel, set.name, C.rille_kernel_set_body(index - 1, slot), obstacle)
   end

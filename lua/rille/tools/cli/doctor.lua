@@ -42,7 +42,7 @@ function doctor.run(arguments)
   end
   show("rille", "%s (%s, libuv %s)", host.version, jit.version, uv.version_string())
   show("ISA", "%s%s", device.isa(), (os.getenv("RILLE_ISA") or "") ~= "" and " (forced by RILLE_ISA)" or "")
-  for _, set in ipairs(device.sets) do
+  for _, set in ipairs(device.isas) do
     show("", "  %-12s%s", set.name, set.supported and "available" or "missing: the processor lacks it")
   end
   show("threads", "%d", device.threads())

@@ -140,7 +140,7 @@ function Config:resumed_options(given)
   local record = Folder.read_record(path)
   record._inputs = type(record._inputs) == "table" and record._inputs or {}
   note_change("recipe", record.recipe, self.recipe)
-  note_change("kernel set", record.isa, device.kernel_set(given.device or record.device == "cuda" and "cuda" or "cpu"))
+  note_change("kernel set", record.isa, device.isa_of(given.device or record.device == "cuda" and "cuda" or "cpu"))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = self:options_in(record, path, given)
   self.home = inputs.locate(self.set, saved, record, given)
@@ -222,7 +222,7 @@ end
 ---@return table
 function Config:record(values)
   local record = { rille = require("rille.host").version, recipe = self.recipe, _folder = self.home }
-  record.isa, record.ranks, record._own_threads = device.kernel_set(values.device), launch.size(), self.own_threads
+  record.isa, record.ranks, record._own_threads = device.isa_of(values.device), launch.size(), self.own_threads
   record._inputs = json.object()
   for _, key in ipairs(self.set.order) do
     record[key] = stored_form(self, key, values[key])
