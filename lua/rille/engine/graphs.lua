@@ -70,7 +70,7 @@ function Graphs:run(plan, spare_slot, activations)
     if decode then
       decode.graph:free()
     end
-    local pass = Pass.new({ rows = rows, runs = rows, keys = 2 * keys }, rows, self.device)
+    local pass = Pass.new({ rows = rows, segments = rows, keys = 2 * keys }, rows, self.device)
     local graph, draws = Graph.capture(self.pool, self.forward, pass)
     keep_all({ pass, draws })
     decode = { graph = graph, pass = pass, draws = draws }

@@ -7,7 +7,7 @@ local transfer = require("rille.tensor.transfer")
 ---@class rille.Batch
 ---@field ids integer[] of each row
 ---@field positions integer[] of each row in its sequence, from 0
----@field runs { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
+---@field segments { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
 ---@field package children table<number, integer> the row that follows a row with a given id
 local Batch = {}
 Batch.__index = Batch
@@ -24,7 +24,7 @@ end
 
 ---@return rille.Batch
 function Batch.new()
-  return setmetatable({ ids = {}, positions = {}, runs = {}, children = {} }, Batch)
+  return setmetatable({ ids = {}, positions = {}, segments = {}, children = {} }, Batch)
 end
 
 --- Adds the first `count` ids of a sequence, and returns their rows, which count from 0.
@@ -43,7 +43,7 @@ function Batch:add(ids, count)
     rows[i] = previous
   end
   if #self.ids > first_new then
-    table.insert(self.runs, { first = first_new, count = #self.ids - first_new, keys = rows })
+    table.insert(self.segments, { first = first_new, count = #self.ids - first_new, keys = rows })
   end
   return rows
 end
@@ -53,7 +53,7 @@ end
 ---@param keys integer[] where the cache holds its start
 ---@return integer[] keys
 function Batch:add_rest(ids, keys)
-  table.insert(self.runs, { first = #self.ids, count = #ids - #keys, keys = keys })
+  table.insert(self.segments, { first = #self.ids, count = #ids - #keys, keys = keys })
   for i = #keys + 1, #ids do
     local row = #self.ids
     self.ids[row + 1], self.positions[row + 1], keys[i] = ids[i], i - 1, row
@@ -68,33 +68,33 @@ end
 function Batch:add_continuation(id, keys)
   local row = #self.ids
   self.ids[row + 1], self.positions[row + 1] = id, #keys - 1
-  table.insert(self.runs, { first = row, count = 1, keys = keys })
+  table.insert(self.segments, { first = row, count = 1, keys = keys })
   return row
 end
 
 --- Visits the rows in order, each with its own key and that of the token before it.
 ---@param visit fun(row: integer, key: integer, previous_key: integer?)
 function Batch:each_row(visit)
-  for _, run in ipairs(self.runs) do
-    for i = 1, run.count do
-      local position = #run.keys - run.count + i
-      visit(run.first + i - 1, run.keys[position], run.keys[position - 1])
+  for _, segment in ipairs(self.segments) do
+    for i = 1, segment.count do
+      local position = #segment.keys - segment.count + i
+      visit(segment.first + i - 1, segment.keys[position], segment.keys[position - 1])
     end
   end
 end
 
 ---@class rille.BatchSize
 ---@field rows integer
----@field runs integer
----@field keys integer of all runs
+---@field segments integer
+---@field keys integer of all segments
 
 ---@return rille.BatchSize
 function Batch:size()
   local keys = 0
-  for _, run in ipairs(self.runs) do
-    keys = keys + #run.keys
+  for _, segment in ipairs(self.segments) do
+    keys = keys + #segment.keys
   end
-  return { rows = #self.ids, runs = #self.runs, keys = keys }
+  return { rows = #self.ids, segments = #self.segments, keys = keys }
 end
 
 ---@class rille.BatchTensors
@@ -110,7 +110,7 @@ function Batch.new_tensors(size, device)
   return {
     ids = handle.empty({ size.rows }, "i32", device),
     positions = handle.empty({ size.rows }, "i32", device),
-    segments = handle.empty({ size.runs, 4 }, "i32", device),
+    segments = handle.empty({ size.segments, 4 }, "i32", device),
     key_rows = raw.full(0, { size.keys }, "i32", device),
   }
 end
@@ -124,13 +124,13 @@ function Batch:write(tensors)
   for i, id in ipairs(self.ids) do
     ids[i - 1], positions[i - 1] = id, self.positions[i]
   end
-  local segment, key_row, used = writer:open(tensors.segments), writer:open(tensors.key_rows, self:size().keys), 0
-  for _, run in ipairs(self.runs) do
-    segment[0], segment[1], segment[2], segment[3] = run.first, run.count, used, #run.keys
-    for i, key in ipairs(run.keys) do
+  local entry, key_row, used = writer:open(tensors.segments), writer:open(tensors.key_rows, self:size().keys), 0
+  for _, segment in ipairs(self.segments) do
+    entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, used, #segment.keys
+    for i, key in ipairs(segment.keys) do
       key_row[used + i - 1] = key
     end
-    segment, used = segment + 4, used + #run.keys
+    entry, used = entry + 4, used + #segment.keys
   end
   writer:close()
   return tensors

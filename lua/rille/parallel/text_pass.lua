@@ -140,7 +140,7 @@ local function own_rows(spread, batch)
   if not context then
     return batch:write(Batch.new_tensors(batch:size(), device))
   end
-  local plan, ids, positions, places = context:plan({ length = #batch.ids, runs = batch.runs }), {}, {}, {}
+  local plan, ids, positions, places = context:plan({ length = #batch.ids, runs = batch.segments }), {}, {}, {}
   for i, row in ipairs(plan:rows()) do
     ids[i], positions[i], places[row] = batch.ids[row + 1], batch.positions[row + 1], i - 1
   end

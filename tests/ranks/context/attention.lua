@@ -136,7 +136,7 @@ for count = 1, 12 do
     end
     batch:add(ids, 3 + state % 7)
   end
-  local case = { length = #batch.ids, runs = batch.runs, causal = true, kv_heads = 2, recomputes = count % 2 == 0 }
+  local case = { length = #batch.ids, runs = batch.segments, causal = true, kv_heads = 2, recomputes = count % 2 == 0 }
   case.dtype = count % 3 == 0 and "bf16" or "f32"
   check(("%d sequences that share prefixes"):format(count), case)
   local plan = context:plan({ length = case.length, runs = case.runs })
