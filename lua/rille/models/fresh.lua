@@ -1,7 +1,7 @@
 --- Random weights for a model that is made from a config alone. It stands in for a checkpoint's.
 local Weights = require("rille.models.weights")
 local create = require("rille.tensor.create")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local shapes = require("rille.tensor.shapes")
 
 ---@class rille.FreshWeights: rille.Weights
@@ -29,7 +29,7 @@ end
 ---@return rille.Tensor
 function Fresh:take(name, shape)
   self.count = self.count + 1
-  self.taken[name] = hollow.new(shape, self.dtype, self.device):requires_grad(true)
+  self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
   self.streams[name] = FIRST_STREAM + self.count
   return self.taken[name]
 end

@@ -8,7 +8,7 @@ local check = require("rille.base.check")
 local device = require("rille.tensor.device")
 local diffusers = require("rille.models.image.diffusers")
 local errors = require("rille.base.errors")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local peft = require("rille.models.peft")
 local scope = require("rille.tensor.scope")
@@ -192,9 +192,9 @@ end
 ---@return any model
 local function filled(model, weights)
   for key, weight in model:parameters() do
-    if weight._is_hollow then
+    if weight._is_meta then
       task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
-        hollow.settle(weight, weights:read(key))
+        meta.settle(weight, weights:read(key))
       end)
     end
   end

@@ -2,7 +2,7 @@
 --- hollow until they are read, so that a rank can read its part alone.
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local model_files = require("rille.formats.hub.files")
 local nn = require("rille.nn")
@@ -161,7 +161,7 @@ function Weights:take(name, shape)
   elseif not file.entries[stored].dtype:match("^B?F%d+$") then
     errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
   end
-  self.taken[name] = hollow.new(shape, self.dtype, self.device):requires_grad(true)
+  self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
   self.sources[name], self.unread[stored] = { file = file, stored = stored }, nil
   return self.taken[name]
 end

@@ -7,7 +7,7 @@ local Unit = require("rille.parallel.fsdp.unit")
 local errors = require("rille.base.errors")
 local flow_pass = require("rille.parallel.flow_pass")
 local handle = require("rille.tensor.handle")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local kernels = require("rille.tensor.kernels")
 local lora = require("rille.models.lora")
 local models = require("rille.models")
@@ -64,7 +64,7 @@ end
 ---@return rille.WeightReader
 local function take_elements(weight)
   local values = handle.view(weight)
-  hollow.empty(weight)
+  meta.empty(weight)
   return function(range)
     local flat = handle.view(values, { values._count })
     return range and kernels.copy_of(raw.narrowed(flat, 1, range.skipped + 1, range.count)) or values
@@ -108,7 +108,7 @@ local function load_parts(self, weights, number)
     local fields = { cut = cut, stage = stage, address = { model = number, name = name } }
     fields.twins = stage == mesh.stage and twins_for(cut) or nil
     scope(function()
-      local read = weight._is_hollow and function(range)
+      local read = weight._is_meta and function(range)
         return weights:read(name, range)
       end or take_elements(weight)
       self.parts[name] = Part.new(mesh, weight, fields, read, place)
@@ -198,7 +198,7 @@ function Spread:with_whole_weights(fn, before_dropping)
       local part = self.parts[name]
       if part.stored ~= weight then
         task_local.with("memory_advice", "a rollout needs one whole copy of the weights on each rank", scope, function()
-          hollow.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.mesh.rollout))
+          meta.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.mesh.rollout))
         end)
         gathered[#gathered + 1] = weight
       end
@@ -211,7 +211,7 @@ function Spread:with_whole_weights(fn, before_dropping)
     before_dropping()
   end
   for _, weight in ipairs(gathered) do
-    hollow.empty(weight)
+    meta.empty(weight)
   end
   if not ok then
     error(result, 0)

@@ -5,9 +5,9 @@ local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 
 ---@class rille.Tensor
----@field _is_hollow? boolean it may lose its elements, so the tape saves this very handle and not a view
+---@field _is_meta? boolean it may lose its elements, so the tape saves this very handle and not a view
 
-local hollow = {}
+local meta = {}
 
 ---@type table<string, rille.Tensor> by dtype and device
 local voids = {}
@@ -21,7 +21,7 @@ local function void(shape, dtype, device)
     voids[dtype .. device] = raw.full(0 / 0, {}, dtype, device):keep()
     table.insert(arguments.void_storages, voids[dtype .. device]._storage)
   end
-  return raw.expanded(voids[dtype .. device], shape, "hollow")
+  return raw.expanded(voids[dtype .. device], shape, "meta")
 end
 
 ---@param tensor rille.Tensor
@@ -35,32 +35,32 @@ end
 ---@param dtype rille.Dtype
 ---@param device rille.Device
 ---@return rille.Tensor
-function hollow.new(shape, dtype, device)
+function meta.new(shape, dtype, device)
   local tensor = void(shape, dtype, device):keep()
-  tensor._is_hollow = true
+  tensor._is_meta = true
   return tensor
 end
 
 --- Lets go of the tensor's elements, and of its packed copies.
 ---@param tensor rille.Tensor
-function hollow.empty(tensor)
+function meta.empty(tensor)
   become(tensor, void(tensor._shape, tensor._dtype, tensor._device))
-  tensor._is_hollow = true
+  tensor._is_meta = true
 end
 
 --- Makes the tensor a view of the first elements of `values`.
 ---@param tensor rille.Tensor
 ---@param values rille.Tensor contiguous, and of the tensor's dtype and device
-function hollow.fill(tensor, values)
+function meta.fill(tensor, values)
   become(tensor, handle.view(values, tensor._shape))
 end
 
 --- As `fill`, for good: it is an ordinary tensor from now on.
 ---@param tensor rille.Tensor
 ---@param values rille.Tensor
-function hollow.settle(tensor, values)
-  hollow.fill(tensor, values)
-  tensor._is_hollow = nil
+function meta.settle(tensor, values)
+  meta.fill(tensor, values)
+  tensor._is_meta = nil
 end
 
-return hollow
+return meta

@@ -90,7 +90,7 @@ function AdamW.new(parameters, options)
     local edge = handle.checked(weight, "adamw: " .. name)._edge
     if edge and edge.context then
       errors.raise("adamw: %s is computed from other tensors; make it a leaf: t:detach():requires_grad(true)", name)
-    elseif edge and not weight:is_contiguous() and not weight._is_hollow then
+    elseif edge and not weight:is_contiguous() and not weight._is_meta then
       errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
     end
     if edge then

@@ -1,7 +1,7 @@
 --- One weight, as it lies across the ranks. Tensor parallelism cuts it into pieces, and sharding cuts a piece's
 --- elements into equal stretches, the last filled up with zeros.
 local handle = require("rille.tensor.handle")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local rounding = require("rille.tensor.rounding")
@@ -168,10 +168,10 @@ local function load(self, read, place)
   local whole, cut = self.whole, self.cut
   if cut.pieces > 1 then
     local shape = shapes.with(whole._shape, cut.dim, whole._shape[cut.dim] / cut.pieces)
-    self.working = hollow.new(shape, whole._dtype, whole._device):requires_grad(whole:requires_grad())
+    self.working = meta.new(shape, whole._dtype, whole._device):requires_grad(whole:requires_grad())
   end
   if not self.is_sharded then
-    hollow.settle(self.working, self:own_of(read()))
+    meta.settle(self.working, self:own_of(read()))
     self.stored = self.working
     return
   end

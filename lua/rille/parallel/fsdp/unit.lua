@@ -1,6 +1,6 @@
 --- The weights of one block, or those outside the blocks: what sharding gathers and lets go of together.
 local gradients = require("rille.parallel.fsdp.gradients")
-local hollow = require("rille.tensor.meta")
+local meta = require("rille.tensor.meta")
 local scope = require("rille.tensor.scope")
 local transfer = require("rille.tensor.transfer")
 
@@ -35,7 +35,7 @@ function Unit:fill()
   for i, work in ipairs(self.gathers or {}) do
     if work then
       scope(function()
-        hollow.fill(self.parts[i].working, assert(work:await()))
+        meta.fill(self.parts[i].working, assert(work:await()))
       end)
     end
   end
@@ -48,7 +48,7 @@ function Unit:empty()
   end
   for _, part in ipairs(self.is_filled and self.parts or {}) do
     if part.is_sharded then
-      hollow.empty(part.working)
+      meta.empty(part.working)
     end
   end
   self.is_filled = false

@@ -57,7 +57,7 @@ end
 ---@param values table? a list with holes
 local function free_all(values)
   for _, value in pairs(values or {}) do
-    if handle.is_tensor(value) and not rawget(value, "_is_hollow") then
+    if handle.is_tensor(value) and not rawget(value, "_is_meta") then
       value:free()
     end
   end

@@ -59,7 +59,7 @@ function Context:save(...)
         local edge, version = value._edge, handle.checked(value, "save: a tensor")._storage.version
         if edge and edge.remakes == version then
           self._saved[i], self._makers[i] = nil, edge.context
-        elseif not rawget(value, "_is_hollow") then
+        elseif not rawget(value, "_is_meta") then
           self._saved[i], self._versions[i] = handle.view(value):keep(), version
         end
       end
