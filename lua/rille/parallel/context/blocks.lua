@@ -1,6 +1,6 @@
 --- The arguments of the attention kernel for each step of the ring: this rank's queries on one rank's keys.
 local create = require("rille.tensor.create")
-local runs = require("rille.parallel.context.runs")
+local runs = require("rille.parallel.context.segments")
 local spans = require("rille.parallel.context.spans")
 
 local blocks = {}

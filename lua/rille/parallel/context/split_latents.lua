@@ -4,7 +4,7 @@ local FlowModel = require("rille.models.image.flow_model")
 local autograd = require("rille.tensor.autograd")
 local ops = require("rille.nn.ops")
 local partition = require("rille.parallel.context.partition")
-local pass = require("rille.parallel.text_pass")
+local pass = require("rille.parallel.context.split_batch")
 local ulysses = require("rille.parallel.context.ulysses")
 
 --- A trade, with the opposite one as its backward.
