@@ -24,14 +24,14 @@ describe("flow_grpo matches one rank, with a ratio of exactly 1, under", functio
     { "sharding 4 with Ulysses 2", 4, { shard = "full", ulysses = 2, recompute = true }, { lora = 2, beta = 0.5 } },
   }) do
     it(layout[1], function()
-      local alone, spread =
+      local alone, sharded =
         layouts.alone("flow_grpo", layouts.merged(COMMON, layout[4])), run(layout[2], layout[3], layout[4])
-      layouts.assert_alike(alone, spread)
-      for _, line in ipairs(flux.metrics(spread, "grad_norm")) do
+      layouts.assert_alike(alone, sharded)
+      for _, line in ipairs(flux.metrics(sharded, "grad_norm")) do
         assert.equal(0, line.logprob_mismatch)
       end
-      assert.is_true(fs.read(alone.out .. "/grids/step-0.png") == fs.read(spread.out .. "/grids/step-0.png"))
-      local weights = layouts.tensors(spread, flux.WEIGHTS)
+      assert.is_true(fs.read(alone.out .. "/grids/step-0.png") == fs.read(sharded.out .. "/grids/step-0.png"))
+      local weights = layouts.tensors(sharded, flux.WEIGHTS)
       for name, weight in pairs(layouts.tensors(alone, flux.WEIGHTS)) do
         assert.is_true((weight - weights[name]):abs():mean():item() < 1e-5, name)
       end

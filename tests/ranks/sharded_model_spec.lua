@@ -76,10 +76,10 @@ describe("the middle stage of a split model", function()
     local path = layouts.watched(
       "sft",
       [[
-        local Relay = require("rille.parallel.pipeline")
+        local Link = require("rille.parallel.pipeline")
         for _, name in ipairs({ "forward", "backward" }) do
-          local work = Relay[name]
-          Relay[name] = function(self, task)
+          local work = Link[name]
+          Link[name] = function(self, task)
             note(("%s %d %s"):format(name, task.pass, task.receipt and "posted" or "late"))
             return work(self, task)
           end

@@ -22,7 +22,7 @@ local scope = require("rille.tensor.scope")
 ---@field _source rille.ModelSource
 ---@field _network any what its architecture built
 ---@field _weights table<string, rille.Tensor>
----@field _spread? rille.Spread how it lies across ranks, if it does
+---@field _pass rille.ModelPass local, or sharded across ranks
 ---@field _save_text_files? fun(self: rille.BaseModel, folder: string)
 local Base = { __name = "model" }
 
@@ -43,13 +43,6 @@ function Base:parameters()
     index = index + 1
     return names[index], self._weights[names[index]]
   end
-end
-
---- A weight with all its elements, wherever they lie.
----@param name string
----@return rille.Tensor
-function Base:_whole(name)
-  return self._spread and self._spread:whole(name) or self._weights[name]
 end
 
 --- Calls `fn(...)`, and makes other tasks' updates wait until it returns: for a forward pass with its backward.

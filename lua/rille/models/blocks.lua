@@ -14,7 +14,10 @@ local blocks = {}
 ---@field products? rille.ProductHook
 ---@field cache? rille.KvCache takes the rows' keys and values, and gives all that it holds
 ---@field slots? rille.Tensor where in the cache they go
----@field attention? fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor as BSND
+---@field attention? rille.AttentionKernel
+
+--- On tensors that are BSND.
+---@alias rille.AttentionKernel fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
 
 --- A fraction picks evenly spaced blocks, the first among them.
 ---@param recompute? boolean|number
@@ -29,7 +32,7 @@ end
 
 ---@param rows rille.BatchTensors
 ---@param is_called_in_backward? boolean|number
----@return fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
+---@return rille.AttentionKernel
 local function attention_over(rows, is_called_in_backward)
   local segments, key_rows = rows.segments, rows.key_rows
   if is_called_in_backward then
@@ -52,19 +55,6 @@ function blocks.run(network, layer, options, ...)
   return (blocks.is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
 end
 
---- Takes what `embed` gives through `count` blocks.
----@alias rille.Walk fun(embed: (fun(): rille.Tensor), run_block: function, count: integer): rille.Tensor
-
---- The walk where all weights are at hand.
----@type rille.Walk
-function blocks.walk(embed, run_block, count)
-  local x = embed()
-  for layer = 1, count do
-    x = run_block(layer, x)
-  end
-  return x
-end
-
 --- A function that gives a block's result, and frees its input.
 ---@param network rille.Network
 ---@param rows rille.BatchTensors
@@ -85,6 +75,19 @@ function blocks.runner(network, rows, options)
     async.breathe()
     return result
   end
+end
+
+--- A language model's final hidden state of each row.
+---@param pass rille.ModelPass
+---@param rows rille.BatchTensors
+---@param options rille.PassOptions
+---@return rille.Tensor
+function blocks.hidden(pass, rows, options)
+  local network = pass.network
+  local function embed()
+    return scope(network.embed, rows.ids, rows.positions)
+  end
+  return network.norm(pass:walk(embed, blocks.runner(network, rows, options), rows, options))
 end
 
 return blocks

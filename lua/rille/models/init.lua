@@ -1,6 +1,7 @@
 --- `rille.models`: language and image models from Hugging Face checkpoints.
 local Config = require("rille.models.config")
 local Fresh = require("rille.models.fresh")
+local LocalPass = require("rille.models.pass")
 local RwLock = require("rille.nn.rw_lock")
 local Source = require("rille.models.source")
 local Weights = require("rille.models.weights")
@@ -133,6 +134,7 @@ local function outline(source, config, options, what, is_stored)
     _weights = weights.taken,
     _linears = weights.linears,
   }, (require("rille.models." .. kind.module)))
+  model._pass = LocalPass.new(model)
   model._lock = RwLock.new(model)
   for name, weight in model:parameters() do
     weight._parameter_name = name

@@ -52,21 +52,15 @@ function Model:_finish_loading(config)
   self._generation_config = generation and generation.values
 end
 
---- The final hidden state of each row.
+--- The final hidden state of each row, for sampling.
 ---@param rows rille.BatchTensors
 ---@param options rille.PassOptions
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
-  if self._spread and not self._spread.is_whole then
-    return self._spread:decode(rows, options)
-  elseif async.state().graph then
+  if async.state().graph then
     async.state().graph:prepare_with(lora.check_recorded, self, self.lora)
   end
-  local network = self._network
-  local function embed()
-    return scope(network.embed, rows.ids, rows.positions)
-  end
-  return network.norm(blocks.walk(embed, blocks.runner(network, rows, options), #network.blocks))
+  return blocks.hidden(self._pass:for_sampling(), rows, options)
 end
 
 --- Raises unless `ids` is a list of this model's token ids.
@@ -88,7 +82,7 @@ end
 ---@return rille.Tensor entropy
 function Model:logprobs(sequences, options)
   check.self(self, Model, "logprobs")
-  return scoring.run(scoring.logprobs, self, scoring.of_sequences(self, sequences), options, "logprobs")
+  return scoring.logprobs(self, scoring.of_sequences(self, sequences), options, "logprobs")
 end
 
 --- The f32 log-probs of the completions' tokens, one after another, and the entropies there.
@@ -100,7 +94,7 @@ end
 function Model:completion_logprobs(groups, options)
   local call = "completion_logprobs"
   check.self(self, Model, call)
-  return scoring.run(scoring.logprobs, self, scoring.of_groups(self, groups, call), options, call)
+  return scoring.logprobs(self, scoring.of_groups(self, groups, call), options, call)
 end
 
 --- For each completion, the final hidden state from which each token is predicted, and the one after the last.
@@ -110,7 +104,7 @@ end
 function Model:completion_states(groups, options)
   local call = "completion_states"
   check.self(self, Model, call)
-  return scoring.run(scoring.states, self, scoring.of_groups(self, groups, call), options, call)
+  return scoring.states(self, scoring.of_groups(self, groups, call), options, call)
 end
 
 --- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.

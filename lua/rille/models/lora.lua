@@ -83,9 +83,8 @@ end
 function lora.attach(model, settings, matrices)
   if model.lora then
     errors.raise("%s has adapters already; to start from them, save the merged model and load that", model._name)
-  elseif model._spread then
-    errors.raise("%s lies across ranks already; ask for adapters when it is loaded, as --lora does", model._name)
   end
+  model._pass:check_can_add_adapters()
   for _, weight in pairs(model._weights) do
     weight:zero_grad()
     weight:requires_grad(false)
@@ -127,9 +126,13 @@ end
 ---@param name string of a layer with an adapter
 ---@return rille.Tensor
 local function merged_weight(model, name)
-  local layer, name_a, name_b = model._linears[name], lora.names(name)
-  local change = model:_whole(name_b):to("f32"):matmul(model:_whole(name_a):to("f32")) * layer.adapter.scale
-  local exact = model:_whole(name .. ".weight"):to("f32") + (layer.in_out and change:transpose(1, 2) or change)
+  local function full(key)
+    return model._pass:full_weight(key):to("f32")
+  end
+  local layer = model._linears[name]
+  local name_a, name_b = lora.names(name)
+  local change = full(name_b):matmul(full(name_a)) * layer.adapter.scale
+  local exact = full(name .. ".weight") + (layer.in_out and change:transpose(1, 2) or change)
   return rounding.to(exact, model.dtype, name .. ".weight")
 end
 
@@ -140,7 +143,7 @@ function lora.merged(model)
   local weights = {}
   for name, weight in pairs(model._weights) do
     weights[name] = safetensors._deferred(weight._shape, weight._dtype, function()
-      return model:_whole(name)
+      return model._pass:full_weight(name)
     end)
   end
   for name, layer in pairs(model._linears) do

@@ -71,7 +71,8 @@ function peft.write(model, folder)
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      tensors[PREFIX .. name_a], tensors[PREFIX .. name_b] = model:_whole(name_a), model:_whole(name_b)
+      tensors[PREFIX .. name_a] = model._pass:full_weight(name_a)
+      tensors[PREFIX .. name_b] = model._pass:full_weight(name_b)
     end
   end
   fs.make_folder(folder)

@@ -1,6 +1,7 @@
 --- Log-probs and hidden states of given tokens: the pass that training differentiates.
 local Activations = require("rille.models.activations")
 local Batch = require("rille.models.batch")
+local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
@@ -12,7 +13,7 @@ local scoring = {}
 
 ---@class rille.ScoringOptions
 ---@field temperature? number 1 by default, and when it is 0
----@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
+---@field recompute? boolean|number gradient checkpointing: backward computes all blocks again, or this share of them
 ---@field activations? rille.Activations an engine's, from which to take what it has computed already
 ---@field adapter? rille.AdapterChoice false switches LoRA off for this call; "initial" gives the model as loaded
 ---@field states? boolean also give the hidden states
@@ -60,7 +61,8 @@ local function join(prompt, completion, inserts)
     if inserts[i] then
       tables.extend(ids, inserts[i])
     end
-    ids[#ids + 1], positions[i] = id, #ids + 1
+    ids[#ids + 1] = id
+    positions[i] = #ids
   end
   return ids, positions
 end
@@ -84,10 +86,8 @@ function scoring.of_groups(model, groups, call)
       model:_check_ids(completion, name)
       local inserts = check.type(all_inserts[c] or {}, "table", name .. ": its inserts")
       for place, ids in pairs(inserts) do
-        model:_check_ids(
-          ids,
-          name .. ": insert " .. check.integer(place, name .. ": an insert's place", 1, #completion)
-        )
+        check.integer(place, name .. ": an insert's place", 1, #completion)
+        model:_check_ids(ids, name .. ": insert " .. place)
       end
       local ids, scored = join(prompt, completion, inserts)
       list[#list + 1] = { ids = ids, scored = scored, what = what .. ": the prompt with completion " .. c }
@@ -96,109 +96,86 @@ function scoring.of_groups(model, groups, call)
   return list
 end
 
---- Which rows of a batch the results come from.
----@class rille.ScoringLayout
+--- Sequences in one batch, and which of its rows the results come from.
+---@class rille.PackedSequences
 ---@field batch rille.Batch
 ---@field sources integer[] the rows that predict the targets; a token that several sequences share is here once
 ---@field targets integer[]
 ---@field picks integer[] of each scored token, its index in those two
----@field state_rows? integer[]
+---@field state_rows integer[]
 
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
----@param with_states? boolean
----@return rille.ScoringLayout
-local function lay_out(model, sequences, with_states)
-  local batch, sources, targets, numbered, picks, state_rows = Batch.new(), {}, {}, {}, {}, {}
+---@param with_states? boolean which need a row for each sequence's last token too
+---@return rille.PackedSequences
+local function pack(model, sequences, with_states)
+  local packed = { batch = Batch.new(), sources = {}, targets = {}, picks = {}, state_rows = {} }
+  local index_of = {}
   for _, sequence in ipairs(sequences) do
     local ids = sequence.ids
     if #ids > model.max_length then
       errors.raise("%s has %d tokens, but the model takes at most %d", sequence.what, #ids, model.max_length)
     end
-    local rows = batch:add(ids, with_states and #ids or sequence.scored[1] and #ids - 1 or 0)
+    local rows = packed.batch:add(ids, with_states and #ids or sequence.scored[1] and #ids - 1 or 0)
     for _, i in ipairs(sequence.scored) do
       local key = Batch.link(rows[i - 1], ids[i])
-      if not numbered[key] then
-        numbered[key], sources[#sources + 1], targets[#targets + 1] = #targets, rows[i - 1], ids[i]
+      if not index_of[key] then
+        index_of[key] = #packed.targets
+        table.insert(packed.sources, rows[i - 1])
+        table.insert(packed.targets, ids[i])
       end
-      picks[#picks + 1], state_rows[#state_rows + 1] = numbered[key], rows[i - 1]
+      table.insert(packed.picks, index_of[key])
+      table.insert(packed.state_rows, rows[i - 1])
     end
-    state_rows[#state_rows + 1] = rows[#ids]
+    table.insert(packed.state_rows, rows[#ids])
   end
-  local layout = { batch = batch, sources = sources, targets = targets, picks = picks }
-  layout.state_rows = with_states and state_rows or nil
-  return layout
+  return packed
 end
 
----@param model rille.Model
----@param batch rille.Batch
----@param options rille.ScoringOptions
----@return rille.Tensor
-local function hidden_of(model, batch, options)
-  if #batch.ids == 0 then
-    return create.zeros({ 0, model._network.head:size(2) }, { dtype = model.dtype, device = model.device })
-  end
-  local activations = options.adapter ~= false and options.adapter ~= "initial" and options.activations or nil
-  return model:_hidden(batch:write(Batch.new_tensors(batch:size(), model.device)), {
-    recompute = options.recompute,
-    adapter = options.adapter,
-    products = activations and activations:finder(model, batch),
-  })
-end
-
---- The log-probs of the targets and the entropies there, unless there are none; and the states, if any are wanted.
----@param model rille.Model
----@param layout rille.ScoringLayout
----@param options rille.ScoringOptions
----@param scores boolean
----@return { logprobs: rille.Tensor?, entropy: rille.Tensor?, states: rille.Tensor? }
-local function results_of(model, layout, options, scores)
-  if model._spread then
-    return model._spread:score(layout, options, scores)
-  end
-  local hidden, results = hidden_of(model, layout.batch, options), {}
-  if scores and layout.targets[1] then
-    local sources, settings = hidden:index_select(1, layout.sources), { temperature = options.temperature }
-    results.logprobs, results.entropy = ops.token_logprobs(sources, model._network.head, layout.targets, settings)
-  end
-  results.states = layout.state_rows and hidden:index_select(1, layout.state_rows)
-  return results
-end
-
+--- The scoring pass, on one rank or on many.
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
 ---@param options rille.ScoringOptions
----@return rille.Tensor logprobs
----@return rille.Tensor entropy
----@return rille.Tensor? states
-function scoring.logprobs(model, sequences, options)
-  local layout = lay_out(model, sequences, options.states)
-  local results = results_of(model, layout, options, true)
-  local function picked(values)
-    return values and values:index_select(1, layout.picks) or create.zeros({ 0 }, { device = model.device })
+---@param wanted { logprobs: boolean?, states: boolean? }
+---@return rille.Tensor ... of these, what is wanted: the log-probs and the entropies, and the states
+local function forward(model, sequences, options, wanted)
+  local pass = model._pass
+  local packed = pack(model, sequences, wanted.states)
+  local is_policy = options.adapter ~= false and options.adapter ~= "initial" -- which made the kept activations
+  local share = pass:split_batch(packed.batch, is_policy and options.activations or nil)
+  local hidden
+  if share.rows then
+    hidden = blocks.hidden(pass, share.rows, {
+      recompute = options.recompute,
+      adapter = options.adapter,
+      attention = share.attention,
+      products = share.products,
+    })
+  else
+    hidden = create.zeros({ 0, pass.network.hidden_size }, { dtype = model.dtype, device = model.device })
   end
-  if results.states then
-    return picked(results.logprobs), picked(results.entropy), results.states
+  local results = {}
+  if wanted.logprobs then
+    local rows, targets, gather = share.select(packed.sources, packed.targets)
+    if rows[1] then
+      local settings = { temperature = options.temperature }
+      local logprobs, entropy = ops.token_logprobs(hidden:index_select(1, rows), pass.network.head, targets, settings)
+      results = { gather(logprobs):index_select(1, packed.picks), gather(entropy):index_select(1, packed.picks) }
+    else
+      results = { create.zeros({ 0 }, { device = model.device }), create.zeros({ 0 }, { device = model.device }) }
+    end
   end
-  return picked(results.logprobs), picked(results.entropy)
+  if wanted.states then
+    local rows, _, gather = share.select(packed.state_rows)
+    table.insert(results, gather(hidden:index_select(1, rows)))
+  end
+  return unpack(results)
 end
 
----@param model rille.Model
----@param sequences rille.ScoredSequence[]
----@param options rille.ScoringOptions
----@return rille.Tensor?
-function scoring.states(model, sequences, options)
-  return results_of(model, lay_out(model, sequences, true), options, false).states
-end
-
---- Runs one of the two passes above, on one version of the weights.
----@param pass function
----@param model rille.Model
----@param sequences rille.ScoredSequence[]
 ---@param options any
 ---@param call string for messages
----@return any ...
-function scoring.run(pass, model, sequences, options, call)
+---@return rille.ScoringOptions
+local function checked_options(options, call)
   options = check.options(options, { "temperature", "recompute", "activations", "adapter", "states" }, call)
   if options.activations ~= nil and getmetatable(options.activations) ~= Activations then
     errors.raise("the option activations must be an engine's, got %s", check.describe(options.activations))
@@ -208,7 +185,28 @@ function scoring.run(pass, model, sequences, options, call)
   if type(options.recompute) == "number" then
     check.number(options.recompute, call .. ": recompute", 0)
   end
-  return model._lock:read(scope, pass, model, sequences, options)
+  return options
+end
+
+---@param model rille.Model
+---@param sequences rille.ScoredSequence[]
+---@param options any
+---@param call string for messages
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+---@return rille.Tensor? states
+function scoring.logprobs(model, sequences, options, call)
+  options = checked_options(options, call)
+  return model._lock:read(scope, forward, model, sequences, options, { logprobs = true, states = options.states })
+end
+
+---@param model rille.Model
+---@param sequences rille.ScoredSequence[]
+---@param options any
+---@param call string for messages
+---@return rille.Tensor
+function scoring.states(model, sequences, options, call)
+  return model._lock:read(scope, forward, model, sequences, checked_options(options, call), { states = true })
 end
 
 return scoring

@@ -1,5 +1,5 @@
---- The groups of ranks that a layout needs. Ranks count through the tensor-parallel ones first, then the
---- context-parallel ones, and then the data-parallel ones.
+--- The device mesh: the process groups that a layout needs. Ranks count through the tensor-parallel ones first, then
+--- the context-parallel ones, and then the data-parallel ones (DDP, FSDP, or HSDP, which is both).
 local Group = require("rille.comm.group")
 local Stages = require("rille.comm.stages")
 local errors = require("rille.base.errors")
@@ -18,7 +18,7 @@ local device_mesh = {}
 ---@field samplers rille.ProcessGroup the same, for rollouts
 ---@field data rille.ProcessGroup one rank of each set that shares a micro-batch
 ---@field context rille.ProcessGroup
----@field copies rille.ProcessGroup the ranks that store the same piece of a weight, and add up its gradient
+---@field replicas rille.ProcessGroup the ranks that store the same piece of a weight, and add up its gradient
 ---@field training rille.WeightGroups
 ---@field rollout rille.WeightGroups
 ---@field is_sharded boolean
@@ -26,20 +26,25 @@ local device_mesh = {}
 ---@field widths integer[] the tensor-parallel ranks of each stage
 ---@field stages? rille.Stages
 
---- Which copy of the model a rank's shard belongs to, and its place in that.
+--- Which replica of the model a rank's shard belongs to, and its place in that.
 ---@param peers rille.ProcessGroup the ranks that hold the same weights
 ---@param options table<string, any>
----@return integer copy
+---@return integer replica
 ---@return integer place
 local function place_of_shard(peers, options)
   local size = options.shard == "none" and 1 or options.shard == "full" and peers.size or options.shard_size
   if size then
     return math.floor(peers.rank / size), peers.rank % size
   end
-  local hosts, counts, firsts, place = messages.gather(peers, uv.os_gethostname()), {}, {}, 0
+  local hosts = messages.gather(peers, uv.os_gethostname())
+  local counts, firsts = {}, {}
+  local place = 0
   for i, host in ipairs(hosts) do
-    place = i == peers.rank + 1 and (counts[host] or 0) or place
-    counts[host], firsts[host] = (counts[host] or 0) + 1, firsts[host] or i
+    if i == peers.rank + 1 then
+      place = counts[host] or 0
+    end
+    counts[host] = (counts[host] or 0) + 1
+    firsts[host] = firsts[host] or i
   end
   for _, host in ipairs(hosts) do
     if counts[host] ~= counts[hosts[1]] then
@@ -54,12 +59,13 @@ end
 ---@param options table<string, any>
 ---@return rille.DeviceMesh
 local function pipeline_mesh(world, options)
-  local widths, alone = flags.widths(options.stages), Group.new(0, 1)
+  local widths = flags.widths(options.stages)
+  local alone = Group.new(0, 1)
   local stages = Stages.new(world, widths)
   local groups = { shards = alone, tensor = world:split(stages.index) }
   -- stylua: ignore
   return {
-    world = world, team = alone, samplers = alone, data = alone, context = alone, copies = alone,
+    world = world, team = alone, samplers = alone, data = alone, context = alone, replicas = alone,
     training = groups, rollout = groups, is_sharded = false, stage = stages.index, widths = widths, stages = stages,
   }
 end
@@ -76,16 +82,18 @@ function device_mesh.new(world, options)
   local rank, tensor = world.rank, options.tensor_parallel
   local sharing = tensor * options.ulysses * options.ring
   local peers = world:split(rank % tensor)
-  local copy, place = place_of_shard(peers, options)
+  local replica, place = place_of_shard(peers, options)
   local function groups()
-    return { shards = peers:split(copy), tensor = world:split(math.floor(rank / tensor)) }
+    return { shards = peers:split(replica), tensor = world:split(math.floor(rank / tensor)) }
   end
-  local made = { world = world, team = world, stage = 1, widths = { tensor } }
-  made.samplers, made.data = world:split(0), world:split(rank % sharing)
-  made.context, made.copies = peers:split(math.floor(rank / sharing)), peers:split(place)
-  made.training, made.rollout = groups(), groups()
-  made.is_sharded = made.training.shards.size > 1 or options.offload
-  return made
+  local mesh = { world = world, team = world, stage = 1, widths = { tensor } }
+  mesh.samplers = world:split(0)
+  mesh.data = world:split(rank % sharing)
+  mesh.context = peers:split(math.floor(rank / sharing))
+  mesh.replicas = peers:split(place)
+  mesh.training, mesh.rollout = groups(), groups()
+  mesh.is_sharded = mesh.training.shards.size > 1 or options.offload
+  return mesh
 end
 
 return device_mesh

@@ -3,7 +3,7 @@
 local Group = require("rille.comm.group")
 local Mirror = require("rille.parallel.mirror")
 local Optimizer = require("rille.parallel.fsdp.optimizer")
-local Spread = require("rille.parallel.sharded_model")
+local ShardedModel = require("rille.parallel.sharded_model")
 local abandon = require("rille.base.async.abandon")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
@@ -20,7 +20,7 @@ local mpi = require("rille.comm.mpi")
 local optim = require("rille.nn.optim")
 local scope = require("rille.tensor.scope")
 local task_local = require("rille.base.task_local")
-local turns = require("rille.parallel.pipeline_schedule")
+local schedule = require("rille.parallel.pipeline_schedule")
 
 --- How a recipe's work lies across ranks. Every rank must make the same calls in the same order; on one rank they do
 --- the plain thing.
@@ -91,10 +91,10 @@ end
 ---@param request rille.ModelRequest
 ---@return any model
 function Layout:_load_model(request)
-  return Spread.load(self, request)
+  return ShardedModel.load(self, request)
 end
 
---- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes, and must fit an
+--- As `rille.models.load`, with each rank holding its shard. `lora` is what `model:add_lora` takes, and must fit an
 --- adapter that comes with the model. The kind is "language" unless it is "flow".
 ---@param name string
 ---@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
@@ -134,16 +134,17 @@ function Layout:adamw(network, options)
   return self.is_plain and optim.adamw(network, options) or Optimizer.new(self, network, options)
 end
 
---- Calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the other ranks during the
---- last one's backward, and the stages of a split model work on several at once.
+--- Gradient accumulation: calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the
+--- other ranks during the last one's backward, and pipeline stages work on several at once.
 ---@param batches any[] from `job:micro_batches`
 ---@param fn fun(batch: any, ...)
 ---@param ... any more arguments for `fn`
 function Layout:each(batches, fn, ...)
   check.self(self, Layout, "each")
   local more = { n = select("#", ...), ... }
-  local function run(batch)
-    local passes, samples = self.passes, self.shares > 1 and type(batch) == "table" and batch.samples
+  local function run_batch(batch)
+    local passes = self.passes
+    local samples = self.shares > 1 and type(batch) == "table" and batch.samples
     if samples and not batch.is_dealt then
       errors.raise("each: these batches would train every sample on every rank; take them from job:micro_batches")
     end
@@ -155,10 +156,10 @@ function Layout:each(batches, fn, ...)
     end
   end
   if self.mesh.stages then
-    return turns.each(check.list(batches, "each: the batches"), self.mesh.stages.count, run)
+    return schedule.each(check.list(batches, "each: the batches"), self.mesh.stages.count, run_batch)
   end
   for _, batch in ipairs(check.list(batches, "each: the batches")) do
-    run(batch)
+    run_batch(batch)
   end
 end
 
@@ -167,8 +168,9 @@ end
 ---@return any[]
 function Layout:gather(value)
   check.self(self, Layout, "gather")
-  local sharing, values = self.size / self.shares, {}
+  local sharing = self.size / self.shares
   local all = messages.gather(self.mesh.team, self.rank % sharing == 0 and { value } or {})
+  local values = {}
   for share = 1, self.shares do
     values[share] = all[(share - 1) * sharing + 1][1]
   end

@@ -1,5 +1,5 @@
 --- Lets rank 0 work alone, as when it writes a checkpoint or is the edge of a split model, and still use methods that
---- every rank must call: it names each such call, and the others make it too.
+--- every rank must call: it names each such call, and the others make it too, as in an RPC.
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local messages = require("rille.comm.messages")
@@ -74,7 +74,8 @@ end
 function Mirror:follow()
   local call = next_call(self)
   while not call.outcome do
-    local ahead, object = async.spawn(next_call, self), self.objects[call.object]
+    local ahead = async.spawn(next_call, self)
+    local object = self.objects[call.object]
     scope(function()
       object[call.method](object, call.argument)
     end)

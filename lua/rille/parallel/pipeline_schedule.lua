@@ -1,8 +1,8 @@
---- Works on several items at once, of which only one runs at a time. One gives way only where it says so, so the
---- order of their work, and with it every sum, is the same in each run.
+--- The pipeline schedule: several micro-batches are under way, of which only one runs at a time. One gives way only
+--- where it says so, so the order of their work, and with it every sum, is the same in each run.
 local async = require("rille.base.async")
 
-local turns = {}
+local schedule = {}
 
 ---@alias rille.Worker { wake: function? }
 
@@ -27,7 +27,7 @@ local function leave(queue)
 end
 
 --- Lets each of the others run until it gives way too. Does nothing outside `each`.
-function turns.give_way()
+function schedule.give_way()
   local queue = async.state().turns
   if queue then
     local worker = leave(queue)
@@ -40,8 +40,9 @@ end
 ---@param items any[]
 ---@param width integer
 ---@param fn fun(item: any)
-function turns.each(items, width, fn)
-  local queue, started, no_grad = {}, 0, async.state().no_grad
+function schedule.each(items, width, fn)
+  local queue, started = {}, 0
+  local no_grad = async.state().no_grad
   for i = 1, width do
     queue[i] = {}
   end
@@ -56,4 +57,4 @@ function turns.each(items, width, fn)
   end)
 end
 
-return turns
+return schedule

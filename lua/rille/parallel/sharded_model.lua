@@ -1,35 +1,38 @@
---- A model that lies across ranks. Its architecture is built a second time, on this rank's pieces and with
---- linear layers that talk to the other ranks; training uses that network, and rollouts the whole one.
+--- The pass object of a model that lies across ranks, by DDP, FSDP, or tensor, context or pipeline parallelism. The
+--- architecture is built a second time, on this rank's pieces and with linear layers that talk to the other ranks.
+--- Training uses that network. Sampling uses the model's own, on weights that are gathered for it.
+local Parameter = require("rille.parallel.fsdp.parameter")
+local PipelineLink = require("rille.parallel.pipeline")
 local RwLock = require("rille.nn.rw_lock")
-local Part = require("rille.parallel.fsdp.parameter")
-local Relay = require("rille.parallel.pipeline")
 local Unit = require("rille.parallel.fsdp.unit")
+local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
-local flow_pass = require("rille.parallel.context.split_latents")
 local handle = require("rille.tensor.handle")
-local meta = require("rille.tensor.meta")
+local hooks = require("rille.parallel.fsdp.hooks")
 local kernels = require("rille.tensor.kernels")
 local lora = require("rille.models.lora")
+local meta = require("rille.tensor.meta")
 local models = require("rille.models")
 local nn = require("rille.nn")
-local pass = require("rille.parallel.context.split_batch")
 local raw = require("rille.tensor.raw")
 local same_files = require("rille.comm.same_files")
 local scope = require("rille.tensor.scope")
+local split_batch = require("rille.parallel.context.split_batch")
+local split_latents = require("rille.parallel.context.split_latents")
 local task_local = require("rille.base.task_local")
 local tensor_parallel = require("rille.parallel.tensor_parallel")
 local transfer = require("rille.tensor.transfer")
 
----@class rille.Spread
+---@class rille.ShardedModel: rille.ModelPass
 ---@field model rille.BaseModel
 ---@field layout rille.Layout
----@field network any for training
----@field parts table<string, rille.Part>
----@field units table<integer, rille.Unit> by block, and at 0 the weights outside the blocks
----@field relay? rille.Relay under --stages
----@field is_whole boolean the model's own network can run
-local Spread = { score = pass.score, flow = flow_pass }
-Spread.__index = Spread
+---@field params table<string, rille.ShardedParameter>
+---@field package units rille.FsdpUnits
+---@field package link? rille.PipelineLink under --stages
+---@field package local_pass rille.ModelPass through the model's own network
+---@field package has_full_weights boolean so that one can run
+local ShardedModel = {}
+ShardedModel.__index = ShardedModel
 
 --- Few, so that a rank still reads little but its own shard. Any training changes weights all over a file.
 local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
@@ -37,25 +40,21 @@ local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
 ---@param model rille.BaseModel
 ---@param layout rille.Layout
 local function check_fit(model, layout)
-  local options, widths, heads = layout.options, layout.mesh.widths, model._network.heads
-  for _, width in ipairs(widths) do
-    tensor_parallel.check(
-      model,
-      width,
-      options.stages and "--stages " .. options.stages or "--tensor-parallel " .. width
-    )
+  local options = layout.options
+  local widths = layout.mesh.widths
+  if options.stages and model.kind ~= "language" then
+    errors.usage("--stages splits language models only, and %s is not one; use --shard full", model._name)
   end
-  if heads / widths[1] % options.ulysses ~= 0 then
+  for _, width in ipairs(widths) do
+    local flag = options.stages and "--stages " .. options.stages or "--tensor-parallel " .. width
+    tensor_parallel.check(model, width, flag)
+  end
+  local heads = model._network.heads / widths[1]
+  if heads % options.ulysses ~= 0 then
     local text = "--ulysses %d: the %d heads of %s%s do not divide among that many ranks%s"
     local each = widths[1] > 1 and " that each tensor-parallel rank has" or ""
-    errors.usage(
-      text,
-      options.ulysses,
-      heads / widths[1],
-      model._name,
-      each,
-      model.kind == "language" and "; --ring takes any number" or ""
-    )
+    local advice = model.kind == "language" and "; --ring takes any number" or ""
+    errors.usage(text, options.ulysses, heads, model._name, each, advice)
   end
 end
 
@@ -71,19 +70,6 @@ local function take_elements(weight)
   end
 end
 
---- A function that gives the ranks which hold the same piece of a cut, if they must add up its gradient.
----@param group rille.ProcessGroup
----@return fun(cut: rille.Cut): rille.ProcessGroup?
-local function twin_finder(group)
-  local by_pieces = { group }
-  return function(cut)
-    if cut.is_partial and cut.pieces < group.size then
-      by_pieces[cut.pieces] = by_pieces[cut.pieces] or group:split(math.floor(group.rank * cut.pieces / group.size))
-      return by_pieces[cut.pieces]
-    end
-  end
-end
-
 --- The block that a weight belongs to, unless the network has another rule; 0 if none.
 ---@param name string
 ---@return integer
@@ -91,42 +77,45 @@ local function block_of(name)
   return (tonumber(name:match("%.(%d+)%.") or "") or -1) + 1
 end
 
----@param self rille.Spread
+---@param self rille.ShardedModel
 ---@param weights rille.Weights
 ---@param number integer by which the mirror knows this
-local function load_parts(self, weights, number)
+local function load_shards(self, weights, number)
   local model, mesh = self.model, self.layout.mesh
-  local twins_for, place = twin_finder(mesh.training.tensor), self.layout.options.offload and "cpu" or model.device
+  local peers_for = tensor_parallel.peer_finder(mesh.training.tensor)
+  local place = self.layout.options.offload and "cpu" or model.device
   for layer = 0, #model._network.blocks do
     self.units[layer] = Unit.new()
   end
   model._lock = RwLock.new(model)
   for name, weight in model:parameters() do
     local layer = (model._network.block_of or block_of)(name)
-    local stage = self.relay and self.relay.stage_of[layer] or 1
-    local cut = layer > 0 and tensor_parallel.cut_of(model, name, mesh.widths[stage]) or { pieces = 1 }
-    local fields = { cut = cut, stage = stage, address = { model = number, name = name } }
-    fields.twins = stage == mesh.stage and twins_for(cut) or nil
-    scope(function()
-      local read = weight._is_meta and function(range)
-        return weights:read(name, range)
-      end or take_elements(weight)
-      self.parts[name] = Part.new(mesh, weight, fields, read, place)
-    end)
-    if self.parts[name].stored then
-      table.insert(self.units[layer].parts, self.parts[name])
-      model._lock:guard(self.parts[name].stored)
+    local stage = self.link and self.link.stage_of[layer] or 1
+    local split = layer > 0 and tensor_parallel.split_of(model, name, mesh.widths[stage]) or { pieces = 1 }
+    local param = Parameter.new(mesh, weight, split, stage, { model = number, name = name })
+    self.params[name] = param
+    local function read_file(range)
+      return weights:read(name, range)
     end
+    scope(function()
+      local read = weight._is_meta and read_file or take_elements(weight)
+      if stage == mesh.stage then
+        param.tensor_peers = peers_for(split)
+        param:load(read, place)
+        table.insert(self.units[layer].params, param)
+        model._lock:guard(param.shard)
+      end
+    end)
   end
 end
 
 --- What an architecture takes its weights from, for the network that training uses.
----@param self rille.Spread
+---@param self rille.ShardedModel
 ---@return table
 local function working_weights(self)
   local model = self.model
   local function working(name)
-    return self.parts[name] and self.parts[name].working
+    return self.params[name] and self.params[name].working
   end
   return {
     device = model.device,
@@ -138,9 +127,9 @@ local function working_weights(self)
       local piece = nn.wrap.Linear({ weight = working(name .. ".weight"), bias = working(name .. ".bias") })
       piece.in_out = model._linears[name].in_out
       piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
-      local initial = piece.adapter and self.parts[name_a].stored and model._linears[name].adapter.initial
+      local initial = piece.adapter and self.params[name_a].shard and model._linears[name].adapter.initial
       if initial then -- which is small, and so is not sharded
-        local a, b = self.parts[name_a]:piece_of(initial.a), self.parts[name_b]:piece_of(initial.b)
+        local a, b = self.params[name_a]:piece_of(initial.a), self.params[name_b]:piece_of(initial.b)
         piece.adapter.initial = { a = a:keep(), b = b:keep() }
       end
       return tensor_parallel.wrap(name, piece, self.layout.mesh.training.tensor)
@@ -152,61 +141,88 @@ end
 ---@param layout rille.Layout
 ---@param request rille.ModelRequest
 ---@return any model
-function Spread.load(layout, request)
+function ShardedModel.load(layout, request)
+  local mesh = layout.mesh
   local model, weights, build =
     models._outline(request.name, { dtype = request.dtype, device = request.device, kind = request.kind })
   check_fit(model, layout)
-  same_files(
-    layout.mesh.world,
-    { model._source.folder .. "/config.json", unpack(weights.paths) },
-    WEIGHT_BYTES_TO_COMPARE
-  )
+  same_files(mesh.world, { model._source.folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
   if request.lora then
     model:_ensure_lora(request.lora)
   end
-  local mesh, self = layout.mesh, setmetatable({ model = model, layout = layout, parts = {}, units = {} }, Spread)
-  self.relay = mesh.stages and Relay.new(self)
-  self.is_whole = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
+  local self = setmetatable({ model = model, layout = layout, params = {}, units = {} }, ShardedModel)
+  self.local_pass = model._pass
+  self.link = mesh.stages and PipelineLink.new(self)
+  self.can_capture_graphs = not self.link
+  self.has_full_weights = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
   local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
-  task_local.with("memory_advice", advice, load_parts, self, weights, layout.mirror:add(self))
-  self.network, model._spread = build(working_weights(self)), self
+  task_local.with("memory_advice", advice, load_shards, self, weights, layout.mirror:add(self))
+  self.network = build(working_weights(self))
+  model._pass = self
   return model
 end
 
 --- Lets go of all that was gathered, which an update is about to outdate.
-function Spread:release()
+function ShardedModel:release()
   for layer = 0, #self.units do
-    self.units[layer]:empty()
+    self.units[layer]:reshard()
   end
-  if self.relay then
-    self.relay:forget_passes()
+  if self.link then
+    self.link:forget_passes()
   end
 end
 
---- Calls `fn` with a whole copy of the weights on this rank, so that ranks decode without each other.
----@param fn function
----@param before_dropping? function
----@return any result the first result of `fn`
-function Spread:with_whole_weights(fn, before_dropping)
-  if self.is_whole or self.relay then
+---@param self rille.ShardedModel
+---@return rille.Gather conclude for each of its results
+local function begin_training_pass(self)
+  local layout = self.layout
+  local groups = layout.mesh.training
+  if layout.mirror.is_leading and not self.link and (layout.context or groups.shards.size * groups.tensor.size > 1) then
+    errors.raise("a pass through %s takes several ranks, so rank 0 cannot make one alone", self.model._name)
+  end
+  layout.passes = layout.passes + 1
+  return function(result)
+    return hooks.conclude(self.units, result)
+  end
+end
+
+function ShardedModel:split_batch(batch)
+  return split_batch(batch, self.layout.context, self.model.device, begin_training_pass(self))
+end
+
+function ShardedModel:split_latents(inputs)
+  return split_latents(inputs, self.layout.context, begin_training_pass(self))
+end
+
+function ShardedModel:walk(embed, run_block, rows, options)
+  if self.link then
+    run_block = self.link:through_stages(run_block, assert(rows), assert(options))
+  end
+  local keeps_weights = autograd.is_recording() and self.layout.options.shard == "hybrid_zero2"
+  return hooks.walk(self.units, embed, run_block, not keeps_weights)
+end
+
+--- With a whole copy of the weights each, ranks decode without each other. Pipeline stages decode together.
+function ShardedModel:with_full_weights(fn, before_dropping)
+  if self.has_full_weights or self.link then
     return (fn())
   end
   self:release()
   local gathered = {}
   local ok, result = xpcall(function()
     for name, weight in self.model:parameters() do
-      local part = self.parts[name]
-      if part.stored ~= weight then
+      local param = self.params[name]
+      if param.shard ~= weight then
         task_local.with("memory_advice", "a rollout needs one whole copy of the weights on each rank", scope, function()
-          meta.fill(weight, part:whole_of(transfer.to(part.stored, weight._device), part.mesh.rollout))
+          meta.fill(weight, param:full_of(transfer.to(param.shard, weight._device), param.mesh.rollout))
         end)
         gathered[#gathered + 1] = weight
       end
     end
-    self.is_whole = true
+    self.has_full_weights = true
     return fn()
   end, errors.trace)
-  self.is_whole = false
+  self.has_full_weights = false
   if before_dropping then
     before_dropping()
   end
@@ -219,34 +235,45 @@ function Spread:with_whole_weights(fn, before_dropping)
   return result
 end
 
---- A rollout's pass, while this rank lacks the whole weights.
----@param rows rille.BatchTensors
----@param options rille.PassOptions
----@return rille.Tensor
-function Spread:decode(rows, options)
-  if not self.relay then
+function ShardedModel:for_sampling()
+  if self.has_full_weights then
+    return self.local_pass
+  elseif not self.link then
     errors.raise("no rank has the whole of %s, so all must sample together, with job:roll_out", self.model._name)
   end
-  return pass.hidden(self, rows, options)
+  return self
+end
+
+function ShardedModel:cached_kv_heads(layer)
+  if self.link then
+    return self.link:cached_kv_heads(layer)
+  end
+  return self.network.kv_heads
 end
 
 ---@param name string
 ---@return rille.Tensor?
-function Spread:_collect(name)
-  return self.parts[name]:collect(self.parts[name].stored, self.model.dtype)
+function ShardedModel:_collect(name)
+  return self.params[name]:collect(self.params[name].shard, self.model.dtype)
 end
 
---- A weight with all its elements, for rank 0 to save.
----@param name string
----@return rille.Tensor
-function Spread:whole(name)
+function ShardedModel:full_weight(name)
   local mirror = self.layout.mirror
   if not mirror.is_leading then
     errors.raise("%s lies across ranks, so save it inside run:finish or layout:on_first_rank", self.model._name)
-  elseif self.parts[name]:is_whole_on_first_rank() then
-    return self.parts[name].whole
+  elseif self.params[name]:is_full_on_first_rank() then
+    return self.params[name].full
   end
   return transfer.to(mirror:call(self, "_collect", name), self.model.device)
 end
 
-return Spread
+function ShardedModel:check_can_add_adapters()
+  errors.raise("%s lies across ranks already; ask for adapters when it is loaded, as --lora does", self.model._name)
+end
+
+function ShardedModel:load_alike(name)
+  local model = self.model
+  return self.layout:load_model(name, { kind = model.kind, dtype = model.dtype, device = model.device })
+end
+
+return ShardedModel

@@ -73,7 +73,7 @@ function diffusers.save_adapter(model, folder)
     local name_a, name_b = lora.names(name)
     for key, scale in pairs({ [name_a] = 1, [name_b] = layer.adapter.scale }) do
       tensors[diffusers.ADAPTER_PREFIX .. key] = safetensors._deferred(model._weights[key]._shape, "f32", function()
-        return model:_whole(key):detach():to("f32") * scale
+        return model._pass:full_weight(key):detach():to("f32") * scale
       end)
     end
   end

@@ -8,7 +8,6 @@ local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local ops = require("rille.nn.ops")
 local peft = require("rille.models.peft")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
@@ -30,13 +29,8 @@ local FlowModel = new_class("flow")
 ---@field text_ids? rille.Tensor|number[][] [T, 3]; zeros by default
 
 ---@class rille.FlowOptions
----@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
+---@field recompute? boolean|number gradient checkpointing: backward computes all blocks again, or this share of them
 ---@field adapter? rille.AdapterChoice false leaves LoRA out; "initial" gives the model as it was loaded
-
---- How a pass differs where the model lies across ranks.
----@class rille.FlowPass: rille.FlowOptions
----@field attention? fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor
----@field walk? rille.Walk
 
 local INPUTS = { "latents", "text", "pooled", "timestep", "guidance", "image_ids", "text_ids" }
 
@@ -100,14 +94,15 @@ local function checked_inputs(model, given)
   return inputs
 end
 
---- Runs a network, which is the model's own or the one that lies across ranks.
----@param network rille.FluxNetwork
+---@param pass rille.ModelPass
 ---@param inputs rille.FlowInputs as tensors
----@param pass rille.FlowPass
+---@param options rille.FlowOptions
 ---@return rille.Tensor
-function FlowModel._run(network, inputs, pass)
+local function velocity(pass, inputs, options)
+  local network = pass.network ---@type rille.FluxNetwork
+  local attention, gather = pass:split_latents(inputs)
   local cos, sin = scope(network.angles, tensors.cat({ inputs.text_ids, inputs.image_ids }))
-  local attention, text, condition = pass.attention or ops.attention, nil, nil
+  local text, condition
   local function attend(q, k, v)
     return attention(q, k, v):reshape({ q:size(1), q:size(2), q:size(3) * q:size(4) })
   end
@@ -117,7 +112,7 @@ function FlowModel._run(network, inputs, pass)
     return x
   end
   local function run_block(layer, x)
-    local new_x, new_text = blocks.run(network, layer, pass, x, text, condition, attend, cos, sin)
+    local new_x, new_text = blocks.run(network, layer, options, x, text, condition, attend, cos, sin)
     for _, old in pairs({ x, text }) do
       old:free()
     end
@@ -125,8 +120,8 @@ function FlowModel._run(network, inputs, pass)
     async.breathe()
     return new_x
   end
-  local x = (pass.walk or blocks.walk)(embed, run_block, #network.blocks)
-  return network.finish(x, assert(condition), inputs.latents:size(2))
+  local x = pass:walk(embed, run_block)
+  return gather(network.finish(x, assert(condition), inputs.latents:size(2)))
 end
 
 --- The velocity [B, S, features], in the model's dtype. A sample's result has the same bits in any batch.
@@ -141,11 +136,8 @@ function FlowModel:forward(inputs, options)
     check.number(options.recompute, "forward: recompute", 0, 1)
   end
   return self._lock:read(scope, function()
-    local checked = checked_inputs(self, inputs)
-    if self._spread and async.state().sampling_model ~= self then
-      return self._spread:flow(checked, options)
-    end
-    return FlowModel._run(self._network, checked, options --[[@as rille.FlowPass]])
+    local pass = async.state().sampling_model == self and self._pass:for_sampling() or self._pass
+    return velocity(pass, checked_inputs(self, inputs), options)
   end)
 end
 
@@ -154,13 +146,9 @@ end
 ---@param fn function
 ---@return any result the first result of `fn`
 function FlowModel:_with_weights(fn)
-  local function alone()
+  return self._pass:with_full_weights(function()
     return (task_local.with("sampling_model", self, autograd.no_grad, fn))
-  end
-  if self._spread then
-    return self._spread:with_whole_weights(alone)
-  end
-  return alone()
+  end)
 end
 
 --- Writes a folder that Rille and diffusers load, with any adapters merged in.

@@ -139,7 +139,8 @@ return function(config, weights)
   --- One kind of tokens in a double block. It gives their q, k and v, and a function that finishes with the attention.
   local function stream(norm_name, project, output_name, mlp_name)
     local steer, output =
-      modulation(linear(norm_name .. ".linear", hidden_size, 6 * hidden_size), 6), linear(output_name, hidden_size, hidden_size)
+      modulation(linear(norm_name .. ".linear", hidden_size, 6 * hidden_size), 6),
+      linear(output_name, hidden_size, hidden_size)
     local up = linear(mlp_name .. ".net.0.proj", hidden_size, MLP_RATIO * hidden_size)
     local down = linear(mlp_name .. ".net.2", MLP_RATIO * hidden_size, hidden_size)
     return function(x, condition, cos, sin)
@@ -191,7 +192,8 @@ return function(config, weights)
 
   local of_timestep, of_pooled = embedder("timestep_embedder", 2 * FREQUENCIES), embedder("text_embedder", sizes.pooled)
   local of_guidance = config:flag("guidance_embeds", false) and embedder("guidance_embedder", 2 * FREQUENCIES)
-  local embed_image, embed_text = plain("x_embedder", channels, hidden_size), plain("context_embedder", sizes.text, hidden_size)
+  local embed_image, embed_text =
+    plain("x_embedder", channels, hidden_size), plain("context_embedder", sizes.text, hidden_size)
   local blocks = {}
   for i = 1, doubles + singles do
     blocks[i] = i <= doubles and double_block(("transformer_blocks.%d."):format(i - 1))

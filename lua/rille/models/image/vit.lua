@@ -48,18 +48,27 @@ return function(config, weights)
   local activation = config:get("hidden_act", "gelu") == "gelu" and exact_gelu or "gelu"
 
   local function norm(name)
-    local weight, bias = weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
+    local weight, bias =
+      weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = config:number("layer_norm_eps", 1e-12) })
   end
 
   local function block(prefix)
     local before, after, projections = norm(prefix .. "layernorm_before"), norm(prefix .. "layernorm_after"), {}
     for i, name in ipairs({ "query", "key", "value" }) do
-      projections[i] =
-        weights:linear(prefix .. "attention.attention." .. name, hidden_size, hidden_size, config:flag("qkv_bias", true))
+      projections[i] = weights:linear(
+        prefix .. "attention.attention." .. name,
+        hidden_size,
+        hidden_size,
+        config:flag("qkv_bias", true)
+      )
     end
     local output = weights:linear(prefix .. "attention.output.dense", hidden_size, hidden_size, true)
-    local up = nn.Sequential({ after, weights:linear(prefix .. "intermediate.dense", hidden_size, intermediate_size, true), activation })
+    local up = nn.Sequential({
+      after,
+      weights:linear(prefix .. "intermediate.dense", hidden_size, intermediate_size, true),
+      activation,
+    })
     local down = weights:linear(prefix .. "output.dense", intermediate_size, hidden_size, true)
     return function(x)
       local normed, split = before(x), {}
@@ -74,8 +83,10 @@ return function(config, weights)
   local projection = "vit.embeddings.patch_embeddings.projection"
   local filters = weights:take(projection .. ".weight", { hidden_size, colours, patch, patch })
   local bias, class_token =
-    weights:take(projection .. ".bias", { hidden_size }), weights:take("vit.embeddings.cls_token", { 1, 1, hidden_size })
-  local positions, blocks = weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, hidden_size }), {}
+    weights:take(projection .. ".bias", { hidden_size }),
+    weights:take("vit.embeddings.cls_token", { 1, 1, hidden_size })
+  local positions, blocks =
+    weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, hidden_size }), {}
   for layer = 1, config:size("num_hidden_layers", 12) do
     blocks[layer] = block(("vit.encoder.layer.%d."):format(layer - 1))
   end

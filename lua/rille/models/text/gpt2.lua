@@ -20,7 +20,8 @@ return function(config, weights)
   config:expect("add_cross_attention", false)
 
   local function norm(name)
-    local weight, bias = weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
+    local weight, bias =
+      weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = eps })
   end
 
@@ -32,7 +33,9 @@ return function(config, weights)
     local attention_norm, mlp_norm = norm(prefix .. "ln_1"), norm(prefix .. "ln_2")
     local project = linear(prefix .. "attn.c_attn", hidden_size, 3 * hidden_size)
     local output = linear(prefix .. "attn.c_proj", hidden_size, hidden_size)
-    local up, down = linear(prefix .. "mlp.c_fc", hidden_size, intermediate_size), linear(prefix .. "mlp.c_proj", intermediate_size, hidden_size)
+    local up, down =
+      linear(prefix .. "mlp.c_fc", hidden_size, intermediate_size),
+      linear(prefix .. "mlp.c_proj", intermediate_size, hidden_size)
     return function(x, attend)
       local qkv = project(attention_norm(x)):reshape({ x:size(1), 3, -1, hidden_size / heads })
       x = x + output(attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))

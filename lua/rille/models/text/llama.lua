@@ -74,6 +74,8 @@ return function(config, weights)
     max_length = window.max_length(config, rotary.positions(config)),
     hidden_size = hidden_size,
     -- Two norms' inputs; q, k, v and the attention; gate and up; and q and k before Qwen3's norms.
-    saved_per_token = 2 * hidden_size + (family == "qwen3" and 3 or 2) * (heads + kv_heads) * head_dim + 2 * intermediate_size,
+    saved_per_token = 2 * hidden_size
+      + (family == "qwen3" and 3 or 2) * (heads + kv_heads) * head_dim
+      + 2 * intermediate_size,
   }
 end

@@ -122,7 +122,7 @@ function optim.adamw(parameters, options)
   end
   optimizer._network = parameters
   for _, slot in ipairs(optimizer.slots) do
-    if slot.weight._part then
+    if slot.weight._sharded then
       errors.raise("adamw: %s lies across ranks, so its optimizer must come from layout:adamw", slot.name)
     elseif AdamW.is_model(parameters) then
       AdamW.spare_norm_or_bias(slot, slot.weight)
@@ -277,7 +277,7 @@ function AdamW:zero_grad()
   end
 end
 
-function AdamW:_swap_average()
+function AdamW:_swap_ema()
   wait_for_readers(self.slots)
   write_each(self.slots, function(slot)
     if slot.average then
@@ -300,9 +300,9 @@ function AdamW:with_average(fn, ...)
   if not self.settings.average then
     return (fn(...))
   end
-  self:_swap_average()
+  self:_swap_ema()
   local ok, result = xpcall(fn, errors.trace, ...)
-  self:_swap_average()
+  self:_swap_ema()
   if not ok then
     error(result, 0)
   end

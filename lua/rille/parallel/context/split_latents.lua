@@ -1,10 +1,8 @@
---- The pass of a flow-matching transformer that lies across ranks. Under --ulysses each rank has a stretch of the
---- text's tokens and one of the image's, and they trade those for heads to attend.
-local FlowModel = require("rille.models.image.flow_model")
+--- A rank's share of a flow model's inputs. Under --ulysses each rank has a stretch of the text's tokens and one of the
+--- image's, and they trade those for heads to attend.
 local autograd = require("rille.tensor.autograd")
 local ops = require("rille.nn.ops")
 local partition = require("rille.parallel.context.partition")
-local pass = require("rille.parallel.context.split_batch")
 local ulysses = require("rille.parallel.context.ulysses")
 
 --- A trade, with the opposite one as its backward.
@@ -24,8 +22,8 @@ local function differentiable(there, back)
   })
 end
 
-local to_heads, to_rows =
-  differentiable(ulysses.to_heads, ulysses.to_rows), differentiable(ulysses.to_rows, ulysses.to_heads)
+local to_heads = differentiable(ulysses.to_heads, ulysses.to_rows)
+local to_rows = differentiable(ulysses.to_rows, ulysses.to_heads)
 
 --- A trade brings the rows rank by rank. Keys go back into the order that they have on one rank, all text first, so
 --- that every sum has the same bits as in the rollout: the ratio's clip range leaves no room for rounding.
@@ -33,13 +31,16 @@ local to_heads, to_rows =
 ---@param image rille.Partition
 ---@return fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor
 local function attention_across(text, image)
-  local trade, order, arrived = { group = text.group, shares = {} }, {}, 0
+  local trade = { group = text.group, shares = {} }
+  local order, arrived = {}, 0
   local next_place = { 1, text.length + 1 }
   for rank = 0, text.group.size - 1 do
     trade.shares[rank] = text.shares[rank] + image.shares[rank]
     for kind, parts in ipairs({ text, image }) do
       for _ = 1, parts.shares[rank] do
-        order[next_place[kind]], next_place[kind], arrived = arrived, next_place[kind] + 1, arrived + 1
+        order[next_place[kind]] = arrived
+        next_place[kind] = next_place[kind] + 1
+        arrived = arrived + 1
       end
     end
   end
@@ -49,23 +50,23 @@ local function attention_across(text, image)
   end
 end
 
----@param spread rille.Spread
----@param inputs rille.FlowInputs as tensors
----@param options rille.FlowOptions
----@return rille.Tensor velocity of all tokens, on every rank
-return function(spread, inputs, options)
-  pass.count(spread)
-  local context, image = spread.layout.context, nil
-  local settings = { recompute = options.recompute, adapter = options.adapter, walk = pass.walk(spread) }
-  if context then
-    local text = partition.new(context, inputs.text:size(2))
-    image = partition.new(context, inputs.latents:size(2))
-    inputs.text, inputs.latents = partition.split(inputs.text, text), partition.split(inputs.latents, image)
-    for name, parts in pairs({ text_ids = text, image_ids = image }) do
-      inputs[name] = partition.split(inputs[name]:unsqueeze(1), parts):squeeze(1)
-    end
-    settings.attention = attention_across(text, image)
+---@param inputs rille.FlowInputs as tensors, which it replaces with this rank's tokens
+---@param context? rille.ContextParallel
+---@param conclude rille.Gather
+---@return function attention
+---@return rille.Gather
+return function(inputs, context, conclude)
+  if not context then
+    return ops.attention, conclude
   end
-  local velocity = pass.conclude(spread, { FlowModel._run(spread.network, inputs, settings) }, { 1 })[1]
-  return image and partition.gather(velocity, image) or velocity
+  local text = partition.new(context, inputs.text:size(2))
+  local image = partition.new(context, inputs.latents:size(2))
+  inputs.text = partition.split(inputs.text, text)
+  inputs.latents = partition.split(inputs.latents, image)
+  for name, parts in pairs({ text_ids = text, image_ids = image }) do
+    inputs[name] = partition.split(inputs[name]:unsqueeze(1), parts):squeeze(1)
+  end
+  return attention_across(text, image), function(velocity)
+    return partition.gather(conclude(velocity), image)
+  end
 end

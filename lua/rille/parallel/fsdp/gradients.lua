@@ -1,10 +1,11 @@
---- A gradient's way from the backward pass to the optimizer: to the rank that stores its shard, and then summed over
---- the copies of that. Each step takes the gradient away from where backward adds to it, so none counts twice.
-local Part = require("rille.parallel.fsdp.parameter")
+--- A gradient's way from the backward pass to the optimizer: FSDP's reduce-scatter to the rank that stores its shard,
+--- and DDP's all-reduce over the replicas of that. Each step takes the gradient away from where backward adds to it, so
+--- none counts twice.
+local Parameter = require("rille.parallel.fsdp.parameter")
 local raw = require("rille.tensor.raw")
 local transfer = require("rille.tensor.transfer")
 
----@class rille.Part
+---@class rille.ShardedParameter
 ---@field package scatter? rille.Work
 ---@field package sums? { grad: rille.Tensor, work: rille.Work }[]
 
@@ -16,11 +17,11 @@ local ASYNC = { async = true }
 ---@return rille.Tensor?
 local function take(weight)
   local edge = weight._edge
-  local grad = edge and edge.grad
-  if edge then
+  if edge and edge.grad then
+    local grad = edge.grad
     edge.grad = nil
+    return grad
   end
-  return grad or nil
 end
 
 ---@param weight rille.Tensor
@@ -36,89 +37,90 @@ local function add(weight, grad)
 end
 
 --- Waits for what `start_scatter` began, and adds it to the shard's gradient.
----@param part rille.Part
-function gradients.finish_scatter(part)
-  local work = part.scatter
-  part.scatter = nil
+---@param param rille.ShardedParameter
+function gradients.finish_scatter(param)
+  local work = param.scatter
+  param.scatter = nil
   if work then
-    add(part.stored, transfer.to(assert(work:await()), part.stored._device))
+    add(param.shard, transfer.to(assert(work:await()), param.shard._device))
   end
 end
 
----@param part rille.Part
-function gradients.start_scatter(part)
-  local grad, shards = part.is_sharded and take(part.working), part.mesh.training.shards
+---@param param rille.ShardedParameter
+function gradients.start_scatter(param)
+  local grad = param.is_sharded and take(param.working)
   if grad then
-    gradients.finish_scatter(part)
-    part.scatter = shards:reduce_scatter(Part.padded(grad, part.stored._count * shards.size), ASYNC)
+    local shards = param.mesh.training.shards
+    gradients.finish_scatter(param)
+    param.scatter = shards:reduce_scatter(Parameter.padded(grad, param.shard._count * shards.size), ASYNC)
     grad:free()
   end
 end
 
----@param part rille.Part
-function gradients.start_sum(part)
-  local grad = part.copies.size > 1 and take(part.stored)
+---@param param rille.ShardedParameter
+function gradients.start_sum(param)
+  local grad = param.replicas.size > 1 and take(param.shard)
   if grad then
-    part.sums = part.sums or {}
-    table.insert(part.sums, { grad = grad, work = part.copies:all_reduce(grad, ASYNC) })
+    param.sums = param.sums or {}
+    table.insert(param.sums, { grad = grad, work = param.replicas:all_reduce(grad, ASYNC) })
   end
 end
 
----@param part rille.Part
-local function finish_sums(part)
-  for _, sum in ipairs(part.sums or {}) do
+---@param param rille.ShardedParameter
+local function finish_sums(param)
+  for _, sum in ipairs(param.sums or {}) do
     sum.work:await()
-    add(part.stored, sum.grad)
+    add(param.shard, sum.grad)
   end
-  part.sums = nil
+  param.sums = nil
 end
 
 --- A weight that this rank's data did not reach must still take part in the others' sum.
----@param parts rille.Part[]
+---@param params rille.ShardedParameter[]
 ---@param team rille.ProcessGroup
-local function fill_gaps(parts, team)
-  local has = raw.full(0, { #parts }, "i32", "cpu")
-  for i, part in ipairs(parts) do
-    has[i] = part.stored:grad() and 1 or 0
+local function fill_gaps(params, team)
+  local has = raw.full(0, { #params }, "i32", "cpu")
+  for i, param in ipairs(params) do
+    has[i] = param.shard:grad() and 1 or 0
   end
   for i, any_has in ipairs(team:all_reduce(has, "max"):totable()) do
-    local stored = parts[i].stored --[[@as rille.Tensor]]
-    if any_has == 1 and not stored:grad() then
-      add(stored, raw.full(0, stored._shape, "f32", stored._device))
+    local shard = params[i].shard --[[@as rille.Tensor]]
+    if any_has == 1 and not shard:grad() then
+      add(shard, raw.full(0, shard._shape, "f32", shard._device))
     end
   end
 end
 
---- Leaves each stored weight with the sum of all ranks' gradients. Every rank must call it.
----@param parts rille.Part[] that this rank stores
+--- Leaves each shard with the sum of all ranks' gradients. Every rank must call it.
+---@param params rille.ShardedParameter[] that this rank stores
 ---@param team rille.ProcessGroup
-function gradients.complete(parts, team)
-  for _, part in ipairs(parts) do
-    gradients.start_scatter(part)
-    gradients.finish_scatter(part)
+function gradients.complete(params, team)
+  for _, param in ipairs(params) do
+    gradients.start_scatter(param)
+    gradients.finish_scatter(param)
   end
   if team.size > 1 then
-    fill_gaps(parts, team)
+    fill_gaps(params, team)
   end
-  for _, part in ipairs(parts) do
-    gradients.start_sum(part)
+  for _, param in ipairs(params) do
+    gradients.start_sum(param)
   end
-  for _, part in ipairs(parts) do
-    finish_sums(part)
-    local grad = part.stored:grad()
-    if part.twins and grad then
-      part.twins:all_reduce(grad)
+  for _, param in ipairs(params) do
+    finish_sums(param)
+    local grad = param.shard:grad()
+    if param.tensor_peers and grad then
+      param.tensor_peers:all_reduce(grad)
     end
   end
 end
 
 --- Drops the gradient, wherever it is on its way.
----@param part rille.Part
-function gradients.drop(part)
-  gradients.finish_scatter(part)
-  finish_sums(part)
-  part.working:zero_grad()
-  part.stored:zero_grad()
+---@param param rille.ShardedParameter
+function gradients.drop(param)
+  gradients.finish_scatter(param)
+  finish_sums(param)
+  param.working:zero_grad()
+  param.shard:zero_grad()
 end
 
 return gradients

@@ -1,5 +1,5 @@
---- AdamW on what each rank stores. Its state is saved as that of one rank, so any layout can resume from it.
-local Part = require("rille.parallel.fsdp.parameter")
+--- AdamW on each rank's shards (ZeRO). Its state is saved as that of one rank, so any layout can resume from it.
+local Parameter = require("rille.parallel.fsdp.parameter")
 local errors = require("rille.base.errors")
 local gradients = require("rille.parallel.fsdp.gradients")
 local handle = require("rille.tensor.handle")
@@ -9,15 +9,16 @@ local raw = require("rille.tensor.raw")
 local safetensors = require("rille.formats.safetensors")
 local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
 
 local AdamW = optim._AdamW
 
----@class rille.SpreadAdamW: rille.AdamW
----@field restores_all_ranks true
+---@class rille.ShardedAdamW: rille.AdamW
+---@field restores_all_ranks true `load_state` on rank 0 is enough
 ---@field package layout rille.Layout
 ---@field package names string[]
----@field package parts table<string, rille.Part> by those names, whichever stage has them
----@field package own rille.Part[] of each slot
+---@field package params table<string, rille.ShardedParameter> by those names, whichever stage has them
+---@field package own rille.ShardedParameter[] of each slot
 ---@field package moving? table<string, rille.Tensor> this rank's state, while it is saved or restored
 local Optimizer = setmetatable({ __name = "optimizer", restores_all_ranks = true }, AdamW)
 Optimizer.__index = Optimizer
@@ -30,29 +31,31 @@ Optimizer.__index = Optimizer
 
 ---@param layout rille.Layout
 ---@param request rille.OptimizerRequest
----@param parts table<string, rille.Part>
----@return rille.SpreadAdamW
-local function create(layout, request, parts)
-  local names = request.names
+---@param params table<string, rille.ShardedParameter>
+---@return rille.ShardedAdamW
+local function create(layout, request, params)
   local own, own_names = {}, {}
-  for _, name in ipairs(names) do
-    if parts[name] and parts[name].stored then
-      own[#own + 1], own_names[#own + 1] = parts[name], name
-      parts[name].is_trained = true
+  for _, name in ipairs(request.names) do
+    if params[name] and params[name].shard then
+      table.insert(own, params[name])
+      table.insert(own_names, name)
+      params[name].is_trained = true
     end
   end
   local index = 0
   local self = AdamW.new(function()
     index = index + 1
-    return own_names[index], own[index] and own[index].stored
-  end, request.options) --[[@as rille.SpreadAdamW]]
+    return own_names[index], own[index] and own[index].shard
+  end, request.options) --[[@as rille.ShardedAdamW]]
   for _, slot in ipairs(self.slots) do
-    slot.keys = parts[slot.name]:rounding_keys(slot.name)
+    slot.keys = params[slot.name]:rounding_keys(slot.name)
     if request.is_model then
-      AdamW.spare_norm_or_bias(slot, parts[slot.name].whole)
+      AdamW.spare_norm_or_bias(slot, params[slot.name].full)
     end
   end
-  self.layout, self.names, self.parts, self.own = layout, names, parts, own
+  self.layout = layout
+  self.names, self.params = request.names, params
+  self.own = own
   layout.mirror:add(setmetatable(self, Optimizer))
   return self
 end
@@ -60,14 +63,15 @@ end
 ---@param layout rille.Layout
 ---@param network table|function
 ---@param options? rille.AdamWOptions
----@return rille.SpreadAdamW
+---@return rille.ShardedAdamW
 function Optimizer.new(layout, network, options)
-  local names, parts, addresses = {}, {}, {}
+  local names, params, addresses = {}, {}, {}
   for name, weight in AdamW.parameters_of(network) do
     if handle.checked(weight, "adamw: " .. name):requires_grad() then
-      names[#names + 1], parts[name] = name, weight._part or Part.loose(layout.mesh, weight)
-      addresses[name] = parts[name].address
-      if not weight._part then
+      table.insert(names, name)
+      params[name] = weight._sharded or Parameter.replicated(layout.mesh, weight)
+      addresses[name] = params[name].address
+      if not weight._sharded then
         layout.mesh.team:broadcast(weight, 0)
       end
     end
@@ -76,7 +80,7 @@ function Optimizer.new(layout, network, options)
     errors.raise("adamw: none of the tensors given requires a gradient")
   end
   local request = { names = names, addresses = addresses, options = options, is_model = AdamW.is_model(network) }
-  local self = create(layout, request, parts)
+  local self = create(layout, request, params)
   self._network = network
   layout.mirror:tell(layout, "_follow_optimizer", request)
   return self
@@ -86,18 +90,18 @@ end
 ---@param layout rille.Layout
 ---@param request rille.OptimizerRequest
 function Optimizer.follow(layout, request)
-  local parts = {}
+  local params = {}
   for name, address in pairs(request.addresses) do
-    parts[name] = layout.mirror.objects[address.model].parts[address.name]
+    params[name] = layout.mirror.objects[address.model].params[address.name]
   end
-  create(layout, request, parts)
+  create(layout, request, params)
 end
 
----@param self rille.SpreadAdamW
+---@param self rille.ShardedAdamW
 local function release_models(self)
   local released = {}
-  for _, part in ipairs(self.own) do
-    local number = part.address and part.address.model
+  for _, param in ipairs(self.own) do
+    local number = param.address and param.address.model
     if number and not released[number] then
       released[number] = true
       self.layout.mirror.objects[number]:release()
@@ -109,14 +113,20 @@ end
 ---@return number norm
 ---@return boolean updated
 function Optimizer:_step(lr)
-  local mesh, counted, squares = self.layout.mesh, {}, nil
+  local mesh = self.layout.mesh
   scope(gradients.complete, self.own, mesh.team)
   release_models(self)
-  for i, part in ipairs(self.own) do
-    counted[#counted + 1] = part.is_counted and self.slots[i] or nil
+  local counted = {}
+  for i, param in ipairs(self.own) do
+    if param.is_counted then
+      table.insert(counted, self.slots[i])
+    end
   end
+  local squares
   for _, term in ipairs(messages.gather(mesh.world, scope(AdamW.sum_of_squares, counted) or false)) do
-    squares = term and (squares or 0) + term or squares
+    if term then
+      squares = (squares or 0) + term
+    end
   end
   return self:_update(squares, lr)
 end
@@ -127,18 +137,18 @@ function Optimizer:step()
   return self.layout.mirror:call(self, "_step", self:rate())
 end
 
-function Optimizer:_swap_own_average()
+function Optimizer:_swap_own_ema()
   release_models(self)
-  AdamW._swap_average(self)
+  AdamW._swap_ema(self)
 end
 
-function Optimizer:_swap_average()
-  self.layout.mirror:call(self, "_swap_own_average")
+function Optimizer:_swap_ema()
+  self.layout.mirror:call(self, "_swap_own_ema")
 end
 
 function Optimizer:_zero_grad()
-  for _, part in ipairs(self.own) do
-    scope(gradients.drop, part)
+  for _, param in ipairs(self.own) do
+    scope(gradients.drop, param)
   end
 end
 
@@ -146,7 +156,7 @@ function Optimizer:zero_grad()
   self.layout.mirror:call(self, "_zero_grad")
 end
 
----@param self rille.SpreadAdamW
+---@param self rille.ShardedAdamW
 ---@param call string
 ---@return rille.Mirror
 local function leading_mirror(self, call)
@@ -164,14 +174,12 @@ function Optimizer:_count_updates()
     own[slot.name] = slot.updates
   end
   for _, counts in ipairs(messages.gather(self.layout.mesh.world, own)) do
-    for name, count in pairs(counts) do
-      all[name] = count
-    end
+    tables.overlay(all, counts)
   end
   return all
 end
 
----@param self rille.SpreadAdamW
+---@param self rille.ShardedAdamW
 ---@param entry { kind: string, name: string }
 ---@return rille.Tensor?
 local function own_state(self, entry)
@@ -185,36 +193,37 @@ end
 ---@param entry { kind: string, name: string }
 ---@return rille.Tensor?
 function Optimizer:_collect(entry)
-  return self.parts[entry.name]:collect(own_state(self, entry), "f32")
+  return self.params[entry.name]:collect(own_state(self, entry), "f32")
 end
 
 --- As one rank's, but each tensor is gathered only when `safetensors.save` comes to it.
 ---@return table<string, any>
 function Optimizer:state()
-  local mirror, state = leading_mirror(self, "state"), { steps = raw.full(self.steps, {}, "i64", "cpu") }
+  local mirror = leading_mirror(self, "state")
+  local state = { steps = raw.full(self.steps, {}, "i64", "cpu") }
   for name, updates in pairs(mirror:call(self, "_count_updates")) do
-    local part = self.parts[name]
+    local param = self.params[name]
     state["updates." .. name] = raw.full(updates, {}, "i64", "cpu")
     for _, kind in ipairs({ "weight", unpack(self:_kinds(updates)) }) do
       local entry = { kind = kind, name = name }
-      state[kind .. "." .. name] = safetensors._deferred(part.whole._shape, "f32", function()
-        return part:is_whole_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
+      state[kind .. "." .. name] = safetensors._deferred(param.full._shape, "f32", function()
+        return param:is_full_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
       end)
     end
   end
   return state
 end
 
---- Keeps this rank's part of a tensor that rank 0 has read.
+--- Keeps this rank's shard of a tensor that rank 0 has read.
 ---@param entry { kind: string, name: string }
----@param whole? rille.Tensor
-function Optimizer:_keep_own(entry, whole)
-  local part, mesh = self.parts[entry.name], self.layout.mesh
-  whole = whole or handle.empty(part.whole._shape, "f32", "cpu")
-  local group = part.stage == 1 and mesh.team or mesh.world -- the edge's weights stay there
-  group:broadcast(whole, 0)
+---@param full? rille.Tensor
+function Optimizer:_keep_own(entry, full)
+  local param, mesh = self.params[entry.name], self.layout.mesh
+  full = full or handle.empty(param.full._shape, "f32", "cpu")
+  local group = param.stage == 1 and mesh.team or mesh.world -- the edge's weights stay there
+  group:broadcast(full, 0)
   self.moving = self.moving or {}
-  self.moving[entry.kind .. "." .. entry.name] = part.stored and handle.view(part:own_of(whole)):keep()
+  self.moving[entry.kind .. "." .. entry.name] = param.shard and handle.view(param:shard_of(full)):keep()
 end
 
 ---@param counts table<string, integer> the state's other entries
@@ -235,18 +244,20 @@ end
 --- Rank 0 reads each tensor and hands it out, so the other ranks need not see the run folder.
 ---@param source rille.Saved
 function Optimizer:load_state(source)
-  local mirror, fetch = leading_mirror(self, "load_state"), saved.fetcher(source, AdamW.LACKS_STATE)
+  local mirror = leading_mirror(self, "load_state")
+  local fetch = saved.fetcher(source, AdamW.LACKS_STATE)
   local counts = { steps = fetch("steps", {}):item() }
   for _, name in ipairs(self.names) do
-    local part = self.parts[name]
+    local param = self.params[name]
     counts["updates." .. name] = fetch("updates." .. name, {}):item()
     for _, kind in ipairs({ "weight", unpack(self:_kinds(counts["updates." .. name])) }) do
       scope(function()
-        local entry, whole = { kind = kind, name = name }, fetch(kind .. "." .. name, part.whole._shape)
-        if part.stage > 1 or not self.layout.mesh.stages then
+        local entry = { kind = kind, name = name }
+        local full = fetch(kind .. "." .. name, param.full._shape)
+        if param.stage > 1 or not self.layout.mesh.stages then
           mirror:tell(self, "_keep_own", entry)
         end
-        self:_keep_own(entry, raw.contiguous(whole:to("cpu"), "f32"))
+        self:_keep_own(entry, raw.contiguous(full:to("cpu"), "f32"))
       end)
     end
   end
