@@ -228,11 +228,7 @@ end
 ---@param fn function
 ---@return any result the first result of `fn`
 function Engine:_with_weights(fn)
-  local spread = self.model._spread
-  if not spread then
-    return fn()
-  end
-  return spread:with_whole_weights(fn, function()
+  return self.model._pass:with_full_weights(fn, function()
     self.runner:forget_graphs()
   end)
 end

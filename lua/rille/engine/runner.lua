@@ -23,8 +23,7 @@ Runner.__index = Runner
 ---@return rille.Runner
 function Runner.new(model, use_graph_capture, activations)
   local runner = setmetatable({ model = model, activations = activations, cache = Cache.new(model) }, Runner)
-  -- A pass through a split model waits for the other stages, which a recording cannot do.
-  if use_graph_capture and not (model._spread and model._spread.relay) then
+  if use_graph_capture and model._pass.can_capture_graphs then
     runner.graphs = Graphs.new(function(pass)
       return runner:forward(pass)
     end, model.device)

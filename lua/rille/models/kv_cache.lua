@@ -49,10 +49,11 @@ function Cache:grow(capacity)
   if capacity <= self.capacity then
     return
   end
-  local model, relay = self.model, self.model._spread and self.model._spread.relay
-  local shape = { relay and relay.kv_heads or model._network.kv_heads, capacity + 1, model._network.head_dim }
+  local model = self.model
   for i = 1, 2 * #model._network.blocks do
-    if not relay or relay:holds(math.ceil(i / 2)) then
+    local kv_heads = model._pass:cached_kv_heads(math.ceil(i / 2))
+    if kv_heads then
+      local shape = { kv_heads, capacity + 1, model._network.head_dim }
       local old = self.tensors[i]
       local new =
         task_local.with("memory_advice", "lower --cache-tokens", handle.empty, shape, model.dtype, model.device)

@@ -1,5 +1,4 @@
 --- PPO's critic: a linear value head on the final hidden states of the policy, or of a model of its own.
-local Layout = require("rille.parallel.layout")
 local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -49,8 +48,7 @@ end
 ---@param name? string a hub name or a folder, for a critic that shares no weights with the policy
 ---@return rille.Critic
 function Critic.new(policy, name)
-  local layout = policy._spread and policy._spread.layout or Layout.of({})
-  local model = name and layout:load_model(name, { dtype = policy.dtype, device = policy.device })
+  local model = name and policy._pass:load_alike(name)
   if model then
     check_same_ids(model, policy)
   end

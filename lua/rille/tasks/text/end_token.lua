@@ -91,7 +91,7 @@ local function lookalike_of(job, format, id)
     for name, weight in model:parameters() do
       if weight == model._network.head and id < model.vocab_size then
         return scope(function()
-          return twin_of(model:_whole(name), id, format.is_stop)
+          return twin_of(model._pass:full_weight(name), id, format.is_stop)
         end)
       end
     end
