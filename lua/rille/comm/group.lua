@@ -68,14 +68,16 @@ end
 ---@param call rille.Collective
 ---@return any request
 local function start_on_cpu(group, call)
-  local tensor, held = call.from or call.to, {}
+  local tensor = call.from or call.to
+  local held = {}
   local fields = { kind = "RILLE_MPI_" .. call.name:upper(), group = group._number, peer = call.peer }
   fields.count = check.integer(call.count or 0, call.name .. ": the elements of one rank's part", 0, 2 ^ 31 - 1)
-  fields.dtype, fields.reduction =
-    tensor and dtypes.INFO[tensor._dtype].code, "RILLE_MPI_" .. (call.reduction or "sum"):upper()
+  fields.dtype = tensor and dtypes.INFO[tensor._dtype].code
+  fields.reduction = "RILLE_MPI_" .. (call.reduction or "sum"):upper()
   for _, side in ipairs({ "from", "to" }) do
     if call[side] then
-      fields[side], held[#held + 1] = handle.pointer(call[side]), handle.view(call[side]):keep()
+      fields[side] = handle.pointer(call[side])
+      held[#held + 1] = handle.view(call[side]):keep()
     end
   end
   return mpi.start(fields, held)
@@ -177,7 +179,8 @@ local function in_place(call, tensor, dtype)
   if handle.is_broadcast(tensor) then
     errors.raise("%s writes to its tensor, so that cannot be a broadcast view", call.name)
   end
-  local target, buffer = handle.view(tensor):keep(), raw.contiguous(tensor, dtype):keep()
+  local target = handle.view(tensor):keep()
+  local buffer = raw.contiguous(tensor, dtype):keep()
   call.to, call.count = buffer, buffer._count
   function call.finish()
     if buffer._storage ~= target._storage then
@@ -283,7 +286,8 @@ end
 function Group:all_gather(tensor, options)
   local call = collective(self, "all_gather", tensor)
   local shape = shapes.copy(tensor._shape)
-  call.count, shape[1] = tensor._count, (shape[1] or 1) * self.size
+  call.count = tensor._count
+  shape[1] = (shape[1] or 1) * self.size
   return perform(self, into_new(call, tensor, shape), options)
 end
 
@@ -316,7 +320,9 @@ end
 ---@return rille.Work? work with `async`
 function Group:send(tensor, rank, options)
   local call = collective(self, "send", tensor, "to rank " .. tostring(rank))
-  call.peer, call.from, call.count = other_rank(self, "send", rank), raw.contiguous(tensor), tensor._count
+  call.peer = other_rank(self, "send", rank)
+  call.from = raw.contiguous(tensor)
+  call.count = tensor._count
   return perform(self, call, options)
 end
 
@@ -343,15 +349,22 @@ function Group:split(colour)
   split_count = split_count + 1
   local offer = split_count * (mpi.size or 1) + (mpi.rank or 0)
   local own = create.tensor({ { colour, offer } }, { dtype = "i64", device = "cpu" })
-  local group, ranks = setmetatable({ _members = {} }, Group), {}
+  local group = setmetatable({ _members = {} }, Group)
+  local ranks = {}
   for i, other in ipairs(self:all_gather(own):totable()) do
     if other[1] == colour then
-      group.rank, group._identity = i - 1 == self.rank and #ranks or group.rank, group._identity or other[2]
+      if i - 1 == self.rank then
+        group.rank = #ranks
+      end
+      group._identity = group._identity or other[2]
       table.insert(ranks, i - 1)
       table.insert(group._members, self._members[i])
     end
   end
-  group.size, group._number = #ranks, #ranks > 1 and add_mpi_group(self, ranks) or nil
+  group.size = #ranks
+  if #ranks > 1 then
+    group._number = add_mpi_group(self, ranks)
+  end
   return group
 end
 

@@ -95,7 +95,8 @@ function messages.gather(group, value)
   if group.size == 1 then
     return { value }
   end
-  local values, bytes = {}, encode(value)
+  local values = {}
+  local bytes = encode(value)
   scope(function()
     local lengths = group:all_gather(raw.full(#bytes, {}, "i64", "cpu"))
     local longest = lengths:max():item()
@@ -118,7 +119,8 @@ end
 ---@param waits? boolean until it has left
 function messages.announce(group, value, waits)
   scope(function()
-    local bytes, options = encode(value), { async = not waits }
+    local bytes = encode(value)
+    local options = { async = not waits }
     group:broadcast(raw.full(#bytes, {}, "i64", "cpu"), 0, options)
     group:broadcast(tensor_of(bytes, { #bytes }, "u8"), 0, options)
   end)
@@ -157,9 +159,11 @@ function messages.gather_results(group, fn, on_failure)
   if not is_gathered then
     error(own.failure or outcomes, 0)
   end
-  local values, failed, is_alike = {}, nil, true
+  local values, is_alike = {}, true
+  local failed
   for i, outcome in ipairs(outcomes) do
-    values[i], failed = outcome.value, failed or outcome.failure and i
+    values[i] = outcome.value
+    failed = failed or outcome.failure and i
     is_alike = is_alike and outcome.failure == outcomes[1].failure
   end
   if failed then

@@ -4,7 +4,7 @@ local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local launch = require("rille.base.launch")
 local native = require("rille.base.native")
-local roll = require("rille.comm.roll_call")
+local roll_call = require("rille.comm.roll_call")
 local terminal = require("rille.base.terminal")
 local uv = require("luv")
 local watch = require("rille.base.async.watch")
@@ -34,7 +34,7 @@ local finishers, closers = {}, {}
 ---@type userdata[]
 local guards = {}
 
---- An application may destroy its host without a farewell, and the plug-ins' threads must not outlive that. Finalizers
+--- An application may destroy its host without a shutdown, and the plug-ins' threads must not outlive that. Finalizers
 --- run from the newest to the oldest, so a guard can use whatever was made before it.
 local function add_guard()
   guards[#guards + 1] = newproxy(true)
@@ -118,7 +118,8 @@ end
 
 --- Joins the job, and raises at the timeout or at Ctrl-C.
 function mpi.open()
-  local seconds, started = mpi.timeout(), uv.hrtime()
+  local seconds = mpi.timeout()
+  local started = uv.hrtime()
   if not launch.can_meet() then
     local text = "the launcher started %d processes, but gave them no way to meet; with srun, add --mpi=pmix"
     errors.usage(text, launch.size())
@@ -162,7 +163,8 @@ function mpi.start(fields, tensors, buffer)
   ---@type any
   local request = ffi.new("rille_mpi_request", fields)
   last_ticket = last_ticket % 2 ^ 30 + 1
-  request.ticket, under_way[last_ticket] = last_ticket, { request = request, tensors = tensors, buffer = buffer }
+  request.ticket = last_ticket
+  under_way[last_ticket] = { request = request, tensors = tensors, buffer = buffer }
   library.rille_mpi_start(job, request)
   return request
 end
@@ -188,7 +190,8 @@ end
 ---@return any state a rille_mpi_state
 function mpi.note_ending(status, mark)
   release_done()
-  own_state.has_ended, own_state.status, own_state.mark = 1, status, mark
+  own_state.has_ended = 1
+  own_state.status, own_state.mark = status, mark
   own_state.has_requests = next(under_way) and 1 or 0
   library.rille_mpi_set_state(job, own_state)
   return ffi.new("rille_mpi_state", own_state)
@@ -221,7 +224,8 @@ function mpi.call_roll()
   local array = ffi.new("rille_mpi_state[?]", mpi.size)
   local fields = { kind = "RILLE_MPI_ROLL_CALL", group = library.RILLE_MPI_STAFF, count = ROLL_CALL_MILLISECONDS }
   fields.to = array
-  local request, started = mpi.start(fields, {}, array), uv.hrtime()
+  local request = mpi.start(fields, {}, array)
+  local started = uv.hrtime()
   while not mpi.is_done(request) and uv.hrtime() - started < 2 * ROLL_CALL_MILLISECONDS * 1e6 do
     uv.sleep(2)
   end
@@ -235,7 +239,7 @@ local function time_out(what)
   note_waiting(what)
   own_state.has_timed_out = 1
   library.rille_mpi_set_state(job, own_state)
-  return ("%s did not end in %g s: %s"):format(what, mpi.timeout(), roll.describe(mpi.call_roll()))
+  return ("%s did not end in %g s: %s"):format(what, mpi.timeout(), roll_call.describe(mpi.call_roll()))
 end
 
 --- Lets other tasks run until `is_over` gives true, and raises at the timeout. Roll calls show the wait.
@@ -277,7 +281,7 @@ function mpi.wait(request, what)
   end
 end
 
---- Has `fn` run when the script has ended well, before the ranks' farewell. It may wait and communicate. Functions run
+--- Has `fn` run when the script has ended well, before the ranks shut down. It may wait and communicate. Functions run
 --- in the order in which they were given.
 ---@param fn function
 function mpi.at_finish(fn)

@@ -5,6 +5,7 @@ local launch = require("rille.base.launch")
 local mpi = require("rille.comm.mpi")
 local process = require("rille.base.async.process")
 local proc = require("rille.base.proc")
+local tables = require("rille.base.tables")
 local uv = require("luv")
 
 local mpirun = {}
@@ -48,9 +49,7 @@ function mpirun.run(ranks, arguments)
   -- Ranks are not tied to cores, since each has threads. For --tethered, see host/cli/main.c.
   local rille = assert(uv.exepath())
   local words = { "--tethered", "mpirun", "-n", tostring(ranks), "--oversubscribe", "--bind-to", "none" }
-  for _, word in ipairs({ rille, "--tethered", rille, "run", unpack(arguments) }) do
-    words[#words + 1] = word
-  end
+  tables.extend(words, { rille, "--tethered", rille, "run", unpack(arguments) })
   -- On epoll, mpirun's libevent now and then warns of a closed descriptor as a failed job ends. The ranks undo this.
   local variables =
     process.environment({ OMPI_ALLOW_RUN_AS_ROOT = "1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1", EVENT_NOEPOLL = "1" })

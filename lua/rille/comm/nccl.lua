@@ -176,10 +176,14 @@ end
 ---@param call rille.Collective
 ---@return table fields of a rille_nccl_request
 local function describe(group, call)
-  local members, kind, root, sender, receiver = group._members, call.name, call.peer or 0, 0, 0
+  local members, kind = group._members, call.name
+  local root = call.peer or 0
+  local sender, receiver = 0, 0
   if kind == "send" or kind == "recv" then
-    sender, receiver = kind == "send" and group.rank or root, kind == "send" and root or group.rank
-    members, kind, root = { members[sender + 1], members[receiver + 1] }, "send", 0
+    sender = kind == "send" and group.rank or root
+    receiver = kind == "send" and root or group.rank
+    members = { members[sender + 1], members[receiver + 1] }
+    kind, root = "send", 0
   end
   local sequence = ("%d %d %d"):format(group._identity, sender, receiver)
   serials[sequence] = (serials[sequence] or 0) + 1
@@ -208,12 +212,13 @@ function nccl.start(group, call)
   end
   release_done()
   raise_failure()
-  ---@type any, rille.Tensor[]
-  local request, held = ffi.new("rille_nccl_request", describe(group, call)), {}
+  local request = ffi.new("rille_nccl_request", describe(group, call)) ---@type any
+  local held = {}
   ffi.copy(request.what, call.what:sub(1, ffi.sizeof(request.what) - 1))
   for _, side in ipairs({ "from", "to" }) do
     if call[side] then
-      request[side], held[#held + 1] = handle.address(call[side]), handle.view(call[side]):keep()
+      request[side] = handle.address(call[side])
+      held[#held + 1] = handle.view(call[side]):keep()
     end
   end
   under_way[request] = held

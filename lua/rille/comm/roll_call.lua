@@ -1,8 +1,8 @@
 --- Reading a roll call: what each rank said of itself, in words.
-local roll = {}
+local roll_call = {}
 
 --- The call in which a rank waits after its script, and may itself time out.
-roll.LAST_CALL = "waiting for the other ranks to end"
+roll_call.LAST_CALL = "waiting for the other ranks to end"
 
 --- A rille_mpi_state.
 ---@class rille.RankState
@@ -18,7 +18,7 @@ roll.LAST_CALL = "waiting for the other ranks to end"
 --- "rank 1", or "ranks 0, 1, 4-7".
 ---@param ranks integer[] in order
 ---@return string
-function roll.name(ranks)
+function roll_call.name(ranks)
   local parts, first = {}, 1
   for i, rank in ipairs(ranks) do
     if ranks[i + 1] ~= rank + 1 then
@@ -44,7 +44,7 @@ local SILENT, BUSY, FAILED, FINISHED, WAITING = 1, 2, 3, 4, 5
 local function activity_of(state)
   if not state.has_answered then
     return SILENT
-  elseif state.status == 0 or state.has_timed_out and state.call == roll.LAST_CALL then
+  elseif state.status == 0 or state.has_timed_out and state.call == roll_call.LAST_CALL then
     return FINISHED
   elseif state.status and not state.has_timed_out then
     return FAILED
@@ -55,7 +55,7 @@ end
 --- Who holds the job up, as in "rank 2 is busy outside any collective; ranks 0, 1 wait in barrier()".
 ---@param states rille.RankState[] in order of rank
 ---@return string
-function roll.describe(states)
+function roll_call.describe(states)
   local sets, by_key = {}, {}
   for _, state in ipairs(states) do
     local activity = activity_of(state)
@@ -72,11 +72,11 @@ function roll.describe(states)
   end)
   local clauses = {}
   for i, set in ipairs(sets) do
-    clauses[i] = ("%s %s%s"):format(roll.name(set), ACTIVITIES[set.activity][math.min(#set, 2)], set.call)
+    clauses[i] = ("%s %s%s"):format(roll_call.name(set), ACTIVITIES[set.activity][math.min(#set, 2)], set.call)
   end
   local advice = sets[1].activity < FINISHED and "RILLE_DIST_TIMEOUT sets the limit"
     or "if their calls differ, RILLE_DIST_CHECK=1 shows where"
   return ("%s (%s)"):format(table.concat(clauses, "; "), advice)
 end
 
-return roll
+return roll_call

@@ -1,15 +1,15 @@
 --- How a rank leaves the job. The ranks tell each other how their scripts ended, so that each message is shown once.
 --- One that has failed waits for that only a moment, and then takes the others along.
 local async = require("rille.base.async")
+local digest = require("rille.base.digest")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
-local hash_of = require("rille.comm.hash")
 local launch = require("rille.base.launch")
 local mpi = require("rille.comm.mpi")
-local roll = require("rille.comm.roll_call")
+local roll_call = require("rille.comm.roll_call")
 local uv = require("luv")
 
-local farewell = {}
+local shutdown = {}
 
 --- Seconds that a failed rank waits for others to fail alike; and for them to start MPI, if it failed before that.
 local PATIENCE, JOINING_PATIENCE = 1.5, 5
@@ -55,7 +55,7 @@ end
 ---@param ending rille.Ending
 ---@return string
 local function mark_of(ending)
-  return ("%d:%.0f"):format(ending.status, hash_of(ending.text, 0))
+  return ("%d:%.16s"):format(ending.status, digest.of("sha256", ending.text))
 end
 
 ---@param kind string
@@ -70,7 +70,8 @@ end
 ---@param ending rille.Ending
 ---@return { request: any, states: any }
 local function start_exchange(ending)
-  local own, states = mpi.note_ending(ending.status, mark_of(ending)), ffi.new("rille_mpi_state[?]", mpi.size)
+  local own = mpi.note_ending(ending.status, mark_of(ending))
+  local states = ffi.new("rille_mpi_state[?]", mpi.size)
   local fields = { from = own, to = states, count = ffi.sizeof(own), dtype = "RILLE_U8" }
   return { request = start("RILLE_MPI_ALL_GATHER", fields), states = states }
 end
@@ -87,7 +88,8 @@ end
 ---@return integer[] ranks
 ---@return boolean others_fail whether some rank has failed with another
 local function alike(states)
-  local own, ranks, others_fail = states[mpi.rank + 1], {}, false
+  local own = states[mpi.rank + 1]
+  local ranks, others_fail = {}, false
   for _, state in ipairs(states) do
     if state == own or state.status and message_key(state) == message_key(own) then
       ranks[#ranks + 1] = state.rank
@@ -105,7 +107,7 @@ local function labelled(ending, ranks)
   if ending.status == 0 or ending.text == "" or #ranks == mpi.size then
     return ending
   end
-  return { status = ending.status, text = ("%s: %s"):format(roll.name(ranks), ending.text) }
+  return { status = ending.status, text = ("%s: %s"):format(roll_call.name(ranks), ending.text) }
 end
 
 --- Every rank has ended, and knows how the others have.
@@ -114,13 +116,16 @@ end
 ---@param show fun(ending: rille.Ending)
 ---@return integer status
 local function leave_together(ending, states, show)
-  local ranks, status, has_requests = alike(states), 0, false
+  local ranks = alike(states)
   if ranks[1] == mpi.rank then
     show(labelled(ending, ranks))
   end
+  local status, has_requests = 0, false
   for _, state in ipairs(states) do
     -- A failure on the way to an interrupt's checkpoint counts for more than the interrupt.
-    status = (status == 0 or status == INTERRUPTED) and state.status ~= 0 and state.status or status
+    if (status == 0 or status == INTERRUPTED) and (state.status or 0) ~= 0 then
+      status = assert(state.status)
+    end
     has_requests = has_requests or state.has_requests
   end
   -- mpirun comments at length on a status other than 0, unless that comes by an abort. srun would lose it in one.
@@ -186,7 +191,7 @@ local function finish(ending)
     mpi.finish()
     async.defer_interrupts(function() end)
     exchange = start_exchange(ending)
-    mpi.wait(exchange.request, roll.LAST_CALL)
+    mpi.wait(exchange.request, roll_call.LAST_CALL)
   end)
   return exchange, not ok and { status = errors.status(err) or 1, text = errors.describe(err) } or nil
 end
@@ -209,7 +214,7 @@ end
 ---@param ending rille.Ending
 ---@param show fun(ending: rille.Ending)
 ---@return integer status
-function farewell.leave(ending, show)
+function shutdown.leave(ending, show)
   local exchange, failure
   if ending.status == 0 and mpi.is_used() then
     exchange, failure = finish(ending)
@@ -240,4 +245,4 @@ function farewell.leave(ending, show)
   return ending.status
 end
 
-return farewell
+return shutdown

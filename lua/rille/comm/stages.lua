@@ -1,5 +1,5 @@
---- Pipeline stages of unequal width. A stage's first rank leads it: leaders send to each other, and a stage learns what
---- its leader received by a broadcast. The stages form a ring.
+--- Sending between the stages of pipeline parallelism, which may be of unequal width. Leaders send to each other, and
+--- a stage learns what its leader received by a broadcast.
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
@@ -24,18 +24,16 @@ local FORWARD, BACKWARD = 1, -1
 function Stages.new(world, widths)
   local total, index = 0, 0
   for i, width in ipairs(check.list(widths, "stages: the widths")) do
-    index = world.rank >= total and i or index
+    if world.rank >= total then
+      index = i
+    end
     total = total + check.integer(width, "stages: width " .. i, 1)
   end
   if #widths < 2 then
     errors.raise("stages: a pipeline needs at least two stages, got %d", #widths)
   elseif total ~= world.size then
-    errors.raise(
-      "stages: the widths %s add up to %d, but there are %d ranks",
-      table.concat(widths, ", "),
-      total,
-      world.size
-    )
+    local text = "stages: the widths %s add up to %d, but there are %d ranks"
+    errors.raise(text, table.concat(widths, ", "), total, world.size)
   end
   local group = world:split(index)
   local leaders = {}

@@ -34,7 +34,9 @@ function Activations.new(model, capacity)
 end
 
 function Activations:clear()
-  self.children, self.by_slot, self.used, self.version = {}, {}, 0, self.model._lock:stamp()
+  self.children, self.by_slot = {}, {}
+  self.used = 0
+  self.version = self.model._lock:stamp()
   self.overflowed = false
 end
 
@@ -50,7 +52,8 @@ local function places_of(self, batch, by_key, may_add)
     local parent = not previous_key and -1 or by_key[previous_key]
     local link = parent and Batch.link(parent, batch.ids[row + 1])
     if link and not self.children[link] and may_add and self.used < self.capacity then
-      self.children[link], self.used = self.used, self.used + 1
+      self.children[link] = self.used
+      self.used = self.used + 1
     end
     places[row + 1] = link and self.children[link]
     by_key[key] = places[row + 1]
@@ -107,14 +110,16 @@ function Activations:finder(model, batch)
   if model ~= self.model or self.version ~= model._lock:stamp() then
     return nil
   end
-  local found, places, elements = places_of(self, batch, {}, false), handle.to_fill({ #batch.ids }, "i32")
+  local found = places_of(self, batch, {}, false)
+  local places, elements = handle.to_fill({ #batch.ids }, "i32")
   for row = 1, #batch.ids do
     if not found[row] then
       return nil
     end
     elements[row - 1] = found[row]
   end
-  places, self.lookups = transfer.placed(places, model.device), self.lookups + #batch.ids
+  places = transfer.placed(places, model.device)
+  self.lookups = self.lookups + #batch.ids
   local children = self.children
   return function(weight, compute)
     -- A pass gives way between layers, so another task's rollout may have taken the places since.

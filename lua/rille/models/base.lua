@@ -38,7 +38,8 @@ end
 ---@return fun(): string?, rille.Tensor?
 function Base:parameters()
   check_self(self, "parameters")
-  local names, index = json.keys(self._weights), 0
+  local names = json.keys(self._weights)
+  local index = 0
   return function()
     index = index + 1
     return names[index], self._weights[names[index]]

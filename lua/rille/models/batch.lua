@@ -7,7 +7,7 @@ local transfer = require("rille.tensor.transfer")
 ---@class rille.Batch
 ---@field ids integer[] of each row
 ---@field positions integer[] of each row in its sequence, from 0
----@field segments { first: integer, count: integer, keys: integer[] }[] new rows, and the keys that they attend to
+---@field segments { first: integer, count: integer, keys: integer[] }[] new rows, and the keys they attend to
 ---@field package children table<number, integer> the row that follows a row with a given id
 local Batch = {}
 Batch.__index = Batch
@@ -32,13 +32,16 @@ end
 ---@param count integer
 ---@return integer[]
 function Batch:add(ids, count)
-  local rows, first_new, previous = {}, #self.ids, -1
+  local rows = {}
+  local first_new = #self.ids
+  local previous = -1
   for i = 1, count do
     local key = Batch.link(previous, ids[i])
     previous = self.children[key]
     if not previous then
       previous = #self.ids
-      self.children[key], self.ids[previous + 1], self.positions[previous + 1] = previous, ids[i], i - 1
+      self.children[key] = previous
+      self.ids[previous + 1], self.positions[previous + 1] = ids[i], i - 1
     end
     rows[i] = previous
   end
@@ -56,7 +59,8 @@ function Batch:add_rest(ids, keys)
   table.insert(self.segments, { first = #self.ids, count = #ids - #keys, keys = keys })
   for i = #keys + 1, #ids do
     local row = #self.ids
-    self.ids[row + 1], self.positions[row + 1], keys[i] = ids[i], i - 1, row
+    self.ids[row + 1], self.positions[row + 1] = ids[i], i - 1
+    keys[i] = row
   end
   return keys
 end
@@ -124,13 +128,16 @@ function Batch:write(tensors)
   for i, id in ipairs(self.ids) do
     ids[i - 1], positions[i - 1] = id, self.positions[i]
   end
-  local entry, key_row, used = writer:open(tensors.segments), writer:open(tensors.key_rows, self:size().keys), 0
+  local entry = writer:open(tensors.segments)
+  local key_row = writer:open(tensors.key_rows, self:size().keys)
+  local used = 0
   for _, segment in ipairs(self.segments) do
     entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, used, #segment.keys
     for i, key in ipairs(segment.keys) do
       key_row[used + i - 1] = key
     end
-    entry, used = entry + 4, used + #segment.keys
+    entry = entry + 4
+    used = used + #segment.keys
   end
   writer:close()
   return tensors

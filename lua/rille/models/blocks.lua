@@ -19,7 +19,7 @@ local blocks = {}
 --- On tensors that are BSND.
 ---@alias rille.AttentionKernel fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
 
---- A fraction picks evenly spaced blocks, the first among them.
+--- Gradient checkpointing (--recompute). A fraction picks evenly spaced blocks, the first among them.
 ---@param recompute? boolean|number
 ---@param layer integer
 ---@return boolean?
@@ -61,8 +61,9 @@ end
 ---@param options rille.PassOptions
 ---@return fun(layer: integer, x: rille.Tensor): rille.Tensor
 function blocks.runner(network, rows, options)
-  local kernel, scale = options.attention or attention_over(rows, options.recompute), 1 / math.sqrt(network.head_dim)
-  local angles = network.angles and { scope(network.angles, rows.positions) } or {}
+  local kernel = options.attention or attention_over(rows, options.recompute)
+  local scale = 1 / math.sqrt(network.head_dim)
+  local cos_sin = network.rotary and { scope(network.rotary, rows.positions) } or {}
   return function(layer, x)
     local function attend(q, k, v)
       if options.cache then
@@ -70,7 +71,7 @@ function blocks.runner(network, rows, options)
       end
       return kernel(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), scale):reshape({ q:size(1), -1 })
     end
-    local result = linear.with_hook(options.products, blocks.run, network, layer, options, x, attend, unpack(angles))
+    local result = linear.with_hook(options.products, blocks.run, network, layer, options, x, attend, unpack(cos_sin))
     x:free()
     async.breathe()
     return result

@@ -93,7 +93,8 @@ end
 ---@param key string
 ---@param ... any
 function Config:expect(key, ...)
-  local value, allowed = self:get(key), {}
+  local value = self:get(key)
+  local allowed = {}
   for i, supported in ipairs({ ... }) do
     if value == supported then
       return
@@ -130,7 +131,8 @@ end
 ---@param key string
 ---@return integer[]
 function Config:ids(key)
-  local value, ids = self:get(key, {}), {}
+  local value = self:get(key, {})
+  local ids = {}
   for i, id in ipairs(type(value) == "table" and value or { value }) do
     ids[i] = check.integer(id, self.place .. ": " .. key, 0)
   end

@@ -57,7 +57,9 @@ local ARCHITECTURES = {
 local function names_of(kind)
   local names = {}
   for _, name in ipairs(json.keys(ARCHITECTURES)) do
-    names[#names + 1] = ARCHITECTURES[name].kind == kind and name or nil
+    if ARCHITECTURES[name].kind == kind then
+      table.insert(names, name)
+    end
   end
   return table.concat(names, ", ")
 end
@@ -66,8 +68,10 @@ end
 ---@param wanted? rille.ModelKind
 ---@return table
 local function architecture_of(config, wanted)
-  local key, classes = config:get("_class_name") and "_class_name" or "model_type", config:get("architectures")
-  local architecture, class = ARCHITECTURES[config:get(key)], type(classes) == "table" and classes[1] or nil
+  local key = config:get("_class_name") and "_class_name" or "model_type"
+  local classes = config:get("architectures")
+  local architecture = ARCHITECTURES[config:get(key)]
+  local class = type(classes) == "table" and classes[1] or nil
   if not architecture or class and not transformers.names_class(class, architecture.class) then
     errors.raise(
       "%s: the architecture %s(%s %s) is not supported; Rille has the causal language models %s, and for images %s",
@@ -79,12 +83,8 @@ local function architecture_of(config, wanted)
       table.concat({ names_of("flow"), names_of("decoder"), names_of("classifier") }, ", ")
     )
   elseif wanted and architecture.kind ~= wanted then
-    errors.raise(
-      "%s describes %s, where %s is needed",
-      config.place,
-      KINDS[architecture.kind].title,
-      KINDS[wanted].title
-    )
+    local text = "%s describes %s, where %s is needed"
+    errors.raise(text, config.place, KINDS[architecture.kind].title, KINDS[wanted].title)
   elseif config:get("quantization_config") then
     errors.raise("%s has a quantization_config, and quantized weights cannot be trained", config.place)
   end
@@ -113,8 +113,10 @@ end
 ---@return fun(weights: table): any
 local function outline(source, config, options, what, is_stored)
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, what .. ": dtype")
-  local place, architecture = device.require(options.device, what .. ": device"), architecture_of(config, options.kind)
-  local kind, build = KINDS[architecture.kind], require("rille.models." .. architecture.module)
+  local place = device.require(options.device, what .. ": device")
+  local architecture = architecture_of(config, options.kind)
+  local kind = KINDS[architecture.kind]
+  local build = require("rille.models." .. architecture.module)
   local named = architecture.class and config:get("transformers_weights")
   local weights = is_stored and Weights.open(source, kind.stem, dtype, place, named)
     or Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place)
@@ -151,7 +153,7 @@ local function outline(source, config, options, what, is_stored)
   end
 end
 
---- A model whose weights are still hollow, what reads them, and a function that builds its network on other weights.
+--- A model whose weights are still meta tensors, what reads them, and what builds its network on other weights.
 ---@param name string
 ---@param options? rille.ModelOptions
 ---@return any model

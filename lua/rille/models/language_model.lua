@@ -20,12 +20,12 @@ local transformers = require("rille.models.transformers")
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
 ---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
----@field angles? fun(positions: rille.Tensor): ... more arguments for each block
+---@field rotary? fun(positions: rille.Tensor): ... the rotary cos and sin, as more arguments for each block
 ---@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
 ---@field norm rille.Layer
 ---@field head rille.Tensor [vocabulary, hidden_size]
 ---@field heads integer
----@field kv_heads integer
+---@field kv_heads integer fewer than `heads` in grouped-query attention (GQA)
 ---@field head_dim integer
 ---@field hidden_size integer
 ---@field saved_per_token integer the elements that a token leaves on the tape in a block, for the memory plan
@@ -48,7 +48,8 @@ function Model:_finish_loading(config)
   local generation = self._source:generation_config(config)
   local eos_ids = generation and generation:ids("eos_token_id") or {}
   self.vocab_size = check.integer(self._network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
-  self.max_length, self.eos_ids = self._network.max_length, eos_ids[1] and eos_ids or config:ids("eos_token_id")
+  self.max_length = self._network.max_length
+  self.eos_ids = eos_ids[1] and eos_ids or config:ids("eos_token_id")
   self._generation_config = generation and generation.values
 end
 
@@ -156,8 +157,9 @@ function Model:save(folder)
   end
   transformers.save_weights(folder, lora.merged(self))
   local dtype = self.dtype == "f32" and "float32" or "bfloat16"
-  self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
-  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.angles ~= nil)
+  self.config.dtype = dtype
+  self.config.torch_dtype = self.config.torch_dtype and dtype
+  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.rotary ~= nil)
   self:_save_text_files(folder)
 end
 

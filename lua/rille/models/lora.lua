@@ -113,7 +113,8 @@ function lora.initial(model, options)
   options = check.options(options, { "rank", "alpha", "seed" }, "add_lora")
   local rank = check.integer(options.rank, "add_lora: rank", 1, 4096)
   local alpha = check.number(options.alpha or (2 * rank), "add_lora: alpha", 1e-9)
-  local seed, matrices = check.integer(options.seed or 0, "add_lora: seed"), {}
+  local seed = check.integer(options.seed or 0, "add_lora: seed")
+  local matrices = {}
   for i, name in ipairs(json.keys(model._linears)) do
     local inputs, outputs = lora.sizes(model._linears[name])
     local uniform = create.rand({ rank, inputs }, { seed = seed, stream = FIRST_STREAM + i })

@@ -33,9 +33,11 @@ end
 ---@param model rille.BaseModel
 ---@return string[]
 local function target_modules(model)
-  local whole, short, is_all = {}, {}, true
+  local whole, short = {}, {}
+  local is_all = true
   for name, layer in pairs(model._linears) do
-    whole[name], short[name:match("[^.]+$")] = layer.adapter, true
+    whole[name] = layer.adapter
+    short[name:match("[^.]+$")] = true
     is_all = is_all and layer.adapter ~= nil
   end
   return json.keys(is_all and short or whole)
@@ -146,7 +148,8 @@ function peft.read(model, adapter)
   if not (config or adapter.lora) then
     errors.raise("%s has no %s; a run keeps its adapter in final/adapter", adapter.name, CONFIG)
   end
-  local settings, matrices = adapter.lora or read_settings(config --[[@as string]]), {}
+  local settings = adapter.lora or read_settings(config --[[@as string]])
+  local matrices = {}
   local file, prefix = open_matrices(model, adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
     local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""

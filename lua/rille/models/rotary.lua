@@ -1,4 +1,4 @@
---- The angles of rotary position embeddings, from either spelling of a config.
+--- The cos and sin of rotary position embeddings (RoPE), from either spelling of a config.
 local Config = require("rille.models.config")
 local json = require("rille.base.json")
 local tensors = require("rille.tensor")
@@ -64,7 +64,8 @@ function rotary.in_both_spellings(config)
   end
   if rope.rope_type ~= "default" then
     keys.rope_scaling = json.decode(json.encode(rope))
-    keys.rope_scaling.type, keys.rope_scaling.rope_theta = rope.rope_type, nil
+    keys.rope_scaling.type = rope.rope_type
+    keys.rope_scaling.rope_theta = nil
   end
   return keys
 end
@@ -74,9 +75,10 @@ end
 ---@param head_dim integer
 ---@param device rille.Device
 ---@return fun(positions: rille.Tensor): rille.Tensor, rille.Tensor
-function rotary.angles(config, head_dim, device)
+function rotary.cos_sin(config, head_dim, device)
   local rope = parameters_of(config)
-  local theta, scaling = rope:number("rope_theta"), SCALINGS[rope:get("rope_type")]
+  local theta = rope:number("rope_theta")
+  local scaling = SCALINGS[rope:get("rope_type")]
   config:require_multiple("head_dim", head_dim, "a pair", 2)
   local values = {}
   for i = 1, head_dim / 2 do

@@ -213,7 +213,8 @@ function Source.files(name)
   local function cached(root)
     return origin.absolute(hub.folder(root, {}))
   end
-  local found, paths = origin.of(name, nil, cached), {}
+  local found = origin.of(name, nil, cached)
+  local paths = {}
   local function add(folder, names)
     for _, file in ipairs(names) do
       if fs.kind(folder .. "/" .. file) == "file" then

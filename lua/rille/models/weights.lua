@@ -1,5 +1,5 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
---- hollow until they are read, so that a rank can read its part alone.
+--- meta tensors until they are read, so that a rank can read its shard alone.
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
 local meta = require("rille.tensor.meta")
@@ -27,7 +27,8 @@ Weights.__index = Weights
 ---@param path string of the index
 ---@return string[]
 local function shard_names(path)
-  local index, listed = json.read(path), {}
+  local index = json.read(path)
+  local listed = {}
   if type(index) ~= "table" or type(index.weight_map) ~= "table" then
     errors.raise("%s has no weight_map", path)
   end
@@ -81,7 +82,8 @@ end
 ---@param named? any the file or index that the config names in their place
 ---@return rille.Weights
 function Weights.open(source, stem, dtype, device, named)
-  local model, files = source.name, { stem .. ".safetensors" }
+  local model = source.name
+  local files = { stem .. ".safetensors" }
   if source.checkpoint then
     return of_files(model, { checkpoint.weights(source.checkpoint) }, dtype, device)
   elseif named then
@@ -95,7 +97,8 @@ function Weights.open(source, stem, dtype, device, named)
     end
     files = shard_names(index --[[@as string]])
   end
-  local folder, opened = source:fetch(files), {}
+  local folder = source:fetch(files)
+  local opened = {}
   for i, name in ipairs(files) do
     opened[i] = safetensors.open(folder .. "/" .. name)
   end
@@ -162,7 +165,8 @@ function Weights:take(name, shape)
     errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
   end
   self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
-  self.sources[name], self.unread[stored] = { file = file, stored = stored }, nil
+  self.sources[name] = { file = file, stored = stored }
+  self.unread[stored] = nil
   return self.taken[name]
 end
 
@@ -210,7 +214,9 @@ end
 ---@param pattern string
 function Weights:set_aside(pattern)
   for name in pairs(self.unread) do
-    self.unread[name] = not name:match(pattern) and self.unread[name] or nil
+    if name:match(pattern) then
+      self.unread[name] = nil
+    end
   end
 end
 

@@ -1,4 +1,4 @@
---- Sliding windows. Rille attends to all of a sequence, which gives the same result while the sequence fits the window.
+--- Sliding window attention. Rille attends to all of a sequence, which gives the same result while it fits the window.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
@@ -9,7 +9,8 @@ local window = {}
 ---@param config rille.ModelConfig
 ---@return boolean?
 local function lists_sliding_layer(config)
-  local types, slides = config:get("layer_types"), false
+  local types = config:get("layer_types")
+  local slides = false
   if types == nil then
     return nil
   end

@@ -192,7 +192,9 @@ function nn.parameters(network)
   local found, inside = {}, {}
   local function visit(value, name)
     if tensors.is_tensor(value) then
-      found[#found + 1] = value:requires_grad() and { name = name, tensor = value } or nil
+      if value:requires_grad() then
+        table.insert(found, { name = name, tensor = value })
+      end
     elseif type(value) == "table" and not inside[value] then
       inside[value] = true
       for key, item in pairs(value) do

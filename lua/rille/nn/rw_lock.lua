@@ -1,5 +1,5 @@
---- Keeps updates away from weights that a pass is reading. Passes give way between layers, so without this another
---- task could change the weights half-way through one.
+--- A read-write lock that keeps updates away from weights that a pass is reading. Passes give way between layers, so
+--- without it another task could change the weights half-way through one.
 local async = require("rille.base.async")
 local handle = require("rille.tensor.handle")
 local task_local = require("rille.base.task_local")
@@ -24,7 +24,8 @@ end
 
 ---@param weight rille.Tensor
 function RwLock:guard(weight)
-  weight._lock, self.weights[#self.weights + 1] = self, weight
+  weight._lock = self
+  self.weights[#self.weights + 1] = weight
 end
 
 --- A number that rises with every write to a weight, by an optimizer or not, and with every new weight.
@@ -54,7 +55,8 @@ end
 ---@param role "readers"|"writers"
 local function leave(self, role)
   local waiters = self.waiters
-  self[role], self.waiters = self[role] - 1, {}
+  self[role] = self[role] - 1
+  self.waiters = {}
   for _, wake in ipairs(waiters) do
     wake()
   end

@@ -60,7 +60,8 @@ end
 local function from_lists(values, dtype, place)
   local shape, inner = {}, values
   while type(inner) == "table" and not handle.is_tensor(inner) and #shape <= shapes.MAX_RANK do
-    shape[#shape + 1], inner = #inner, inner[1]
+    shape[#shape + 1] = #inner
+    inner = inner[1]
   end
   if handle.is_tensor(inner) then
     errors.raise("tensor: takes numbers, not tensors; use rille.stack for a list of tensors, or t:clone() for a copy")
@@ -69,7 +70,8 @@ local function from_lists(values, dtype, place)
   local next_index = 0
   local function fill(value, dim)
     if dim > #shape then
-      elements[next_index], next_index = create.element(value, dtype, "tensor"), next_index + 1
+      elements[next_index] = create.element(value, dtype, "tensor")
+      next_index = next_index + 1
     elseif type(value) ~= "table" or #value ~= shape[dim] or #value == 0 and next(value) then
       local got = type(value) == "table" and "a table with a list of " .. #value or check.describe(value)
       errors.raise("tensor: each entry at depth %d must be a list of %d, got %s", dim, shape[dim], got)

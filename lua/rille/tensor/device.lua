@@ -32,11 +32,14 @@ function device.isa()
   if isa then
     return isa
   end
-  local usable, forced = {}, os.getenv("RILLE_ISA") or ""
-  for _, set in ipairs(device.isas) do
-    if set.supported then
-      usable[#usable + 1] = set.name
-      isa = (forced == "" or forced == set.name) and set.name or isa
+  local usable = {}
+  local forced = os.getenv("RILLE_ISA") or ""
+  for _, each in ipairs(device.isas) do
+    if each.supported then
+      usable[#usable + 1] = each.name
+      if forced == "" or forced == each.name then
+        isa = each.name
+      end
     end
   end
   if not isa then

@@ -2,6 +2,7 @@
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
+local launch = require("rille.base.launch")
 local native = require("rille.base.native")
 local uv = require("luv")
 local watch = require("rille.base.async.watch")
@@ -23,7 +24,7 @@ end
 
 ---@return string?
 local function open()
-  local path, launch = gpu.plugin_path(), require("rille.base.launch") -- which needs this module
+  local path = gpu.plugin_path()
   if not uv.fs_stat(path) then
     return ("there is no %s; make builds it where it finds nvcc"):format(path)
   elseif C.rille_gpu_open(native.host, path, launch.local_rank(), launch.local_size()) ~= 0 then

@@ -25,7 +25,8 @@ local copy = kernels.get("copy")
 local function slots_of(tensor, sizes, dim)
   local slots, first = {}, 1
   for i, size in ipairs(sizes) do
-    slots[i], first = raw.narrowed(tensor, dim, first, size), first + size
+    slots[i] = raw.narrowed(tensor, dim, first, size)
+    first = first + size
   end
   return slots
 end
@@ -33,10 +34,13 @@ end
 local join = autograd.op({
   name = "cat",
   forward = function(context, dim, ...)
-    local parts, size, dtype = { ... }, 0, (...)._dtype
+    local parts = { ... }
+    local size, dtype = 0, parts[1]._dtype
     context.dim, context.sizes = dim, {}
     for i, part in ipairs(parts) do
-      context.sizes[i], size, dtype = part._shape[dim], size + part._shape[dim], dtypes.promote(dtype, part._dtype)
+      context.sizes[i] = part._shape[dim]
+      size = size + part._shape[dim]
+      dtype = dtypes.promote(dtype, part._dtype)
     end
     local result = handle.empty(shapes.with(parts[1]._shape, dim, size), dtype, parts[1]._device)
     for i, slot in ipairs(slots_of(result, context.sizes, dim)) do
@@ -127,7 +131,8 @@ function Tensor:split(sizes, dim)
   end
   local first = 1
   for i, size in ipairs(sizes) do
-    parts[i], first = self:narrow(dim, first, size), first + size
+    parts[i] = self:narrow(dim, first, size)
+    first = first + size
   end
   return parts
 end

@@ -1,5 +1,5 @@
---- Weights whose elements come and go while their handle stays, so that layers and the tape can hold on to it.
---- Without its elements such a tensor is a view of a void: one NaN, which kernels refuse.
+--- Meta tensors: weights with a shape and no storage. Their elements can come and go while the handle stays, so that
+--- layers and the tape can hold on to it. Without elements, one is a view of a void: one NaN, which kernels refuse.
 local arguments = require("rille.tensor.kernels.arguments")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
@@ -28,7 +28,8 @@ end
 ---@param view rille.Tensor which is used up
 local function become(tensor, view)
   tensor:free()
-  tensor._storage, tensor._offset, tensor._strides, view._storage = view._storage, view._offset, view._strides, false
+  tensor._storage, tensor._offset, tensor._strides = view._storage, view._offset, view._strides
+  view._storage = false
 end
 
 ---@param shape integer[]

@@ -32,10 +32,13 @@ local function shown(tensor, dim, offset)
   local list, widest, i = {}, 0, 0
   while i < size do
     if i == SHOWN_AT_EACH_END and tensor._count > SHOWN_WHOLE and size > 2 * SHOWN_AT_EACH_END then
-      list[#list + 1], i = "...", size - SHOWN_AT_EACH_END
+      list[#list + 1] = "..."
+      i = size - SHOWN_AT_EACH_END
     end
     local item, width = shown(tensor, dim + 1, offset + i * tensor._strides[dim])
-    list[#list + 1], widest, i = item, math.max(widest, width), i + 1
+    list[#list + 1] = item
+    widest = math.max(widest, width)
+    i = i + 1
   end
   return list, widest
 end

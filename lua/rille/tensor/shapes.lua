@@ -81,7 +81,8 @@ end
 function shapes.strides(shape)
   local strides, stride = shapes.copy(shape), 1
   for d = #shape, 1, -1 do
-    strides[d], stride = stride, stride * shape[d]
+    strides[d] = stride
+    stride = stride * shape[d]
   end
   return strides
 end

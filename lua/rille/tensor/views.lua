@@ -55,7 +55,9 @@ local reshape = autograd.op({
 ---@param shape integer[]
 ---@return rille.Tensor
 function Tensor:reshape(shape)
-  local sizes, open, known = shapes.checked(shape, "reshape", -1), nil, 1
+  local sizes = shapes.checked(shape, "reshape", -1)
+  local open
+  local known = 1
   for d, size in ipairs(sizes) do
     if size ~= -1 then
       known = known * size
@@ -102,7 +104,8 @@ local permute = autograd.op({
     local shape, strides = {}, {}
     context.inverse = {}
     for d, from in ipairs(order) do
-      shape[d], strides[d], context.inverse[from] = x._shape[from], x._strides[from], d
+      shape[d], strides[d] = x._shape[from], x._strides[from]
+      context.inverse[from] = d
     end
     return handle.view(x, shape, strides)
   end,

@@ -20,8 +20,8 @@ local EPS = 1e-6
 ---@return rille.Tensor
 local function doubled(x)
   local batch, height, width, channels = unpack(x:shape())
-  local spread = x:reshape({ batch, height, 1, width, 1, channels }):expand({ batch, height, 2, width, 2, channels })
-  return spread:reshape({ batch, 2 * height, 2 * width, channels })
+  local repeated = x:reshape({ batch, height, 1, width, 1, channels }):expand({ batch, height, 2, width, 2, channels })
+  return repeated:reshape({ batch, 2 * height, 2 * width, channels })
 end
 
 --- Applies each in turn, and frees what lies between: at full size, one tensor is a gigabyte.
@@ -47,7 +47,8 @@ end
 ---@return rille.DecoderNetwork
 return function(config, weights)
   local widths = check.list(config:get("block_out_channels", { 64 }), config.place .. ": block_out_channels")
-  local groups, channels = config:size("norm_num_groups", 32), config:size("latent_channels", 4)
+  local groups = config:size("norm_num_groups", 32)
+  local channels = config:size("latent_channels", 4)
   for i = 1, math.max(1, #widths) do
     check.integer(widths[i], config.place .. ": block_out_channels", 1, 2 ^ 31 - 1)
     config:require_multiple("block_out_channels", widths[i], "norm_num_groups", groups)
@@ -106,23 +107,32 @@ return function(config, weights)
     end
   end
 
-  local layers, width, colours = {}, widths[#widths], config:size("out_channels", 3)
+  local layers = {}
+  local width = widths[#widths]
+  local colours = config:size("out_channels", 3)
   local function add(layer)
-    layers[#layers + 1] = layer or nil
+    table.insert(layers, layer)
   end
-  add(config:flag("use_post_quant_conv", true) and convolution("post_quant_conv", channels, channels, 1))
+  if config:flag("use_post_quant_conv", true) then
+    add(convolution("post_quant_conv", channels, channels, 1))
+  end
   add(convolution("decoder.conv_in", channels, width, 3))
   add(resnet("decoder.mid_block.resnets.0", width, width))
-  add(config:flag("mid_block_add_attention", true) and attention("decoder.mid_block.attentions.0", width))
+  if config:flag("mid_block_add_attention", true) then
+    add(attention("decoder.mid_block.attentions.0", width))
+  end
   add(resnet("decoder.mid_block.resnets.1", width, width))
   for level = 1, #widths do
-    local name, outputs = ("decoder.up_blocks.%d"):format(level - 1), widths[#widths + 1 - level]
+    local name = ("decoder.up_blocks.%d"):format(level - 1)
+    local outputs = widths[#widths + 1 - level]
     for i = 0, config:size("layers_per_block", 1) do
       add(resnet(("%s.resnets.%d"):format(name, i), width, outputs))
       width = outputs
     end
-    add(level < #widths and doubled)
-    add(level < #widths and convolution(name .. ".upsamplers.0.conv", width, width, 3))
+    if level < #widths then
+      add(doubled)
+      add(convolution(name .. ".upsamplers.0.conv", width, width, 3))
+    end
   end
   add(norm("decoder.conv_norm_out", width))
   add(silu)

@@ -34,13 +34,15 @@ function Classifier:_finish_loading()
   config:expect("do_center_crop", false)
   config:expect("do_pad", false)
   local function per_colour(key, unused)
-    local given, list = config:flag("do_normalize", true) and config:get(key, 0.5) or unused, {}
+    local given = config:flag("do_normalize", true) and config:get(key, 0.5) or unused
+    local list = {}
     for i = 1, network.colours do
       list[i] = check.number(type(given) == "table" and given[i] or given, config.place .. ": " .. key)
     end
     return list
   end
-  self.labels, self.preprocessor = network.labels, config.values
+  self.labels = network.labels
+  self.preprocessor = config.values
   self.scale = config:flag("do_rescale", true) and config:number("rescale_factor", 1 / 255) or 1
   self.mean, self.deviation = per_colour("image_mean", 0), per_colour("image_std", 1)
   config.values.image_mean, config.values.image_std = self.mean, self.deviation
@@ -51,7 +53,8 @@ end
 ---@param pictures rille.Tensor
 ---@return rille.Tensor
 local function prepared(self, pictures)
-  local side, beside = self._network.side, { device = self.device }
+  local side = self._network.side
+  local beside = { device = self.device }
   if pictures:size(1) == 0 then
     pictures = pictures:reshape({ 0, side, side, pictures:size(4) })
   elseif pictures:size(2) ~= side or pictures:size(3) ~= side then

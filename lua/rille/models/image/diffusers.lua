@@ -21,13 +21,17 @@ local SHARD_BYTES = 10e9
 ---@return table<string, rille.DeferredTensor>[]
 ---@return number bytes in all
 local function shards_of(weights, limit)
-  local shards, room, total = {}, -1, 0
+  local shards = {}
+  local room, total = -1, 0
   for _, name in ipairs(json.keys(weights)) do
     local bytes = weights[name]._count * dtypes.INFO[weights[name]._dtype].size
     if bytes > room then
-      shards[#shards + 1], room = {}, limit
+      shards[#shards + 1] = {}
+      room = limit
     end
-    shards[#shards][name], room, total = weights[name], room - bytes, total + bytes
+    shards[#shards][name] = weights[name]
+    room = room - bytes
+    total = total + bytes
   end
   return shards, total
 end
@@ -40,7 +44,8 @@ end
 function diffusers.save(config, weights, folder, options)
   local limit = check.options(options, { "shard_bytes" }, "save").shard_bytes or SHARD_BYTES
   local shards, bytes = shards_of(weights, check.number(limit, "save: shard_bytes", 1))
-  local index, written = { metadata = { total_size = bytes }, weight_map = {} }, {}
+  local index = { metadata = { total_size = bytes }, weight_map = {} }
+  local written = {}
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   for i, shard in ipairs(shards) do
     local file = diffusers.STEM .. (shards[2] and ("-%05d-of-%05d"):format(i, #shards) or "") .. ".safetensors"

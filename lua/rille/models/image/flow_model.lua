@@ -66,7 +66,8 @@ end
 ---@param given table
 ---@return rille.FlowInputs
 local function checked_inputs(model, given)
-  local network, inputs = model._network, {}
+  local network = model._network
+  local inputs = {}
   local function constant(name)
     local value = given[name]
     if type(value) == "number" or type(value) == "table" and not handle.is_tensor(value) then
@@ -84,9 +85,13 @@ local function checked_inputs(model, given)
     errors.raise("forward: %s needs guidance, such as 3.5", model._name)
   end
   check_timesteps(given.timestep)
-  for _, name in ipairs({ "timestep", network.takes_guidance and "guidance" or nil }) do
+  local function per_sample(name)
     local numbers = constant(name)
-    inputs[name] = numbers._count == 1 and numbers:reshape({ 1 }) or sized(numbers, name, { batch })
+    return numbers._count == 1 and numbers:reshape({ 1 }) or sized(numbers, name, { batch })
+  end
+  inputs.timestep = per_sample("timestep")
+  if network.takes_guidance then
+    inputs.guidance = per_sample("guidance")
   end
   inputs.image_ids = sized(constant("image_ids"), "image_ids", { image_tokens, 3 })
   inputs.text_ids = given.text_ids ~= nil and sized(constant("text_ids"), "text_ids", { text_tokens, 3 })
@@ -101,7 +106,7 @@ end
 local function velocity(pass, inputs, options)
   local network = pass.network ---@type rille.FluxNetwork
   local attention, gather = pass:split_latents(inputs)
-  local cos, sin = scope(network.angles, tensors.cat({ inputs.text_ids, inputs.image_ids }))
+  local cos, sin = scope(network.rotary, tensors.cat({ inputs.text_ids, inputs.image_ids }))
   local text, condition
   local function attend(q, k, v)
     return attention(q, k, v):reshape({ q:size(1), q:size(2), q:size(3) * q:size(4) })

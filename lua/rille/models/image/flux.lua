@@ -8,13 +8,14 @@ local handle = require("rille.tensor.handle")
 local nn = require("rille.nn")
 local ops = require("rille.nn.ops")
 local raw = require("rille.tensor.raw")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 
---- Tokens are [B, S, hidden_size], the condition is [B, hidden_size], and q, k and v are [B, S, heads, head_dim]. A block gives
---- the new x and text; once they are one sequence, that is x, and text is nil.
+--- Tokens are [B, S, hidden_size], the condition is [B, hidden_size], and q, k and v are [B, S, heads, head_dim]. A
+--- block gives the new x and text; once they are one sequence, that is x, and text is nil.
 ---@class rille.FluxNetwork
 ---@field embed fun(inputs: rille.FlowInputs): rille.Tensor, rille.Tensor, rille.Tensor x, text and the condition
----@field angles fun(ids: rille.Tensor): rille.Tensor, rille.Tensor
+---@field rotary fun(ids: rille.Tensor): rille.Tensor, rille.Tensor the cos and sin
 ---@field blocks (fun(x: rille.Tensor, text: rille.Tensor?, condition: rille.Tensor, attend: function, ...): ...)[]
 ---@field finish fun(x: rille.Tensor, condition: rille.Tensor, image_tokens: integer): rille.Tensor
 ---@field block_of fun(name: string): integer the block that a weight belongs to; 0 if none
@@ -45,11 +46,12 @@ end
 local function rotary(config, head_dim)
   local axes, speeds = {}, {}
   local sizes = check.list(config:get("axes_dims_rope", { 16, 56, 56 }), config.place .. ": axes_dims_rope")
-  for axis, size in ipairs(#sizes == 3 and sizes or {}) do
-    check.integer(size, config.place .. ": axes_dims_rope", 0, head_dim)
+  for axis = 1, math.min(#sizes, 3) do
+    local size = check.integer(sizes[axis], config.place .. ": axes_dims_rope", 0, head_dim)
     for _, speed in ipairs(frequencies(math.floor(size / 2))) do
       -- As ops.norm_rope wants them: the cosine is even and the sine odd, so the first of a pair turns backwards.
-      axes[#axes + 1], axes[#axes + 2], speeds[#speeds + 1], speeds[#speeds + 2] = axis - 1, axis - 1, -speed, speed
+      tables.extend(axes, { axis - 1, axis - 1 })
+      tables.extend(speeds, { -speed, speed })
     end
   end
   if #sizes ~= 3 or #speeds ~= head_dim or sizes[1] + sizes[2] + sizes[3] ~= head_dim then
@@ -69,21 +71,23 @@ local function waves(numbers)
   return tensors.cat({ angles:cos(), angles:sin() }, 2)
 end
 
---- The `count` equal parts of x [B, count · hidden_size], each contiguous. A block has up to twelve, and as one op they take
---- a third of the kernel calls that `narrow` would.
+--- The `count` equal parts of x [B, count · hidden_size], each contiguous. A block has up to twelve, and as one op they
+--- take a third of the kernel calls that `narrow` would.
 ---@type fun(x: rille.Tensor, count: integer): rille.Tensor, ...
 local chunks = autograd.op({
   name = "chunks",
   forward = function(context, x, count)
     context.shape = { x:size(1), count, x:size(2) / count }
-    local all, parts = x:reshape(context.shape):transpose(1, 2):contiguous(), {}
+    local all = x:reshape(context.shape):transpose(1, 2):contiguous()
+    local parts = {}
     for i = 1, count do
       parts[i] = handle.view(raw.narrowed(all, 1, i, 1), { x:size(1), context.shape[3] })
     end
     return unpack(parts)
   end,
   backward = function(context, ...)
-    local grads, some = { ... }, select(2, next({ ... }))
+    local grads = { ... }
+    local some = select(2, next({ ... }))
     for i = 1, context.shape[2] do
       grads[i] = grads[i] or raw.full(0, some._shape, some._dtype, some._device)
     end
@@ -95,10 +99,13 @@ local chunks = autograd.op({
 ---@param weights rille.Weights
 ---@return rille.FluxNetwork
 return function(config, weights)
-  local heads, head_dim = config:size("num_attention_heads", 24), config:size("attention_head_dim", 128)
-  local hidden_size, channels = heads * head_dim, config:size("in_channels", 64)
+  local heads = config:size("num_attention_heads", 24)
+  local head_dim = config:size("attention_head_dim", 128)
+  local hidden_size = heads * head_dim
+  local channels = config:size("in_channels", 64)
   local sizes = { latents = channels, velocity = config:size("out_channels", channels) }
-  sizes.text, sizes.pooled = config:size("joint_attention_dim", 4096), config:size("pooled_projection_dim", 768)
+  sizes.text = config:size("joint_attention_dim", 4096)
+  sizes.pooled = config:size("pooled_projection_dim", 768)
   local doubles, singles = config:count("num_layers", 19), config:count("num_single_layers", 38)
   config:expect("patch_size", 1)
 
@@ -159,7 +166,8 @@ return function(config, weights)
     local added = projections(attn .. "add_%s_proj", attn .. "norm_added_%s")
     local of_text = stream(prefix .. "norm1_context", added, attn .. "to_add_out", prefix .. "ff_context")
     return function(x, text, condition, attend, cos, sin)
-      local lengths, joint = { text:size(2), x:size(2) }, {}
+      local lengths = { text:size(2), x:size(2) }
+      local joint = {}
       local cosines, sines = cos:split(lengths), sin:split(lengths)
       local text_heads, finish_text = of_text(text, condition, cosines[1], sines[1])
       local image_heads, finish_image = of_image(x, condition, cosines[2], sines[2])
@@ -190,10 +198,11 @@ return function(config, weights)
     return nn.Sequential({ first, "silu", plain(name .. ".linear_2", hidden_size, hidden_size) })
   end
 
-  local of_timestep, of_pooled = embedder("timestep_embedder", 2 * FREQUENCIES), embedder("text_embedder", sizes.pooled)
+  local of_timestep = embedder("timestep_embedder", 2 * FREQUENCIES)
+  local of_pooled = embedder("text_embedder", sizes.pooled)
   local of_guidance = config:flag("guidance_embeds", false) and embedder("guidance_embedder", 2 * FREQUENCIES)
-  local embed_image, embed_text =
-    plain("x_embedder", channels, hidden_size), plain("context_embedder", sizes.text, hidden_size)
+  local embed_image = plain("x_embedder", channels, hidden_size)
+  local embed_text = plain("context_embedder", sizes.text, hidden_size)
   local blocks = {}
   for i = 1, doubles + singles do
     blocks[i] = i <= doubles and double_block(("transformer_blocks.%d."):format(i - 1))
@@ -209,7 +218,7 @@ return function(config, weights)
       sum = of_guidance and sum + of_guidance(waves(inputs.guidance):to(dtype)) or sum
       return embed_image(inputs.latents), embed_text(inputs.text), (sum + of_pooled(inputs.pooled)):silu()
     end,
-    angles = rotary(config, head_dim),
+    rotary = rotary(config, head_dim),
     blocks = blocks,
     finish = function(x, condition, image_tokens)
       local scale, shift = steer_output(condition)
@@ -222,7 +231,7 @@ return function(config, weights)
     heads = heads,
     kv_heads = heads,
     hidden_size = hidden_size,
-    -- Beside GELU's input and output, a double block saves 13 tensors of the hidden_size, and a single one 10.
+    -- Beside GELU's input and output, a double block saves 13 tensors of hidden_size, and a single one 10.
     saved_per_token = hidden_size * (2 * MLP_RATIO + (13 * doubles + 10 * singles) / math.max(1, #blocks)),
     sizes = sizes,
     takes_guidance = of_guidance ~= false,

@@ -35,16 +35,10 @@ end
 function patches.unpack(tokens, height, width, patch)
   local batch, count, features, more = unpack(handle.checked(tokens, "unpack: the tokens")._shape)
   patch = check.integer(patch or 2, "unpack: the patch's side", 1)
-  local rows, columns =
-    check.integer(height, "unpack: height", 1) / patch, check.integer(width, "unpack: width", 1) / patch
-  if
-    not features
-    or more
-    or rows % 1 ~= 0
-    or columns % 1 ~= 0
-    or count ~= rows * columns
-    or features % patch ^ 2 ~= 0
-  then
+  local rows = check.integer(height, "unpack: height", 1) / patch
+  local columns = check.integer(width, "unpack: width", 1) / patch
+  local has_whole_patches = rows % 1 == 0 and columns % 1 == 0 and count == rows * columns
+  if not features or more or not has_whole_patches or features % patch ^ 2 ~= 0 then
     local text = "unpack: %s is not [B, tokens, features] for latents of %d × %d in patches of %d"
     errors.raise(text, handle.describe(tokens), height, width, patch)
   end

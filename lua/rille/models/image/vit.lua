@@ -35,10 +35,13 @@ end
 ---@param weights rille.Weights
 ---@return rille.ClassifierNetwork
 return function(config, weights)
-  local hidden_size, heads = config:size("hidden_size", 768), config:size("num_attention_heads", 12)
-  local side, patch, colours =
-    config:size("image_size", 224), config:size("patch_size", 16), config:size("num_channels", 3)
-  local intermediate_size, labels = config:size("intermediate_size", 3072), labels_of(config)
+  local hidden_size = config:size("hidden_size", 768)
+  local heads = config:size("num_attention_heads", 12)
+  local side = config:size("image_size", 224)
+  local patch = config:size("patch_size", 16)
+  local colours = config:size("num_channels", 3)
+  local intermediate_size = config:size("intermediate_size", 3072)
+  local labels = labels_of(config)
   config:require_multiple("hidden_size", hidden_size, "num_attention_heads", heads)
   config:require_multiple("image_size", side, "patch_size", patch)
   config:expect("head_dim", hidden_size / heads)
@@ -48,13 +51,15 @@ return function(config, weights)
   local activation = config:get("hidden_act", "gelu") == "gelu" and exact_gelu or "gelu"
 
   local function norm(name)
-    local weight, bias =
-      weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
+    local weight = weights:take(name .. ".weight", { hidden_size })
+    local bias = weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = config:number("layer_norm_eps", 1e-12) })
   end
 
   local function block(prefix)
-    local before, after, projections = norm(prefix .. "layernorm_before"), norm(prefix .. "layernorm_after"), {}
+    local before = norm(prefix .. "layernorm_before")
+    local after = norm(prefix .. "layernorm_after")
+    local projections = {}
     for i, name in ipairs({ "query", "key", "value" }) do
       projections[i] = weights:linear(
         prefix .. "attention.attention." .. name,
@@ -71,7 +76,8 @@ return function(config, weights)
     })
     local down = weights:linear(prefix .. "output.dense", intermediate_size, hidden_size, true)
     return function(x)
-      local normed, split = before(x), {}
+      local normed = before(x)
+      local split = {}
       for i, project in ipairs(projections) do
         split[i] = project(normed):reshape({ x:size(1), x:size(2), heads, hidden_size / heads })
       end
@@ -85,8 +91,8 @@ return function(config, weights)
   local bias, class_token =
     weights:take(projection .. ".bias", { hidden_size }),
     weights:take("vit.embeddings.cls_token", { 1, 1, hidden_size })
-  local positions, blocks =
-    weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, hidden_size }), {}
+  local positions = weights:take("vit.embeddings.position_embeddings", { 1, (side / patch) ^ 2 + 1, hidden_size })
+  local blocks = {}
   for layer = 1, config:size("num_hidden_layers", 12) do
     blocks[layer] = block(("vit.encoder.layer.%d."):format(layer - 1))
   end
@@ -100,9 +106,9 @@ return function(config, weights)
     logits = function(values)
       local x = ops.linear(patches.pack(values, patch), filters:reshape({ hidden_size, -1 }), bias)
       x = tensors.cat({ class_token:expand({ x:size(1), 1, hidden_size }), x }, 2) + positions
-      for _, run in ipairs(blocks) do
+      for _, run_block in ipairs(blocks) do
         local before = x
-        x = scope(run, before)
+        x = scope(run_block, before)
         before:free()
       end
       return head(final_norm(x:select(2, 1)))

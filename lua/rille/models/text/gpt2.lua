@@ -10,9 +10,12 @@ return function(config, weights)
   config:alias("max_position_embeddings", "n_positions")
   config:alias("num_attention_heads", "n_head")
   config:alias("num_hidden_layers", "n_layer")
-  local vocabulary, hidden_size = config:size("vocab_size", 50257), config:size("n_embd", 768)
-  local heads, intermediate_size = config:size("n_head", 12), config:size("n_inner", 4 * hidden_size)
-  local max_length, eps = config:size("n_positions", 1024), config:number("layer_norm_epsilon", 1e-5)
+  local vocabulary = config:size("vocab_size", 50257)
+  local hidden_size = config:size("n_embd", 768)
+  local heads = config:size("n_head", 12)
+  local intermediate_size = config:size("n_inner", 4 * hidden_size)
+  local max_length = config:size("n_positions", 1024)
+  local eps = config:number("layer_norm_epsilon", 1e-5)
   config:require_multiple("n_embd", hidden_size, "n_head", heads)
   config:expect("activation_function", "gelu_new", "gelu_pytorch_tanh")
   config:expect("scale_attn_weights", true)
@@ -20,8 +23,8 @@ return function(config, weights)
   config:expect("add_cross_attention", false)
 
   local function norm(name)
-    local weight, bias =
-      weights:take(name .. ".weight", { hidden_size }), weights:take(name .. ".bias", { hidden_size })
+    local weight = weights:take(name .. ".weight", { hidden_size })
+    local bias = weights:take(name .. ".bias", { hidden_size })
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = eps })
   end
 
@@ -44,7 +47,8 @@ return function(config, weights)
   end
 
   local embedding = weights:take("transformer.wte.weight", { vocabulary, hidden_size })
-  local position_embedding, blocks = weights:take("transformer.wpe.weight", { max_length, hidden_size }), {}
+  local position_embedding = weights:take("transformer.wpe.weight", { max_length, hidden_size })
+  local blocks = {}
   for layer = 1, config:size("n_layer", 12) do
     blocks[layer] = block(("transformer.h.%d."):format(layer - 1))
   end

@@ -1,4 +1,5 @@
 --- Llama and SmolLM2, and their close kin: Qwen2 adds biases to q, k and v; Qwen3 normalises each head of q and k.
+--- With fewer key heads than query heads, attention is grouped-query (GQA).
 local nn = require("rille.nn")
 local ops = require("rille.nn.ops")
 local rotary = require("rille.models.rotary")
@@ -9,8 +10,10 @@ local window = require("rille.models.window")
 ---@return rille.Network
 return function(config, weights)
   local family = config:get("model_type")
-  local vocabulary, hidden_size = config:size("vocab_size"), config:size("hidden_size")
-  local heads, intermediate_size = config:size("num_attention_heads"), config:size("intermediate_size")
+  local vocabulary = config:size("vocab_size")
+  local hidden_size = config:size("hidden_size")
+  local heads = config:size("num_attention_heads")
+  local intermediate_size = config:size("intermediate_size")
   local kv_heads = config:size("num_key_value_heads", heads)
   local head_dim = config:size("head_dim", family == "qwen3" and 128 or math.floor(hidden_size / heads))
   local eps = config:number("rms_norm_eps", 1e-6)
@@ -19,7 +22,7 @@ return function(config, weights)
   local qkv_bias = out_bias or family == "qwen2"
   config:require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
   config:expect("hidden_act", "silu")
-  local angles = rotary.angles(config, head_dim, weights.device)
+  local cos_sin = rotary.cos_sin(config, head_dim, weights.device)
 
   local function norm(name, size)
     return nn.wrap.RMSNorm({ weight = weights:take(name .. ".weight", { size }), eps = eps })
@@ -55,7 +58,8 @@ return function(config, weights)
     end
   end
 
-  local embedding, blocks = weights:take("model.embed_tokens.weight", { vocabulary, hidden_size }), {}
+  local embedding = weights:take("model.embed_tokens.weight", { vocabulary, hidden_size })
+  local blocks = {}
   for layer = 1, config:size("num_hidden_layers") do
     blocks[layer] = block(("model.layers.%d."):format(layer - 1))
   end
@@ -63,7 +67,7 @@ return function(config, weights)
     embed = function(ids)
       return embedding:index_select(1, ids)
     end,
-    angles = angles,
+    rotary = cos_sin,
     blocks = blocks,
     norm = norm("model.norm", hidden_size),
     head = config:flag("tie_word_embeddings", false) and embedding

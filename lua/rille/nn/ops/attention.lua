@@ -11,17 +11,17 @@ local attention = {}
 
 local forward, backward, reduce = kernels.get("attention"), kernels.get("attention_backward"), kernels.get("reduce")
 
---- Adds up the per-query-head gradients of each key head.
+--- Adds up the gradients that each key head gets from its query heads, of which GQA has several.
 ---@param grad rille.Tensor [B, K, H, D]
 ---@param kv_heads integer
 ---@param dtype rille.Dtype
 ---@return rille.Tensor total [B, K, kv_heads, D]
-function attention.sum_groups(grad, kv_heads, dtype)
-  local batch, keys, heads, width = unpack(grad._shape)
+function attention.sum_query_heads(grad, kv_heads, dtype)
+  local batch, keys, heads, head_dim = unpack(grad._shape)
   local rows = batch * keys * kv_heads
-  local total = handle.empty({ rows, width }, dtype, grad._device)
-  reduce(total, handle.view(grad, { rows, heads / kv_heads, width }), "sum")
-  return handle.view(total, { batch, keys, kv_heads, width })
+  local total = handle.empty({ rows, head_dim }, dtype, grad._device)
+  reduce(total, handle.view(grad, { rows, heads / kv_heads, head_dim }), "sum")
+  return handle.view(total, { batch, keys, kv_heads, head_dim })
 end
 
 --- Takes the arguments of the attention kernel, which kernels/signatures.h describes.
@@ -35,7 +35,9 @@ attention.segmented = autograd.op({
   backward = function(context, grad)
     local q, k, v, segments, key_rows, scale, causal, out, lse = context:saved()
     local dq, dk, dv = backward(q, k, v, segments, key_rows, scale, causal, out, lse, grad)
-    return dq, attention.sum_groups(dk, k._shape[3], k._dtype), attention.sum_groups(dv, v._shape[3], v._dtype)
+    return dq,
+      attention.sum_query_heads(dk, k._shape[3], k._dtype),
+      attention.sum_query_heads(dv, v._shape[3], v._dtype)
   end,
 })
 
@@ -47,7 +49,8 @@ function attention.packed_segments(cu_seqlens, length, what)
   -- Through a list, so that whole numbers in an f32 tensor will do.
   local list = handle.is_tensor(cu_seqlens) and cu_seqlens:totable() or cu_seqlens
   local offsets = create.indices(list, "cpu", what .. ": cu_seqlens")
-  local bounds, segments = offsets:reshape({ offsets._count }):totable(), {}
+  local bounds = offsets:reshape({ offsets._count }):totable()
+  local segments = {}
   for i = 2, #bounds do
     local size = bounds[i] - bounds[i - 1]
     if size < 0 then
@@ -93,8 +96,8 @@ end
 ---@field scale? number 1 / sqrt(D) by default
 ---@field cu_seqlens? rille.Tensor|integer[] where the packed sequences start, and the total
 
---- softmax(q · kᵀ · scale) · v, as [B, S, N, D] in every layout. k and v may have fewer heads than q. Unless packed,
---- they may also be longer: causal queries are then the last positions.
+--- softmax(q · kᵀ · scale) · v, as [B, S, N, D] in every layout. k and v may have fewer heads than q (GQA). Unless
+--- packed, they may also be longer: causal queries are then the last positions.
 ---@param q rille.Tensor
 ---@param k rille.Tensor
 ---@param v rille.Tensor

@@ -56,7 +56,8 @@ end
 local function each_stretch(y, weight, visit)
   local outputs, channels, rows, columns = unpack(weight._shape)
   local total, width = y._count / outputs, rows * columns * channels
-  local pixels, most = handle.view(y, { total, outputs }), math.ceil(convolution.WINDOW_ELEMENTS / width)
+  local pixels = handle.view(y, { total, outputs })
+  local most = math.ceil(convolution.WINDOW_ELEMENTS / width)
   for first = 0, total - 1, most do
     scope(function()
       local count = math.min(most, total - first)
@@ -73,7 +74,8 @@ end
 ---@param step rille.Stepping
 ---@return rille.Tensor
 function convolution.by_windows(x, weight, bias, step)
-  local y, filters = handle.empty(result_shape(x, weight, step), x._dtype, x._device), filters_of(weight)
+  local y = handle.empty(result_shape(x, weight, step), x._dtype, x._device)
+  local filters = filters_of(weight)
   each_stretch(y, weight, function(pixels, windows, matrix, first)
     unfold(windows, x, first, step.stride, step.padding)
     pixels = operand(pixels)
@@ -98,15 +100,19 @@ end
 local convolve = autograd.op({
   name = "conv2d",
   forward = function(context, x, weight, bias, step)
-    x, context.step = x:contiguous(), step
+    x = x:contiguous()
+    context.step = step
     context:save(x, weight)
     bias = bias or raw.full(0, { weight._shape[1] }, x._dtype, x._device)
     return (x._device == "cpu" and by_onednn or convolution.by_windows)(x, weight, bias, step)
   end,
   backward = function(context, grad)
     local x, weight = context:saved()
-    local step, filters, outputs, channels, rows, columns = context.step, filters_of(weight), unpack(weight._shape)
-    local dx, dfilters = context:grad_buffer(1), context:needs(2) and raw.full(0, filters._shape, "f32", x._device)
+    local step = context.step
+    local filters = filters_of(weight)
+    local outputs, channels, rows, columns = unpack(weight._shape)
+    local dx = context:grad_buffer(1)
+    local dfilters = context:needs(2) and raw.full(0, filters._shape, "f32", x._device)
     grad = grad:contiguous()
     each_stretch(grad, weight, function(dy, windows, matrix, first)
       if dfilters then
@@ -159,7 +165,8 @@ function convolution.conv2d(x, weight, bias, options)
     stride = check.integer(options.stride or 1, "conv2d: stride", 1, 32767),
     padding = check.integer(options.padding or 0, "conv2d: padding", 0, 32767),
   }
-  local channels, shape = check_pictures(x, "conv2d"), handle.checked(weight, "conv2d: weight")._shape
+  local channels = check_pictures(x, "conv2d")
+  local shape = handle.checked(weight, "conv2d: weight")._shape
   if #shape ~= 4 or weight._count == 0 then
     errors.raise("conv2d: weight must be [outputs, channels, rows, columns], got %s", handle.describe(weight))
   end

@@ -86,7 +86,8 @@ head.logprobs = autograd.op({
   backward = function(context, dlogprobs, dentropy)
     local hidden, weight, packed, all_logits, targets, temperature, entropy, scale = context:saved()
     local place = weight._device
-    local dhidden, dweight = context:needs(1) and raw.full(0, hidden._shape, "f32", place), context:grad_buffer(2)
+    local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place)
+    local dweight = context:grad_buffer(2)
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32", place)
     local function add_slice(first, count)
       local part = raw.narrowed(weight, 1, first, count)

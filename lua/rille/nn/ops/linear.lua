@@ -78,8 +78,8 @@ function linear.check(x, weight, in_out, what)
   local shape = handle.checked(weight, what .. ": weight")._shape
   local width = handle.checked(x, what .. ": the input")._shape[#x._shape]
   if #shape ~= 2 or width ~= shape[in_out and 1 or 2] or x._dtype ~= weight._dtype then
-    local layout = handle.describe(weight) .. ", which is " .. (in_out and "[inputs, outputs]" or "[outputs, inputs]")
-    errors.raise("%s: the input %s does not fit the weight %s", what, handle.describe(x), layout)
+    local expected = handle.describe(weight) .. ", which is " .. (in_out and "[inputs, outputs]" or "[outputs, inputs]")
+    errors.raise("%s: the input %s does not fit the weight %s", what, handle.describe(x), expected)
   elseif not dtypes.is_floating(x._dtype) then
     errors.raise("%s: needs f32 or bf16, got %s", what, handle.describe(x))
   elseif weight._strides[1] ~= 1 and weight._strides[2] ~= 1 and math.min(shape[1], shape[2]) > 1 then
@@ -141,12 +141,8 @@ linear.apply = autograd.op({
     elseif residual ~= nil then
       handle.checked(residual, "linear: residual")
       if residual._dtype ~= x._dtype or not shapes.equal(residual._shape, shape) then
-        errors.raise(
-          "linear: the residual must be %s%s, got %s",
-          x._dtype,
-          shapes.text(shape),
-          handle.describe(residual)
-        )
+        local text = "linear: the residual must be %s%s, got %s"
+        errors.raise(text, x._dtype, shapes.text(shape), handle.describe(residual))
       end
     end
     context:save(context:needs(2) and x or nil, weight)

@@ -59,7 +59,9 @@ function sampling.sample(logits, options)
   end
   local seed, stream = create.random_stream(options, "sample")
   return scope(function()
-    local rows, streams, place = { logits._shape[1] }, {}, logits._device
+    local rows = { logits._shape[1] }
+    local streams = {}
+    local place = logits._device
     for row = 1, rows[1] do
       streams[row] = { seed, 0, 0, row, stream }
     end

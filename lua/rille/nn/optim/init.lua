@@ -26,7 +26,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field eps? number 1e-8 by default
 ---@field weight_decay? number 0 by default; it spares the norms and biases of a model or a critic
 ---@field max_grad_norm? number gradients are scaled down to this total norm; nil or 0 leaves them
----@field average? number keeps a running average of the weights, of which each update leaves this share
+---@field average? number keeps an EMA (running average) of the weights, of which each update leaves this share
 
 ---@class rille.AdamWSlot
 ---@field name string
@@ -36,7 +36,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field keys rille.RoundingKeys of that rounding
 ---@field mean? rille.Tensor
 ---@field variance? rille.Tensor
----@field average? rille.Tensor
+---@field average? rille.Tensor the EMA, under its name in checkpoints
 ---@field updates integer
 ---@field weight_decay number
 
@@ -82,7 +82,7 @@ function AdamW.new(parameters, options)
     eps = check.number(options.eps or 1e-8, "adamw: eps", 1e-30),
     weight_decay = check.number(options.weight_decay or 0, "adamw: weight_decay", 0),
     max_grad_norm = check.number(options.max_grad_norm or 0, "adamw: max_grad_norm", 0),
-    average = options.average and check.number(options.average, "adamw: average", 0, 1),
+    ema_decay = options.average and check.number(options.average, "adamw: average", 0, 1),
   }
   local lr = type(options.lr) == "function" and options.lr or check.number(options.lr or 1e-3, "adamw: lr", 0)
   local slots = {}
@@ -200,7 +200,7 @@ local function make_state(self)
   for _, slot in ipairs(self.slots) do
     local exact = exact_weight(slot)
     if grad_of(slot) then
-      slot.average = slot.average or self.settings.average and kernels.copy_of(exact):keep()
+      slot.average = slot.average or self.settings.ema_decay and kernels.copy_of(exact):keep()
       slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
       slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
     end
@@ -213,7 +213,8 @@ local function wait_for_readers(slots)
   for _, slot in ipairs(slots) do
     local lock = slot.weight._lock
     if lock and not listed[lock] then
-      locks[#locks + 1], listed[lock] = lock, true
+      locks[#locks + 1] = lock
+      listed[lock] = true
     end
   end
   RwLock.begin_update(locks)
@@ -243,7 +244,8 @@ end
 ---@return number norm
 ---@return boolean updated
 function AdamW:_update(squares, lr)
-  local settings, norm = self.settings, squares and math.sqrt(squares)
+  local settings = self.settings
+  local norm = squares and math.sqrt(squares)
   local usable = norm ~= nil and norm < math.huge
   if usable then
     wait_for_readers(self.slots)
@@ -261,7 +263,7 @@ function AdamW:_update(squares, lr)
       end
       if slot.average then
         local exact = (slot.master or slot.weight):detach()
-        slot.average:add_((exact - slot.average):mul_(1 - settings.average))
+        slot.average:add_((exact - slot.average):mul_(1 - settings.ema_decay))
       end
     end)
     self.steps = self.steps + 1
@@ -291,13 +293,13 @@ function AdamW:_swap_ema()
   end)
 end
 
---- Calls `fn(...)` while the weights are their running average, if there is one. It must not update or checkpoint them.
+--- Calls `fn(...)` while the weights are their EMA, if there is one. It must not update or checkpoint them.
 ---@param fn function
 ---@param ... any
 ---@return any result the first result of `fn`
 function AdamW:with_average(fn, ...)
   check.type(fn, "function", "with_average: its first argument")
-  if not self.settings.average then
+  if not self.settings.ema_decay then
     return (fn(...))
   end
   self:_swap_ema()
@@ -313,7 +315,7 @@ end
 ---@param updates integer
 ---@return string[]
 function AdamW:_kinds(updates)
-  return updates > 0 and { "mean", "variance", self.settings.average and "average" } or {}
+  return updates > 0 and { "mean", "variance", self.settings.ema_decay and "average" } or {}
 end
 
 --- All that is needed to go on with the same bits, weights included, as views by name.
@@ -344,7 +346,8 @@ function AdamW:load_state(source)
     if slot.master then
       copy(slot.master, exact)
     end
-    slot.updates, slot.mean, slot.variance, slot.average = fetch("updates." .. slot.name, {}):item(), nil, nil, nil
+    slot.updates = fetch("updates." .. slot.name, {}):item()
+    slot.mean, slot.variance, slot.average = nil, nil, nil
     for _, kind in ipairs(self:_kinds(slot.updates)) do
       slot[kind] = kernels.copy_of(read(kind), "f32"):keep()
     end

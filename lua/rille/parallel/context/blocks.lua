@@ -1,6 +1,6 @@
 --- The arguments of the attention kernel for each step of the ring: this rank's queries on one rank's keys.
 local create = require("rille.tensor.create")
-local runs = require("rille.parallel.context.segments")
+local segments = require("rille.parallel.context.segments")
 local spans = require("rille.parallel.context.spans")
 
 local blocks = {}
@@ -24,32 +24,34 @@ end
 ---@param device rille.Device
 ---@return rille.Tensor segments
 ---@return rille.Tensor? key_rows
-local function segments_of(seen, device)
+local function kernel_arguments(seen, device)
   local has_gaps = false
   for _, piece in ipairs(seen) do
     has_gaps = has_gaps or #piece.keys > 1
   end
-  local segments, key_rows, first_query = { { 0, 0, 0, 0 } }, {}, 0
+  local rows = { { 0, 0, 0, 0 } }
+  local key_rows, first_query = {}, 0
   for i, piece in ipairs(seen) do
-    segments[i] = { first_query, piece.queries, has_gaps and #key_rows or piece.keys[1].first, spans.count(piece.keys) }
+    rows[i] = { first_query, piece.queries, has_gaps and #key_rows or piece.keys[1].first, spans.count(piece.keys) }
     first_query = first_query + piece.queries
     if has_gaps then
       spans.rows(piece.keys, key_rows)
     end
   end
-  return kept_indices(segments, device), has_gaps and kept_indices(key_rows, device) or nil
+  return kept_indices(rows, device), has_gaps and kept_indices(key_rows, device) or nil
 end
 
 --- Keys of another rank lie wholly before or after a piece, so only a rank's own block needs the causal mask. The
 --- kernel takes no query without a key, so such queries are left out.
----@param pieces rille.ContextRun[] this rank's queries
+---@param pieces rille.Segment[] this rank's queries
 ---@param held rille.Span[] the rows of the keys
 ---@param is_own boolean
 ---@param causal boolean
 ---@param device rille.Device
 ---@return rille.RingBlock
 local function new_block(pieces, held, is_own, causal, device)
-  local seen, queries, place = {}, {}, 0
+  local seen, queries = {}, {}
+  local place = 0
   for _, piece in ipairs(pieces) do
     local count = piece.stop - piece.first
     local keys = spans.places_of(held, piece.keys, causal and piece.stop or math.huge)
@@ -61,7 +63,7 @@ local function new_block(pieces, held, is_own, causal, device)
   end
   local block = { keys = spans.count(held), causal = causal and is_own }
   if is_own or seen[1] then
-    block.segments, block.key_rows = segments_of(seen, device)
+    block.segments, block.key_rows = kernel_arguments(seen, device)
     block.queries = #seen < #pieces and kept_indices(spans.rows(queries), device) or nil
   end
   return block
@@ -70,12 +72,13 @@ end
 --- In the order in which they come by: this rank's own, then that of the rank before it, and so on.
 ---@param ring rille.ProcessGroup
 ---@param parts rille.Partition
----@param all_runs rille.ContextRun[]
+---@param all_segments rille.Segment[]
 ---@param causal boolean
 ---@param device rille.Device
 ---@return rille.RingBlock[]
-function blocks.list(ring, parts, all_runs, causal, device)
-  local pieces, list = runs.within(all_runs, parts.of_ring[ring.rank]), {}
+function blocks.list(ring, parts, all_segments, causal, device)
+  local pieces = segments.within(all_segments, parts.of_ring[ring.rank])
+  local list = {}
   for step = 1, ring.size do
     list[step] = new_block(pieces, parts.of_ring[(ring.rank - step + 1) % ring.size], step == 1, causal, device)
   end

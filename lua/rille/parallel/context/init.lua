@@ -1,4 +1,4 @@
---- Context parallelism: the tokens of a sequence are shared out among U × R ranks, which attend to them together.
+--- Context (sequence) parallelism: a sequence's tokens are shared out among U × R ranks, which attend to them together.
 --- Rank u R + r has place r in ring u, so ring ranks are adjacent and Ulysses ranks are strided.
 local Plan = require("rille.parallel.context.plan")
 local check = require("rille.base.check")

@@ -97,7 +97,8 @@ end
 ---@param parts rille.Partition
 ---@return rille.Tensor
 local function joined(part, parts)
-  local all, batch = scope(all_parts, part, parts), part._shape[1]
+  local all = scope(all_parts, part, parts)
+  local batch = part._shape[1]
   local whole = handle.empty(shapes.with(part._shape, 2, parts.length), part._dtype, part._device)
   for rank = 0, parts.group.size - 1 do
     each_span(parts.of_rank[rank], raw.narrowed(all, 1, rank * batch + 1, batch), whole, function(in_part, in_whole)
@@ -125,6 +126,7 @@ local function move(name, forward, backward)
   })
 end
 
-partition.split, partition.gather = move("plan:split", own_part, joined), move("plan:gather", joined, own_part)
+partition.split = move("plan:split", own_part, joined)
+partition.gather = move("plan:gather", joined, own_part)
 
 return partition

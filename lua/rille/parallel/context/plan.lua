@@ -8,8 +8,8 @@ local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local partition = require("rille.parallel.context.partition")
-local runs = require("rille.parallel.context.segments")
 local scope = require("rille.tensor.scope")
+local segments = require("rille.parallel.context.segments")
 local shapes = require("rille.tensor.shapes")
 local spans = require("rille.parallel.context.spans")
 
@@ -18,7 +18,7 @@ local spans = require("rille.parallel.context.spans")
 ---@field package context rille.ContextParallel
 ---@field package parts rille.Partition
 ---@field package own rille.Span[] this rank's rows
----@field package runs rille.ContextRun[]
+---@field package segments rille.Segment[]
 ---@field package form "dense"|"packed"|"runs"
 ---@field package blocks table<string, rille.RingBlock[]> by mask and device, made on first use
 local Plan = { __name = "plan" }
@@ -44,7 +44,8 @@ function Plan.new(context, options)
     context = context,
     parts = parts,
     own = parts.of_rank[context.group.rank],
-    runs = options.runs and runs.of_batch(length, options.runs) or scope(runs.of_sequences, length, options.cu_seqlens),
+    segments = options.runs and segments.of_batch(length, options.runs)
+      or scope(segments.of_sequences, length, options.cu_seqlens),
     form = options.runs and "runs" or options.cu_seqlens and "packed" or "dense",
     blocks = {},
   }, Plan)
@@ -62,7 +63,7 @@ end
 function Plan:positions()
   check.self(self, Plan, "positions")
   local positions = {}
-  for _, piece in ipairs(runs.within(self.runs, self.own)) do
+  for _, piece in ipairs(segments.within(self.segments, self.own)) do
     spans.rows({ { first = piece.position, stop = piece.position + piece.stop - piece.first } }, positions)
   end
   return create.tensor(positions, { dtype = "i32" })
@@ -98,7 +99,9 @@ end
 ---@param k rille.Tensor
 ---@param v rille.Tensor
 local function check_operands(plan, q, k, v)
-  local rows, heads, kv_heads, ranks = spans.count(plan.own), q._shape[3], k._shape[3], plan.context.ulysses.size
+  local rows = spans.count(plan.own)
+  local heads, kv_heads = q._shape[3], k._shape[3]
+  local ranks = plan.context.ulysses.size
   if q._shape[2] ~= rows then
     errors.raise("attention: this rank has %d of the %d rows, but q has %d", rows, plan.parts.length, q._shape[2])
   elseif not (shapes.equal_except(q._shape, k._shape, 3) and shapes.equal(k._shape, v._shape)) then
@@ -131,8 +134,9 @@ function Plan:attention(q, k, v, options)
     q, k, v = attention.sequence_major(q, k, v, options.layout, self.form ~= "dense")
     check_operands(self, q, k, v)
     local scale = check.number(options.scale or (1 / math.sqrt(q._shape[4])), "attention: scale")
-    local context, key = self.context, (causal and "causal on " or "full on ") .. q._device
-    self.blocks[key] = self.blocks[key] or blocks.list(context.ring, self.parts, self.runs, causal, q._device)
+    local context = self.context
+    local key = (causal and "causal on " or "full on ") .. q._device
+    self.blocks[key] = self.blocks[key] or blocks.list(context.ring, self.parts, self.segments, causal, q._device)
     local trade = { group = context.ulysses, shares = self.parts.shares }
     return attend(q, k, v, trade, { group = context.ring, blocks = self.blocks[key], scale = scale })
   end)

@@ -32,7 +32,8 @@ end
 ---@param rows integer of those that will arrive
 ---@return rille.RingHop
 local function start_hop(group, tensors, rows)
-  local hop, options = { sent = tensors, received = {}, works = {} }, { async = true }
+  local hop = { sent = tensors, received = {}, works = {} }
+  local options = { async = true }
   local after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
   for i, tensor in ipairs(tensors) do
     hop.received[i] = handle.empty(shapes.with(tensor._shape, 2, rows), tensor._dtype, tensor._device)
@@ -173,7 +174,8 @@ function ring.backward(round, q, k, v, out, lse, dout)
     local block_dq, dk, dv = attend_backward(
       rows_in(q, block), keys, values, block.segments, block.key_rows, round.scale, block.causal,
       rows_in(out, block), rows_in(lse, block), rows_in(dout, block))
-    local sums = { attention.sum_groups(dk, keys._shape[3], "f32"), attention.sum_groups(dv, keys._shape[3], "f32") }
+    local sums =
+      { attention.sum_query_heads(dk, keys._shape[3], "f32"), attention.sum_query_heads(dv, keys._shape[3], "f32") }
     if not dq then
       return sums, start_sum(round, block_dq)
     elseif block.queries then

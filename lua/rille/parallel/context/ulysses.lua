@@ -33,14 +33,17 @@ end
 ---@return rille.Tensor parcels [U, B, the most rows, heads, D]
 ---@return integer rows of all ranks
 local function new_parcels(trade, like, heads)
-  local ranks, most, rows = trade.group.size, 0, 0
+  local ranks = trade.group.size
+  local most, rows = 0, 0
   for rank = 0, ranks - 1 do
-    most, rows = math.max(most, trade.shares[rank]), rows + trade.shares[rank]
+    most = math.max(most, trade.shares[rank])
+    rows = rows + trade.shares[rank]
   end
   local shape = { ranks, like._shape[1], most, heads, like._shape[4] }
-  local is_padded = most * ranks > rows
-  return is_padded and raw.full(0, shape, like._dtype, like._device) or handle.empty(shape, like._dtype, like._device),
-    rows
+  if most * ranks > rows then -- some are padded
+    return raw.full(0, shape, like._dtype, like._device), rows
+  end
+  return handle.empty(shape, like._dtype, like._device), rows
 end
 
 --- A tensor [B, rows, U heads, D] seen as [U, B, rows, heads, D].
@@ -48,7 +51,8 @@ end
 ---@param ranks integer
 ---@return rille.Tensor
 local function by_heads(x, ranks)
-  local shape, strides, heads = x._shape, x._strides, x._shape[3] / ranks
+  local shape, strides = x._shape, x._strides
+  local heads = shape[3] / ranks
   return handle.view(x, { ranks, shape[1], shape[2], heads, shape[4] }, { heads * strides[3], unpack(strides) })
 end
 

@@ -84,7 +84,9 @@ function Pass:run(context)
   free_all(grads)
   free_all(context._saved)
   free_all({ context._remade })
-  self.grads[context], context._released, context._saved, context._inputs, context._pass = nil, true, nil, nil, nil
+  self.grads[context] = nil
+  context._released = true
+  context._saved, context._inputs, context._pass = nil, nil, nil
 end
 
 --- Adds this tensor's gradient to every leaf that it came from, and frees what the tape saved.

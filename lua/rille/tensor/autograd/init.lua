@@ -1,4 +1,4 @@
---- `rille.autograd`: your own differentiable ops, and recomputation. Ops are recorded on a tape, which
+--- `rille.autograd`: your own differentiable ops, and gradient checkpointing. Ops are recorded on a tape, which
 --- `Tensor:backward` plays back.
 local async = require("rille.base.async")
 local check = require("rille.base.check")
@@ -52,7 +52,8 @@ local recorded = 0
 ---@param ... any
 function Context:save(...)
   if self._inputs then
-    self._saved, self._versions, self._makers = { n = select("#", ...), ... }, {}, {}
+    self._saved = { n = select("#", ...), ... }
+    self._versions, self._makers = {}, {}
     for i = 1, self._saved.n do
       local value = self._saved[i]
       if handle.is_tensor(value) then
@@ -196,7 +197,10 @@ end
 ---@param value any
 ---@return boolean
 local function holds_tensor(value)
-  for _, item in pairs(type(value) == "table" and not handle.is_tensor(value) and value or {}) do
+  if type(value) ~= "table" or handle.is_tensor(value) then
+    return false
+  end
+  for _, item in pairs(value) do
     if handle.is_tensor(item) then
       return true
     end
@@ -218,9 +222,11 @@ local function attach(context, ...)
     local result = results[slot]
     if handle.is_tensor(result) and dtypes.is_floating(result._dtype) then
       local edge = { shape = result._shape, dtype = result._dtype, device = result._device, context = context }
-      edge.slot, edge.remakes = slot, slot == 1 and can_remake and result._storage.version or nil
+      edge.slot = slot
+      edge.remakes = slot == 1 and can_remake and result._storage.version or nil
       results[slot] = handle.view(result)
-      results[slot]._edge, context._results[slot] = edge, edge
+      results[slot]._edge = edge
+      context._results[slot] = edge
     elseif holds_tensor(result) then
       errors.raise("%s: no gradient would reach tensors in a table; return them as separate values", context._op.name)
     end
@@ -283,8 +289,9 @@ local recomputation = {
   end,
 }
 
---- Calls `fn(...)` without keeping its activations; backward calls it again. It must give the same results then.
---- Tensors that it reaches through upvalues get their gradients too, and must not be freed before backward.
+--- Gradient checkpointing: calls `fn(...)` without keeping its activations, and backward calls it again. It must give
+--- the same results then. Tensors that it reaches through upvalues get their gradients too, and must not be freed
+--- before backward.
 ---@param fn function
 ---@param ... any
 ---@return any ...

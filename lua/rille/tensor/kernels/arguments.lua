@@ -42,7 +42,8 @@ local function bind_shape(dims, shape, bound)
     for d = #shape, skipped + 2, -1 do
       leading[d] = nil
     end
-    bound["..."], first = bound["..."] or leading, 2
+    bound["..."] = bound["..."] or leading
+    first = 2
     if not shapes.equal(bound["..."], leading) then
       return false
     end

@@ -67,7 +67,8 @@ end
 ---@return rille.Tensor ...
 local function launch(kernel, body, place, ...)
   async.check_interrupt()
-  local inputs, values, bound, copies, results = kernel.parsed.inputs, { ... }, {}, {}, {}
+  local inputs, values = kernel.parsed.inputs, { ... }
+  local bound, copies, results = {}, {}, {}
   if select("#", ...) > #inputs then
     errors.raise("%s takes %d arguments, got %d: %s", kernel.name, #inputs, select("#", ...), kernel.signature)
   end
@@ -186,9 +187,9 @@ for slot = 0, math.huge do
   local kernel = new_kernel(entry, "built in")
   assert(#kernel.parsed.inputs + #kernel.parsed.results == entry.argument_count, "signature and struct differ")
   kernel.check = C.rille_builtin_kernel_check(slot)
-  for index, set in ipairs(device.isas) do
-    local obstacle = not set.supported and "the processor lacks it" or nil
-    add_body(kernel, set.name, C.rille_kernel_set_body(index - 1, slot), obstacle)
+  for index, isa in ipairs(device.isas) do
+    local obstacle = not isa.supported and "the processor lacks it" or nil
+    add_body(kernel, isa.name, C.rille_kernel_set_body(index - 1, slot), obstacle)
   end
   add_gpu_body(kernel, slot)
   registry[kernel.name] = kernel
@@ -257,7 +258,8 @@ function kernels.load(path)
     add_body(kernel, "reference", definition.reference)
     add_body(kernel, "cpu", definition.cpu)
     add_gpu_body(kernel, definition.cuda)
-    added[kernel.name], names[i + 1] = kernel, kernel.name
+    added[kernel.name] = kernel
+    names[i + 1] = kernel.name
   end
   for name, kernel in pairs(added) do
     registry[name] = kernel
