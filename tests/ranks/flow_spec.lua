@@ -82,6 +82,18 @@ describe("flow_grpo on several ranks", function()
     )
   end)
 
+  it("refuses pipeline stages, which only a language model's pass can cross", function()
+    local code = [[
+      local options = rille.run.options(arg, "", rille.rl.OPTIONS, rille.dist.OPTIONS, {
+        { "micro-tokens", "integer", 40, "" },
+      })
+      rille.rl.load(options).layout:load_model(%q, { kind = "flow" })
+    ]]
+    local child = layouts.start(2, files.write("grpo.lua", code:format(COMMON.model)), { stages = "1,1" }, {}).wait()
+    assert.equal(2, child.status, child.stderr)
+    assert.matches("--stages splits language models only", child.stderr, 1, true)
+  end)
+
   it("refuses heads that do not divide, and names the rank whose reward fails", function()
     local child = layouts.start(3, "flow_grpo", layouts.merged(COMMON, { ulysses = 3 })).wait()
     assert.matches(

@@ -1,11 +1,11 @@
 --- Tensor parallelism, as in Megatron: each rank has some of a block's heads, and some of its MLP. A block's first
 --- linear layers are column parallel (split by their outputs) and its last ones row parallel (by their inputs), so
 --- attention and the MLP each end in one all-reduce.
+local differentiable = require("rille.parallel.differentiable")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local nn = require("rille.nn")
-local sums = require("rille.parallel.differentiable_sums")
 
 local tensor_parallel = {}
 
@@ -101,12 +101,12 @@ end
 local shared_inputs = setmetatable({}, { __mode = "k" })
 
 local ColumnParallel = nn.layer(function(layer, x)
-  shared_inputs[x] = shared_inputs[x] or sums.of_gradients(x, layer.group)
+  shared_inputs[x] = shared_inputs[x] or differentiable.sum_of_gradients(x, layer.group)
   return layer.piece(shared_inputs[x])
 end)
 
 local RowParallel = nn.layer(function(layer, x)
-  local y = sums.of_results(layer.piece(x), layer.group)
+  local y = differentiable.sum_of_results(layer.piece(x), layer.group)
   return layer.bias and y + layer.bias or y
 end)
 

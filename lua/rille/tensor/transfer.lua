@@ -72,7 +72,7 @@ end
 
 --- Lets Lua fill contiguous tensors on any device. On the CPU it writes in place.
 ---@class rille.Writer
----@field package pending rille.Tensor[][] each a tensor, and its stand-in on the CPU
+---@field package pending rille.Tensor[][] each a tensor, and its staging copy on the CPU
 local Writer = {}
 Writer.__index = Writer
 
@@ -88,8 +88,8 @@ function Writer:open(tensor, count)
   if tensor._device == "cpu" then
     return handle.pointer(tensor)
   end
-  local stand_in, elements = handle.to_fill({ count or tensor._count }, tensor._dtype)
-  table.insert(self.pending, { tensor, stand_in })
+  local staging, elements = handle.to_fill({ count or tensor._count }, tensor._dtype)
+  table.insert(self.pending, { tensor, staging })
   return elements
 end
 

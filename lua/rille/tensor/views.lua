@@ -121,7 +121,8 @@ function Tensor:permute(order)
   local dims, used, distinct = {}, {}, 0
   for d, dim in ipairs(check.type(order, "table", "permute: the order")) do
     dims[d] = views.dimension(self, dim, "permute")
-    distinct, used[dims[d]] = distinct + (used[dims[d]] and 0 or 1), true
+    distinct = distinct + (used[dims[d]] and 0 or 1)
+    used[dims[d]] = true
   end
   if #dims ~= #self._shape or distinct ~= #dims then
     errors.raise("permute: %s does not name each dimension of %s once", shapes.text(order), handle.describe(self))

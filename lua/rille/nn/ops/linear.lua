@@ -1,4 +1,5 @@
---- Products with a weight matrix, which is kept packed for the matmul kernel between calls.
+--- Products with a weight matrix, which is kept packed for the matmul kernel between calls. They have batch invariance:
+--- a row's result has the same bits whatever other rows there are.
 local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
 local dtypes = require("rille.tensor.dtypes")

@@ -1,5 +1,5 @@
 --- Which rank holds which rows of a sequence, and moving between the whole and the parts.
-local autograd = require("rille.tensor.autograd")
+local differentiable = require("rille.parallel.differentiable")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
@@ -109,24 +109,7 @@ local function joined(part, parts)
 end
 
 --- Every rank computes the same loss from the whole, so neither direction sums: each is the other's backward.
----@param name string
----@param forward fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
----@param backward fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
----@return fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
-local function move(name, forward, backward)
-  return autograd.op({
-    name = name,
-    forward = function(context, x, parts)
-      context.parts = parts
-      return forward(x, parts)
-    end,
-    backward = function(context, grad)
-      return backward(grad, context.parts)
-    end,
-  })
-end
-
-partition.split = move("plan:split", own_part, joined)
-partition.gather = move("plan:gather", joined, own_part)
+partition.split = differentiable.exchange("plan:split", own_part, joined)
+partition.gather = differentiable.exchange("plan:gather", joined, own_part)
 
 return partition

@@ -2,7 +2,7 @@
 --- the same collective calls whatever their batches hold, so one with no tokens still runs a row, forward and backward.
 local Batch = require("rille.models.batch")
 local create = require("rille.tensor.create")
-local sums = require("rille.parallel.differentiable_sums")
+local differentiable = require("rille.parallel.differentiable")
 local tensors = require("rille.tensor")
 
 --- A result for each row of a list, from the results that each rank has for its own.
@@ -23,7 +23,7 @@ local function assemble(values, numbers, total, context)
   for i, number in ipairs(numbers) do
     sources[number] = i - 1
   end
-  return sums.of_results(tensors.cat({ values, zero }):index_select(1, sources), context.group)
+  return differentiable.sum_of_results(tensors.cat({ values, zero }):index_select(1, sources), context.group)
 end
 
 ---@param batch rille.Batch which may get rows of padding

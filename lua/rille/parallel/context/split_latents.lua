@@ -1,29 +1,12 @@
 --- A rank's share of a flow model's inputs. Under --ulysses each rank has a stretch of the text's tokens and one of the
 --- image's, and they trade those for heads to attend.
-local autograd = require("rille.tensor.autograd")
+local differentiable = require("rille.parallel.differentiable")
 local ops = require("rille.nn.ops")
 local partition = require("rille.parallel.context.partition")
 local ulysses = require("rille.parallel.context.ulysses")
 
---- A trade, with the opposite one as its backward.
----@param there fun(trade: rille.Ulysses, x: rille.Tensor): rille.Tensor
----@param back fun(trade: rille.Ulysses, x: rille.Tensor): rille.Tensor
----@return fun(x: rille.Tensor, trade: rille.Ulysses): rille.Tensor
-local function differentiable(there, back)
-  return autograd.op({
-    name = "ulysses",
-    forward = function(context, x, trade)
-      context.trade = trade
-      return there(trade, x)
-    end,
-    backward = function(context, grad)
-      return back(context.trade, grad)
-    end,
-  })
-end
-
-local to_heads = differentiable(ulysses.to_heads, ulysses.to_rows)
-local to_rows = differentiable(ulysses.to_rows, ulysses.to_heads)
+local to_heads = differentiable.exchange("ulysses", ulysses.to_heads, ulysses.to_rows)
+local to_rows = differentiable.exchange("ulysses", ulysses.to_rows, ulysses.to_heads)
 
 --- A trade brings the rows rank by rank. Keys go back into the order that they have on one rank, all text first, so
 --- that every sum has the same bits as in the rollout: the ratio's clip range leaves no room for rounding.

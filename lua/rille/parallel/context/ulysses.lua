@@ -70,10 +70,10 @@ local function each_share(trade, parcels, x, visit)
   end
 end
 
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-local function to_heads(trade, x)
+local function to_heads(x, trade)
   local group, heads = trade.group, x._shape[3] / trade.group.size
   local parcels, rows = new_parcels(trade, x, heads)
   copy(raw.narrowed(parcels, 3, 1, x._shape[2]), by_heads(x, group.size))
@@ -84,10 +84,10 @@ local function to_heads(trade, x)
   return result
 end
 
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-local function to_rows(trade, x)
+local function to_rows(x, trade)
   local group, rows = trade.group, trade.shares[trade.group.rank]
   local parcels = new_parcels(trade, x, x._shape[3])
   each_share(trade, parcels, x, function(in_parcel, in_x)
@@ -99,19 +99,19 @@ local function to_rows(trade, x)
 end
 
 --- From [B, this rank's rows, heads, D] to [B, all rows, this rank's heads, D].
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-function ulysses.to_heads(trade, x)
-  return trade.group.size == 1 and handle.view(x) or scope(to_heads, trade, x)
+function ulysses.to_heads(x, trade)
+  return trade.group.size == 1 and handle.view(x) or scope(to_heads, x, trade)
 end
 
 --- The other way.
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-function ulysses.to_rows(trade, x)
-  return trade.group.size == 1 and handle.view(x) or scope(to_rows, trade, x)
+function ulysses.to_rows(x, trade)
+  return trade.group.size == 1 and handle.view(x) or scope(to_rows, x, trade)
 end
 
 return ulysses
