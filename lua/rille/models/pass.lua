@@ -9,7 +9,7 @@ local ops = require("rille.nn.ops")
 ---@field attention? rille.AttentionKernel where the keys are on other ranks too
 ---@field products? rille.ProductHook
 --- Of some rows of the batch and their target ids: those that are here, and what makes a result for them whole.
----@field select fun(rows: integer[], targets?: integer[]): integer[], integer[]?, rille.Gather
+---@field select fun(rows: integer[], targets?: integer[]): integer[], integer[], rille.Gather
 
 --- From this rank's share of a pass's result to all of it. Differentiable.
 ---@alias rille.Gather fun(result: rille.Tensor): rille.Tensor

@@ -44,8 +44,9 @@ return function(batch, context, device, conclude)
       ids[i], positions[i] = batch.ids[row + 1], batch.positions[row + 1]
       place_of[row] = i - 1
     end
-    share.rows = { ids = create.indices(ids, device, "ids") }
-    share.rows.positions = create.indices(positions, device, "positions")
+    local rows = {} -- the plan has the segments and key rows
+    rows.ids, rows.positions = create.indices(ids, device, "ids"), create.indices(positions, device, "positions")
+    share.rows = rows
     function share.attention(q, k, v, scale)
       return plan:attention(q, k, v, { causal = true, scale = scale })
     end
