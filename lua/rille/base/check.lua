@@ -67,12 +67,19 @@ local function range_text(low, high)
   return low and (" of at least %.16g"):format(low) or ""
 end
 
+--- Whether a number is neither NaN nor infinite.
+---@param number number
+---@return boolean
+function check.is_finite(number)
+  return number - number == 0
+end
+
 ---@param value any
 ---@param low? number
 ---@param high? number
 ---@return boolean
 local function is_within(value, low, high)
-  return type(value) == "number" and value - value == 0 and value >= (low or value) and value <= (high or value)
+  return type(value) == "number" and check.is_finite(value) and value >= (low or value) and value <= (high or value)
 end
 
 --- A finite number, within the bounds if any are given.

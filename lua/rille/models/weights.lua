@@ -1,5 +1,6 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
 --- meta tensors until they are read, so that a rank can read its shard alone.
+local check = require("rille.base.check")
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
 local meta = require("rille.tensor.meta")
@@ -179,7 +180,7 @@ end
 function Weights.read_finite(file, name, place, range)
   local read = assert(file:read(name, place, range))
   local total = read:sum(nil, { dtype = "f32" }):item()
-  if total - total ~= 0 then
+  if not check.is_finite(total) then
     errors.raise("%s: %s holds NaN or an infinity", file.path, name)
   end
   return read

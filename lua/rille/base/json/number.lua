@@ -1,4 +1,5 @@
 --- Numbers as JSON text. Floats come out as Python prints them.
+local check = require("rille.base.check")
 local shape = require("rille.base.json.shape")
 
 local number = {}
@@ -59,7 +60,7 @@ function number.text(t, key)
   local value, written = t[key], remembered(t, key)
   if type(written) == "string" then
     return written
-  elseif value - value ~= 0 then
+  elseif not check.is_finite(value) then
     return nil
   elseif value % 1 ~= 0 or written or 1 / value == -math.huge then -- "-0" would read back as the integer 0
     return number.float_text(value)

@@ -1,4 +1,5 @@
 --- The filters: `value | name`. Those that work on the items of a list are in list_filters.lua.
+local check = require("rille.base.check")
 local formatting = require("rille.formats.jinja.formatting")
 local letters = require("rille.formats.jinja.letters")
 local library = require("rille.formats.jinja.library")
@@ -148,7 +149,7 @@ end)
 
 filters:define("int(value, default?)", function(value, default)
   local number = to_number(value)
-  if number and number - number == 0 then
+  if number and check.is_finite(number) then
     return values.int((math.modf(number)))
   end
   return default == nil and 0 or default

@@ -18,7 +18,7 @@ local STEPS_PER_FIELD = 32
 ---@return string digits
 local function number_text(value, conversion, precision)
   local number = values.number(value)
-  if not number or number - number ~= 0 or conversion == "x" and type(value) == "table" then
+  if not number or not check.is_finite(number) or conversion == "x" and type(value) == "table" then
     fail("cannot format %s with %q", values.describe(value), conversion)
   end
   local digits

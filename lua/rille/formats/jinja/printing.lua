@@ -1,4 +1,5 @@
 --- Values as Python prints them: str, repr and json.dumps.
+local check = require("rille.base.check")
 local compare = require("rille.formats.jinja.compare")
 local json_number = require("rille.base.json.number")
 local letters = require("rille.formats.jinja.letters")
@@ -33,7 +34,7 @@ end
 ---@param number number
 ---@return string
 local function float_text(number)
-  if number - number ~= 0 then
+  if not check.is_finite(number) then
     return number ~= number and "nan" or number > 0 and "inf" or "-inf"
   end
   -- Finding the digits takes longer the further the exponent is from 0.

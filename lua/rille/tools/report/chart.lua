@@ -1,4 +1,5 @@
 --- One metric of several runs as an SVG chart.
+local check = require("rille.base.check")
 local html = require("rille.tools.report.html")
 local logs = require("rille.tools.report.logs")
 local mean_text = require("rille.train.run.mean_text")
@@ -18,7 +19,7 @@ local function points_of(run, name)
   for first = 1, #series.values, math.max(each, 1) do
     local last = math.min(first + each - 1, #series.values)
     local y = logs.mean(series, first, last)
-    if y - y == 0 then
+    if check.is_finite(y) then
       local from, to = series.steps[first], series.steps[last]
       table.insert(points, { x = (from + to) / 2, y = y, unscored = logs.unscored(run, name, from, to) })
     end

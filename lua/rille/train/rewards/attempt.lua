@@ -45,7 +45,7 @@ local function call(reward, sample, seconds)
     error(value, 0)
   elseif not ok then
     errors.raise("%s: the reward %s failed: %s", sample.place, reward.name, user_code.error_text(value))
-  elseif value ~= nil and (type(value) ~= "number" or value - value ~= 0) then
+  elseif value ~= nil and (type(value) ~= "number" or not check.is_finite(value)) then
     errors.raise(
       "%s: the reward %s returned %s; it must return a finite number, or nil for not scored",
       sample.place,

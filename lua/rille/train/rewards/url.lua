@@ -4,6 +4,7 @@ local Throttle = require("rille.train.rewards.throttle")
 local address = require("rille.base.http.address")
 local async = require("rille.base.async")
 local base64 = require("rille.base.http.base64")
+local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local http = require("rille.base.http")
 local json = require("rille.base.json")
@@ -76,7 +77,7 @@ local function reward_in(body, words)
     cause = "sent a reply that is not JSON"
   elseif type(answer) ~= "table" or answer.reward == nil then
     cause = 'sent JSON with no "reward" key'
-  elseif type(answer.reward) == "number" and answer.reward - answer.reward == 0 then
+  elseif type(answer.reward) == "number" and check.is_finite(answer.reward) then
     return answer.reward
   elseif answer.reward == json.null then
     return nil

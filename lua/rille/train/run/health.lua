@@ -1,4 +1,5 @@
 --- Whether training has broken down, or has never got going.
+local check = require("rille.base.check")
 local json = require("rille.base.json")
 local scope = require("rille.tensor.scope")
 
@@ -16,7 +17,7 @@ local IDLE_STEPS_TO_WARN = 5
 ---@param number any
 ---@return boolean
 local function is_nan_or_infinite(number)
-  return type(number) == "number" and number - number ~= 0
+  return type(number) == "number" and not check.is_finite(number)
 end
 
 ---@param entry any a tensor, or one that is gathered from the ranks on demand

@@ -284,7 +284,7 @@ end
 local function line_of(step, metrics)
   local line = json.object({ step = step }, { "step" })
   for key, value in pairs(metrics) do
-    line[key] = type(value) == "number" and value - value ~= 0 and json.null or value
+    line[key] = type(value) == "number" and not check.is_finite(value) and json.null or value
   end
   return line
 end
@@ -354,7 +354,7 @@ end
 --- Warns that an update was skipped, if that is what this norm of its gradient means.
 ---@param norm number
 function Run:warn_unless_finite(norm)
-  if norm - norm ~= 0 then
+  if not check.is_finite(norm) then
     self:warn("the gradient is not finite, so the update was skipped; if this goes on, lower --lr")
   end
 end

@@ -108,7 +108,7 @@ local UNWRITTEN = 0xff
 local function check_observations(elements, size, first, last, what)
   for i = (first - 1) * size, last * size - 1 do
     local number = dtypes.read_f32(elements, i)
-    if number - number ~= 0 then
+    if not check.is_finite(number) then
       local value = ffi.cast("int32_t *", elements)[i] == -1 and "not written" or number
       errors.raise("%s of copy %d: entry %d of the observation is %s", what, i / size + 1, i % size + 1, value)
     end
@@ -190,7 +190,7 @@ local function advance(self, actions, into, elements)
   for copy = 1, count do
     local row = copy - 1
     local earned = dtypes.read_f32(rewards, row)
-    if earned - earned ~= 0 then
+    if not check.is_finite(earned) then
       errors.raise("step of copy %d: the reward is %s", copy, earned)
     end
     local reward, length = self.rewards[copy] + earned, self.lengths[copy] + 1

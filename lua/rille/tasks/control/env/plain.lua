@@ -16,7 +16,7 @@ local NOT_FINITE = { inf = math.huge, ["-inf"] = -math.huge, nan = 0 / 0 }
 function plain.pack(value, place, seen)
   seen = seen or {}
   if type(value) == "number" then
-    return value - value == 0 and value or { number = tostring(value) }
+    return check.is_finite(value) and value or { number = tostring(value) }
   elseif type(value) == "string" and utf8.repair(value) ~= value then
     local hex = value:gsub(".", function(byte)
       return ("%02x"):format(byte:byte())
