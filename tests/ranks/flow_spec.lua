@@ -30,14 +30,14 @@ describe("flow_grpo matches one rank, with a ratio of exactly 1, under", functio
     },
   }) do
     it(layout[1], function()
-      local alone, spread =
+      local alone, sharded =
         layouts.alone("flow_grpo", layouts.merged(COMMON, layout[4])), run(layout[2], layout[3], layout[4])
-      layouts.assert_alike(alone, spread)
-      for _, line in ipairs(flux.metrics(spread, "grad_norm")) do
+      layouts.assert_alike(alone, sharded)
+      for _, line in ipairs(flux.metrics(sharded, "grad_norm")) do
         assert.equal(0, line.logprob_mismatch)
       end
-      assert.is_true(fs.read(alone.out .. "/grids/step-0.png") == fs.read(spread.out .. "/grids/step-0.png"))
-      local weights = layouts.tensors(spread, flux.WEIGHTS)
+      assert.is_true(fs.read(alone.out .. "/grids/step-0.png") == fs.read(sharded.out .. "/grids/step-0.png"))
+      local weights = layouts.tensors(sharded, flux.WEIGHTS)
       for name, weight in pairs(layouts.tensors(alone, flux.WEIGHTS)) do
         assert.is_true((weight - weights[name]):abs():mean():item() < 1e-5, name)
       end
@@ -86,6 +86,18 @@ describe("flow_grpo on several ranks", function()
       layouts.alone("flow_grpo", layouts.merged(COMMON, flags)),
       run(3, flags, { out = half.out, resume = true })
     )
+  end)
+
+  it("refuses pipeline stages, which only a language model's pass can cross", function()
+    local code = [[
+      local options = rille.run.options(arg, "", rille.rl.OPTIONS, rille.dist.OPTIONS, {
+        { "micro-tokens", "integer", 40, "" },
+      })
+      rille.rl.load(options).layout:load_model(%q, { kind = "flow" })
+    ]]
+    local child = layouts.start(2, files.write("grpo.lua", code:format(COMMON.model)), { stages = "1,1" }, {}).wait()
+    assert.equal(2, child.status, child.stderr)
+    assert.matches("--stages splits language models only", child.stderr, 1, true)
   end)
 
   it("refuses heads that do not divide, and names the rank whose reward fails", function()

@@ -32,7 +32,7 @@ end
 ---@return boolean ran whether there was a pass to run
 ---@return boolean? is_streamed whether a consumer waits for one of its tokens
 local function step(self)
-  local scheduler, counts, stamp = self.scheduler, self.counts, self.model._lease:stamp()
+  local scheduler, counts, stamp = self.scheduler, self.counts, self.model._lock:stamp()
   if stamp ~= self.stamp then
     scheduler:preempt_all()
     self.stamp = stamp
@@ -58,7 +58,7 @@ end
 ---@param self rille.Driver
 local function step_until_idle(self)
   repeat
-    local ran, is_streamed = self.model._lease:read(scope, step, self)
+    local ran, is_streamed = self.model._lock:read(scope, step, self)
     if is_streamed then
       async.sleep(0)
     elseif ran then
@@ -86,7 +86,7 @@ end
 --- Queues the sequence, and returns at once. It starts when the caller next waits.
 ---@param sequence rille.Sequence
 function Driver:submit(sequence)
-  if self.model._lease:is_held() then
+  if self.model._lock:is_held() then
     errors.raise("generate cannot be called inside hold_weights: an update that waits would hold it up for ever")
   end
   self.scheduler:submit(sequence)

@@ -69,7 +69,7 @@ function Graphs:run(plan, spare_slot, activations)
     if decode then
       decode.graph:free()
     end
-    local inputs = InputBatch.new({ rows = rows, runs = rows, keys = 2 * keys }, rows, self.device)
+    local inputs = InputBatch.new({ rows = rows, segments = rows, keys = 2 * keys }, rows, self.device)
     local graph, draws = Graph.capture(self.pool, self.forward, inputs)
     keep_all({ inputs, draws })
     decode = { graph = graph, inputs = inputs, draws = draws }

@@ -184,7 +184,7 @@ end
 --- Lets this engine sample even if its model is sharded, until the result is called. Every rank must call both.
 ---@return fun() release_weights
 function Engine:_gather_weights()
-  local release = self.model._spread and self.model._spread:gather_weights()
+  local release = self.model._pass:gather_weights()
   return function()
     if release then
       self.runner:forget_graphs()

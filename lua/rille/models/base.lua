@@ -17,12 +17,12 @@ local scope = require("rille.tensor.scope")
 ---@field version integer how many updates optimizers have made since it was loaded
 ---@field lora? rille.LoraSettings of its adapters, if it has any
 ---@field _linears table<string, rille.Layer> the blocks' linear layers, by name
----@field _lease rille.Lease
+---@field _lock rille.RwLock
 ---@field _name string
 ---@field _source rille.ModelSource
 ---@field _network any what its architecture built
 ---@field _weights table<string, rille.Tensor>
----@field _spread? rille.Spread how it lies across ranks, if it does
+---@field _pass rille.ModelPass local, or sharded across ranks
 ---@field _save_text_files? fun(self: rille.BaseModel, folder: string)
 local Base = { __name = "model" }
 
@@ -38,18 +38,12 @@ end
 ---@return fun(): string?, rille.Tensor?
 function Base:parameters()
   check_self(self, "parameters")
-  local names, index = json.keys(self._weights), 0
+  local names = json.keys(self._weights)
+  local index = 0
   return function()
     index = index + 1
     return names[index], self._weights[names[index]]
   end
-end
-
---- A weight with all its elements, wherever they lie.
----@param name string
----@return rille.Tensor
-function Base:_whole(name)
-  return self._spread and self._spread:whole(name) or self._weights[name]
 end
 
 --- Calls `fn(...)`, and makes other tasks' updates wait until it returns: for a forward pass with its backward.
@@ -58,7 +52,7 @@ end
 ---@return any ...
 function Base:hold_weights(fn, ...)
   check_self(self, "hold_weights")
-  return self._lease:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
+  return self._lock:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
 end
 
 --- Freezes the weights, and adds an adapter to each linear layer of the blocks. Make optimizers and engines afterwards.

@@ -14,9 +14,12 @@ local blocks = {}
 ---@field products? rille.ProductHook
 ---@field cache? rille.KvCache takes the rows' keys and values, and gives all that it holds
 ---@field slots? rille.Tensor where in the cache they go
----@field attention? fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor as BSND
+---@field attention? rille.AttentionKernel
 
---- A fraction picks evenly spaced blocks, the first among them.
+--- On tensors that are BSND.
+---@alias rille.AttentionKernel fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
+
+--- Gradient checkpointing (--recompute). A fraction picks evenly spaced blocks, the first among them.
 ---@param recompute? boolean|number
 ---@param layer integer
 ---@return boolean?
@@ -29,7 +32,7 @@ end
 
 ---@param rows rille.BatchTensors
 ---@param is_called_in_backward? boolean|number
----@return fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor, scale: number): rille.Tensor
+---@return rille.AttentionKernel
 local function attention_over(rows, is_called_in_backward)
   local segments, key_rows = rows.segments, rows.key_rows
   if is_called_in_backward then
@@ -52,27 +55,15 @@ function blocks.run(network, layer, options, ...)
   return (blocks.is_recomputed(options.recompute, layer) and autograd.recompute or scope)(block, ...)
 end
 
---- Takes what `embed` gives through `count` blocks.
----@alias rille.Walk fun(embed: (fun(): rille.Tensor), run_block: function, count: integer): rille.Tensor
-
---- The walk where all weights are at hand.
----@type rille.Walk
-function blocks.walk(embed, run_block, count)
-  local x = embed()
-  for layer = 1, count do
-    x = run_block(layer, x)
-  end
-  return x
-end
-
 --- A function that gives a block's result, and frees its input.
 ---@param network rille.Network
 ---@param rows rille.BatchTensors
 ---@param options rille.PassOptions
 ---@return fun(layer: integer, x: rille.Tensor): rille.Tensor
 function blocks.runner(network, rows, options)
-  local kernel, scale = options.attention or attention_over(rows, options.recompute), 1 / math.sqrt(network.head_width)
-  local angles = network.angles and { scope(network.angles, rows.positions) } or {}
+  local kernel = options.attention or attention_over(rows, options.recompute)
+  local scale = 1 / math.sqrt(network.head_dim)
+  local cos_sin = network.rotary and { scope(network.rotary, rows.positions) } or {}
   return function(layer, x)
     local function attend(q, k, v)
       if options.cache then
@@ -80,11 +71,24 @@ function blocks.runner(network, rows, options)
       end
       return kernel(q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1), scale):reshape({ q:size(1), -1 })
     end
-    local result = linear.with_hook(options.products, blocks.run, network, layer, options, x, attend, unpack(angles))
+    local result = linear.with_hook(options.products, blocks.run, network, layer, options, x, attend, unpack(cos_sin))
     x:free()
     async.breathe()
     return result
   end
+end
+
+--- A language model's final hidden state of each row.
+---@param pass rille.ModelPass
+---@param rows rille.BatchTensors
+---@param options rille.PassOptions
+---@return rille.Tensor
+function blocks.hidden(pass, rows, options)
+  local network = pass.network
+  local function embed()
+    return scope(network.embed, rows.ids, rows.positions)
+  end
+  return network.norm(pass:walk(embed, blocks.runner(network, rows, options), rows, options))
 end
 
 return blocks

@@ -16,22 +16,22 @@ local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
 local transformers = require("rille.models.transformers")
 
---- What an architecture builds. Rows are tokens: x is [N, width], and q, k and v are [N, heads, head_width].
+--- What an architecture builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
 ---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
----@field angles? fun(positions: rille.Tensor): ... more arguments for each block
+---@field rotary? fun(positions: rille.Tensor): ... the rotary cos and sin, as more arguments for each block
 ---@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
 ---@field norm rille.Layer
----@field head rille.Tensor [vocabulary, width]
+---@field head rille.Tensor [vocabulary, hidden_size]
 ---@field heads integer
----@field kv_heads integer
----@field head_width integer
----@field width integer
----@field saved_width integer the elements that a token leaves on the tape in a block, for the memory plan
+---@field kv_heads integer fewer than `heads` in grouped-query attention (GQA)
+---@field head_dim integer
+---@field hidden_size integer
+---@field saved_per_token integer the elements that a token leaves on the tape in a block, for the memory plan
 ---@field max_length integer
 
----@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_width]
+---@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_dim]
 
 --- A causal language model. Its scoring calls are differentiable, and compute a prefix that sequences share only once.
 ---@class rille.Model: rille.BaseModel
@@ -48,25 +48,20 @@ function Model:_finish_loading(config)
   local generation = self._source:generation_config(config)
   local eos_ids = generation and generation:ids("eos_token_id") or {}
   self.vocab_size = check.integer(self._network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
-  self.max_length, self.eos_ids = self._network.max_length, eos_ids[1] and eos_ids or config:ids("eos_token_id")
+  self.max_length = self._network.max_length
+  self.eos_ids = eos_ids[1] and eos_ids or config:ids("eos_token_id")
   self._generation_config = generation and generation.values
 end
 
---- The final hidden state of each row.
+--- The final hidden state of each row, for sampling.
 ---@param rows rille.BatchTensors
 ---@param options rille.PassOptions
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
-  if self._spread and not self._spread.is_whole then
-    return self._spread:decode(rows, options)
-  elseif async.state().graph then
+  if async.state().graph then
     async.state().graph:prepare_with(lora.check_recorded, self, self.lora)
   end
-  local network = self._network
-  local function embed()
-    return scope(network.embed, rows.ids, rows.positions)
-  end
-  return network.norm(blocks.walk(embed, blocks.runner(network, rows, options), #network.blocks))
+  return blocks.hidden(self._pass:for_sampling(), rows, options)
 end
 
 --- Raises unless `ids` is a list of this model's token ids.
@@ -88,7 +83,7 @@ end
 ---@return rille.Tensor entropy
 function Model:logprobs(sequences, options)
   check.self(self, Model, "logprobs")
-  return scoring.run(scoring.logprobs, self, scoring.of_sequences(self, sequences), options, "logprobs")
+  return scoring.logprobs(self, scoring.of_sequences(self, sequences), options, "logprobs")
 end
 
 --- The f32 log-probs of the completions' tokens, one after another, and the entropies there.
@@ -100,17 +95,17 @@ end
 function Model:completion_logprobs(groups, options)
   local call = "completion_logprobs"
   check.self(self, Model, call)
-  return scoring.run(scoring.logprobs, self, scoring.of_groups(self, groups, call), options, call)
+  return scoring.logprobs(self, scoring.of_groups(self, groups, call), options, call)
 end
 
 --- For each completion, the final hidden state from which each token is predicted, and the one after the last.
 ---@param groups rille.ScoringGroup[]
 ---@param options? rille.ScoringOptions
----@return rille.Tensor states [tokens + completions, width]
+---@return rille.Tensor states [tokens + completions, hidden_size]
 function Model:completion_states(groups, options)
   local call = "completion_states"
   check.self(self, Model, call)
-  return scoring.run(scoring.states, self, scoring.of_groups(self, groups, call), options, call)
+  return scoring.states(self, scoring.of_groups(self, groups, call), options, call)
 end
 
 --- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.
@@ -162,8 +157,9 @@ function Model:save(folder)
   end
   transformers.save_weights(folder, lora.merged(self))
   local dtype = self.dtype == "f32" and "float32" or "bfloat16"
-  self.config.dtype, self.config.torch_dtype = dtype, self.config.torch_dtype and dtype
-  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.angles ~= nil)
+  self.config.dtype = dtype
+  self.config.torch_dtype = self.config.torch_dtype and dtype
+  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.rotary ~= nil)
   self:_save_text_files(folder)
 end
 

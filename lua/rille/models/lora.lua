@@ -83,9 +83,8 @@ end
 function lora.attach(model, settings, matrices)
   if model.lora then
     errors.raise("%s has adapters already; to start from them, save the merged model and load that", model._name)
-  elseif model._spread then
-    errors.raise("%s lies across ranks already; ask for adapters when it is loaded, as --lora does", model._name)
   end
+  model._pass:check_can_add_adapters()
   for _, weight in pairs(model._weights) do
     weight:zero_grad()
     weight:requires_grad(false)
@@ -95,7 +94,7 @@ function lora.attach(model, settings, matrices)
     local weight = rounding.to(transfer.to(values, model.device), model.dtype, name):requires_grad(true):keep()
     weight._parameter_name = name
     model._weights[name] = weight
-    model._lease:guard(weight)
+    model._lock:guard(weight)
     return weight
   end
   for name, pair in pairs(matrices) do
@@ -114,7 +113,8 @@ function lora.initial(model, options)
   options = check.options(options, { "rank", "alpha", "seed" }, "add_lora")
   local rank = check.integer(options.rank, "add_lora: rank", 1, 4096)
   local alpha = check.number(options.alpha or (2 * rank), "add_lora: alpha", 1e-9)
-  local seed, matrices = check.integer(options.seed or 0, "add_lora: seed"), {}
+  local seed = check.integer(options.seed or 0, "add_lora: seed")
+  local matrices = {}
   for i, name in ipairs(json.keys(model._linears)) do
     local inputs, outputs = lora.sizes(model._linears[name])
     local uniform = create.rand({ rank, inputs }, { seed = seed, stream = FIRST_STREAM + i })
@@ -127,9 +127,13 @@ end
 ---@param name string of a layer with an adapter
 ---@return rille.Tensor
 local function merged_weight(model, name)
-  local layer, name_a, name_b = model._linears[name], lora.names(name)
-  local change = model:_whole(name_b):to("f32"):matmul(model:_whole(name_a):to("f32")) * layer.adapter.scale
-  local exact = model:_whole(name .. ".weight"):to("f32") + (layer.in_out and change:transpose(1, 2) or change)
+  local function full(key)
+    return model._pass:full_weight(key):to("f32")
+  end
+  local layer = model._linears[name]
+  local name_a, name_b = lora.names(name)
+  local change = full(name_b):matmul(full(name_a)) * layer.adapter.scale
+  local exact = full(name .. ".weight") + (layer.in_out and change:transpose(1, 2) or change)
   return rounding.to(exact, model.dtype, name .. ".weight")
 end
 
@@ -140,7 +144,7 @@ function lora.merged(model)
   local weights = {}
   for name, weight in pairs(model._weights) do
     weights[name] = safetensors._deferred(weight._shape, weight._dtype, function()
-      return model:_whole(name)
+      return model._pass:full_weight(name)
     end)
   end
   for name, layer in pairs(model._linears) do

@@ -3,7 +3,7 @@
 local Group = require("rille.comm.group")
 local Mirror = require("rille.parallel.mirror")
 local Optimizer = require("rille.parallel.fsdp.optimizer")
-local Spread = require("rille.parallel.sharded_model")
+local ShardedModel = require("rille.parallel.sharded_model")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
 local context = require("rille.parallel.context")
@@ -11,7 +11,7 @@ local declared = require("rille.base.options")
 local device = require("rille.tensor.device")
 local errors = require("rille.base.errors")
 local flags = require("rille.parallel.options")
-local grid = require("rille.parallel.device_mesh")
+local device_mesh = require("rille.parallel.device_mesh")
 local json = require("rille.base.json")
 local messages = require("rille.comm.messages")
 local models = require("rille.models")
@@ -19,7 +19,7 @@ local mpi = require("rille.comm.mpi")
 local optim = require("rille.nn.optim")
 local scope = require("rille.tensor.scope")
 local task_local = require("rille.base.task_local")
-local turns = require("rille.parallel.pipeline_schedule")
+local schedule = require("rille.parallel.pipeline_schedule")
 
 --- How a recipe's work lies across ranks. Every rank must make the same calls in the same order; on one rank they do
 --- the plain thing.
@@ -28,7 +28,7 @@ local turns = require("rille.parallel.pipeline_schedule")
 ---@field size integer the number of those ranks
 ---@field shares integer how many micro-batches run side by side
 ---@field share integer which of them is this rank's, from 1
----@field grid rille.Grid
+---@field mesh rille.DeviceMesh
 ---@field mirror rille.Mirror
 ---@field context? rille.ContextParallel
 ---@field options table<string, any>
@@ -43,9 +43,9 @@ Layout.__index = Layout
 ---@param options table<string, any> with those of `flags.OPTIONS`
 ---@return rille.Layout
 function Layout.new(world, options)
-  local groups = grid.new(world, options)
+  local groups = device_mesh.new(world, options)
   local self =
-    setmetatable({ grid = groups, options = options, mirror = Mirror.new(world:split(0)), passes = 0 }, Layout)
+    setmetatable({ mesh = groups, options = options, mirror = Mirror.new(world:split(0)), passes = 0 }, Layout)
   self.rank, self.size, self.shares, self.share =
     groups.team.rank, groups.team.size, groups.data.size, groups.data.rank + 1
   self.is_plain = world.size == 1 and not options.offload
@@ -58,11 +58,11 @@ end
 
 --- Returns on the ranks that run the recipe. The middle stages of a split model serve the edge, and end the script.
 function Layout:_take_role()
-  if self.grid.stage > 1 then
+  if self.mesh.stage > 1 then
     async.defer_interrupts(function() end) -- the edge decides when to stop
     self.mirror:follow()
     errors.finished("")
-  elseif self.grid.stages then
+  elseif self.mesh.stages then
     self.mirror.is_leading = true
     mpi.at_finish(function()
       self.mirror:dismiss({})
@@ -101,10 +101,10 @@ end
 ---@param request rille.ModelRequest
 ---@return any model
 function Layout:_load_model(request)
-  return Spread.load(self, request)
+  return ShardedModel.load(self, request)
 end
 
---- As `rille.models.load`, with each rank holding its part. `lora` is what `model:add_lora` takes, and must fit an
+--- As `rille.models.load`, with each rank holding its shard. `lora` is what `model:add_lora` takes, and must fit an
 --- adapter that comes with the model. The kind is "language" unless it is "flow".
 ---@param name string
 ---@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
@@ -144,16 +144,17 @@ function Layout:adamw(network, options)
   return self.is_plain and optim.adamw(network, options) or Optimizer.new(self, network, options)
 end
 
---- Calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the other ranks during the
---- last one's backward, and the stages of a split model work on several at once.
+--- Gradient accumulation: calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the
+--- other ranks during the last one's backward, and pipeline stages work on several at once.
 ---@param batches any[] from `job:micro_batches`
 ---@param fn fun(batch: any, ...)
 ---@param ... any more arguments for `fn`
 function Layout:each(batches, fn, ...)
   check.self(self, Layout, "each")
   local more = { n = select("#", ...), ... }
-  local function run(batch)
-    local passes, samples = self.passes, self.shares > 1 and type(batch) == "table" and batch.samples
+  local function run_batch(batch)
+    local passes = self.passes
+    local samples = self.shares > 1 and type(batch) == "table" and batch.samples
     if samples and not batch.is_dealt then
       errors.raise("each: these batches would train every sample on every rank; take them from job:micro_batches")
     end
@@ -164,11 +165,11 @@ function Layout:each(batches, fn, ...)
       errors.raise("each: an empty batch must go through the model too, since the ranks make their passes together")
     end
   end
-  if self.grid.stages then
-    return turns.each(check.list(batches, "each: the batches"), self.grid.stages.count, run)
+  if self.mesh.stages then
+    return schedule.each(check.list(batches, "each: the batches"), self.mesh.stages.count, run_batch)
   end
   for _, batch in ipairs(check.list(batches, "each: the batches")) do
-    run(batch)
+    run_batch(batch)
   end
 end
 
@@ -177,8 +178,9 @@ end
 ---@return any[]
 function Layout:gather(value)
   check.self(self, Layout, "gather")
-  local sharing, values = self.size / self.shares, {}
-  local all = messages.gather(self.grid.team, self.rank % sharing == 0 and { value } or {})
+  local sharing = self.size / self.shares
+  local all = messages.gather(self.mesh.team, self.rank % sharing == 0 and { value } or {})
+  local values = {}
   for share = 1, self.shares do
     values[share] = all[(share - 1) * sharing + 1][1]
   end
@@ -205,7 +207,7 @@ end
 function Layout:max(number)
   check.self(self, Layout, "max")
   local largest = -math.huge
-  for _, each in ipairs(messages.gather(self.grid.team, check.type(number, "number", "max: its argument"))) do
+  for _, each in ipairs(messages.gather(self.mesh.team, check.type(number, "number", "max: its argument"))) do
     largest = math.max(largest, each)
   end
   return largest
@@ -234,7 +236,7 @@ function Layout:_gather_rollouts(ok, result)
     end
     return result
   end
-  return messages.gather_results(self.grid.samplers, own_part, function(message)
+  return messages.gather_results(self.mesh.samplers, own_part, function(message)
     self.shared_failure = message
   end)
 end

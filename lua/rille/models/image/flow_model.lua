@@ -8,7 +8,6 @@ local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local ops = require("rille.nn.ops")
 local peft = require("rille.models.peft")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
@@ -30,13 +29,8 @@ local FlowModel = new_class("flow")
 ---@field text_ids? rille.Tensor|number[][] [T, 3]; zeros by default
 
 ---@class rille.FlowOptions
----@field recompute? boolean|number backward computes the activations again: of all blocks, or of this share of them
+---@field recompute? boolean|number gradient checkpointing: backward computes all blocks again, or this share of them
 ---@field adapter? rille.AdapterChoice false leaves LoRA out; "initial" gives the model as it was loaded
-
---- How a pass differs where the model lies across ranks.
----@class rille.FlowPass: rille.FlowOptions
----@field attention? fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor
----@field walk? rille.Walk
 
 local INPUTS = { "latents", "text", "pooled", "timestep", "guidance", "image_ids", "text_ids" }
 
@@ -72,7 +66,8 @@ end
 ---@param given table
 ---@return rille.FlowInputs
 local function checked_inputs(model, given)
-  local network, inputs = model._network, {}
+  local network = model._network
+  local inputs = {}
   local function constant(name)
     local value = given[name]
     if type(value) == "number" or type(value) == "table" and not handle.is_tensor(value) then
@@ -90,9 +85,13 @@ local function checked_inputs(model, given)
     errors.raise("forward: %s needs guidance, such as 3.5", model._name)
   end
   check_timesteps(given.timestep)
-  for _, name in ipairs({ "timestep", network.takes_guidance and "guidance" or nil }) do
+  local function per_sample(name)
     local numbers = constant(name)
-    inputs[name] = numbers._count == 1 and numbers:reshape({ 1 }) or sized(numbers, name, { batch })
+    return numbers._count == 1 and numbers:reshape({ 1 }) or sized(numbers, name, { batch })
+  end
+  inputs.timestep = per_sample("timestep")
+  if network.takes_guidance then
+    inputs.guidance = per_sample("guidance")
   end
   inputs.image_ids = sized(constant("image_ids"), "image_ids", { image_tokens, 3 })
   inputs.text_ids = given.text_ids ~= nil and sized(constant("text_ids"), "text_ids", { text_tokens, 3 })
@@ -100,14 +99,15 @@ local function checked_inputs(model, given)
   return inputs
 end
 
---- Runs a network, which is the model's own or the one that lies across ranks.
----@param network rille.FluxNetwork
+---@param pass rille.ModelPass
 ---@param inputs rille.FlowInputs as tensors
----@param pass rille.FlowPass
+---@param options rille.FlowOptions
 ---@return rille.Tensor
-function FlowModel._run(network, inputs, pass)
-  local cos, sin = scope(network.angles, tensors.cat({ inputs.text_ids, inputs.image_ids }))
-  local attention, text, condition = pass.attention or ops.attention, nil, nil
+local function velocity(pass, inputs, options)
+  local network = pass.network ---@type rille.FluxNetwork
+  local attention, gather = pass:split_latents(inputs)
+  local cos, sin = scope(network.rotary, tensors.cat({ inputs.text_ids, inputs.image_ids }))
+  local text, condition
   local function attend(q, k, v)
     return attention(q, k, v):reshape({ q:size(1), q:size(2), q:size(3) * q:size(4) })
   end
@@ -117,7 +117,7 @@ function FlowModel._run(network, inputs, pass)
     return x
   end
   local function run_block(layer, x)
-    local new_x, new_text = blocks.run(network, layer, pass, x, text, condition, attend, cos, sin)
+    local new_x, new_text = blocks.run(network, layer, options, x, text, condition, attend, cos, sin)
     for _, old in pairs({ x, text }) do
       old:free()
     end
@@ -125,8 +125,8 @@ function FlowModel._run(network, inputs, pass)
     async.breathe()
     return new_x
   end
-  local x = (pass.walk or blocks.walk)(embed, run_block, #network.blocks)
-  return network.finish(x, assert(condition), inputs.latents:size(2))
+  local x = pass:walk(embed, run_block)
+  return gather(network.finish(x, assert(condition), inputs.latents:size(2)))
 end
 
 --- The velocity [B, S, features], in the model's dtype. A sample's result has the same bits in any batch.
@@ -140,12 +140,9 @@ function FlowModel:forward(inputs, options)
   if type(options.recompute) == "number" then
     check.number(options.recompute, "forward: recompute", 0, 1)
   end
-  return self._lease:read(scope, function()
-    local checked = checked_inputs(self, inputs)
-    if self._spread and async.state().sampling_model ~= self then
-      return self._spread:flow(checked, options)
-    end
-    return FlowModel._run(self._network, checked, options --[[@as rille.FlowPass]])
+  return self._lock:read(scope, function()
+    local pass = async.state().sampling_model == self and self._pass:for_sampling() or self._pass
+    return velocity(pass, checked_inputs(self, inputs), options)
   end)
 end
 
@@ -154,7 +151,7 @@ end
 ---@param fn function
 ---@return any result the first result of `fn`
 function FlowModel:_with_weights(fn)
-  local release = self._spread and self._spread:gather_weights()
+  local release = self._pass:gather_weights()
   local ok, result = xpcall(task_local.with, errors.trace, "sampling_model", self, autograd.no_grad, fn)
   if release then
     release()

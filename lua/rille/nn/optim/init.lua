@@ -1,5 +1,5 @@
 --- `rille.optim`: AdamW with f32 master weights and gradient clipping, and learning-rate schedules.
-local Lease = require("rille.nn.rw_lock")
+local RwLock = require("rille.nn.rw_lock")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
@@ -26,7 +26,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field eps? number 1e-8 by default
 ---@field weight_decay? number 0 by default; it spares the norms and biases of a model or a critic
 ---@field max_grad_norm? number gradients are scaled down to this total norm; nil or 0 leaves them
----@field average? number keeps a running average of the weights, of which each update leaves this share
+---@field average? number keeps an EMA (running average) of the weights, of which each update leaves this share
 
 ---@class rille.AdamWSlot
 ---@field name string
@@ -36,7 +36,7 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@field keys rille.RoundingKeys of that rounding
 ---@field mean? rille.Tensor
 ---@field variance? rille.Tensor
----@field average? rille.Tensor
+---@field average? rille.Tensor the EMA, under its name in checkpoints
 ---@field updates integer
 ---@field weight_decay number
 
@@ -82,7 +82,7 @@ function AdamW.new(parameters, options)
     eps = check.number(options.eps or 1e-8, "adamw: eps", 1e-30),
     weight_decay = check.number(options.weight_decay or 0, "adamw: weight_decay", 0),
     max_grad_norm = check.number(options.max_grad_norm or 0, "adamw: max_grad_norm", 0),
-    average = options.average and check.number(options.average, "adamw: average", 0, 1),
+    ema_decay = options.average and check.number(options.average, "adamw: average", 0, 1),
   }
   local lr = type(options.lr) == "function" and options.lr or check.number(options.lr or 1e-3, "adamw: lr", 0)
   local slots = {}
@@ -90,7 +90,7 @@ function AdamW.new(parameters, options)
     local edge = handle.checked(weight, "adamw: " .. name)._edge
     if edge and edge.context then
       errors.raise("adamw: %s is computed from other tensors; make it a leaf: t:detach():requires_grad(true)", name)
-    elseif edge and not weight:is_contiguous() and not weight._is_hollow then
+    elseif edge and not weight:is_contiguous() and not weight._is_meta then
       errors.raise("adamw: %s is not contiguous; call contiguous() before requires_grad(true)", name)
     end
     if edge then
@@ -122,7 +122,7 @@ function optim.adamw(parameters, options)
   end
   optimizer._network = parameters
   for _, slot in ipairs(optimizer.slots) do
-    if slot.weight._part then
+    if slot.weight._sharded then
       errors.raise("adamw: %s lies across ranks, so its optimizer must come from layout:adamw", slot.name)
     elseif AdamW.is_model(parameters) then
       AdamW.spare_norm_or_bias(slot, slot.weight)
@@ -200,7 +200,7 @@ local function make_state(self)
   for _, slot in ipairs(self.slots) do
     local exact = exact_weight(slot)
     if grad_of(slot) then
-      slot.average = slot.average or self.settings.average and kernels.copy_of(exact):keep()
+      slot.average = slot.average or self.settings.ema_decay and kernels.copy_of(exact):keep()
       slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
       slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
     end
@@ -209,14 +209,15 @@ end
 
 ---@param slots rille.AdamWSlot[]
 local function wait_for_readers(slots)
-  local leases, listed = {}, {}
+  local locks, listed = {}, {}
   for _, slot in ipairs(slots) do
-    local lease = slot.weight._lease
-    if lease and not listed[lease] then
-      leases[#leases + 1], listed[lease] = lease, true
+    local lock = slot.weight._lock
+    if lock and not listed[lock] then
+      locks[#locks + 1] = lock
+      listed[lock] = true
     end
   end
-  Lease.begin_update(leases)
+  RwLock.begin_update(locks)
 end
 
 --- Such an optimizer lacks the adapters, and would go on in silence with nothing to update.
@@ -243,7 +244,8 @@ end
 ---@return number norm
 ---@return boolean updated
 function AdamW:_update(squares, lr)
-  local settings, norm = self.settings, squares and math.sqrt(squares)
+  local settings = self.settings
+  local norm = squares and math.sqrt(squares)
   local usable = norm ~= nil and norm < math.huge
   if usable then
     wait_for_readers(self.slots)
@@ -261,7 +263,7 @@ function AdamW:_update(squares, lr)
       end
       if slot.average then
         local exact = (slot.master or slot.weight):detach()
-        slot.average:add_((exact - slot.average):mul_(1 - settings.average))
+        slot.average:add_((exact - slot.average):mul_(1 - settings.ema_decay))
       end
     end)
     self.steps = self.steps + 1
@@ -277,7 +279,7 @@ function AdamW:zero_grad()
   end
 end
 
-function AdamW:_swap_average()
+function AdamW:_swap_ema()
   wait_for_readers(self.slots)
   write_each(self.slots, function(slot)
     if slot.average then
@@ -291,18 +293,18 @@ function AdamW:_swap_average()
   end)
 end
 
---- Calls `fn(...)` while the weights are their running average, if there is one. It must not update or checkpoint them.
+--- Calls `fn(...)` while the weights are their EMA, if there is one. It must not update or checkpoint them.
 ---@param fn function
 ---@param ... any
 ---@return any result the first result of `fn`
 function AdamW:with_average(fn, ...)
   check.type(fn, "function", "with_average: its first argument")
-  if not self.settings.average then
+  if not self.settings.ema_decay then
     return (fn(...))
   end
-  self:_swap_average()
+  self:_swap_ema()
   local ok, result = xpcall(fn, errors.trace, ...)
-  self:_swap_average()
+  self:_swap_ema()
   if not ok then
     error(result, 0)
   end
@@ -313,7 +315,7 @@ end
 ---@param updates integer
 ---@return string[]
 function AdamW:_kinds(updates)
-  return updates > 0 and { "mean", "variance", self.settings.average and "average" } or {}
+  return updates > 0 and { "mean", "variance", self.settings.ema_decay and "average" } or {}
 end
 
 --- All that is needed to go on with the same bits, weights included, as views by name.
@@ -344,7 +346,8 @@ function AdamW:load_state(source)
     if slot.master then
       copy(slot.master, exact)
     end
-    slot.updates, slot.mean, slot.variance, slot.average = fetch("updates." .. slot.name, {}):item(), nil, nil, nil
+    slot.updates = fetch("updates." .. slot.name, {}):item()
+    slot.mean, slot.variance, slot.average = nil, nil, nil
     for _, kind in ipairs(self:_kinds(slot.updates)) do
       slot[kind] = kernels.copy_of(read(kind), "f32"):keep()
     end

@@ -1,5 +1,5 @@
 --- Which rank holds which rows of a sequence, and moving between the whole and the parts.
-local autograd = require("rille.tensor.autograd")
+local differentiable = require("rille.parallel.differentiable")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
@@ -97,7 +97,8 @@ end
 ---@param parts rille.Partition
 ---@return rille.Tensor
 local function joined(part, parts)
-  local all, batch = scope(all_parts, part, parts), part._shape[1]
+  local all = scope(all_parts, part, parts)
+  local batch = part._shape[1]
   local whole = handle.empty(shapes.with(part._shape, 2, parts.length), part._dtype, part._device)
   for rank = 0, parts.group.size - 1 do
     each_span(parts.of_rank[rank], raw.narrowed(all, 1, rank * batch + 1, batch), whole, function(in_part, in_whole)
@@ -108,23 +109,7 @@ local function joined(part, parts)
 end
 
 --- Every rank computes the same loss from the whole, so neither direction sums: each is the other's backward.
----@param name string
----@param forward fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
----@param backward fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
----@return fun(x: rille.Tensor, parts: rille.Partition): rille.Tensor
-local function move(name, forward, backward)
-  return autograd.op({
-    name = name,
-    forward = function(context, x, parts)
-      context.parts = parts
-      return forward(x, parts)
-    end,
-    backward = function(context, grad)
-      return backward(grad, context.parts)
-    end,
-  })
-end
-
-partition.split, partition.gather = move("plan:split", own_part, joined), move("plan:gather", joined, own_part)
+partition.split = differentiable.exchange("plan:split", own_part, joined)
+partition.gather = differentiable.exchange("plan:gather", joined, own_part)
 
 return partition

@@ -33,14 +33,17 @@ end
 ---@return rille.Tensor parcels [U, B, the most rows, heads, D]
 ---@return integer rows of all ranks
 local function new_parcels(trade, like, heads)
-  local ranks, most, rows = trade.group.size, 0, 0
+  local ranks = trade.group.size
+  local most, rows = 0, 0
   for rank = 0, ranks - 1 do
-    most, rows = math.max(most, trade.shares[rank]), rows + trade.shares[rank]
+    most = math.max(most, trade.shares[rank])
+    rows = rows + trade.shares[rank]
   end
   local shape = { ranks, like._shape[1], most, heads, like._shape[4] }
-  local is_padded = most * ranks > rows
-  return is_padded and raw.full(0, shape, like._dtype, like._device) or handle.empty(shape, like._dtype, like._device),
-    rows
+  if most * ranks > rows then -- some are padded
+    return raw.full(0, shape, like._dtype, like._device), rows
+  end
+  return handle.empty(shape, like._dtype, like._device), rows
 end
 
 --- A tensor [B, rows, U heads, D] seen as [U, B, rows, heads, D].
@@ -48,7 +51,8 @@ end
 ---@param ranks integer
 ---@return rille.Tensor
 local function by_heads(x, ranks)
-  local shape, strides, heads = x._shape, x._strides, x._shape[3] / ranks
+  local shape, strides = x._shape, x._strides
+  local heads = shape[3] / ranks
   return handle.view(x, { ranks, shape[1], shape[2], heads, shape[4] }, { heads * strides[3], unpack(strides) })
 end
 
@@ -66,10 +70,10 @@ local function each_share(trade, parcels, x, visit)
   end
 end
 
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-local function to_heads(trade, x)
+local function to_heads(x, trade)
   local group, heads = trade.group, x._shape[3] / trade.group.size
   local parcels, rows = new_parcels(trade, x, heads)
   copy(raw.narrowed(parcels, 3, 1, x._shape[2]), by_heads(x, group.size))
@@ -80,10 +84,10 @@ local function to_heads(trade, x)
   return result
 end
 
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-local function to_rows(trade, x)
+local function to_rows(x, trade)
   local group, rows = trade.group, trade.shares[trade.group.rank]
   local parcels = new_parcels(trade, x, x._shape[3])
   each_share(trade, parcels, x, function(in_parcel, in_x)
@@ -95,19 +99,19 @@ local function to_rows(trade, x)
 end
 
 --- From [B, this rank's rows, heads, D] to [B, all rows, this rank's heads, D].
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-function ulysses.to_heads(trade, x)
-  return trade.group.size == 1 and handle.view(x) or scope(to_heads, trade, x)
+function ulysses.to_heads(x, trade)
+  return trade.group.size == 1 and handle.view(x) or scope(to_heads, x, trade)
 end
 
 --- The other way.
----@param trade rille.Ulysses
 ---@param x rille.Tensor
+---@param trade rille.Ulysses
 ---@return rille.Tensor
-function ulysses.to_rows(trade, x)
-  return trade.group.size == 1 and handle.view(x) or scope(to_rows, trade, x)
+function ulysses.to_rows(x, trade)
+  return trade.group.size == 1 and handle.view(x) or scope(to_rows, x, trade)
 end
 
 return ulysses

@@ -171,7 +171,7 @@ end
 function config.resumed_options(set, info, given)
   local record, path = read(given.out), given.out .. "/config.json"
   note_change("recipe", record.recipe, info.recipe)
-  note_change("kernel set", record.isa, device.kernel_set(given.device or record.device == "cuda" and "cuda" or "cpu"))
+  note_change("kernel set", record.isa, device.isa_of(given.device or record.device == "cuda" and "cuda" or "cpu"))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = config.options_in(set, record, path, given)
   info.home = inputs.locate(info.files, saved, record, given)
@@ -268,7 +268,7 @@ function config.record(options, hashes)
   local record = {
     rille = require("rille.host").version,
     recipe = info.recipe,
-    isa = device.kernel_set(options.device),
+    isa = device.isa_of(options.device),
     ranks = launch.size(),
     _own_threads = info.own_threads,
     _folder = info.home,

@@ -136,7 +136,7 @@ local function start_layout(values)
       tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
     end
   end
-  require("rille.comm.same_files")(layout.grid.team, paths, DATA_BYTES_TO_COMPARE)
+  require("rille.comm.same_files")(layout.mesh.team, paths, DATA_BYTES_TO_COMPARE)
 end
 
 --- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given. They

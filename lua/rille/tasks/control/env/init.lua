@@ -99,12 +99,6 @@ end
 -- As a float these bytes are NaN, so an observation that is left unwritten is noticed.
 local UNWRITTEN = 0xff
 
----@param number number
----@return boolean
-local function is_finite(number)
-  return number - number == 0
-end
-
 ---@param elements any
 ---@param size integer of a row
 ---@param first integer copy
@@ -113,7 +107,7 @@ end
 local function check_observations(elements, size, first, last, what)
   for i = (first - 1) * size, last * size - 1 do
     local number = dtypes.read_f32(elements, i)
-    if not is_finite(number) then
+    if not check.is_finite(number) then
       local value = ffi.cast("int32_t *", elements)[i] == -1 and "not written" or number
       errors.raise("%s of copy %d: entry %d of the observation is %s", what, i / size + 1, i % size + 1, value)
     end
@@ -199,7 +193,7 @@ local function advance(self, actions, into, elements)
   for copy = 1, count do
     local row = copy - 1
     local earned = dtypes.read_f32(rewards, row)
-    if not is_finite(earned) then
+    if not check.is_finite(earned) then
       errors.raise("step of copy %d: the reward is %s", copy, earned)
     end
     local reward, length = self.rewards[copy] + earned, self.lengths[copy] + 1
