@@ -223,7 +223,7 @@ def start_up(bench: Bench, report: Report) -> None:
             return {"seconds": trl.read()["ready_at"] - trl.spawned_at}
 
     rille, trl = (column(side[1:], "seconds") for side in alternate(1 + bench.options.rounds, start_rille, start_trl))
-    report.add_times("Process start to the start of step 1", rille, "TRL", trl, 8)
+    report.add_times("Process start to the start of step 1", rille, "TRL", trl)
 
 
 def all_reduce(bench: Bench, report: Report) -> None:

@@ -14,6 +14,7 @@ end
 
 local FLAG = "%f[%w-]%-%-%a[%w-]*"
 local SOURCE_FOLDERS = set_of(".ci docs examples host kernels lua mk recipes scripts tests types", "%S+")
+local LAYERS = set_of(table.concat(fs.list("lua/rille"), " "), "%S+")
 -- On these pages a lone flag is one recipe's. On the others it is any recipe's, or that of a program which the
 -- page names or is named after.
 local RECIPE_OF_PAGE = {
@@ -75,7 +76,10 @@ end
 local function paths_of(page)
   local paths = {}
   for word in table.concat(code_of(page), " "):gmatch("[%w_./{},*-]+") do
-    if SOURCE_FOLDERS[word:match("^([^/]+)/")] and not word:find("%u%u") and not word:find("*", 1, true) then
+    local folder = word:match("^([^/]+)/")
+    if page.path == "docs/architecture.md" and LAYERS[folder] then
+      paths[#paths + 1] = "lua/rille/" .. word
+    elseif SOURCE_FOLDERS[folder] and not word:find("%u%u") and not word:find("*", 1, true) then
       local before, choices, after = word:match("^(.*){(.*)}(.*)$")
       for choice in (choices or word):gmatch("[^,]+") do
         paths[#paths + 1] = (before or "") .. choice .. (after or "")
