@@ -1,4 +1,4 @@
-# `make install`, `make uninstall` and `make deb`; docs/install.md is the manual.
+# `make install`, `make uninstall` and `make deb`; docs/embedding.md is the manual.
 .PHONY: install uninstall deb test-install
 
 PREFIX ?= /usr/local

@@ -1,5 +1,5 @@
 -- An episode with one tool. The model may call the calculator up to three times, and then answers.
--- docs/episodes.md has the commands.
+-- docs/data-and-rewards.md has the commands.
 local lpeg = require("lpeg")
 local rille = require("rille")
 

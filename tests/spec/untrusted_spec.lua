@@ -1,4 +1,4 @@
--- The promises of docs/limits.md that take a whole run to see.
+-- The promises of docs/models.md about untrusted models that take a whole run to see.
 local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.base.fs")

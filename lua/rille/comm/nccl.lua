@@ -1,4 +1,4 @@
---- Collectives on the GPU's tensors. The plug-in loads on first use; docs/nccl.md says how it works.
+--- Collectives on the GPU's tensors. The plug-in loads on first use; host/comm/nccl/order.c says how it works.
 local async = require("rille.base.async")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")

@@ -1,4 +1,4 @@
---- Parses kernel signatures, such as "x: T[N, D], eps: number -> y: T[N, D]". docs/kernels.md gives the notation.
+--- Parses kernel signatures, such as "x: T[N, D], eps: number -> y: T[N, D]". rille_kernel.h gives the notation.
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
 

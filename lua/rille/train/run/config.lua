@@ -1,4 +1,4 @@
---- A run's config.json: what it holds, and what a resumed run may change. docs/runs.md describes it.
+--- A run's config.json: what it holds, and what a resumed run may change. docs/training.md describes it.
 local Folder = require("rille.train.run.folder")
 local address = require("rille.base.http.address")
 local device = require("rille.tensor.device")

@@ -1,4 +1,4 @@
---- The run folder on disk: its logs, its checkpoints and their format. docs/runs.md describes it.
+--- The run folder on disk: its logs, its checkpoints and their format. docs/training.md describes it.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
