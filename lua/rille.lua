@@ -55,7 +55,8 @@ for name, fn in pairs(tensors) do
 end
 
 --- Starts a built-in recipe or a Lua file in the background, and returns once it has loaded what it needs. It trains
---- whenever the caller waits, as at the REPL's prompt, and shows nothing but warnings and its end.
+--- whenever the caller waits, as at the REPL's prompt, and shows nothing but warnings and its end. It has its own
+--- thread count and default device. A recipe that never calls `run.start` runs to its end in this call.
 ---@param recipe string
 ---@param options? table<string, any> by key, as `max_new_tokens` for --max-new-tokens; a list repeats the option
 ---@return rille.BackgroundRun

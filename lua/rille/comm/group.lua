@@ -14,7 +14,7 @@ local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 
 --- Ranks that communicate. All of them must make the same collective calls in the same order. No gradient flows through
---- a call, and other tasks run while it waits.
+--- a call, and other tasks run while it waits. On the CPU, one rank's part has fewer than 2^31 elements.
 ---@class rille.ProcessGroup
 ---@field rank integer this process's place in the group, from 0
 ---@field size integer the number of ranks
@@ -244,7 +244,7 @@ local function other_rank(group, name, rank)
   return rank
 end
 
---- Waits until every rank has called it.
+--- Waits until every rank has called it, but not for their GPUs' work.
 ---@param options? rille.CollectiveOptions
 ---@return rille.Work? work with `async`
 function Group:barrier(options)

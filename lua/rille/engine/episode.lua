@@ -172,7 +172,8 @@ end
 -- Not the temperature: training scores a whole sample at one.
 local TURN_OPTIONS = { "max_new_tokens", "stop", "stop_ids", "ignore_eos" }
 
---- Samples the model's next turn. If the episode has used up its tokens or the model's context, it ends here instead.
+--- Samples the model's next turn. If the episode has used up its tokens or the model's context, it ends here instead,
+--- by an error that `pcall` can catch. The options hold for this turn only.
 ---@param options? { max_new_tokens: integer?, stop: (string|string[])?, stop_ids: integer[]?, ignore_eos: boolean? }
 ---@return rille.Sample
 function Episode:generate(options)
@@ -214,6 +215,7 @@ function Episode:generate(options)
 end
 
 --- Has `fn` called when the episode ends, however it does: to close a sandbox, say. The newest is called first.
+--- Each may wait as long as --episode-timeout, or for 10 seconds if the run is stopping.
 ---@param fn fun()
 function Episode:defer(fn)
   check_open(self, "defer")

@@ -47,6 +47,7 @@ function Base:parameters()
 end
 
 --- Calls `fn(...)`, and makes other tasks' updates wait until it returns: for a forward pass with its backward.
+--- Only optimizers wait; writing to a weight in place does not.
 ---@param fn function
 ---@param ... any
 ---@return any ...

@@ -147,7 +147,7 @@ function Model:_save_text_files(folder)
 end
 
 --- Writes a folder that Rille and transformers load, with any adapters merged in. The tokenizer that came with the
---- model goes along, unless the folder has one.
+--- model goes along, unless the folder has one. Shards that were in the folder are removed.
 ---@param folder string
 function Model:save(folder)
   check.self(self, Model, "save")

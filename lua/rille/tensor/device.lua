@@ -48,7 +48,8 @@ function device.isa()
   return isa --[[@as string]]
 end
 
---- The number of threads that CPU kernels use; sets it first if a count is given.
+--- The number of threads that CPU kernels use; sets it first if a count is given. The default is OMP_NUM_THREADS or
+--- this rank's share of the processors, and no more than the CPU quota of its cgroup.
 ---@param count? integer
 ---@return integer
 function device.threads(count)

@@ -60,7 +60,7 @@ local function folded_index(x, dim, index, what)
 end
 
 --- Picks elements along a dimension: for dim 2, `result[i][j]` is the element of row i that `index[i][j]` names.
---- Indices count from 0.
+--- Indices count from 0, and `index` must match the tensor in every other dimension.
 ---@type fun(self: rille.Tensor, dim: integer, index: rille.Tensor|table): rille.Tensor
 Tensor.gather = composed(function(x, dim, index)
   dim = views.dimension(x, dim, "gather")

@@ -151,8 +151,9 @@ function async.channel(capacity)
   return require("rille.base.async.channel").new(capacity)
 end
 
---- Runs a program, with no shell, and waits for it to end, whatever its status. Cancelling the task kills it and its
---- children.
+--- Runs a program, with no shell, and waits for it to end, whatever its status. It raises if the program cannot
+--- start, or fails after Ctrl-C. Cancelling the task kills it and its children, except those that left its process
+--- group. A child that holds none of its outputs may outlive a program that has ended, as a daemon does.
 ---@param command string[] the program, which is looked up in PATH, and its arguments
 ---@param options? rille.ExecOptions
 ---@return rille.ExecResult

@@ -109,7 +109,8 @@ function Encoder:member(t, key)
   end
 end
 
---- The value as JSON: without spaces, or with `indent` spaces a level and a member to a line.
+--- The value as JSON: without spaces, or with `indent` spaces a level and a member to a line. A plain empty table is
+--- {}. NaN, infinities, cycles, invalid UTF-8 and tables that are neither lists nor keyed by strings are errors.
 ---@param value any
 ---@param options? { indent: integer? }
 ---@return string

@@ -20,7 +20,8 @@ local json = {
 local BOM = "\u{FEFF}"
 local MOST_BYTES = 2 ^ 30
 
---- The value of a JSON text. Of a repeated key, the last value counts.
+--- The value of a JSON text. Of a repeated key, the last value counts. NaN, Infinity and lone surrogates are errors.
+--- An integer too long for a double reads as the nearest one, but is encoded again with its own digits.
 ---@param text string
 ---@param name? string what messages call the text, such as its file's path
 ---@return any

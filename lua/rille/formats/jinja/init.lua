@@ -30,7 +30,8 @@ function template.compile(source, name)
   return setmetatable({ name = name, run = statements.compile(parser.parse(lexer.tokens(source))) }, Template)
 end
 
---- The template's text for these variables, which it leaves unchanged.
+--- The template's text for these variables, which it leaves unchanged. A nil is undefined, a whole number is an int
+--- unless it was decoded as a float, and a dict has the order of `json.keys`.
 ---@param variables? table<string, any> whatever `json.encode` takes; `json.null` is none
 ---@return string
 function Template:render(variables)

@@ -76,7 +76,8 @@ local function encode(self, text, adds_special, has_escapes)
   return table.move(after, 1, #after, #before + count + 1, ids)
 end
 
---- The text's token ids, with BOS or whatever else tokenizer.json says to add.
+--- The text's token ids, with BOS or whatever else tokenizer.json says to add. As in transformers, a special token's
+--- name becomes that token wherever it stands, and a byte that the vocabulary lacks is unk_token, or else dropped.
 ---@param text string valid UTF-8
 ---@param options? { add_special_tokens: boolean? } `add_special_tokens = false` leaves those out
 ---@return integer[]

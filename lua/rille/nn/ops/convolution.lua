@@ -153,7 +153,8 @@ local function check_pictures(x, what)
   return x._shape[4]
 end
 
---- Convolves pictures whose channels come last. The stride is 1 and the padding 0 by default.
+--- Convolves pictures whose channels come last. The stride is 1 and the padding 0 by default. On the CPU this is
+--- oneDNN's, in f32, so its bits follow the processor and not RILLE_ISA.
 ---@param x rille.Tensor [B, H, W, C]
 ---@param weight rille.Tensor [outputs, C, rows, columns], as PyTorch has it
 ---@param bias? rille.Tensor

@@ -15,7 +15,7 @@ local sample = kernels.get("sample")
 
 ---@class rille.SamplingOptions
 ---@field temperature? number 1 by default; below 1e-6 is greedy
----@field top_p? number draw from the likeliest tokens that have this much mass; 1 by default
+---@field top_p? number after top-k, a token stays if the mass before it is below this; 1 by default
 ---@field top_k? integer draw from this many likeliest tokens; 0, the default, is no limit
 ---@field seed? integer
 

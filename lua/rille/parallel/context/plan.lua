@@ -24,7 +24,9 @@ local spans = require("rille.parallel.context.spans")
 local Plan = { __name = "plan" }
 Plan.__index = Plan
 
---- The tokens of a batch, and which of them form a sequence. By default they all do.
+--- The tokens of a batch, and which of them form a sequence. By default they all do. `runs` cover the rows in order,
+--- and need causal attention. In `{ first = 5, count = 2, keys = { 0, 1, 2, 5, 6 } }`, rows 5 and 6 continue rows 0 to
+--- 2: the keys ascend, and end with the run's own rows.
 ---@class rille.PlanOptions
 ---@field length integer tokens over all ranks
 ---@field cu_seqlens? rille.Tensor|integer[] where the packed sequences start, and the total

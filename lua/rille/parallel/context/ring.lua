@@ -1,5 +1,6 @@
 --- Ring attention (Liu, Zaharia and Abbeel 2023): queries stay, and keys and values go round while blocks are computed.
 --- Nothing here is recorded for autograd. Tensors are [B, rows, heads, D].
+--- Among R ranks, each sends its keys and values R - 1 times in forward; backward sends their f32 gradients too.
 local attention = require("rille.nn.ops.attention")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")

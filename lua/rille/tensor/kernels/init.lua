@@ -25,7 +25,7 @@ local kernels = {}
 ---@field signature string its arguments and results
 ---@field bodies table<string, function> by name ("reference", an ISA, "cpu", "cuda"), each callable like the kernel
 ---@field source string "built in", or the path of its plug-in
----@field tally { calls: number, seconds: number } what it has cost in this process
+---@field tally { calls: number, seconds: number } its cost so far; on a GPU only to launch, unless --profile is on
 ---@field package parsed rille.Signature
 ---@field package check any
 ---@field package library any keeps a plug-in loaded

@@ -139,9 +139,10 @@ local function start_layout(values)
   require("rille.comm.same_files")(layout.mesh.team, paths, DATA_BYTES_TO_COMPARE)
 end
 
---- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given. They
---- are plain data, to change or copy; keep the fields that start with an underscore. It also sets the script's device
---- and thread count, and makes its layout. Nothing is written yet.
+--- The recipe's options by key (`max_new_tokens` for --max-new-tokens), from the common ones and the lists given. A
+--- later entry replaces an earlier one with its flag. They are plain data, to change or copy; keep the fields that
+--- start with an underscore. It also sets the script's device and thread count, and makes its layout, which no later
+--- change of the options reaches. Nothing is written yet.
 ---@param arguments string[] the script's `arg`
 ---@param description string for --help
 ---@param ... rille.Option[]

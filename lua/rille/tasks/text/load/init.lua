@@ -32,8 +32,8 @@ local loading = {}
 
 --- What a recipe will do with its job, which decides the memory plan and the checks before the first step.
 ---@class rille.JobSettings
----@field trains? boolean a recipe that only samples sets it false
----@field reference? boolean it calls `job:reference_logprobs`
+---@field trains? boolean a recipe that only samples sets it false, to skip the check that LoRA can learn to stop
+---@field reference? boolean it calls `job:reference_logprobs`, so the plan counts that model
 ---@field critic? string the model that it gives to `rl.critic`
 ---@field minibatches? integer the parts into which it cuts a step's samples; 1 by default
 
