@@ -247,7 +247,8 @@ describe("PPO's parts", function()
   end)
 
   it("refuse a critic that lacks some of the policy's token ids", function()
-    local policy = { vocab_size = 300, dtype = "f32" }
+    local policy = rille.models.load(fixtures.path("llama"))
+    policy.vocab_size = 300
     refuses("has 272 token ids and the policy 300", rl.critic, policy, fixtures.path("gpt2"))
   end)
 
