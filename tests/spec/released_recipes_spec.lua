@@ -4,6 +4,7 @@ local command = require("support.command")
 local files = require("support.files")
 local flux = require("support.flux")
 local fs = require("rille.base.fs")
+local machines = require("support.machines")
 local merged = require("support.merged")
 local recipes = require("support.recipes")
 
@@ -32,6 +33,20 @@ describe("the released recipe", function()
       assert.is_true(recipes.lines(copy .. "/metrics.jsonl", "grad_norm")[2].grad_norm > 0)
       assert_same_file(built_in, copy, ("final/%s.safetensors"):format(weights))
       assert_same_file(built_in, copy, "checkpoints/step-2/optimizer.safetensors")
+    end)
+  end
+
+  for _, case in ipairs({
+    { "grpo", "its reference model", { beta = 0.1, steps = 1 } },
+    { "ppo", "its critic and minibatches", { critic = "tests/fixtures/models/gpt2", minibatches = 4, steps = 1 } },
+  }) do
+    local recipe, parts, flags = unpack(case)
+    it(("%s has a memory plan that counts %s"):format(recipe, parts), function()
+      local function planned(folder)
+        local child = recipes.complete(machines.recipe(recipe, machines.container(1e9), folder), flags)
+        return (select(2, machines.peak_and_plan(child)))
+      end
+      assert.equal(planned("recipes"), planned("tests/fixtures/released_recipes"))
     end)
   end
 

@@ -28,8 +28,8 @@ function machines.container(bytes)
 end
 
 -- A copy of a recipe that sees these files. At its end it prints the most bytes that its tensors have held, and what
--- the plan expected with the longest replies.
-function machines.recipe(name, texts)
+-- the plan expected with the longest replies. It is from recipes/, unless another folder is given.
+function machines.recipe(name, texts, folder)
   local opening = ([[
     require("rille.train.memory_plan.limits").root = %q
     local estimate, planned = require("rille.train.memory_plan.estimate"), nil
@@ -40,7 +40,8 @@ function machines.recipe(name, texts)
     end
   ]]):format(machines.root(texts))
   local closing = 'print("tensors", rille.memory().peak, planned)'
-  return files.write(name .. ".lua", opening .. fs.read("recipes/" .. name .. ".lua") .. closing)
+  local source = fs.read(("%s/%s.lua"):format(folder or "recipes", name))
+  return files.write(name .. ".lua", opening .. source .. closing)
 end
 
 -- Those two figures.

@@ -3,6 +3,7 @@ local Episodes = require("rille.tasks.text.rollout.episodes")
 local Layout = require("rille.parallel.layout")
 local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local TextRewards = require("rille.tasks.text.rollout.scoring")
+local config = require("rille.train.run.config")
 local engine = require("rille.engine")
 local groups = require("rille.train.groups")
 local loading = require("rille.tasks.text.load")
@@ -30,11 +31,26 @@ local rl = {
   trainer = require("rille.tasks.text.training.trainer").new,
 }
 
+--- Copies of the released grpo and ppo give no settings, and their memory must still be planned rightly.
+---@param options table<string, any>
+---@return rille.JobSettings
+local function usual_settings(options)
+  local settings = { reference = type(options.beta) == "number" and options.beta > 0 }
+  if type(options.critic) == "string" and config.declares(options, "critic_lr") then
+    settings.critic = options.critic
+  end
+  if type(options.minibatches) == "number" then
+    settings.minibatches = options.minibatches
+  end
+  return settings
+end
+
 --- Loads and checks what `rille.rl.OPTIONS` describes. The weights come last, since they may need a long download.
 ---@param options table<string, any> from `rille.run.options`
----@param settings? rille.JobSettings
+---@param settings? rille.JobSettings by default, what any --beta, --critic and --minibatches mean in grpo and ppo
 ---@return rille.Job
 function rl.load(options, settings)
+  settings = settings or usual_settings(options)
   local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
   local training, held_out = loading.rows(options)
   local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
