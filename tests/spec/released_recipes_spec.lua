@@ -39,6 +39,7 @@ describe("the released recipe", function()
   for _, case in ipairs({
     { "grpo", "its reference model", { beta = 0.1, steps = 1 } },
     { "ppo", "its critic and minibatches", { critic = "tests/fixtures/models/gpt2", minibatches = 4, steps = 1 } },
+    { "flow_grpo", "its reference model", flux.flags({ beta = 0.1, ["sampling-steps"] = 3, steps = 1 }) },
   }) do
     local recipe, parts, flags = unpack(case)
     it(("%s has a memory plan that counts %s"):format(recipe, parts), function()
@@ -49,6 +50,12 @@ describe("the released recipe", function()
       assert.equal(planned("recipes"), planned("tests/fixtures/released_recipes"))
     end)
   end
+
+  it("flow_grpo refuses groups of one, from which it would learn nothing", function()
+    local child = recipes.run(released("flow_grpo"), flux.flags({ ["group-size"] = 1 }))
+    assert.equal(2, child.status)
+    assert.matches("--group-size 1 leaves an image nothing to be compared with", child.stderr, 1, true)
+  end)
 
   it("ppo_control trains to the bits of the built-in one", function()
     local function train(recipe)

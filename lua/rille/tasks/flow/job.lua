@@ -186,12 +186,14 @@ end
 --- Loads and checks what `rille.flow.OPTIONS` describes. The data and the rewards come first, since the model may need
 --- a long download.
 ---@param options table<string, any> from `rille.run.options`
----@param method? rille.FlowMethod
+---@param method? rille.FlowMethod by default, what any --beta and --advantage mean in flow_grpo
 ---@return rille.FlowJob
 function Job.load(options, method)
   if type(options) ~= "table" or not options.sampling_steps then
     errors.raise("flow.load needs the table that rille.run.options made from flow.OPTIONS")
   end
+  -- Copies of the released flow_grpo give no method.
+  method = method or { reference = (options.beta or 0) > 0, within_groups = options.advantage ~= "global" }
   method = check.options(method, { "reference", "within_groups" }, "flow.load") --[[@as rille.FlowMethod]]
   local job = setmetatable({ options = options, layout = Layout.of(options) }, Job)
   options.eta = options.eta or step.USUAL_ETA[options.variant]
