@@ -159,6 +159,25 @@ describe("the memory plan", function()
     end)
   end
 
+  it("takes little memory itself for a step of many samples", function()
+    local script = files.write(
+      "large_step.lua",
+      [[
+        local rille = require("rille")
+        local options = rille.run.options(arg, "", rille.rl.OPTIONS, rille.rl.TRAINING_OPTIONS, { { "lr", "number" } })
+        collectgarbage("stop")
+        local before = collectgarbage("count")
+        rille.rl.load(options)
+        print("kilobytes", collectgarbage("count") - before)
+      ]]
+    )
+    local function kilobytes(group_size)
+      local flags = { ["batch-size"] = 256, ["group-size"] = group_size, ["micro-tokens"] = 64, steps = 1 }
+      return tonumber(recipes.complete(script, flags).stdout:match("kilobytes\t(%S+)"))
+    end
+    assert.is_true(kilobytes(512) < kilobytes(8) + 10000)
+  end)
+
   it("refuses a model too large for its container before any weight is requested", function()
     local served = {}
     for _, name in ipairs(fs.list(fixtures.path("llama"))) do

@@ -59,6 +59,27 @@ local function groups_of(rows, members, reply)
   return groups
 end
 
+--- The units of the last of a step's equal parts, up to about `most`. A step may have millions of samples.
+---@param groups rille.Group[]
+---@param parts integer
+---@param most integer
+---@return rille.SampleUnit[]
+local function last_part(groups, parts, most)
+  local sizes, count = {}, 0
+  for i, group in ipairs(groups) do
+    sizes[i] = group.indivisible and 1 or #group.samples
+    count = count + sizes[i]
+  end
+  local list, skipped = {}, count - math.ceil(count / parts)
+  for i, group in ipairs(groups) do
+    if skipped < sizes[i] and #list < most then
+      table.move(units.of({ group }), skipped + 1, sizes[i], #list + 1, list)
+    end
+    skipped = math.max(0, skipped - sizes[i])
+  end
+  return list
+end
+
 --- A prefix that prompts share counts once.
 ---@param prompts integer[][]
 ---@return integer
@@ -92,9 +113,7 @@ end
 ---@param micro_tokens integer
 ---@param parts integer
 local function add_update(work, groups, micro_tokens, parts)
-  local all = units.of(groups)
-  local own = table.move(all, #all + 1 - math.ceil(#all / parts), #all, 1, {})
-  local batches = MicroBatch.pack(own, micro_tokens)
+  local batches = MicroBatch.pack(last_part(groups, parts, MOST.batches * micro_tokens), micro_tokens)
   for i = 1, math.min(#batches, MOST.batches) do
     local rows, scored = size_of(batches[i])
     local key = i == 1 and "first" or "later"
