@@ -12,7 +12,7 @@
 
 // What UTF-16's BOM becomes when it is read in the other byte order.
 #define SWAPPED_BOM "\xEF\xBF\xBE"
-#define ENCODING_ADVICE "name the file's encoding with --encoding"
+#define ENCODING_ADVICE "name the file's encoding with --encoding, or convert the file if it is not text"
 
 static void unify_line_ends(rille_data *data) {
     char *text = data->text;
