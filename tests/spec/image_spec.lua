@@ -1,4 +1,4 @@
-local base64 = require("rille.base.http.base64")
+local base64 = require("rille.base.digest").base64
 local flux = require("support.flux")
 local numbers = require("support.numbers")
 local png = require("support.png")

@@ -1,4 +1,4 @@
-local base64 = require("rille.base.http.base64")
+local base64 = require("rille.base.digest").base64
 local command = require("support.command")
 local files = require("support.files")
 local flux = require("support.flux")

@@ -1,4 +1,4 @@
---- Hashes in hexadecimal, by which files are known and checked.
+--- Hashes in hexadecimal, by which files are known and checked, and base64. OpenSSL computes both.
 local ffi = require("ffi")
 local fs = require("rille.base.fs")
 local native = require("rille.base.native")
@@ -26,6 +26,14 @@ end
 ---@return string
 function digest.file(path)
   return digest.of("sha256", "", path)
+end
+
+--- Bytes as text, by RFC 4648.
+---@param bytes string
+---@return string
+function digest.base64(bytes)
+  local text = ffi.new("char[?]", math.ceil(#bytes / 3) * 4 + 1)
+  return ffi.string(text, C.rille_base64(text, bytes, #bytes))
 end
 
 local PIECES, USUAL_BUDGET = 1024, 2 ^ 20

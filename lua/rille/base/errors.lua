@@ -110,7 +110,7 @@ end
 ---@param ... any
 ---@return any
 ---@return string?
-local function attempt(fn, ...)
+function errors.attempt(fn, ...)
   local ok, result = xpcall(fn, errors.trace, ...)
   if ok then
     return result
@@ -126,7 +126,7 @@ end
 ---@param ... any
 ---@return any result the first result of `fn`
 function errors.at(place, fn, ...)
-  local result, cause = attempt(fn, ...)
+  local result, cause = errors.attempt(fn, ...)
   return cause and errors.raise("%s: %s", place, cause) or result
 end
 
@@ -135,8 +135,29 @@ end
 ---@param ... any
 ---@return any result the first result of `fn`
 function errors.as_usage(fn, ...)
-  local result, cause = attempt(fn, ...)
+  local result, cause = errors.attempt(fn, ...)
   return cause and errors.usage("%s", cause) or result
+end
+
+---@param clean_up function
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function conclude(clean_up, ok, ...)
+  clean_up()
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+--- Calls `fn(...)`, and then `clean_up` however that ends, as try and finally do in Python.
+---@param clean_up function
+---@param fn function
+---@param ... any
+---@return any ...
+function errors.finally(clean_up, fn, ...)
+  return conclude(clean_up, xpcall(fn, errors.trace, ...))
 end
 
 --- A message handler for xpcall. It leaves the error as it is, and notes where a fault in code was first raised.

@@ -66,11 +66,9 @@ end
 ---@param use fun(descriptor: integer)
 function fs.with_descriptor(path, flags, use)
   local descriptor = need(flags == "r" and "read" or "write", path, uv.fs_open(locate(path), flags, tonumber("666", 8)))
-  local ok, err = xpcall(use, errors.trace, descriptor)
-  uv.fs_close(descriptor)
-  if not ok then
-    error(err, 0)
-  end
+  errors.finally(function()
+    uv.fs_close(descriptor)
+  end, use, descriptor)
 end
 
 --- Forces a file's bytes, or a folder's entries, to the disk.

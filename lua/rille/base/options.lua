@@ -40,14 +40,11 @@ local IS_LIST = { list = true, numbers = true }
 
 local ESCAPES = { n = "\n", t = "\t", ["\\"] = "\\" }
 --- In a maths prompt, \times is not a tab followed by "imes".
-local LATEX_COMMANDS = {}
-for name in
-  ([[tag tan tanh tau tbinom text textbf textcolor textit textnormal textrm textsf textstyle texttt tfrac therefore
-  theta tilde times tiny to top triangle triangleq nabla ne nearrow neg neq newcommand newline nexists ngeq ngtr ni nleq
-  nless nmid nolimits nonumber not notag notin nparallel nsubseteq nu]]):gmatch("%S+")
-do
-  LATEX_COMMANDS[name] = true
-end
+local LATEX_COMMANDS = tables.set([[
+  tag tan tanh tau tbinom text textbf textcolor textit textnormal textrm textsf textstyle texttt tfrac therefore theta
+  tilde times tiny to top triangle triangleq nabla ne nearrow neg neq newcommand newline nexists ngeq ngtr ni nleq nless
+  nmid nolimits nonumber not notag notin nparallel nsubseteq nu
+]])
 
 --- A list of numbers, from one number, a list, or text such as "1,0.5".
 ---@param option rille.Option

@@ -1,36 +1,17 @@
 --- Lua values between ranks: numbers, strings, tables, JSON values and tensors. Functions and the like are left out.
 local buffer = require("string.buffer")
-local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.tensor.scope")
 local shape = require("rille.base.json.shape")
-local transfer = require("rille.tensor.transfer")
 
 local messages = {}
 
 local PLAIN = { number = true, string = true, boolean = true }
 --- Keys that say what a table stands for.
 local NULL, TENSOR, SHAPE = "\0null", "\0tensor", "\0shape"
-
----@param tensor rille.Tensor
----@return string
-local function bytes_of(tensor)
-  local near = raw.contiguous(transfer.to(tensor, "cpu"))
-  return ffi.string(handle.pointer(near), near._count * dtypes.INFO[near._dtype].size)
-end
-
----@param bytes string
----@param sizes integer[]
----@param dtype rille.Dtype
----@return rille.Tensor
-local function tensor_of(bytes, sizes, dtype)
-  local tensor, elements = handle.to_fill(sizes, dtype)
-  ffi.copy(elements, bytes, #bytes)
-  return tensor
-end
 
 --- A copy that LuaJIT's serialiser takes.
 ---@param value any
@@ -42,7 +23,7 @@ local function flatten(value, inside)
   elseif value == shape.null then
     return { [NULL] = true }
   elseif handle.is_tensor(value) then
-    return { [TENSOR] = scope(bytes_of, value), value._shape, value._dtype }
+    return { [TENSOR] = scope(raw.bytes_of, value), value._shape, value._dtype }
   elseif type(value) ~= "table" or inside[value] then
     return nil
   end
@@ -65,7 +46,7 @@ local function revive(value)
   elseif value[NULL] then
     return shape.null
   elseif value[TENSOR] then
-    return tensor_of(value[TENSOR], value[1], value[2])
+    return raw.from_bytes(value[TENSOR], value[1], value[2])
   end
   local known = value[SHAPE]
   value[SHAPE] = nil
@@ -101,7 +82,7 @@ function messages.gather(group, value)
     local lengths = group:all_gather(raw.full(#bytes, {}, "i64", "cpu"))
     local longest = lengths:max():item()
     -- Zeros, since old memory may hold data that the others must not see.
-    local all = group:all_gather(tensor_of(bytes .. ("\0"):rep(longest - #bytes), { longest }, "u8"))
+    local all = group:all_gather(raw.from_bytes(bytes .. ("\0"):rep(longest - #bytes)))
     for i, length in ipairs(lengths:totable()) do
       values[i] = i ~= group.rank + 1 and ffi.string(handle.pointer(all) + (i - 1) * longest, length)
     end
@@ -122,7 +103,7 @@ function messages.announce(group, value, waits)
     local bytes = encode(value)
     local options = { async = not waits }
     group:broadcast(raw.full(#bytes, {}, "i64", "cpu"), 0, options)
-    group:broadcast(tensor_of(bytes, { #bytes }, "u8"), 0, options)
+    group:broadcast(raw.from_bytes(bytes), 0, options)
   end)
 end
 
@@ -131,7 +112,7 @@ end
 function messages.hear(group)
   return decode(scope(function()
     local length = group:broadcast(handle.empty({}, "i64", "cpu"), 0):item()
-    return bytes_of(group:broadcast(handle.empty({ length }, "u8", "cpu"), 0))
+    return raw.bytes_of(group:broadcast(handle.empty({ length }, "u8", "cpu"), 0))
   end))
 end
 

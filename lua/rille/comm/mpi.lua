@@ -2,6 +2,7 @@
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
+local handle = require("rille.tensor.handle")
 local launch = require("rille.base.launch")
 local native = require("rille.base.native")
 local roll_call = require("rille.comm.roll_call")
@@ -144,11 +145,8 @@ end
 local function release_done()
   local request = library.rille_mpi_take_done(job)
   while request ~= nil do
-    local entry = under_way[request.ticket]
+    handle.free_all(under_way[request.ticket].tensors)
     under_way[request.ticket] = nil
-    for _, tensor in ipairs(entry.tensors) do
-      tensor:free()
-    end
     request = library.rille_mpi_take_done(job)
   end
 end

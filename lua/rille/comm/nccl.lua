@@ -74,9 +74,7 @@ end
 
 ---@param request any
 local function free_tensors(request)
-  for _, tensor in ipairs(under_way[request]) do
-    tensor:free()
-  end
+  handle.free_all(under_way[request])
   under_way[request] = {}
 end
 

@@ -7,6 +7,7 @@ local ffi = require("ffi")
 local launch = require("rille.base.launch")
 local mpi = require("rille.comm.mpi")
 local roll_call = require("rille.comm.roll_call")
+local tables = require("rille.base.tables")
 local uv = require("luv")
 
 local shutdown = {}
@@ -141,12 +142,9 @@ end
 ---@param states rille.RankState[]
 ---@return boolean
 local function is_any_stopping(states)
-  for _, state in ipairs(states) do
-    if state.is_interrupted and not state.status and not state.call then
-      return true
-    end
-  end
-  return false
+  return tables.any(states, function(state)
+    return state.is_interrupted and not state.status and not state.call
+  end)
 end
 
 --- This rank has failed. Returns nothing if all others end soon too, and otherwise what they are doing.

@@ -1,6 +1,7 @@
 --- When a sample ends, and what its text is.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
+local tables = require("rille.base.tables")
 
 ---@class rille.Stopping
 ---@field package tokenizer? rille.Tokenizer
@@ -19,14 +20,10 @@ function Stopping.new(model, format, options)
   local tokenizer = format and format.tokenizer
   local self = setmetatable({ tokenizer = tokenizer, format = format, ids = {}, strings = {}, tail = 0 }, Stopping)
   if not check.type(options.ignore_eos or false, "boolean", "generate: ignore_eos") then
-    for _, id in ipairs(format and format.stop_ids or model.eos_ids) do
-      self.ids[id] = true
-    end
+    self.ids = tables.set(format and format.stop_ids or model.eos_ids)
   end
   model:_check_ids(options.stop_ids or {}, "generate: stop_ids")
-  for _, id in ipairs(options.stop_ids or {}) do
-    self.ids[id] = true
-  end
+  tables.overlay(self.ids, tables.set(options.stop_ids or {}))
   ---@type any
   local strings = type(options.stop) == "string" and { options.stop } or options.stop or {}
   for i, text in ipairs(check.list(strings, "generate: stop")) do

@@ -2,6 +2,7 @@
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 
 ---@class rille.ModelConfig
 ---@field values table as decoded
@@ -132,11 +133,7 @@ end
 ---@return integer[]
 function Config:ids(key)
   local value = self:get(key, {})
-  local ids = {}
-  for i, id in ipairs(type(value) == "table" and value or { value }) do
-    ids[i] = check.integer(id, self.place .. ": " .. key, 0)
-  end
-  return ids
+  return tables.map(type(value) == "table" and value or { value }, check.integer, self.place .. ": " .. key, 0)
 end
 
 return Config

@@ -13,6 +13,7 @@ local lora = require("rille.models.lora")
 local origin = require("rille.formats.hub.origin")
 local safetensors = require("rille.formats.safetensors")
 local shapes = require("rille.tensor.shapes")
+local tables = require("rille.base.tables")
 
 local peft = {}
 
@@ -20,14 +21,11 @@ local CONFIG, TENSORS, PREFIX = "adapter_config.json", "adapter_model.safetensor
 
 --- The keys that are read below, or that leave a trained adapter's function as it is. Each release of PEFT brings new
 --- variants, so any other key must be switched off.
-local UNDERSTOOD = {}
-for key in
-  ([[r lora_alpha use_rslora peft_type task_type bias init_lora_weights target_modules exclude_modules
-  layers_to_transform layers_pattern fan_in_fan_out lora_dropout base_model_name_or_path revision inference_mode
-  auto_mapping peft_version megatron_core qalora_group_size eva_config]]):gmatch("%S+")
-do
-  UNDERSTOOD[key] = true
-end
+local UNDERSTOOD = tables.set([[
+  r lora_alpha use_rslora peft_type task_type bias init_lora_weights target_modules exclude_modules layers_to_transform
+  layers_pattern fan_in_fan_out lora_dropout base_model_name_or_path revision inference_mode auto_mapping peft_version
+  megatron_core qalora_group_size eva_config
+]])
 
 --- The adapted layers: by the last part of their names, as is usual, if no layer is left out.
 ---@param model rille.BaseModel

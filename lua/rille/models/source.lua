@@ -31,10 +31,9 @@ Source.NONE = setmetatable({ name = "a new model", base = "a new model", prefix 
 ---@param files string[]
 ---@return string
 function Source:fetch(files)
-  local paths = {}
-  for i, file in ipairs(files) do
-    paths[i] = self.prefix .. file
-  end
+  local paths = tables.map(files, function(file)
+    return self.prefix .. file
+  end)
   return (hub.folder(assert(self.root), paths) .. "/" .. self.prefix):sub(1, -2)
 end
 

@@ -11,6 +11,7 @@ local rounding = require("rille.tensor.rounding")
 local safetensors = require("rille.formats.safetensors")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
+local tables = require("rille.base.tables")
 
 ---@class rille.Weights
 ---@field taken table<string, rille.Tensor>
@@ -64,9 +65,8 @@ end
 ---@param device rille.Device
 ---@return rille.Weights
 local function of_files(model, files, dtype, device)
-  local unread, paths = {}, {}
-  for i, file in ipairs(files) do
-    paths[i] = file.path
+  local unread, paths = {}, tables.pluck(files, "path")
+  for _, file in ipairs(files) do
     for tensor in pairs(file.entries) do
       unread[tensor] = file
     end
@@ -99,10 +99,9 @@ function Weights.open(source, stem, dtype, device, named)
     files = shard_names(index --[[@as string]])
   end
   local folder = source:fetch(files)
-  local opened = {}
-  for i, name in ipairs(files) do
-    opened[i] = safetensors.open(folder .. "/" .. name)
-  end
+  local opened = tables.map(files, function(name)
+    return safetensors.open(folder .. "/" .. name)
+  end)
   return of_files(model, opened, dtype, device)
 end
 

@@ -45,37 +45,6 @@ function RwLock:is_held()
   return self.holders[async.state()] == true
 end
 
----@param self rille.RwLock
-local function wait_for_change(self)
-  async.wait(function(done)
-    table.insert(self.waiters, done)
-  end)
-end
-
----@param self rille.RwLock
----@param role "readers"|"writers"
-local function leave(self, role)
-  local waiters = self.waiters
-  self[role] = self[role] - 1
-  self.waiters = {}
-  for _, wake in ipairs(waiters) do
-    wake()
-  end
-end
-
----@param self rille.RwLock
----@param ok boolean
----@param ... any
----@return any ...
-local function end_reading(self, ok, ...)
-  self.holders[async.state()] = nil
-  leave(self, "readers")
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
 --- Calls `fn(...)` while no update can happen. Calls may nest.
 ---@param fn function
 ---@param ... any
@@ -85,11 +54,15 @@ function RwLock:read(fn, ...)
     return fn(...)
   end
   while self.writers > 0 do
-    wait_for_change(self)
+    async._wait_in(self.waiters)
   end
   self.readers = self.readers + 1
   self.holders[async.state()] = true
-  return end_reading(self, xpcall(fn, errors.trace, ...))
+  return errors.finally(function()
+    self.holders[async.state()] = nil
+    self.readers = self.readers - 1
+    async._wake_all(self.waiters)
+  end, fn, ...)
 end
 
 --- Returns when no other task reads under any of these locks, and raises their versions. The caller must write before
@@ -102,13 +75,14 @@ function RwLock.begin_update(locks)
   local ok, err = pcall(function()
     for _, lock in ipairs(locks) do
       while lock.readers > (lock:is_held() and 1 or 0) do
-        wait_for_change(lock)
+        async._wait_in(lock.waiters)
       end
     end
   end)
   for _, lock in ipairs(locks) do
     lock.owner.version = lock.owner.version + (ok and 1 or 0)
-    leave(lock, "writers")
+    lock.writers = lock.writers - 1
+    async._wake_all(lock.waiters)
   end
   if not ok then
     error(err, 0)

@@ -38,11 +38,9 @@ local SET = declared.declare(flags.OPTIONS)
 ---@param names string[]
 ---@return rille.Option[]
 function flags.only(names)
-  local list = {}
-  for i, name in ipairs(names) do
-    list[i] = SET.by_key[declared.key(name)]
-  end
-  return list
+  return tables.map(names, function(name)
+    return SET.by_key[declared.key(name)]
+  end)
 end
 
 ---@param text string the value of --stages
@@ -62,10 +60,7 @@ end
 ---@param ranks integer
 local function check_stages(options, ranks)
   local widths = flags.widths(options.stages)
-  local total = 0
-  for _, width in ipairs(widths) do
-    total = total + width
-  end
+  local total = tables.sum(widths)
   if #widths < 2 or widths[1] ~= 1 then
     errors.usage("--stages %s: the first stage must have 1 rank, and another must follow it, as in 1,4", options.stages)
   elseif total ~= ranks then

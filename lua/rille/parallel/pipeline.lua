@@ -194,9 +194,7 @@ function Link:backward(task)
   pass.output:backward(grad)
   self.stages:send_backward(pass.input:grad():to(grad._dtype))
   pass.input:zero_grad()
-  for _, tensor in ipairs({ grad, pass.input, pass.output }) do
-    tensor:free()
-  end
+  handle.free_all({ grad, pass.input, pass.output })
 end
 
 --- After an update, no backward can follow the passes so far.

@@ -217,6 +217,13 @@ function Tensor:free()
   end
 end
 
+---@param tensors rille.Tensor[]
+function handle.free_all(tensors)
+  for _, tensor in ipairs(tensors) do
+    tensor:free()
+  end
+end
+
 --- Marks the tensor so that no scope frees it.
 ---@return rille.Tensor self
 function Tensor:keep()

@@ -8,6 +8,7 @@ local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
+local tables = require("rille.base.tables")
 local views = require("rille.tensor.views")
 
 ---@class rille.Tensor
@@ -122,14 +123,11 @@ end
 ---@return rille.Tensor[]
 function Tensor:split(sizes, dim)
   dim = views.dimension(self, dim or 1, "split")
-  local parts, total = {}, 0
-  for _, size in ipairs(check.type(sizes, "table", "split: sizes")) do
-    total = total + check.integer(size, "split: a size", 0)
-  end
+  local total = tables.sum(tables.map(check.type(sizes, "table", "split: sizes"), check.integer, "split: a size", 0))
   if total ~= self._shape[dim] then
     errors.raise("split: the sizes add up to %d, which is not dimension %d of %s", total, dim, handle.describe(self))
   end
-  local first = 1
+  local parts, first = {}, 1
   for i, size in ipairs(sizes) do
     parts[i] = self:narrow(dim, first, size)
     first = first + size

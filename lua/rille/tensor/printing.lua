@@ -1,6 +1,7 @@
 --- How `print` and `tostring` show a tensor.
 local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
+local tables = require("rille.base.tables")
 
 -- Of a tensor with more elements than this, long dimensions show only their ends.
 local SHOWN_WHOLE, SHOWN_AT_EACH_END = 200, 3
@@ -52,10 +53,7 @@ local function layout(item, depth, rank, width)
   if type(item) == "string" then
     return (depth > rank and (" "):rep(width - #item) or "") .. item
   end
-  local parts = {}
-  for i, inner in ipairs(item) do
-    parts[i] = layout(inner, depth + 1, rank, width)
-  end
+  local parts = tables.map(item, layout, depth + 1, rank, width)
   local separator = depth == rank and ", " or "," .. ("\n"):rep(math.min(2, rank - depth)) .. (" "):rep(depth)
   return "[" .. table.concat(parts, separator) .. "]"
 end

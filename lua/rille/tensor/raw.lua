@@ -1,6 +1,7 @@
 --- Small tensor operations that autograd does not see, for the engine and for the insides of ops.
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
+local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local shapes = require("rille.tensor.shapes")
@@ -84,6 +85,25 @@ end
 function raw.narrowed(tensor, dim, first, count)
   local offset = tensor._offset + (first - 1) * tensor._strides[dim]
   return handle.view(tensor, shapes.with(tensor._shape, dim, count), tensor._strides, offset)
+end
+
+--- The elements in order, as a string.
+---@param tensor rille.Tensor
+---@return string
+function raw.bytes_of(tensor)
+  local near = raw.contiguous(transfer.to(tensor, "cpu"))
+  return ffi.string(handle.pointer(near), near._count * dtypes.INFO[near._dtype].size)
+end
+
+--- The inverse, on the CPU.
+---@param bytes string
+---@param shape? integer[] by default a vector of u8
+---@param dtype? rille.Dtype
+---@return rille.Tensor
+function raw.from_bytes(bytes, shape, dtype)
+  local tensor, elements = handle.to_fill(shape or { #bytes }, dtype or "u8")
+  ffi.copy(elements, bytes, #bytes)
+  return tensor
 end
 
 --- a + b of one shape, in `out`, which may be either of them.

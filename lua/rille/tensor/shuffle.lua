@@ -16,15 +16,6 @@ function shuffle.by(uniforms)
   return order
 end
 
---- The numbers from 1 to `count`.
----@param count integer
----@param seed integer
----@param stream integer
----@return integer[]
-function shuffle.order(count, seed, stream)
-  return shuffle.by(tensors.rand({ count }, { seed = seed, stream = stream, device = "cpu" }):totable())
-end
-
 --- A function from a number, which counts through all passes over `count` items, to the item. Each pass has its own
 --- order, so a checkpoint needs to hold no position.
 ---@param count integer
@@ -36,7 +27,8 @@ function shuffle.passes(count, seed, first_stream)
   return function(number)
     local pass = math.floor((number - 1) / count)
     if pass ~= current then
-      current, order = pass, shuffle.order(count, seed, first_stream + pass)
+      local uniforms = tensors.rand({ count }, { seed = seed, stream = first_stream + pass, device = "cpu" })
+      current, order = pass, shuffle.by(uniforms:totable())
     end
     return order[(number - 1) % count + 1]
   end

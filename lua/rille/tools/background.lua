@@ -44,23 +44,12 @@ local function keep(list, line)
   end
 end
 
----@param self rille.BackgroundRun
-local function notify(self)
-  local waiters = self.waiters
-  self.waiters = {}
-  for _, wake in ipairs(waiters) do
-    wake()
-  end
-end
-
 --- Waits until `is_reached()` or the run's end, and raises what the run raised.
 ---@param self rille.BackgroundRun
 ---@param is_reached fun(): any
 local function wait_until(self, is_reached)
   while self.status == "running" and not is_reached() do
-    async.wait(function(done)
-      table.insert(self.waiters, done)
-    end)
+    async._wait_in(self.waiters)
   end
   if self.status == "failed" then
     self.task:await()
@@ -80,7 +69,7 @@ local function listen(self, outer)
   function shared.on_metrics(line)
     keep(self.metrics, line)
     self.step = line.step
-    notify(self)
+    async._wake_all(self.waiters)
     if outer.on_metrics then
       outer.on_metrics(line, self)
     end
@@ -93,7 +82,7 @@ local function listen(self, outer)
         terminal._relay(outer, line)
       end
     end
-    notify(self)
+    async._wake_all(self.waiters)
     async.sleep(0) -- so that the starter sees the model before its first step
   end
   return shared
@@ -117,7 +106,7 @@ local function run_to_end(self, main, outer)
   if self.run then
     self.run:_close()
   end
-  notify(self)
+  async._wake_all(self.waiters)
   if self.status == "failed" then
     error(err, 0)
   elseif self.message ~= "" and (self.message or not self._name) then
@@ -131,11 +120,9 @@ end
 local function attend(self, is_reached)
   local group = scheduler.current()._group
   group.proxy = self.task._group
-  local ok, err = pcall(wait_until, self, is_reached)
-  group.proxy = nil
-  if not ok then
-    error(err, 0)
-  end
+  errors.finally(function()
+    group.proxy = nil
+  end, wait_until, self, is_reached)
 end
 
 --- Waits for the run's end, as if the caller ran it.
@@ -266,7 +253,7 @@ function BackgroundRun:sample(prompt, options)
   elseif type(prompt) ~= "string" then
     check.list(prompt, "sample: the prompt, if no string,")
   end
-  local settings, texts = { seed = self.draws }, {}
+  local settings = { seed = self.draws }
   for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "stop" }) do
     settings[key] = self.options[key]
   end
@@ -274,10 +261,7 @@ function BackgroundRun:sample(prompt, options)
   self.engine = self.engine or require("rille.engine").new(self.model, tokenizer)
   self.draws = self.draws + 1
   local ids = require("rille.tasks.text.data.prompts").encode_one(prompt, self.engine.format, self.options)
-  for i, sample in ipairs(self.engine:generate({ ids }, settings)) do
-    texts[i] = sample.text
-  end
-  return unpack(texts)
+  return unpack(tables.pluck(self.engine:generate({ ids }, settings), "text"))
 end
 
 ---@return string

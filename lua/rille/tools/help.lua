@@ -6,6 +6,7 @@ local host = require("rille.host")
 local json = require("rille.base.json")
 local kernels = require("rille.tensor.kernels")
 local native = require("rille.base.native")
+local tables = require("rille.base.tables")
 
 local help = {}
 
@@ -233,11 +234,8 @@ local function of_name(word)
     end
     return ('There is no help for %s; did you mean "%s"?'):format(check.describe(word), nearest_name(word))
   end
-  local others = {}
-  for i = 2, #found do
-    others[i - 1] = found[i].name
-  end
-  return found[1].page .. (others[1] and "\n\nSee also: " .. table.concat(others, ", ") or "")
+  local others = table.concat(tables.pluck(found, "name"), ", ", 2)
+  return found[1].page .. (found[2] and "\n\nSee also: " .. others or "")
 end
 
 --- Describes a function, a module, an object or a kernel; a string is taken as a name, and nil gives an overview.

@@ -3,6 +3,7 @@ local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
 local number = require("rille.base.json.number")
+local tables = require("rille.base.tables")
 
 local columns = {}
 
@@ -17,10 +18,7 @@ local columns = {}
 ---@param wanted string as the message shows it
 ---@param flag string the option that names the column
 function columns.missing(rows, wanted, flag)
-  local names = {}
-  for i, name in ipairs(rows:columns()) do
-    names[i] = json.encode(name)
-  end
+  local names = tables.map(rows:columns(), json.encode)
   local advice = ""
   if rows.header_line then
     advice = ("; line %d was taken for the header, so if the file has none, name the columns with --columns"):format(

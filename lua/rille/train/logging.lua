@@ -1,6 +1,7 @@
 --- What the reports of language models and of image models log alike.
 local json = require("rille.base.json")
 local mean_text = require("rille.train.run.mean_text")
+local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
 
 local logging = {}
@@ -64,10 +65,7 @@ function logging.evaluation(run, samples, summary, figures, save_model)
     shown = ("%s  reward failures %d"):format(shown, summary.reward_failures)
   end
   for _, name in ipairs(json.keys(figures[1])) do
-    local total = 0
-    for _, each in ipairs(figures) do
-      total = total + each[name]
-    end
+    local total = tables.sum(tables.pluck(figures, name))
     line["eval_" .. name] = total / #figures
     shown = ("%s  %s %.3f"):format(shown, name, total / #figures)
   end

@@ -53,7 +53,7 @@ end
 ---@param only_samples? boolean the run trains nothing, and may take the rows in order, so only its end is a verdict
 ---@return rille.ScoreWatch
 function ScoreWatch.new(run, job, only_samples)
-  local self = setmetatable({ run = run, layout = job.layout, saved = run:_unfinished() }, ScoreWatch)
+  local self = setmetatable({ run = run, layout = job.layout, saved = run._parts.unfinished }, ScoreWatch)
   self.trains = not only_samples and run.options.steps > 0
   self.prompts_left = math.huge
   if self.trains then

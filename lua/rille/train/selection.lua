@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 --- The rows that --where leaves.
@@ -91,10 +92,7 @@ end
 ---@return rille.RowSelection
 ---@return rille.RowSelection?
 function Selection.of(rows, held_out, where)
-  local conditions = {}
-  for i, text in ipairs(where) do
-    conditions[i] = read_condition(text)
-  end
+  local conditions = tables.map(where, read_condition)
   local selections = { select_rows(rows, conditions), held_out and select_rows(held_out, conditions) }
   for _, condition in ipairs(conditions) do
     for _, value in ipairs(json.keys(condition.is_found)) do

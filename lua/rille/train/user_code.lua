@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 local task_local = require("rille.base.task_local")
 
 local user_code = {}
@@ -48,49 +49,12 @@ function user_code.error_text(err)
   return type(err) == "table" and not getmetatable(err) and encodes and text or tostring(err)
 end
 
---- Whether a value is a table that can be copied. One whose class has a name, as a tensor's has, may own memory.
----@param value any
----@return boolean
-local function is_data(value)
-  local class = getmetatable(value)
-  return type(value) == "table" and (class == nil or type(class) == "table" and class.__name == nil)
-end
-
---- Metatables are shared: a row's knows the order of its keys, how its numbers were written and its columns' spellings.
----@param value any
----@param dropped any a value that is left out wherever it has a name
----@param copies table<table, table> so far, since a table may hold itself
----@return any
-local function deep_copy(value, dropped, copies)
-  if not is_data(value) then
-    return value
-  elseif not copies[value] then
-    local copy = {}
-    copies[value] = copy
-    for key, item in next, value do
-      if not (rawequal(item, dropped) and type(key) == "string") then
-        copy[key] = deep_copy(item, dropped, copies)
-      end
-    end
-    setmetatable(copy, getmetatable(value))
-  end
-  return copies[value]
-end
-
---- A deep copy, which user code may write to.
----@generic T
----@param value T
----@return T
-function user_code.own_copy(value)
-  return deep_copy(value, nil, {})
-end
-
 --- A deep copy of a row, in whose objects JSON's null is nil. In a list it stays `json.null`, since nil would end the
 --- list there.
 ---@param row table
 ---@return table
 function user_code.own_row(row)
-  return deep_copy(row, json.null, {})
+  return tables.deep_copy(row, json.null)
 end
 
 return user_code

@@ -23,22 +23,6 @@ function Channel.new(capacity)
   return setmetatable(fields, Channel)
 end
 
----@param waiters function[]
-local function wait_in(waiters)
-  async.wait(function(done)
-    waiters[#waiters + 1] = done
-  end)
-end
-
---- In the order in which they came, which is then the order in which they look.
----@param waiters function[]
-local function wake_all(waiters)
-  for i = 1, #waiters do
-    waiters[i]()
-    waiters[i] = nil
-  end
-end
-
 --- How many values are waiting.
 ---@return integer
 function Channel:count()
@@ -54,14 +38,14 @@ function Channel:send(value)
     errors.raise("send: a channel cannot carry nil, which is what receive gives once it is closed")
   end
   while not self.closed and self:count() == self.capacity do
-    wait_in(self.senders)
+    async._wait_in(self.senders)
   end
   if self.closed then
     errors.raise("send: the channel is closed")
   end
   self.sent = self.sent + 1
   self.values[self.sent] = value
-  wake_all(self.receivers)
+  async._wake_all(self.receivers)
 end
 
 --- Waits for the oldest value; nil once the channel is closed and empty.
@@ -72,12 +56,12 @@ function Channel:receive()
     if self.closed then
       return nil
     end
-    wait_in(self.receivers)
+    async._wait_in(self.receivers)
   end
   self.received = self.received + 1
   local value = self.values[self.received]
   self.values[self.received] = nil
-  wake_all(self.senders)
+  async._wake_all(self.senders)
   return value
 end
 
@@ -85,8 +69,8 @@ end
 function Channel:close()
   check.self(self, Channel, "close")
   self.closed = true
-  wake_all(self.senders)
-  wake_all(self.receivers)
+  async._wake_all(self.senders)
+  async._wake_all(self.receivers)
 end
 
 return Channel

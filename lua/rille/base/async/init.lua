@@ -1,6 +1,7 @@
 --- `rille.async`: tasks, and the things that they can wait for.
 local TaskGroup = require("rille.base.async.task_group")
 local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local scheduler = require("rille.base.async.scheduler")
 local uv = require("luv")
 
@@ -41,6 +42,23 @@ function async.sleep(seconds)
       timer:close()
     end
   end)
+end
+
+--- Waits in a list, until that is given to `_wake_all`. A waiter is only told to look again.
+---@param waiters function[]
+function async._wait_in(waiters)
+  async.wait(function(done)
+    table.insert(waiters, done)
+  end)
+end
+
+--- In the order in which they came, which is then the order in which they look.
+---@param waiters function[]
+function async._wake_all(waiters)
+  for i = 1, #waiters do
+    waiters[i]()
+    waiters[i] = nil
+  end
 end
 
 --- Lets other tasks, timers and sockets run if they have not for a while. Long computations call this often.
@@ -96,12 +114,9 @@ end
 function async._shielded(fn, ...)
   local task = current()
   task._is_shielded = true
-  local ok, result = pcall(fn, ...)
-  task._is_shielded = false
-  if not ok then
-    error(result, 0)
-  end
-  return result
+  return errors.finally(function()
+    task._is_shielded = false
+  end, fn, ...)
 end
 
 --- Waits for the tasks of this task group that are cleaning up.

@@ -1,6 +1,7 @@
 --- The parts of an HTTP address, as libcurl reads them, and how to show one that may hold a secret.
 local ffi = require("ffi")
 local native = require("rille.base.native")
+local tables = require("rille.base.tables")
 local uv = require("luv")
 
 local C = native.declare("url")
@@ -129,12 +130,9 @@ local SIGNS = {
 ---@return boolean
 local function is_meant_as_address(word)
   word = word:lower()
-  for _, sign in ipairs(SIGNS) do
-    if word:find(sign) then
-      return true
-    end
-  end
-  return false
+  return tables.any(SIGNS, function(sign)
+    return word:find(sign)
+  end)
 end
 
 --- What may be shown of an address, well-formed or not.

@@ -2,6 +2,7 @@
 --- written. A shape is the table's metatable. It never changes once made, so tables may share one.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
+local tables = require("rille.base.tables")
 
 local shape = {}
 
@@ -61,6 +62,8 @@ end
 local function is_before(a, b)
   if type(a) ~= type(b) then
     return type(a) < type(b)
+  elseif type(a) == "boolean" then
+    return b and not a
   end
   return (type(a) == "string" or type(a) == "number") and a < b
 end
@@ -83,10 +86,7 @@ function shape.keys(t)
     end
   end
   table.sort(others, is_before)
-  for _, key in ipairs(others) do
-    keys[#keys + 1] = key
-  end
-  return keys
+  return tables.extend(keys, others)
 end
 
 --- The shape that `t` has so far, after checking that it can be given another.
@@ -118,10 +118,7 @@ function shape.object(t, keys)
   local known = replaceable(t, "json.object")
   local order = known.keys
   if keys ~= nil then
-    order = {}
-    for i, key in ipairs(check.type(keys, "table", "json.object: keys")) do
-      order[i] = key
-    end
+    order = tables.extend({}, check.type(keys, "table", "json.object: keys"))
   end
   return setmetatable(t, { json = "object", keys = order, written = known.written })
 end

@@ -67,9 +67,7 @@ end
 ---@return rille.Escaped
 function Conversation:render(count, more, is_prompt)
   local list = tables.extend(table.move(self.messages, 1, count, 1, {}), more)
-  for i, message in ipairs(list) do
-    list[i] = probe.in_dialect(message, self.format.frames.dialect)
-  end
+  list = tables.map(list, probe.in_dialect, self.format.frames.dialect)
   self.variables.add_generation_prompt = is_prompt
   return task_local.with("template_time", TEMPLATE_TIME, self.format.render, self.format, list, self.variables)
 end

@@ -63,9 +63,7 @@ end
 local function find_control_tokens(self)
   local frames, is_marker = self.frames, tables.overlay({}, self.is_stop)
   for _, key in ipairs({ "before_system", "before_user", "before_reply", "after_reply", "between", "around_tool" }) do
-    for _, id in ipairs(markers_in(self, frames[key])) do
-      is_marker[id] = true
-    end
+    tables.overlay(is_marker, tables.set(markers_in(self, frames[key])))
   end
   local control_names, marker_names = {}, {}
   for id, token in pairs(self.added) do

@@ -4,6 +4,7 @@ local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local number = require("rille.base.json.number")
+local tables = require("rille.base.tables")
 
 local messages = {}
 
@@ -42,16 +43,7 @@ end
 ---@param value any
 ---@return any
 function messages.without_nulls(value)
-  if type(value) ~= "table" then
-    return value
-  end
-  local copy = {}
-  for key, item in next, value do
-    if item ~= json.null or type(key) == "number" then
-      copy[key] = messages.without_nulls(item)
-    end
-  end
-  return setmetatable(copy, getmetatable(value))
+  return tables.deep_copy(value, json.null)
 end
 
 --- The value of a cell or a field that holds JSON as text.
@@ -142,11 +134,7 @@ local function read_calls(value)
   if value == nil or value == json.null or type(value) == "table" and next(value) == nil then
     return nil
   end
-  local calls = json.array()
-  for i, call in ipairs(json.is_array(value) and value or { value }) do
-    calls[i] = read_call(call)
-  end
-  return calls
+  return json.array(tables.map(json.is_array(value) and value or { value }, read_call))
 end
 
 --- Joins text parts with nothing between them, as the templates that take parts do.

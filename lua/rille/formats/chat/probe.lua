@@ -50,9 +50,7 @@ end
 ---@param variables? table<string, any>
 ---@return string
 local function render(tokenizer, dialect, messages, is_prompt, variables)
-  for i, message in ipairs(messages) do
-    messages[i] = probe.in_dialect(message, dialect)
-  end
+  messages = tables.map(messages, probe.in_dialect, dialect)
   local options = tables.overlay({ add_generation_prompt = is_prompt }, variables)
   local ok, text = pcall(tokenizer.chat, tokenizer, messages, options)
   return ok and text or ""

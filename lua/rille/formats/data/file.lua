@@ -96,11 +96,9 @@ function File.read(path, encoding)
     errors.raise("cannot read %s", message)
   end
   ---@cast stream file*
-  local ok, err = xpcall(fill, errors.trace, self, stream)
-  stream:close()
-  if not ok then
-    error(err, 0)
-  end
+  errors.finally(function()
+    stream:close()
+  end, fill, self, stream)
   File.check(C.rille_data_normalize(native.host, handle, encoding))
   self.size = tonumber(C.rille_data_size(handle)) --[[@as integer]]
   collectgarbage("step", self.size / 1024) -- the collector cannot see these bytes, and must free earlier files

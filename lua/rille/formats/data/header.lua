@@ -1,5 +1,7 @@
 --- Tells a table's header from the titles above it. The plain reading holds wherever it gives a table, so that no file
 --- with a header on its first line loses that; a bolder one is for files that would otherwise not load.
+local tables = require("rille.base.tables")
+
 local headers = {}
 
 local TITLE_LINES = 20
@@ -21,12 +23,9 @@ end
 ---@param line rille.data.Line
 ---@return boolean
 local function names_prompts(line)
-  for _, text in ipairs(line.cells) do
-    if PROMPT_NAMES[text:lower():match("^%s*(.-)%s*$")] then
-      return true
-    end
-  end
-  return false
+  return tables.any(line.cells, function(text)
+    return PROMPT_NAMES[text:lower():match("^%s*(.-)%s*$")]
+  end)
 end
 
 --- Whether a line is the header, given the lines above it that are not comments.

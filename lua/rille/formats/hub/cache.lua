@@ -18,6 +18,9 @@ local C = native.declare("lock")
 
 local LOCK_POLL_SECONDS = 0.1
 
+--- Calls a function whose work only saves requests later. A cache that is read-only serves without it.
+local if_writable = errors.attempt
+
 ---@class rille.hub.Cache
 ---@field folder string
 ---@field locks string
@@ -130,15 +133,6 @@ local function scratch(self)
   return partial.path(self:blob("scratch"))
 end
 
---- Calls `write`, whose work only saves requests later. A cache that is read-only serves without it.
----@param write function
-local function if_writable(write)
-  local ok, err = xpcall(write, errors.trace)
-  if not ok and errors.status(err) ~= 1 then
-    error(err, 0)
-  end
-end
-
 ---@param commit string
 function Cache:set_commit(commit)
   local is_new = commit ~= self.commit
@@ -228,13 +222,11 @@ function Cache:with_lock(etag, label, fn)
     async.sleep(LOCK_POLL_SECONDS)
     lock = try_lock(path)
   end
-  local ok, err = xpcall(fn, errors.trace)
-  if lock then
-    (lock --[[@as file*]]):close()
-  end
-  if not ok then
-    error(err, 0)
-  end
+  errors.finally(function()
+    if lock then
+      lock:close()
+    end
+  end, fn)
 end
 
 return Cache

@@ -6,7 +6,6 @@ local model_files = require("rille.formats.hub.files")
 local partials = require("rille.formats.hub.partial")
 local progress = require("rille.formats.hub.progress")
 local terminal = require("rille.base.terminal")
-local uv = require("luv")
 
 -- Of redirects and error pages, which are not kept.
 local OTHER_BODY_BYTES = 2 ^ 20
@@ -20,13 +19,6 @@ local TRIES_WHEN_DAMAGED = 3
 ---@field show fun(bytes: integer)
 ---@field furthest integer
 ---@field damaged integer how often the whole file has had another hash
-
----@param path string
----@return integer?
-local function size_of(path)
-  local status = uv.fs_stat(path)
-  return status and status.size
-end
 
 ---@param message string
 ---@return rille.hub.Failure
@@ -48,8 +40,8 @@ end
 ---@param entry rille.hub.Entry
 ---@return boolean
 local function is_intact(path, entry)
-  local size = size_of(path)
-  if not size or size ~= (entry.size or size) then
+  local size = fs.size(path)
+  if not fs.kind(path) or size ~= (entry.size or size) then
     return false
   elseif not entry.hash then
     return true
@@ -64,7 +56,7 @@ end
 ---@param self rille.hub.Download
 ---@return rille.hub.Failure?
 local function transfer(self)
-  local entry, first = self.entry, size_of(self.partial) or 0
+  local entry, first = self.entry, fs.size(self.partial)
   local have, began, discarded = first, false, 0
   ---@param reply rille.http.Reply
   local function check_commit(reply)
@@ -132,7 +124,7 @@ local function fill(self)
   elseif not ok and not assert(failure).keeps_bytes then
     fs.remove(self.partial)
   end
-  local have = size_of(self.partial) or 0
+  local have = fs.size(self.partial)
   if failure and have > self.furthest then
     failure.advanced = true
     self.furthest = have

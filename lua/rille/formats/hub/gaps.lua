@@ -2,6 +2,7 @@
 --- transformers filled has no marks for the files that it does not look for, and a whole snapshot has none at all.
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 
 local gaps = {}
 
@@ -20,18 +21,6 @@ local RARE = {
 local function object_in(path)
   local ok, value = pcall(json.read, path)
   return ok and type(value) == "table" and value or {}
-end
-
---- Whether a folder has weights: in one file, or by an index of shards.
----@param folder string
----@return boolean
-local function has_weights(folder)
-  for _, name in ipairs(fs.list_if_there(folder)) do
-    if name:find("^[^-]*%.safetensors$") or name:find("%.safetensors%.index%.json$") then
-      return true
-    end
-  end
-  return false
 end
 
 --- True if the model would load wrongly, or not at all, without the file; false if the cache looks complete without it;
@@ -56,7 +45,10 @@ function gaps.is_needed(cache, file)
   elseif name == "config.json" then
     return not (fs.kind(folder .. "/model_index.json") or fs.kind(folder .. "/adapter_config.json"))
   elseif name:find("%.safetensors") then
-    return name:find("%-of%-") ~= nil or not has_weights(folder)
+    local has_weights = tables.any(fs.list_if_there(folder), function(other) -- in one file, or by an index of shards
+      return other:find("^[^-]*%.safetensors$") or other:find("%.safetensors%.index%.json$")
+    end)
+    return name:find("%-of%-") ~= nil or not has_weights
   end
 end
 

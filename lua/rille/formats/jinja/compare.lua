@@ -1,5 +1,6 @@
 --- Python's equality, order and membership.
 local limits = require("rille.formats.jinja.limits")
+local tables = require("rille.base.tables")
 local text = require("rille.formats.jinja.text")
 local values = require("rille.formats.jinja.values")
 
@@ -126,10 +127,7 @@ end
 ---@param is_reversed boolean
 ---@return rille.template.Value
 function compare.sorted(items, key_of, is_reversed)
-  local keys, result = {}, {}
-  for i, item in ipairs(items) do
-    keys[i] = key_of(item)
-  end
+  local keys, result = tables.map(items, key_of), {}
   for i, position in ipairs(sorted_positions(keys, 1, #items, is_reversed)) do
     result[i] = items[position]
   end

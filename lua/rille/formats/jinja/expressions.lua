@@ -4,6 +4,7 @@ local filters = require("rille.formats.jinja.filters")
 local limits = require("rille.formats.jinja.limits")
 local methods = require("rille.formats.jinja.methods")
 local operators = require("rille.formats.jinja.operators")
+local tables = require("rille.base.tables")
 local tests = require("rille.formats.jinja.tests")
 local values = require("rille.formats.jinja.values")
 
@@ -26,18 +27,12 @@ function expressions.compile(node, frame)
   return frame:compile(COMPILERS, node)
 end
 
----@param nodes rille.template.Node|rille.template.Node[] a list, or the node whose operands are wanted
+---@param nodes rille.template.Node[]
 ---@param frame rille.template.Frame
 ---@return rille.template.Evaluate[]
-function expressions.compile_all(nodes, frame)
-  local compiled = {}
-  for i, node in ipairs(nodes) do
-    compiled[i] = expressions.compile(node, frame)
-  end
-  return compiled
+local function compile_all(nodes, frame)
+  return tables.map(nodes, expressions.compile, frame)
 end
-
-local compile_all = expressions.compile_all
 
 function COMPILERS.constant(node)
   local value = node.value
@@ -155,9 +150,7 @@ local function arguments_of(node, operands, first)
       arguments[i - first + 1] = operands[i](scope)
     end
     if has_star then
-      for _, item in ipairs(values.collect(table.remove(arguments))) do
-        arguments[#arguments + 1] = item
-      end
+      tables.extend(arguments, values.collect(table.remove(arguments)))
     end
     local keywords = last < #operands and evaluate_keywords(node, operands, scope) or nil
     limits.line = line

@@ -21,15 +21,12 @@ local function number_text(value, conversion, precision)
   if not (number and check.is_finite(number)) or conversion == "x" and type(value) == "table" then
     fail("cannot format %s with %q", values.describe(value), conversion)
   end
+  ---@cast number number
   local digits
   if conversion == "f" then
-    digits = printing.fixed(number --[[@as number]], precision or 6)
+    digits = printing.fixed(number, precision or 6)
   else
-    local whole = values.int(
-      (
-        math.modf(number --[[@as number]])
-      )
-    )
+    local whole = values.int((math.modf(number)))
     local format = ("%%.%d%s"):format(math.max(precision or 1, 1), conversion == "x" and "x" or "d")
     digits = (whole < 0 and "-" or "") .. format:format(math.abs(whole))
   end

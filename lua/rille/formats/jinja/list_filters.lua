@@ -64,10 +64,7 @@ end
 local function applier(call, arguments, first, keywords)
   return function(item)
     limits.items(#arguments + (keywords and #keywords.keys or 0))
-    local own = { item }
-    for i = first, #arguments do
-      own[#own + 1] = arguments[i]
-    end
+    local own = table.move(arguments, first, #arguments, 2, { item })
     limits.enter(4)
     local result = call(own, keywords)
     limits.leave(4)

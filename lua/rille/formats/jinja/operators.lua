@@ -3,6 +3,7 @@ local compare = require("rille.formats.jinja.compare")
 local formatting = require("rille.formats.jinja.formatting")
 local limits = require("rille.formats.jinja.limits")
 local printing = require("rille.formats.jinja.printing")
+local tables = require("rille.base.tables")
 local text = require("rille.formats.jinja.text")
 local values = require("rille.formats.jinja.values")
 
@@ -48,11 +49,7 @@ operators["+"] = function(a, b)
     return { kind = "markup", value = text.join({ printing.html(a), printing.html(b) }, "") }
   elseif is_list_or_tuple(a) and kind(a) == kind(b) then
     limits.items(#b, #a)
-    local sum = values.collect(a)
-    for i, item in ipairs(b) do
-      sum[#a + i] = item
-    end
-    return values.list(sum, a.kind)
+    return values.list(tables.extend(values.collect(a), b), a.kind)
   end
   local x, y, result = numbers("+", a, b)
   return result(x + y)

@@ -5,6 +5,7 @@ local library = require("rille.formats.jinja.library")
 local limits = require("rille.formats.jinja.limits")
 local loop = require("rille.formats.jinja.loop")
 local printing = require("rille.formats.jinja.printing")
+local tables = require("rille.base.tables")
 local values = require("rille.formats.jinja.values")
 
 local statements = {}
@@ -57,10 +58,7 @@ local function compile_target(node, frame)
       values.store(owner, name, value)
     end
   end
-  local assigns = {}
-  for i, item in ipairs(node) do
-    assigns[i] = compile_target(item, frame)
-  end
+  local assigns = tables.map(node, compile_target, frame)
   return function(scope, value)
     local items = values.iterate(value)
     if #items ~= #assigns then
@@ -211,10 +209,8 @@ function COMPILERS.filter(node, frame)
 end
 
 function COMPILERS.with(node, frame)
-  local evaluates, inner, assigns = expressions.compile_all(node.values, frame), frames.new(frame), {}
-  for i, target in ipairs(node.targets) do
-    assigns[i] = compile_target(target, inner)
-  end
+  local evaluates, inner = tables.map(node.values, expressions.compile, frame), frames.new(frame)
+  local assigns = tables.map(node.targets, compile_target, inner)
   local run = compile_body(node.body, inner)
   return function(scope, out)
     local own = inner:open(scope)

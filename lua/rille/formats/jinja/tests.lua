@@ -4,6 +4,7 @@ local letters = require("rille.formats.jinja.letters")
 local library = require("rille.formats.jinja.library")
 local operators = require("rille.formats.jinja.operators")
 local printing = require("rille.formats.jinja.printing")
+local tables = require("rille.base.tables")
 local values = require("rille.formats.jinja.values")
 
 local tests = library.new("test")
@@ -24,10 +25,7 @@ for name, kinds in pairs({
   iterable = SEQUENCES .. " generator dict_keys dict_values dict_items loop",
   callable = "function undefined loop",
 }) do
-  local set = {}
-  for kind in kinds:gmatch("%S+") do
-    set[kind] = true
-  end
+  local set = tables.set(kinds)
   tests:define(name .. "(value)", function(value)
     return set[values.kind(value)] == true
   end)

@@ -1,5 +1,6 @@
 --- Python's strings on UTF-8 bytes: positions count code points. Nothing here is worse than linear without paying.
 local limits = require("rille.formats.jinja.limits")
+local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
 
 local text = {}
@@ -71,16 +72,6 @@ function text.translate(s, pattern, replace)
   )
 end
 
----@param characters string[]
----@return table<string, true>
-local function set_of(characters)
-  local set = {}
-  for _, character in ipairs(characters) do
-    set[character] = true
-  end
-  return set
-end
-
 --- What Python counts as white space.
 ---@type table<string, true>
 text.SPACES = {}
@@ -99,7 +90,7 @@ end
 ---@param right boolean
 ---@return string
 function text.strip(s, characters, left, right)
-  local set = characters and set_of(text.characters(characters)) or text.SPACES
+  local set = characters and tables.set(text.characters(characters)) or text.SPACES
   local first, last = 1, #s
   while left and first <= last do
     local character = s:match(text.CHARACTER, first)
@@ -195,7 +186,7 @@ function text.words(s, most)
   return words
 end
 
-local LINE_BREAKS = set_of({ "\n", "\r", "\v", "\f", "\28", "\29", "\30", "\u{85}", "\u{2028}", "\u{2029}" })
+local LINE_BREAKS = tables.set({ "\n", "\r", "\v", "\f", "\28", "\29", "\30", "\u{85}", "\u{2028}", "\u{2029}" })
 
 ---@param s string
 ---@param keep_ends boolean

@@ -3,6 +3,7 @@ local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
 
 local chat = {}
@@ -39,11 +40,8 @@ local function variables_of(names, messages, options)
     end
   end
   local variables = { add_generation_prompt = false, tools = json.null, documents = json.null }
-  for _, group in ipairs({ names, options }) do
-    for key, value in pairs(group) do
-      variables[key] = value
-    end
-  end
+  tables.overlay(variables, names)
+  tables.overlay(variables, options)
   check.type(variables.add_generation_prompt, "boolean", "chat: add_generation_prompt")
   for _, key in ipairs({ "tools", "documents" }) do
     local list = variables[key]
@@ -53,10 +51,7 @@ local function variables_of(names, messages, options)
       errors.raise("chat: %s must be a list, got %s", key, check.describe(list))
     end
   end
-  variables.messages = json.array()
-  for i, message in ipairs(messages) do
-    variables.messages[i] = normalize(message)
-  end
+  variables.messages = json.array(tables.map(messages, normalize))
   return variables
 end
 

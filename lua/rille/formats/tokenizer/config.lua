@@ -7,6 +7,7 @@ local fs = require("rille.base.fs")
 local hub = require("rille.formats.hub")
 local json = require("rille.base.json")
 local model_files = require("rille.formats.hub.files")
+local tables = require("rille.base.tables")
 local templates = require("rille.formats.tokenizer.templates")
 
 local config = {}
@@ -111,10 +112,7 @@ end
 ---@param self rille.tokenizer.Config
 ---@param ids table added_tokens.json
 local function read_numbered(self, ids)
-  local is_special = {}
-  for _, token in ipairs(self.mentioned) do
-    is_special[token.content] = true
-  end
+  local is_special = tables.set(tables.pluck(self.mentioned, "content"))
   for i, text in ipairs(json.keys(ids)) do
     self.numbered[i] = added.read({ content = text, id = field.need(ids, text, "number") }, is_special[text])
   end

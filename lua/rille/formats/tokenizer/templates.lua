@@ -19,12 +19,10 @@ templates.FILES = { DEFAULT, NAMED .. "/tool_use.jinja" }
 ---@return table<string, string>
 local function files_in(folder)
   local files = { default = fs.kind(folder .. "/" .. DEFAULT) and DEFAULT or nil }
-  if fs.kind(folder .. "/" .. NAMED) == "directory" then
-    for _, file in ipairs(fs.list(folder .. "/" .. NAMED)) do
-      local name = file:match("^(.+)%.jinja$")
-      if name then
-        files[name] = NAMED .. "/" .. file
-      end
+  for _, file in ipairs(fs.list_if_there(folder .. "/" .. NAMED)) do
+    local name = file:match("^(.+)%.jinja$")
+    if name then
+      files[name] = NAMED .. "/" .. file
     end
   end
   return files

@@ -151,15 +151,8 @@ end
 ---@param fn function
 ---@return any result the first result of `fn`
 function FlowModel:_with_weights(fn)
-  local release = self._pass:gather_weights()
-  local ok, result = xpcall(task_local.with, errors.trace, "sampling_model", self, autograd.no_grad, fn)
-  if release then
-    release()
-  end
-  if not ok then
-    error(result, 0)
-  end
-  return result
+  local release = self._pass:gather_weights() or function() end
+  return errors.finally(release, task_local.with, "sampling_model", self, autograd.no_grad, fn)
 end
 
 --- Writes a folder that Rille and diffusers load, with any adapters merged in.

@@ -303,12 +303,10 @@ function AdamW:with_average(fn, ...)
     return (fn(...))
   end
   self:_swap_ema()
-  local ok, result = xpcall(fn, errors.trace, ...)
-  self:_swap_ema()
-  if not ok then
-    error(result, 0)
+  local function swap_back()
+    self:_swap_ema()
   end
-  return result
+  return (errors.finally(swap_back, fn, ...))
 end
 
 --- The tensors that a weight has in its shape, besides itself, after that many updates.

@@ -2,6 +2,7 @@
 local create = require("rille.tensor.create")
 local segments = require("rille.parallel.context.segments")
 local spans = require("rille.parallel.context.spans")
+local tables = require("rille.base.tables")
 
 local blocks = {}
 
@@ -25,10 +26,9 @@ end
 ---@return rille.Tensor segments
 ---@return rille.Tensor? key_rows
 local function kernel_arguments(seen, device)
-  local has_gaps = false
-  for _, piece in ipairs(seen) do
-    has_gaps = has_gaps or #piece.keys > 1
-  end
+  local has_gaps = tables.any(seen, function(piece)
+    return #piece.keys > 1
+  end)
   local rows = { { 0, 0, 0, 0 } }
   local key_rows, first_query = {}, 0
   for i, piece in ipairs(seen) do

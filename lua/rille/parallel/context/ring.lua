@@ -18,13 +18,6 @@ local scatter = kernels.get("scatter")
 ---@field blocks rille.RingBlock[]
 ---@field scale number
 
----@param tensors rille.Tensor[]
-local function free_all(tensors)
-  for _, tensor in ipairs(tensors) do
-    tensor:free()
-  end
-end
-
 --- Tensors on their way to the next rank, and those that the rank before sends in their place.
 ---@alias rille.RingHop { sent: rille.Tensor[], received: rille.Tensor[], works: rille.Work[] }
 
@@ -50,7 +43,7 @@ local function finish_hop(hop)
   for _, work in ipairs(hop.works) do
     work:await()
   end
-  free_all(hop.sent)
+  handle.free_all(hop.sent)
   return hop.received
 end
 
@@ -67,7 +60,7 @@ local function go_round(round, k, v, visit)
     held = finish_hop(hop)
   end
   visit(#round.blocks, held[1], held[2])
-  free_all(held)
+  handle.free_all(held)
 end
 
 --- The rows of `x` whose queries take part in a block: a view if all do.

@@ -6,6 +6,7 @@ local meta = require("rille.tensor.meta")
 local raw = require("rille.tensor.raw")
 local rounding = require("rille.tensor.rounding")
 local shapes = require("rille.tensor.shapes")
+local tables = require("rille.base.tables")
 local transfer = require("rille.tensor.transfer")
 
 ---@class rille.Tensor
@@ -137,10 +138,7 @@ end
 function Parameter:collect(own, dtype)
   local mesh = self.mesh
   local full = own and self:full_of(own, mesh.training)
-  local leader = 0
-  for stage = 1, self.stage - 1 do
-    leader = leader + mesh.widths[stage]
-  end
+  local leader = tables.sum({ unpack(mesh.widths, 1, self.stage - 1) })
   if leader > 0 and mesh.world.rank == leader then
     mesh.world:send(transfer.to(assert(full), "cpu"), 0)
   elseif leader > 0 and mesh.world.rank == 0 then

@@ -143,11 +143,9 @@ function Task:evaluate()
   local copies = env.open(self.definition, { count = count, seed = options.seed, stream = streams.EVALUATION })
   local episodes = user_code.call(scope, play_greedily, self, copies, wanted)
   copies:close()
-  local reward, length, squares = 0, 0, 0
-  for _, episode in ipairs(episodes) do
-    reward = reward + episode.reward
-    length = length + episode.length
-  end
+  local reward = tables.sum(tables.pluck(episodes, "reward"))
+  local length = tables.sum(tables.pluck(episodes, "length"))
+  local squares = 0
   for _, episode in ipairs(episodes) do
     squares = squares + (episode.reward - reward / wanted) ^ 2
   end

@@ -11,6 +11,7 @@ local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local spaces = require("rille.tasks.control.env.spaces")
 local streams = require("rille.tasks.control.streams")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
@@ -202,10 +203,8 @@ end
 --- The count of episodes, and the means of the last 100, which are NaN before the first.
 ---@return table<string, number>
 function Rollouts:summary()
-  local reward, length = 0, 0
-  for _, episode in ipairs(self.recent) do
-    reward, length = reward + episode[1], length + episode[2]
-  end
+  local reward = tables.sum(tables.pluck(self.recent, 1))
+  local length = tables.sum(tables.pluck(self.recent, 2))
   return { episodes = self.episodes, episode_return = reward / #self.recent, episode_length = length / #self.recent }
 end
 

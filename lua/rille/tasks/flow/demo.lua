@@ -3,7 +3,6 @@
 local Folder = require("rille.train.run.folder")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
-local json = require("rille.base.json")
 local native = require("rille.base.native")
 local scope = require("rille.tensor.scope")
 local terminal = require("rille.base.terminal")
@@ -49,8 +48,7 @@ local function make_unless_there(example, folder, options)
   fs.replace(folder, function(partial)
     fs.make_folder(partial)
     local record = example.write(fs.locate(partial), data, options.seed, options.pretrain_steps)
-    record.format_version = Folder.FORMAT_VERSION
-    json._write(partial .. "/demo.json", record)
+    Folder.write_record(partial .. "/demo.json", record)
   end)
   run_folder:close()
 end

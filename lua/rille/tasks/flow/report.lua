@@ -106,7 +106,8 @@ end
 ---@return table[]
 local function evaluate(job)
   local prompts, layout, results = job.held_out or job.prompts, job.layout, {}
-  local positions = tables.spread(prompts:count(), job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS)
+  local most = job.options.eval_size or job.held_out and math.huge or USUAL_PROMPTS
+  local positions = tables.evenly_spaced(prompts:count(), most)
   local count = #positions
   if count * job.options.eval_samples > streams.SAMPLES then
     errors.usage("an evaluation may have %d images; lower --eval-size or --eval-samples", streams.SAMPLES)
@@ -129,10 +130,8 @@ end
 ---@param results table[]
 ---@return string path
 local function save_grid(self, results)
-  local name, rows = ("/grids/step-%d.png"):format(self.run.step), {}
-  for i = 1, math.min(GRID, #results) do
-    rows[i] = results[i].tiles
-  end
+  local name = ("/grids/step-%d.png"):format(self.run.step)
+  local rows = table.move(tables.pluck(results, "tiles"), 1, GRID, 1, {})
   self.job.layout:on_first_rank(function()
     fs.make_folder(self.run._path .. "/grids")
     image.save(self.run._path .. name, image.grid(rows))
@@ -157,10 +156,7 @@ local function evaluate_and_log(self)
   run:phase("evaluation")
   local results = run:protect_evaluation(with_ema, self, evaluate, self.job)
   run:phase(nil)
-  local summary, figures = groups.reward_summary(results), {}
-  for i, result in ipairs(results) do
-    figures[i] = result.figures
-  end
+  local summary, figures = groups.reward_summary(results), tables.pluck(results, "figures")
   local samples = groups.samples(results)
   local shown = logging.evaluation(run, samples, summary, figures, function(folder)
     with_ema(self, self.job.save, self.job, folder)

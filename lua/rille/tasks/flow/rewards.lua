@@ -22,11 +22,8 @@ local function probabilities(classifier, samples)
   local results = {}
   for _, some in ipairs(tables.parts(samples, math.ceil(PIXELS_AT_ONCE / classifier._network.side ^ 2))) do
     autograd.no_grad(scope, function()
-      local images = {}
-      for i, sample in ipairs(some) do
-        images[i] = sample.picture
-      end
-      tables.extend(results, classifier:logits(tensors.stack(images)):softmax():totable())
+      local images = tensors.stack(tables.pluck(some, "picture"))
+      tables.extend(results, classifier:logits(images):softmax():totable())
     end)
   end
   return results

@@ -1,6 +1,8 @@
 --- A step's samples with their paths. Every rank knows all rewards and log-probs, but a path is large, so it stays with
 --- the ranks that train on it: one, or under --ulysses, a set that shares its tokens.
+local Tally = require("rille.train.tally")
 local check = require("rille.base.check")
+local handle = require("rille.tensor.handle")
 local sampler = require("rille.tasks.flow.sampler")
 local schedule = require("rille.tasks.flow.schedule")
 local scope = require("rille.tensor.scope")
@@ -30,7 +32,8 @@ Rollout.__index = Rollout
 --- What the updates on a rollout have measured on this rank.
 ---@class rille.FlowTotals
 ---@field updates integer
----@field sums table<string, number> over the timesteps
+---@field figures rille.Tally the losses, and what else was measured for each timestep
+---@field timesteps integer
 ---@field grad_norm number the sum over the updates
 ---@field mismatch number
 ---@field lr? number of the first update
@@ -55,7 +58,7 @@ Rollout.__index = Rollout
 local function plan(job, step, run)
   local options = job.options
   local self = setmetatable({ job = job, run = run, samples = {}, groups = {} }, Rollout)
-  self.totals = { updates = 0, sums = {}, grad_norm = 0, mismatch = 0 }
+  self.totals = { updates = 0, figures = Tally.new(), timesteps = 0, grad_norm = 0, mismatch = 0 }
   local count, transitions = options.batch_size * options.group_size, options.sampling_steps - 1
   local draws = tensors.rand(
     { count, transitions },
@@ -113,7 +116,9 @@ function Rollout.take(job, step, run)
   phase(run, "rollout")
   local self, layout = plan(job, step, run), job.layout
   local by_rank, most = deal(self)
-  local own, paths = by_rank[layout.rank], sampler.new_paths(job, most)
+  local own = by_rank[layout.rank]
+  local shape = { most, #job.sigmas - 1, job.canvas.tokens, job.canvas.features }
+  local paths = tensors.zeros(shape, { dtype = "f32", device = job.model.device })
   local trained = { self.samples[1] } -- so that an empty batch has its shapes
   for _, sample in ipairs(self.samples) do
     if sample.share == layout.share then
@@ -209,16 +214,14 @@ end
 ---@param losses_of rille.FlowLoss
 function Rollout:update(samples, optimizer, losses_of)
   check.self(self, Rollout, "update")
-  local totals, sums = self.totals, self.totals.sums
+  local totals = self.totals
   totals.updates = totals.updates + 1
   totals.lr = totals.lr or optimizer:rate()
   phase(self.run, "forward")
   self:each_batch(samples, function(batch)
     local losses, logprobs, figures = losses_of(batch)
-    for name, values in pairs(tables.overlay({ loss = losses }, figures)) do
-      sums[name] = (sums[name] or 0) + values:sum():item()
-    end
-    sums.trained_timesteps = (sums.trained_timesteps or 0) + batch.size
+    totals.figures:add(tables.overlay({ loss = losses }, figures))
+    totals.timesteps = totals.timesteps + batch.size
     -- Only the first update sees the weights that sampled, so there the log-probs must be those that were drawn.
     if totals.updates == 1 and batch.size > 0 then
       totals.mismatch = math.max(totals.mismatch, (logprobs - batch.logprobs):abs():max():item())
@@ -239,12 +242,7 @@ function Rollout:_metrics()
   if totals.updates == 0 then
     return {}
   end
-  local metrics = layout:sum(totals.sums)
-  for name, sum in pairs(metrics) do
-    if name ~= "trained_timesteps" then
-      metrics[name] = sum / metrics.trained_timesteps
-    end
-  end
+  local metrics = totals.figures:across(layout):means(layout:sum({ trained_timesteps = totals.timesteps }))
   metrics.grad_norm = totals.grad_norm / totals.updates
   metrics.lr = totals.lr
   metrics.logprob_mismatch = layout:max(totals.mismatch)
@@ -253,9 +251,7 @@ end
 
 --- Lets go of the paths now.
 function Rollout:free()
-  for _, tensor in ipairs({ self.latents, self.embedded.text, self.embedded.pooled }) do
-    tensor:free()
-  end
+  handle.free_all({ self.latents, self.embedded.text, self.embedded.pooled })
 end
 
 return Rollout

@@ -153,15 +153,6 @@ function sampler.draw(job, samples, embedded, paths)
   end)
 end
 
---- Room for the paths of that many samples.
----@param job rille.FlowJob
----@param count integer
----@return rille.Tensor
-function sampler.new_paths(job, count)
-  local shape = { count, #job.sigmas - 1, job.canvas.tokens, job.canvas.features }
-  return tensors.zeros(shape, { dtype = "f32", device = job.model.device })
-end
-
 --- Lets go of the samples' images.
 ---@param samples rille.FlowSample[]
 function sampler.drop_images(samples)

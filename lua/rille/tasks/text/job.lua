@@ -39,7 +39,7 @@ end
 ---@return integer? tokens
 function Job:held_out_batch()
   local held_out = assert(self.held_out, "held_out_batch: the job has no held-out rows")
-  return self._kind.collate(held_out:at(tables.spread(held_out:count(), self.options.eval_size)))
+  return self._kind.collate(held_out:at(tables.evenly_spaced(held_out:count(), self.options.eval_size)))
 end
 
 --- A group of samples for each prompt, not yet scored. This rank draws them all.

@@ -24,13 +24,10 @@ local function with_rows(group, rows)
   local copy = tables.overlay({}, group)
   copy.rows = rows
   copy.samples = {}
-  copy.discarded = group.discarded and {}
+  copy.discarded = group.discarded and tables.map(group.discarded, with_rows, rows)
   for i, sample in ipairs(group.samples) do
     copy.samples[i] = tables.overlay({}, sample)
     copy.samples[i].row = row
-  end
-  for i, discarded in ipairs(group.discarded or {}) do
-    copy.discarded[i] = with_rows(discarded, rows)
   end
   return copy
 end
@@ -105,9 +102,7 @@ end
 function ranks.exchange(layout, samples, batches, fields)
   local own, is_own = {}, {}
   for _, batch in ipairs(check.list(batches, "exchange: the batches")) do
-    for _, sample in ipairs(batch.samples) do
-      is_own[sample] = true
-    end
+    tables.overlay(is_own, tables.set(batch.samples))
   end
   for _, field in ipairs(check.list(fields, "exchange: the fields")) do
     own[field] = {}

@@ -10,8 +10,10 @@ local ffi = require("ffi")
 local fs = require("rille.base.fs")
 local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
+local json = require("rille.base.json")
 local native = require("rille.base.native")
 local signature = require("rille.tensor.kernels.signature")
+local tables = require("rille.base.tables")
 
 local C = native.declare("kernels")
 ffi.cdef("extern const rille_kernel_plugin rille_plugin;")
@@ -198,12 +200,7 @@ end
 --- The kernels' names, sorted.
 ---@return string[]
 function kernels.list()
-  local names = {}
-  for name in pairs(registry) do
-    names[#names + 1] = name
-  end
-  table.sort(names)
-  return names
+  return json.keys(registry)
 end
 
 --- The kernel of that name, built in or loaded.
@@ -261,9 +258,7 @@ function kernels.load(path)
     added[kernel.name] = kernel
     names[i + 1] = kernel.name
   end
-  for name, kernel in pairs(added) do
-    registry[name] = kernel
-  end
+  tables.overlay(registry, added)
   return names
 end
 

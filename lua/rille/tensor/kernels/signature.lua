@@ -1,6 +1,7 @@
 --- Parses kernel signatures, such as "x: T[N, D], eps: number -> y: T[N, D]". rille_kernel.h gives the notation.
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
+local tables = require("rille.base.tables")
 
 ---@class rille.Parameter
 ---@field name string
@@ -81,9 +82,7 @@ local function check_determined(parsed)
   for _, input in ipairs(parsed.inputs) do
     if input.kind == "tensor" and not input.optional then
       types[input.dtype] = input.dtype ~= "any"
-      for _, dim in ipairs(input.dims) do
-        sizes[dim] = true
-      end
+      tables.overlay(sizes, tables.set(input.dims))
     end
   end
   for _, input in ipairs(parsed.inputs) do

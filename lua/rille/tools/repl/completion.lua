@@ -55,11 +55,7 @@ local function candidates_for(text)
   end
   local path, separator, word = text:gsub("%.%.", " "):match("([%w_.%[%]]*)([.:])([%w_]*)$")
   if not path then
-    local names = members_of(_G)
-    for keyword in KEYWORDS:gmatch("%l+") do
-      names[#names + 1] = keyword
-    end
-    return names, text:match("[%w_]*$")
+    return tables.extend(members_of(_G), json.keys(tables.set(KEYWORDS))), text:match("[%w_]*$")
   elseif path == "" then
     return {}, word
   end

@@ -1,5 +1,6 @@
 --- Builds HTML in which a string is always text. Only what these functions return counts as markup.
 local json = require("rille.base.json")
+local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
 
 local html = {}
@@ -32,11 +33,7 @@ function html.source(content)
   elseif getmetatable(content) == Markup then
     return content.source
   end
-  local parts = {}
-  for i, item in ipairs(content) do
-    parts[i] = html.source(item)
-  end
-  return table.concat(parts)
+  return table.concat(tables.map(content, html.source))
 end
 
 --- For the page's own constants alone.

@@ -124,11 +124,9 @@ end
 ---@param runs rille.RunLogs[]
 ---@return rille.Content
 local function curves(runs)
-  local names, first, others = {}, { class = "figures" }, { class = "figures" }
+  local names, first = {}, { class = "figures" }
   for _, run in ipairs(runs) do
-    for name in pairs(run.series) do
-      names[name] = true
-    end
+    tables.overlay(names, run.series)
   end
   for _, name in ipairs(foremost_of(names)) do
     if names[name] then
@@ -136,9 +134,7 @@ local function curves(runs)
       names[name] = nil
     end
   end
-  for i, name in ipairs(json.keys(names)) do
-    others[i] = chart(name, runs, class_of)
-  end
+  local others = tables.extend({ class = "figures" }, tables.map(json.keys(names), chart, runs, class_of))
   local rest = others[1] ~= nil
     and element("details", { element("summary", { "The other metrics" }), element("div", others) })
   return { element("h2", { "Metrics by step" }), element("div", first), rest }

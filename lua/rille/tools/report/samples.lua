@@ -1,5 +1,5 @@
 --- What a run has drawn: its grids of images, and its best and worst samples.
-local base64 = require("rille.base.http.base64")
+local base64 = require("rille.base.digest").base64
 local fs = require("rille.base.fs")
 local html = require("rille.tools.report.html")
 local json = require("rille.base.json")

@@ -156,13 +156,13 @@ end
 ---@param uses rille.MemoryUses
 ---@param more rille.MemoryUses
 ---@return rille.MemoryUses uses
-local function add(uses, more)
+function estimate.add(uses, more)
   for name, bytes in pairs(more) do
     uses[name] = (uses[name] or 0) + bytes
   end
   return uses
 end
-estimate.add = add
+local add = estimate.add
 
 --- The fullest of a step's phases, on the device, and what --offload keeps in the host's memory meanwhile.
 ---@param models rille.Outlines

@@ -4,6 +4,7 @@ local app = require("rille.base.app")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local tables = require("rille.base.tables")
 local url = require("rille.train.rewards.url")
 local user_code = require("rille.train.user_code")
 
@@ -78,7 +79,7 @@ local function from_function(name, label, score)
     score = function(sample)
       if not user_code.written_in_c[score] then
         sample.row = user_code.own_row(sample.row)
-        sample.result = user_code.own_copy(sample.result)
+        sample.result = tables.deep_copy(sample.result)
       end
       return (score(sample)) -- a second result, such as gsub's count, is no failure
     end,

@@ -1,6 +1,7 @@
 --- A limit on how many tasks do something at once. A freed slot goes straight to the task that has waited longest, so
 --- none is overtaken.
 local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 
 ---@class rille.Slots
 ---@field package free integer
@@ -57,12 +58,9 @@ end
 ---@return any result the first result of `fn`
 function Slots:with(fn, ...)
   acquire(self)
-  local ok, result = pcall(fn, ...)
-  release(self)
-  if not ok then
-    error(result, 0)
-  end
-  return result
+  return errors.finally(function()
+    release(self)
+  end, fn, ...)
 end
 
 return Slots

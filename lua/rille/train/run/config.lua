@@ -27,10 +27,7 @@ local config = {}
 
 --- What config.json holds besides the options. The underscores keep clear of those of users' recipes.
 local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "_own_threads", "_folder", "_inputs" }
-local OF_ONE_RUN = { out = true, resume = true, accept_changes = true, config = true, file_bytes = true }
-for _, key in ipairs(FACTS) do
-  OF_ONE_RUN[key] = true
-end
+local OF_ONE_RUN = tables.set({ "out", "resume", "accept_changes", "config", "file_bytes", unpack(FACTS) })
 
 ---@param recipe string
 ---@param set rille.OptionSet
@@ -110,9 +107,7 @@ local function drop_outdated(set, saved, given, has_other_ranks)
     outdated[key] = outdated[key] or has_other_ranks and option.of_ranks
     local is_repeated = given[key] == saved[key] and given[key] ~= option[3]
     if option.displaces and given[key] ~= nil and not is_repeated then
-      for _, other in ipairs(option.displaces) do
-        outdated[other] = true
-      end
+      tables.overlay(outdated, tables.set(option.displaces))
     end
   end
   for _, key in ipairs(set.order) do

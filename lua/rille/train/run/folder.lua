@@ -26,12 +26,9 @@ local KEEP = "/keep"
 ---@param path string
 ---@return boolean
 function Folder.holds_run(path)
-  for _, name in ipairs({ "config.json", "checkpoints", "final", "best", unpack(LOGS) }) do
-    if fs.kind(path .. "/" .. name) then
-      return true
-    end
-  end
-  return false
+  return tables.any({ "config.json", "checkpoints", "final", "best", unpack(LOGS) }, function(name)
+    return fs.kind(path .. "/" .. name)
+  end)
 end
 
 --- A JSON object that a run wrote, in a format that this version reads.
@@ -70,11 +67,11 @@ function Folder:close()
   end
 end
 
----@param name string
+---@param path string
 ---@param record table
-function Folder:write_record(name, record)
+function Folder.write_record(path, record)
   record.format_version = Folder.FORMAT_VERSION
-  json._write(self.path .. "/" .. name, record)
+  json._write(path, record)
 end
 
 ---@param log "metrics.jsonl"|"samples.jsonl"
@@ -93,18 +90,12 @@ function Folder:checkpoint_path(step)
   return ("%s/checkpoints/step-%d"):format(self.path, step)
 end
 
----@param folder string which need not exist
----@return string[]
-local function names_in(folder)
-  return fs.kind(folder) and fs.list(folder) or {}
-end
-
 --- The steps that have a checkpoint, oldest first.
 ---@param path string of a run folder
 ---@return integer[]
 function Folder.checkpoints_in(path)
   local steps = {}
-  for _, name in ipairs(names_in(path .. "/checkpoints")) do
+  for _, name in ipairs(fs.list_if_there(path .. "/checkpoints")) do
     if name:find("^step%-[1-9]%d*$") then
       table.insert(steps, tonumber(name:match("%d+")))
     end
@@ -144,7 +135,7 @@ function Folder:save(step, parts, keep)
   end
   fs.replace(self:checkpoint_path(step), function(partial)
     fs.make_folder(partial)
-    local state = { format_version = Folder.FORMAT_VERSION, step = step, log_bytes = log_bytes }
+    local state = { step = step, log_bytes = log_bytes }
     for _, name in ipairs(json.keys(parts)) do
       local part = parts[name]
       if holds_tensors(part) then
@@ -156,7 +147,7 @@ function Folder:save(step, parts, keep)
         state.values[name] = part
       end
     end
-    json._write(partial .. "/state.json", state)
+    Folder.write_record(partial .. "/state.json", state)
     local network = parts.optimizer and parts.optimizer._network
     if type(network) == "table" and network._describe then -- so that the checkpoint loads as a model
       network:_describe(partial)
@@ -256,7 +247,7 @@ function Folder:restore(step, parts)
   end
   -- What a killed process was writing or removing.
   local folder = self.path .. "/checkpoints"
-  for _, name in ipairs(names_in(folder)) do
+  for _, name in ipairs(fs.list_if_there(folder)) do
     if name:match("^%..*%.partial$") or name == ".discarded" then
       fs.remove(folder .. "/" .. name)
     end

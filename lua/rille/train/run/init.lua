@@ -19,7 +19,7 @@ run.adamw = optimizers.adamw
 ---@param extras? rille.RunParts
 ---@return rille.RunParts
 local function parts_of(optimizer, extras)
-  local parts = { optimizer = optimizer, unfinished = {} }
+  local parts = { optimizer = optimizer, unfinished = {} } -- the second is for what the run has yet to make good
   for name, part in pairs(check.type(extras or {}, "table", "run.start: extras")) do
     if type(name) ~= "string" or not name:match("^[%w_]+$") or parts[name] then
       local text = "run.start: an extra needs a plain name other than optimizer and unfinished, got %s"

@@ -4,6 +4,7 @@ local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local origin = require("rille.formats.hub.origin")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 local inputs = {}
@@ -44,11 +45,7 @@ function inputs.map(value, change)
   elseif type(value) ~= "table" or type(value[1]) ~= "string" then
     return value
   end
-  local list = json.array()
-  for i, item in ipairs(value) do
-    list[i] = change(item)
-  end
-  return list
+  return json.array(tables.map(value, change))
 end
 
 --- The local files that an option names, and for a model, all of its files.

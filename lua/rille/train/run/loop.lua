@@ -1,5 +1,6 @@
 --- The object that a recipe's loop is written around.
 local Events = require("rille.train.run.events")
+local Folder = require("rille.train.run.folder")
 local Saver = require("rille.train.run.saver")
 local Timer = require("rille.train.run.timer")
 local async = require("rille.base.async")
@@ -83,7 +84,7 @@ end
 function Run:_started_folder()
   local folder = assert(self.folder)
   if not self.has_config then
-    folder:write_record("config.json", config.record(self.options, self.hashes))
+    Folder.write_record(self._path .. "/config.json", config.record(self.options, self.hashes))
     self.has_config = true
   end
   return folder
@@ -181,10 +182,10 @@ function Run:protect_evaluation(fn, ...)
 end
 
 --- Metrics as a line of the log: the step first, and null for a number that JSON cannot hold.
----@param step integer
 ---@param metrics table<string, any>
+---@param step integer
 ---@return table
-local function line_of(step, metrics)
+local function line_of(metrics, step)
   local line = json.object({ step = step }, { "step" })
   for key, value in pairs(metrics) do
     line[key] = is_nan_or_infinite(value) and json.null or value
@@ -195,7 +196,7 @@ end
 --- Ends the step's work: appends its line to metrics.jsonl, with `time_step`, and shows the progress.
 ---@param metrics table<string, any>
 function Run:log(metrics)
-  local line = tables.overlay(line_of(self.step, metrics), self.timer:end_step())
+  local line = tables.overlay(line_of(metrics, self.step), self.timer:end_step())
   line.tokens_per_second = metrics.tokens and metrics.tokens / line.time_step
   append_metrics(self, line)
   self._progress = progress(self, metrics, line, self.timer.seconds_per_step)
@@ -210,7 +211,7 @@ end
 ---@param save_model? fun(folder: string)
 ---@param samples? integer of the evaluation, if `eval_unscored` counts some of them
 function Run:log_evaluation(metrics, save_model, samples)
-  local line = line_of(self.step, metrics)
+  local line = line_of(metrics, self.step)
   append_metrics(self, line)
   if save_model and self.options.steps > 0 then
     self:phase("saving")
@@ -227,12 +228,8 @@ end
 --- Appends records to samples.jsonl.
 ---@param records table[]
 function Run:log_samples(records)
-  local lines = {}
-  for i, record in ipairs(records) do
-    lines[i] = line_of(self.step, record)
-  end
   if self.folder then
-    self:_started_folder():append("samples.jsonl", lines)
+    self:_started_folder():append("samples.jsonl", tables.map(records, line_of, self.step))
   end
 end
 
@@ -255,12 +252,6 @@ function Run:warn_unless_finite(norm)
     local text = "the gradient is not finite, so the update was skipped; if this goes on, lower --lr"
     self:warn(text, "not finite in step " .. self.step) -- a trainer and a report may both notice it
   end
-end
-
---- A table that checkpoints hold, for what the run has yet to make good.
----@return table
-function Run:_unfinished()
-  return self._parts.unfinished
 end
 
 --- Lets go of the folder of a run that has ended without `finish`.

@@ -144,8 +144,11 @@ end
 ---@param fill fun(folder: string)
 function outputs.replace(path, record, fill)
   local partial = beside(path, "partial")
-  outputs.settle(path)
-  local ok, err = xpcall(function()
+  local function settle()
+    outputs.settle(path)
+  end
+  settle()
+  errors.finally(settle, function()
     fs.make_folder(partial)
     fill(partial)
     outputs.seal(partial, record)
@@ -154,11 +157,7 @@ function outputs.replace(path, record, fill)
     end
     fs.rename(partial, path)
     fs.sync(path .. "/..")
-  end, errors.trace)
-  outputs.settle(path)
-  if not ok then
-    error(err, 0)
-  end
+  end)
 end
 
 return outputs

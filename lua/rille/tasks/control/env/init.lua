@@ -10,7 +10,9 @@ local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
+local raw = require("rille.tensor.raw")
 local saved = require("rille.tensor.saved")
+local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local spaces = require("rille.tasks.control.env.spaces")
 local terminal = require("rille.base.terminal")
@@ -233,21 +235,13 @@ function Env:step(actions, into)
   return result, errors.at(self.definition.name, advance, self, checked_actions(self, actions), result, elements)
 end
 
----@param text string
----@return rille.Tensor
-local function as_tensor(text)
-  local tensor, bytes = handle.to_fill({ #text }, "u8")
-  ffi.copy(bytes, text, #text)
-  return tensor
-end
-
 ---@param tensor rille.Tensor
 ---@return string
 local function as_text(tensor)
-  local near = transfer.to(tensor, "cpu")
-  local text = ffi.string(elements_of(near, { near._count }, "u8", "the saved state"), near._count)
-  near:free()
-  return text
+  if tensor._dtype ~= "u8" then
+    errors.raise("the saved state must be u8, got %s", handle.describe(tensor))
+  end
+  return scope(raw.bytes_of, tensor)
 end
 
 --- For a checkpoint, as an optimizer's `state`. Warns once if the copies' own state cannot be part of it.
@@ -270,7 +264,7 @@ function Env:state(options)
     local text = "warning: a resumed run will start new episodes, as %s cannot be saved: %s"
     terminal.say(text, self.definition.name, obstacle)
   end
-  return { progress = as_tensor(json.encode(progress)), copies = bytes and as_tensor(bytes) }
+  return { progress = raw.from_bytes(json.encode(progress)), copies = bytes and raw.from_bytes(bytes) }
 end
 
 --- Restores what `state` gave.

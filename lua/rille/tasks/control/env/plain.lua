@@ -2,6 +2,7 @@
 --- that are not UTF-8.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 local utf8 = require("rille.base.utf8")
 
 local plain = {}
@@ -31,18 +32,9 @@ function plain.pack(value, place, seen)
     errors.raise("%s and %s are one table", seen[value], place)
   end
   seen[value] = place
-  local keys, entries = {}, {}
-  for key in pairs(value) do
-    keys[#keys + 1] = key
-  end
+  local entries = {}
   -- The order of `pairs` changes from process to process, and checkpoints should not.
-  table.sort(keys, function(a, b)
-    if type(a) == "number" and type(b) == "number" then
-      return a < b
-    end
-    return type(a) .. tostring(a) < type(b) .. tostring(b)
-  end)
-  for i, key in ipairs(keys) do
+  for i, key in ipairs(json.keys(value)) do
     local inner = type(key) == "string" and place .. "." .. key or ("%s[%s]"):format(place, check.describe(key))
     entries[2 * i - 1] = plain.pack(key, "a key of " .. place, seen)
     entries[2 * i] = plain.pack(value[key], inner, seen)

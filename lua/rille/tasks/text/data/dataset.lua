@@ -119,11 +119,9 @@ end
 ---@param positions integer[]
 ---@return rille.Prompt[]
 function Dataset:at(positions)
-  local list = {}
-  for i, position in ipairs(positions) do
-    list[i] = self:get(position)
-  end
-  return list
+  return tables.map(positions, function(position)
+    return self:get(position)
+  end)
 end
 
 --- The prompts from one position to another, in the file's order.

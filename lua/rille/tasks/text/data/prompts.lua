@@ -22,17 +22,6 @@ local tables = require("rille.base.tables")
 
 local prompts = {}
 
----@param list rille.Message[]
----@return boolean
-local function asks_something(list)
-  for _, message in ipairs(list) do
-    if message.content:find("%S") then
-      return true
-    end
-  end
-  return false
-end
-
 --- A function from a row to its prompt, without its row and place.
 ---@param reader rille.RowReader
 ---@param rows rille.Rows
@@ -48,7 +37,7 @@ function prompts.encoder(reader, rows, options)
       local ids = tokenizer:_encode_prompt(assert(opening.raw))
       return { text = opening.text, rendered = opening.raw, ids = ids, is_formatted = opening.is_formatted }
     end
-    if not asks_something(conversation.messages) then
+    if not table.concat(tables.pluck(conversation.messages, "content")):find("%S") then
       errors.raise("the prompt is empty")
     end
     local rendered = conversation:prompt()

@@ -95,16 +95,12 @@ end
 ---@return integer rows that go through the blocks
 ---@return integer scored
 local function size_of(batch)
-  local prompts = {}
   local rows, scored = 0, 0
-  for i, group in ipairs(batch.groups) do
-    prompts[i] = group.prompt
-  end
   for _, sample in ipairs(batch.samples) do
     rows = rows + units.length_of(sample) - 1
     scored = scored + #sample.tokens
   end
-  return rows + distinct_tokens(prompts), scored
+  return rows + distinct_tokens(tables.pluck(batch.groups, "prompt")), scored
 end
 
 --- Raises the workload to what this rank's micro-batches of one update need. It has a part of the step's samples.
@@ -153,7 +149,7 @@ local function workload(job, outline, minibatches)
   local evaluated = {} -- the held-out prompts that one rank answers together
   if members > 0 and job.held_out and job.options.eval_every ~= 0 then
     local most = math.min(job.options.eval_size or math.huge, Scheduler.MAX_SEQUENCES)
-    evaluated = job.held_out:at(tables.spread(job.held_out:count(), most))
+    evaluated = job.held_out:at(tables.evenly_spaced(job.held_out:count(), most))
   end
   return function(options, shares, is_upper_bound)
     local work = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }

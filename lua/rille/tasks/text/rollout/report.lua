@@ -112,7 +112,7 @@ end
 ---@return rille.Group[]
 local function answer_held_out(job)
   local prompts, list = assert(job.held_out), {}
-  local positions = tables.spread(prompts:count(), job.options.eval_size)
+  local positions = tables.evenly_spaced(prompts:count(), job.options.eval_size)
   for _, part in ipairs(tables.parts(positions, PROMPTS_AT_ONCE * job.layout.size)) do
     terminal.status("evaluating: %d of %d prompts done", #list, #positions)
     tables.extend(list, job:roll_out(prompts:at(part), { n = 1, temperature = 0 }))
@@ -144,7 +144,7 @@ function Report:evaluate_if_due()
   self.watch:after_evaluation(samples)
 
   local examples = {}
-  for i, position in ipairs(tables.spread(#samples, EXAMPLES_SHOWN)) do
+  for i, position in ipairs(tables.evenly_spaced(#samples, EXAMPLES_SHOWN)) do
     examples[i] = samples[position]
   end
   self.last =

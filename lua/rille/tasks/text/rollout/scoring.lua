@@ -3,6 +3,7 @@ local answers = require("rille.tasks.text.rewards.answers")
 local built_in = require("rille.tasks.text.rewards")
 local json = require("rille.base.json")
 local rewards = require("rille.train.rewards")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 ---@class rille.TextRewards
@@ -45,12 +46,9 @@ end
 ---@param rows rille.Rows
 ---@return boolean
 function TextRewards:may_read_any_column(rows)
-  for _, reward in ipairs(self.lists[rows]) do
-    if not reward.expected then
-      return true
-    end
-  end
-  return false
+  return tables.any(self.lists[rows], function(reward)
+    return not reward.expected
+  end)
 end
 
 --- For --preview: a line for each reward that compares the reply with an answer.

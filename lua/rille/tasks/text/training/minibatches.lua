@@ -1,6 +1,7 @@
 --- Chooses the samples that a step trains on, and deals them into minibatches.
 local check = require("rille.base.check")
 local shuffle = require("rille.tensor.shuffle")
+local tables = require("rille.base.tables")
 local tensors = require("rille.tensor")
 local units = require("rille.tasks.text.training.units")
 
@@ -35,9 +36,7 @@ function minibatches.deal(list, options, step)
     for i, place in ipairs(shuffle.by(uniforms)) do
       part_of[i] = (place - 1) % count + 1
     end
-    for _, part in ipairs(units.deal(all, part_of, count)) do
-      table.insert(dealt, units.regroup(part))
-    end
+    tables.extend(dealt, tables.map(units.deal(all, part_of, count), units.regroup))
   end
   return dealt
 end

@@ -70,11 +70,7 @@ end
 ---@param name string for the mean
 function Packed:average(field, name)
   for _, sample in ipairs(self.samples) do
-    local total = 0
-    for _, value in ipairs(sample[field]) do
-      total = total + value
-    end
-    sample[name] = total / #sample[field]
+    sample[name] = tables.sum(sample[field]) / #sample[field]
   end
 end
 

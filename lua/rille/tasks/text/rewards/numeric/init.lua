@@ -2,6 +2,7 @@
 local lpeg = require("lpeg")
 local markup = require("rille.tasks.text.rewards.numeric.markup")
 local rational = require("rille.tasks.text.rewards.numeric.rational")
+local tables = require("rille.base.tables")
 local value_pattern = require("rille.tasks.text.rewards.numeric.value")
 
 local numbers = {}
@@ -51,25 +52,15 @@ local JOINED_AFTER = {
   "^ quarters of ",
 }
 
----@param list string
----@return table<string, boolean>
-local function set_of(list)
-  local set = {}
-  for word in list:gmatch("%S+") do
-    set[word] = true
-  end
-  return set
-end
-
-local OPERATOR_WORDS = set_of("plus minus mod sqrt log ln sin cos tan")
-local LINKING_WORDS = set_of("times over point and or out of divided multiplied by more less than")
-local NUMBER_WORDS = set_of([[
+local OPERATOR_WORDS = tables.set("plus minus mod sqrt log ln sin cos tan")
+local LINKING_WORDS = tables.set("times over point and or out of divided multiplied by more less than")
+local NUMBER_WORDS = tables.set([[
   zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
   eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety dozen hundred thousand million billion
   trillion mn bn mil millones millionen milliard lakh crore half halves third quarter fifth eighth ninth twelfth
   squared cubed factorial pi
 ]])
-local TIME_WORDS = set_of([[
+local TIME_WORDS = tables.set([[
   am pm o january february march april may june july august september october november december
 ]])
 
@@ -77,12 +68,9 @@ local TIME_WORDS = set_of([[
 ---@param patterns string[]
 ---@return boolean
 local function matches_any(text, patterns)
-  for _, pattern in ipairs(patterns) do
-    if text:find(pattern) then
-      return true
-    end
-  end
-  return false
+  return tables.any(patterns, function(pattern)
+    return text:find(pattern)
+  end)
 end
 
 ---@param before string
