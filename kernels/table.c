@@ -29,7 +29,7 @@ static bool has_avx512bf16(void) {
 extern const rille_kernel_body neon_bodies[];
 #endif
 
-const kernel_set kernel_sets[] = {
+const kernel_isa kernel_isas[] = {
     {"reference", reference_bodies, always},
     {"generic", generic_bodies, always},
 #ifdef __x86_64__

@@ -41,7 +41,7 @@ typedef struct {
     const char *name;
     const rille_kernel_body *bodies; // by slot
     bool (*is_supported)(void);
-} kernel_set;
+} kernel_isa;
 
 // The reference first, then the ISAs from slowest to fastest. Ends with a NULL name.
-extern const kernel_set kernel_sets[];
+extern const kernel_isa kernel_isas[];

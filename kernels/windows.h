@@ -15,11 +15,11 @@ PORTABLE int64_t windows_along(int64_t size, int64_t window, int64_t stride, int
 }
 
 PORTABLE window_grid window_grid_of(const unfold_args *args) {
-    const int64_t *picture = args->pictures->shape, *window = args->windows->shape;
-    int64_t down = windows_along(picture[1], window[1], args->stride, args->padding);
-    int64_t across = windows_along(picture[2], window[2], args->stride, args->padding);
-    window_grid grid = {picture[1], picture[2],  picture[3], window[1],    window[2],    down,
-                        across,     args->first, window[0],  args->stride, args->padding};
+    const int64_t *image = args->pictures->shape, *window = args->windows->shape;
+    int64_t down = windows_along(image[1], window[1], args->stride, args->padding);
+    int64_t across = windows_along(image[2], window[2], args->stride, args->padding);
+    window_grid grid = {image[1], image[2],    image[3],  window[1],    window[2],    down,
+                        across,   args->first, window[0], args->stride, args->padding};
     return grid;
 }
 

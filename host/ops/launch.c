@@ -97,16 +97,16 @@ int rille_kernel_launch(rille_host *host, const rille_call *call, int threads) {
     return status;
 }
 
-const char *rille_kernel_set_name(int set) {
-    return kernel_sets[set].name;
+const char *rille_isa_name(int isa) {
+    return kernel_isas[isa].name;
 }
 
-int rille_kernel_set_supported(int set) {
-    return kernel_sets[set].is_supported();
+int rille_isa_supported(int isa) {
+    return kernel_isas[isa].is_supported();
 }
 
-rille_kernel_body rille_kernel_set_body(int set, int slot) {
-    return kernel_sets[set].bodies[slot];
+rille_kernel_body rille_isa_body(int isa, int slot) {
+    return kernel_isas[isa].bodies[slot];
 }
 
 int rille_processor_count(void) {

@@ -88,8 +88,8 @@ static dnnl_status_t pack_weight(objects *o, rille_context *context, const rille
     return dnnl_primitive_execute(o->reorder, o->stream, 2, operands);
 }
 
-static float *picture_of(const rille_view *pictures, int64_t index) {
-    return (float *)pictures->data + index * (pictures->count / pictures->shape[0]);
+static float *image_of(const rille_view *images, int64_t index) {
+    return (float *)images->data + index * (images->count / images->shape[0]);
 }
 
 static dnnl_status_t convolve(objects *o, rille_context *context, const convolution_args *args) {
@@ -103,8 +103,8 @@ static dnnl_status_t convolve(objects *o, rille_context *context, const convolut
                                         {DNNL_ARG_BIAS, o->memories[BIAS]},
                                         {DNNL_ARG_DST, o->memories[Y]}};
     for (int64_t i = 0; i < args->x->shape[0]; i++) {
-        TRY(dnnl_memory_set_data_handle(o->memories[X], picture_of(args->x, i)));
-        TRY(dnnl_memory_set_data_handle(o->memories[Y], picture_of(args->y, i)));
+        TRY(dnnl_memory_set_data_handle(o->memories[X], image_of(args->x, i)));
+        TRY(dnnl_memory_set_data_handle(o->memories[Y], image_of(args->y, i)));
         TRY(dnnl_primitive_execute(o->convolution, o->stream, 4, operands));
         TRY(dnnl_stream_wait(o->stream));
     }

@@ -9,9 +9,9 @@
 typedef struct {
     const uint8_t *pixels;
     int height, width, channels;
-} rille_picture;
+} rille_pixels;
 
 // Each returns the file's size, and leaves its bytes for the caller to `rille_image_free`, also after a failure.
-int64_t rille_image_png(rille_host *host, const rille_picture *picture, void **bytes);
-int64_t rille_image_jpeg(rille_host *host, const rille_picture *picture, int quality, void **bytes);
+int64_t rille_image_png(rille_host *host, const rille_pixels *source, void **bytes);
+int64_t rille_image_jpeg(rille_host *host, const rille_pixels *source, int quality, void **bytes);
 void rille_image_free(void *bytes);

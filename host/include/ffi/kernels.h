@@ -14,10 +14,10 @@ const rille_builtin_kernel *rille_builtin_kernel_at(int slot);
 // Refuses what the signature cannot express. NULL for most kernels.
 rille_kernel_body rille_builtin_kernel_check(int slot);
 
-// Set 0 is the reference, and the ISAs follow from slowest to fastest. The name is NULL past the last one.
-const char *rille_kernel_set_name(int set);
-int rille_kernel_set_supported(int set);
-rille_kernel_body rille_kernel_set_body(int set, int slot);
+// Number 0 is the reference, and the ISAs follow from slowest to fastest. The name is NULL past the last one.
+const char *rille_isa_name(int isa);
+int rille_isa_supported(int isa);
+rille_kernel_body rille_isa_body(int isa, int slot);
 
 enum { RILLE_MAX_ARGUMENTS = 32 };
 

@@ -17,7 +17,7 @@ local errors = require("rille.base.errors")
 ---@field may_abandon? boolean on several ranks, Ctrl-C may drop this rank's part of a rollout that a recipe has started
 ---@field progress? any changes while a rollout gets on, so that Ctrl-C does not drop it as idle
 ---@field is_last_batch? boolean of gradient accumulation: the backward of a recipe's loss also reduces across ranks
----@field turns? table the pipeline schedule of the micro-batch that a recipe's loss works on
+---@field pipeline_queue? table the pipeline schedule of the micro-batch that a recipe's loss works on
 ---@field sampling_model? table a sharded flow model whose weights are whole, for this task's sampling alone
 
 --- Those that are set for the length of a call.

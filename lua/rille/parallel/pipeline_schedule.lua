@@ -28,7 +28,7 @@ end
 
 --- Lets each of the others run until it gives way too. Does nothing outside `each`.
 function schedule.give_way()
-  local queue = async.state().turns
+  local queue = async.state().pipeline_queue
   if queue then
     local worker = leave(queue)
     table.insert(queue, worker)
@@ -47,7 +47,8 @@ function schedule.each(items, width, fn)
     queue[i] = {}
   end
   async.map({ unpack(queue) }, function(worker)
-    async.state().turns, async.state().no_grad = queue, no_grad
+    async.state().pipeline_queue = queue
+    async.state().no_grad = no_grad
     wait_for_turn(queue, worker)
     while started < #items do
       started = started + 1

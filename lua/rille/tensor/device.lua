@@ -17,10 +17,9 @@ local device = {}
 --- Every ISA that this build has kernels for: the reference, then the others from slowest to fastest.
 ---@type { name: string, supported: boolean }[]
 device.isas = {}
-while C.rille_kernel_set_name(#device.isas) ~= nil do
+while C.rille_isa_name(#device.isas) ~= nil do
   local index = #device.isas
-  device.isas[index + 1] =
-    { name = ffi.string(C.rille_kernel_set_name(index)), supported = C.rille_kernel_set_supported(index) ~= 0 }
+  device.isas[index + 1] = { name = ffi.string(C.rille_isa_name(index)), supported = C.rille_isa_supported(index) ~= 0 }
 end
 
 ---@type string?

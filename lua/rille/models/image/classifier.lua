@@ -50,21 +50,21 @@ end
 
 --- The network's input [B, colours, side, side].
 ---@param self rille.Classifier
----@param pictures rille.Tensor
+---@param images rille.Tensor
 ---@return rille.Tensor
-local function prepared(self, pictures)
+local function prepared(self, images)
   local side = self._network.side
   local beside = { device = self.device }
-  if pictures:size(1) == 0 then
-    pictures = pictures:reshape({ 0, side, side, pictures:size(4) })
-  elseif pictures:size(2) ~= side or pictures:size(3) ~= side then
+  if images:size(1) == 0 then
+    images = images:reshape({ 0, side, side, images:size(4) })
+  elseif images:size(2) ~= side or images:size(3) ~= side then
     local resized = {}
-    for i = 1, pictures:size(1) do
-      resized[i] = image.resize(pictures[i], side, side)
+    for i = 1, images:size(1) do
+      resized[i] = image.resize(images[i], side, side)
     end
-    pictures = tensors.stack(resized)
+    images = tensors.stack(resized)
   end
-  local values = pictures:to(self.device):to("f32")
+  local values = images:to(self.device):to("f32")
   if values:size(4) > self._network.colours then
     values = (values * tensors.tensor(LUMA, beside)):sum(4, { keepdim = true })
   end

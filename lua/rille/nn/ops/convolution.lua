@@ -146,7 +146,7 @@ end
 ---@param x any
 ---@param what string
 ---@return integer channels
-local function check_pictures(x, what)
+local function check_images(x, what)
   if #handle.checked(x, what .. ": the input")._shape ~= 4 or not dtypes.is_floating(x._dtype) then
     errors.raise("%s: the input must be f32 or bf16 [B, H, W, C], got %s", what, handle.describe(x))
   end
@@ -166,7 +166,7 @@ function convolution.conv2d(x, weight, bias, options)
     stride = check.integer(options.stride or 1, "conv2d: stride", 1, 32767),
     padding = check.integer(options.padding or 0, "conv2d: padding", 0, 32767),
   }
-  local channels = check_pictures(x, "conv2d")
+  local channels = check_images(x, "conv2d")
   local shape = handle.checked(weight, "conv2d: weight")._shape
   if #shape ~= 4 or weight._count == 0 then
     errors.raise("conv2d: weight must be [outputs, channels, rows, columns], got %s", handle.describe(weight))
@@ -189,7 +189,7 @@ end
 ---@param eps? number 1e-5 by default
 ---@return rille.Tensor
 function convolution.group_norm(x, groups, weight, bias, eps)
-  local channels = check_pictures(x, "group_norm")
+  local channels = check_images(x, "group_norm")
   if channels % check.integer(groups, "group_norm: groups", 1) ~= 0 then
     errors.raise("group_norm: the %d channels do not divide into %d groups", channels, groups)
   end

@@ -19,7 +19,7 @@ local spans = require("rille.parallel.context.spans")
 ---@field package parts rille.Partition
 ---@field package own rille.Span[] this rank's rows
 ---@field package segments rille.Segment[]
----@field package form "dense"|"packed"|"runs"
+---@field package form "dense"|"packed"|"segments"
 ---@field package blocks table<string, rille.RingBlock[]> by mask and device, made on first use
 local Plan = { __name = "plan" }
 Plan.__index = Plan
@@ -48,7 +48,7 @@ function Plan.new(context, options)
     own = parts.of_rank[context.group.rank],
     segments = options.runs and segments.of_batch(length, options.runs)
       or scope(segments.of_sequences, length, options.cu_seqlens),
-    form = options.runs and "runs" or options.cu_seqlens and "packed" or "dense",
+    form = options.runs and "segments" or options.cu_seqlens and "packed" or "dense",
     blocks = {},
   }, Plan)
 end
@@ -129,7 +129,7 @@ function Plan:attention(q, k, v, options)
   check.self(self, Plan, "attention")
   options = check.options(options, { "causal", "layout", "scale" }, "attention")
   local causal = check.type(options.causal or false, "boolean", "attention: causal")
-  if self.form == "runs" and not causal then
+  if self.form == "segments" and not causal then
     errors.raise("attention: a plan of runs needs causal = true")
   end
   return scope(function()

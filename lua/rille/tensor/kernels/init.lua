@@ -191,7 +191,7 @@ for slot = 0, math.huge do
   kernel.check = C.rille_builtin_kernel_check(slot)
   for index, isa in ipairs(device.isas) do
     local obstacle = not isa.supported and "the processor lacks it" or nil
-    add_body(kernel, isa.name, C.rille_kernel_set_body(index - 1, slot), obstacle)
+    add_body(kernel, isa.name, C.rille_isa_body(index - 1, slot), obstacle)
   end
   add_gpu_body(kernel, slot)
   registry[kernel.name] = kernel

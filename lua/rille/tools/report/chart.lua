@@ -118,6 +118,6 @@ return function(name, runs, class_of)
     svg[#svg + 1] = element("g", group)
   end
   local box, label = ("0 0 %d %d"):format(WIDTH, HEIGHT), name .. " by step"
-  local picture = element("svg", { svg, viewBox = box, role = "img", ["aria-label"] = label })
-  return element("figure", { element("figcaption", { name }), picture, unscored_note(name, runs, class_of) })
+  local drawing = element("svg", { svg, viewBox = box, role = "img", ["aria-label"] = label })
+  return element("figure", { element("figcaption", { name }), drawing, unscored_note(name, runs, class_of) })
 end
