@@ -224,7 +224,7 @@ function Cache:with_lock(etag, label, fn)
   end
   errors.finally(function()
     if lock then
-      lock:close()
+      (lock --[[@as file*]]):close()
     end
   end, fn)
 end
