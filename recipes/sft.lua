@@ -23,7 +23,8 @@ local trainer = rl.trainer(run, job)
 --- do not depend on how the step is cut into micro-batches.
 ---@type rille.LossOf
 local function loss_of(batch, totals)
-  return -trainer:logprobs(batch):sum() / totals.tokens
+  local loss = -trainer:logprobs(batch):sum() ---@type rille.Tensor
+  return loss / totals.tokens
 end
 
 trainer:evaluate_if_due(loss_of)
