@@ -14,7 +14,13 @@ local LAYOUTS = {
   ring = { ranks = 2, flags = { ring = 2 } },
   pipeline = { ranks = 3, flags = { stages = "1,2" } },
 }
-local RECIPES = { grpo = { beta = 0.05 }, ppo = { beta = 0.05 }, sft = { ["eval-data"] = recipes.DATA } }
+-- PPO makes one update a step, since the first checkpoint must show whose first gradient was only rounding noise. With
+-- normalised returns, that of the critic's bias would be.
+local RECIPES = {
+  grpo = { beta = 0.05 },
+  ppo = { beta = 0.05, epochs = 1, minibatches = 1, ["value-norm"] = "off" },
+  sft = { ["eval-data"] = recipes.DATA },
+}
 local TUNINGS = { full = {}, LoRA = { lora = 3 } }
 local MODELS = { "gpt2", "llama3", "qwen2", "qwen3" }
 local FACTORS = { json.keys(LAYOUTS), json.keys(RECIPES), MODELS, json.keys(TUNINGS), { "f32", "bf16" } }
