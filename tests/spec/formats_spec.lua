@@ -38,7 +38,7 @@ describe("a run folder of format 1", function()
     end
   end)
 
-  -- The run of sft is in bf16, where kernel sets and the rounding of weights differ in the third digit.
+  -- The run of sft is in bf16, where ISAs and the rounding of weights differ in the third digit.
   local RECIPES = {
     sft = { "loss", "grad_norm", tolerance = 2e-2 },
     ppo = { "reward", "value_loss", "grad_norm", "beta" },

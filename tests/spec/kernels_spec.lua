@@ -165,7 +165,7 @@ describe("RILLE_ISA", function()
     return command.run({ "-e", code }, { env = { RILLE_ISA = isa } })
   end
 
-  it("forces a kernel set, and the fastest is used without it", function()
+  it("forces an ISA, and the fastest is used without it", function()
     assert.equal("6 generic", run_with("generic").stdout)
     assert.equal("6 " .. ISAS[#ISAS], run_with(false).stdout)
   end)

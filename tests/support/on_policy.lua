@@ -1,5 +1,5 @@
 -- Runs the model cases of invariance_spec.lua from a JSON file, and prints a line for each: "ok", or what went wrong.
--- It is a script because a process has one kernel set.
+-- It is a script because a process has one ISA.
 package.path = "tests/?.lua;" .. package.path -- as under busted
 local rille = require("rille")
 local take_gradients = require("support.models").take_gradients

@@ -1,4 +1,4 @@
--- Runs a case of the op table on a kernel set, and compares results.
+-- Runs a case of the op table on a ISA, and compares results.
 local json = require("rille.base.json")
 local numbers = require("support.numbers")
 local op_table = require("support.op_table")

@@ -1,4 +1,4 @@
--- One row per kernel, from the files of op_table/. `run(k, T, case)` calls one kernel set's bodies, `k.NAME`, with T as
+-- One row per kernel, from the files of op_table/. `run(k, T, case)` calls one ISA's bodies, `k.NAME`, with T as
 -- the floating dtype, and returns the tensors to compare with the reference's. Random inputs repeat from set to set.
 --
 -- `units` is the error allowed, in f32 roundings (2^-24) of a result's largest element, or with `pointwise`, of each

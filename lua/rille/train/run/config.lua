@@ -166,7 +166,8 @@ end
 function config.resumed_options(set, info, given)
   local record, path = read(given.out), given.out .. "/config.json"
   note_change("recipe", record.recipe, info.recipe)
-  note_change("kernel set", record.isa, device.isa_of(given.device or record.device == "cuda" and "cuda" or "cpu"))
+  local place = given.device or record.device == "cuda" and "cuda" or "cpu"
+  note_change("instruction set", record.isa, device.isa_of(place))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = config.options_in(set, record, path, given)
   info.home = inputs.locate(info.files, saved, record, given)
