@@ -23,8 +23,8 @@ local trainer = rl.trainer(run, job)
 --- do not depend on how the step is cut into micro-batches.
 ---@type rille.LossOf
 local function loss_of(batch, totals)
-  local loss = -trainer:logprobs(batch):sum() ---@type rille.Tensor
-  return loss / totals.tokens
+  local logprob = trainer:logprobs(batch):sum() ---@type rille.Tensor
+  return -logprob / totals.tokens
 end
 
 trainer:evaluate_if_due(loss_of)
