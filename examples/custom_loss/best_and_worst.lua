@@ -7,7 +7,7 @@ local rille = require("rille")
 local rl = rille.rl
 
 local about = "Ranks each prompt's best sample above its worst."
-local options = rille.run.options(arg, about, rl.OPTIONS, rl.TRAINING_OPTIONS, {
+local options = rille.run.options(arg, about, rl.OPTIONS, rl.TRAINING_OPTIONS, rille.dist.OPTIONS, {
   { "steps", "integer", 40, "Steps in all", min = 0 },
   { "lr", "number", 2e-5, "AdamW's learning rate", min = 0 },
   { "margin", "number", 1, "How far apart the two should be, in nats a token", min = 0 },
@@ -43,7 +43,7 @@ end
 ---@type rille.LossOf
 local function loss_of(batch)
   local logprobs = trainer:logprobs(batch)
-  local loss = rille.zeros({})
+  local loss = logprobs:sum() * 0 -- one of several ranks may get no pair, and must still run backward
   local first = 1
   for _, pair in ipairs(batch.groups) do
     local best, worst = #pair.completions[1], #pair.completions[2]
@@ -56,8 +56,7 @@ end
 
 report:evaluate_if_due()
 for step in run:steps() do
-  local groups = job:sample(job:batch(step), { step = step })
-  job:score(groups)
+  local groups = job:roll_out(job:batch(step), { step = step }, run)
   report:step(groups, trainer:update(optimizer, best_and_worst(groups), loss_of))
   report:evaluate_if_due()
 end

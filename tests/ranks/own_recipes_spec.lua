@@ -23,6 +23,13 @@ local function succeeds(...)
   assert.equal(0, child.status, child.stderr)
 end
 
+describe("examples/custom_loss", function()
+  it("matches one rank when a step has a pair for only one of two", function()
+    local recipe, flags = "examples/custom_loss/best_and_worst.lua", { ["batch-size"] = 1 }
+    layouts.assert_alike(layouts.alone(recipe, flags), layouts.complete(2, recipe, flags))
+  end)
+end)
+
 describe("a recipe", function()
   it("has the same layout for a copy of its options, and saves its shards after parsing others", function()
     local body = [[
@@ -86,6 +93,11 @@ describe("a recipe", function()
       "layout:each(job:micro_batches(groups, function(sample) return sample == groups[1].samples[1] end),"
         .. "function(batch) if batch.samples[1] then train(batch) end end)",
       "an empty batch must go through the model too",
+    },
+    {
+      "layout:each(job:micro_batches({ { prompt = groups[1].prompt, samples = { groups[1].samples[1] } } }), "
+        .. "function(batch) rille.stack(batch.samples[1] and { rille.zeros({}) } or {}) train(batch) end)",
+      "on an empty micro-batch, which a rank with less work than the others gets",
     },
     { "for _, weight in model:parameters() do weight:square() end", "is a weight that lies across ranks" },
     { "layout:on_first_rank(function() model:logprobs({ { 1, 2 } }) end)", "rank 0 cannot make one alone" },

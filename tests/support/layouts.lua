@@ -60,7 +60,7 @@ function layouts.start(ranks, recipe, flags, env)
   flags = layouts.merged(
     DEFAULTS,
     { model = layouts.model("llama") },
-    OF_RECIPE[recipe:match("([%w_]+)%.lua$") or recipe],
+    OF_RECIPE[recipe:match("([%w_]+)%.lua$") or recipe] or {},
     flags
   )
   return recipes.start(recipe, flags, { ranks = ranks, env = env or { RILLE_DIST_CHECK = "1" } })

@@ -144,6 +144,9 @@ function Layout:adamw(network, options)
   return self.is_plain and optim.adamw(network, options) or Optimizer.new(self, network, options)
 end
 
+local ON_EMPTY_BATCH = "on an empty micro-batch, which a rank with less work than the others gets; its loss must be a "
+  .. "0 that comes from the model, such as the sum of its log-probs"
+
 --- Gradient accumulation: calls `fn(batch, ...)` for each micro-batch, in a scope. Gradients start on their way to the
 --- other ranks during the last one's backward, and pipeline stages work on several at once.
 ---@param batches any[] from `job:micro_batches`
@@ -158,10 +161,15 @@ function Layout:each(batches, fn, ...)
     if samples and not batch.is_dealt then
       errors.raise("each: these batches would train every sample on every rank; take them from job:micro_batches")
     end
+    local is_empty = samples and #samples == 0
     task_local.with("is_last_batch", batch == batches[#batches], scope, function()
-      fn(batch, unpack(more, 1, more.n))
+      if is_empty then
+        errors.at(ON_EMPTY_BATCH, fn, batch, unpack(more, 1, more.n))
+      else
+        fn(batch, unpack(more, 1, more.n))
+      end
     end)
-    if samples and #samples == 0 and self.passes == passes then
+    if is_empty and self.passes == passes then
       errors.raise("each: an empty batch must go through the model too, since the ranks make their passes together")
     end
   end
