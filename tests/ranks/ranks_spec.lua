@@ -208,7 +208,8 @@ describe("the launcher", function()
       assert.matches("as by torchrun", child.stderr)
     end
     local copies = ranks.start(2, { "ppo_control", "--out", files.folder() .. "/run" }).wait()
-    local refusal = "rille: ppo_control runs on one rank only, and these 2 would be lone copies\n"
+    local refusal = "rille: ppo_control runs on one rank only, since it lacks rille.dist.OPTIONS, "
+      .. "and these 2 would be lone copies\n"
     assert.same({ 2, refusal }, { copies.status, copies.stderr })
   end)
 end)

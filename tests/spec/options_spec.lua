@@ -133,6 +133,7 @@ describe("a copy of the options", function()
     assert.equal("other.csv", select(2, next(json.read(out .. "/config.json")._inputs.data)))
     local _, message = pcall(finish, { out = out, resume = true })
     assert.matches("has changed since the run read it (other.csv had other content)", message, 1, true)
+    assert.matches("; give --data " .. data .. " again, or add --accept-changes", message, 1, true)
   end)
 end)
 

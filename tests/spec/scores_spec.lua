@@ -201,6 +201,15 @@ describe("rollout with both data sets", function()
     shows(ENDING, recipes.complete("rollout", merged(FLAGS, { out = out, resume = true })).stdout)
   end)
 
+  it("says so if --steps leaves rows out", function()
+    local output = recipes.complete("rollout", merged(FLAGS, { steps = 1 })).stdout
+    shows(("samples of %s (the first 2 of 5 rows) that were scored"):format(FIVE), output)
+  end)
+
+  it("says how many of the held-out rows --eval-size takes", function()
+    shows("7 held out (3 evaluated)", recipes.complete("rollout", merged(FLAGS, { ["eval-size"] = 3 })).stderr)
+  end)
+
   it("says so if one of them has no score", function()
     local output = recipes.complete("rollout", merged(FLAGS, { data = numbered(1) })).stdout
     assert.matches("No mean reward over the samples of .*train.csv; all 2 unscored\nMean reward 40.0000", output)

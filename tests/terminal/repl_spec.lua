@@ -127,6 +127,7 @@ describe("the REPL in a terminal", function()
   it("gives help from the annotations", function()
     assert.matches("rille.async.sleep%(seconds: number%).*Waits for that long", enter("help(rille.async.sleep)"))
     assert.matches("narrow", enter("help(rille.ones({ 1 }))"))
+    assert.matches("that value is nil", enter("help(rille.rl.Trainer)"))
   end)
 
   it("returns to the prompt after an error, and after Ctrl-C anywhere", function()

@@ -125,8 +125,12 @@ local function evaluate(chunk, is_interactive)
 end
 
 --- Prints what the annotations say of a function, a module, an object or a name.
----@param topic any
-local function help(topic)
+---@param ... any the topic, if there is one
+local function help(...)
+  local topic = ...
+  if topic == nil and select("#", ...) > 0 then
+    errors.raise('help: that value is nil; a class goes by its name, as in help("Trainer")')
+  end
   terminal.print("%s", require("rille.tools.help").text(topic))
 end
 

@@ -244,8 +244,10 @@ function config.hash_inputs(options, of_models)
       local how = record and (paths[1] or kind == true) and difference(record, options, key, hashes[key])
       local subject = type(options[key]) == "string" and flag .. " " .. options[key] or flag
       if how and kind ~= true and not options.accept_changes then
-        local text = "%s has changed since the run read it (%s); restore it, or add --accept-changes to go on with it"
-        errors.raise(text, subject, how)
+        local is_renamed = type(record[key]) == "string" and record[key] ~= stored_form(info, key, options[key])
+        local remedy = is_renamed and ("give %s %s again"):format(flag, record[key]) or "restore it"
+        local text = "%s has changed since the run read it (%s); %s, or add --accept-changes to go on with it"
+        errors.raise(text, subject, how, remedy)
       elseif how then
         local remark = key == "model" and not options.lora and ", but a checkpoint's weights replace that model's" or ""
         terminal.say("note: %s has changed since the run read it (%s)%s", subject, how, remark)

@@ -117,7 +117,8 @@ local function agree_on_values(set, info, flags)
     end
   end
   if launch.size() > 1 then
-    errors.usage("%s runs on one rank only, and these %d would be lone copies", info.recipe, launch.size())
+    local text = "%s runs on one rank only, since it lacks rille.dist.OPTIONS, and these %d would be lone copies"
+    errors.usage(text, info.recipe, launch.size())
   end
   return merge_sources(set, info, flags)
 end

@@ -150,6 +150,9 @@ function loading.introduce(job, more)
   common.introduce(job)
   local name = job.options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
+  if job.held_out and (job.options.eval_size or math.huge) < job.held_out:count() then
+    evaluated = ("%s (%d evaluated)"):format(evaluated, job.options.eval_size)
+  end
   terminal.say("%s: %d %ss, %s%s", name, job._dataset:count(), job._kind.noun, evaluated, more or "")
 end
 
