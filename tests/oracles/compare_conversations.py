@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ from compare_templates import trl_templates
 from conversations import Json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils import chat_template_utils
 from trl import SFTTrainer
 
 MARKER = re.compile(
@@ -268,6 +270,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4, help="conversations of each kind, for each template")
     parser.add_argument("names", nargs="*", help="only the templates whose names start so")
     options = parser.parse_args()
+    # A recipe gives templates this date, so that a run does not depend on the day.
+    chat_template_utils.datetime = SimpleNamespace(now=lambda: datetime(2024, 7, 26, 12))
     datasets.disable_progress_bars()
     logging.disable(logging.WARNING)
     paths = [path for path in trl_templates(everything=True) if path.name.startswith(tuple(options.names) or "")]

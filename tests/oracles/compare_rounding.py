@@ -77,7 +77,7 @@ def main() -> None:
 
     def report(label: str, before: float, after: float, gain: float) -> float:
         share = (before - after) / gain
-        print(f"  {label}: {after:.4f}, {share:.1%} of the gain", flush=True)
+        print(f"  {label}: {after:.4f}, {share:.2%} of the gain", flush=True)
         return share
 
     for name, flags in RUNS.items():
