@@ -59,7 +59,7 @@ run:finish()
 local source = options.data or options.eval_data or "the default task's held-out rows"
 local rows_sampled = options.steps * options.batch_size
 if rows_sampled < prompts:count() then
-  source = ("%s (the first %d of %d rows)"):format(source, rows_sampled, prompts:count())
+  source = string.format("%s (the first %d of %d rows)", source, rows_sampled, prompts:count())
 end
 show(sampled, "samples of " .. source)
 show(held_out, "greedy answers to held-out " .. (options.eval_data or "rows"))

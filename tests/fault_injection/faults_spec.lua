@@ -14,10 +14,15 @@ local started = uv.hrtime()
 local whole = recipes.complete("grpo", FLAGS)
 local seconds = (uv.hrtime() - started) / 1e9
 
-local function assert_unbroken(out)
+-- Old checkpoints go after a save. So if a kill fell there in the last step, they stay, from as many saves in a row as
+-- were cut short.
+local function assert_unbroken(out, was_killed_in_last_save)
   recipes.assert_same_run(whole.out, out, 8)
-  -- A kill just after the last save leaves the checkpoint that was about to be removed.
-  assert.equal("step-7 step-8", (table.concat(fs.list(out .. "/checkpoints"), " "):gsub("^step%-6 ", "")))
+  local checkpoints = table.concat(fs.list(out .. "/checkpoints"), " ")
+  if was_killed_in_last_save then
+    checkpoints = checkpoints:gsub("step%-[1-6] ", "")
+  end
+  assert.equal("step-7 step-8", checkpoints)
 end
 
 describe("a run", function()
@@ -53,7 +58,7 @@ describe("a run", function()
         kills, in_saves = kills + 1, in_saves + (is_half_saved(out) and 1 or 0)
       else
         assert.equal(0, child.status, child.stderr)
-        assert_unbroken(out)
+        assert_unbroken(out, child.stderr:find("after step 8", 1, true))
         fs.remove(out)
       end
     end
