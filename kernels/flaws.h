@@ -1,5 +1,5 @@
-// What can be wrong with the contents of segments and offsets. The host looks before a CPU body runs, and a GPU body
-// looks itself.
+// What can be wrong with the contents of segments, branches and offsets. The host looks before a CPU body runs, and a
+// GPU body looks itself.
 #pragma once
 
 #include "kernels/element.h"
@@ -10,6 +10,7 @@ typedef enum {
     FLAW_KEYS_OUTSIDE,
     FLAW_NO_KEY,
     FLAW_QUERIES_LEFT,
+    FLAW_BRANCH_OUTSIDE,
     FLAW_OFFSET_ENDS,
     FLAW_OFFSET_ORDER,
     FLAW_NO_MAXIMUM,
@@ -22,6 +23,7 @@ static inline const char *flaw_text(flaw found) {
                                         "a segment's keys lie outside the keys given",
                                         "a query has no key to attend to",
                                         "the segments must cover all queries",
+                                        "a branch's rows or slots lie outside those given",
                                         "cu_seqlens must run from 0 to the number of rewards",
                                         "cu_seqlens must not decrease",
                                         NO_FINITE_MAXIMUM,
@@ -53,6 +55,13 @@ PORTABLE flaw segment_flaw(const segment_list *list, int64_t index) {
     if (part.queries > 0 && part.keys < (list->causal ? part.queries : 1))
         return FLAW_NO_KEY;
     return end > list->queries || (index == list->count - 1 && end < list->queries) ? FLAW_QUERIES_LEFT : FLAW_NONE;
+}
+
+// A branch with no flaw stays inside the tensors.
+PORTABLE flaw branch_flaw(branch b, int64_t rows, int64_t slots) {
+    bool has_rows = b.first_row >= 0 && b.rows >= 0 && (int64_t)b.first_row + b.rows <= rows;
+    bool has_slots = b.source >= -1 && b.source < slots && b.target >= -1 && b.target < slots;
+    return has_rows && has_slots ? FLAW_NONE : FLAW_BRANCH_OUTSIDE;
 }
 
 // Of entry `index`, among the `last` + 1 offsets that cut up `total` elements.

@@ -12,6 +12,11 @@ static inline int64_t visible_keys(const attention_inputs *in, const segment *pa
     return in->causal ? part->keys - part->queries + query + 1 : part->keys;
 }
 
+// How many of those lie before its sliding window.
+static inline int64_t passed_keys(const attention_inputs *in, const segment *part, int64_t query) {
+    return in->window ? max_i64(0, visible_keys(in, part, query) - in->window) : 0;
+}
+
 static inline int64_t key_row(const attention_inputs *in, const segment *part, int64_t key) {
     return in->key_rows ? ((const int32_t *)in->key_rows->data)[part->first_key + key] : part->first_key + key;
 }

@@ -101,17 +101,21 @@ typedef struct {
 
 // ---- Layers, on N tokens of width D. Gradients of weights are added to their f32 buffers.
 
-#define rms_norm_signature "x: T[..., D], weight: T[D], eps: number -> y: T[..., D], rstd: f32[...]"
+// Scales by offset + weight, a sum that bf16 would round.
+#define rms_norm_signature "x: T[..., D], weight: T[D], eps: number, offset: number? -> y: T[..., D], rstd: f32[...]"
 typedef struct {
     tensor x, weight;
-    double eps;
+    double eps, offset;
     tensor y, rstd;
 } rms_norm_args;
 
 #define rms_norm_backward_signature                                                                                    \
-    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], rstd: f32[...] -> dx: T[..., D]"
+    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], rstd: f32[...], offset: number?" \
+    " -> dx: T[..., D]"
 typedef struct {
-    tensor dweight, dy, x, weight, rstd, dx;
+    tensor dweight, dy, x, weight, rstd;
+    double offset;
+    tensor dx;
 } rms_norm_backward_args;
 
 #define layer_norm_signature                                                                                           \
@@ -129,7 +133,8 @@ typedef struct {
     tensor dweight, dy, x, weight, mean, rstd, dx;
 } layer_norm_backward_args;
 
-// Turns each pair (x[i], x[i + F]) of each head by its angle, where D = 2 F. The inverse is also the backward pass.
+// Turns each pair (x[i], x[i + F]) of each head by its angle, and copies what follows the first 2 F elements. The
+// inverse is also the backward pass.
 #define rope_signature "x: T[N, H, D], cos: f32[N, F], sin: f32[N, F], inverse: boolean -> y: T[N, H, D]"
 typedef struct {
     tensor x, cos, sin;
@@ -147,6 +152,13 @@ typedef struct {
 typedef struct {
     tensor dy, gate, up, dgate, dup;
 } swiglu_backward_args;
+
+// y = gelu(gate) * up
+#define geglu_signature swiglu_signature
+typedef swiglu_args geglu_args;
+
+#define geglu_backward_signature swiglu_backward_signature
+typedef swiglu_backward_args geglu_backward_args;
 
 // ---- Layers of diffusion transformers, on B samples of S tokens
 
@@ -210,17 +222,18 @@ typedef unfold_args fold_args;
 // The next `queries` queries attend to `keys` keys. Key j is row first_key + j, or with key_rows, row
 // key_rows[first_key + j]: that is how sequences share a prefix, and how the paged cache is read. When causal, the
 // queries are the last positions of the keys. Segments cover all queries in order, and apply to each of B entries.
+// Under a sliding window, which needs `causal`, a query sees only that many keys, its own among them.
 typedef struct {
     int32_t first_query, queries, first_key, keys;
 } segment;
 
 #define ATTENTION_INPUTS                                                                                               \
     "q: rows T[B, S, H, D], k: rows T[B, K, G, D], v: rows T[B, K, G, D], segments: i32[N, 4],"                        \
-    " key_rows: i32[R]? < K, scale: number, causal: boolean"
+    " key_rows: i32[R]? < K, scale: number, causal: boolean, window: integer?"
 typedef struct {
     tensor q, k, v, segments, key_rows;
     double scale;
-    int64_t causal;
+    int64_t causal, window;
 } attention_inputs;
 
 #define attention_signature ATTENTION_INPUTS " -> out: T[B, S, H, D], lse: f32[B, S, H]"
@@ -237,6 +250,95 @@ typedef struct {
     attention_inputs in;
     tensor out, lse, dout, dq, dk, dv;
 } attention_backward_args;
+
+// ---- Layers that carry a state along a sequence. N rows form a trie, which is cut into B branches at its forks.
+
+// A branch goes through adjacent rows. It starts from the state in slot `source` of Z, or from zeros if that is -1, and
+// leaves its own in slot `target`, unless that is -1. The two may be one slot, if no other branch reads it.
+// A branch that needs another's target comes after it, and it and all between them have `follows` set. So one that
+// does not starts a tree, and trees are independent. Branches cover each row once.
+// Backward takes the slots as forward left them, so there each slot is the target of at most one branch, which does not
+// read it.
+typedef struct {
+    int32_t first_row, rows, source, target, follows;
+} branch;
+
+// A causal convolution of each of C channels with its own K taps, the last of which is for the row itself. The state
+// is the P = K - 1 latest inputs, oldest first.
+#define short_conv_signature                                                                                           \
+    "tails: inout T[Z, P, C], x: T[N, C], weight: T[C, K], branches: i32[B, 5], bias: T[C]? -> y: T[N, C]"
+typedef struct {
+    tensor tails, x, weight, branches;
+} conv_inputs;
+
+typedef struct {
+    conv_inputs in;
+    tensor bias, y;
+} short_conv_args;
+
+#define short_conv_backward_signature                                                                                  \
+    "tails: T[Z, P, C], x: T[N, C], weight: T[C, K], branches: i32[B, 5], dy: T[N, C], dweight: inout f32[C, K]?"      \
+    " -> dx: T[N, C]"
+typedef struct {
+    conv_inputs in;
+    tensor dy, dweight, dx;
+} short_conv_backward_args;
+
+// The gated delta rule (Yang et al. 2024), for H heads whose queries and keys come from G. For each row in turn:
+// S = exp(decay) S;  S += k (beta (v - kᵀ S))ᵀ;  out = qᵀ S. Forward never goes by chunks, which would round otherwise.
+#define DELTA_INPUTS                                                                                                   \
+    " f32[Z, H, K, D], q: T[N, G, K], k: T[N, G, K], v: T[N, H, D], decay: f32[N, H], beta: f32[N, H],"                \
+    " branches: i32[B, 5]"
+typedef struct {
+    tensor states, q, k, v, decay, beta, branches;
+} delta_inputs;
+
+#define delta_rule_signature "states: inout" DELTA_INPUTS " -> out: T[N, H, D]"
+typedef struct {
+    delta_inputs in;
+    tensor out;
+} delta_rule_args;
+
+// dq and dk come per head of H; the caller adds up each group.
+#define delta_rule_backward_signature                                                                                  \
+    "states:" DELTA_INPUTS ", dout: T[N, H, D]"                                                                        \
+    " -> dq: f32[N, H, K], dk: f32[N, H, K], dv: T[N, H, D], ddecay: f32[N, H], dbeta: f32[N, H]"
+typedef struct {
+    delta_inputs in;
+    tensor dout, dq, dk, dv, ddecay, dbeta;
+} delta_rule_backward_args;
+
+// ---- Mixtures of X experts, of which each token picks K. No expert has a limit on its tokens.
+
+// The picks are the K largest logits, in falling order; of equal ones the first counts. Their weights are the softmax
+// over all logits or, to normalize, over those alone. Picks stay in range whatever the logits are.
+#define route_signature "experts: inout i32[N, K], logits: T[N, X], normalize: boolean -> weights: f32[N, K]"
+typedef struct {
+    tensor experts, logits;
+    int64_t normalize;
+    tensor weights;
+} route_args;
+
+#define route_backward_signature                                                                                       \
+    "experts: i32[N, K] < X, logits: T[N, X], normalize: boolean, weights: f32[N, K], dweights: f32[N, K]"             \
+    " -> dlogits: T[N, X]"
+typedef struct {
+    route_args forward;
+    tensor dweights, dlogits;
+} route_backward_args;
+
+// y[m] = x[m / (M / R)] · weights[experts[m]], so each row of x serves M / R picks in succession. As in matmul, a row's
+// bits do not depend on the others.
+#define grouped_matmul_signature "x: T[R, K], experts: i32[M] < X, weights: strided T[X, K, N] -> y: T[M, N]"
+typedef struct {
+    tensor x, experts, weights, y;
+} grouped_matmul_args;
+
+// dweights[experts[m]] += dy[m]ᵀ · x[m / (M / R)], in order of m. That is for weights that are stored transposed.
+#define grouped_outer_signature "x: T[R, K], experts: i32[M] < X, dweights: inout f32[X, N, K], dy: T[M, N]"
+typedef struct {
+    tensor x, experts, dweights, dy;
+} grouped_outer_args;
 
 // ---- Logits of N tokens over a vocabulary of V
 

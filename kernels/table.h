@@ -11,9 +11,12 @@
     X(reduce) X(gather) X(scatter) \
     X(matmul) X(pack_matrix) \
     X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
+    X(geglu) X(geglu_backward) \
     X(adaptive_norm) X(adaptive_norm_backward) X(gated_add) X(gated_add_backward) X(norm_rope) X(norm_rope_backward) \
     X(unfold) X(fold) \
     X(attention) X(attention_backward) \
+    X(short_conv) X(short_conv_backward) X(delta_rule) X(delta_rule_backward) \
+    X(route) X(route_backward) X(grouped_matmul) X(grouped_outer) \
     X(token_logprobs) X(token_logprobs_backward) X(sample) \
     X(gae) X(flow_step) X(flow_step_backward) X(stochastic_round) X(adamw)
 // clang-format on

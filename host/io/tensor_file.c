@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "host/runtime/host.h"
@@ -50,6 +52,37 @@ int rille_file_read(rille_host *host, void *data, int64_t bytes, int descriptor,
             values[i] = form == RILLE_STORED_F16 ? f16_to_float(stored.halves[i]) : (float)stored.doubles[i];
     }
     return 0;
+}
+
+typedef struct {
+    char *start;
+    size_t bytes;
+} mapping;
+
+static void unmap(void *owner) {
+    mapping *map = owner;
+    munmap(map->start, map->bytes);
+    free(map);
+}
+
+rille_storage *rille_file_map(rille_host *host, int64_t bytes, int descriptor, int64_t offset) {
+    int64_t before = offset % sysconf(_SC_PAGESIZE);
+    mapping made = {.bytes = (size_t)(before + bytes + 1)}; // mmap refuses a length of 0
+    made.start = mmap(NULL, made.bytes, PROT_READ, MAP_PRIVATE, descriptor, offset - before);
+    if (made.start == MAP_FAILED) {
+        host_fail(host, "%s", strerror(errno));
+        return NULL;
+    }
+    mapping *map = malloc(sizeof *map);
+    rille_storage *storage = map ? rille_storage_lend(made.start + before, unmap, map) : NULL;
+    if (!storage) {
+        munmap(made.start, made.bytes);
+        free(map);
+        host_fail(host, "out of memory");
+        return NULL;
+    }
+    *map = made;
+    return storage;
 }
 
 int rille_file_write(rille_host *host, int descriptor, const void *data, int64_t bytes) {

@@ -40,7 +40,7 @@ CHECK(matmul) {
 }
 
 CHECK(rope) {
-    return args->x->shape[2] == 2 * args->cos->shape[1] ? NULL : "a head must be twice as wide as cos and sin";
+    return args->x->shape[2] >= 2 * args->cos->shape[1] ? NULL : "a head must be at least twice as wide as cos and sin";
 }
 
 static const char *check_pairs(tensor x) {
@@ -70,6 +70,8 @@ static const char *check_attention_inputs(const rille_context *context, const at
     int64_t heads = in->q->shape[2], kv_heads = in->k->shape[2], count = in->segments->shape[0];
     if (kv_heads == 0 || heads % kv_heads != 0)
         return "the number of query heads must be a multiple of the number of key heads";
+    if (in->window < 0 || (in->window > 0 && !in->causal))
+        return "a window must be positive, and needs causal attention";
     if (count == 0 && in->q->shape[1] > 0)
         return flaw_text(FLAW_QUERIES_LEFT);
     segment_list list = segment_list_of(in);
@@ -86,6 +88,62 @@ CHECK(attention) {
 
 CHECK(attention_backward) {
     return check_attention_inputs(context, &args->in);
+}
+
+static const char *check_branches(const rille_context *context, tensor branches, int64_t rows, int64_t slots) {
+    for (int64_t i = 0; i < branches->shape[0] && !context->device; i++) {
+        flaw found = branch_flaw(((const branch *)branches->data)[i], rows, slots);
+        if (found)
+            return flaw_text(found);
+    }
+    return NULL;
+}
+
+static const char *check_conv_inputs(const rille_context *context, const conv_inputs *in) {
+    if (in->tails->shape[1] != in->weight->shape[1] - 1)
+        return "a tail must have one row fewer than the weight has taps";
+    return check_branches(context, in->branches, in->x->shape[0], in->tails->shape[0]);
+}
+
+CHECK(short_conv) {
+    return check_conv_inputs(context, &args->in);
+}
+
+CHECK(short_conv_backward) {
+    return check_conv_inputs(context, &args->in);
+}
+
+static const char *check_delta_inputs(const rille_context *context, const delta_inputs *in) {
+    if (in->k->shape[1] == 0 || in->v->shape[1] % in->k->shape[1] != 0)
+        return "the number of value heads must be a multiple of the number of key heads";
+    return check_branches(context, in->branches, in->v->shape[0], in->states->shape[0]);
+}
+
+CHECK(delta_rule) {
+    return check_delta_inputs(context, &args->in);
+}
+
+CHECK(delta_rule_backward) {
+    return check_delta_inputs(context, &args->in);
+}
+
+CHECK(route) {
+    return args->experts->shape[1] <= args->logits->shape[1] ? NULL : "there are more picks than experts";
+}
+
+static const char *check_picks(tensor x, tensor experts) {
+    bool are_even = x->shape[0] == 0 ? experts->count == 0 : experts->count % x->shape[0] == 0;
+    return are_even ? NULL : "each row of x must have equally many experts";
+}
+
+CHECK(grouped_matmul) {
+    if (!has_adjacent_lines(args->weights))
+        return "each weight must have a stride of 1 along its rows or its columns";
+    return check_picks(args->x, args->experts);
+}
+
+CHECK(grouped_outer) {
+    return check_picks(args->x, args->experts);
 }
 
 CHECK(gae) {
@@ -129,6 +187,13 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_fold] = check_unfold,
     [SLOT_attention] = check_attention,
     [SLOT_attention_backward] = check_attention_backward,
+    [SLOT_short_conv] = check_short_conv,
+    [SLOT_short_conv_backward] = check_short_conv_backward,
+    [SLOT_delta_rule] = check_delta_rule,
+    [SLOT_delta_rule_backward] = check_delta_rule_backward,
+    [SLOT_route] = check_route,
+    [SLOT_grouped_matmul] = check_grouped_matmul,
+    [SLOT_grouped_outer] = check_grouped_outer,
     [SLOT_gae] = check_gae,
     [SLOT_stochastic_round] = check_stochastic_round,
     [SLOT_adamw] = check_adamw,

@@ -36,14 +36,13 @@ static scratch take_scratch(arena *from, rille_dtype dtype, int64_t width) {
     return s;
 }
 
-// Turns the first `visible` of `keys` scores into weights, and rescales what the row has summed so far.
-static void softmax_step(const scratch *s, int64_t row, float *scores, matrix weights, int64_t visible, int64_t keys,
+// Turns the scores that a row sees, of `keys`, into weights, and rescales what the row has summed so far.
+static void softmax_step(const scratch *s, int64_t row, float *scores, matrix weights, key_range seen, int64_t keys,
                          float scale, int64_t width) {
     vec peak = vec_of(s->largest[row]);
     for (int64_t j = 0; j < keys; j += LANES) {
         vec scaled = vec_read(scores + j) * scale;
-        if (j + LANES > visible)
-            scaled = vec_select(vec_first(visible - j), scaled, vec_of(-INFINITY));
+        scaled = masked(scaled, seen, j, -INFINITY);
         vec_write(scores + j, scaled);
         peak = vec_max(scaled, peak);
     }
@@ -57,8 +56,9 @@ static void softmax_step(const scratch *s, int64_t row, float *scores, matrix we
         total *= decay;
     }
     s->largest[row] = largest;
+    float shift = largest == -INFINITY ? 0 : largest; // its window may start in a later tile
     for (int64_t j = 0; j < keys; j += LANES) {
-        vec weight = vec_exp_of_negative(vec_read(scores + j) - largest);
+        vec weight = vec_exp_of_negative(vec_read(scores + j) - shift);
         total += weight;
         vec_write_as(weights.dtype, weights.data, j, weight);
     }
@@ -71,13 +71,13 @@ static void attend_to_tile(const attention_inputs *in, const scratch *s, piece p
     for (int64_t row = 0; row < p.rows; row += ROWS_AT_ONCE) {
         int64_t rows = min_i64(ROWS_AT_ONCE, p.rows - row), place = p.place + row;
         int64_t keys = min_i64(tile_keys, visible_keys(in, p.part, (p.first + row + rows - 1) / group) - first_key);
-        if (keys <= 0)
+        if (keys <= 0 || first_key + keys <= passed_keys(in, p.part, (p.first + row) / group))
             continue;
         multiply(s->scores, (matrix){0}, matrix_from(s->queries, place, 0), s->keys, rows, round_up(keys, TILE_COLUMNS),
                  width);
         for (int64_t i = 0; i < rows; i++) {
-            int64_t visible = min_i64(keys, visible_keys(in, p.part, (p.first + row + i) / group) - first_key);
-            softmax_step(s, place + i, float_row(s->scores, i), matrix_from(s->weights, i, 0), visible, keys,
+            key_range seen = seen_in_tile(in, p.part, (p.first + row + i) / group, first_key, keys);
+            softmax_step(s, place + i, float_row(s->scores, i), matrix_from(s->weights, i, 0), seen, keys,
                          (float)in->scale, width);
         }
         matrix sums = matrix_from(s->sums, place, 0);
@@ -120,10 +120,12 @@ static int64_t common_lines(lines a, lines b) {
 static bool attend_block_to_tile(const attention_inputs *in, const scratch *s, block b, int64_t batch, int64_t kv_head,
                                  int64_t first) {
     lines packed = {0};
+    bool is_reached = false;
     for (const piece *p = b.pieces; p < b.pieces + b.count; p++) {
         int64_t count =
             min_i64(KEY_TILE, visible_keys(in, p->part, (p->first + p->rows - 1) / heads_per_group(in)) - first);
-        if (count <= 0)
+        is_reached |= count > 0;
+        if (count <= 0 || first + count <= passed_keys(in, p->part, p->first / heads_per_group(in)))
             continue;
         lines keys = key_lines(in, in->k, p->part, batch, kv_head, first, count);
         int64_t kept = common_lines(packed, keys);
@@ -132,7 +134,7 @@ static bool attend_block_to_tile(const attention_inputs *in, const scratch *s, b
         attend_to_tile(in, s, *p, first, count);
         packed = keys;
     }
-    return packed.count > 0;
+    return is_reached;
 }
 
 static void attend(const attention_args *args, const scratch *s, block b, int64_t batch, int64_t kv_head) {

@@ -17,6 +17,26 @@ static inline lines key_lines(const attention_inputs *in, tensor t, const segmen
     return (lines){data, t->dtype, t->strides[1], count, last_size(t), index};
 }
 
+// The keys of a tile that a query sees, counted from the tile's first.
+typedef struct {
+    int64_t first, end;
+} key_range;
+
+static inline key_range seen_in_tile(const attention_inputs *in, const segment *part, int64_t query, int64_t first_key,
+                                     int64_t keys) {
+    return (key_range){passed_keys(in, part, query) - first_key,
+                       min_i64(keys, visible_keys(in, part, query) - first_key)};
+}
+
+// The values for the keys from number `key` on, with `fill` for those that are not seen.
+ALWAYS_INLINE vec masked(vec values, key_range seen, int64_t key, float fill) {
+    if (key + LANES > seen.end)
+        values = vec_select(vec_first(seen.end - key), values, vec_of(fill));
+    if (key < seen.first)
+        values = vec_select(vec_first(seen.first - key), vec_of(fill), values);
+    return values;
+}
+
 static inline float *float_row(matrix m, int64_t row) {
     return (float *)m.data + row * m.stride;
 }

@@ -97,11 +97,9 @@ static void softmax_backward(const attention_inputs *in, const scratch *s, slice
     const float *scores = float_row(s->scores, row), *dweights = float_row(s->dweights, row);
     const matrix weights = matrix_from(s->weights, row, 0), dscores = matrix_from(s->dscores, row, 0);
     const float lse = s->lse[at.first + row], expected = s->expected[at.first + row], scale = (float)in->scale;
-    const int64_t visible = min_i64(at.keys, visible_keys(in, at.b.part, at.b.first + at.first + row) - at.first_key);
+    const key_range seen = seen_in_tile(in, at.b.part, at.b.first + at.first + row, at.first_key, at.keys);
     for (int64_t j = 0; j < at.keys; j += LANES) {
-        vec weight = vec_exp_of_negative(vec_read(scores + j) * scale - lse);
-        if (j + LANES > visible)
-            weight = vec_select(vec_first(visible - j), weight, vec_of(0));
+        vec weight = masked(vec_exp_of_negative(vec_read(scores + j) * scale - lse), seen, j, 0);
         vec dscore = weight * (vec_read(dweights + j) - expected) * scale;
         vec_write_as(weights.dtype, weights.data, j, weight);
         vec_write_as(dscores.dtype, dscores.data, j, dscore);
@@ -123,7 +121,7 @@ static void slice_backward(const attention_inputs *in, const scratch *s, block b
                            int64_t tile_keys) {
     int64_t rows = min_i64(SLICE_ROWS, b.rows - first), width = last_size(in->q);
     int64_t keys = min_i64(tile_keys, visible_keys(in, b.part, b.first + first + rows - 1) - first_key);
-    if (keys <= 0)
+    if (keys <= 0 || first_key + keys <= passed_keys(in, b.part, b.first + first))
         return;
     int64_t padded = round_up(keys, TILE_COLUMNS);
     multiply(s->scores, (matrix){0}, matrix_from(s->q_left, first, 0), s->k_t, rows, padded, width);
@@ -152,7 +150,8 @@ static void block_backward(const attention_backward_args *args, const scratch *s
     const attention_inputs *in = &args->in;
     int64_t kv_head = b.head / heads_per_group(in), all_keys = visible_keys(in, b.part, b.first + b.rows - 1);
     load_queries(args, s, b);
-    for (int64_t first_key = 0; first_key < all_keys; first_key += KEY_TILE) {
+    int64_t first_tile = passed_keys(in, b.part, b.first) / KEY_TILE;
+    for (int64_t first_key = first_tile * KEY_TILE; first_key < all_keys; first_key += KEY_TILE) {
         int64_t keys = min_i64(KEY_TILE, all_keys - first_key);
         lines k = key_lines(in, in->k, b.part, b.batch, kv_head, first_key, keys);
         pack_right_columns(s->k_t, k, 0);

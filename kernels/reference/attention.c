@@ -5,15 +5,16 @@
 typedef struct {
     const attention_inputs *in;
     const segment *part;
-    int64_t batch, row, head, keys;
+    int64_t batch, row, head, passed, keys;
 } query;
 
 static query query_at(const attention_inputs *in, int64_t index) {
     int64_t heads = in->q->shape[2], length = in->q->shape[1];
-    query q = {in, segment_at(in, 0), index / heads / length, index / heads % length, index % heads, 0};
+    query q = {in, segment_at(in, 0), index / heads / length, index / heads % length, index % heads, 0, 0};
     while (q.row >= q.part->first_query + q.part->queries)
         q.part++;
     q.keys = visible_keys(in, q.part, q.row - q.part->first_query);
+    q.passed = passed_keys(in, q.part, q.row - q.part->first_query);
     return q;
 }
 
@@ -44,10 +45,10 @@ REFERENCE(attention) {
     for (int64_t i = 0; i < args->lse->count; i++) {
         query q = query_at(&args->in, i);
         double largest = -INFINITY, total = 0;
-        for (int64_t key = 0; key < q.keys; key++)
+        for (int64_t key = q.passed; key < q.keys; key++)
             largest = fmax(largest, score(&q, key));
         memset(sums, 0, (size_t)width * sizeof *sums);
-        for (int64_t key = 0; key < q.keys; key++) {
+        for (int64_t key = q.passed; key < q.keys; key++) {
             double weight = exp(score(&q, key) - largest);
             total += weight;
             for (int64_t d = 0; d < width; d++)
@@ -73,7 +74,7 @@ REFERENCE(attention_backward) {
         query q = query_at(in, i);
         double expected = dot(args->dout, i * width, args->out, i * width);
         memset(dq, 0, (size_t)width * sizeof *dq);
-        for (int64_t key = 0; key < q.keys; key++) {
+        for (int64_t key = q.passed; key < q.keys; key++) {
             double weight = exp(score(&q, key) - get(args->lse, i));
             double dweight = dot(args->dout, i * width, in->v, key_offset(&q, in->v, key));
             double dscore = weight * (dweight - expected) * in->scale;

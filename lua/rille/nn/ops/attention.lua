@@ -27,14 +27,14 @@ end
 --- Takes the arguments of the attention kernel, which kernels/signatures.h describes.
 attention.segmented = autograd.op({
   name = "attention",
-  forward = function(context, q, k, v, segments, key_rows, scale, causal)
-    local out, lse = forward(q, k, v, segments, key_rows, scale, causal)
-    context:save(q, k, v, segments, key_rows, scale, causal, out, lse)
+  forward = function(context, q, k, v, segments, key_rows, scale, causal, window)
+    local out, lse = forward(q, k, v, segments, key_rows, scale, causal, window)
+    context:save(q, k, v, segments, key_rows, scale, causal, window, out, lse)
     return out
   end,
   backward = function(context, grad)
-    local q, k, v, segments, key_rows, scale, causal, out, lse = context:saved()
-    local dq, dk, dv = backward(q, k, v, segments, key_rows, scale, causal, out, lse, grad)
+    local q, k, v, segments, key_rows, scale, causal, window, out, lse = context:saved()
+    local dq, dk, dv = backward(q, k, v, segments, key_rows, scale, causal, window, out, lse, grad)
     return dq,
       attention.sum_query_heads(dk, k._shape[3], k._dtype),
       attention.sum_query_heads(dv, v._shape[3], v._dtype)
@@ -93,6 +93,7 @@ end
 ---@class rille.AttentionOptions
 ---@field layout? "BSND"|"BNSD"|"1TND"|"1NTD" B batch, S or T tokens, N heads, D their width; BSND by default
 ---@field causal? boolean a token attends only to itself and to those before it
+---@field window? integer with `causal`: only to this many tokens, itself among them (sliding window)
 ---@field scale? number 1 / sqrt(D) by default
 ---@field cu_seqlens? rille.Tensor|integer[] where the packed sequences start, and the total
 
@@ -104,7 +105,7 @@ end
 ---@param options? rille.AttentionOptions
 ---@return rille.Tensor
 function attention.apply(q, k, v, options)
-  options = check.options(options, { "layout", "causal", "scale", "cu_seqlens" }, "attention")
+  options = check.options(options, { "layout", "causal", "window", "scale", "cu_seqlens" }, "attention")
   return scope(function()
     local bounds = options.cu_seqlens
     q, k, v = attention.sequence_major(q, k, v, options.layout, bounds and true or false)
@@ -115,7 +116,7 @@ function attention.apply(q, k, v, options)
     local segments = bounds and attention.packed_segments(bounds, queries, "attention") or { { 0, queries, 0, keys } }
     local scale = options.scale or (1 / math.sqrt(q._shape[4]))
     segments = create.indices(segments, q._device, "attention")
-    return attention.segmented(q, k, v, segments, nil, scale, options.causal or false)
+    return attention.segmented(q, k, v, segments, nil, scale, options.causal or false, options.window)
   end)
 end
 

@@ -17,6 +17,7 @@ local scatter = kernels.get("scatter")
 ---@field group rille.ProcessGroup
 ---@field blocks rille.RingBlock[]
 ---@field scale number
+---@field window? integer only on one rank, whose block has all the keys
 
 --- Tensors on their way to the next rank, and those that the rank before sends in their place.
 ---@alias rille.RingHop { sent: rille.Tensor[], received: rille.Tensor[], works: rille.Work[] }
@@ -120,7 +121,8 @@ end
 function ring.forward(round, q, k, v)
   local out, lse
   local function attend_to(block, keys, values)
-    return attend(rows_in(q, block), keys, values, block.segments, block.key_rows, round.scale, block.causal)
+    local queries = rows_in(q, block)
+    return attend(queries, keys, values, block.segments, block.key_rows, round.scale, block.causal, round.window)
   end
   go_round(round, k, v, function(step, keys, values)
     local block = round.blocks[step]
@@ -166,7 +168,7 @@ function ring.backward(round, q, k, v, out, lse, dout)
     end
     -- stylua: ignore
     local block_dq, dk, dv = attend_backward(
-      rows_in(q, block), keys, values, block.segments, block.key_rows, round.scale, block.causal,
+      rows_in(q, block), keys, values, block.segments, block.key_rows, round.scale, block.causal, round.window,
       rows_in(out, block), rows_in(lse, block), rows_in(dout, block))
     local sums =
       { attention.sum_query_heads(dk, keys._shape[3], "f32"), attention.sum_query_heads(dv, keys._shape[3], "f32") }

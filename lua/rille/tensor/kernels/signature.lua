@@ -65,8 +65,8 @@ local function parse_list(text)
       for choice in kind:gmatch("[^|]+") do
         table.insert(parameter.choices, choice)
       end
-    elseif kind == "integer?" then
-      parameter.kind, parameter.optional = "integer", true
+    elseif kind == "integer?" or kind == "number?" then
+      parameter.kind, parameter.optional = kind:sub(1, -2), true
     elseif not (name and (SCALARS[kind] or parse_tensor(parameter, kind))) then
       errors.raise('cannot read "%s" in its signature', (item:gsub(";", ",")))
     end
