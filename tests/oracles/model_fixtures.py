@@ -2,19 +2,23 @@
 
 expected.json holds `sequences`, `temperature`, and a `greedy` case of `prompt` and `tokens`. expected.safetensors
 holds, in f32, `logprobs` and `entropy` (n - 1 for each sequence), and `grad.NAME` for each parameter, where the loss is
-the sum of `logprobs` times `weights`. Run grpo_fixture.py again whenever the llama model changes."""
+the sum of `logprobs` times `weights`. Run grpo_fixture.py again whenever the llama model changes.
+
+Arguments name the models to write; all by default."""
 
 import json
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tiny_families
 import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 FOLDER = Path(__file__).resolve().parents[1] / "fixtures" / "models"
 VOCABULARY_SIZE = 272
@@ -74,14 +78,23 @@ def fixtures() -> dict[str, Fixture]:
         "qwen2": Fixture(transformers.Qwen2Config(**qwen2), torch.bfloat16),
         "qwen3": Fixture(transformers.Qwen3Config(**decoder, **rope(), head_dim=16)),
         "gpt2": Fixture(transformers.GPT2Config(**gpt2, layer_norm_epsilon=1e-2)),
-    }
+    } | {name: Fixture(config, torch.bfloat16) for name, config in tiny_families.configs(decoder).items()}
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def random_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The usual start (small matrices, zero biases, norm weights of one) would hide most faults."""
-    model = AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            torch.nn.init.uniform_(buffer, 0.5, 1)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("A_log"):  # so that a recurrent state lasts for tens of tokens
+            torch.nn.init.normal_(parameter, mean=-2.5, std=1)
+        elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
         elif name.endswith("wpe.weight"):  # large, or greedy decoding settles on one token
             torch.nn.init.normal_(parameter, std=1)
@@ -126,7 +139,12 @@ def expected_tensors(model: PreTrainedModel, sequences: list[list[int]]) -> dict
     logprobs = next_token.log_prob(torch.cat([sequence[1:] for sequence in ids]))
     weights = torch.randn_like(logprobs)
     (logprobs * weights).sum().backward()
-    gradients = {f"grad.{name}": parameter.grad for name, parameter in model.named_parameters()}
+    # Other towers get no gradient, and Rille keeps Gemma 4's per-layer table frozen.
+    gradients = {
+        f"grad.{name}": parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None and "embed_tokens_per_layer" not in name
+    }
     return {"logprobs": logprobs.detach(), "entropy": next_token.entropy().detach(), "weights": weights} | gradients
 
 
@@ -154,7 +172,10 @@ def write_fixture(folder: Path, fixture: Fixture) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     random_model(fixture.config).to(fixture.stored_dtype).save_pretrained(folder, max_shard_size=fixture.shard_size)
     # The expected values come from the files, as a reader of the folder finds them.
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class(fixture.config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # Rille trains that row too
     sequences = random_sequences()
     save_file(expected_tensors(model, sequences), folder / "expected.safetensors")
     expected = {"temperature": TEMPERATURE, "sequences": sequences, "greedy": greedy_case(model)}
@@ -165,8 +186,9 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     for seed, (name, fixture) in enumerate(fixtures().items()):
-        torch.manual_seed(seed)
-        write_fixture(FOLDER / name, fixture)
+        if name in sys.argv[1:] or not sys.argv[1:]:
+            torch.manual_seed(seed)
+            write_fixture(FOLDER / name, fixture)
     save_tokenizer(FOLDER / "llama")
 
 

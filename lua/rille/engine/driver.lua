@@ -1,5 +1,4 @@
 --- The engine's loop. While any sequence is unfinished it takes steps: schedule a pass, run it, append the tokens.
-local Pages = require("rille.engine.pages")
 local Scheduler = require("rille.engine.scheduler")
 local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
@@ -41,7 +40,7 @@ local function step(self)
   if not plan then
     return false
   end
-  self.runner:reserve(scheduler.pages.made * Pages.SIZE)
+  self.runner:reserve(scheduler:slots_made())
   local ids, logprobs, entropy = self.runner:run(plan)
   local is_streamed = false
   for i, sequence in ipairs(plan.sequences) do

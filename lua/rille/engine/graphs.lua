@@ -57,10 +57,10 @@ end
 
 --- Runs a plan with no prompts in it. The result is valid until the next run.
 ---@param plan rille.Plan
----@param spare_slot integer
+---@param spare_slots rille.ByPool
 ---@param activations? rille.Activations
 ---@return rille.Draws
-function Graphs:run(plan, spare_slot, activations)
+function Graphs:run(plan, spare_slots, activations)
   local rows = bucket(#plan.sequences)
   local keys = plan.batch:size().keys + rows
   local decode = self.by_rows[rows]
@@ -69,13 +69,13 @@ function Graphs:run(plan, spare_slot, activations)
     if decode then
       decode.graph:free()
     end
-    local inputs = InputBatch.new({ rows = rows, segments = rows, keys = 2 * keys }, rows, self.device)
+    local inputs = InputBatch.new(plan, { rows = rows, segments = rows, keys = 2 * keys }, rows, self.device)
     local graph, draws = Graph.capture(self.pool, self.forward, inputs)
     keep_all({ inputs, draws })
     decode = { graph = graph, inputs = inputs, draws = draws }
     self.by_rows[rows] = decode
   end
-  decode.inputs:fill(plan, spare_slot, activations)
+  decode.inputs:fill(plan, spare_slots, activations)
   decode.graph:replay()
   self.replays = self.replays + 1
   return decode.draws

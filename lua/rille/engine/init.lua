@@ -97,7 +97,12 @@ function rollout.new(model, tokenizer, options)
     max_sequences = count("max_sequences", Scheduler.MAX_SEQUENCES),
     cache_tokens = count("cache_tokens", Cache.default_tokens(model._network, model.dtype, model.device)),
     prefill_tokens = count("prefill_tokens", Scheduler.PREFILL_TOKENS),
+    window = model._network.window,
+    slot_tokens = {},
   }
+  for pool, bytes in pairs(Cache.slot_bytes(model._network, model.dtype)) do
+    limits.slot_tokens[pool] = bytes / Cache.bytes_per_token(model._network, model.dtype)
+  end
   local fields = { model = model, tokenizer = tokenizer, runner = runner, activations = activations }
   fields.format = tokenizer and ChatFormat.new(tokenizer, model)
   fields._driver = Driver.new(model, runner, limits, activations)
@@ -120,7 +125,7 @@ function Engine:stats()
     passes = counts.passes,
     cache_used = pages.used * Pages.SIZE,
     cache_peak = pages.made * Pages.SIZE,
-    cache_capacity = self.runner.cache.capacity,
+    cache_capacity = self.runner.cache.capacity.full,
     graph_replays = self.runner.graphs and self.runner.graphs.replays or 0,
     reused_tokens = self.activations and self.activations.lookups or 0,
   }

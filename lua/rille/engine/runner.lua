@@ -4,7 +4,6 @@ local Graphs = require("rille.engine.graphs")
 local InputBatch = require("rille.engine.input_batch")
 local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
-local head = require("rille.nn.ops.head")
 local kernels = require("rille.tensor.kernels")
 
 local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"), kernels.get("token_logprobs")
@@ -31,12 +30,17 @@ function Runner.new(model, use_graph_capture, activations)
   return runner
 end
 
---- Grows the cache, by half at least, until it has this many slots.
----@param slots integer
-function Runner:reserve(slots)
-  if slots > self.cache.capacity then
-    self:forget_graphs()
-    self.cache:grow(math.max(slots, math.floor(self.cache.capacity * Runner.CACHE_GROWTH), 256))
+--- Grows each of the cache's pools until it has this many slots. Keys grow by half at least; states are large, and
+--- come a group at a time.
+---@param needed rille.ByPool
+function Runner:reserve(needed)
+  for pool, slots in pairs(needed) do
+    local capacity = self.cache.capacity[pool]
+    if slots > capacity then
+      self:forget_graphs()
+      local ample = pool == "state" and 0 or math.max(math.floor(capacity * Runner.CACHE_GROWTH), 256)
+      self.cache:grow(pool, math.max(slots, ample))
+    end
   end
 end
 
@@ -57,12 +61,11 @@ end
 ---@return rille.Draws
 function Runner:forward(inputs)
   local products = self.activations and self.activations:keeper(inputs.places)
-  local hidden = self.model:_hidden(inputs.rows, { products = products, cache = self.cache, slots = inputs.slots })
-  local weight, count, place = self.model._network.head, inputs.sources._count, self.model.device
+  local hidden = self.model:_hidden(inputs.rows, { products = products, cache = self.cache })
+  local count, place = inputs.sources._count, self.model.device
   local draws = { ids = handle.empty({ count }, "i32", place) }
   draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
-  head.each_chunk(count, weight, function(rows)
-    local logits = head.logits(hidden:index_select(1, rows(inputs.sources)), weight)
+  self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
     local ids = sample(logits, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
     local logprobs, entropy = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
     copy(rows(draws.ids), ids)
@@ -82,7 +85,7 @@ function Runner:run(plan)
   if self.graphs and plan.prefilled == 0 then
     draws = self.graphs:run(plan, self.cache.capacity, self.activations)
   else
-    local inputs = InputBatch.new(plan.batch:size(), #plan.sequences, self.model.device)
+    local inputs = InputBatch.new(plan, plan.batch:size(), #plan.sequences, self.model.device)
     inputs:fill(plan, self.cache.capacity, self.activations)
     draws = self:forward(inputs)
   end

@@ -133,6 +133,23 @@ function TensorFile:read(name, place, range)
   return transfer.placed(tensor, place or device.default())
 end
 
+--- A CPU tensor that must not be written to. If the file holds it as memory would, it is mapped and not read.
+---@param name string
+---@return rille.Tensor
+function TensorFile:map(name)
+  local entry = self.entries[name]
+  local stored, first, last = STORED[entry.dtype], unpack(entry.data_offsets, 1, 2)
+  if not stored or stored.form ~= C.RILLE_STORED_AS_IS or (self.start + first) % stored.size ~= 0 then
+    return assert(self:read(name, "cpu"))
+  end
+  local storage
+  fs.with_descriptor(self.path, "r", function(descriptor)
+    storage = C.rille_file_map(native.host, last - first, descriptor, self.start + first)
+    errors.at("cannot map " .. self.path, native.check, storage == nil and -1 or 0)
+  end)
+  return handle.wrap(storage, 0, shapes.copy(entry.shape), shapes.strides(entry.shape), stored.dtype, "cpu")
+end
+
 --- Reads every tensor of a file, by name. f16 and f64 become f32.
 ---@param path string
 ---@param options? { device: rille.Device? }

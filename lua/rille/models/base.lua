@@ -1,5 +1,6 @@
 --- What every kind of model can do with its weights.
 local check = require("rille.base.check")
+local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
@@ -22,6 +23,8 @@ local scope = require("rille.tensor.scope")
 ---@field _source rille.ModelSource
 ---@field _network any what its architecture built
 ---@field _weights table<string, rille.Tensor>
+---@field _stored rille.Weights how its files hold those, and what else they hold
+---@field _load_options rille.ModelOptions
 ---@field _pass rille.ModelPass local, or sharded across ranks
 ---@field _save_text_files? fun(self: rille.BaseModel, folder: string)
 local Base = { __name = "model" }
@@ -92,6 +95,9 @@ function Base:_describe(folder)
     peft.write_config(self, folder)
   else
     json._write(folder .. "/config.json", self.config)
+    if next(self._stored.carried) then
+      checkpoint.write_untrained(folder, self._source, json.keys(self._stored.carried))
+    end
   end
   if self._save_text_files then
     self:_save_text_files(folder)

@@ -4,10 +4,18 @@ local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 local transfer = require("rille.tensor.transfer")
 
+--- New rows that follow each other in a sequence.
+---@class rille.BatchSegment
+---@field first integer
+---@field count integer
+---@field keys integer[] that they attend to, their own last
+---@field parent? integer the row before them, if it is in this batch
+---@field source? integer else the slot with the state before them, if the model has states and the sequence a past
+
 ---@class rille.Batch
 ---@field ids integer[] of each row
 ---@field positions integer[] of each row in its sequence, from 0
----@field segments { first: integer, count: integer, keys: integer[] }[] new rows, and the keys they attend to
+---@field segments rille.BatchSegment[]
 ---@field package children table<number, integer> the row that follows a row with a given id
 local Batch = {}
 Batch.__index = Batch
@@ -46,7 +54,8 @@ function Batch:add(ids, count)
     rows[i] = previous
   end
   if #self.ids > first_new then
-    table.insert(self.segments, { first = first_new, count = #self.ids - first_new, keys = rows })
+    local added = #self.ids - first_new
+    table.insert(self.segments, { first = first_new, count = added, keys = rows, parent = rows[count - added] })
   end
   return rows
 end
@@ -92,13 +101,19 @@ end
 ---@field segments integer
 ---@field keys integer of all segments
 
----@return rille.BatchSize
-function Batch:size()
+---@param segments rille.BatchSegment[]
+---@return integer
+local function count_keys(segments)
   local keys = 0
-  for _, segment in ipairs(self.segments) do
+  for _, segment in ipairs(segments) do
     keys = keys + #segment.keys
   end
-  return { rows = #self.ids, segments = #self.segments, keys = keys }
+  return keys
+end
+
+---@return rille.BatchSize
+function Batch:size()
+  return { rows = #self.ids, segments = #self.segments, keys = count_keys(self.segments) }
 end
 
 ---@class rille.BatchTensors
@@ -106,6 +121,12 @@ end
 ---@field positions rille.Tensor
 ---@field segments rille.Tensor for the attention kernel, as are the key rows
 ---@field key_rows rille.Tensor may have room to spare
+---@field branches? rille.Tensor for the layers with a state
+---@field forks? integer the slots that those name, where there is no cache
+---@field slots? rille.Tensor where in the cache each row's keys and values go
+---@field window_segments? rille.Tensor the same three for the cache of sliding layers, which holds only the window
+---@field window_key_rows? rille.Tensor
+---@field window_slots? rille.Tensor
 
 ---@param size rille.BatchSize
 ---@param device rille.Device
@@ -119,6 +140,24 @@ function Batch.new_tensors(size, device)
   }
 end
 
+--- Fills the attention kernel's two tensors.
+---@param writer any
+---@param segments rille.BatchSegment[]
+---@param segment_tensor rille.Tensor
+---@param key_tensor rille.Tensor
+function Batch.write_segments(writer, segments, segment_tensor, key_tensor)
+  local entry, key_row = writer:open(segment_tensor), writer:open(key_tensor, count_keys(segments))
+  local used = 0
+  for _, segment in ipairs(segments) do
+    entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, used, #segment.keys
+    for i, key in ipairs(segment.keys) do
+      key_row[used + i - 1] = key
+    end
+    entry = entry + 4
+    used = used + #segment.keys
+  end
+end
+
 --- Fills tensors of this batch's size. Keys are read now, so a caller may first map rows to cache slots.
 ---@param tensors rille.BatchTensors
 ---@return rille.BatchTensors tensors
@@ -128,17 +167,7 @@ function Batch:write(tensors)
   for i, id in ipairs(self.ids) do
     ids[i - 1], positions[i - 1] = id, self.positions[i]
   end
-  local entry = writer:open(tensors.segments)
-  local key_row = writer:open(tensors.key_rows, self:size().keys)
-  local used = 0
-  for _, segment in ipairs(self.segments) do
-    entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, used, #segment.keys
-    for i, key in ipairs(segment.keys) do
-      key_row[used + i - 1] = key
-    end
-    entry = entry + 4
-    used = used + #segment.keys
-  end
+  Batch.write_segments(writer, self.segments, tensors.segments, tensors.key_rows)
   writer:close()
   return tensors
 end

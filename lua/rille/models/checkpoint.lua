@@ -1,4 +1,7 @@
 --- A run's checkpoint as a model. Its weights are in the optimizer's state, and the small files lie beside that.
+local Source = require("rille.models.source")
+local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local safetensors = require("rille.formats.safetensors")
 
@@ -18,6 +21,35 @@ function checkpoint.weights(path)
   end
   file.entries = entries
   return file
+end
+
+--- Names the model that has what a checkpoint leaves out because it never changes, such as a wrapper's other towers.
+local UNTRAINED = "untrained.json"
+
+---@param folder string
+---@param source rille.ModelSource that the model was loaded from
+---@param names string[] of the weights, as that has them
+function checkpoint.write_untrained(folder, source, names)
+  local earlier = source.checkpoint and source:config(UNTRAINED)
+  json._write(folder .. "/" .. UNTRAINED, { model = earlier and earlier:get("model") or source.base, weights = names })
+end
+
+---@param source rille.ModelSource a checkpoint
+---@return any base its `rille.ModelSource`, if it needs one
+---@return string[] names
+function checkpoint.untrained(source)
+  local record = source:config(UNTRAINED)
+  if not record then
+    return nil, {}
+  end
+  local function text(value, what)
+    return check.type(value, "string", what)
+  end
+  local base = errors.at(record.place, Source.open, text(record:get("model"), record.place .. ": model"), nil, "")
+  if base.checkpoint then
+    errors.raise("%s names a checkpoint, where a model is needed", record.place)
+  end
+  return base, record:list("weights", nil, text) or {}
 end
 
 return checkpoint

@@ -7,6 +7,7 @@ local tables = require("rille.base.tables")
 ---@class rille.ModelConfig
 ---@field values table as decoded
 ---@field place string the file, and the key of a nested table
+---@field package defaults table
 local Config = {}
 Config.__index = Config
 
@@ -17,7 +18,14 @@ function Config.new(values, place)
   if type(values) ~= "table" or values == json.null or json.is_array(values) then
     errors.raise("%s must hold a JSON object", place)
   end
-  return setmetatable({ values = values, place = place }, Config)
+  return setmetatable({ values = values, place = place, defaults = {} }, Config)
+end
+
+--- The same config, in which an absent key has the value that transformers' class gives it. A null stays null.
+---@param defaults table
+---@return rille.ModelConfig
+function Config:with_defaults(defaults)
+  return setmetatable({ values = self.values, place = self.place, defaults = defaults }, Config)
 end
 
 --- The value, or `default` if the key is absent or null.
@@ -26,6 +34,9 @@ end
 ---@return any
 function Config:get(key, default)
   local value = self.values[key]
+  if value == nil then
+    value = self.defaults[key]
+  end
   if value == nil or value == json.null then
     return default
   end
@@ -36,7 +47,10 @@ end
 ---@param key string
 ---@return integer
 local function largest(key)
-  return key:find("layer") and 2 ^ 12 or key:find("position") and 2 ^ 31 - 1 or 2 ^ 24
+  if key:find("layers?$") or key:find("experts$") then
+    return 2 ^ 12
+  end
+  return key:find("position") and 2 ^ 31 - 1 or 2 ^ 24
 end
 
 ---@param self rille.ModelConfig
@@ -45,7 +59,7 @@ end
 ---@param lowest integer
 ---@return integer
 local function integer(self, key, default, lowest)
-  local value = check.integer(self:get(key, default), self.place .. ": " .. key, lowest, 2 ^ 31 - 1)
+  local value = check.integer(self:get(key, default or self.defaults[key]), self.place .. ": " .. key, lowest, 2 ^ 31 - 1)
   if value > largest(key) then
     errors.raise("%s: %s is %d; the limit is %d", self.place, key, value, largest(key))
   end
@@ -72,7 +86,14 @@ end
 ---@param default? number
 ---@return number
 function Config:number(key, default)
-  return check.number(self:get(key, default), self.place .. ": " .. key, 0)
+  return check.number(self:get(key, default or self.defaults[key]), self.place .. ": " .. key, 0)
+end
+
+--- A positive number, if there is one.
+---@param key string
+---@return number?
+function Config:optional_number(key)
+  return self:get(key) ~= nil and check.number(self:get(key), self.place .. ": " .. key, 1e-9) or nil
 end
 
 ---@param key string
@@ -80,6 +101,22 @@ end
 ---@return boolean
 function Config:flag(key, default)
   return check.type(self:get(key, default), "boolean", self.place .. ": " .. key)
+end
+
+--- A list of exactly this many entries, if the key has one.
+---@param key string
+---@param count? integer any, by default
+---@param check_entry fun(entry: any, what: string, ...): any
+---@param ... any for that
+---@return any[]?
+function Config:list(key, count, check_entry, ...)
+  local list, what = self:get(key), self.place .. ": " .. key
+  if list == nil then
+    return nil
+  elseif #check.list(list, what) ~= (count or #list) then
+    errors.raise("%s has %d entries, but needs %d", what, #list, count)
+  end
+  return tables.map(list, check_entry, what, ...)
 end
 
 --- The nested object, if there is one.

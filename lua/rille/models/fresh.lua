@@ -6,7 +6,7 @@ local shapes = require("rille.tensor.shapes")
 
 ---@class rille.FreshWeights: rille.Weights
 ---@field package seed integer
----@field package streams table<string, integer>
+---@field package starts table<string, { shape: integer[], stream: integer, options: rille.WeightOptions }>
 ---@field package count integer
 local Fresh = setmetatable({}, Weights)
 Fresh.__index = Fresh
@@ -19,31 +19,37 @@ local FIRST_STREAM = 2 ^ 38
 ---@param device rille.Device
 ---@return rille.FreshWeights
 function Fresh.new(seed, dtype, device)
-  local fields = { seed = seed, dtype = dtype, device = device, count = 0, aliases = {} }
-  fields.taken, fields.linears, fields.streams, fields.unread, fields.paths = {}, {}, {}, {}, {}
-  return setmetatable(fields, Fresh)
+  local self = setmetatable(Weights.of_files("a new model", {}, dtype, device), Fresh) --[[@as rille.FreshWeights]]
+  self.seed = seed
+  self.starts = {}
+  self.count = 0
+  return self
 end
 
----@param name string
----@param shape integer[]
----@return rille.Tensor
-function Fresh:take(name, shape)
+function Fresh:find(name, shape, options)
   self.count = self.count + 1
-  self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
-  self.streams[name] = FIRST_STREAM + self.count
-  return self.taken[name]
+  self.starts[name] = { shape = shape, stream = FIRST_STREAM + self.count, options = options }
+end
+
+function Fresh:constant(name, shape)
+  self:find(name, shape, {})
+  self.constants[name] = meta.new(shape, self.dtype, self.device)
+  self.carried[self.naming:stored(name)] = self.constants[name]
+  return self.constants[name]
 end
 
 --- A bias starts at 0, a norm's weight at 1, and all else uniform within ±1/sqrt(a row's elements).
 ---@param name string
 ---@return rille.Tensor
 function Fresh:read(name)
-  local shape = self.taken[name]._shape
+  local start = self.starts[name]
+  local shape = start.shape
   if #shape == 1 then
-    return create.full(shape, name:match("bias$") and 0 or 1, { dtype = self.dtype, device = self.device })
+    local fill = start.options.fill or name:match("bias$") and 0 or 1
+    return create.full(shape, fill, { dtype = self.dtype, device = self.device })
   end
-  local uniform = create.rand(shape, { seed = self.seed, stream = self.streams[name], device = self.device })
-  return ((uniform * 2 - 1) / math.sqrt(shapes.count(shape, 2, #shape))):to(self.dtype)
+  local uniform = create.rand(shape, { seed = self.seed, stream = start.stream, device = self.device })
+  return ((uniform * 2 - 1) / math.sqrt(start.options.fan_in or shapes.count(shape, 2, #shape))):to(self.dtype)
 end
 
 return Fresh

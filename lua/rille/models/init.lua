@@ -9,6 +9,7 @@ local check = require("rille.base.check")
 local device = require("rille.tensor.device")
 local diffusers = require("rille.models.image.diffusers")
 local errors = require("rille.base.errors")
+local families = require("rille.models.text")
 local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local peft = require("rille.models.peft")
@@ -32,25 +33,16 @@ local KINDS = {
   classifier = { module = "image.classifier", stem = "model", title = "an image classifier" },
 }
 
-local LLAMA_EMBEDDING, GPT2_EMBEDDING = "model.embed_tokens.weight", "transformer.wte.weight"
-
---- By config.json's model_type, or diffusers' _class_name: the module that builds it, transformers' class, the weight
---- to which a head can be tied, and whether it is by default.
+--- By config.json's model_type, or diffusers' _class_name: the module that builds it, and transformers' class.
+--- text/init.lua has the language models.
 local ARCHITECTURES = {
-  gpt2 = {
-    kind = "language",
-    module = "text.gpt2",
-    class = "GPT2LMHeadModel",
-    embedding = GPT2_EMBEDDING,
-    tied = true,
-  },
-  llama = { kind = "language", module = "text.llama", class = "LlamaForCausalLM", embedding = LLAMA_EMBEDDING },
-  qwen2 = { kind = "language", module = "text.llama", class = "Qwen2ForCausalLM", embedding = LLAMA_EMBEDDING },
-  qwen3 = { kind = "language", module = "text.llama", class = "Qwen3ForCausalLM", embedding = LLAMA_EMBEDDING },
   FluxTransformer2DModel = { kind = "flow", module = "image.flux" },
   AutoencoderKL = { kind = "decoder", module = "image.autoencoder_kl" },
   vit = { kind = "classifier", module = "image.vit", class = "ViTForImageClassification" },
 }
+for model_type, class in pairs(families.classes()) do
+  ARCHITECTURES[model_type] = { kind = "language", class = class }
+end
 
 ---@param kind rille.ModelKind
 ---@return string
@@ -89,9 +81,12 @@ local function architecture_of(config, wanted)
     errors.raise("%s has a quantization_config, and quantized weights cannot be trained", config.place)
   end
   if architecture.class then
-    transformers.settle_config(config, architecture.class, architecture.kind == "language")
+    config.values.architectures = { architecture.class } -- as other programs know it
   else
     config:expect("_use_default_values") -- diffusers would ignore the keys that it lists
+  end
+  if architecture.kind == "classifier" then
+    transformers.check_config(config, false)
   end
   return architecture
 end
@@ -101,7 +96,27 @@ end
 ---@field device? rille.Device `rille.device()` by default
 ---@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
 ---@field subfolder? string where the model is within the folder or the hub's repository
+--- The longest sequence that it must take. Only longrope (Phi-3) needs to know: it has other frequencies past the context
+--- that the model was first trained on, and by default stays within that.
+---@field max_length? integer
 ---@field seed? integer of the weights, for `new` only
+
+--- Builds a network on these weights, and gives what builds it again on others.
+---@param architecture table
+---@param config rille.ModelConfig
+---@param weights rille.Weights
+---@param max_length? integer
+---@return any network
+---@return fun(weights: table): any
+local function build_network(architecture, config, weights, max_length)
+  local function build(any_weights)
+    return require("rille.models." .. architecture.module)(config, any_weights)
+  end
+  if architecture.kind == "language" then
+    build = families.builder(config, weights, max_length)
+  end
+  return build(weights), build
+end
 
 ---@param source rille.ModelSource
 ---@param config rille.ModelConfig
@@ -114,16 +129,16 @@ end
 local function outline(source, config, options, what, is_stored)
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, what .. ": dtype")
   local place = device.require(options.device, what .. ": device")
+  local max_length = options.max_length and check.integer(options.max_length, what .. ": max_length", 1)
   local architecture = architecture_of(config, options.kind)
   local kind = KINDS[architecture.kind]
-  local build = require("rille.models." .. architecture.module)
-  local named = architecture.class and config:get("transformers_weights")
-  local weights = is_stored and Weights.open(source, kind.stem, dtype, place, named)
-    or Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place)
-  if architecture.embedding then
-    transformers.settle_tie(config, weights, architecture.embedding, architecture.tied == true)
+  local weights = Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place) ---@type rille.Weights
+  if is_stored then
+    scope(build_network, architecture, config, weights, max_length) -- so that a refusal comes before the download
+    local named = architecture.class and config:get("transformers_weights")
+    weights = Weights.open(source, kind.stem, dtype, place, named)
   end
-  local network = build(config, weights)
+  local network, build = build_network(architecture, config, weights, max_length)
   weights:check_all_taken()
   local model = setmetatable({
     config = config.values,
@@ -135,6 +150,8 @@ local function outline(source, config, options, what, is_stored)
     _network = network,
     _weights = weights.taken,
     _linears = weights.linears,
+    _stored = weights,
+    _load_options = { kind = architecture.kind, dtype = dtype, device = place, max_length = max_length },
   }, (require("rille.models." .. kind.module)))
   model._pass = LocalPass.new(model)
   model._lock = RwLock.new(model)
@@ -148,9 +165,7 @@ local function outline(source, config, options, what, is_stored)
   if is_stored and source.adapter then
     tables.extend(weights.paths, scope(peft.attach, model, source.adapter))
   end
-  return model, weights, function(others)
-    return build(config, others)
-  end
+  return model, weights, build
 end
 
 --- A model whose weights are still meta tensors, what reads them, and what builds its network on other weights.
@@ -160,7 +175,7 @@ end
 ---@return rille.Weights
 ---@return fun(weights: table): any
 function models._outline(name, options)
-  options = check.options(options, { "dtype", "device", "kind", "subfolder" }, "models.load")
+  options = check.options(options, { "dtype", "device", "kind", "subfolder", "max_length" }, "models.load")
   check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
   device.require(options.device, "models.load: device")
   local kind = KINDS[check.one_of(options.kind or "flow", json.keys(KINDS), "models.load: kind")]
@@ -176,7 +191,7 @@ end
 ---@return any model
 function models._outline_config(name, kind)
   local source, config = Source.open(name, nil, KINDS[kind].part or KINDS.flow.part)
-  return (outline(source, config, { kind = kind }, "models.load"))
+  return (outline(source, config, { kind = kind, max_length = 2 ^ 31 - 1 }, "models.load"))
 end
 
 --- As `_outline`, for a new model.
@@ -186,7 +201,7 @@ end
 ---@return rille.Weights
 ---@return fun(weights: table): any
 function models._outline_new(config, options)
-  options = check.options(options, { "dtype", "device", "seed" }, "models.new")
+  options = check.options(options, { "dtype", "device", "seed", "max_length" }, "models.new")
   local copy = json.decode(json.encode(check.type(config, "table", "models.new: the config")))
   return outline(Source.NONE, Config.new(copy, "models.new: the config"), options, "models.new")
 end
@@ -195,7 +210,9 @@ end
 ---@param weights rille.Weights
 ---@return any model
 local function filled(model, weights)
-  for key, weight in model:parameters() do
+  local all = tables.overlay(tables.overlay({}, model._weights), weights.constants)
+  for _, key in ipairs(json.keys(all)) do
+    local weight = all[key]
     if weight._is_meta then
       task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
         meta.settle(weight, weights:read(key))

@@ -1,18 +1,24 @@
---- The paged KV cache's tensors: the keys and values of a network's layers, by slot. engine/pages.lua gives out slots.
+--- The tensors in which the engine keeps its sequences' past, as each layer declares it. They lie in three pools of
+--- slots: `full` and `window` have keys and values by token, and `state` has what a sequence needs once. The engine
+--- gives out the slots.
 local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
+local shapes = require("rille.tensor.shapes")
 local task_local = require("rille.base.task_local")
 
 local copy, scatter = kernels.get("copy"), kernels.get("scatter")
 
+--- A number for each pool.
+---@alias rille.ByPool { full: integer, window: integer, state: integer }
+
 ---@class rille.KvCache
 ---@field number integer among this process's caches
----@field capacity integer slots, besides a spare one at its end for padding
+---@field capacity rille.ByPool slots. A pool of keys has a spare one more at its end, for padding
+---@field layers table<string, rille.Tensor>[] each layer's `keys` and `values`, `tail` or `matrix`
 ---@field package model rille.Model
----@field package tensors table<integer, rille.Tensor> layer l's keys at 2l - 1, values at 2l; [kv_heads, slots, width]
 local Cache = {}
 Cache.__index = Cache
 
@@ -20,11 +26,44 @@ local DEFAULT_BYTES = 2 ^ 31
 
 local caches_made = 0
 
+--- The tensors that a layer needs, by name, with the shape of one slot.
+---@param state rille.LayerState
+---@param dtype rille.Dtype
+---@param ranks integer of tensor parallelism
+---@return table<string, { pool: string, shape: integer[], dtype: rille.Dtype }>
+local function parts_of(state, dtype, ranks)
+  local parts, attention = {}, state.attention
+  if attention and not attention.keys_from then
+    local heads = attention.is_split and math.ceil(attention.kv_heads / ranks) or attention.kv_heads
+    parts.keys = { pool = attention.window and "window" or "full", shape = { heads, attention.head_dim }, dtype = dtype }
+    parts.values = parts.keys
+  end
+  parts.tail = state.tail and { pool = "state", shape = state.tail, dtype = dtype }
+  parts.matrix = state.matrix and { pool = "state", shape = state.matrix, dtype = "f32" }
+  return parts
+end
+
+--- The bytes of one slot.
+---@param network rille.Network
+---@param dtype rille.Dtype
+---@return rille.ByPool
+function Cache.slot_bytes(network, dtype)
+  local bytes = { full = 0, window = 0, state = 0 }
+  for _, state in ipairs(network.states) do
+    for _, part in pairs(parts_of(state, dtype, 1)) do
+      bytes[part.pool] = bytes[part.pool] + shapes.count(part.shape) * dtypes.INFO[part.dtype].size
+    end
+  end
+  return bytes
+end
+
+--- The unit of the option `cache_tokens`: one token's keys and values in every layer.
 ---@param network rille.Network
 ---@param dtype rille.Dtype
 ---@return integer
 function Cache.bytes_per_token(network, dtype)
-  return 2 * #network.blocks * network.kv_heads * network.head_dim * dtypes.INFO[dtype].size
+  local bytes = Cache.slot_bytes(network, dtype)
+  return math.max(1, bytes.full + bytes.window)
 end
 
 --- How far a cache may grow, unless the user says.
@@ -40,53 +79,75 @@ end
 ---@return rille.KvCache
 function Cache.new(model)
   caches_made = caches_made + 1
-  return setmetatable({ number = caches_made, capacity = 0, model = model, tensors = {} }, Cache)
-end
-
---- Does nothing if it has this many slots already. A stage of a split model caches its own layers and heads alone.
----@param capacity integer
-function Cache:grow(capacity)
-  if capacity <= self.capacity then
-    return
+  local fields = { number = caches_made, capacity = { full = 0, window = 0, state = 0 }, model = model, layers = {} }
+  for layer = 1, #model._network.states do
+    fields.layers[layer] = {}
   end
-  local model = self.model
-  for i = 1, 2 * #model._network.blocks do
-    local kv_heads = model._pass:cached_kv_heads(math.ceil(i / 2))
-    if kv_heads then
-      local shape = { kv_heads, capacity + 1, model._network.head_dim }
-      local old = self.tensors[i]
-      local new =
-        task_local.with("memory_advice", "lower --cache-tokens", handle.empty, shape, model.dtype, model.device)
-      if old then
-        copy(raw.narrowed(new, 2, 1, self.capacity), raw.narrowed(old, 2, 1, self.capacity))
-        old:free()
-      end
-      self.tensors[i] = new:keep()
-    end
-  end
-  self.capacity = capacity
+  return setmetatable(fields, Cache)
 end
 
 --- Heads come first in memory, so that attention reads a page of one head as one stretch.
+---@param old? rille.Tensor
+---@param part { pool: string, shape: integer[], dtype: rille.Dtype }
+---@param capacity integer
+---@param place rille.Device
+---@return rille.Tensor
+local function enlarged(old, part, capacity, place)
+  local shape, dim = { part.shape[1], capacity + 1, part.shape[2] }, 2
+  if part.pool == "state" then
+    shape, dim = { capacity, unpack(part.shape) }, 1
+  end
+  local new = task_local.with("memory_advice", "lower --cache-tokens", handle.empty, shape, part.dtype, place)
+  if old then
+    copy(raw.narrowed(new, dim, 1, old._shape[dim]), old)
+    old:free()
+  end
+  return new:keep()
+end
+
+--- Does nothing if the pool has this many slots already. A stage of a split model has its own layers and heads alone.
+---@param pool string
+---@param capacity integer
+function Cache:grow(pool, capacity)
+  if capacity <= self.capacity[pool] then
+    return
+  end
+  local model = self.model
+  for layer, state in ipairs(model._network.states) do
+    local ranks, tensors = model._pass:sampling_ranks(layer), self.layers[layer]
+    for name, part in pairs(parts_of(state, model.dtype, ranks or 1)) do
+      if ranks and part.pool == pool then
+        tensors[name] = enlarged(tensors[name], part, capacity, model.device)
+      end
+    end
+  end
+  self.capacity[pool] = capacity
+end
+
 ---@param tensor rille.Tensor
 ---@param rows rille.Tensor
 ---@param slots rille.Tensor
----@return rille.Tensor
 local function write(tensor, rows, slots)
   rows = rows:transpose(1, 2)
   scatter(tensor, handle.view(slots, rows._shape, { 0, 1, 0 }), rows, "set")
-  return tensor:transpose(1, 2)
 end
 
---- Puts a layer's new keys and values into their slots, and returns all that it holds, as [slots, kv_heads, width].
+--- Puts a layer's new keys and values into their slots.
 ---@param layer integer
 ---@param k rille.Tensor
 ---@param v rille.Tensor
 ---@param slots rille.Tensor
+function Cache:store(layer, k, v, slots)
+  write(self.layers[layer].keys, k, slots)
+  write(self.layers[layer].values, v, slots)
+end
+
+--- All that a layer holds, as [slots, kv_heads, head_dim].
+---@param layer integer
 ---@return rille.Tensor keys
 ---@return rille.Tensor values
-function Cache:store(layer, k, v, slots)
-  return write(self.tensors[2 * layer - 1], k, slots), write(self.tensors[2 * layer], v, slots)
+function Cache:keys_and_values(layer)
+  return self.layers[layer].keys:transpose(1, 2), self.layers[layer].values:transpose(1, 2)
 end
 
 return Cache

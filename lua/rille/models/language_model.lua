@@ -1,6 +1,5 @@
 --- What every language model can do, whatever its architecture.
 local Batch = require("rille.models.batch")
-local Config = require("rille.models.config")
 local Source = require("rille.models.source")
 local async = require("rille.base.async")
 local blocks = require("rille.models.blocks")
@@ -16,22 +15,23 @@ local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
 local transformers = require("rille.models.transformers")
 
---- What an architecture builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
+--- What a family builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
 ---@class rille.Network
----@field embed fun(ids: rille.Tensor, positions: rille.Tensor): rille.Tensor
----@field rotary? fun(positions: rille.Tensor): ... the rotary cos and sin, as more arguments for each block
----@field blocks (fun(x: rille.Tensor, attend: rille.Attend, ...): rille.Tensor)[]
+--- Gives x, and then perhaps a tensor for each layer, which that finds as its mixer's `layer_input`.
+---@field embed fun(ids: rille.Tensor, positions: rille.Tensor): ...
+---@field blocks (fun(x: rille.Tensor, mixer: rille.Mixer): rille.Tensor)[]
+---@field states rille.LayerState[] of each block
 ---@field norm rille.Layer
----@field head rille.Tensor [vocabulary, hidden_size]
+---@field head rille.Head
 ---@field heads integer
----@field kv_heads integer fewer than `heads` in grouped-query attention (GQA)
----@field head_dim integer
 ---@field hidden_size integer
----@field saved_per_token integer the elements that a token leaves on the tape in a block, for the memory plan
 ---@field max_length integer
-
----@alias rille.Attend fun(q: rille.Tensor, k: rille.Tensor, v: rille.Tensor): rille.Tensor [N, heads * head_dim]
+---@field saved_per_token number the elements that a token leaves on the tape in a mean block, for the memory plan
+---@field window? integer the longest of its sliding windows
+---@field has_fixed_states? boolean some layer is a convolution or a recurrence
+---@field links_blocks? boolean more than x goes into some block
+---@field config_keys? table for a saved config.json, beside those that it came with
 
 --- A causal language model. Its scoring calls are differentiable, and compute a prefix that sequences share only once.
 ---@class rille.Model: rille.BaseModel
@@ -39,17 +39,29 @@ local transformers = require("rille.models.transformers")
 ---@field max_length integer the most tokens that a sequence may have
 ---@field eos_ids integer[] the tokens that end a sample
 ---@field _generation_config? table
+---@field _processor_configs table<string, rille.ModelConfig> by file
 ---@field _tokenizer? rille.Tokenizer that a job trains it with
 ---@field _network rille.Network
 local Model = new_class("language")
+
+--- What a wrapper's other towers need in order to be used.
+local PROCESSOR_FILES = { "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json" }
 
 ---@param config rille.ModelConfig
 function Model:_finish_loading(config)
   local generation = self._source:generation_config(config)
   local eos_ids = generation and generation:ids("eos_token_id") or {}
-  self.vocab_size = check.integer(self._network.head:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
+  self.vocab_size = check.integer(self._network.head.weight:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
   self.max_length = self._network.max_length
+  local text_config = config:section("text_config")
   self.eos_ids = eos_ids[1] and eos_ids or config:ids("eos_token_id")
+  if text_config and not self.eos_ids[1] then
+    self.eos_ids = text_config:ids("eos_token_id")
+  end
+  self._processor_configs = {}
+  for _, file in ipairs(text_config and PROCESSOR_FILES or {}) do
+    self._processor_configs[file] = self._source:config(file)
+  end
   self._generation_config = generation and generation.values
 end
 
@@ -129,9 +141,12 @@ function Model:save_adapter(folder)
   scope(peft.write, self, folder)
 end
 
---- Writes the end tokens and, unless the folder has one, the tokenizer.
+--- Writes the end tokens, a wrapper's processor and, unless the folder has one, the tokenizer.
 ---@param folder string
 function Model:_save_text_files(folder)
+  for file, config in pairs(self._processor_configs) do
+    json._write(folder .. "/" .. file, config.values)
+  end
   if self._generation_config then
     json._write(folder .. "/generation_config.json", self._generation_config)
   else
@@ -155,11 +170,13 @@ function Model:save(folder)
   if fs.kind(folder .. "/" .. origin.ADAPTER_CONFIG) then
     errors.raise("save: %s holds an adapter, which would be added to the saved model; choose another folder", folder)
   end
-  transformers.save_weights(folder, lora.merged(self))
+  transformers.save_weights(folder, lora.merged(self), self._stored)
   local dtype = self.dtype == "f32" and "float32" or "bfloat16"
-  self.config.dtype = dtype
-  self.config.torch_dtype = self.config.torch_dtype and dtype
-  transformers.save_config(folder, Config.new(self.config, "save: the model's config"), self._network.rotary ~= nil)
+  for _, config in ipairs({ self.config, self.config.text_config ~= json.null and self.config.text_config or nil }) do
+    config.dtype = dtype
+    config.torch_dtype = config.torch_dtype and dtype
+  end
+  transformers.save_config(folder, self.config, self._network.config_keys)
   self:_save_text_files(folder)
 end
 

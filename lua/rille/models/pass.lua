@@ -1,6 +1,6 @@
 --- A model's pass object, `model._pass`: all that differs between a model on one rank and one that lies across several.
 --- This file declares it and has the local one. `parallel/sharded_model.lua` has the other.
-local Batch = require("rille.models.batch")
+local blocks = require("rille.models.blocks")
 local ops = require("rille.nn.ops")
 
 --- What this rank computes of a batch of tokens.
@@ -27,13 +27,13 @@ local ops = require("rille.nn.ops")
 ---@field gather_weights fun(self): fun()?
 --- The pass that samples, which raises if it needs `gather_weights` first.
 ---@field for_sampling fun(self): rille.ModelPass
---- How many key heads of a block this rank's KV cache holds; nil for a block that runs elsewhere.
----@field cached_kv_heads fun(self, layer: integer): integer?
+--- Among how many ranks a block is split when this one samples; nil for a block that runs elsewhere.
+---@field sampling_ranks fun(self, layer: integer): integer?
 --- A weight with all its elements, for rank 0 to save.
 ---@field full_weight fun(self, name: string): rille.Tensor
 --- Raises if it is too late to give the model more weights.
 ---@field check_can_add_adapters fun(self)
---- Loads another model with this one's kind, dtype and device, and its division among the ranks.
+--- Loads another model with this one's options, and its division among the ranks.
 ---@field load_alike fun(self, name: string): any
 
 ---@class rille.LocalPass: rille.ModelPass
@@ -59,7 +59,7 @@ end
 function LocalPass:split_batch(batch, activations)
   local share = { select = select_all }
   if #batch.ids > 0 then
-    share.rows = batch:write(Batch.new_tensors(batch:size(), self.model.device))
+    share.rows = blocks.rows_of(self.network, batch, self.model.device)
     share.products = activations and activations:finder(self.model --[[@as rille.Model]], batch)
   end
   return share
@@ -83,8 +83,8 @@ function LocalPass:for_sampling()
   return self
 end
 
-function LocalPass:cached_kv_heads()
-  return self.network.kv_heads
+function LocalPass.sampling_ranks()
+  return 1
 end
 
 function LocalPass:full_weight(name)
@@ -94,9 +94,8 @@ end
 function LocalPass.check_can_add_adapters() end
 
 function LocalPass:load_alike(name)
-  local model = self.model
   local models = require("rille.models") -- which requires this module
-  return models.load(name, { kind = model.kind, dtype = model.dtype, device = model.device })
+  return models.load(name, self.model._load_options)
 end
 
 return LocalPass

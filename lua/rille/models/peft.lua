@@ -27,18 +27,27 @@ local UNDERSTOOD = tables.set([[
   megatron_core qalora_group_size eva_config
 ]])
 
---- The adapted layers: by the last part of their names, as is usual, if no layer is left out.
+--- The adapted layers: by the last part of their names, as is usual, if no layer is left out, and PEFT could
+--- not take those for another tower's layers or for experts.
 ---@param model rille.BaseModel
----@return string[]
+---@return string[]|string
 local function target_modules(model)
   local whole, short = {}, {}
-  local is_all = true
+  local is_all = not next(model._stored.pieces)
   for name, layer in pairs(model._linears) do
     whole[name] = layer.adapter
     short[name:match("[^.]+$")] = true
     is_all = is_all and layer.adapter ~= nil
   end
-  return json.keys(is_all and short or whole)
+  local prefix = model._stored.naming.prefix
+  if prefix == "model." then
+    return json.keys(is_all and short or whole)
+  end
+  -- A pattern, which fits a wrapper and also its text model alone.
+  local endings = tables.map(json.keys(whole), function(name)
+    return (name:sub(#prefix + 1):gsub("%.", "\\."))
+  end)
+  return ("model\\.(language_model\\.)?(%s)"):format(table.concat(endings, "|"))
 end
 
 --- Writes adapter_config.json.
@@ -151,17 +160,18 @@ function peft.read(model, adapter)
   local file, prefix = open_matrices(model, adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
     local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""
-    if not model._linears[layer] then
+    local name = model._stored.naming:parameter(layer)
+    if not model._linears[name] then
       errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
-    elseif not matrices[layer] then
-      local inputs, outputs = lora.sizes(model._linears[layer])
+    elseif not matrices[name] then
+      local inputs, outputs = lora.sizes(model._linears[name])
       local name_a, name_b = lora.names(prefix .. layer)
       local a = read_matrix(file, name_a, { settings.rank, inputs })
       local b = read_matrix(file, name_b, { outputs, settings.rank })
       if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B
         b = b / (settings.alpha / settings.rank)
       end
-      matrices[layer] = { a = a, b = b }
+      matrices[name] = { a = a, b = b }
     end
   end
   if not next(matrices) then

@@ -5,7 +5,6 @@ local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
-local ops = require("rille.nn.ops")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
 
@@ -158,8 +157,7 @@ local function forward(model, sequences, options, wanted)
   if wanted.logprobs then
     local rows, targets, gather = share.select(packed.sources, packed.targets)
     if rows[1] then
-      local settings = { temperature = options.temperature }
-      local logprobs, entropy = ops.token_logprobs(hidden:index_select(1, rows), pass.network.head, targets, settings)
+      local logprobs, entropy = pass.network.head:logprobs(hidden:index_select(1, rows), targets, options.temperature)
       results = { gather(logprobs):index_select(1, packed.picks), gather(entropy):index_select(1, packed.picks) }
     else
       results = { create.zeros({ 0 }, { device = model.device }), create.zeros({ 0 }, { device = model.device }) }

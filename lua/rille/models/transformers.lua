@@ -1,8 +1,9 @@
 --- What transformers does alike for all its models: the keys that any config may have, and the files that it saves.
 local fs = require("rille.base.fs")
+local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
-local rotary = require("rille.models.rotary")
 local safetensors = require("rille.formats.safetensors")
+local shapes = require("rille.tensor.shapes")
 local tables = require("rille.base.tables")
 
 local transformers = {}
@@ -25,40 +26,70 @@ function transformers.names_class(name, class)
   return type(name) == "string" and class ~= nil and name:gsub("^FSDP", ""):lower() == class:lower()
 end
 
---- Refuses what no architecture here implements, and gives the class the name by which other programs know it.
+--- Refuses what an architecture does not implement unless it says so.
 ---@param config rille.ModelConfig
----@param class string
 ---@param is_causal boolean
-function transformers.settle_config(config, class, is_causal)
+---@param implemented? string one of those keys
+function transformers.check_config(config, is_causal, implemented)
   for _, key in ipairs(UNSUPPORTED) do
-    config:expect(key)
+    if key ~= implemented then
+      config:expect(key)
+    end
   end
   config:expect("is_encoder_decoder", false)
   config:expect("is_causal", is_causal)
-  config.values.architectures = { class }
 end
 
---- Where a config ties the head to the embedding, the files have the last word: either name may hold the one matrix,
+--- For a config that ties the head to the embedding. The files have the last word: either name may hold the one matrix,
 --- and two matrices that differ are not tied.
----@param config rille.ModelConfig
 ---@param weights rille.Weights
 ---@param embedding string its name
----@param default boolean of tie_word_embeddings
-function transformers.settle_tie(config, weights, embedding, default)
-  if not (config:flag("tie_word_embeddings", default) and weights:has(HEAD)) then
-    return
-  elseif not weights:has(embedding) then
-    weights.aliases[embedding] = HEAD
-  elseif not weights:are_equal(embedding, HEAD) then
-    config.values.tie_word_embeddings = false
+---@return boolean is_tied
+function transformers.settle_tie(weights, embedding)
+  if weights:has(HEAD) and not weights:has(embedding) then
+    weights:alias(embedding, HEAD)
+    return true
+  end
+  return not weights:has(HEAD) or weights:are_equal(embedding, HEAD)
+end
+
+--- Adds a weight's pieces to those to be saved. It is made once, and held until the last is written.
+---@param stored table<string, any>
+---@param weight rille.DeferredTensor
+---@param pieces rille.WeightPiece[]
+---@param naming rille.Naming
+local function add_pieces(stored, weight, pieces, naming)
+  local whole, left, start = nil, #pieces, 1
+  for _, piece in ipairs(pieces) do
+    local first, count = start, shapes.count(piece.shape)
+    stored[naming:stored(piece.name)] = safetensors._deferred(piece.shape, weight._dtype, function()
+      whole = whole or handle.view(weight.make(), { weight._count }):keep()
+      local part = whole:narrow(1, first, count)
+      left = left - 1
+      if left == 0 then
+        whole:free()
+      end
+      return part
+    end)
+    start = start + count
   end
 end
 
---- Writes the weights as one file, and removes the shards that were there before: vLLM and Ollama would read those.
+--- Writes the weights as one file, as transformers lays them out, with all that was carried along. It removes the shards
+--- that were there before: vLLM and Ollama would read those.
 ---@param folder string
----@param weights table<string, rille.Tensor|rille.DeferredTensor>
-function transformers.save_weights(folder, weights)
-  safetensors.save(folder .. "/" .. WEIGHTS, weights)
+---@param parameters table<string, rille.DeferredTensor>
+---@param weights rille.Weights
+function transformers.save_weights(folder, parameters, weights)
+  local stored = tables.overlay({}, weights.carried)
+  for name, weight in pairs(parameters) do
+    if weights.pieces[name] then
+      add_pieces(stored, weight, weights.pieces[name], weights.naming)
+    else
+      stored[weights.naming:stored(name)] = weight
+    end
+  end
+  safetensors.save(folder .. "/" .. WEIGHTS, stored)
   for _, file in ipairs(fs.list(folder)) do
     if file == WEIGHTS .. ".index.json" or file:match("^model%-%d+%-of%-%d+%.safetensors$") then
       fs.remove(folder .. "/" .. file)
@@ -68,12 +99,12 @@ end
 
 --- Writes config.json without the keys that name files of the folder that the model came from.
 ---@param folder string
----@param config rille.ModelConfig
----@param has_rope? boolean
-function transformers.save_config(folder, config, has_rope)
-  local values = json.decode(json.encode(config.values))
+---@param config table
+---@param more? table keys to set
+function transformers.save_config(folder, config, more)
+  local values = json.decode(json.encode(config))
   values.transformers_weights, values.auto_map = nil, nil
-  json._write(folder .. "/config.json", tables.overlay(values, has_rope and rotary.in_both_spellings(config) or nil))
+  json._write(folder .. "/config.json", tables.overlay(values, more))
 end
 
 return transformers

@@ -1,5 +1,6 @@
 --- Hands an architecture its weights by name, from single or sharded safetensors, and remembers what it took. They are
 --- meta tensors until they are read, so that a rank can read its shard alone.
+local Naming = require("rille.models.naming")
 local check = require("rille.base.check")
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
@@ -12,17 +13,46 @@ local safetensors = require("rille.formats.safetensors")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local tables = require("rille.base.tables")
+local tensors = require("rille.tensor")
+local transfer = require("rille.tensor.transfer")
+
+---@class rille.Tensor
+---@field _is_per_head? boolean a weight that acts on each head, so ranks that share out the heads add up its gradient
+
+--- One of the tensors that files hold in place of a weight. One after another, they are its elements.
+---@alias rille.WeightPiece { name: string, shape: integer[] }
+
+---@class rille.WeightOptions
+---@field pieces? rille.WeightPiece[] if that is how transformers saves it
+---@field is_per_head? boolean
+---@field fill? number what a new model starts it at
+---@field fan_in? integer or by which that scales it
+
+--- How tensor parallelism divides a linear layer: by its outputs, or by its inputs.
+---@class rille.LinearSplit
+---@field style "column"|"row"
+---@field sections? integer equal ones that lie side by side, and are each divided, such as fused q, k and v
+---@field heads? integer of keys or values. With more ranks than that, neighbours hold the same one
+
+---@class rille.LinearOptions
+---@field bias? boolean
+---@field in_out? boolean the weight is stored as [inputs, outputs]
+---@field split? rille.LinearSplit every rank has it whole, by default
 
 ---@class rille.Weights
 ---@field taken table<string, rille.Tensor>
 ---@field linears table<string, rille.Layer> the linear layers that it made, by name
+---@field constants table<string, rille.Tensor> that the network reads, but that are no parameters
+---@field carried table<string, rille.Tensor> what is saved again as it came, by the name in the file
+---@field pieces table<string, rille.WeightPiece[]>
+---@field naming rille.Naming
 ---@field device rille.Device
 ---@field paths string[] of its files
 ---@field package model string
 ---@field dtype rille.Dtype
 ---@field unread table<string, rille.TensorFile> by the name in the file
 ---@field aliases table<string, string> the name in the files, for a weight that is stored under another's
----@field package sources table<string, { file: rille.TensorFile, stored: string }> of those taken
+---@field package sources table<string, { file: rille.TensorFile, stored: string }[]> of those taken
 local Weights = {}
 Weights.__index = Weights
 
@@ -64,15 +94,17 @@ end
 ---@param dtype rille.Dtype
 ---@param device rille.Device
 ---@return rille.Weights
-local function of_files(model, files, dtype, device)
-  local unread, paths = {}, tables.pluck(files, "path")
+function Weights.of_files(model, files, dtype, device)
+  local fields = { model = model, dtype = dtype, device = device, naming = Naming.new() }
+  fields.paths = tables.pluck(files, "path")
+  for _, key in ipairs({ "unread", "taken", "linears", "sources", "aliases", "constants", "carried", "pieces" }) do
+    fields[key] = {}
+  end
   for _, file in ipairs(files) do
     for tensor in pairs(file.entries) do
-      unread[tensor] = file
+      fields.unread[tensor] = file
     end
   end
-  local fields = { model = model, dtype = dtype, device = device, unread = unread, paths = paths }
-  fields.taken, fields.linears, fields.sources, fields.aliases = {}, {}, {}, {}
   return setmetatable(fields, Weights)
 end
 
@@ -86,7 +118,13 @@ function Weights.open(source, stem, dtype, device, named)
   local model = source.name
   local files = { stem .. ".safetensors" }
   if source.checkpoint then
-    return of_files(model, { checkpoint.weights(source.checkpoint) }, dtype, device)
+    local self = Weights.of_files(model, { checkpoint.weights(source.checkpoint) }, dtype, device)
+    local base, names = checkpoint.untrained(source)
+    local others = base and Weights.open(base, stem, dtype, device).unread or {}
+    for _, name in ipairs(names) do
+      self.unread[name] = others[name] or errors.raise("%s needs %s of %s, which has none", model, name, base.name)
+    end
+    return self
   elseif named then
     files = named_files(source, named)
   elseif not source:find(files[1]) then
@@ -102,7 +140,18 @@ function Weights.open(source, stem, dtype, device, named)
   local opened = tables.map(files, function(name)
     return safetensors.open(folder .. "/" .. name)
   end)
-  return of_files(model, opened, dtype, device)
+  return Weights.of_files(model, opened, dtype, device)
+end
+
+--- Lets the weights be found under any of their spellings.
+---@param naming rille.Naming
+function Weights:use_naming(naming)
+  self.naming = naming
+  for stored in pairs(self.unread) do
+    if naming:parameter(stored) ~= stored then
+      self.aliases[naming:parameter(stored)] = stored
+    end
+  end
 end
 
 --- Checkpoints of a bare backbone, such as GPT-2's own, leave out the first part of each name.
@@ -114,6 +163,13 @@ local function stored_name(self, name)
     return name
   end
   return self.aliases[name] or name:match("^[^.]+%.(.+%..+)$") or name
+end
+
+--- Lets a weight that the files lack be read from another.
+---@param name string
+---@param other string
+function Weights:alias(name, other)
+  self.aliases[name] = stored_name(self, other)
 end
 
 --- Whether the files hold a weight that has not been taken.
@@ -150,10 +206,12 @@ function Weights:are_equal(first, second)
   return true
 end
 
+--- Finds a tensor in the files, and marks it as used.
+---@param self rille.Weights
 ---@param name string
 ---@param shape integer[]
----@return rille.Tensor
-function Weights:take(name, shape)
+---@return { file: rille.TensorFile, stored: string }
+local function claim(self, name, shape)
   local stored = stored_name(self, name)
   local file = self.unread[stored]
   if not file then
@@ -164,10 +222,57 @@ function Weights:take(name, shape)
   elseif not file.entries[stored].dtype:match("^B?F%d+$") then
     errors.raise("%s: %s is %s; quantized weights cannot be trained", file.path, stored, file.entries[stored].dtype)
   end
-  self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
-  self.sources[name] = { file = file, stored = stored }
   self.unread[stored] = nil
+  return { file = file, stored = stored }
+end
+
+--- Notes where a weight's elements will come from.
+---@param name string
+---@param shape integer[]
+---@param options rille.WeightOptions
+function Weights:find(name, shape, options)
+  local pieces = not self:has(name) and options.pieces or { { name = name, shape = shape } }
+  self.sources[name] = tables.map(pieces, function(piece)
+    return claim(self, piece.name, piece.shape)
+  end)
+end
+
+--- A parameter.
+---@param name string
+---@param shape integer[]
+---@param options? rille.WeightOptions
+---@return rille.Tensor
+function Weights:take(name, shape, options)
+  options = options or {}
+  self:find(name, shape, options)
+  self.taken[name] = meta.new(shape, self.dtype, self.device):requires_grad(true)
+  self.taken[name]._is_per_head = options.is_per_head
+  self.pieces[name] = options.pieces
   return self.taken[name]
+end
+
+--- A weight that is never trained. It keeps the file's dtype, and on the CPU takes memory only for the rows in use.
+---@param name string
+---@param shape integer[]
+---@return rille.Tensor
+function Weights:constant(name, shape)
+  local source = claim(self, name, shape)
+  self.carried[source.stored] = source.file:map(source.stored):keep()
+  self.constants[name] = transfer.to(self.carried[source.stored], self.device):keep()
+  return self.constants[name]
+end
+
+--- Has the weights that no layer took saved again with the model, if their names start with this.
+---@param start string
+---@param except? string or with this
+function Weights:carry(start, except)
+  for stored, file in pairs(self.unread) do
+    local name = self.naming:parameter(stored)
+    if name:sub(1, #start) == start and not (except and name:sub(1, #except) == except) and name ~= "lm_head.weight" then
+      self.carried[stored] = file:map(stored):keep()
+      self.unread[stored] = nil
+    end
+  end
 end
 
 --- As `file:read`, for a weight.
@@ -190,22 +295,36 @@ end
 ---@param range? { skipped: integer, count: integer } to read only these, as a vector
 ---@return rille.Tensor
 function Weights:read(name, range)
-  local source = self.sources[name]
-  local stored = Weights.read_finite(source.file, source.stored, self.device, range)
-  return rounding.to(stored, self.dtype, name, range and range.skipped)
+  local sources = self.sources[name]
+  if #sources == 1 then
+    local stored = Weights.read_finite(sources[1].file, sources[1].stored, self.device, range)
+    return rounding.to(stored, self.dtype, name, range and range.skipped)
+  end
+  local first, count = range and range.skipped or 0, range and range.count or self.taken[name]._count
+  local parts, start = { tensors.zeros({ 0 }, { dtype = self.dtype, device = self.device }) }, 0
+  for _, source in ipairs(sources) do
+    local stop = start + shapes.count(source.file.entries[source.stored].shape)
+    local from, to = math.max(start, first), math.min(stop, first + count)
+    if from < to then
+      local stored = Weights.read_finite(source.file, source.stored, self.device, { skipped = from - start, count = to - from })
+      table.insert(parts, rounding.to(stored, self.dtype, name, from))
+    end
+    start = stop
+  end
+  return tensors.cat(parts)
 end
 
 ---@param name string
 ---@param inputs integer
 ---@param outputs integer
----@param has_bias boolean
----@param in_out? boolean the weight is stored as [inputs, outputs]
+---@param options rille.LinearOptions
 ---@return rille.Layer
-function Weights:linear(name, inputs, outputs, has_bias, in_out)
+function Weights:linear(name, inputs, outputs, options)
   self.linears[name] = nn.wrap.Linear({
-    weight = self:take(name .. ".weight", in_out and { inputs, outputs } or { outputs, inputs }),
-    bias = has_bias and self:take(name .. ".bias", { outputs }) or nil,
-    in_out = in_out,
+    weight = self:take(name .. ".weight", options.in_out and { inputs, outputs } or { outputs, inputs }),
+    bias = options.bias and self:take(name .. ".bias", { outputs }) or nil,
+    in_out = options.in_out,
+    split = options.split,
   })
   return self.linears[name]
 end

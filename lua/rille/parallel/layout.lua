@@ -96,7 +96,7 @@ function Layout.of(options)
   return lone
 end
 
----@alias rille.ModelRequest { name: string, dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
+---@alias rille.ModelRequest { name: string, options: rille.ModelOptions, lora: table? }
 
 ---@param request rille.ModelRequest
 ---@return any model
@@ -107,23 +107,18 @@ end
 --- As `rille.models.load`, with each rank holding its shard. `lora` is what `model:add_lora` takes, and must fit an
 --- adapter that comes with the model. The kind is "language" unless it is "flow".
 ---@param name string
----@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, lora: table? }
+---@param options? { dtype: rille.Dtype?, device: rille.Device?, kind: string?, max_length: integer?, lora: table? }
 ---@return any model
 function Layout:load_model(name, options)
   check.self(self, Layout, "load_model")
-  options = check.options(options, { "dtype", "device", "kind", "lora" }, "load_model")
+  options = check.options(options, { "dtype", "device", "kind", "max_length", "lora" }, "load_model")
   local kind = check.one_of(options.kind or "language", { "language", "flow" }, "load_model: kind")
+  local plain =
+    { dtype = options.dtype, device = options.device or device.default(), kind = kind, max_length = options.max_length }
   if not self.is_plain then
-    local request = {
-      name = name,
-      dtype = options.dtype,
-      device = options.device or device.default(),
-      kind = kind,
-      lora = options.lora,
-    }
-    return self.mirror:call(self, "_load_model", request)
+    return self.mirror:call(self, "_load_model", { name = name, options = plain, lora = options.lora })
   end
-  local model = models.load(name, { dtype = options.dtype, device = options.device, kind = kind })
+  local model = models.load(name, plain)
   if options.lora then
     model:_ensure_lora(options.lora)
   end

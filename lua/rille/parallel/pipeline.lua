@@ -8,6 +8,7 @@ local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local schedule = require("rille.parallel.pipeline_schedule")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 local transfer = require("rille.tensor.transfer")
 
@@ -26,10 +27,10 @@ Link.__index = Link
 ---@class rille.StageTask
 ---@field shape integer[] of the activations
 ---@field pass? integer by which backward will name it
----@field rows? { positions: rille.Tensor, segments: rille.Tensor, key_rows: rille.Tensor }
+---@field rows? table the `rille.BatchTensors`, without the ids
 ---@field recompute? boolean|number
 ---@field adapter? rille.AdapterChoice
----@field cache? { number: integer, capacity: integer, slots: rille.Tensor }
+---@field cache? { number: integer, capacity: rille.ByPool }
 ---@field receipt? rille.StageReceipt of the receive that is posted for it
 
 --- The stage of each block. The middle ones share theirs evenly, whatever their widths.
@@ -69,9 +70,9 @@ end
 
 ---@param layer integer
 ---@return integer?
-function Link:cached_kv_heads(layer)
+function Link:sampling_ranks(layer)
   if self.stage_of[layer] == self.stages.index then
-    return math.ceil(self.sharded.network.kv_heads / self.stages.group.size)
+    return self.stages.group.size
   end
 end
 
@@ -125,13 +126,14 @@ function Link:through_stages(run_block, rows, options)
     elseif self.stage_of[layer - 1] ~= 1 then
       return x
     end
-    local cache = options.cache
+    local cache, without_ids = options.cache, tables.overlay({}, rows)
+    without_ids.ids = nil
     local result = crossing(x, self, {
       shape = x._shape,
-      rows = { positions = rows.positions, segments = rows.segments, key_rows = rows.key_rows },
+      rows = without_ids,
       recompute = options.recompute,
       adapter = options.adapter,
-      cache = cache and { number = cache.number, capacity = cache.capacity, slots = options.slots },
+      cache = cache and { number = cache.number, capacity = cache.capacity },
     })
     x:free()
     return result
@@ -153,16 +155,17 @@ local function run_blocks(self, task, x)
   local model = self.sharded.model
   local options = { recompute = task.recompute, adapter = task.adapter }
   local rows = {}
-  for name, tensor in pairs(task.rows) do
-    rows[name] = create.indices(transfer.to(tensor, model.device), model.device, name)
+  for name, value in pairs(task.rows) do
+    rows[name] = handle.is_tensor(value) and create.indices(transfer.to(value, model.device), model.device, name) or value
   end
   if task.cache then
     self.caches[task.cache.number] = self.caches[task.cache.number] or Cache.new(model --[[@as rille.Model]])
     options.cache = self.caches[task.cache.number]
-    options.slots = transfer.to(task.cache.slots, model.device)
-    options.cache:grow(task.cache.capacity)
+    for pool, capacity in pairs(task.cache.capacity) do
+      options.cache:grow(pool, capacity)
+    end
   end
-  local run_block = blocks.runner(self.sharded.network, rows, options)
+  local run_block = blocks.runner(self.sharded.network, rows, options, {})
   for layer, stage in ipairs(self.stage_of) do
     if stage == self.stages.index then
       x = run_block(layer, x)

@@ -37,6 +37,23 @@ ShardedModel.__index = ShardedModel
 --- Few, so that a rank still reads little but its own shard. Any training changes weights all over a file.
 local WEIGHT_BYTES_TO_COMPARE = 2 ^ 18
 
+--- Refuses the layouts that would have to carry something between ranks for which they have no way.
+---@param model rille.Model
+---@param options table<string, any>
+local function check_layers(model, options)
+  local network = model._network
+  local context = options.ring > 1 and "--ring" or options.ulysses > 1 and "--ulysses"
+  if context and network.has_fixed_states then
+    local text = "%s cannot cut a sequence for the convolution or recurrent layers of %s; use --shard full"
+    errors.usage(text, context, model._name)
+  elseif options.ring > 1 and network.window then
+    errors.usage("--ring does not work with the sliding window of %s; use --ulysses", model._name)
+  elseif options.stages and network.links_blocks then
+    local text = "--stages passes only hidden states on, and %s has per-layer embeddings or shared keys; use --shard full"
+    errors.usage(text, model._name)
+  end
+end
+
 ---@param model rille.BaseModel
 ---@param layout rille.Layout
 local function check_fit(model, layout)
@@ -44,6 +61,8 @@ local function check_fit(model, layout)
   local widths = layout.mesh.widths
   if options.stages and model.kind ~= "language" then
     errors.usage("--stages splits language models only, and %s is not one; use --shard full", model._name)
+  elseif model.kind == "language" then
+    check_layers(model --[[@as rille.Model]], options)
   end
   for _, width in ipairs(widths) do
     local flag = options.stages and "--stages " .. options.stages or "--tensor-parallel " .. width
@@ -111,14 +130,20 @@ end
 
 --- What an architecture takes its weights from, for the network that training uses.
 ---@param self rille.ShardedModel
+---@param weights rille.Weights
 ---@return table
-local function working_weights(self)
+local function working_weights(self, weights)
   local model = self.model
   local function working(name)
     return self.params[name] and self.params[name].working
   end
   return {
     device = model.device,
+    dtype = model.dtype,
+    carry = function() end,
+    constant = function(_, name)
+      return weights.constants[name]
+    end,
     take = function(_, name)
       return working(name)
     end,
@@ -132,7 +157,7 @@ local function working_weights(self)
         local a, b = self.params[name_a]:piece_of(initial.a), self.params[name_b]:piece_of(initial.b)
         piece.adapter.initial = { a = a:keep(), b = b:keep() }
       end
-      return tensor_parallel.wrap(name, piece, self.layout.mesh.training.tensor)
+      return tensor_parallel.wrap(model._linears[name].split, piece, self.layout.mesh.training.tensor)
     end,
   }
 end
@@ -143,8 +168,7 @@ end
 ---@return any model
 function ShardedModel.load(layout, request)
   local mesh = layout.mesh
-  local model, weights, build =
-    models._outline(request.name, { dtype = request.dtype, device = request.device, kind = request.kind })
+  local model, weights, build = models._outline(request.name, request.options)
   check_fit(model, layout)
   same_files(mesh.world, { model._source.folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
   if request.lora then
@@ -157,7 +181,7 @@ function ShardedModel.load(layout, request)
   self.has_full_weights = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
   local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
   task_local.with("memory_advice", advice, load_shards, self, weights, layout.mirror:add(self))
-  self.network = build(working_weights(self))
+  self.network = build(working_weights(self, weights))
   model._pass = self
   return model
 end
@@ -187,7 +211,7 @@ local function begin_training_pass(self)
 end
 
 function ShardedModel:split_batch(batch)
-  return split_batch(batch, self.layout.context, self.model.device, begin_training_pass(self))
+  return split_batch(self.network, batch, self.layout.context, self.model.device, begin_training_pass(self))
 end
 
 function ShardedModel:split_latents(inputs)
@@ -243,11 +267,11 @@ function ShardedModel:for_sampling()
   return self
 end
 
-function ShardedModel:cached_kv_heads(layer)
+function ShardedModel:sampling_ranks(layer)
   if self.link then
-    return self.link:cached_kv_heads(layer)
+    return self.link:sampling_ranks(layer)
   end
-  return self.network.kv_heads
+  return 1
 end
 
 ---@param name string
@@ -271,8 +295,7 @@ function ShardedModel:check_can_add_adapters()
 end
 
 function ShardedModel:load_alike(name)
-  local model = self.model
-  return self.layout:load_model(name, { kind = model.kind, dtype = model.dtype, device = model.device })
+  return self.layout:load_model(name, self.model._load_options)
 end
 
 return ShardedModel

@@ -1,6 +1,7 @@
 --- Tensor parallelism, as in Megatron: each rank has some of a block's heads, and some of its MLP. A block's first
 --- linear layers are column parallel (split by their outputs) and its last ones row parallel (by their inputs), so
---- attention and the MLP each end in one all-reduce.
+--- attention and the MLP each end in one all-reduce. A linear layer says how it splits where it is made. Convolutions,
+--- recurrences and experts do not split, and each rank runs them whole.
 local differentiable = require("rille.parallel.differentiable")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
@@ -9,21 +10,6 @@ local nn = require("rille.nn")
 
 local tensor_parallel = {}
 
---- By the last part of a linear layer's name. `sections` lie side by side, and each is split: GPT-2's q, k and v.
----@type table<string, { style: "column"|"row", sections: integer?, is_kv: boolean? }>
-local RULES = {
-  q_proj = { style = "column" },
-  k_proj = { style = "column", is_kv = true },
-  v_proj = { style = "column", is_kv = true },
-  c_attn = { style = "column", sections = 3 },
-  gate_proj = { style = "column" },
-  up_proj = { style = "column" },
-  c_fc = { style = "column" },
-  o_proj = { style = "row" },
-  down_proj = { style = "row" },
-  c_proj = { style = "row" },
-}
-
 --- How a weight is split. With fewer pieces than ranks, as GQA's key heads may be, neighbours hold the same one.
 ---@class rille.TensorSplit
 ---@field pieces integer
@@ -31,29 +17,30 @@ local RULES = {
 ---@field sections? integer
 ---@field is_partial? boolean the ranks that hold a piece each have only a term of its gradient
 
----@param name string of a linear layer
----@return table
-local function rule_for(name)
-  return RULES[name:match("[^.]+$")] or errors.raise("tensor parallelism has no rule for the layer %s", name)
-end
-
 --- Refuses a width among which the model's blocks do not divide.
 ---@param model rille.BaseModel
 ---@param width integer
 ---@param flag string that asks for it
 function tensor_parallel.check(model, width, flag)
-  local heads, kv_heads = model._network.heads, model._network.kv_heads
   if width == 1 then
     return
-  elseif heads % width ~= 0 then
-    errors.usage("%s: the %d heads of %s do not divide among %d ranks", flag, heads, model._name, width)
-  elseif kv_heads % width ~= 0 and width % kv_heads ~= 0 then
-    local text = "%s: of the %d key and value heads of %s and %d ranks, neither divides the other"
-    errors.usage(text, flag, kv_heads, model._name, width)
+  elseif model.kind ~= "language" then
+    errors.usage("%s splits language models only, and %s is not one; use --shard full", flag, model._name)
+  end
+  for _, state in ipairs(model._network.states) do
+    local attention = state.attention
+    if attention and attention.is_split then
+      if attention.heads % width ~= 0 then
+        errors.usage("%s: the %d heads of %s do not divide among %d ranks", flag, attention.heads, model._name, width)
+      elseif attention.kv_heads % width ~= 0 and width % attention.kv_heads ~= 0 then
+        local text = "%s: of the %d key and value heads of %s and %d ranks, neither divides the other"
+        errors.usage(text, flag, attention.kv_heads, model._name, width)
+      end
+    end
   end
   for _, name in ipairs(json.keys(model._linears)) do
-    local inputs = lora.sizes(model._linears[name])
-    if rule_for(name).style == "row" and inputs % width ~= 0 then
+    local inputs, split = lora.sizes(model._linears[name]), model._linears[name].split
+    if split and split.style == "row" and inputs % width ~= 0 then
       errors.usage("%s: the %d inputs of %s do not divide among %d ranks", flag, inputs, name, width)
     end
   end
@@ -69,17 +56,17 @@ function tensor_parallel.split_of(model, name, width)
     owner, kind = name:match("^(.*)%.([^.]+)$")
   end
   local layer = model._linears[owner]
-  if width == 1 or not layer then
-    return { pieces = 1, is_partial = owner:match("%.[qk]_norm$") ~= nil }
+  local split = layer and layer.split
+  if width == 1 or not split then
+    return { pieces = 1, is_partial = model._weights[name]._is_per_head }
   end
-  local rule = rule_for(owner)
-  local dims = rule.style == "column" and { weight = layer.in_out and 2 or 1, bias = 1, lora_B = 1 }
+  local dims = split.style == "column" and { weight = layer.in_out and 2 or 1, bias = 1, lora_B = 1 }
     or { weight = layer.in_out and 1 or 2, lora_A = 2 }
   if not dims[kind] then
     return { pieces = 1, is_partial = kind ~= "bias" }
   end
-  local pieces = rule.is_kv and math.min(width, model._network.kv_heads) or width
-  return { pieces = pieces, dim = dims[kind], sections = rule.sections or 1, is_partial = true }
+  local pieces = math.min(width, split.heads or width)
+  return { pieces = pieces, dim = dims[kind], sections = split.sections or 1, is_partial = true }
 end
 
 --- A function that gives the ranks which hold the same piece of a weight, if they must add up its gradient.
@@ -111,14 +98,14 @@ local RowParallel = nn.layer(function(layer, x)
 end)
 
 --- Makes a rank's piece of a linear layer act as the whole.
----@param name string
+---@param split? rille.LinearSplit
 ---@param piece rille.Layer
 ---@param group rille.ProcessGroup
 ---@return rille.Layer
-function tensor_parallel.wrap(name, piece, group)
-  if group.size == 1 then
+function tensor_parallel.wrap(split, piece, group)
+  if group.size == 1 or not split then
     return piece
-  elseif rule_for(name).style == "column" then
+  elseif split.style == "column" then
     return ColumnParallel({ piece = piece, group = group })
   end
   local bias = piece.bias

@@ -135,4 +135,22 @@ function Tensor:split(sizes, dim)
   return parts
 end
 
+--- As `Tensor:split`, with the parts as separate results. It is one op, so backward fills the whole gradient once.
+---@type fun(x: rille.Tensor, sizes: integer[], dim: integer): ...
+joining.split = autograd.op({
+  name = "split",
+  forward = function(context, x, sizes, dim)
+    context.sizes, context.dim = sizes, dim
+    context.shape, context.dtype, context.device = x._shape, x._dtype, x._device
+    return unpack(slots_of(x, sizes, dim))
+  end,
+  backward = function(context, ...)
+    local whole, grads = handle.empty(context.shape, context.dtype, context.device), { ... }
+    for i, slot in ipairs(slots_of(whole, context.sizes, context.dim)) do
+      copy(slot, grads[i] or raw.constant(0, slot._shape, context.dtype, context.device))
+    end
+    return whole
+  end,
+})
+
 return joining

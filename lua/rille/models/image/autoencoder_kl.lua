@@ -99,7 +99,7 @@ return function(config, weights)
   local function attention(name, width)
     local normalize, layers = norm(name .. ".group_norm", width), {}
     for i, part in ipairs({ "to_q", "to_k", "to_v", "to_out.0" }) do
-      layers[i] = weights:linear(name .. "." .. part, width, width, true)
+      layers[i] = weights:linear(name .. "." .. part, width, width, { bias = true })
     end
     return function(x)
       local pixels = normalize(x):reshape({ x:size(1), x:size(2) * x:size(3), 1, width })

@@ -117,7 +117,7 @@ local function velocity(pass, inputs, options)
     return x
   end
   local function run_block(layer, x)
-    local new_x, new_text = blocks.run(network, layer, options, x, text, condition, attend, cos, sin)
+    local new_x, new_text = blocks.run(network.blocks[layer], layer, options, x, text, condition, attend, cos, sin)
     for _, old in pairs({ x, text }) do
       old:free()
     end

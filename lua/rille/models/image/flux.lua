@@ -20,7 +20,6 @@ local tensors = require("rille.tensor")
 ---@field finish fun(x: rille.Tensor, condition: rille.Tensor, image_tokens: integer): rille.Tensor
 ---@field block_of fun(name: string): integer the block that a weight belongs to; 0 if none
 ---@field heads integer
----@field kv_heads integer
 ---@field hidden_size integer
 ---@field saved_per_token number the elements that a token leaves on the tape in a block, on average
 ---@field sizes { latents: integer, text: integer, pooled: integer, velocity: integer } the features of each
@@ -116,7 +115,7 @@ return function(config, weights)
   end
 
   local function linear(name, inputs, outputs)
-    return weights:linear(name, inputs, outputs, true)
+    return weights:linear(name, inputs, outputs, { bias = true })
   end
 
   --- A function from the condition to `count` shifts, scales or gates.
@@ -229,7 +228,6 @@ return function(config, weights)
       return number and tonumber(number) + 1 + (single ~= "" and doubles or 0) or 0
     end,
     heads = heads,
-    kv_heads = heads,
     hidden_size = hidden_size,
     -- Beside GELU's input and output, a double block saves 13 tensors of hidden_size, and a single one 10.
     saved_per_token = hidden_size * (2 * MLP_RATIO + (13 * doubles + 10 * singles) / math.max(1, #blocks)),

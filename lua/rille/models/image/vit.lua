@@ -65,16 +65,16 @@ return function(config, weights)
         prefix .. "attention.attention." .. name,
         hidden_size,
         hidden_size,
-        config:flag("qkv_bias", true)
+        { bias = config:flag("qkv_bias", true) }
       )
     end
-    local output = weights:linear(prefix .. "attention.output.dense", hidden_size, hidden_size, true)
+    local output = weights:linear(prefix .. "attention.output.dense", hidden_size, hidden_size, { bias = true })
     local up = nn.Sequential({
       after,
-      weights:linear(prefix .. "intermediate.dense", hidden_size, intermediate_size, true),
+      weights:linear(prefix .. "intermediate.dense", hidden_size, intermediate_size, { bias = true }),
       activation,
     })
-    local down = weights:linear(prefix .. "output.dense", intermediate_size, hidden_size, true)
+    local down = weights:linear(prefix .. "output.dense", intermediate_size, hidden_size, { bias = true })
     return function(x)
       local normed = before(x)
       local split = {}

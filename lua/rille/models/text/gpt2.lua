@@ -1,11 +1,14 @@
 --- GPT-2: learned positions, layer norms, one projection for q, k and v, and weights stored as [inputs, outputs].
+local Head = require("rille.models.head")
+local cache_window = require("rille.models.text.cache_window")
 local nn = require("rille.nn")
-local window = require("rille.models.window")
 
----@param config rille.ModelConfig
----@param weights rille.Weights
+local EMBEDDING = "transformer.wte.weight"
+
+---@param source rille.NetworkSource
 ---@return rille.Network
-return function(config, weights)
+local function build(source)
+  local config, weights = source.config, source.weights
   config:alias("hidden_size", "n_embd")
   config:alias("max_position_embeddings", "n_positions")
   config:alias("num_attention_heads", "n_head")
@@ -28,44 +31,53 @@ return function(config, weights)
     return nn.wrap.LayerNorm({ weight = weight, bias = bias, eps = eps })
   end
 
-  local function linear(name, inputs, outputs)
-    return weights:linear(name, inputs, outputs, true, true)
+  local function linear(name, inputs, outputs, split)
+    return weights:linear(name, inputs, outputs, { bias = true, in_out = true, split = split })
   end
 
   local function block(prefix)
     local attention_norm, mlp_norm = norm(prefix .. "ln_1"), norm(prefix .. "ln_2")
-    local project = linear(prefix .. "attn.c_attn", hidden_size, 3 * hidden_size)
-    local output = linear(prefix .. "attn.c_proj", hidden_size, hidden_size)
-    local up, down =
-      linear(prefix .. "mlp.c_fc", hidden_size, intermediate_size),
-      linear(prefix .. "mlp.c_proj", intermediate_size, hidden_size)
-    return function(x, attend)
+    local project = linear(prefix .. "attn.c_attn", hidden_size, 3 * hidden_size, { style = "column", sections = 3 })
+    local output = linear(prefix .. "attn.c_proj", hidden_size, hidden_size, { style = "row" })
+    local up = linear(prefix .. "mlp.c_fc", hidden_size, intermediate_size, { style = "column" })
+    local down = linear(prefix .. "mlp.c_proj", intermediate_size, hidden_size, { style = "row" })
+    return function(x, mixer)
       local qkv = project(attention_norm(x)):reshape({ x:size(1), 3, -1, hidden_size / heads })
-      x = x + output(attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))
+      x = x + output(mixer:attend(qkv:select(2, 1), qkv:select(2, 2), qkv:select(2, 3)))
       return x + down(up(mlp_norm(x)):gelu())
     end
   end
 
-  local embedding = weights:take("transformer.wte.weight", { vocabulary, hidden_size })
+  local embedding = weights:take(EMBEDDING, { vocabulary, hidden_size })
   local position_embedding = weights:take("transformer.wpe.weight", { max_length, hidden_size })
-  local blocks = {}
+  local attention = { heads = heads, kv_heads = heads, head_dim = hidden_size / heads, is_split = true }
+  attention.scale = 1 / math.sqrt(attention.head_dim)
+  local blocks, states = {}, {}
   for layer = 1, config:size("n_layer", 12) do
     blocks[layer] = block(("transformer.h.%d."):format(layer - 1))
+    states[layer] = { attention = attention }
   end
   return {
     embed = function(ids, positions)
       return embedding:index_select(1, ids) + position_embedding:index_select(1, positions)
     end,
     blocks = blocks,
+    states = states,
     norm = norm("transformer.ln_f"),
-    head = config:flag("tie_word_embeddings", true) and embedding
-      or weights:take("lm_head.weight", { vocabulary, hidden_size }),
+    head = Head.new(source.is_tied and embedding or weights:take("lm_head.weight", { vocabulary, hidden_size })),
     heads = heads,
-    kv_heads = heads,
-    head_dim = hidden_size / heads,
-    max_length = window.max_length(config, max_length),
+    max_length = cache_window(config, max_length),
     hidden_size = hidden_size,
     -- Two norms' inputs and outputs; q, k, v and the attention; GELU's input and output.
     saved_per_token = 8 * hidden_size + 2 * intermediate_size,
   }
 end
+
+---@type rille.Family
+return {
+  model_type = "gpt2",
+  class = "GPT2LMHeadModel",
+  embedding = EMBEDDING,
+  defaults = { tie_word_embeddings = true },
+  build = build,
+}

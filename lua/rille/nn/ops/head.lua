@@ -30,10 +30,12 @@ end
 --- f32 logits [N, V], outside autograd. The sampler and training both come through here.
 ---@param hidden rille.Tensor
 ---@param weight rille.Tensor
+---@param cap? number the soft cap
 ---@param packed? rille.Tensor
 ---@return rille.Tensor
-function head.logits(hidden, weight, packed)
-  return linear.project(hidden, weight, packed or linear.packed(weight, false), "f32")
+function head.logits(hidden, weight, cap, packed)
+  local logits = linear.project(hidden, weight, packed or linear.packed(weight, false), "f32")
+  return cap and logits:div_(cap):tanh():mul_(cap) or logits
 end
 
 --- Calls `visit` once per chunk with a function that cuts that chunk's rows out of any tensor.
@@ -57,10 +59,10 @@ local function slice_size(targets)
   return 64 * math.max(1, math.floor(math.min(limits.ids, limits.slice / targets._count) / 64))
 end
 
---- `ops.token_logprobs`, for i32 targets and a temperature above 0.
+--- `ops.token_logprobs`, for i32 targets, a temperature above 0, and a soft cap or nil.
 head.logprobs = autograd.op({
   name = "token_logprobs",
-  forward = function(context, hidden, weight, targets, temperature)
+  forward = function(context, hidden, weight, targets, temperature, cap)
     linear.check(hidden, weight, false, "token_logprobs")
     local count, place = targets._count, weight._device
     if #hidden._shape ~= 2 or #targets._shape ~= 1 or hidden._shape[1] ~= count then
@@ -70,21 +72,21 @@ head.logprobs = autograd.op({
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32", place)
     local packed = linear.packed(weight, false)
     -- Logits that fit one chunk are kept, and backward need not compute them again.
-    local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, packed) or nil
+    local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, cap, packed) or nil
     local logprobs, entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
     local scale = handle.empty({ count, 2 }, "f32", place)
     head.each_chunk(count, weight, function(rows)
-      local logits = all_logits or head.logits(rows(hidden), weight, packed)
+      local logits = all_logits or head.logits(rows(hidden), weight, cap, packed)
       local some_logprobs, some_entropy, some_scale = token_logprobs(logits, rows(targets), rows(temperature))
       copy(rows(logprobs), some_logprobs)
       copy(rows(entropy), some_entropy)
       copy(rows(scale), some_scale)
     end)
-    context:save(hidden, weight, packed, all_logits, targets, temperature, entropy, scale)
+    context:save(hidden, weight, packed, all_logits, targets, temperature, entropy, scale, cap)
     return logprobs, entropy
   end,
   backward = function(context, dlogprobs, dentropy)
-    local hidden, weight, packed, all_logits, targets, temperature, entropy, scale = context:saved()
+    local hidden, weight, packed, all_logits, targets, temperature, entropy, scale, cap = context:saved()
     local place = weight._device
     local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place)
     local dweight = context:grad_buffer(2)
@@ -92,9 +94,12 @@ head.logprobs = autograd.op({
     local function add_slice(first, count)
       local part = raw.narrowed(weight, 1, first, count)
       local logits = all_logits and raw.narrowed(all_logits, 2, first, count)
-        or head.logits(hidden, part, packed and linear.packed_outputs(packed, weight._shape[2], first, count))
+        or head.logits(hidden, part, cap, packed and linear.packed_outputs(packed, weight._shape[2], first, count))
       local dlogits = handle.empty(logits._shape, weight._dtype, place)
       token_logprobs_backward(dlogits, logits, first - 1, targets, temperature, entropy, scale, dlogprobs, dentropy)
+      if cap then
+        dlogits:mul_(1 - (logits / cap):square())
+      end
       if dhidden then
         matmul(linear.operand(dhidden), linear.operand(dlogits), linear.operand(part), linear.operand(dhidden))
       end

@@ -35,31 +35,33 @@ end
 ---@param hidden rille.Tensor [N, D]
 ---@param weight rille.Tensor [V, D]
 ---@param targets rille.Tensor|integer[] [N]
----@param options? { temperature: number? }
+---@param options? { temperature: number?, soft_cap: number? } a cap c first turns each logit z into c · tanh(z / c)
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 function ops.token_logprobs(hidden, weight, targets, options)
-  local settings = sampling.settings(check.options(options, { "temperature" }, "token_logprobs"), "token_logprobs")
+  options = check.options(options, { "temperature", "soft_cap" }, "token_logprobs")
+  local settings = sampling.settings(options, "token_logprobs")
+  local cap = options.soft_cap and check.number(options.soft_cap, "token_logprobs: soft_cap", 1e-9)
   return scope(function()
     local ids =
       create.indices(targets, handle.checked(weight, "token_logprobs: weight")._device, "token_logprobs: targets")
-    return head.logprobs(hidden, weight, ids, settings.scoring_temperature)
+    return head.logprobs(hidden, weight, ids, settings.scoring_temperature, cap)
   end)
 end
 
---- x / sqrt(mean(x²) + eps) · weight, over the last dimension. eps is 1e-6 by default.
----@type fun(x: rille.Tensor, weight: rille.Tensor, eps?: number): rille.Tensor
+--- x / sqrt(mean(x²) + eps) · (offset + weight), over the last dimension. eps is 1e-6 by default, and the offset 0.
+---@type fun(x: rille.Tensor, weight: rille.Tensor, eps?: number, offset?: number): rille.Tensor
 ops.rms_norm = autograd.op({
   name = "rms_norm",
-  forward = function(context, x, weight, eps)
+  forward = function(context, x, weight, eps, offset)
     context.eps = eps or 1e-6
-    local y, rstd = kernels.get("rms_norm")(x, weight, context.eps)
-    context:save(x, weight, rstd)
+    local y, rstd = kernels.get("rms_norm")(x, weight, context.eps, offset)
+    context:save(x, weight, rstd, offset)
     return y
   end,
   remake = function(context)
-    local x, weight = context:saved()
-    return (kernels.get("rms_norm")(x, weight, context.eps))
+    local x, weight, _, offset = context:saved()
+    return (kernels.get("rms_norm")(x, weight, context.eps, offset))
   end,
   backward = function(context, grad)
     return kernels.get("rms_norm_backward")(context:grad_buffer(2), grad, context:saved())
@@ -82,7 +84,8 @@ ops.layer_norm = autograd.op({
   end,
 })
 
---- Rotary positions for x [N, H, D]: turns each pair (i, i + D/2) by its angle. cos and sin are constant f32 [N, D/2].
+--- Rotary positions for x [N, H, D]: turns each pair (i, i + F) by its angle. cos and sin are constant f32 [N, F],
+--- where F is D/2, or less to turn only the start of each head.
 ---@type fun(x: rille.Tensor, cos: rille.Tensor, sin: rille.Tensor): rille.Tensor
 ops.rope = autograd.op({
   name = "rope",
@@ -95,20 +98,31 @@ ops.rope = autograd.op({
   end,
 })
 
+---@param name string of the kernel
+---@return fun(gate: rille.Tensor, up: rille.Tensor): rille.Tensor
+local function gated_activation(name)
+  local forward, backward = kernels.get(name), kernels.get(name .. "_backward")
+  return autograd.op({
+    name = name,
+    forward = function(context, gate, up)
+      context:save(gate, up)
+      return forward(gate, up)
+    end,
+    remake = function(context)
+      return forward(context:saved())
+    end,
+    backward = function(context, grad)
+      return backward(grad, context:saved())
+    end,
+  })
+end
+
 --- silu(gate) * up: the middle of a gated MLP.
 ---@type fun(gate: rille.Tensor, up: rille.Tensor): rille.Tensor
-ops.swiglu = autograd.op({
-  name = "swiglu",
-  forward = function(context, gate, up)
-    context:save(gate, up)
-    return kernels.get("swiglu")(gate, up)
-  end,
-  remake = function(context)
-    return kernels.get("swiglu")(context:saved())
-  end,
-  backward = function(context, grad)
-    return kernels.get("swiglu_backward")(grad, context:saved())
-  end,
-})
+ops.swiglu = gated_activation("swiglu")
+
+--- gelu(gate) * up, with GELU in its tanh form.
+---@type fun(gate: rille.Tensor, up: rille.Tensor): rille.Tensor
+ops.geglu = gated_activation("geglu")
 
 return ops

@@ -123,14 +123,16 @@ end
 ---@param q rille.Tensor this rank's rows, as are k and v
 ---@param k rille.Tensor
 ---@param v rille.Tensor
----@param options? { causal: boolean?, layout: string?, scale: number? }
+---@param options? { causal: boolean?, layout: string?, scale: number?, window: integer? } a window needs a ring of 1
 ---@return rille.Tensor
 function Plan:attention(q, k, v, options)
   check.self(self, Plan, "attention")
-  options = check.options(options, { "causal", "layout", "scale" }, "attention")
+  options = check.options(options, { "causal", "layout", "scale", "window" }, "attention")
   local causal = check.type(options.causal or false, "boolean", "attention: causal")
   if self.form == "segments" and not causal then
     errors.raise("attention: a plan of runs needs causal = true")
+  elseif options.window and self.context.ring.size > 1 then
+    errors.raise("attention: a sliding window does not work over a ring; use Ulysses")
   end
   return scope(function()
     q, k, v = attention.sequence_major(q, k, v, options.layout, self.form ~= "dense")
@@ -140,7 +142,8 @@ function Plan:attention(q, k, v, options)
     local key = (causal and "causal on " or "full on ") .. q._device
     self.blocks[key] = self.blocks[key] or blocks.list(context.ring, self.parts, self.segments, causal, q._device)
     local trade = { group = context.ulysses, shares = self.parts.shares }
-    return attend(q, k, v, trade, { group = context.ring, blocks = self.blocks[key], scale = scale })
+    local round = { group = context.ring, blocks = self.blocks[key], scale = scale, window = options.window }
+    return attend(q, k, v, trade, round)
   end)
 end
 

@@ -1,6 +1,6 @@
 --- A rank's share of a language model's batch: all of it, or under context parallelism some of its rows. All ranks make
 --- the same collective calls whatever their batches hold, so one with no tokens still runs a row, forward and backward.
-local Batch = require("rille.models.batch")
+local blocks = require("rille.models.blocks")
 local create = require("rille.tensor.create")
 local differentiable = require("rille.parallel.differentiable")
 local tensors = require("rille.tensor")
@@ -26,12 +26,13 @@ local function assemble(values, numbers, total, context)
   return differentiable.sum_of_results(tensors.cat({ values, zero }):index_select(1, sources), context.group)
 end
 
+---@param network rille.Network
 ---@param batch rille.Batch which may get rows of padding
 ---@param context? rille.ContextParallel
 ---@param device rille.Device
 ---@param conclude rille.Gather for each result, once it is whole
 ---@return rille.BatchShare
-return function(batch, context, device, conclude)
+return function(network, batch, context, device, conclude)
   while #batch.ids < (context and 2 * context.group.size or 1) do
     batch:add_continuation(0, { #batch.ids })
   end
@@ -47,11 +48,11 @@ return function(batch, context, device, conclude)
     local rows = {} -- the plan has the segments and key rows
     rows.ids, rows.positions = create.indices(ids, device, "ids"), create.indices(positions, device, "positions")
     share.rows = rows
-    function share.attention(q, k, v, scale)
-      return plan:attention(q, k, v, { causal = true, scale = scale })
+    function share.attention(q, k, v, scale, window)
+      return plan:attention(q, k, v, { causal = true, scale = scale, window = window })
     end
   else
-    share.rows = batch:write(Batch.new_tensors(batch:size(), device))
+    share.rows = blocks.rows_of(network, batch, device)
   end
 
   function share.select(rows, targets)

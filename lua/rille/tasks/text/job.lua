@@ -149,8 +149,7 @@ end
 function Job:reference_logprobs(list, scoring)
   local options = self.options
   if not self.reference then
-    local request = { dtype = options.dtype, device = options.device }
-    self.reference = options.lora and self.model or self.layout:load_model(options.model, request)
+    self.reference = options.lora and self.model or self.model._pass:load_alike(options.model)
   end
   local settings = { temperature = scoring and scoring.temperature, adapter = "initial" }
   return (autograd.no_grad(self.reference.completion_logprobs, self.reference, list, settings))

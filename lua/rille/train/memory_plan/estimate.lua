@@ -1,5 +1,6 @@
 --- The bytes of tensors that one rank holds at a run's peak, from the models' shapes and the tokens of a step.
 local Cache = require("rille.models.kv_cache")
+local WindowPages = require("rille.engine.window_pages")
 local blocks = require("rille.models.blocks")
 local dtypes = require("rille.tensor.dtypes")
 local head = require("rille.nn.ops.head")
@@ -35,6 +36,7 @@ local F32 = 4
 --- Counts of a model's elements.
 ---@class rille.ModelSizes
 ---@field blocks number in the blocks' linear layers
+---@field experts number which have no packed copy
 ---@field ends number all others
 ---@field unpacked number an embedding that is not also the head
 ---@field inputs number of all linear layers, as are the outputs
@@ -54,11 +56,13 @@ local function sizes_of(model)
     sizes.layers = sizes.layers + 1
   end
   local all = 0
-  for _, weight in pairs(model._weights) do
+  sizes.experts = 0
+  for name, weight in pairs(model._weights) do
     all = all + weight._count
+    sizes.experts = sizes.experts + (name:find("%.experts%.") and weight._count or 0)
   end
-  local output = model._network.head
-  sizes.ends = all - sizes.blocks
+  local output = model._network.head and model._network.head.weight
+  sizes.ends = all - sizes.blocks - sizes.experts
   sizes.unpacked = output and sizes.ends - output._count or 0
   return sizes
 end
@@ -86,22 +90,26 @@ end
 local function footprint(model, options, division, rank)
   local sizes, network, size = sizes_of(model), model._network, dtypes.INFO[options.dtype].size
   local adapters = (rank or 0) * (sizes.inputs + sizes.outputs)
-  local in_blocks = (sizes.blocks + adapters) * division.blocks / division.tensor
+  local in_blocks = ((sizes.blocks + adapters) / division.tensor + sizes.experts) * division.blocks
   local own = in_blocks + sizes.ends
   local trained = rank and adapters * division.blocks / division.tensor or own
   local copies = options.device == "cuda" and 1 or 2 -- the CPU also keeps each matrix packed
   local function in_use(count)
-    return size * (copies * (count - sizes.unpacked) + sizes.unpacked)
+    local experts = (count - sizes.ends) * sizes.experts / math.max(1, sizes.experts + sizes.blocks)
+    return size * (copies * (count - sizes.unpacked - experts) + sizes.unpacked + experts)
   end
   local state_copies = 2 + (size < F32 and 1 or 0) + (options.ema and 1 or 0) -- Adam's, master weights and the EMA
   local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
   if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
     bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
   end
+  for _, constant in pairs(model._stored.constants) do -- which the CPU maps from their file
+    bytes.stored = bytes.stored + (copies == 1 and size * constant._count or 0)
+  end
   bytes.state = F32 * state_copies * trained / division.shards
   bytes.gradients = F32 * trained / division.shards
   -- The head's comes first. Adapters' are small tensors, which have a heap of their own.
-  bytes.early_gradients = rank and bytes.gradients or network.head and F32 * network.head._count or 0
+  bytes.early_gradients = rank and bytes.gradients or network.head and F32 * network.head.weight._count or 0
   if division.shards > 1 or options.offload then
     -- The ends, and the blocks that run, are fetched and are being let go of. Two blocks' gradients are on their way.
     local block = in_blocks / #network.blocks
@@ -111,7 +119,7 @@ local function footprint(model, options, division, rank)
     bytes.early_gradients = 0
   end
   if bytes.gathered > 0 or division.tensor > 1 then
-    bytes.whole = in_use(sizes.blocks + adapters + sizes.ends)
+    bytes.whole = in_use(sizes.blocks + sizes.experts + adapters + sizes.ends)
   end
   local recompute = options.recompute_fraction or options.recompute
   local saved = saved_per_token(network, recompute, (rank or 0) * sizes.layers / #network.blocks)
@@ -125,7 +133,7 @@ end
 ---@param device rille.Device
 ---@return number
 local function logits(network, tokens, device)
-  return network.head and F32 * math.min(tokens * network.head:size(1), head.LIMITS[device].chunk) or 0
+  return network.head and F32 * math.min(tokens * network.head.weight:size(1), head.LIMITS[device].chunk) or 0
 end
 
 --- What the engine holds from the first rollout on.
@@ -136,8 +144,11 @@ end
 ---@return rille.MemoryUses
 local function engine_uses(network, sizes, options, work)
   local size = dtypes.INFO[options.dtype].size
+  local slot = Cache.slot_bytes(network, options.dtype)
+  local in_windows = work.sampled + work.sequences * WindowPages.most_tokens(network.window or 0)
+  local states = work.sequences > 0 and work.sequences + 1 or 0
   return {
-    ["KV cache"] = work.cached * Cache.bytes_per_token(network, options.dtype),
+    ["KV cache"] = work.cached * slot.full + math.min(work.cached, in_windows) * slot.window + states * slot.state,
     ["kept activations"] = size * sizes.outputs * (options.keep_activations or 0),
     logits = logits(network, work.sequences, options.device), -- in the pool of the decode steps' graphs
   }

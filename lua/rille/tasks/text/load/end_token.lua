@@ -89,7 +89,7 @@ local function lookalike_of(job, format, id)
   local model = job.model
   local twin = job.layout:on_first_rank(function()
     for name, weight in model:parameters() do
-      if weight == model._network.head and id < model.vocab_size then
+      if weight == model._network.head.weight and id < model.vocab_size then
         return scope(function()
           return twin_of(model._pass:full_weight(name), id, format.is_stop)
         end)

@@ -113,6 +113,17 @@ local function load_datasets(job, training, held_out, outline, format)
   return reader:end_id()
 end
 
+--- The most tokens that a row and its reply have.
+---@param job rille.Job
+---@return integer
+local function longest_sequence(job)
+  local tokens = 1
+  for _, dataset in ipairs({ job._dataset, job.held_out }) do
+    tokens = math.max(tokens, #dataset:get(dataset.longest).ids)
+  end
+  return tokens + (job._kind.samples_per_row > 0 and job.options.max_new_tokens or 0)
+end
+
 --- Checks the rows, plans the memory, and loads the model.
 ---@param options table<string, any>
 ---@param kind rille.DataKind
@@ -132,6 +143,7 @@ function loading.job(options, kind, training, held_out, settings)
   end
 
   local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
+  request.max_length = longest_sequence(job)
   job.model = job.layout:load_model(options.model, request)
   device.default(job.model.device) -- which is where a micro-batch's tensors go
   job.tokenizer = format.tokenizer

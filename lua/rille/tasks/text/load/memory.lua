@@ -123,9 +123,9 @@ end
 ---@param rows rille.Prompt[]
 ---@param members integer
 ---@param length integer of a reply
----@param cache_tokens integer
-local function add_rollout(work, rows, members, length, cache_tokens)
-  local at_once = math.min(#rows, math.max(1, math.floor(Scheduler.MAX_SEQUENCES / members)))
+---@param limits { cache_tokens: integer, sequences: number }
+local function add_rollout(work, rows, members, length, limits)
+  local at_once = math.min(#rows, math.max(1, math.floor(limits.sequences / members)))
   local prompts, longest = {}, 0
   for i = 1, at_once do
     prompts[i] = rows[#rows + 1 - i].ids
@@ -133,7 +133,7 @@ local function add_rollout(work, rows, members, length, cache_tokens)
   end
   local read = distinct_tokens(prompts)
   local written = members * Pages.needed(length - 1) * Pages.SIZE
-  work.cached = math.max(work.cached, longest + written, math.min(read + at_once * written, cache_tokens))
+  work.cached = math.max(work.cached, longest + written, math.min(read + at_once * written, limits.cache_tokens))
   work.sampled = math.max(work.sampled, longest, math.min(read, Scheduler.PREFILL_TOKENS))
   work.sequences = math.max(work.sequences, at_once * members)
 end
@@ -158,10 +158,13 @@ local function workload(job, outline, minibatches)
     for i = 1, math.min(length, MOST.reply) do
       reply[i] = 0
     end
-    local cache_tokens = options.cache_tokens or Cache.default_tokens(outline._network, options.dtype, options.device)
+    local network, dtype = outline._network, options.dtype
+    local limits = { cache_tokens = options.cache_tokens or Cache.default_tokens(network, dtype, options.device) }
+    local states = limits.cache_tokens * Cache.bytes_per_token(network, dtype) / Cache.slot_bytes(network, dtype).state
+    limits.sequences = math.min(Scheduler.MAX_SEQUENCES, states)
     local function add_share(rows, count)
       local own = table.move(rows, #rows + 1 - math.ceil(#rows / shares), #rows, 1, {})
-      add_rollout(work, own, count, length, cache_tokens)
+      add_rollout(work, own, count, length, limits)
     end
     for _, rows in ipairs(is_upper_bound and possible or certain) do
       if options.micro_tokens and options.steps ~= 0 then

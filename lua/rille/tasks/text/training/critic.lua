@@ -52,7 +52,7 @@ function Critic.new(policy, name)
   if model then
     check_same_ids(model, policy)
   end
-  local width = (model or policy)._network.head:size(2)
+  local width = (model or policy)._network.hidden_size
   local head = nn.wrap.Linear({
     weight = tensors.zeros({ 1, width }, { device = policy.device, requires_grad = true }):keep(),
     bias = tensors.zeros({ 1 }, { device = policy.device, requires_grad = true }):keep(),

@@ -1,0 +1,63 @@
+--- The cache's slots for convolution and recurrent layers: one for each sequence. A group shares its prompt's, and each
+--- member's first step writes to a slot of its own (copy on write).
+local Pages = require("rille.engine.pages")
+local branches = require("rille.models.branches")
+
+---@class rille.StateSlots
+---@field pages rille.Pages one for each slot
+---@field package targets table<integer, integer> by row of the pass that is being planned
+---@field package passing integer[] held only until that pass has run
+local StateSlots = {}
+StateSlots.__index = StateSlots
+
+---@return rille.StateSlots
+function StateSlots.new()
+  return setmetatable({ pages = Pages.new(), targets = {}, passing = {} }, StateSlots)
+end
+
+function StateSlots:begin_pass()
+  for _, slot in ipairs(self.passing) do
+    self.pages:drop_holder(slot)
+  end
+  self.targets, self.passing = {}, {}
+end
+
+--- Gives a sequence the state after a row. If it has one already, the batch's latest segment goes on from that.
+---@param page_table rille.PageTable
+---@param batch rille.Batch
+---@param row integer its last
+function StateSlots:advance(page_table, batch, row)
+  local source = page_table.state
+  if source then
+    batch.segments[#batch.segments].source = source
+    table.insert(self.passing, source)
+    if self.pages.holders[source] == 1 then
+      self.targets[row] = source
+    end
+  end
+  self.targets[row] = self.targets[row] or self.pages:take()
+  self.pages:add_holder(self.targets[row])
+  page_table.state = self.targets[row]
+end
+
+--- Once all sequences are in the batch.
+---@param batch rille.Batch
+---@return rille.Branch[]
+function StateSlots:branches_of(batch)
+  return branches.of(batch, self.targets, function()
+    local slot = self.pages:take()
+    self.pages:add_holder(slot)
+    table.insert(self.passing, slot)
+    return slot
+  end)
+end
+
+---@param page_table rille.PageTable
+function StateSlots:release(page_table)
+  if page_table.state then
+    self.pages:drop_holder(page_table.state)
+    page_table.state = nil
+  end
+end
+
+return StateSlots

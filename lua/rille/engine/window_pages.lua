@@ -1,0 +1,103 @@
+--- The cache's pages for layers with a sliding window. Each page of the full cache has a twin in this pool, but only
+--- while it lies in some sequence's window.
+local Pages = require("rille.engine.pages")
+
+--- The pages of the full cache whose twins a sequence holds, oldest first.
+---@class rille.WindowTable
+---@field [integer] { page: integer, last: integer } with the position of the sequence's last token in it
+
+---@class rille.WindowPages
+---@field pages rille.Pages
+---@field package window integer
+---@field package twins table<integer, integer>
+local WindowPages = {}
+WindowPages.__index = WindowPages
+
+--- Attention tiles a segment's keys from its first, so only whole tiles may go, or a token's bits would change.
+local KEY_TILE = 128
+
+--- The most tokens that a sequence holds between its passes.
+---@param window integer
+---@return integer
+function WindowPages.most_tokens(window)
+  return window + KEY_TILE + Pages.SIZE
+end
+
+---@param window integer
+---@return rille.WindowPages
+function WindowPages.new(window)
+  return setmetatable({ pages = Pages.new(), window = window, twins = {} }, WindowPages)
+end
+
+--- How many of a sequence's first keys no later token needs.
+---@param self rille.WindowPages
+---@param cached integer tokens
+---@return integer
+local function passed(self, cached)
+  return math.floor(math.max(0, cached + 1 - self.window) / KEY_TILE) * KEY_TILE
+end
+
+---@param self rille.WindowPages
+---@param page integer
+local function drop(self, page)
+  if self.pages:drop_holder(self.twins[page]) then
+    self.twins[page] = nil
+  end
+end
+
+--- Holds the pages of a sequence's new tokens, and lets go of those that its window has passed.
+---@param page_table rille.PageTable
+---@param cached integer of its tokens, before this pass
+function WindowPages:advance(page_table, cached)
+  local held = page_table.window or {}
+  page_table.window = held
+  for position = cached + 1, #page_table.slots do
+    local page = math.floor(page_table.slots[position] / Pages.SIZE)
+    if not held[1] or held[#held].page ~= page then
+      self.twins[page] = self.twins[page] or self.pages:take()
+      self.pages:add_holder(self.twins[page])
+      table.insert(held, { page = page })
+    end
+    held[#held].last = position
+  end
+  while held[1].last <= passed(self, cached) do
+    drop(self, table.remove(held, 1).page)
+  end
+end
+
+---@param page_table rille.PageTable
+function WindowPages:release(page_table)
+  for _, entry in ipairs(page_table.window or {}) do
+    drop(self, entry.page)
+  end
+  page_table.window = nil
+end
+
+--- The twins of the full cache's slots.
+---@param slots integer[]
+---@param skipped integer of them
+---@param spare_slot integer for that of the full cache
+---@return integer[]
+function WindowPages:slots_of(slots, skipped, spare_slot)
+  local twins = {}
+  for i = skipped + 1, #slots do
+    local page = self.twins[math.floor(slots[i] / Pages.SIZE)]
+    twins[i - skipped] = page and page * Pages.SIZE + slots[i] % Pages.SIZE or spare_slot
+  end
+  return twins
+end
+
+--- A batch's segments, with the keys that this pool has.
+---@param batch rille.Batch
+---@param spare_slot integer
+---@return rille.BatchSegment[]
+function WindowPages:segments_of(batch, spare_slot)
+  local segments = {}
+  for i, segment in ipairs(batch.segments) do
+    local keys = self:slots_of(segment.keys, passed(self, #segment.keys - segment.count), spare_slot)
+    segments[i] = { first = segment.first, count = segment.count, keys = keys }
+  end
+  return segments
+end
+
+return WindowPages

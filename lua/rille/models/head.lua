@@ -1,0 +1,38 @@
+--- A language model's head: from final hidden states to a distribution over the next token.
+local head = require("rille.nn.ops.head")
+local ops = require("rille.nn.ops")
+
+---@class rille.Head
+---@field weight rille.Tensor [vocabulary, hidden_size], which may be the embedding
+---@field package soft_cap? number
+local Head = {}
+Head.__index = Head
+
+---@param weight rille.Tensor
+---@param soft_cap? number
+---@return rille.Head
+function Head.new(weight, soft_cap)
+  return setmetatable({ weight = weight, soft_cap = soft_cap }, Head)
+end
+
+--- For training: differentiable, and without ever holding all the logits.
+---@param hidden rille.Tensor
+---@param targets integer[]
+---@param temperature? number
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+function Head:logprobs(hidden, targets, temperature)
+  return ops.token_logprobs(hidden, self.weight, targets, { temperature = temperature, soft_cap = self.soft_cap })
+end
+
+--- For sampling: gives `visit` the f32 logits of some rows at a time, and what cuts those rows out of any tensor.
+---@param hidden rille.Tensor
+---@param sources rille.Tensor the rows of `hidden` that are wanted
+---@param visit fun(logits: rille.Tensor, rows: fun(t: rille.Tensor): rille.Tensor)
+function Head:each_chunk(hidden, sources, visit)
+  head.each_chunk(sources._count, self.weight, function(rows)
+    visit(head.logits(hidden:index_select(1, rows(sources)), self.weight, self.soft_cap), rows)
+  end)
+end
+
+return Head
