@@ -15,10 +15,13 @@ from unittest import mock
 import diffusers
 import torch
 import transformers
+from model_fixtures import auto_class
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+FAMILIES = "gemma3_text gemma4_text lfm2 lfm3 mistral phi3 qwen3_moe smollm3 mistral3 qwen3_5".split()
 MODELS = {name: FIXTURES / "models" / name for name in ["llama", "qwen2", "qwen3", "gpt2"]}
+MODELS |= {name: FIXTURES / "models" / name for name in FAMILIES}
 MODELS["vit"] = FIXTURES / "flux" / "classifier"
 
 # Such as kwargs.pop("key", ...) and "key" in config_dict.
@@ -39,28 +42,30 @@ def run_model(name: str, folder: Path) -> PreTrainedConfig:
         model = transformers.AutoModelForImageClassification.from_pretrained(folder)
         model(torch.zeros(1, 3, 8, 8))
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
         ids = torch.tensor([[5, 6, 7]])
         model(ids, labels=ids).loss.backward()
         model.generate(ids, max_new_tokens=2, do_sample=False)
-    return model.config
+    return model.config.get_text_config()
 
 
 def model_keys(name: str, folder: Path) -> set[str]:
-    asked: set[str] = set()
+    """Of a wrapper, those of its text model."""
+    asked: set[tuple[type, str]] = set()
     get = PreTrainedConfig.__getattribute__
 
     def record(config: PreTrainedConfig, key: str) -> Any:
-        asked.add(key)
+        asked.add((type(config), key))
         return get(config, key)
 
     with mock.patch.object(PreTrainedConfig, "__getattribute__", record):
         kind = type(run_model(name, folder))
     # What the class itself defines is a method or a constant of the code, unless it is a field or can be set.
     settable = {key for key, value in inspect.getmembers(kind) if isinstance(value, property) and value.fset}
-    keys = {key for key in asked if not hasattr(kind, key) or key in settable}
+    keys = {key for owner, key in asked if owner is kind and (not hasattr(kind, key) or key in settable)}
     keys |= {field.name for field in dataclasses.fields(kind)} | set(kind.attribute_map) | {"model_type"}
-    keys |= looked_up(PreTrainedConfig.__post_init__) | looked_up(kind.get_config_dict) & {"configuration_files"}
+    keys |= looked_up(PreTrainedConfig.__post_init__, kind.__post_init__)
+    keys |= looked_up(kind.get_config_dict) & {"configuration_files"}
     if "rope_parameters" in keys:
         keys |= looked_up(kind.convert_rope_params_to_dict)
         # Only some types of rope ask for these, so the run above did not.

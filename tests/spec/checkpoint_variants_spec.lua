@@ -97,15 +97,22 @@ describe("a model's config", function()
     end)
   end
 
-  it("allows no sequence that is longer than a window in use", function()
-    local types = { "sliding_attention", "full_attention" }
-    for base, changes in pairs({
-      qwen2 = { use_sliding_window = true, sliding_window = 4, max_window_layers = 1, layer_types = "-" },
-      qwen3 = { use_sliding_window = true, sliding_window = 4, layer_types = types },
-      llama = { sliding_window = 4 },
-      gpt2 = { sliding_window = 4 },
-    }) do
-      local model = rille.models.load(edited(base, changes))
+  it("slides Qwen's window in the layers that have it", function()
+    local function logprobs(changes, first)
+      local model = rille.models.load(edited("qwen2", changes))
+      return model:logprobs({ { first, 2, 3, 4, 5, 6, 7, 8, 9 } }):totable()
+    end
+    local changes = { use_sliding_window = true, sliding_window = 4, max_window_layers = 0, layer_types = "-" }
+    -- Through two layers, the first token reaches the seventh.
+    assert.not_equal(logprobs(changes, 1)[7], logprobs(changes, 50)[7])
+    assert.equal(logprobs(changes, 1)[8], logprobs(changes, 50)[8])
+    changes.max_window_layers = 1
+    assert.not_equal(logprobs(changes, 1)[8], logprobs(changes, 50)[8])
+  end)
+
+  it("allows no sequence that is longer than a window which only transformers' cache obeys", function()
+    for _, base in ipairs({ "llama", "gpt2" }) do
+      local model = rille.models.load(edited(base, { sliding_window = 4 }))
       assert.equal(4, model.max_length)
       refuses("the model takes at most 4", model.logprobs, model, { { 1, 2, 3, 4, 5 } })
     end

@@ -43,7 +43,7 @@ local function failure(isa, case, what)
 end
 
 describe("a token has the same log-prob when sampled and in any training batch, and sharing keeps gradients", function()
-  local MODELS = { "llama", "wide", "gpt2", "qwen3", "qwen2", "llama3" }
+  local MODELS = { "llama", "wide", "gpt2", "qwen3", "qwen2", "llama3", unpack(fixtures.FAMILIES) }
   local LONGEST = { gpt2 = 256 }
 
   local function engine_options()
@@ -97,7 +97,7 @@ describe("a token has the same log-prob when sampled and in any training batch, 
   for _, name in ipairs(MODELS) do
     job.folders[name] = name == "wide" and fixtures.wide() or fixtures.path(name)
   end
-  for i = 1, CASES do
+  for i = 1, os.getenv("RILLE_TEST_CASES") and CASES or #MODELS do
     job.cases[i] = model_case(FIRST_SEED + i - 1)
   end
   local path = files.write("job.json", json.encode(job))

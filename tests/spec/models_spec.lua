@@ -8,7 +8,7 @@ local rille = require("rille")
 local gap = fixtures.gap
 
 local function load_f32(folder)
-  return rille.models.load(folder, { dtype = "f32" })
+  return fixtures.load(folder, "f32")
 end
 
 local function with_config(name, edit)
@@ -23,7 +23,7 @@ end
 -- f32 rounding through two layers stays near 1e-5; the wrong form of GELU would already show as 8e-4.
 local F32_TOLERANCE = 1e-4
 
-for _, name in ipairs({ "llama", "llama3", "qwen2", "qwen3", "gpt2" }) do
+for _, name in ipairs({ "llama", "llama3", "qwen2", "qwen3", "gpt2", unpack(fixtures.FAMILIES) }) do
   describe("the " .. name .. " model", function()
     local folder = fixtures.path(name)
     local case = rille.json.read(folder .. "/expected.json")
@@ -49,7 +49,7 @@ for _, name in ipairs({ "llama", "llama3", "qwen2", "qwen3", "gpt2" }) do
     end)
 
     it("points its bf16 gradients the way of the f32 ones", function()
-      local model = rille.models.load(folder)
+      local model = fixtures.load(folder)
       local loss = (model:logprobs(case.sequences, { temperature = case.temperature }) * expected.weights):sum()
       local product, ours, theirs = 0, 0, 0
       for parameter, grad in pairs(gradients(model, loss)) do
@@ -61,14 +61,14 @@ for _, name in ipairs({ "llama", "llama3", "qwen2", "qwen3", "gpt2" }) do
     end)
 
     it("gives the same log-probs after training, saving and loading", function()
-      local model, saved = rille.models.load(folder), files.folder()
+      local model, saved = fixtures.load(folder), files.folder()
       local before = model:logprobs(case.sequences)
       before:sum():backward()
       rille.optim.adamw(model, { lr = 0.01 }):step()
       model:save(saved)
       local after = model:logprobs(case.sequences)
       assert.is_true(after:sum():item() < before:sum():item())
-      assert.same(after:totable(), rille.models.load(saved):logprobs(case.sequences):totable())
+      assert.same(after:totable(), fixtures.load(saved):logprobs(case.sequences):totable())
       assert.equal("bfloat16", rille.json.read(saved .. "/config.json").dtype)
     end)
   end)
@@ -182,7 +182,7 @@ describe("loading a model", function()
   end)
 
   for expected, changes in pairs({
-    ['rope_type = "yarn" is not supported'] = { rope_parameters = { rope_type = "yarn" } },
+    ['rope_type = "dynamic" is not supported'] = { rope_parameters = { rope_type = "dynamic" } },
     ['type = "dynamic" is not supported'] = { rope_scaling = { type = "dynamic" } },
     ['"MambaForCausalLM" (model_type "mamba")'] = { model_type = "mamba", architectures = { "MambaForCausalLM" } },
     ['"LlamaForSequenceClassification"'] = { architectures = { "LlamaForSequenceClassification" } },

@@ -10,6 +10,18 @@ function models.path(name)
   return "tests/fixtures/models/" .. name
 end
 
+-- The fixtures of tests/oracles/tiny_families.py.
+-- stylua: ignore
+models.FAMILIES = {
+  "gemma3", "gemma3_text", "gemma4", "gemma4_text", "lfm2", "lfm3", "mistral", "mistral3", "phi3", "phi3_long", "qwen3_5",
+  "qwen3_moe", "smollm3",
+}
+
+-- For long sequences, which longrope must know of: the fixture phi3_long has them all past its original context.
+function models.load(folder, dtype)
+  return rille.models.load(folder, { dtype = dtype, max_length = 500 })
+end
+
 -- A copy of a fixture. `edits` maps a JSON file's name to a function that changes its value in place.
 function models.copy(name, edits)
   local folder = files.folder()
@@ -22,6 +34,13 @@ function models.copy(name, edits)
     end
     fs.append(folder .. "/" .. file, text)
   end
+  return folder
+end
+
+-- A copy that recipes can run.
+function models.with_tokenizer(name, edits)
+  local folder = models.copy(name, edits)
+  rille.tokenizer.load(models.path("llama")):save(folder)
   return folder
 end
 

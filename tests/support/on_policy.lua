@@ -2,7 +2,9 @@
 -- It is a script because a process has one ISA.
 package.path = "tests/?.lua;" .. package.path -- as under busted
 local rille = require("rille")
-local take_gradients = require("support.models").take_gradients
+local fixtures = require("support.models")
+
+local take_gradients = fixtures.take_gradients
 
 -- The distance allowed between two gradients, over their length. Sharing changes the order of sums, and in bf16 also
 -- which of them are rounded to 8 bits. A sequence that is lost or counted twice makes it 0.1 or more.
@@ -92,7 +94,7 @@ end
 
 local function check(case, folders)
   math.randomseed(case.seed)
-  local model = rille.models.load(folders[case.model], { dtype = case.dtype })
+  local model = fixtures.load(folders[case.model], case.dtype)
   local groups = sampled_groups(model, case)
 
   rille.threads(1)

@@ -1,0 +1,220 @@
+-- What the families need beyond a forward pass. models_spec.lua compares each with transformers.
+local async = require("rille.base.async")
+local files = require("support.files")
+local fixtures = require("support.models")
+local fs = require("rille.base.fs")
+local json = require("rille.base.json")
+local recipes = require("support.recipes")
+local refuses = require("support.refuses")
+local rille = require("rille")
+
+local IDS = { { 5, 9, 200, 31, 7, 7, 120, 64, 3, 18, 250, 44, 90 } }
+
+-- A window with keys that layers share, a convolution, a recurrence, and experts.
+local KINDS = { "gemma4", "lfm3", "qwen3_5", "qwen3_moe" }
+
+local function ids(count)
+  local list = {}
+  for i = 1, count do
+    list[i] = i * 37 % 251 + 3
+  end
+  return list
+end
+
+local function stored(folder)
+  return rille.safetensors.load(folder .. "/model.safetensors")
+end
+
+local function assert_same_weights(expected, got)
+  assert.same(json.keys(expected), json.keys(got))
+  for name, tensor in pairs(expected) do
+    assert.same({ tensor:dtype(), tensor:totable() }, { got[name]:dtype(), got[name]:totable() }, name)
+  end
+end
+
+for _, name in ipairs(fixtures.FAMILIES) do
+  describe("the " .. name .. " model", function()
+    it("saves the very tensors that transformers saved", function()
+      local folder = files.folder()
+      fixtures.load(fixtures.path(name)):save(folder)
+      assert_same_weights(stored(fixtures.path(name)), stored(folder))
+    end)
+
+    it("samples episodes on policy, with each token computed once", function()
+      local model = fixtures.load(fixtures.path(name))
+      local engine, prompt = rille.rollout.new(model, nil, { use_graph_capture = true }), ids(125)
+      local samples = engine:episodes({ prompt }, function(episode)
+        episode:generate({ max_new_tokens = 4 * episode.member })
+        episode:append(ids(7))
+        episode:generate({ max_new_tokens = 9 })
+      end, { n = 3, ignore_eos = true })
+      for _, sample in ipairs(samples) do
+        local group = { prompt = prompt, completions = { sample.tokens }, inserts = { sample.inserts } }
+        assert.same(sample.logprobs, model:completion_logprobs({ group }):totable())
+      end
+      assert.equal(125 + 3 * (7 + 1), engine:stats().prefill_tokens)
+    end)
+
+    it("trains an adapter, which loads again and merges", function()
+      local model, adapter, merged = fixtures.load(fixtures.path(name), "f32"), files.folder(), files.folder()
+      local before = model:logprobs(IDS)
+      model:add_lora({ rank = 2 })
+      model:logprobs(IDS, { recompute = true }):sum():backward()
+      rille.optim.adamw(model, { lr = 0.01 }):step()
+      local after = model:logprobs(IDS)
+      assert.is_true(after:sum():item() < before:sum():item())
+      model:save_adapter(adapter)
+      model:save(merged)
+      assert.same(after:totable(), fixtures.load(adapter, "f32"):logprobs(IDS):totable())
+      assert.is_true(fixtures.gap(after, fixtures.load(merged, "f32"):logprobs(IDS)) < 1e-4)
+    end)
+
+    it("can be made from its config alone", function()
+      local config, folder = json.read(fixtures.path(name) .. "/config.json"), files.folder()
+      local model = rille.models.new(config, { max_length = 500 })
+      model:save(folder)
+      assert.same(model:logprobs(IDS):totable(), fixtures.load(folder):logprobs(IDS):totable())
+    end)
+  end)
+end
+
+for _, name in ipairs(KINDS) do
+  describe("a run on " .. name, function()
+    local folder = fixtures.with_tokenizer(name)
+
+    it("raises the reward on policy, and its checkpoint loads as final/ does", function()
+      local child = recipes.complete("grpo", { model = folder, steps = 15, ["keep-activations"] = 300 })
+      local steps = recipes.lines(child.out .. "/metrics.jsonl", "reward")
+      assert.is_true(steps[15].reward > steps[1].reward + 0.3)
+      for _, line in ipairs(steps) do
+        assert.equal(0, line.logprob_mismatch)
+      end
+      local exported = files.folder()
+      rille.models.load(child.out .. "/checkpoints/step-15"):save(exported)
+      assert_same_weights(stored(child.out .. "/final"), stored(exported))
+    end)
+
+    it("gives each token the log-prob of the weights that drew it, when they change in mid-sample", function()
+      local old, model = fixtures.load(folder), fixtures.load(folder)
+      local engine, prompt = rille.rollout.new(model), ids(140)
+      local sequences = engine:_submit({ prompt }, { n = 3, max_new_tokens = 12, ignore_eos = true })
+      local next_token = sequences[1]:stream()
+      for _ = 1, 4 do
+        next_token()
+      end
+      model:hold_weights(function()
+        model:logprobs(IDS):sum():backward()
+      end)
+      rille.optim.adamw(model, { lr = 0.01 }):step()
+      for _, sample in ipairs(async.spawn(sequences[1].await_all, sequences):await()) do
+        local group = { { prompt = prompt, completions = { sample.tokens } } }
+        local by_version = { old:completion_logprobs(group):totable(), model:completion_logprobs(group):totable() }
+        assert.same({ 0, 1 }, { sample.versions[1], sample.versions[12] })
+        for i, version in ipairs(sample.versions) do
+          assert.equal(by_version[version + 1][i], sample.logprobs[i])
+        end
+      end
+    end)
+  end)
+end
+
+describe("the cache", function()
+  it("holds no more than the window of a sliding layer, however long a sample grows", function()
+    local engine = rille.rollout.new(fixtures.load(fixtures.path("mistral")))
+    engine:generate({ ids(5) }, { max_new_tokens = 900, ignore_eos = true })
+    assert.equal(256, engine.runner.cache.layers[1].keys:size(2) - 1)
+    assert.equal(0, engine._driver.scheduler.windows.pages.used)
+  end)
+
+  it("counts recurrent states against its limit, and frees them", function()
+    local model = fixtures.load(fixtures.path("qwen3_5"))
+    local function states(cache_tokens)
+      local engine = rille.rollout.new(model, nil, { cache_tokens = cache_tokens })
+      engine:generate({ { 3 }, { 4 }, { 5 }, { 6 } }, { n = 4, max_new_tokens = 3, ignore_eos = true })
+      assert.equal(0, engine._driver.scheduler.states.pages.used)
+      return engine.runner.cache.capacity.state
+    end
+    assert.equal(4 * (4 + 1), states(nil))
+    assert.equal(4 + 1, states(4 * 5 * 16)) -- which is enough for all their keys
+  end)
+end)
+
+describe("longrope", function()
+  it("stays within the original context unless it is told of longer sequences", function()
+    local folder = fixtures.path("phi3")
+    assert.equal(512, rille.models.load(folder).max_length)
+    assert.equal(1024, rille.models.load(folder, { max_length = 513 }).max_length)
+  end)
+
+  it("is told by a run, for its reference model too", function()
+    local child = recipes.complete("grpo", { model = fixtures.with_tokenizer("phi3_long"), beta = 0.1, steps = 1 })
+    assert.equal(0, recipes.lines(child.out .. "/metrics.jsonl", "kl")[1].kl)
+  end)
+end)
+
+describe("a checkpoint of a family", function()
+  local function logprobs(folder)
+    return fixtures.load(folder):logprobs(IDS):totable()
+  end
+
+  local function with_config(name, edit)
+    return fixtures.copy(name, { ["config.json"] = edit })
+  end
+
+  it("may have Gemma 3's rope and layers in the old keys", function()
+    local old = with_config("gemma3_text", function(config)
+      config.rope_parameters, config.layer_types, config.sliding_window_pattern = nil, nil, 2
+      config.rope_theta, config.rope_local_base_freq = 500, 50
+      config.rope_scaling = { rope_type = "linear", factor = 8 }
+    end)
+    assert.same(logprobs(fixtures.path("gemma3_text")), logprobs(old))
+  end)
+
+  it("may have Gemma 4's global heads in the old keys", function()
+    local old = with_config("gemma4_text", function(config)
+      config.per_layer_config, config.global_head_dim, config.num_global_key_value_heads = nil, 16, 1
+    end)
+    assert.same(logprobs(fixtures.path("gemma4_text")), logprobs(old))
+  end)
+
+  it("may have its weights under their parameters' names", function()
+    for _, name in ipairs({ "qwen3_moe", "gemma3", "lfm3" }) do
+      local folder, weights = fixtures.copy(name), {}
+      for key, weight in fixtures.load(folder):parameters() do
+        weights[key] = weight
+      end
+      rille.safetensors.save(folder .. "/model.safetensors", weights)
+      assert.same(logprobs(fixtures.path(name)), logprobs(folder))
+    end
+  end)
+
+  it("keeps a wrapper's processor, and its towers when the files are replaced", function()
+    local folder = fixtures.copy("qwen3_5")
+    fs.write(folder .. "/preprocessor_config.json", '{"patch_size": 2}')
+    local model, saved = fixtures.load(folder), files.folder()
+    fs.remove(folder)
+    fs.make_folder(folder)
+    model:save(saved)
+    assert_same_weights(stored(fixtures.path("qwen3_5")), stored(saved))
+    assert.equal(2, json.read(saved .. "/preprocessor_config.json").patch_size)
+  end)
+
+  it("is refused by name before its weights are looked for", function()
+    for expected, case in pairs({
+      ["attn_logit_softcapping = 50"] = { "gemma3_text", attn_logit_softcapping = 50 },
+      ['use_bidirectional_attention = "all"'] = { "gemma4_text", use_bidirectional_attention = "all" },
+      ["intermediate_size = 9"] = { "gemma4_text", per_layer_config = { ["1"] = { intermediate_size = 9 } } },
+      ["layer_types has 1 entries, but needs 3"] = { "lfm2", layer_types = { "conv" } },
+      ["a token cannot have 6 of 5 experts"] = { "qwen3_moe", num_experts_per_tok = 6 },
+      ['model_type = "mixtral"'] = { "mistral3", text_config = { model_type = "mixtral" } },
+    }) do
+      local folder = with_config(case[1], function(config)
+        for key, value in pairs(case) do
+          config[key] = type(key) == "string" and value or nil
+        end
+      end)
+      fs.remove(folder .. "/model.safetensors")
+      refuses(expected, rille.models.load, folder)
+    end
+  end)
+end)
