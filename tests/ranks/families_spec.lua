@@ -16,6 +16,7 @@ describe("several ranks match one:", function()
     ["FSDP with shared keys and per-layer inputs"] = { "gemma4", FSDP, { recompute = true }, is_exact = true },
     ["FSDP with recurrent layers"] = { "qwen3_5", FSDP, is_exact = true },
     ["FSDP with experts"] = { "qwen3_moe", FSDP, is_exact = true },
+    ["FSDP with LoRA on experts"] = { "qwen3_moe", FSDP, { lora = 2 }, is_exact = true },
     ["tensor parallelism with gates and convolutions"] = { "lfm3", TENSOR, { lora = 2 } },
     ["tensor parallelism with recurrent layers"] = { "qwen3_5", TENSOR },
     ["tensor parallelism with one key head and experts"] = { "gemma4_text", TENSOR },

@@ -1,9 +1,11 @@
 --- LoRA: a frozen linear layer gives W·x + (alpha / rank)·B·A·x, and only A [rank, inputs] and B [outputs, rank] learn.
+--- For a stack of experts, A and B are stacks too.
 local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
+local experts = require("rille.nn.ops.experts")
 local json = require("rille.base.json")
 local linear = require("rille.nn.ops.linear")
 local nn = require("rille.nn")
@@ -26,13 +28,15 @@ local FIRST_STREAM = 2 ^ 39
 ---@alias rille.LoraMatrices table<string, { a: rille.Tensor, b: rille.Tensor }> by the name of their layer
 
 --- The residual plus the adapter's term.
-local Adapter = nn.layer(function(adapter, x, residual)
+local Adapter = nn.layer(function(adapter, x, residual, picks)
   local choice, matrices = async.state().adapter_choice, adapter
   if choice == "initial" then
     matrices = adapter.initial
   end
   if choice == false or not matrices then
     return residual
+  elseif picks then
+    return residual + experts.linear(experts.linear(x, picks, matrices.a) * adapter.scale, picks, matrices.b)
   end
   local low = ops.linear(x, matrices.a) * adapter.scale
   -- Past the hook: to keep this product would double the kept activations, and it is cheap to make again.
@@ -65,7 +69,20 @@ end
 ---@return integer inputs
 ---@return integer outputs
 function lora.sizes(layer)
-  return layer.weight:size(layer.in_out and 1 or 2), layer.weight:size(layer.in_out and 2 or 1)
+  return layer.weight:size(layer.in_out and 1 or -1), layer.weight:size(layer.in_out and 2 or -2)
+end
+
+--- The shapes of a layer's A and B.
+---@param layer rille.Layer
+---@param rank integer
+---@return integer[]
+---@return integer[]
+function lora.shapes(layer, rank)
+  local inputs, outputs = lora.sizes(layer)
+  if layer.experts then
+    return { layer.experts, rank, inputs }, { layer.experts, outputs, rank }
+  end
+  return { rank, inputs }, { outputs, rank }
 end
 
 --- The names of a layer's A and B among the model's parameters, which are PEFT's.
@@ -116,9 +133,9 @@ function lora.initial(model, options)
   local seed = check.integer(options.seed or 0, "add_lora: seed")
   local matrices = {}
   for i, name in ipairs(json.keys(model._linears)) do
-    local inputs, outputs = lora.sizes(model._linears[name])
-    local uniform = create.rand({ rank, inputs }, { seed = seed, stream = FIRST_STREAM + i })
-    matrices[name] = { a = (uniform * 2 - 1) / math.sqrt(inputs), b = create.zeros({ outputs, rank }) }
+    local shape_a, shape_b = lora.shapes(model._linears[name], rank)
+    local uniform = create.rand(shape_a, { seed = seed, stream = FIRST_STREAM + i })
+    matrices[name] = { a = (uniform * 2 - 1) / math.sqrt(shape_a[#shape_a]), b = create.zeros(shape_b) }
   end
   return { rank = rank, alpha = alpha }, matrices
 end
@@ -133,8 +150,8 @@ local function merged_weight(model, name)
   local layer = model._linears[name]
   local name_a, name_b = lora.names(name)
   local change = full(name_b):matmul(full(name_a)) * layer.adapter.scale
-  local exact = full(name .. ".weight") + (layer.in_out and change:transpose(1, 2) or change)
-  return rounding.to(exact, model.dtype, name .. ".weight")
+  local exact = full(layer.weight._parameter_name) + (layer.in_out and change:transpose(1, 2) or change)
+  return rounding.to(exact, model.dtype, layer.weight._parameter_name)
 end
 
 --- The weights of the same model without adapters, to be saved one at a time.
@@ -150,7 +167,7 @@ function lora.merged(model)
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      weights[name .. ".weight"] = safetensors._deferred(layer.weight._shape, model.dtype, function()
+      weights[layer.weight._parameter_name] = safetensors._deferred(layer.weight._shape, model.dtype, function()
         return autograd.no_grad(merged_weight, model, name)
       end)
       weights[name_a], weights[name_b] = nil, nil

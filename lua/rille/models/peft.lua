@@ -24,7 +24,7 @@ local CONFIG, TENSORS, PREFIX = "adapter_config.json", "adapter_model.safetensor
 local UNDERSTOOD = tables.set([[
   r lora_alpha use_rslora peft_type task_type bias init_lora_weights target_modules exclude_modules layers_to_transform
   layers_pattern fan_in_fan_out lora_dropout base_model_name_or_path revision inference_mode auto_mapping peft_version
-  megatron_core qalora_group_size eva_config
+  megatron_core qalora_group_size eva_config target_parameters
 ]])
 
 --- The adapted layers: by the last part of their names, as is usual, if no layer is left out, and PEFT could
@@ -33,11 +33,11 @@ local UNDERSTOOD = tables.set([[
 ---@return string[]|string
 local function target_modules(model)
   local whole, short = {}, {}
-  local is_all = not next(model._stored.pieces)
+  local is_all = true
   for name, layer in pairs(model._linears) do
-    whole[name] = layer.adapter
+    whole[name] = not layer.experts and layer.adapter or nil
     short[name:match("[^.]+$")] = true
-    is_all = is_all and layer.adapter ~= nil
+    is_all = is_all and whole[name] ~= nil
   end
   local prefix = model._stored.naming.prefix
   if prefix == "model." then
@@ -48,6 +48,17 @@ local function target_modules(model)
     return (name:sub(#prefix + 1):gsub("%.", "\\."))
   end)
   return ("model\\.(language_model\\.)?(%s)"):format(table.concat(endings, "|"))
+end
+
+--- The adapted stacks of experts, which are no modules to PEFT.
+---@param model rille.BaseModel
+---@return string[]?
+local function target_parameters(model)
+  local names = {}
+  for name, layer in pairs(model._linears) do
+    names[name] = layer.experts and layer.adapter
+  end
+  return next(names) and json.keys(names)
 end
 
 --- Writes adapter_config.json.
@@ -64,6 +75,7 @@ function peft.write_config(model, folder)
     lora_alpha = model.lora.alpha,
     lora_dropout = 0,
     target_modules = target_modules(model),
+    target_parameters = target_parameters(model),
     fan_in_fan_out = select(2, next(model._linears)).in_out or false,
     bias = "none",
     inference_mode = true,
@@ -80,8 +92,13 @@ function peft.write(model, folder)
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      tensors[PREFIX .. name_a] = model._pass:full_weight(name_a)
-      tensors[PREFIX .. name_b] = model._pass:full_weight(name_b)
+      local a, b = model._pass:full_weight(name_a), model._pass:full_weight(name_b)
+      if layer.experts then -- as [experts * rank, inputs] and [outputs, rank * experts]
+        a = a:detach():reshape({ -1, a:size(3) })
+        b = b:detach():permute({ 2, 3, 1 }):reshape({ b:size(2), -1 })
+      end
+      name_a, name_b = lora.names(PREFIX .. (layer.peft_name or name))
+      tensors[name_a], tensors[name_b] = a, b
     end
   end
   fs.make_folder(folder)
@@ -123,6 +140,26 @@ local function read_matrix(file, name, shape)
   return Weights.read_finite(file, name)
 end
 
+--- A layer's A and B.
+---@param file rille.TensorFile
+---@param name string in that
+---@param layer rille.Layer
+---@param rank integer
+---@param is_flat boolean a stack of experts is two matrices, as in PEFT's files
+---@return rille.Tensor
+---@return rille.Tensor
+local function read_pair(file, name, layer, rank, is_flat)
+  local name_a, name_b = lora.names(name)
+  local shape_a, shape_b = lora.shapes(layer, rank)
+  if not (layer.experts and is_flat) then
+    return read_matrix(file, name_a, shape_a), read_matrix(file, name_b, shape_b)
+  end
+  local inputs, outputs = lora.sizes(layer)
+  local a = read_matrix(file, name_a, { layer.experts * rank, inputs })
+  local b = read_matrix(file, name_b, { outputs, rank * layer.experts })
+  return a:reshape(shape_a), b:reshape({ outputs, rank, layer.experts }):permute({ 3, 1, 2 }):contiguous()
+end
+
 --- The file with an adapter's matrices, and what stands there before the names of the layers.
 ---@param model rille.BaseModel
 ---@param adapter rille.ModelSource
@@ -156,18 +193,19 @@ function peft.read(model, adapter)
     errors.raise("%s has no %s; a run keeps its adapter in final/adapter", adapter.name, CONFIG)
   end
   local settings = adapter.lora or read_settings(config --[[@as string]])
-  local matrices = {}
+  local matrices, by_peft_name = {}, {}
+  for name, layer in pairs(model._linears) do
+    by_peft_name[layer.peft_name or name] = name
+  end
   local file, prefix = open_matrices(model, adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
     local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""
     local name = model._stored.naming:parameter(layer)
+    name = by_peft_name[name] or name
     if not model._linears[name] then
       errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
     elseif not matrices[name] then
-      local inputs, outputs = lora.sizes(model._linears[name])
-      local name_a, name_b = lora.names(prefix .. layer)
-      local a = read_matrix(file, name_a, { settings.rank, inputs })
-      local b = read_matrix(file, name_b, { outputs, settings.rank })
+      local a, b = read_pair(file, prefix .. layer, model._linears[name], settings.rank, prefix == PREFIX)
       if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B
         b = b / (settings.alpha / settings.rank)
       end

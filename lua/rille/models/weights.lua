@@ -4,6 +4,7 @@ local Naming = require("rille.models.naming")
 local check = require("rille.base.check")
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
+local experts = require("rille.nn.ops.experts")
 local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local model_files = require("rille.formats.hub.files")
@@ -326,6 +327,22 @@ function Weights:linear(name, inputs, outputs, options)
     in_out = options.in_out,
     split = options.split,
   })
+  return self.linears[name]
+end
+
+local Stack = nn.layer(function(layer, x, picks)
+  local y = experts.linear(x, picks, layer.weight)
+  return layer.adapter and layer.adapter(x, y, picks) or y
+end)
+
+--- A linear layer for each expert, as one that also takes the picks. Its weight has the layer's own name.
+---@param name string
+---@param shape integer[] experts, outputs and inputs
+---@param options rille.WeightOptions
+---@param peft_name string by which an adapter's file knows it
+---@return rille.Layer
+function Weights:stack(name, shape, options, peft_name)
+  self.linears[name] = Stack({ weight = self:take(name, shape, options), experts = shape[1], peft_name = peft_name })
   return self.linears[name]
 end
 

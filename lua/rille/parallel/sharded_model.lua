@@ -13,7 +13,6 @@ local kernels = require("rille.tensor.kernels")
 local lora = require("rille.models.lora")
 local meta = require("rille.tensor.meta")
 local models = require("rille.models")
-local nn = require("rille.nn")
 local raw = require("rille.tensor.raw")
 local same_files = require("rille.comm.same_files")
 local scope = require("rille.tensor.scope")
@@ -137,28 +136,31 @@ local function working_weights(self, weights)
   local function working(name)
     return self.params[name] and self.params[name].working
   end
+  local function linear(_, name)
+    local whole, name_a, name_b = model._linears[name], lora.names(name)
+    local fields = { weight = working(whole.weight._parameter_name), bias = working(name .. ".bias") }
+    local piece = setmetatable(fields, getmetatable(whole))
+    piece.in_out = whole.in_out
+    piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
+    local initial = piece.adapter and self.params[name_a].shard and whole.adapter.initial
+    if initial then -- which is small, and so is not sharded
+      local a, b = self.params[name_a]:piece_of(initial.a), self.params[name_b]:piece_of(initial.b)
+      piece.adapter.initial = { a = a:keep(), b = b:keep() }
+    end
+    return tensor_parallel.wrap(whole.split, piece, self.layout.mesh.training.tensor)
+  end
   return {
     device = model.device,
     dtype = model.dtype,
-    carry = function() end,
-    constant = function(_, name)
-      return weights.constants[name]
-    end,
     take = function(_, name)
       return working(name)
     end,
-    linear = function(_, name)
-      local name_a, name_b = lora.names(name)
-      local piece = nn.wrap.Linear({ weight = working(name .. ".weight"), bias = working(name .. ".bias") })
-      piece.in_out = model._linears[name].in_out
-      piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
-      local initial = piece.adapter and self.params[name_a].shard and model._linears[name].adapter.initial
-      if initial then -- which is small, and so is not sharded
-        local a, b = self.params[name_a]:piece_of(initial.a), self.params[name_b]:piece_of(initial.b)
-        piece.adapter.initial = { a = a:keep(), b = b:keep() }
-      end
-      return tensor_parallel.wrap(model._linears[name].split, piece, self.layout.mesh.training.tensor)
+    constant = function(_, name)
+      return weights.constants[name]
     end,
+    carry = function() end,
+    linear = linear,
+    stack = linear,
   }
 end
 

@@ -1,6 +1,5 @@
---- The experts of a mixture (MoE): gated MLPs whose matrices are stacked. LoRA adapts neither them nor their router.
+--- The experts of a mixture (MoE): gated MLPs whose matrices are stacked. LoRA adapts them, and not their router.
 local errors = require("rille.base.errors")
-local experts = require("rille.nn.ops.experts")
 local joining = require("rille.tensor.joining")
 local ops = require("rille.nn.ops")
 
@@ -26,7 +25,7 @@ return function(layer, name, options)
   elseif layer.model.layers * options.count > MOST then
     errors.raise("%s: its layers have more than %d experts in all", layer.model.config.place, MOST)
   end
-  local function stacked(stack, parts, outputs, inputs)
+  local function stacked(stack, parts, outputs, inputs, peft_name)
     local pieces = {}
     for expert = 0, options.count - 1 do
       for _, part in ipairs(parts) do
@@ -35,15 +34,17 @@ return function(layer, name, options)
       end
     end
     local settings = { pieces = options.are_stored_apart and pieces or nil, fan_in = inputs }
-    return layer:weight(name .. "." .. stack, { options.count, #parts * outputs, inputs }, settings)
+    local start, shape = layer.prefix .. name, { options.count, #parts * outputs, inputs }
+    return layer.model.weights:stack(start .. "." .. stack, shape, settings, start .. peft_name)
   end
-  local gate_up = stacked("gate_up_proj", { "gate_proj", "up_proj" }, size, hidden_size)
-  local down = stacked("down_proj", { "down_proj" }, hidden_size, size)
+  -- PEFT wraps the module once for each stack, the first innermost.
+  local gate_up = stacked("gate_up_proj", { "gate_proj", "up_proj" }, size, hidden_size, ".base_layer")
+  local down = stacked("down_proj", { "down_proj" }, hidden_size, size, "")
   local activation = options.activation or ops.swiglu
   layer.saved = layer.saved + options.picks * (2 * size + hidden_size)
   return function(x, picks, weights)
-    local middle = activation(joining.split(experts.linear(x, picks, gate_up), { size, size }, 2))
-    local each = experts.linear(middle, picks, down):reshape({ x:size(1), options.picks, hidden_size })
+    local middle = activation(joining.split(gate_up(x, picks), { size, size }, 2))
+    local each = down(middle, picks):reshape({ x:size(1), options.picks, hidden_size })
     return (each * weights:unsqueeze(3)):sum(2):to(x:dtype())
   end
 end

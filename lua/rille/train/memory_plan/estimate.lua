@@ -41,25 +41,29 @@ local F32 = 4
 ---@field unpacked number an embedding that is not also the head
 ---@field inputs number of all linear layers, as are the outputs
 ---@field outputs number
+---@field adapted number in adapters of rank 1
 ---@field layers integer linear ones
 ---@field largest number of one linear layer
 
 ---@param model any
 ---@return rille.ModelSizes
 local function sizes_of(model)
-  local sizes = { blocks = 0, inputs = 0, outputs = 0, layers = 0, largest = 0 }
+  local sizes = { blocks = 0, experts = 0, inputs = 0, outputs = 0, adapted = 0, layers = 0, largest = 0 }
   for _, layer in pairs(model._linears) do
     local inputs, outputs = lora.sizes(layer)
-    sizes.blocks = sizes.blocks + inputs * outputs
-    sizes.largest = math.max(sizes.largest, inputs * outputs)
-    sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
+    if layer.experts then
+      sizes.experts = sizes.experts + layer.weight._count
+    else
+      sizes.blocks = sizes.blocks + layer.weight._count
+      sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
+    end
+    sizes.adapted = sizes.adapted + (layer.experts or 1) * (inputs + outputs)
+    sizes.largest = math.max(sizes.largest, layer.weight._count)
     sizes.layers = sizes.layers + 1
   end
   local all = 0
-  sizes.experts = 0
-  for name, weight in pairs(model._weights) do
+  for _, weight in pairs(model._weights) do
     all = all + weight._count
-    sizes.experts = sizes.experts + (name:find("%.experts%.") and weight._count or 0)
   end
   local output = model._network.head and model._network.head.weight
   sizes.ends = all - sizes.blocks - sizes.experts
@@ -89,7 +93,7 @@ end
 ---@return table<string, any>
 local function footprint(model, options, division, rank)
   local sizes, network, size = sizes_of(model), model._network, dtypes.INFO[options.dtype].size
-  local adapters = (rank or 0) * (sizes.inputs + sizes.outputs)
+  local adapters = (rank or 0) * sizes.adapted
   local in_blocks = ((sizes.blocks + adapters) / division.tensor + sizes.experts) * division.blocks
   local own = in_blocks + sizes.ends
   local trained = rank and adapters * division.blocks / division.tensor or own
