@@ -94,6 +94,9 @@ def random_model(config: PreTrainedConfig) -> PreTrainedModel:
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # so that a recurrent state lasts for tens of tokens
             torch.nn.init.normal_(parameter, mean=-2.5, std=1)
+        elif name.endswith("model.norm.weight") and "gemma" in config.model_type:
+            # Of both signs, or the scaled embedding would make a tied head repeat its input.
+            torch.nn.init.normal_(parameter, mean=-1 if "gemma3" in config.model_type else 0, std=1)
         elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
         elif name.endswith("wpe.weight"):  # large, or greedy decoding settles on one token

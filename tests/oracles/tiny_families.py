@@ -58,7 +58,7 @@ def configs(common: dict[str, Any]) -> dict[str, PreTrainedConfig]:
         "enable_moe_block": True,
         "num_experts": 4,
         "top_k_experts": 2,
-        "moe_intermediate_size": 6,
+        "moe_intermediate_size": 8,
     }
     qwen3_5 = {
         "num_hidden_layers": 3,
@@ -73,7 +73,7 @@ def configs(common: dict[str, Any]) -> dict[str, PreTrainedConfig]:
     qwen_tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
     qwen_tower |= {"out_hidden_size": common["hidden_size"], "num_position_embeddings": 4}
     gemma_tower = tower | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
-    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 10, "norm_topk_prob": True}
+    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "norm_topk_prob": True}
     return {
         "smollm3": make("SmolLM3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=9),
         "mistral": make("Mistral", sliding_window=9, tie_word_embeddings=False),

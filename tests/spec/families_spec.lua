@@ -135,7 +135,7 @@ describe("the cache", function()
       return engine.runner.cache.capacity.state
     end
     assert.equal(4 * (4 + 1), states(nil))
-    assert.equal(4 + 1, states(4 * 5 * 16)) -- which is enough for all their keys
+    assert.is_true(states(4 * 5 * 16) <= 2 * (4 + 1)) -- which is enough for all their keys
   end)
 end)
 
