@@ -42,7 +42,7 @@ def run_model(name: str, folder: Path) -> PreTrainedConfig:
         model = transformers.AutoModelForImageClassification.from_pretrained(folder)
         model(torch.zeros(1, 3, 8, 8))
     else:
-        model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
+        model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="float32")
         ids = torch.tensor([[5, 6, 7]])
         model(ids, labels=ids).loss.backward()
         model.generate(ids, max_new_tokens=2, do_sample=False)

@@ -97,6 +97,8 @@ def random_model(config: PreTrainedConfig) -> PreTrainedModel:
         elif name.endswith("model.norm.weight") and "gemma" in config.model_type:
             # Of both signs, or the scaled embedding would make a tied head repeat its input.
             torch.nn.init.normal_(parameter, mean=-1 if "gemma3" in config.model_type else 0, std=1)
+        elif "norm" in name and "linear_attn" not in name and config.model_type == "qwen3_5":  # which scale by 1 + w
+            torch.nn.init.normal_(parameter, std=0.3)
         elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
         elif name.endswith("wpe.weight"):  # large, or greedy decoding settles on one token

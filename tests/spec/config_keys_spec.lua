@@ -60,6 +60,16 @@ local KINDS = {
   llama = { folder = "models/llama", with = LLAMA, harmless = ANY_LANGUAGE_MODEL },
   qwen2 = { folder = "models/qwen2", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
   qwen3 = { folder = "models/qwen3", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
+  gemma3_text = { folder = "models/gemma3_text", with = { layer_types = json.null }, harmless = ANY_LANGUAGE_MODEL },
+  gemma4_text = { folder = "models/gemma4_text", harmless = ANY_LANGUAGE_MODEL },
+  lfm2 = { folder = "models/lfm2", harmless = ANY_LANGUAGE_MODEL },
+  lfm3 = { folder = "models/lfm3", harmless = ANY_LANGUAGE_MODEL },
+  mistral = { folder = "models/mistral", with = LLAMA, harmless = ANY_LANGUAGE_MODEL },
+  mistral3 = { folder = "models/mistral3", section = "text_config", harmless = ANY_LANGUAGE_MODEL },
+  phi3 = { folder = "models/phi3", harmless = ANY_LANGUAGE_MODEL },
+  qwen3_5 = { folder = "models/qwen3_5", section = "text_config", harmless = ANY_LANGUAGE_MODEL },
+  qwen3_moe = { folder = "models/qwen3_moe", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
+  smollm3 = { folder = "models/smollm3", with = LLAMA, harmless = ANY_LANGUAGE_MODEL },
   gpt2 = {
     folder = "models/gpt2",
     harmless = {
@@ -143,7 +153,8 @@ local function prober(kind)
     for name, value in pairs(kind.with or {}) do
       config[name] = value
     end
-    config[key] = NONSENSE
+    local owner = kind.section and config[kind.section] or config
+    owner[key] = NONSENSE
     fs.remove(path)
     fs.append(path, json.encode(config))
     local ok, message = pcall(kind.load or load_model, folder)

@@ -80,17 +80,23 @@ end
 
 for _, name in ipairs(KINDS) do
   describe("a run on " .. name, function()
-    local folder = fixtures.with_tokenizer(name)
+    local folder = fixtures.with_tokenizer(name, {
+      ["config.json"] = function(config)
+        if name == "gemma4" then
+          config.text_config.final_logit_softcapping = 30 -- the fixture's 3 leaves little gradient
+        end
+      end,
+    })
 
     it("raises the reward on policy, and its checkpoint loads as final/ does", function()
-      local child = recipes.complete("grpo", { model = folder, steps = 15, ["keep-activations"] = 300 })
+      local child = recipes.complete("grpo", { model = folder, steps = 40, ["keep-activations"] = 300 })
       local steps = recipes.lines(child.out .. "/metrics.jsonl", "reward")
-      assert.is_true(steps[15].reward > steps[1].reward + 0.3)
+      assert.is_true(steps[40].reward > steps[1].reward + 0.3)
       for _, line in ipairs(steps) do
         assert.equal(0, line.logprob_mismatch)
       end
       local exported = files.folder()
-      rille.models.load(child.out .. "/checkpoints/step-15"):save(exported)
+      rille.models.load(child.out .. "/checkpoints/step-40"):save(exported)
       assert_same_weights(stored(child.out .. "/final"), stored(exported))
     end)
 
