@@ -46,7 +46,7 @@ def run_model(name: str, folder: Path) -> PreTrainedConfig:
         ids = torch.tensor([[5, 6, 7]])
         model(ids, labels=ids).loss.backward()
         model.generate(ids, max_new_tokens=2, do_sample=False)
-    return model.config.get_text_config()
+    return model.config
 
 
 def model_keys(name: str, folder: Path) -> set[str]:
@@ -59,7 +59,8 @@ def model_keys(name: str, folder: Path) -> set[str]:
         return get(config, key)
 
     with mock.patch.object(PreTrainedConfig, "__getattribute__", record):
-        kind = type(run_model(name, folder))
+        config = run_model(name, folder)
+    kind = type(config.get_text_config())
     # What the class itself defines is a method or a constant of the code, unless it is a field or can be set.
     settable = {key for key, value in inspect.getmembers(kind) if isinstance(value, property) and value.fset}
     keys = {key for owner, key in asked if owner is kind and (not hasattr(kind, key) or key in settable)}

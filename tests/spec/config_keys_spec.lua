@@ -27,7 +27,8 @@ local SAMPLING = [[assistant_confidence_threshold assistant_early_exit assistant
 local PLUMBING =
   [[output_attentions output_cross_attentions output_hidden_states output_logits output_scores return_dict
   return_dict_in_generate use_cache attn_implementation experts_implementation gradient_checkpointing pretraining_tp
-  chunk_size_feed_forward reorder_and_upcast_attn name_or_path transformers_version]]
+  chunk_size_feed_forward reorder_and_upcast_attn name_or_path transformers_version
+  number_of_conv_states output_router_logits]]
 
 local ANY_MODEL = {
   PLUMBING,
@@ -35,6 +36,7 @@ local ANY_MODEL = {
   "initializer_range", -- for weights that the files lack, which are refused
   "auto_map", -- only with trust_remote_code
   "label2id problem_type",
+  "router_aux_loss_coef", -- experts have no load-balancing loss
   -- Dropout is always off.
   "attention_dropout attn_pdrop embd_pdrop resid_pdrop attention_probs_dropout_prob hidden_dropout_prob",
   -- Asked of every config, for the sake of other architectures.
@@ -44,6 +46,7 @@ local ANY_MODEL = {
 -- Prompts are never empty, and batches have no padding.
 local UNUSED_TOKENS = "bos_token_id pad_token_id"
 local ANY_LANGUAGE_MODEL = { SAMPLING, UNUSED_TOKENS, "id2label num_labels", unpack(ANY_MODEL) }
+local WRAPPED = { "architectures", unpack(ANY_LANGUAGE_MODEL) } -- the wrapper's counts
 local ROPE = "rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings"
 
 local function load_model(folder)
@@ -61,13 +64,17 @@ local KINDS = {
   qwen2 = { folder = "models/qwen2", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
   qwen3 = { folder = "models/qwen3", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
   gemma3_text = { folder = "models/gemma3_text", with = { layer_types = json.null }, harmless = ANY_LANGUAGE_MODEL },
-  gemma4_text = { folder = "models/gemma4_text", harmless = ANY_LANGUAGE_MODEL },
+  gemma4_text = {
+    folder = "models/gemma4_text",
+    with = { per_layer_config = json.null, global_head_dim = 16, num_global_key_value_heads = 1 },
+    harmless = { "allow_global_per_layer_attribute_access serialize_explicit_per_layer_config", unpack(ANY_LANGUAGE_MODEL) },
+  },
   lfm2 = { folder = "models/lfm2", harmless = ANY_LANGUAGE_MODEL },
   lfm3 = { folder = "models/lfm3", harmless = ANY_LANGUAGE_MODEL },
   mistral = { folder = "models/mistral", with = LLAMA, harmless = ANY_LANGUAGE_MODEL },
-  mistral3 = { folder = "models/mistral3", section = "text_config", harmless = ANY_LANGUAGE_MODEL },
+  mistral3 = { folder = "models/mistral3", section = "text_config", harmless = WRAPPED },
   phi3 = { folder = "models/phi3", harmless = ANY_LANGUAGE_MODEL },
-  qwen3_5 = { folder = "models/qwen3_5", section = "text_config", harmless = ANY_LANGUAGE_MODEL },
+  qwen3_5 = { folder = "models/qwen3_5", section = "text_config", harmless = WRAPPED },
   qwen3_moe = { folder = "models/qwen3_moe", with = QWEN, harmless = ANY_LANGUAGE_MODEL },
   smollm3 = { folder = "models/smollm3", with = LLAMA, harmless = ANY_LANGUAGE_MODEL },
   gpt2 = {

@@ -6,6 +6,7 @@ local WRAPPED, WRAPPED_IN_FILES = "model.language_model.", "language_model.model
 ---@class rille.Naming
 ---@field prefix string of the text model's weights
 ---@field package nests boolean files put the text model and its head under `language_model`
+---@field package is_optional boolean the text model also loads without its wrapper
 ---@field package respelled table<string, string> parts of names, and what files have for them
 local Naming = {}
 Naming.__index = Naming
@@ -25,6 +26,7 @@ end
 function Naming.new(wrapper, respelled)
   local fields = { prefix = wrapper and WRAPPED or "model.", respelled = respelled or {} }
   fields.nests = wrapper and wrapper.nests
+  fields.is_optional = wrapper and wrapper.is_optional
   return setmetatable(fields, Naming)
 end
 
@@ -56,6 +58,13 @@ function Naming:stored(name)
     name = replaced(name, ours, theirs)
   end
   return name
+end
+
+--- The names of a layer in an adapter. Given the other class's alone, PEFT would only warn, and add nothing.
+---@param name string
+---@return string[]
+function Naming:in_adapters(name)
+  return { name, self.is_optional and replaced(name, WRAPPED, "model.") or nil }
 end
 
 return Naming

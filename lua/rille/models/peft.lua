@@ -30,24 +30,19 @@ local UNDERSTOOD = tables.set([[
 --- The adapted layers: by the last part of their names, as is usual, if no layer is left out, and PEFT could
 --- not take those for another tower's layers or for experts.
 ---@param model rille.BaseModel
----@return string[]|string
+---@return string[]
 local function target_modules(model)
-  local whole, short = {}, {}
-  local is_all = true
+  local naming, whole, short = model._stored.naming, {}, {}
+  local is_all = naming.prefix == "model."
   for name, layer in pairs(model._linears) do
-    whole[name] = not layer.experts and layer.adapter or nil
-    short[name:match("[^.]+$")] = true
-    is_all = is_all and whole[name] ~= nil
+    if layer.adapter and not layer.experts then
+      tables.overlay(whole, tables.set(naming:in_adapters(name)))
+      short[name:match("[^.]+$")] = true
+    else
+      is_all = false
+    end
   end
-  local prefix = model._stored.naming.prefix
-  if prefix == "model." then
-    return json.keys(is_all and short or whole)
-  end
-  -- A pattern, which fits a wrapper and also its text model alone.
-  local endings = tables.map(json.keys(whole), function(name)
-    return (name:sub(#prefix + 1):gsub("%.", "\\."))
-  end)
-  return ("model\\.(language_model\\.)?(%s)"):format(table.concat(endings, "|"))
+  return json.keys(is_all and short or whole)
 end
 
 --- The adapted stacks of experts, which are no modules to PEFT.
@@ -97,8 +92,10 @@ function peft.write(model, folder)
         a = a:detach():reshape({ -1, a:size(3) })
         b = b:detach():permute({ 2, 3, 1 }):reshape({ b:size(2), -1 })
       end
-      name_a, name_b = lora.names(PREFIX .. (layer.peft_name or name))
-      tensors[name_a], tensors[name_b] = a, b
+      for _, spelling in ipairs(model._stored.naming:in_adapters(layer.peft_name or name)) do
+        name_a, name_b = lora.names(PREFIX .. spelling)
+        tensors[name_a], tensors[name_b] = a, b
+      end
     end
   end
   fs.make_folder(folder)

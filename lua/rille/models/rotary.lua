@@ -127,8 +127,9 @@ function rotary.parameters(given, config, may_be_partial)
   if partial ~= 1 then
     values.partial_rotary_factor = partial
   end
+  local original = config:size(ORIGINAL, given:size(ORIGINAL, config:size("max_position_embeddings")))
   if values.rope_type == "llama3" or values.rope_type == "yarn" or values.rope_type == "longrope" then
-    values[ORIGINAL] = config:size(ORIGINAL, given:size(ORIGINAL, config:size("max_position_embeddings")))
+    values[ORIGINAL] = original
   end
   local rope = Config.new(values, given.place)
   if partial > 1 or not (may_be_partial or values.rope_type == "proportional") then

@@ -93,10 +93,11 @@ end
 --- Each layer's own input: a row of a table, plus a projection of the token's embedding. The table is nearly half of a
 --- small model, and stays frozen.
 ---@param model rille.Builder
+---@param rows integer
 ---@param size integer
 ---@return fun(ids: rille.Tensor, x: rille.Tensor): ...
-local function layer_inputs(model, size)
-  local rows, width = model.config:size("vocab_size_per_layer_input", 262144), model.layers * size
+local function layer_inputs(model, rows, size)
+  local width = model.layers * size
   local lookup = model.weights:constant(model.prefix .. "embed_tokens_per_layer.weight", { rows, width })
   local weight = model.weights:take(model.prefix .. "per_layer_model_projection.weight", { width, model.hidden_size })
   local norm, scale, sizes = model:norm("per_layer_projection_norm", size), model:constant(math.sqrt(size)), {}
@@ -138,10 +139,11 @@ local function build(source)
     return layer % 6 == 0 and "full_attention" or "sliding_attention"
   end)
   types[model.layers] = "full_attention"
-  local input_size = config:count("hidden_size_per_layer_input", 0)
+  local input_rows, input_size = config:size("vocab_size_per_layer_input", 262144), config:count("hidden_size_per_layer_input", 0)
+  local widening = config:flag("use_double_wide_mlp", false) and 2 or 1
   local with_own_keys = model.layers - config:count("num_kv_shared_layers", 0)
   local options = { embedding_scale = math.sqrt(model.hidden_size), soft_cap = config:optional_number("final_logit_softcapping") }
-  options.layer_inputs = input_size > 0 and layer_inputs(model, input_size) or nil
+  options.layer_inputs = input_size > 0 and layer_inputs(model, input_rows, input_size) or nil
   local ropes, last_with_keys = {}, {} -- by type of layer
   return model:network(function(layer)
     local kind, shares = types[layer.number], layer.number > with_own_keys
@@ -154,8 +156,7 @@ local function build(source)
     else
       last_with_keys[kind] = layer.number
     end
-    local size = config:size("intermediate_size") * (shares and config:flag("use_double_wide_mlp", false) and 2 or 1)
-    local mlp = layer:mlp({ size = size, activation = ops.geglu })
+    local mlp = layer:mlp({ size = config:size("intermediate_size") * (shares and widening or 1), activation = ops.geglu })
     return layer.chain(
       layer:residual("input_layernorm", attention(layer, state), "post_attention_layernorm"),
       config:flag("enable_moe_block", false) and with_experts(layer, mlp)

@@ -23,6 +23,7 @@ local families = {}
 ---@field class string
 ---@field is_tied boolean by default
 ---@field nests? boolean its files put the text model and the head under `language_model`
+---@field is_optional? boolean AutoModelForCausalLM loads the text model without it
 ---@field may_hold? string the `model_type` of another family
 
 ---@class rille.NetworkSource

@@ -66,7 +66,7 @@ end
 return {
   model_type = "qwen3_5_text",
   class = "Qwen3_5ForCausalLM",
-  wrapper = { model_type = "qwen3_5", class = "Qwen3_5ForConditionalGeneration", is_tied = false },
+  wrapper = { model_type = "qwen3_5", class = "Qwen3_5ForConditionalGeneration", is_tied = false, is_optional = true },
   defaults = {
     head_dim = 256,
     max_position_embeddings = 32768,
@@ -79,8 +79,9 @@ return {
     config:expect("hidden_act", "silu")
     config:expect("sliding_window")
     model.weights:carry("mtp.") -- a head for speculative decoding
+    local interval = config:size("full_attention_interval", 4)
     local types = model:layer_types({ "full_attention", "linear_attention" }, function(layer)
-      return layer % config:size("full_attention_interval", 4) == 0 and "full_attention" or "linear_attention"
+      return layer % interval == 0 and "full_attention" or "linear_attention"
     end)
     local rope = model:rope({ may_be_partial = true }) -- for text, its three axes of position are alike
     return model:network(function(layer)

@@ -18,8 +18,9 @@ return {
     config:expect("hidden_act", "silu")
     local rope = model:rope()
     local listed = config:list("no_rope_layers", nil, check.integer, 0, 1) or {} -- despite its name, 1 means rope
+    local interval = config:size("no_rope_layer_interval", 4)
     local function has_rope(layer)
-      return (listed[layer] or layer % config:size("no_rope_layer_interval", 4)) ~= 0
+      return (listed[layer] or layer % interval) ~= 0
     end
     local slides = config:flag("use_sliding_window", false) and config:get("sliding_window") ~= nil
     local types = model:layer_types({ "full_attention", slides and "sliding_attention" or nil }, function(layer)
