@@ -3,12 +3,12 @@
 
 #include "kernels/element.h"
 
-static inline branch branch_at(tensor branches, int64_t index) {
+PORTABLE branch branch_at(tensor branches, int64_t index) {
     return ((const branch *)branches->data)[index];
 }
 
 // One past the last branch of the tree that starts at `root`; `root` itself if none starts there.
-static inline int64_t tree_end(tensor branches, int64_t root) {
+PORTABLE int64_t tree_end(tensor branches, int64_t root) {
     if (root > 0 && branch_at(branches, root).follows)
         return root;
     int64_t end = root + 1;

@@ -110,7 +110,7 @@ typedef struct {
 } rms_norm_args;
 
 #define rms_norm_backward_signature                                                                                    \
-    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], rstd: f32[...], offset: number?" \
+    "dweight: inout f32[D]?, dy: T[..., D], x: T[..., D], weight: T[D], rstd: f32[...], offset: number?"               \
     " -> dx: T[..., D]"
 typedef struct {
     tensor dweight, dy, x, weight, rstd;
@@ -258,7 +258,7 @@ typedef struct {
 // A branch that needs another's target comes after it, and it and all between them have `follows` set. So one that
 // does not starts a tree, and trees are independent. Branches cover each row once.
 // Backward takes the slots as forward left them, so there each slot is the target of at most one branch, which does not
-// read it.
+// read it, and belongs to one tree.
 typedef struct {
     int32_t first_row, rows, source, target, follows;
 } branch;

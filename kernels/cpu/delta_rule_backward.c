@@ -43,8 +43,9 @@ static void find_errors(const delta_rule_backward_args *args, const scratch *s, 
         find_error(h, b.first_row + t, g.alpha, s->errors + t * h->values);
         scale_values(h, s->delta, s->errors + t * h->values, g.beta);
         load_row(s->dout, args->dout, index * last_size(args->dout));
-        sweep(h, UPDATE | MATCH,
-              (sweep_terms){.scale = g.alpha, .key = h->k, .value = s->delta, .pattern = s->dout, .matches = s->matches});
+        sweep(
+            h, UPDATE | MATCH,
+            (sweep_terms){.scale = g.alpha, .key = h->k, .value = s->delta, .pattern = s->dout, .matches = s->matches});
         store_row(args->dq, index, s->matches);
     }
 }

@@ -46,7 +46,8 @@ CPU_BODY(geglu_backward) {
         vec gate = vec_load(args->gate, i, count - i), open = gelu_opening(gate);
         vec slope = (float)GELU_LINEAR + (float)(3 * GELU_CUBIC) * gate * gate;
         vec passed = vec_load(args->dy, i, count - i) * open;
-        vec_store(args->dgate, i, count - i, passed * vec_load(args->up, i, count - i) * (1 + gate * (1 - open) * slope));
+        vec_store(args->dgate, i, count - i,
+                  passed * vec_load(args->up, i, count - i) * (1 + gate * (1 - open) * slope));
         vec_store(args->dup, i, count - i, passed * gate);
     }
     return NULL;

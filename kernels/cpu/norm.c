@@ -20,7 +20,8 @@ static void normalize_row(const layer_norm_args *args, float offset, int64_t row
     }
     float rstd = 1 / sqrtf(vec_sum(squares) / (float)width + (float)args->eps);
     for (int64_t i = 0; i < width; i += LANES) {
-        vec y = (vec_load(args->x, first + i, width - i) - mean) * rstd * (vec_load(args->weight, own + i, width - i) + offset);
+        vec y = (vec_load(args->x, first + i, width - i) - mean) * rstd *
+                (vec_load(args->weight, own + i, width - i) + offset);
         vec_store(args->y, first + i, width - i, args->bias ? y + vec_load(args->bias, own + i, width - i) : y);
     }
     set(args->rstd, row, rstd);
@@ -40,7 +41,8 @@ static void row_backward(const layer_norm_backward_args *args, float offset, int
     float mean = args->mean ? (float)get(args->mean, row) : 0, rstd = (float)get(args->rstd, row);
     vec sum = vec_of(0), product = vec_of(0);
     for (int64_t i = 0; i < width; i += LANES) {
-        vec dy = vec_load(args->dy, first + i, width - i), grad = dy * (vec_load(args->weight, own + i, width - i) + offset);
+        vec dy = vec_load(args->dy, first + i, width - i),
+            grad = dy * (vec_load(args->weight, own + i, width - i) + offset);
         vec normal = (vec_load(args->x, first + i, width - i) - mean) * rstd;
         sum += grad;
         product = vec_fma(grad, normal, product);
@@ -88,12 +90,15 @@ CPU_BODY(layer_norm_backward) {
 }
 
 CPU_BODY(rms_norm) {
-    return normalize(context, &(layer_norm_args){args->x, args->weight, NULL, args->eps, args->y, NULL, args->rstd}, (float)args->offset);
+    return normalize(context, &(layer_norm_args){args->x, args->weight, NULL, args->eps, args->y, NULL, args->rstd},
+                     (float)args->offset);
 }
 
 CPU_BODY(rms_norm_backward) {
-    return normalize_backward(context, &(layer_norm_backward_args){args->dweight, args->dy, args->x, args->weight, NULL,
-                                                                   args->rstd, args->dx}, (float)args->offset);
+    return normalize_backward(
+        context,
+        &(layer_norm_backward_args){args->dweight, args->dy, args->x, args->weight, NULL, args->rstd, args->dx},
+        (float)args->offset);
 }
 
 CPU_BODY(adaptive_norm) {

@@ -1,3 +1,5 @@
+#include <float.h>
+
 #include "kernels/cpu/cpu.h"
 
 // A row for each thread, padded to whole vectors.
@@ -5,12 +7,13 @@ static float *take_rows(rille_context *context, int threads, tensor logits) {
     return context->workspace(context, (size_t)(threads * round_up(last_size(logits), LANES)) * sizeof(float));
 }
 
-// Copies a row's logits into the thread's own row, with -inf after them.
+// Copies a row's logits into the thread's own row, with -inf after them. That also marks a pick, so a logit of
+// -inf is raised just above it.
 static float *load_logits(float *rows, tensor logits, int64_t row) {
     int64_t count = last_size(logits);
     float *own = rows + omp_get_thread_num() * round_up(count, LANES);
     for (int64_t i = 0; i < count; i += LANES) {
-        vec values = vec_load(logits, row * count + i, count - i);
+        vec values = vec_max(vec_of(-FLT_MAX), vec_load(logits, row * count + i, count - i));
         vec_write(own + i, vec_select(vec_first(count - i), values, vec_of(-INFINITY)));
     }
     return own;

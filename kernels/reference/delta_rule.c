@@ -11,8 +11,13 @@ typedef struct {
 
 static token token_at(const delta_inputs *in, int64_t row, int64_t head) {
     int64_t index = row * in->v->shape[1] + head;
-    return (token){in, last_size(in->k), last_size(in->v), index, delta_key_offset(in, row, head),
-                   exp(get(in->decay, index)), get(in->beta, index)};
+    return (token){in,
+                   last_size(in->k),
+                   last_size(in->v),
+                   index,
+                   delta_key_offset(in, row, head),
+                   exp(get(in->decay, index)),
+                   get(in->beta, index)};
 }
 
 static int64_t state_size(const delta_inputs *in) {

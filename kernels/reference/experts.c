@@ -11,12 +11,14 @@ static bool is_picked(tensor experts, int64_t row, int64_t picks, int64_t expert
 // An expert's weight, had it been picked.
 static double probability(const route_args *args, int64_t row, int64_t expert) {
     int64_t count = last_size(args->logits);
-    double total = 0;
+    double largest = -INFINITY, total = 0;
+    for (int64_t other = 0; other < count; other++)
+        largest = fmax(largest, get(args->logits, row * count + other));
     for (int64_t other = 0; other < count; other++) {
         if (!args->normalize || is_picked(args->experts, row, last_size(args->experts), other))
-            total += exp(get(args->logits, row * count + other) - get(args->logits, row * count + expert));
+            total += exp(get(args->logits, row * count + other) - largest);
     }
-    return 1 / total;
+    return exp(get(args->logits, row * count + expert) - largest) / total;
 }
 
 REFERENCE(route) {

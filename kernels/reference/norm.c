@@ -34,7 +34,8 @@ static void normalize_backward(const layer_norm_backward_args *args, double offs
         }
         for (int64_t i = 0; i < width; i++) {
             double dy = get(args->dy, first + i), normal = (get(args->x, first + i) - mean) * rstd;
-            set(args->dx, first + i, (dy * (offset + get(args->weight, own + i)) - along_ones - normal * along_x) * rstd);
+            set(args->dx, first + i,
+                (dy * (offset + get(args->weight, own + i)) - along_ones - normal * along_x) * rstd);
             if (args->dweight)
                 set(args->dweight, own + i, get(args->dweight, own + i) + dy * normal);
         }
@@ -58,7 +59,8 @@ REFERENCE(rms_norm) {
 
 REFERENCE(rms_norm_backward) {
     normalize_backward(
-        &(layer_norm_backward_args){args->dweight, args->dy, args->x, args->weight, NULL, args->rstd, args->dx}, args->offset);
+        &(layer_norm_backward_args){args->dweight, args->dy, args->x, args->weight, NULL, args->rstd, args->dx},
+        args->offset);
     return NULL;
 }
 
