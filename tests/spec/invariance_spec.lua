@@ -191,12 +191,102 @@ describe("a row has the same bits in any batch and on any number of threads", fu
     end,
   }
 
-  -- Sizes are the most rows, query heads, key heads and their width. The rows are one sequence, and a part of it is
-  -- computed as in training, or as in prefill and decode: from scattered cache rows. Another sequence may come first.
+  -- Sizes are the most rows, the picks for each, the experts, the depth and the columns.
+  PROPERTIES.grouped_matmul = {
+    sizes = { { 260, 2, 2, 72, 24 }, { 40, 3, 9, 37, 67 }, { 40, 1, 3, 259, 264 } },
+    prepare = function(k, T, case)
+      local _, picks, count, depth, columns = unpack(case.size)
+      case.transposed = coin()
+      local x, experts = noise({ case.rows, depth }, T), drawn(case.rows * picks, "i32", math.random, 0, count - 1)
+      local weights = case.transposed and noise({ count, columns, depth }, T):transpose(2, 3)
+        or noise({ count, depth, columns }, T)
+      return function(first, rows)
+        local own = experts:narrow(1, (first - 1) * picks + 1, rows * picks)
+        return k("grouped_matmul")(x:narrow(1, first, rows), own, weights):reshape({ rows, picks * columns })
+      end
+    end,
+  }
+
+  -- Sizes are the most rows, the experts and the picks.
+  PROPERTIES.route = {
+    sizes = { { 200, 128, 8 }, { 70, 5, 2 }, { 70, 67, 4 } },
+    prepare = function(k, T, case)
+      case.normalize = coin()
+      return by_rows(function(logits)
+        local experts = rille.zeros({ logits:size(1), case.size[3] }, { dtype = "i32" })
+        return k("route")(experts, logits, case.normalize), experts
+      end, { noise({ case.rows, case.size[2] }, T) })
+    end,
+  }
+
+  -- As the outputs of a token's experts are added up. Sizes are those of [N, K, D].
+  PROPERTIES["a sum over the middle dimension"] = {
+    sizes = { { 131, 8, 64 }, { 70, 16, 67 }, { 131, 3, 1 }, { 40, 2, 2048 } },
+    prepare = function(k, T, case)
+      return by_rows(function(x)
+        local out = rille.zeros({ x:size(1), x:size(3) })
+        k("reduce")(out, x, "sum")
+        return out
+      end, { noise({ case.rows, case.size[2], case.size[3] }, T) })
+    end,
+  }
+
+  -- The rows are one sequence, whose state waits in one of three slots from part to part. Each part is cut into
+  -- branches, which update their slot in place or move on to another. `rows` and the branches go to `kernel`.
+  local function by_branches(kernel, rows)
+    local slot
+    return function(first, count)
+      if first == 1 then
+        slot = -1
+      end
+      local branches, piece = {}, one_of({ count, 1, size_up_to(count) })
+      for done = 0, count - 1, piece do
+        local target = math.random(0, 2)
+        table.insert(branches, { done, math.min(piece, count - done), slot, target, math.min(done, 1) })
+        slot = target
+      end
+      return by_rows(kernel, rows, i32(branches))(first, count)
+    end
+  end
+
+  -- Sizes are the most rows, the channels and the taps.
+  PROPERTIES.short_conv = {
+    sizes = { { 70, 520, 4 }, { 70, 19, 3 }, { 40, 64, 2 } },
+    prepare = function(k, T, case)
+      local _, channels, taps = unpack(case.size)
+      local tails, weight = noise({ 3, taps - 1, channels }, T), noise({ channels, taps }, T)
+      local bias = coin() and noise({ channels }, T) or nil
+      return by_branches(function(x, branches)
+        return k("short_conv")(tails, x, weight, branches, bias)
+      end, { noise({ case.rows, channels }, T) })
+    end,
+  }
+
+  -- Sizes are the most rows, the heads of values and of keys, and the widths of keys and of values.
+  PROPERTIES.delta_rule = {
+    sizes = { { 24, 2, 1, 128, 128 }, { 70, 4, 2, 19, 9 }, { 40, 3, 3, 8, 35 } },
+    prepare = function(k, T, case)
+      local _, heads, key_heads, key_dim, value_dim = unpack(case.size)
+      local states, key_shape = noise({ 3, heads, key_dim, value_dim }, "f32"), { case.rows, key_heads, key_dim }
+      return by_branches(function(...)
+        return k("delta_rule")(states, ...)
+      end, {
+        noise(key_shape, T),
+        noise(key_shape, T) * (0.8 / math.sqrt(key_dim)),
+        noise({ case.rows, heads, value_dim }, T),
+        noise({ case.rows, heads }, "f32"):abs() * -0.1,
+        noise({ case.rows, heads }, "f32"):sigmoid(),
+      })
+    end,
+  }
+
+  -- Sizes are the most rows, query heads, key heads and their width, and perhaps a window. The rows are one sequence,
+  -- and a part of it is computed as in training, or as in prefill and decode: from scattered cache rows. Another
+  -- sequence may come first. Keys that the window has passed may be dropped, 128 at a time.
   PROPERTIES.attention = {
     sizes = { { 270, 3, 1, 64 }, { 270, 4, 2, 9 }, { 160, 2, 2, 128 }, { 160, 9, 3, 64 }, { 400, 7, 1, 67 } },
     prepare = function(k, T, case)
-      local _, heads, kv_heads, width = unpack(case.size)
+      local _, heads, kv_heads, width, window = unpack(case.size)
       local q, kv_shape = noise({ 1, case.rows, heads, width }, T), { 1, case.rows, kv_heads, width }
       local keys, values, slots, owners = noise(kv_shape, T), noise(kv_shape, T), {}, {}
       for row = 1, case.rows do
@@ -216,13 +306,21 @@ describe("a row has the same bits in any batch and on any number of threads", fu
         local done, piece = 0, one_of({ count, count, 1, size_up_to(count) })
         while done < count do
           local some = math.min(piece, count - done)
-          segments[#segments + 1], done = { others + done, some, 0, first - 1 + done + some }, done + some
+          local dropped = window and math.random(0, math.floor(math.max(0, first + done - window) / 128)) * 128 or 0
+          segments[#segments + 1] = { others + done, some, dropped, first - 1 + done + some - dropped }
+          done = done + some
         end
         local queries = rille.cat({ noise({ 1, others, heads, width }, T), q:narrow(2, first, count) }, 2)
-        local out, lse = k("attention")(queries, source[1], source[2], i32(segments), source[3], width ^ -0.5, true)
+        local out, lse =
+          k("attention")(queries, source[1], source[2], i32(segments), source[3], width ^ -0.5, true, window)
         return out[1]:narrow(1, others + 1, count), lse[1]:narrow(1, others + 1, count)
       end
     end,
+  }
+
+  PROPERTIES["attention under a window"] = {
+    sizes = { { 300, 1, 1, 256, 21 }, { 400, 2, 1, 96, 67 }, { 500, 2, 1, 9, 131 }, { 400, 3, 1, 64, 128 } },
+    prepare = PROPERTIES.attention.prepare,
   }
 
   -- Sizes are the most rows, and their width.
@@ -232,7 +330,9 @@ describe("a row has the same bits in any batch and on any number of threads", fu
   PROPERTIES.rms_norm = {
     sizes = WIDTHS,
     prepare = function(k, T, case)
-      return by_rows(k("rms_norm"), { noise({ case.rows, case.size[2] }, T) }, noise({ case.size[2] }, T), 1e-6)
+      case.offset = math.random(0, 1)
+      local x, weight = noise({ case.rows, case.size[2] }, T), noise({ case.size[2] }, T)
+      return by_rows(k("rms_norm"), { x }, weight, 1e-6, case.offset)
     end,
   }
 
@@ -247,18 +347,21 @@ describe("a row has the same bits in any batch and on any number of threads", fu
   PROPERTIES.rope = {
     sizes = { { 131, 64 }, { 131, 10 }, { 131, 128 } },
     prepare = function(k, T, case)
-      local x, angles = noise({ case.rows, 3, case.size[2] }, T), noise({ case.rows, case.size[2] / 2 }, "f32")
+      case.pairs = math.ceil(case.size[2] / one_of({ 2, 8 }))
+      local x, angles = noise({ case.rows, 3, case.size[2] }, T), noise({ case.rows, case.pairs }, "f32")
       return by_rows(k("rope"), { x, angles:cos(), angles:sin() }, false)
     end,
   }
 
-  PROPERTIES.swiglu = {
-    sizes = WIDTHS,
-    prepare = function(k, T, case)
-      local shape = { case.rows, case.size[2] }
-      return by_rows(k("swiglu"), { noise(shape, T), noise(shape, T) })
-    end,
-  }
+  for _, name in ipairs({ "swiglu", "geglu" }) do
+    PROPERTIES[name] = {
+      sizes = WIDTHS,
+      prepare = function(k, T, case)
+        local shape = { case.rows, case.size[2] }
+        return by_rows(k(name), { noise(shape, T), noise(shape, T) })
+      end,
+    }
+  end
 
   PROPERTIES.gelu = {
     sizes = WIDTHS,

@@ -104,6 +104,18 @@ describe("the sampling kernel", function()
   end)
 end)
 
+describe("the routing kernel", function()
+  it("picks experts that exist whatever the logits are", function()
+    local NAN, INF = 0 / 0, math.huge
+    local logits = rille.tensor({ { NAN, NAN, NAN }, { 1, NAN, 2 }, { -INF, -INF, -INF }, { INF, 0, INF } })
+    for _, set in ipairs({ "reference", unpack(ISAS) }) do
+      local experts = rille.full({ 4, 3 }, -1, { dtype = "i32" })
+      kernels.get("route").bodies[set](experts, logits, false)
+      assert.same({ 0, 2 }, { experts:min():item(), experts:max():item() }, set)
+    end
+  end)
+end)
+
 describe("a kernel", function()
   local rms_norm, binary, matmul = kernels.get("rms_norm"), kernels.get("binary"), kernels.get("matmul")
   local x, weight = rille.ones({ 2, 3 }), rille.ones({ 3 })
@@ -129,7 +141,8 @@ describe("a kernel", function()
     refuses("rms_norm: x must be f32[..., D], got f32[]", rms_norm, rille.ones({}), weight, 0)
     refuses("rms_norm: weight must be a tensor, got nil", rms_norm, x)
     refuses('rms_norm: eps must be a number, got "0"', rms_norm, x, weight, "0")
-    refuses("rms_norm takes 3 arguments, got 4", rms_norm, x, weight, 0, 0)
+    refuses("rms_norm takes 4 arguments, got 5", rms_norm, x, weight, 0, 0, 0)
+    refuses('rms_norm: offset must be a number, got "1"', rms_norm, x, weight, 0, "1")
     refuses("binary: b must be any[2, 3], got f32[3]", binary, x, x, weight, "add")
     refuses("binary: op must be one of add, sub", binary, x, x, x, "plus")
     refuses("random: seed must be an integer, got 0.5", kernels.get("random"), x, 0.5, 0, "normal")
@@ -146,7 +159,7 @@ describe("a kernel", function()
     refuses("binary: div and pow need a floating", binary, ids, ids, ids, "div")
     refuses("matmul: a must have a stride of 1", matmul, square, rille.ones({ 1, 2, 2, 2 }):select(4, 1), square)
     refuses("matmul: packed must hold", matmul, square:clone(), square, square, nil, rille.ones({ 4 }))
-    refuses("rope: a head must be twice as wide", kernels.get("rope"), square, angles, angles, false)
+    refuses("rope: a head must be at least twice as wide", kernels.get("rope"), square, angles, angles, false)
 
     local q = rille.ones({ 1, 2, 2, 4 })
     local function attend(segments)
@@ -156,6 +169,46 @@ describe("a kernel", function()
     refuses("attention: each segment's queries must follow", attend, { { 1, 1, 0, 1 }, { 0, 1, 0, 1 } })
     refuses("attention: a segment's keys lie outside", attend, { { 0, 2, 1, 2 } })
     refuses("attention: a query has no key", attend, { { 0, 2, 0, 1 } })
+  end)
+
+  it("refuses branches and states that do not fit", function()
+    local function convolve(taps, branch)
+      kernels.get("short_conv")(rille.ones({ 2, 1, 3 }), x, rille.ones({ 3, taps }), i32({ branch }))
+    end
+    local function recur(key_heads, branch)
+      local states, q, gates = rille.ones({ 2, 3, 1, 1 }), rille.ones({ 2, key_heads, 1 }), rille.ones({ 2, 3 })
+      kernels.get("delta_rule")(states, q, q, x:unsqueeze(3), gates, gates, i32({ branch }))
+    end
+    refuses("short_conv: a tail must have one row fewer than the weight has taps", convolve, 3, { 0, 2, 0, 0, 0 })
+    refuses("delta_rule: the number of value heads must be a multiple", recur, 2, { 0, 2, 0, 0, 0 })
+    for _, branch in ipairs({
+      { -1, 2, 0, 0, 0 },
+      { 0, -1, 0, 0, 0 },
+      { 1, 2 ^ 31 - 1, 0, 0, 0 },
+      { 0, 2, -2, 0, 0 },
+      { 0, 2, 2, 0, 0 },
+      { 0, 2, 0, -2, 0 },
+      { 0, 2, 0, 2, 0 },
+    }) do
+      refuses("short_conv: a branch's rows or slots lie outside those given", convolve, 2, branch)
+      refuses("delta_rule: a branch's rows or slots lie outside those given", recur, 1, branch)
+    end
+  end)
+
+  it("refuses picks that do not fit", function()
+    local product, outer = kernels.get("grouped_matmul"), kernels.get("grouped_outer")
+    local weights, three = rille.ones({ 2, 3, 3 }), i32({ 0, 1, 0 })
+    refuses(
+      "route: there are more picks than experts",
+      kernels.get("route"),
+      i32({ { 0, 0 } }),
+      rille.ones({ 1, 1 }),
+      true
+    )
+    refuses("grouped_matmul: experts holds 2, which is not from 0 to 1", product, x, i32({ 0, 2 }), weights)
+    refuses("grouped_matmul: each row of x must have equally many experts", product, x, three, weights)
+    refuses("grouped_outer: each row of x must have equally many experts", outer, x, three, weights, weights[1])
+    refuses("each weight must have a stride of 1", product, x, i32({ 0, 1 }), rille.ones({ 2, 3, 3, 2 }):select(4, 1))
   end)
 end)
 

@@ -128,6 +128,27 @@ describe("attention", function()
     close(expected, ops.attention(q, k, v, { causal = true, scale = 1 }), 1e-6)
   end)
 
+  it("slides a window, with the values and the gradients of a masked softmax", function()
+    local q, k, v = inputs(1, 7, 9)
+    local dout, WINDOW = rille.randn(q:shape(), { seed = 4 }), 3
+    local function with_gradients(attend)
+      local leaves = { q:clone():requires_grad(true), k:clone():requires_grad(true), v:clone():requires_grad(true) }
+      local out = attend(unpack(leaves))
+      out:backward(dout)
+      return { out:detach(), leaves[1]:grad(), leaves[2]:grad(), leaves[3]:grad() }
+    end
+    local expected = with_gradients(function(queries, keys, values)
+      local distance, heads = rille.arange(7):unsqueeze(2) + 2 - rille.arange(9), { 0, 0, 1, 1 }
+      local mask = (distance:ge(0):to("f32") * distance:lt(WINDOW):to("f32")):log()
+      local scores = queries:transpose(2, 3):matmul(keys:index_select(3, heads):transpose(2, 3):transpose(3, 4))
+      return (scores * 0.5 + mask):softmax():matmul(values:index_select(3, heads):transpose(2, 3)):transpose(2, 3)
+    end)
+    local actual = with_gradients(function(queries, keys, values)
+      return ops.attention(queries, keys, values, { causal = true, window = WINDOW, scale = 0.5 })
+    end)
+    close(expected, actual, 2e-6)
+  end)
+
   local function packed(cu_seqlens)
     local q, k, v = inputs(1, 9, 9)
     return ops.attention(q, k, v, { layout = "1TND", cu_seqlens = cu_seqlens })
@@ -149,6 +170,9 @@ describe("attention", function()
     refuses("attention: q must be 1TND", ops.attention, q, k, v, { layout = "1TND" })
     refuses("must be a multiple of the number of key heads", ops.attention, q:narrow(3, 1, 3), k, v)
     refuses("attention: v must be f32[B=2, K=3, G=2, D=5], got bf16", ops.attention, q, k, v:to("bf16"))
+    for _, options in ipairs({ { window = 2 }, { causal = true, window = -1 } }) do
+      refuses("attention: a window must be positive, and needs causal attention", ops.attention, q, k, v, options)
+    end
     refuses('did you mean "causal"?', ops.attention, q, k, v, { is_causal = true })
   end)
 end)

@@ -10,8 +10,10 @@ local merged = require("support.merged")
 
 return merged(
   require("support.op_table.attention"),
+  require("support.op_table.branches"),
   require("support.op_table.dimensions"),
   require("support.op_table.elementwise"),
+  require("support.op_table.experts"),
   require("support.op_table.layers"),
   require("support.op_table.matmul"),
   require("support.op_table.policies")

@@ -3,7 +3,7 @@ local inputs = require("support.op_table.inputs")
 local rille = require("rille")
 
 local randn, i32, indices, laid_out = inputs.randn, inputs.i32, inputs.indices, inputs.laid_out
-local each, reference = inputs.each, inputs.reference
+local each, joined, reference = inputs.each, inputs.joined, inputs.reference
 
 local rows = {}
 
@@ -25,7 +25,17 @@ local ATTENTION = each("causal", { true, false }, {
 --- More queries than a block holds.
 table.insert(ATTENTION, { sizes = { 1, 1, 1, 3 }, parts = { { 779, 781 } }, causal = true })
 
--- Tensor cores take bf16 heads of 64 and 128. Tiles are twice as tall once there are enough to fill the GPU.
+-- Windows of two keys, inside a tile, across tiles, and past all the keys.
+local WINDOWS = each("causal", { true }, {
+  { sizes = { 2, 2, 1, 3 }, parts = { { 5, 5 }, { 0, 0 }, { 2, 140 } }, window = 2 },
+  { sizes = { 1, 2, 1, 5 }, parts = { { 141, 270 } }, window = 19 },
+  { sizes = { 1, 2, 2, 18 }, parts = { { 1, 400 }, { 35, 290 }, { 3, 3 } }, key_rows = 90, window = 131 },
+  { sizes = { 1, 4, 2, 7 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, window = 40 },
+  { sizes = { 1, 1, 1, 4 }, parts = { { 9, 20 } }, window = 2 ^ 40 },
+  { sizes = { 1, 2, 1, 512 }, parts = { { 3, 9 } }, window = 5 },
+})
+
+-- Tensor cores take bf16 heads of 64, 96, 128 and 256. Tiles are twice as tall once there are enough to fill the GPU.
 local FLASH = each("only", { "bf16" }, {
   { sizes = { 2, 2, 1, 64 }, parts = { { 5, 5 }, { 0, 0 }, { 1, 65 }, { 35, 64 } }, causal = true },
   { sizes = { 1, 3, 3, 128 }, parts = { { 17, 70 }, { 2, 1 } }, causal = false, layout = "heads_first" },
@@ -35,6 +45,12 @@ local FLASH = each("only", { "bf16" }, {
   { sizes = { 1, 6, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true },
   { sizes = { 1, 2, 1, 64 }, parts = { { 9, 20 } }, causal = true, layout = "padded" },
   { sizes = { 1, 2, 1, 64 }, parts = { { 0, 3 } }, causal = true },
+  { sizes = { 1, 2, 1, 96 }, parts = { { 17, 70 }, { 2, 1 } }, causal = false },
+  { sizes = { 2, 1, 1, 96 }, parts = { { 141, 200 } }, causal = true, window = 21 },
+  { sizes = { 1, 2, 1, 256 }, parts = { { 35, 70 }, { 1, 33 } }, causal = true },
+  { sizes = { 1, 1, 1, 256 }, parts = { { 67, 140 }, { 1, 131 } }, key_rows = 100, causal = true, window = 35 },
+  { sizes = { 1, 1, 1, 128 }, parts = { { 70, 200 } }, causal = true, window = 2 },
+  { sizes = { 1, 4, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true, window = 67 },
 })
 
 local function attention_inputs(T, case)
@@ -51,7 +67,7 @@ local function attention_inputs(T, case)
     local count = math.min(case.shared_keys, segments[i][4])
     key_rows:narrow(1, segments[i][3] + 1, count):copy_(rille.arange(count, { dtype = "i32" }))
   end
-  return { q, k, v, i32(segments), key_rows, 1.5 / math.sqrt(width), case.causal }
+  return { q, k, v, i32(segments), key_rows, 1.5 / math.sqrt(width), case.causal, case.window }
 end
 
 -- Scores reach 6 and are off by a few units, which exp turns into a relative error of the weights.
@@ -62,23 +78,23 @@ local ONE_BF16_ROUNDING = 2 ^ 16
 rows.attention = {
   units = ATTENTION_UNITS,
   bf16_units = { ONE_BF16_ROUNDING, ATTENTION_UNITS },
-  cases = ATTENTION,
+  cases = joined(ATTENTION, WINDOWS),
   gpu_cases = FLASH,
   run = function(k, T, case)
-    return k.attention(unpack(attention_inputs(T, case), 1, 7))
+    return k.attention(unpack(attention_inputs(T, case), 1, 8))
   end,
 }
 
 rows.attention_backward = {
   units = ATTENTION_UNITS,
   bf16_units = { ONE_BF16_ROUNDING, ONE_BF16_ROUNDING, ONE_BF16_ROUNDING },
-  cases = ATTENTION,
+  cases = joined(ATTENTION, WINDOWS),
   gpu_cases = FLASH,
   run = function(k, T, case)
     local given = attention_inputs(T, case)
-    given[8], given[9] = reference("attention", unpack(given, 1, 7))
-    given[10] = randn(given[1]:shape(), T)
-    return k.attention_backward(unpack(given, 1, 10))
+    given[9], given[10] = reference("attention", unpack(given, 1, 8))
+    given[11] = randn(given[1]:shape(), T)
+    return k.attention_backward(unpack(given, 1, 11))
   end,
 }
 

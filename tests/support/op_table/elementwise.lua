@@ -124,6 +124,22 @@ rows.swiglu_backward = {
   end,
 }
 
+rows.geglu = {
+  units = 8, -- as swiglu, but of the largest element: far below 0, exp multiplies the error of a cubic
+  cases = SHAPES,
+  run = function(k, T, case)
+    return k.geglu((randn(case.shape) * 4):to(T), randn(case.shape, T))
+  end,
+}
+
+rows.geglu_backward = {
+  units = 16, -- as gelu_backward
+  cases = SHAPES,
+  run = function(k, T, case)
+    return k.geglu_backward(randn(case.shape, T), (randn(case.shape) * 2):to(T), randn(case.shape, T))
+  end,
+}
+
 -- Runs that are shorter than a vector, and longer than a thread's block; counters that pass 2^32.
 local KEYED = {
   { shape = { 3, 201 }, keys = { 7, 0, 1, 2 } },

@@ -1,13 +1,14 @@
 -- Rows for norms, rotations and gates.
 local inputs = require("support.op_table.inputs")
 
-local randn, each, reference = inputs.randn, inputs.each, inputs.reference
+local randn, each, joined, reference = inputs.randn, inputs.each, inputs.joined, inputs.reference
 
 local rows = {}
 
 local GPU_TOKENS =
   { { shape = { 19, 576 } }, { shape = { 150, 40 } }, { shape = { 3, 2056 } }, { shape = { 2, 12300 } } }
 local TOKENS = { { shape = { 5 } }, { shape = { 0, 8 } }, { shape = { 2, 3, 19 } }, { shape = { 67, 259 } } }
+local OFFSET_TOKENS = joined(TOKENS, { { shape = { 3, 19 }, offset = 1 } })
 -- Sums of up to 65 terms a lane, and a few operations on top.
 local NORM_UNITS = 8
 -- The weight's gradient is a running sum over 32 rows, and each term carries the error of its normalisation.
@@ -20,11 +21,11 @@ end
 
 rows.rms_norm = {
   units = NORM_UNITS,
-  cases = TOKENS,
+  cases = OFFSET_TOKENS,
   gpu_cases = GPU_TOKENS,
   run = function(k, T, case)
     local x, weight = norm_inputs(T, case)
-    return k.rms_norm(x, weight, 0.01)
+    return k.rms_norm(x, weight, 0.01, case.offset)
   end,
 }
 
@@ -40,12 +41,13 @@ rows.layer_norm = {
 
 rows.rms_norm_backward = {
   units = NORM_BACKWARD_UNITS,
-  cases = each("frozen", { false, true }, TOKENS),
+  cases = each("frozen", { false, true }, OFFSET_TOKENS),
   gpu_cases = GPU_TOKENS,
   run = function(k, T, case)
     local x, weight = norm_inputs(T, case)
     local dweight, _, rstd = randn(weight:shape()), reference("rms_norm", x, weight, 0.01)
-    return k.rms_norm_backward(not case.frozen and dweight or nil, randn(case.shape, T), x, weight, rstd), dweight
+    local dy = randn(case.shape, T)
+    return k.rms_norm_backward(not case.frozen and dweight or nil, dy, x, weight, rstd, case.offset), dweight
   end,
 }
 
@@ -67,10 +69,12 @@ rows.rope = {
     { shape = { 0, 2, 4 } },
     { shape = { 3, 1, 2 } },
     { shape = { 145, 3, 38 } },
+    { shape = { 3, 2, 5 }, pairs = 0 },
+    { shape = { 5, 3, 37 }, pairs = 9 },
   }),
-  gpu_cases = { { shape = { 23, 3, 64 }, inverse = false } },
+  gpu_cases = { { shape = { 23, 3, 64 }, inverse = false }, { shape = { 5, 3, 64 }, pairs = 8, inverse = false } },
   run = function(k, T, case)
-    local angles = randn({ case.shape[1], case.shape[3] / 2 })
+    local angles = randn({ case.shape[1], case.pairs or case.shape[3] / 2 })
     return k.rope(randn(case.shape, T), angles:cos(), angles:sin(), case.inverse)
   end,
 }
