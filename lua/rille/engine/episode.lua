@@ -9,6 +9,8 @@ local escapes = require("rille.formats.chat.escapes")
 local messages = require("rille.formats.chat.messages")
 local tables = require("rille.base.tables")
 local time_limit = require("rille.base.async.time_limit")
+local tool_calls = require("rille.formats.chat.tool_calls")
+local tool_results = require("rille.formats.chat.tool_results")
 local utf8 = require("rille.base.utf8")
 
 local extend = tables.extend
@@ -23,6 +25,7 @@ local extend = tables.extend
 ---@class rille.Sample
 ---@field inserts? rille.Inserts of an episode: what stands between its turns
 ---@field turns? rille.Turn[] of an episode, after the prompt
+---@field tools? table[] the schemas that the model was shown, in an episode's turn and in a recipe
 ---@field result? any what the episode's function returned
 ---@field timed_out? string set, as a message, if a recipe's episode ran out of time
 
@@ -98,12 +101,8 @@ end
 ---@param self rille.Episode
 local function write_messages(self)
   if self._messages[1] then
-    local conversation = assert(self._conversation)
-    local format, last = conversation.format, self._ids[#self._ids]
-    local ids = format.tokenizer:_encode_part(conversation:between_turns(self._messages, format.is_stop[last]))
-    if ids[1] == last and format.is_control[last] then
-      table.remove(ids, 1) -- one of `stop_ids`
-    end
+    tool_results.label(self._messages, tool_calls.find(self._sample.text, self._sample.starts_in_reasoning))
+    local ids = assert(self._conversation):between_turns(self._messages, self._ids[#self._ids])
     self._messages = {}
     extend(self._ids, ids)
     extend(self._unread, ids)
@@ -111,7 +110,8 @@ local function write_messages(self)
 end
 
 --- Adds a message, such as `{ role = "tool", content = "12" }`, as the chat template writes it. A control token's name
---- in it stays text, and bytes that are not UTF-8 become U+FFFD.
+--- in it stays text, and bytes that are not UTF-8 become U+FFFD. Tools' results answer the last turn's calls in their
+--- order, unless they have a `name` or a `tool_call_id`.
 ---@param message table
 function Episode:add_message(message)
   check_open(self, "add_message")
@@ -211,6 +211,7 @@ function Episode:generate(options)
     error(replies, 0)
   end
   record(self, replies[1])
+  replies[1].tools = self._conversation and self._conversation:tools()
   return replies[1]
 end
 

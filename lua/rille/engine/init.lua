@@ -22,13 +22,16 @@ local tool_calls = require("rille.formats.chat.tool_calls")
 
 local rollout = {}
 
---- The well-formed tool calls in a model's reply: JSON between `<tool_call>` tags, as Qwen writes them, or the whole
---- text, as Llama 3 does. Those in its reasoning do not count, and nothing in them is run.
----@param reply string|rille.Sample a sample also knows whether its prompt opened the reasoning
+--- The well-formed tool calls in a model's reply, as Qwen, Llama 3, Gemma 4, LFM, Mistral, SmolLM3 or Phi-4-mini write
+--- them. Those in its reasoning do not count, and nothing in them is run. Qwen3.5's arguments get their types from the
+--- sample's `tools`, and are strings without those.
+---@param reply string|rille.Sample a sample also knows its tools, and whether its prompt opened the reasoning
 ---@return rille.ToolCall[]
 function rollout.tool_calls(reply)
   local sample = type(reply) == "table" and reply or { text = reply } ---@type any
-  return tool_calls(check.type(sample.text, "string", "tool_calls: the text"), sample.starts_in_reasoning)
+  local text = check.type(sample.text, "string", "tool_calls: the text")
+  local tools = check.type(sample.tools or {}, "table", "tool_calls: the sample's tools")
+  return tool_calls.find(text, sample.starts_in_reasoning, tools)
 end
 
 local LARGEST_WORD = 2 ^ 32 - 1
@@ -57,7 +60,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field finish "stop"|"length"|"timeout" why it ended
 ---@field versions integer[] the `model.version` that drew each token
 ---@field entropy number the mean over its tokens
----@field starts_in_reasoning? boolean its prompt opened a `<think>` block
+---@field starts_in_reasoning? boolean its prompt opened the reasoning, as with `<think>`
 
 --- Samples from a model. Calls from several tasks share its passes.
 ---@class rille.Engine

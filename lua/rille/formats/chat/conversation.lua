@@ -1,10 +1,12 @@
 --- A conversation as a model's chat template writes it. Nothing that it holds is left out without an error.
 local Coverage = require("rille.formats.chat.coverage")
 local errors = require("rille.base.errors")
+local json = require("rille.base.json")
 local probe = require("rille.formats.chat.probe")
 local reasoning = require("rille.formats.chat.reasoning")
 local tables = require("rille.base.tables")
 local task_local = require("rille.base.task_local")
+local tool_results = require("rille.formats.chat.tool_results")
 
 ---@class rille.ChatConversation
 ---@field format rille.ChatFormat
@@ -25,7 +27,7 @@ local TEMPLATE_TIME = os.time({ year = 2024, month = 7, day = 26, hour = 12 })
 ---@param turn rille.Message
 ---@return boolean
 function Conversation.is_empty(turn)
-  local answer = turn.content:match("^.*" .. reasoning.CLOSING .. "(.*)$") or turn.content
+  local _, answer = reasoning.split(turn.content)
   return not (answer:find("%S") or turn.tool_calls)
 end
 
@@ -60,6 +62,12 @@ function Conversation.new(format, messages, variables)
   return setmetatable({ format = format, messages = messages, variables = variables }, Conversation)
 end
 
+--- The tool schemas that the template gets, if any.
+---@return table[]?
+function Conversation:tools()
+  return json.is_array(self.variables.tools) and self.variables.tools or nil
+end
+
 --- The first messages and then others, as the template writes them.
 ---@param count integer
 ---@param more rille.Message[]
@@ -67,7 +75,7 @@ end
 ---@return rille.Escaped
 function Conversation:render(count, more, is_prompt)
   local list = tables.extend(table.move(self.messages, 1, count, 1, {}), more)
-  list = tables.map(list, probe.in_dialect, self.format.frames.dialect)
+  list = probe.in_dialect(list, self.format.frames.dialect, self:tools())
   self.variables.add_generation_prompt = is_prompt
   return task_local.with("template_time", TEMPLATE_TIME, self.format.render, self.format, list, self.variables)
 end
@@ -131,7 +139,7 @@ function Conversation:prompt()
   end
   local asked = self:prompt_after(count - 1)
   -- Templates drop reasoning from a finished turn, or put empty reasoning before it.
-  if last.content:find("</?think>") and not last.reasoning_content then
+  if reasoning.next_tag(last.content, 1) and not last.reasoning_content then
     return asked .. self.format.escape_reply(reasoning.continuing(asked, last.content))
   elseif last.content == "" and not last.reasoning_content then
     return asked
@@ -141,24 +149,66 @@ function Conversation:prompt()
   return (assert(Conversation.split(render_whole(self, 0, list, false, "message"))))
 end
 
---- What the template writes from the end of the model's words, through more messages, to the start of its next ones.
+--- What the template writes from the place in an assistant's turn, through more messages, to the end of the prompt.
+---@param self rille.ChatConversation
+---@param turn rille.Message
 ---@param more rille.Message[]
----@param has_ended boolean the model has written an end token, so the template's is left out
 ---@return rille.Escaped
-function Conversation:between_turns(more, has_ended)
+local function text_after(self, turn, more)
   local count = #self.messages - (self.messages[#self.messages].role == "assistant" and 1 or 0)
   local list = table.move(self.messages, 1, count, 1, {})
-  list[count + 1] = { role = "assistant", content = Conversation.PLACE }
+  list[count + 1] = turn
   local answered = setmetatable({ format = self.format, messages = list, variables = self.variables }, Conversation)
   local _, text = Conversation.split(render_whole(answered, #list, more, true, "added message"))
+  return text or errors.raise("the chat template leaves out what the assistant says")
+end
+
+--- What follows the model's words, and how that starts by closing them; nil if the template does not close them.
+---@param self rille.ChatConversation
+---@param more rille.Message[]
+---@return rille.Escaped
+---@return rille.Escaped?
+local function after_words(self, more)
+  local format = self.format
+  local text = text_after(self, { role = "assistant", content = Conversation.PLACE }, more)
+  local closing = format:through_end(text)
+  local is_own = closing and (format:split_end(closing) == "" or format.frames.between:sub(1, #closing) == closing)
+  return text, is_own and closing or nil
+end
+
+--- As `after_words`, for the calls whose results the messages start with.
+---@param self rille.ChatConversation
+---@param more rille.Message[]
+---@return rille.Escaped
+---@return rille.Escaped?
+local function after_calls(self, more)
+  local format = self.format
+  local text, id = format:from_end(text_after(self, tool_results.asking_turn(more, Conversation.PLACE), more))
   if not text then
-    errors.raise("the chat template leaves out what the assistant says")
+    errors.raise("the chat template writes no end token after a tool call")
   end
   ---@cast text -nil
-  local closing = has_ended and self.format:through_end(text)
-  local is_own = closing
-    and (self.format:split_end(closing) == "" or self.format.frames.between:sub(1, #closing) == closing)
-  return is_own and text:sub(#closing + 1) or text
+  -- Any other end token opens the result, and is needed however the model has ended.
+  return text, id == format.turn_end and format:through_end(text) or nil
+end
+
+--- The ids that the template gives from the end of the model's words, through more messages, to the start of its next
+--- ones. An end token that the model has written stands for the template's.
+---@param more rille.Message[]
+---@param last integer the id that they follow
+---@return integer[]
+function Conversation:between_turns(more, last)
+  local format = self.format
+  local write = more[1].role == "tool" and format.results_need_calls and after_calls or after_words
+  local text, closing = write(self, more)
+  -- The closing is encoded with the rest, since a token may take the white space after it, or a text get some in front.
+  local ids, first = format.tokenizer:_encode_part(text), 1
+  if closing and format.is_stop[last] then
+    first = #format.tokenizer:_encode_part(closing) + 1
+  elseif ids[1] == last and format.is_control[last] then
+    first = 2
+  end
+  return table.move(ids, first, #ids, 1, {})
 end
 
 return Conversation

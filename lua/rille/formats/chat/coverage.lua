@@ -44,9 +44,11 @@ end
 ---@return string
 local function mark_text(self, text, what)
   local pieces, at = {}, 1
-  for tag_start, tag, after in text:gmatch("()(</?think>)()") do
-    table.insert(pieces, mark_ends(self, text:sub(at, tag_start - 1), what) .. tag)
+  local before, tag, after = reasoning.next_tag(text, at)
+  while before do
+    table.insert(pieces, mark_ends(self, before, what) .. tag)
     at = after
+    before, tag, after = reasoning.next_tag(text, at)
   end
   return table.concat(pieces) .. mark_ends(self, text:sub(at), what)
 end
@@ -58,7 +60,7 @@ end
 ---@return rille.Message
 function Coverage:mark(message, name, is_history)
   local copy, content = tables.overlay({}, message), message.content
-  local dropped = is_history and message.role == "assistant" and content:match("^.*" .. reasoning.CLOSING) or ""
+  local dropped = is_history and message.role == "assistant" and reasoning.split(content) or ""
   copy.content = dropped
     .. mark_text(self, content:sub(#dropped + 1), ("the text of %s (%s)"):format(name, message.role))
   if message.reasoning_content and not is_history then

@@ -5,6 +5,7 @@ local json = require("rille.base.json")
 local probe = require("rille.formats.chat.probe")
 local reasoning = require("rille.formats.chat.reasoning")
 local tables = require("rille.base.tables")
+local tool_calls = require("rille.formats.chat.tool_calls")
 
 ---@class rille.ChatFormat
 ---@field tokenizer rille.Tokenizer
@@ -13,6 +14,8 @@ local tables = require("rille.base.tables")
 ---@field turn_end? integer ends the assistant's turn: the template's token, or else `text_end`
 ---@field stop_ids integer[] all that end a sample
 ---@field is_stop table<integer, boolean>
+---@field results_need_calls boolean the template writes a tool's result rightly only after the call for it
+---@field reasoning_tags? rille.ReasoningTags those that the template knows
 ---@field is_control table<integer, boolean> special tokens, and other added tokens with which the template marks turns
 ---@field escape fun(text: string): rille.Escaped for what users and tools say
 ---@field escape_reply fun(text: string): rille.Escaped for what the assistant says
@@ -21,7 +24,16 @@ local tables = require("rille.base.tables")
 local ChatFormat = {}
 ChatFormat.__index = ChatFormat
 
-local TAGS = { [reasoning.OPENING] = true, [reasoning.CLOSING] = true, ["<tool_call>"] = true, ["</tool_call>"] = true }
+--- The tokens of reasoning and of tool calls. They are a part of what the model says, and mark no turn.
+local TAGS = {}
+for _, tags in ipairs(reasoning.TAGS) do
+  TAGS[tags.opening:match("^.*%p")] = true -- a word may follow the token
+  TAGS[tags.closing] = true
+end
+for opening, format in pairs(tool_calls.FORMATS) do
+  TAGS[opening] = true
+  tables.overlay(TAGS, tables.set(format.tags))
+end
 
 --- The added tokens in a text that can mark a turn. White space and words can be added tokens too.
 ---@param self rille.ChatFormat
@@ -56,6 +68,47 @@ local function find_turn_end(self, known)
     first_special = first_special or self.added[id].special and id or nil
   end
   return first_special
+end
+
+---@param self rille.ChatFormat
+---@param id? integer
+local function add_stop(self, id)
+  if id and not self.is_stop[id] then
+    self.is_stop[id] = true
+    table.insert(self.stop_ids, id)
+  end
+end
+
+--- The special token with which the template ends a call, if no other end token follows that. Gemma 4 does not end its
+--- turn there, but opens the tool's response.
+---@param self rille.ChatFormat
+---@return integer?
+local function find_call_end(self)
+  local text = self.frames.after_call
+  local id = table.remove(markers_in(self, text))
+  local token = self.added[id]
+  if token and token.special and text:sub(-#token.content) == token.content and not self:through_end(text) then
+    return id
+  end
+end
+
+--- Whether a result is written otherwise after a call than after plain text, as with the call's name, or only there.
+---@param self rille.ChatFormat
+---@return boolean
+local function results_need_calls(self)
+  local frames = self.frames
+  local after_call = self:through_end(frames.after_call) and self:from_end(frames.around_result)
+  return after_call ~= nil and after_call ~= self:from_end(frames.around_tool)
+end
+
+---@param tokenizer rille.Tokenizer
+---@return rille.ReasoningTags?
+local function find_reasoning_tags(tokenizer)
+  for _, tags in ipairs(reasoning.TAGS) do
+    if tokenizer:_template_mentions(tags.opening) or tokenizer:_template_mentions(tags.closing) then
+      return tags
+    end
+  end
 end
 
 --- A reply may hold special tokens, such as those of tool calls, but none that would end it or start another turn.
@@ -121,11 +174,11 @@ function ChatFormat.new(tokenizer, model)
   self.turn_end = find_turn_end(self, known) or known[1]
   self.text_end = known[1] or self.turn_end
   for _, id in ipairs(tables.extend({ self.turn_end }, known)) do
-    if not self.is_stop[id] then
-      self.is_stop[id] = true
-      table.insert(self.stop_ids, id)
-    end
+    add_stop(self, id)
   end
+  add_stop(self, find_call_end(self))
+  self.results_need_calls = results_need_calls(self)
+  self.reasoning_tags = find_reasoning_tags(tokenizer)
   find_control_tokens(self)
   find_openings(self)
   return self
@@ -160,6 +213,19 @@ function ChatFormat:through_end(text)
     end
   end
   return earliest and text:sub(1, earliest)
+end
+
+--- The text from the first token at which a sample would end, and that token; nil if it has none.
+---@param text rille.Escaped
+---@return rille.Escaped?
+---@return integer?
+function ChatFormat:from_end(text)
+  local ended = self:through_end(text)
+  if not ended then
+    return nil
+  end
+  local words, id = self:split_end(ended)
+  return text:sub(#words + 1), id
 end
 
 --- The text without an end token that it ends with, and that token.
@@ -244,11 +310,8 @@ function ChatFormat:opens_reasoning(ids)
     first = first - 1
   end
   local text = self.tokenizer:decode(table.move(ids, first, #ids, 1, {}))
-  local rest = text:match("^.*" .. reasoning.OPENING .. "(.*)$")
-  if not rest or rest:find(reasoning.CLOSING, 1, true) then
-    return false
-  end
-  return first > 1 or not rest:find("%S")
+  local rest = reasoning.unfinished(text)
+  return rest ~= nil and (first > 1 or not rest:find("%S"))
 end
 
 return ChatFormat

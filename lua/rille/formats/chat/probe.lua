@@ -1,6 +1,7 @@
 --- Finds out how a chat template writes turns, by rendering small conversations with it.
 local json = require("rille.base.json")
 local tables = require("rille.base.tables")
+local tool_results = require("rille.formats.chat.tool_results")
 
 local probe = {}
 
@@ -8,6 +9,7 @@ local probe = {}
 ---@class rille.Dialect
 ---@field parts? boolean content is a list of parts, as for models that also see images
 ---@field text_arguments? boolean a call's arguments are JSON text
+---@field system_tools? boolean tool schemas are JSON text in the system message's `tools`, as for Phi-4-mini
 
 --- What a template writes around the messages' text. Each is "" if the template refuses that conversation.
 ---@class rille.Frames
@@ -18,18 +20,31 @@ local probe = {}
 ---@field after_reply string from the last assistant's text to the end
 ---@field between string from an assistant's text to the next user's
 ---@field around_tool string from an assistant's text, over a tool's reply, to the end of the prompt
+---@field after_call string from the last argument of the last assistant's call to the end
+---@field around_result string from that argument, over the call's result, to the end of the prompt
 
 -- Digits, since templates may change letters' case.
 local FIRST, SECOND = "7301841", "7301842"
 
+local RESULT = { role = "tool", content = ".", name = "f", tool_call_id = "123456789" }
+local CALLING = tool_results.asking_turn({ RESULT }, FIRST)
+
 local tojson
+
+--- A value as templates write JSON.
+---@param value any
+---@return string
+local function json_text(value)
+  tojson = tojson or require("rille.formats.jinja").compile("{{ value | tojson }}")
+  return tojson:render({ value = value })
+end
 
 --- A copy of a message, in the shapes that the template wants.
 ---@param message table
 ---@param dialect rille.Dialect
 ---@return table
-function probe.in_dialect(message, dialect)
-  if not next(dialect) then
+local function message_in(message, dialect)
+  if not (dialect.parts or dialect.text_arguments) then
     return message
   end
   local copy = json.decode(json.encode(message))
@@ -37,10 +52,29 @@ function probe.in_dialect(message, dialect)
     copy.content = { { type = "text", text = copy.content } }
   end
   for _, call in ipairs(dialect.text_arguments and copy.tool_calls or {}) do
-    tojson = tojson or require("rille.formats.jinja").compile("{{ arguments | tojson }}")
-    call["function"].arguments = tojson:render({ arguments = call["function"].arguments })
+    call["function"].arguments = json_text(call["function"].arguments)
   end
   return copy
+end
+
+---@param tool any
+---@return any
+local function bare_schema(tool)
+  return type(tool) == "table" and tool["function"] or tool
+end
+
+--- A new list of the messages, in the shapes that the template wants.
+---@param messages table[]
+---@param dialect rille.Dialect
+---@param tools? table[]
+---@return table[]
+function probe.in_dialect(messages, dialect, tools)
+  local list = tables.map(messages, message_in, dialect)
+  if dialect.system_tools and tools and tools[1] then
+    local system = list[1].role == "system" and table.remove(list, 1) or { role = "system", content = "" }
+    table.insert(list, 1, tables.overlay({ tools = json_text(tables.map(tools, bare_schema)) }, system))
+  end
+  return list
 end
 
 ---@param tokenizer rille.Tokenizer
@@ -50,7 +84,7 @@ end
 ---@param variables? table<string, any>
 ---@return string
 local function render(tokenizer, dialect, messages, is_prompt, variables)
-  messages = tables.map(messages, probe.in_dialect, dialect)
+  messages = probe.in_dialect(messages, dialect)
   local options = tables.overlay({ add_generation_prompt = is_prompt }, variables)
   local ok, text = pcall(tokenizer.chat, tokenizer, messages, options)
   return ok and text or ""
@@ -74,9 +108,7 @@ local function find_dialect(tokenizer)
     return { parts = true }
   end
   for _, dialect in ipairs({ {}, { text_arguments = true } }) do
-    local call = { id = "123456789", type = "function", ["function"] = { name = "f", arguments = { a = FIRST } } }
-    local text =
-      render(tokenizer, dialect, { say("user"), { role = "assistant", content = "", tool_calls = { call } } })
+    local text = render(tokenizer, dialect, { say("user"), CALLING })
     if text:find(FIRST) and not text:find("{'a': ", 1, true) then
       return dialect
     end
@@ -84,10 +116,22 @@ local function find_dialect(tokenizer)
   return {}
 end
 
+--- Whether the template takes tool schemas from the system message, and not from its variable.
+---@param tokenizer rille.Tokenizer
+---@param dialect rille.Dialect
+---@return boolean
+local function takes_system_tools(tokenizer, dialect)
+  local system = { role = "system", content = ".", tools = FIRST }
+  local tools = { { type = "function", ["function"] = { name = SECOND } } }
+  local text = render(tokenizer, dialect, { system, say("user") }, true, { tools = tools })
+  return text:find(FIRST) ~= nil and not text:find(SECOND)
+end
+
 ---@param tokenizer rille.Tokenizer
 ---@return rille.Frames
 function probe.frames(tokenizer)
   local dialect = find_dialect(tokenizer)
+  dialect.system_tools = takes_system_tools(tokenizer, dialect)
   local function part(pattern, messages, is_prompt)
     return render(tokenizer, dialect, messages, is_prompt):match(pattern) or ""
   end
@@ -100,6 +144,8 @@ function probe.frames(tokenizer)
     after_reply = part(after, { say("user"), say("assistant", FIRST) }),
     between = part(between, { say("user"), say("assistant", FIRST), say("user", SECOND) }, true),
     around_tool = part(after, { say("user"), say("assistant", FIRST), say("tool") }, true),
+    after_call = part(after, { say("user"), CALLING }),
+    around_result = part(after, { say("user"), CALLING, RESULT }, true),
   }
 end
 

@@ -19,16 +19,20 @@ function reply.after(text, start)
 end
 
 --- A turn's reasoning with its tags, and a copy of the turn without it.
+---@param format rille.ChatFormat
 ---@param turn rille.Message
 ---@return string
 ---@return rille.Message
-local function split_reasoning(turn)
+local function split_reasoning(format, turn)
   local rest = tables.overlay({}, turn)
   rest.reasoning_content = nil
   if turn.reasoning_content then
-    return ("%s\n%s\n%s\n\n"):format(reasoning.OPENING, turn.reasoning_content, reasoning.CLOSING), rest
+    return reasoning.with_tags(turn.reasoning_content, format.reasoning_tags or reasoning.TAGS[1]), rest
   end
-  local thought = turn.content:match("^.*" .. reasoning.CLOSING .. "%s*") or ""
+  local thought, answer = reasoning.split(turn.content)
+  if thought ~= "" then
+    thought = thought .. answer:match("^%s*")
+  end
   rest.content = turn.content:sub(#thought + 1)
   return thought, rest
 end
@@ -37,8 +41,7 @@ end
 ---@type rille.TurnWriter
 local function as_given(chat, count, asked, turn)
   local text = reply.after(chat:render(count, { turn }, false), asked)
-  local twice = "think>%s*" .. reasoning.OPENING
-  if text and (asked:sub(-32) .. text):find(twice) and not turn.content:find(twice) then
+  if text and reasoning.opens_twice(asked:sub(-32) .. text) and not reasoning.opens_twice(turn.content) then
     return nil
   end
   return text
@@ -47,22 +50,21 @@ end
 --- With the reasoning in a field of its own, where newer templates look for it.
 ---@type rille.TurnWriter
 local function with_reasoning_apart(chat, count, asked, turn)
-  local thought, rest = split_reasoning(turn)
+  local thought, rest = split_reasoning(chat.format, turn)
   if thought == "" or turn.reasoning_content then
     return nil
   end
-  rest.reasoning_content =
-    thought:gsub("^%s*" .. reasoning.OPENING .. "\n?", ""):gsub("\n?" .. reasoning.CLOSING .. "%s*$", "")
+  rest.reasoning_content = reasoning.without_tags(thought)
   return as_given(chat, count, asked, rest)
 end
 
 --- The reasoning as it stands, and then the rest as the template writes it.
 ---@type rille.TurnWriter
 local function spliced(chat, count, asked, turn)
-  local thought, rest = split_reasoning(turn)
+  local thought, rest = split_reasoning(chat.format, turn)
   local head = Conversation.split(chat:render(count, { { role = "assistant", content = Conversation.PLACE } }, false))
   local body = head and reply.after(chat:render(count, { rest }, false), head)
-  local is_unknown = turn.reasoning_content and not chat.format.tokenizer:_template_mentions("think>")
+  local is_unknown = turn.reasoning_content and not chat.format.reasoning_tags
   if not body or is_unknown or thought ~= "" and reasoning.is_closed_by(asked) then
     return nil
   elseif thought == "" then
@@ -129,7 +131,7 @@ function reply.write(chat, number)
   end
   local asked = chat:prompt_after(number - 1)
   local text, lost = write_whole(chat, number, asked)
-  if not text and split_reasoning(turn) ~= "" and reasoning.is_closed_by(asked) then
+  if not text and split_reasoning(chat.format, turn) ~= "" and reasoning.is_closed_by(asked) then
     local advice = [[turn it on, as with --chat-kwargs '{"enable_thinking": true}']]
     errors.raise("message %d has reasoning, but the chat template's prompt rules that out; %s", number, advice)
   elseif lost then
