@@ -65,6 +65,34 @@ describe("a row's messages", function()
     refuses('message 1: part 1 of its content is "image_url"', asked, picture)
   end)
 
+  it("are refused with media in a column, in a message or among the parts of a result or an answer", function()
+    for key, value in pairs({
+      images = { "a.jpg" },
+      image = { bytes = json.null, path = "a.jpg" },
+      audio = { array = { 0.5 } },
+      video = "a.mp4",
+    }) do
+      local cause = ('"%s" holds media'):format(key)
+      refuses(cause, asked, { prompt = "u", [key] = value })
+      refuses(cause, asked, { prompt = "u", [key] = value }, { chat = "off" })
+      refuses(cause, trained, { text = "u", [key] = value })
+      refuses(cause, trained, { messages = { say("user", "u"), say("assistant", "a") }, [key] = value })
+      refuses(cause, asked, { prompt = { { role = "user", content = "u", [key] = value } } })
+    end
+    for _, kind in ipairs({ "image", "audio", "input_audio", "video" }) do
+      local cause = ('part 1 of its content is "%s"'):format(kind)
+      refuses(cause, asked, { prompt = { say("user", { type = kind, url = "a" }) } })
+      refuses(cause, asked, { prompt = { say("user", "u"), say("tool", { { type = kind } }) } })
+      refuses(cause, trained, { prompt = "u", completion = { { type = kind, [kind] = "a" } } })
+    end
+  end)
+
+  it("may have such columns where they are empty, or are read as text", function()
+    local row = '{"prompt": "u", "images": [], "image": {"path": null}, "audio": null, "video": "", "videos": "[]"}'
+    assert.equal("^user u$ ^assistant ", asked(row))
+    assert.equal("^user a dog$ ^assistant ", asked({ image = "a dog" }, { template = "{image}" }))
+  end)
+
   it("have such parts read wherever text is expected", function()
     local function parts(text)
       return { { type = "text", text = text } }
@@ -75,12 +103,11 @@ describe("a row's messages", function()
     refuses('part 1 of its content is "apple"', asked, { prompt = { say("user", { "apple", "pear" }) } })
   end)
 
-  it("are refused where an answer's role is unknown, a text is null, or a picture is meant", function()
+  it("are refused where an answer's role is unknown, or a text is null or empty", function()
     local list = { say("user", "u"), say("assistant", "a"), say("user", "v"), say("asistant", "b") }
     refuses('message 4 stands where an answer would, but has the unknown role "asistant"', trained, { messages = list })
     refuses('unknown role "agent"', trained, { prompt = "u", completion = { say("agent", "a") } })
     refuses("message 1: its content is null", asked, { prompt = { say("user", json.null) } })
-    refuses('has a picture in "images"', asked, { prompt = "Who? <image>", images = { "a.jpg" } })
     refuses("message 2, the assistant's, is empty", asked, { prompt = { list[1], say("assistant", ""), list[3] } })
   end)
 

@@ -30,6 +30,7 @@ for role, others in pairs({
 end
 
 local TEXT_PARTS = { text = "text", input_text = "text", output_text = "text", refusal = "refusal" }
+local MEDIA_PARTS = tables.set("image image_url input_image audio audio_url input_audio video video_url")
 --- OpenAI's, Axolotl's and ms-swift's ways to say whether a turn is trained.
 local WEIGHT_KEYS = { "weight", "train", "loss" }
 
@@ -44,6 +45,32 @@ end
 ---@return any
 function messages.without_nulls(value)
   return tables.deep_copy(value, json.null)
+end
+
+--- Whether a value could be a file's name or its data. A lone number is more likely a count.
+---@param value any
+---@return boolean
+local function is_media_data(value)
+  if type(value) == "table" then
+    for _, item in pairs(value) do
+      if type(item) == "number" or is_media_data(item) then
+        return true
+      end
+    end
+  end
+  return type(value) == "string" and value:find("[^%s%[%]]") ~= nil
+end
+
+--- The columns, and the keys of a message, in which data sets keep what is not text.
+messages.MEDIA_KEYS = { "images", "image", "audios", "audio", "videos", "video" }
+
+--- Raises if one of those is not empty.
+---@param value any
+---@param key string
+function messages.refuse_media(value, key)
+  if is_media_data(value) then
+    errors.raise('"%s" holds media, and Rille trains on text only; drop such rows, or rename it if it is text', key)
+  end
 end
 
 --- The value of a cell or a field that holds JSON as text.
@@ -160,12 +187,23 @@ local function join_parts(message, parts)
   return table.concat(texts)
 end
 
---- Whether a value is a text part, or a list that starts with one.
+--- Whether a value is a part with an image, a sound or a video, and not a record that only has such a type.
+---@param value any
+---@return boolean
+local function is_media(value)
+  if not (is_object(value) and MEDIA_PARTS[value.type]) then
+    return false
+  end
+  return value[value.type] ~= nil or #json.keys(messages.without_nulls(value)) <= 2
+end
+
+--- Whether a value is a text part, or a list that starts with one or has media in it.
 ---@param value any
 ---@return boolean
 function messages.is_parts(value)
   local first = json.is_array(value) and value[1] or value
-  return is_object(first) and type(first[TEXT_PARTS[first.type]]) == "string"
+  local is_text = is_object(first) and type(first[TEXT_PARTS[first.type]]) == "string"
+  return is_text or json.is_array(value) and tables.any(value, is_media)
 end
 
 --- A tool's result may be any JSON.
@@ -176,7 +214,7 @@ local function read_content(message, key)
   local content = message[key]
   if type(content) == "number" then
     return assert(number.text(message, key))
-  elseif messages.is_parts(content) or json.is_array(content) and message.role ~= "tool" then
+  elseif messages.is_parts(content) or is_media(content) or json.is_array(content) and message.role ~= "tool" then
     return join_parts(message, json.is_array(content) and content or { content })
   end
   return type(content) == "string" and content or json.encode(content)
@@ -223,6 +261,9 @@ local function normalize(message)
   end
   if not key and message.role ~= "assistant" then
     errors.raise("its content is null")
+  end
+  for _, media_key in ipairs(messages.MEDIA_KEYS) do
+    messages.refuse_media(message[media_key], media_key)
   end
   message.weight = message.role == "assistant" and read_weight(message) or nil
   for _, read in ipairs({ "from", "value", "function_call", "thinking", "reasoning" }) do

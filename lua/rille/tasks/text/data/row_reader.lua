@@ -8,6 +8,8 @@ local errors = require("rille.base.errors")
 local escapes = require("rille.formats.chat.escapes")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
+local reasoning = require("rille.formats.chat.reasoning")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 --- What a row gives the model: a conversation, or else a text that goes through no chat template.
@@ -27,7 +29,7 @@ local terminal = require("rille.base.terminal")
 ---@field package sources rille.Field[] where a prompt may be; the first with a value counts
 ---@field package template? rille.PromptTemplate
 ---@field package task_parts rille.Field[]
----@field package images? rille.Field
+---@field package media rille.Field[] columns of images, sound or video
 ---@field package settings rille.ChatSettings
 ---@field package uses_chat boolean
 local RowReader = {}
@@ -54,6 +56,28 @@ function RowReader.has_prompts(rows)
   return columns.present(rows, PROMPTS)[1] ~= nil
 end
 
+--- The columns that are named for media, less those that the options read as text.
+---@param rows rille.Rows
+---@param used rille.Field[]
+---@return rille.Field[]
+local function media_of(rows, used)
+  local is_used, fields = tables.set(tables.pluck(used, "column")), {}
+  for _, field in ipairs(columns.present(rows, messages.MEDIA_KEYS)) do
+    if not is_used[field.column] then
+      table.insert(fields, field)
+    end
+  end
+  return fields
+end
+
+---@param self rille.RowReader
+---@param row table
+local function refuse_media(self, row)
+  for _, field in ipairs(self.media) do
+    messages.refuse_media(columns.value(row, field), field.name)
+  end
+end
+
 ---@param rows rille.Rows
 ---@param format rille.ChatFormat
 ---@param options table<string, any> template, answer, chat, system and chat_kwargs
@@ -66,9 +90,9 @@ function RowReader.new(rows, format, options, tools)
   self.template = options.template and PromptTemplate.compile(rows, options.template)
   self.sources = self.template and { self.template:only_field() } or columns.present(rows, PROMPTS)
   self.task_parts = self.template and {} or columns.present(rows, TASK_PARTS)
-  self.images = columns.present(rows, { "images", "image" })[1]
   local used = { unpack(self.template and self.template.fields or {}) }
   used[#used + 1] = options.answer and columns.get(rows, options.answer)
+  self.media = media_of(rows, used)
   self.settings = ChatSettings.new(rows, options, used, tools)
   local has_tools = tools or columns.present(rows, { "tools", "functions" })[1]
   if has_tools and self.uses_chat and not format.tokenizer:_template_mentions("tools") then
@@ -154,11 +178,7 @@ function RowReader:conversation(row, list, source)
   elseif not list[1] then
     errors.raise("the prompt is empty")
   end
-  for _, message in ipairs(list) do
-    if message.content:find("<image>", 1, true) and columns.filled(row, self.images) then
-      errors.raise('the row has a picture in "%s", and the model reads only text', self.images.name)
-    end
-  end
+  refuse_media(self, row)
   self.has_turns = true
   self.settings:add_system(row, list)
   local is_sharegpt = source and source.name:lower() == "conversations"
@@ -171,6 +191,7 @@ end
 ---@param raw rille.Escaped
 ---@return rille.Opening
 local function as_it_is(self, row, raw)
+  refuse_media(self, row)
   local text, system = escapes.remove(raw), self.settings:system_of(row)
   if system and not text:find(system, 1, true) then
     local cause = self.uses_chat and "the text is used as it is" or "there is no chat template in use"
@@ -203,7 +224,7 @@ end
 ---@param answer string
 ---@return boolean
 local function is_start_of_reply(turn, answer)
-  local breaks_off = turn.content:find("[%a:,=({ ]$") or turn.content:find("<think>%s*$")
+  local breaks_off = turn.content:find("[%a:,=({ ]$") or reasoning.gap_after_opening(turn.content)
   return breaks_off ~= nil and not turn.content:lower():find(answer:lower(), 1, true)
 end
 
