@@ -339,6 +339,24 @@ describe("a recipe with --episode", function()
   end)
 end)
 
+describe("a reward", function()
+  it("gets the row's tools, which give a call's arguments their types", function()
+    local data = files.write(
+      "rows.jsonl",
+      '{"prompt": "u", "tools": [{"name": "f", "parameters": {"properties": {"x": {"type": "number"}}}}]}\n'
+    )
+    local reward = files.write(
+      "reward.lua",
+      [[return function(sample)
+        sample.text = "<tool_call><function=f><parameter=x>0.5</parameter></function>"
+        return rille.rollout.tool_calls(sample)[1].arguments.x
+      end]]
+    )
+    local flags = { data = data, reward = reward, ["group-size"] = 1, lr = false, steps = 1 }
+    assert.equal(0.5, recipes.lines(recipes.complete("rollout", flags).out .. "/samples.jsonl")[1].reward)
+  end)
+end)
+
 describe("the calculator example", function()
   local example = dofile("examples/calculator/episode.lua")
 

@@ -63,6 +63,7 @@ function Job:sample(prompts, overrides)
     local index = math.ceil(i / settings.n)
     local prompt = prompts[index]
     tables.overlay(sample, { prompt = prompt.text, row = prompt.row, place = prompt.place })
+    sample.tools = prompt.conversation and prompt.conversation:tools()
     table.insert(list[index].samples, sample)
   end
   return list

@@ -5,8 +5,8 @@ local errors = require("rille.base.errors")
 local time_limit = require("rille.base.async.time_limit")
 local user_code = require("rille.train.user_code")
 
---- The reward gets tables of its own, so that it cannot change what is trained on or logged. The row and the result
---- may be large, and are copied only for users' Lua.
+--- The reward gets tables of its own, so that it cannot change what is trained on or logged. The row, the result and
+--- the tools may be large, and are copied only for users' Lua.
 ---@param sample rille.ScoredSample|rille.FlowSample
 ---@return rille.RewardInput
 local function input_of(sample)
@@ -22,6 +22,7 @@ local function input_of(sample)
     tokens = table.move(sample.tokens, 1, #sample.tokens, 1, {}),
     finish = sample.finish,
     starts_in_reasoning = sample.starts_in_reasoning,
+    tools = sample.tools,
     prompt = sample.prompt,
     row = sample.row,
     turns = turns,

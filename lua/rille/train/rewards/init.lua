@@ -25,7 +25,7 @@ rewards.OPTIONS = {
 ---@field prompt string
 ---@field row table
 ---@field place string of the row
----@field starts_in_reasoning? boolean the prompt opened a <think> block
+---@field starts_in_reasoning? boolean the prompt opened the reasoning
 ---@field reward? number the weighted sum of the rewards; nil if it is not scored
 ---@field rewards? table<string, number|false> each reward's own value, by its label; false if it gave none
 ---@field failure? string why it is not scored, unless the rewards chose so
@@ -37,6 +37,7 @@ rewards.OPTIONS = {
 ---@field tokens? integer[]
 ---@field finish? string
 ---@field starts_in_reasoning? boolean
+---@field tools? table[]
 ---@field picture? rille.Tensor
 ---@field prompt string
 ---@field row table
@@ -80,6 +81,7 @@ local function from_function(name, label, score)
       if not user_code.written_in_c[score] then
         sample.row = user_code.own_row(sample.row)
         sample.result = tables.deep_copy(sample.result)
+        sample.tools = tables.deep_copy(sample.tools)
       end
       return (score(sample)) -- a second result, such as gsub's count, is no failure
     end,
