@@ -88,7 +88,7 @@ describe("a model's config", function()
     ["has no gone.safetensors, which config.json names"] = { transformers_weights = "gone.safetensors" },
     ['or index in the folder, got "../model.safetensors"'] = { transformers_weights = "../model.safetensors" },
     ['or index in the folder, got "adapter_model.bin"'] = { transformers_weights = "adapter_model.bin" },
-    ['layer_types has "linear_attention"'] = { layer_types = { "full_attention", "linear_attention" } },
+    ['sliding_attention; got "linear_attention"'] = { layer_types = { "full_attention", "linear_attention" } },
     ["rope_parameters: full_attention = "] = { rope_parameters = { full_attention = { rope_theta = 500 } } },
     ['"FSDPQwen2ForTokenClassification"'] = { architectures = { "FSDPQwen2ForTokenClassification" } },
   }) do

@@ -31,6 +31,11 @@ local function plain_next(t, key)
   return builtin_next(t, key)
 end
 
+-- On x64, compiled code for `next` now and then cuts a pointer to 32 bits, and crashes (bug 829, mended in April 2022).
+if committed == 0 then
+  jit.off(plain_next)
+end
+
 ---@param t any
 ---@return function iterator
 ---@return any state
