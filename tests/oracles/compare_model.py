@@ -1,6 +1,7 @@
 """Compares Rille's f32 log-probs with transformers' on a real model or a run's final/ folder; fails above 1e-3."""
 
 import argparse
+import gc
 import json
 import subprocess
 import sys
@@ -15,8 +16,11 @@ TEXTS = [
     "def mean(values):\n    return sum(values) / len(values)\n\n# Größe, 大小, размер 🌙",
     " ".join(f"Line {number}: the river runs {number * 7} miles to the sea." for number in range(40)),
 ]
+# An offloaded model packs one block's weights at a time, which halves its memory.
 SCORE_IN_RILLE = """
-local model = rille.models.load(arg[1], { dtype = "f32" })
+local options = require("rille.base.options").declare(rille.dist.OPTIONS):defaults()
+options.offload = true
+local model = require("rille.parallel.layout").new(rille.dist.world(), options):load_model(arg[1], { dtype = "f32" })
 local logprobs = rille.no_grad(model.logprobs, model, rille.json.decode(arg[2]))
 print(rille.json.encode(logprobs:totable()))
 """
@@ -35,6 +39,8 @@ def main() -> None:
         for ids in map(torch.tensor, sequences):
             logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1)
             expected.append(logprobs.gather(-1, ids[1:, None])[:, 0])
+    del model
+    gc.collect()
 
     command = [options.rille, "-e", SCORE_IN_RILLE, options.model, json.dumps(sequences)]
     actual = torch.tensor(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
