@@ -69,6 +69,7 @@ static void multiply_group(const grouped_matmul_args *args, const product_scratc
         pack_left_rows(s->left, listed_rows(args->x, g.rows + place, rows, 0, depth));
         multiply(s->out, (matrix){0}, s->left, s->right, rows, columns, depth);
         for (int64_t i = 0; i < rows; i++)
+            // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): only an addend is a matrix with no data
             memcpy(element_address(args->y, g.picks[place + i] * last_size(args->y) + column),
                    matrix_from(s->out, i, 0).data, (size_t)(columns * dtype_size(args->y->dtype)));
     }
