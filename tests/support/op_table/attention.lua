@@ -25,10 +25,11 @@ local ATTENTION = each("causal", { true, false }, {
 --- More queries than a block holds.
 table.insert(ATTENTION, { sizes = { 1, 1, 1, 3 }, parts = { { 779, 781 } }, causal = true })
 
--- Windows of two keys, inside a tile, across tiles, and past all the keys.
+-- Windows of two keys, inside a tile, across tiles, and past all the keys. The first `unread` keys
+-- are NaN, which shows if their tile is not skipped.
 local WINDOWS = each("causal", { true }, {
   { sizes = { 2, 2, 1, 3 }, parts = { { 5, 5 }, { 0, 0 }, { 2, 140 } }, window = 2 },
-  { sizes = { 1, 2, 1, 5 }, parts = { { 141, 270 } }, window = 19 },
+  { sizes = { 1, 2, 1, 5 }, parts = { { 141, 290 } }, window = 19, unread = 128 },
   { sizes = { 1, 2, 2, 18 }, parts = { { 1, 400 }, { 35, 290 }, { 3, 3 } }, key_rows = 90, window = 131 },
   { sizes = { 1, 4, 2, 7 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, window = 40 },
   { sizes = { 1, 1, 1, 4 }, parts = { { 9, 20 } }, window = 2 ^ 40 },
@@ -49,7 +50,7 @@ local FLASH = each("only", { "bf16" }, {
   { sizes = { 2, 1, 1, 96 }, parts = { { 141, 200 } }, causal = true, window = 21 },
   { sizes = { 1, 2, 1, 256 }, parts = { { 35, 70 }, { 1, 33 } }, causal = true },
   { sizes = { 1, 1, 1, 256 }, parts = { { 67, 140 }, { 1, 131 } }, key_rows = 100, causal = true, window = 35 },
-  { sizes = { 1, 1, 1, 128 }, parts = { { 70, 200 } }, causal = true, window = 2 },
+  { sizes = { 1, 1, 1, 128 }, parts = { { 70, 200 } }, causal = true, window = 2, unread = 128 },
   { sizes = { 1, 4, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true, window = 67 },
 })
 
@@ -62,6 +63,8 @@ local function attention_inputs(T, case)
   local kv_shape = { batch, case.key_rows or keys, kv_heads, width }
   local q = laid_out(case.layout, { batch, queries, heads, width }, T)
   local k, v = laid_out(case.layout, kv_shape, T), laid_out(case.layout, kv_shape, T)
+  k:narrow(2, 1, case.unread or 0):fill_(0 / 0)
+  v:narrow(2, 1, case.unread or 0):fill_(0 / 0)
   local key_rows = case.key_rows and indices({ keys }, case.key_rows)
   for i = 1, case.shared_keys and #segments or 0 do
     local count = math.min(case.shared_keys, segments[i][4])
