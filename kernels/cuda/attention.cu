@@ -27,6 +27,7 @@ Attention parameters(rille_context *context, const attention_inputs &in, tensor 
             int(shape[2] / kv_heads),
             int(shape[3]),
             int(in.k->shape[1]),
+            int(in.window ? min_i64(in.window, NO_WINDOW) : NO_WINDOW),
             float(in.scale),
             {context, slot}};
 }
@@ -41,8 +42,9 @@ bool is_wide(tensor t) {
 
 bool suits_flash(const attention_inputs &in) {
     int64_t width = last_size(in.q);
-    return in.q->dtype == RILLE_BF16 && (width == 64 || width == 128) && float(in.scale) > 0 && is_wide(in.q) &&
-           is_wide(in.k) && is_wide(in.v);
+    bool has_kernel = width == 64 || width == 96 || width == 128 || width == 256;
+    return in.q->dtype == RILLE_BF16 && has_kernel && float(in.scale) > 0 && is_wide(in.q) && is_wide(in.k) &&
+           is_wide(in.v);
 }
 
 constexpr int ROW_LANES = 8;
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(THREADS) find_ranges(const __grid_constant__ A
     const segment part = p.in.segments.parts[blockIdx.x];
     if (part.queries == 0 || segment_flaw(&p.in.segments, blockIdx.x))
         return;
-    for (int key = threadIdx.x; key < part.keys; key += THREADS) {
+    for (int key = p.in.passed_keys(part, 0) + int(threadIdx.x); key < part.keys; key += THREADS) {
         int row = p.in.key_row(part, key);
         if (p.in.is_stored(row)) {
             KeyRange *range = &p.ranges[row / KEY_TILE * p.in.segments.count + blockIdx.x];

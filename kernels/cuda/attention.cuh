@@ -20,12 +20,15 @@ struct Heads {
     }
 };
 
+// More keys than any segment has.
+constexpr int NO_WINDOW = 1 << 30;
+
 struct Attention {
     Heads q, k, v, out;
     float *lse;
     segment_list segments;
     const int32_t *key_rows;
-    int batches, heads, kv_heads, group, width, stored_keys;
+    int batches, heads, kv_heads, group, width, stored_keys, window;
     float scale;
     Reporter reporter;
 
@@ -46,6 +49,23 @@ struct Attention {
     }
     DEVICE int visible_keys(const segment &part, int query) const {
         return segments.causal ? part.keys - part.queries + query + 1 : part.keys;
+    }
+    // How many of those lie before the query's window.
+    DEVICE int passed_keys(const segment &part, int query) const {
+        return max(0, visible_keys(part, query) - window);
+    }
+    // Whether a query sees the key that is `distance` before the last of its visible keys.
+    DEVICE bool is_in_window(int distance) const {
+        return unsigned(distance) < unsigned(window);
+    }
+    // The query from which on a key is visible. Negative for a key that is older than the segment's queries.
+    DEVICE int first_query_of(const segment &part, int key) const {
+        return segments.causal ? key - (part.keys - part.queries) : 0;
+    }
+    // The segment, up to the last query whose window has not passed this key.
+    DEVICE segment until_passed(const segment &part, int key) const {
+        int beyond = max(0, part.queries - (first_query_of(part, key) + window));
+        return {part.first_query, part.queries - beyond, part.first_key, part.keys - beyond};
     }
     // In the contiguous [B, S, H] tensors.
     DEVICE int64_t statistic(int64_t batch, int64_t query, int head) const {
@@ -93,6 +113,10 @@ template <int ROWS> struct QueryTile {
     DEVICE int visible_keys(const Attention &p, int row) const {
         return p.visible_keys(part, query(p, row));
     }
+    // Where the first row's window starts, rounded down: a key's place in a step then depends on its position alone.
+    DEVICE int first_key(const Attention &p, int step) const {
+        return p.passed_keys(part, query(p, 0)) / step * step;
+    }
     template <class T> DEVICE T *of(const Attention &p, const Heads &tensor, int row) const {
         return tensor.at<T>(batch, part.first_query + query(p, row), head(p, row));
     }
@@ -109,7 +133,8 @@ inline int64_t query_tiles(const Attention &p, int rows) {
 // order. So segments may share keys, and no sum needs atomics.
 constexpr int KEY_TILE = 64;
 
-// The first and the last of a segment's keys that lie in one tile of stored keys. All ones if there is none.
+// The first and the last of the keys that a segment's queries see in one tile of stored keys. All ones if there is
+// none.
 struct KeyRange {
     unsigned first;
     int last;
@@ -122,7 +147,7 @@ struct AttentionBackward {
     KeyRange *ranges; // [tiles of stored keys, segments]
 };
 
-// On tensor cores, for bf16 heads of 64 or 128.
+// On tensor cores, for bf16 heads of 64, 96, 128 or 256.
 const char *flash_forward(rille_context *context, const Attention &p);
 const char *flash_backward(rille_context *context, const AttentionBackward &p);
 // For any other.

@@ -60,7 +60,7 @@ Geometry warp_for_each_row(int64_t rows, int width_of_sums) {
 
 // Where key number `key` of the query's segment is stored, or -1 if the query does not see it.
 DEVICE int visible_row(const Attention &p, const QueryTile<1> &own, int key) {
-    int row = key < own.visible_keys(p, 0) ? p.key_row(own.part, key) : -1;
+    int row = p.is_in_window(own.visible_keys(p, 0) - 1 - key) ? p.key_row(own.part, key) : -1;
     return p.is_stored(row) ? row : -1;
 }
 
@@ -71,7 +71,7 @@ template <class T> __global__ void __launch_bounds__(WARPS *WARP, 4) attend(cons
         return;
     const T *q = own.of<T>(p, p.q, 0);
     float *sums = own_sums(p.width), largest = -INFINITY, total = 0;
-    for (int first = 0; first < own.visible_keys(p, 0); first += WARP) {
+    for (int first = own.first_key(p, WARP); first < own.visible_keys(p, 0); first += WARP) {
         int row = visible_row(p, own, first + lane());
         float score = row < 0 ? -INFINITY : p.scale * dot(q, p.k.at<T>(own.batch, row, own.kv_head), p.width);
         float larger = fmaxf(largest, warp_fold(score, Larger()));
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 4) query_gradients(const __grid_c
         return;
     const int query = own.part.first_query + own.query(in, 0), head = own.head(in, 0);
     float *sums = own_sums(in.width);
-    for (int first = 0; first < own.visible_keys(in, 0); first += WARP) {
+    for (int first = own.first_key(in, WARP); first < own.visible_keys(in, 0); first += WARP) {
         int row = visible_row(in, own, first + lane());
         float dproduct = row < 0 ? 0 : link<T>(p, own.batch, query, head, row).dproduct;
         add_rows<T>(sums, in.width, 1, row < 0 ? nullptr : in.k.at<T>(own.batch, row, own.kv_head), dproduct);
@@ -130,12 +130,11 @@ __global__ void __launch_bounds__(WARPS *WARP, 4) key_gradients(const __grid_con
     float *dv = cleared(p.dv.at<float>(batch, row, head), in.width);
     for (int64_t index = 0; index < in.segments.count; index++) {
         const KeyRange range = p.ranges[row / KEY_TILE * in.segments.count + index];
-        const segment part = in.segments.parts[index];
         for (int key = int(range.first); key >= 0 && key <= range.last; key++) {
+            const segment part = in.until_passed(in.segments.parts[index], key);
             if (in.key_row(part, key) != row)
                 continue;
-            for (int first = in.segments.causal ? max(0, key - (part.keys - part.queries)) : 0; first < part.queries;
-                 first += WARP) {
+            for (int first = max(0, in.first_query_of(part, key)); first < part.queries; first += WARP) {
                 bool exists = first + lane() < part.queries;
                 int query = part.first_query + first + lane();
                 Link found = exists ? link<T>(p, batch, query, head, row) : Link{};

@@ -8,6 +8,23 @@
 constexpr int FLASH_THREADS = 4 * WARP;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
+// Calls `use` with the heads' width as a constant.
+template <class Use> const char *with_head_dim(const Attention &p, Use use) {
+    switch (p.width) {
+    case 64:
+        return use(std::integral_constant<int, 64>());
+    case 96:
+        return use(std::integral_constant<int, 96>());
+    case 128:
+        return use(std::integral_constant<int, 128>());
+    default:
+        return use(std::integral_constant<int, 256>());
+    }
+}
+
+// How many keys go together. A block has 99 KB of shared memory on sm_86 and sm_89, so the widest heads take fewer.
+template <int D> constexpr int KEY_STEP = D > 128 ? KEY_TILE / 2 : KEY_TILE;
+
 // Eight threads copy each row of a tile, so a thread has a part in every 16th.
 constexpr int ROW_THREADS = 8, ROW_STEP = FLASH_THREADS / ROW_THREADS;
 
@@ -20,8 +37,10 @@ template <int ROWS, int D> DEVICE void fetch_row(Tile<ROWS, D> &tile, int row, c
     const int own = threadIdx.x % ROW_THREADS * PACK;
     const bf16 *from = source + own;
     UNROLL
-    for (int column = 0; column < D; column += ROW_THREADS * PACK)
-        copy_async(&tile.at[row][own + column], from + column, exists ? 16 : 0);
+    for (int column = 0; column < D; column += ROW_THREADS * PACK) {
+        if (own + column < D)
+            copy_async(&tile.at[row][own + column], from + column, exists ? 16 : 0);
+    }
 }
 
 // `source` gives a row's address.
@@ -31,15 +50,15 @@ template <int ROWS, int D, class Source> DEVICE void fetch_rows(Tile<ROWS, D> &t
         fetch_row(tile, own_row(round), source(own_row(round)));
 }
 
-// sums += a · bᵀ, for the warp's rows of a and all of b.
+// sums += a · bᵀ, for M × 16 rows of a and all of b.
 template <int M, int N, int ROWS, int D>
-DEVICE void add_row_products(float (&sums)[M][N][4], const Tile<ROWS, D> &a, const Tile<8 * N, D> &b) {
+DEVICE void add_row_products(float (&sums)[M][N][4], const Tile<ROWS, D> &a, int first_row, const Tile<8 * N, D> &b) {
     UNROLL
     for (int k = 0; k < D; k += 16) {
         uint32_t left[M][4], right[4];
         UNROLL
         for (int m = 0; m < M; m++)
-            a.left_of_m_by_k(left[m], (warp() * M + m) * 16, k);
+            a.left_of_m_by_k(left[m], first_row + 16 * m, k);
         UNROLL
         for (int n = 0; n < N; n += 2) {
             b.right_of_n_by_k(right, 8 * n, k);
@@ -48,9 +67,10 @@ DEVICE void add_row_products(float (&sums)[M][N][4], const Tile<ROWS, D> &a, con
     }
 }
 
-// sums += weights · b, with the weights rounded to bf16.
-template <int M, int N, int D>
-DEVICE void add_weighted_rows(float (&sums)[M][D / 8][4], const float (&weights)[M][N][4], const Tile<8 * N, D> &b) {
+// sums += weights · (BLOCKS × 8 columns of b), with the weights rounded to bf16.
+template <int M, int BLOCKS, int N, int D>
+DEVICE void add_weighted_rows(float (&sums)[M][BLOCKS][4], const float (&weights)[M][N][4], const Tile<8 * N, D> &b,
+                              int first_column = 0) {
     UNROLL
     for (int k = 0; k < N; k += 2) {
         uint32_t left[M][4], right[4];
@@ -58,8 +78,8 @@ DEVICE void add_weighted_rows(float (&sums)[M][D / 8][4], const float (&weights)
             left[m][i] = pack_bf16(weights[m][k + i / 2][i % 2 * 2], weights[m][k + i / 2][i % 2 * 2 + 1]);
         });
         UNROLL
-        for (int n = 0; n < D / 8; n += 2) {
-            b.right_of_k_by_n(right, 8 * k, 8 * n);
+        for (int n = 0; n < BLOCKS; n += 2) {
+            b.right_of_k_by_n(right, 8 * k, first_column + 8 * n);
             multiply_add(sums, n, left, right);
         }
     }
@@ -67,19 +87,23 @@ DEVICE void add_weighted_rows(float (&sums)[M][D / 8][4], const float (&weights)
 
 // One head of the keys or of the values, and the tile of it that is at hand.
 template <int D> struct KeyStream {
-    Tile<KEY_TILE, D> tile;
-    const bf16 *head; // here, since registers are short
+    Tile<KEY_STEP<D>, D> tile;
+
+    // In the first row's padding, since registers are short, and the widest tiles take all of shared memory.
+    DEVICE const bf16 *&head() {
+        return *reinterpret_cast<const bf16 **>(&tile.at[0][D]);
+    }
 };
 
-// Goes through a query tile's keys, 64 positions at a time, from two tensors in turn: each arrives while the other is
+// Goes through a query tile's keys, a step at a time, from two tensors in turn: each arrives while the other is
 // used. The rows are multiplied by the first, and `use` gets the first position and those products once the second is
-// there. A warp that sees none of the 64 may do neither.
+// there. A warp that sees none of a step may do neither.
 template <int ROWS, int D, class Use>
 DEVICE void each_key_tile(const Attention &p, const QueryTile<ROWS> &own, const Tile<ROWS, D> &rows_tile,
                           const Heads &first_tensor, KeyStream<D> &first, const Heads &second_tensor,
                           KeyStream<D> &second, Use use) {
-    constexpr int WARP_ROWS = ROWS / 4, ROUNDS = KEY_TILE / ROW_STEP;
-    const int keys = own.visible_keys(p, ROWS - 1);
+    constexpr int WARP_ROWS = ROWS / 4, STEP = KEY_STEP<D>, ROUNDS = STEP / ROW_STEP;
+    const int start = own.first_key(p, STEP), keys = own.visible_keys(p, ROWS - 1);
     const int warp_keys = warp() * WARP_ROWS < own.rows ? own.visible_keys(p, (warp() + 1) * WARP_ROWS - 1) : 0;
     int rows[ROUNDS];
     auto look_up = [&](int first_key) {
@@ -87,7 +111,7 @@ DEVICE void each_key_tile(const Attention &p, const QueryTile<ROWS> &own, const 
         for (int round = 0; round < ROUNDS; round++)
             rows[round] = first_key + own_row(round) < keys ? p.key_row(own.part, first_key + own_row(round)) : -1;
     };
-    auto fetch = [&](const Heads &tensor, const bf16 *head, Tile<KEY_TILE, D> &tile) {
+    auto fetch = [&](const Heads &tensor, const bf16 *head, Tile<STEP, D> &tile) {
         UNROLL
         for (int round = 0; round < ROUNDS; round++) {
             bool exists = p.is_stored(rows[round]);
@@ -97,24 +121,24 @@ DEVICE void each_key_tile(const Attention &p, const QueryTile<ROWS> &own, const 
         commit_copies();
     };
     if (threadIdx.x == 0) {
-        first.head = first_tensor.at<bf16>(own.batch, 0, own.kv_head);
-        second.head = second_tensor.at<bf16>(own.batch, 0, own.kv_head);
+        first.head() = first_tensor.at<bf16>(own.batch, 0, own.kv_head);
+        second.head() = second_tensor.at<bf16>(own.batch, 0, own.kv_head);
     }
-    look_up(0);
+    look_up(start);
     fetch(first_tensor, first_tensor.at<bf16>(own.batch, 0, own.kv_head), first.tile);
-    for (int first_key = 0; first_key < keys; first_key += KEY_TILE) {
+    for (int first_key = start; first_key < keys; first_key += STEP) {
         wait_for_copies<0>();
         __syncthreads(); // the first tile is whole, and the second is free
-        fetch(second_tensor, second.head, second.tile);
-        look_up(first_key + KEY_TILE);
-        float products[ROWS / 64][KEY_TILE / 8][4] = {};
+        fetch(second_tensor, second.head(), second.tile);
+        look_up(first_key + STEP);
+        float products[ROWS / 64][STEP / 8][4] = {};
         const bool has_work = ROWS > 64 || first_key < warp_keys; // in a tall tile, the branch would cost registers
         if (has_work)
-            add_row_products(products, rows_tile, first.tile);
+            add_row_products(products, rows_tile, warp() * WARP_ROWS, first.tile);
         wait_for_copies<0>();
         __syncthreads(); // and the other way round
-        if (first_key + KEY_TILE < keys)
-            fetch(first_tensor, first.head, first.tile);
+        if (first_key + STEP < keys)
+            fetch(first_tensor, first.head(), first.tile);
         if (has_work)
             use(first_key, products);
     }

@@ -1,5 +1,7 @@
 // Flash attention (Dao 2023), for training, prefill and paged decode alike. Keys are tiled by their position in the
 // sequence, and masked ones add exact zeros, so a query has the same bits in any tile of either size.
+#include <cfloat>
+
 #include "kernels/cuda/flash.cuh"
 
 namespace {
@@ -9,14 +11,14 @@ template <int M, int D> struct Shared {
     KeyStream<D> k, v;
     // Registers are short, so what is seldom needed waits here.
     QueryTile<64 * M> own;
-    int visible[64 * M]; // how many keys each row sees
+    int visible[64 * M]; // how many keys each row sees, or would without a window
     // Of each thread's part in a row so far: the row's largest scaled score, and the part's weights relative to that.
     float largest[2 * M][FLASH_THREADS], total[2 * M][FLASH_THREADS];
 };
 
 template <int M, int D>
 __global__ void __launch_bounds__(FLASH_THREADS) flash_attend(const __grid_constant__ Attention p) {
-    constexpr int N = KEY_TILE / 8;
+    constexpr int N = KEY_STEP<D> / 8;
     p.report_flaws();
     const QueryTile<64 * M> own(p, blockIdx.x);
     if (own.rows == 0)
@@ -34,23 +36,24 @@ __global__ void __launch_bounds__(FLASH_THREADS) flash_attend(const __grid_const
     const int first_row = warp() * M * 16;
     float out[M][D / 8][4] = {};
     for (int half = 0; half < 2 * M; half++) {
-        shared.largest[half][threadIdx.x] = -INFINITY;
+        shared.largest[half][threadIdx.x] = -FLT_MAX; // finite, as a row's window may start in a later step
         shared.total[half][threadIdx.x] = 0;
     }
 
     auto mask = [&](int first_key, float(&scores)[M][N][4]) {
         UNROLL
         for (int half = 0; half < 2 * M; half++) {
-            int visible = shared.visible[first_row + 8 * half + sum_row(0)] - first_key - sum_column(0);
+            int last = shared.visible[first_row + 8 * half + sum_row(0)] - 1 - first_key - sum_column(0);
             UNROLL
             for (int column = 0; column < 2 * N; column++) {
-                if (column / 2 * 8 + column % 2 >= visible)
+                if (!p.is_in_window(last - (column / 2 * 8 + column % 2)))
                     scores[half / 2][column / 2][half % 2 * 2 + column % 2] = -INFINITY;
             }
         }
     };
     auto add_values = [&](int first_key, float(&scores)[M][N][4]) {
-        if (first_key + KEY_TILE > shared.visible[first_row])
+        if (first_key + 8 * N > shared.visible[first_row] ||
+            first_key < shared.visible[first_row + 16 * M - 1] - p.window)
             mask(first_key, scores);
         UNROLL
         for (int half = 0; half < 2 * M; half++) {
@@ -103,7 +106,8 @@ const char *flash_forward(rille_context *context, const Attention &p) {
     // Tall tiles read each key half as often, if the segments are long enough to fill them and the GPU.
     bool is_tall = p.segments.queries * p.group >= 128 * p.segments.count &&
                    query_tiles(p, 128) >= device_of(context)->multiprocessors;
-    if (p.width == 64)
-        return is_tall ? launch_tiles<2, 64>(context, p) : launch_tiles<1, 64>(context, p);
-    return is_tall ? launch_tiles<2, 128>(context, p) : launch_tiles<1, 128>(context, p);
+    return with_head_dim(p, [&](auto width) {
+        constexpr int D = width.value, TALLEST = D > 128 ? 1 : 2; // whose sums fit into the registers
+        return is_tall ? launch_tiles<TALLEST, D>(context, p) : launch_tiles<1, D>(context, p);
+    });
 }

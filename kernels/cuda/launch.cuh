@@ -61,6 +61,11 @@ const char *launch(rille_context *context, void (*kernel)(Parameters), Geometry 
                                             geometry.shared_bytes, device->stream));
 }
 
+inline const char *clear(rille_context *context, void *memory, size_t bytes) {
+    gpu *device = device_of(context);
+    return bytes == 0 ? nullptr : CHECKED(device, cudaMemsetAsync(memory, 0, bytes, device->stream));
+}
+
 template <class T> T *elements(tensor t) {
     return t ? static_cast<T *>(t->data) : nullptr;
 }

@@ -1,8 +1,6 @@
 // Chooses between cuBLASLt and our own GEMM. The choice never depends on the number of rows.
 #include "kernels/cuda/matmul.cuh"
 
-namespace {
-
 Matrix matrix_of(tensor t) {
     if (!t)
         return {t, true, 0, 0, 0, 0, true};
@@ -14,8 +12,6 @@ Matrix matrix_of(tensor t) {
                      (t->shape[0] == 1 || matrix.batch_stride % per_load == 0);
     return matrix;
 }
-
-} // namespace
 
 CUDA_BODY(matmul) {
     if (args->out->count == 0)
@@ -38,7 +34,5 @@ CUDA_BODY(matmul) {
 
 // Both GEMMs read b itself, so its packed form is all zeros.
 CUDA_BODY(pack_matrix) {
-    size_t bytes = args->packed->count * dtype_size(args->packed->dtype);
-    gpu *device = device_of(context);
-    return bytes == 0 ? nullptr : CHECKED(device, cudaMemsetAsync(args->packed->data, 0, bytes, device->stream));
+    return clear(context, args->packed->data, args->packed->count * dtype_size(args->packed->dtype));
 }

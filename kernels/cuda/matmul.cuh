@@ -9,13 +9,21 @@ struct Matrix {
     bool is_by_rows;
     int64_t lines, length, line_stride, batch_stride;
     bool is_wide; // every line starts at a multiple of 16 bytes
+
+    DEVICE int64_t start_of(int64_t batch, int64_t line) const {
+        return batch * batch_stride + line * line_stride;
+    }
 };
 
+// Of a tensor with three dimensions, or NULL.
+Matrix matrix_of(tensor t);
+
 // out = addend + a · b. The addend's data may be NULL.
-struct Product {
-    Matrix out, a, b, addend;
+template <class M> struct ProductOf {
+    M out, a, b, addend;
     int64_t batch, m, n, k;
 };
+using Product = ProductOf<Matrix>;
 
 // Each element is one running sum in order of depth, whatever the sizes and layouts.
 const char *own_gemm(rille_context *context, const Product &product);

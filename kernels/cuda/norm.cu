@@ -10,7 +10,7 @@ template <class T> struct Norm {
     T *y;
     float *mean, *rstd;
     int64_t width, rows_per_weight;
-    float eps;
+    float eps, offset;
 };
 
 // The mean of term(x) over a row.
@@ -39,7 +39,7 @@ template <class T> __global__ void __launch_bounds__(MAX_THREADS) normalize(cons
         float y[PACK];
         UNROLL
         for (int i = 0; i < PACK; i++)
-            y[i] = fmaf((values[i] - mean) * rstd, weights[i], biases[i]);
+            y[i] = fmaf((values[i] - mean) * rstd, weights[i] + p.offset, biases[i]);
         store(p.y + blockIdx.x * p.width + at, left, y);
     });
     if (threadIdx.x == 0) {
@@ -49,7 +49,7 @@ template <class T> __global__ void __launch_bounds__(MAX_THREADS) normalize(cons
     }
 }
 
-const char *forward(rille_context *context, const layer_norm_args &args) {
+const char *forward(rille_context *context, const layer_norm_args &args, double offset = 0) {
     return with_float_type(args.x, [&](auto type) {
         using T = decltype(type);
         Norm<T> p = {elements<T>(args.x),
@@ -60,7 +60,8 @@ const char *forward(rille_context *context, const layer_norm_args &args) {
                      elements<float>(args.rstd),
                      last_size(args.x),
                      rows_per_weight(args.weight, args.rstd),
-                     float(args.eps)};
+                     float(args.eps),
+                     float(offset)};
         return launch(context, normalize<T>, {args.rstd->count, threads_for_row(p.width, 4 * PACK), FOLD_BYTES}, p);
     });
 }
@@ -74,6 +75,7 @@ template <class T> struct NormBackward {
     T *dx;
     float *partials;                  // [slabs, width], or NULL for a frozen weight
     int64_t rows, slabs, slab, width; // the first two for each weight
+    float offset;
     bool sums_in_shared;
 };
 
@@ -91,8 +93,10 @@ template <class T> DEVICE void row_backward(const NormBackward<T> &p, int64_t ro
     each_own_pack(p.width, [&](int64_t at, int64_t left) {
         Pack<T> grads = load(dy + at, left), values = load(x + at, left), weights = load(p.weight + own + at, left);
         UNROLL
-        for (int i = 0; i < PACK; i++)
-            along = along + Pair{grads[i] * weights[i], grads[i] * weights[i] * ((values[i] - mean) * rstd)};
+        for (int i = 0; i < PACK; i++) {
+            float grad = grads[i] * (weights[i] + p.offset);
+            along = along + Pair{grad, grad * ((values[i] - mean) * rstd)};
+        }
     });
     along = block_fold(along, Add());
     const float along_ones = p.mean ? along.first / float(p.width) : 0, along_x = along.second / float(p.width);
@@ -103,7 +107,7 @@ template <class T> DEVICE void row_backward(const NormBackward<T> &p, int64_t ro
         UNROLL
         for (int i = 0; i < PACK; i++) {
             float normal = (values[i] - mean) * rstd;
-            dx[i] = fmaf(-normal, along_x, fmaf(grads[i], weights[i], -along_ones)) * rstd;
+            dx[i] = fmaf(-normal, along_x, fmaf(grads[i], weights[i] + p.offset, -along_ones)) * rstd;
             after[i] = fmaf(grads[i], normal, before[i]);
         }
         store(p.dx + row * p.width + at, left, dx);
@@ -159,7 +163,7 @@ __global__ void __launch_bounds__(MAX_THREADS) add_slabs(const __grid_constant__
     p.dweight[sample * p.width + column] = float(p.dweight[sample * p.width + column] + sum);
 }
 
-const char *backward(rille_context *context, const layer_norm_backward_args &args) {
+const char *backward(rille_context *context, const layer_norm_backward_args &args, double offset = 0) {
     int64_t rows = rows_per_weight(args.weight, args.rstd), samples = args.rstd->count / max_i64(rows, 1);
     int64_t width = last_size(args.x);
     int64_t slab = args.dweight ? max_i64(LEAST_SLAB, ceil_div(args.x->count, MOST_PARTIALS)) : 1,
@@ -183,6 +187,7 @@ const char *backward(rille_context *context, const layer_norm_backward_args &arg
                              slabs,
                              slab,
                              width,
+                             float(offset),
                              sums_in_shared};
         Geometry geometry = {samples * slabs, threads_for_row(width, PACK),
                              FOLD_BYTES + (sums_in_shared ? row_bytes : 0)};
@@ -204,11 +209,12 @@ CUDA_BODY(layer_norm_backward) {
 }
 
 CUDA_BODY(rms_norm) {
-    return forward(context, {args->x, args->weight, nullptr, args->eps, args->y, nullptr, args->rstd});
+    return forward(context, {args->x, args->weight, nullptr, args->eps, args->y, nullptr, args->rstd}, args->offset);
 }
 
 CUDA_BODY(rms_norm_backward) {
-    return backward(context, {args->dweight, args->dy, args->x, args->weight, nullptr, args->rstd, args->dx});
+    return backward(context, {args->dweight, args->dy, args->x, args->weight, nullptr, args->rstd, args->dx},
+                    args->offset);
 }
 
 CUDA_BODY(adaptive_norm) {

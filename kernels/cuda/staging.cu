@@ -20,16 +20,31 @@ const char *take_next_buffer(gpu *device) {
     return nullptr;
 }
 
+// The argument that holds a kernel's indices.
+const char *index_operand(int slot) {
+    switch (slot) {
+    case SLOT_attention:
+    case SLOT_attention_backward:
+        return "key_rows";
+    case SLOT_route_backward:
+    case SLOT_grouped_matmul:
+    case SLOT_grouped_outer:
+        return "experts";
+    case SLOT_token_logprobs:
+        return "targets";
+    default:
+        return "index";
+    }
+}
+
 const char *describe(gpu *device, const Fault &fault) {
 #define KERNEL_NAME(name) #name,
     static const char *const kernels[] = {EACH_KERNEL(KERNEL_NAME)};
     const char *kernel = kernels[fault.slot], *when = " (in an earlier call on the GPU)";
     if (fault.found != FLAW_STRAY_INDEX)
         return fail(device, "%s: %s%s", kernel, flaw_text(flaw(fault.found)), when);
-    bool is_indexing = fault.slot == SLOT_gather || fault.slot == SLOT_scatter;
-    const char *operand = is_indexing ? "index" : fault.slot == SLOT_token_logprobs ? "targets" : "key_rows";
-    return fail(device, "%s: %s holds %lld, which is not from 0 to %lld%s", kernel, operand, (long long)fault.value,
-                (long long)fault.limit - 1, when);
+    return fail(device, "%s: %s holds %lld, which is not from 0 to %lld%s", kernel, index_operand(fault.slot),
+                (long long)fault.value, (long long)fault.limit - 1, when);
 }
 
 } // namespace

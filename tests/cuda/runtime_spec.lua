@@ -136,6 +136,15 @@ describe("a product at a real model's sizes", function()
   end)
 end)
 
+describe("the delta rule", function()
+  it("refuses heads that do not fit into registers", function()
+    local q, gates, states =
+      rille.ones({ 1, 1, 129 }, CUDA), rille.ones({ 1, 1 }, CUDA), rille.ones({ 0, 1, 129, 129 }, CUDA)
+    local text = "delta_rule: on a GPU, a head's keys and values can be at most 128 wide"
+    refuses(text, rille.kernels.get("delta_rule"), states, q, q, q, gates, gates, i32({ { 0, 1, -1, -1, 0 } }))
+  end)
+end)
+
 describe("bad contents", function()
   it("are reported by the next read, once, and harm nothing else", function()
     local values = rille.tensor({ 5, 6 }, CUDA)
@@ -170,12 +179,46 @@ describe("bad contents", function()
         { "key_rows holds 2, which is not from 0 to 1", { { 0, 2, 0, 2 } }, rows = { 0, 2 } },
         { "key_rows holds -2147483648", { { 0, 2, 0, 2 } }, rows = { -2 ^ 31, 1 } },
       }) do
-        local inputs = { q, q, q, i32(case[2]), case.rows and i32(case.rows), 1, case.causal ~= false, q, lse, q }
-        refuses("attention: " .. case[1], rille.kernels.get("attention"), unpack(inputs, 1, 7))
-        refuses("attention_backward: " .. case[1], rille.kernels.get("attention_backward"), unpack(inputs, 1, 10))
+        local inputs = { q, q, q, i32(case[2]), case.rows and i32(case.rows), 1, case.causal ~= false, 0, q, lse, q }
+        refuses("attention: " .. case[1], rille.kernels.get("attention"), unpack(inputs, 1, 8))
+        refuses("attention_backward: " .. case[1], rille.kernels.get("attention_backward"), unpack(inputs, 1, 11))
       end
     end)
   end
+
+  local function call(name, text, ...)
+    refuses(name .. ": " .. text, rille.kernels.get(name), ...)
+  end
+
+  it("of branches keep the layers that carry a state inside their tensors", function()
+    local x, tails, states = rille.ones({ 2, 2 }, CUDA), rille.ones({ 1, 1, 2 }, CUDA), rille.ones({ 1, 2, 1, 1 }, CUDA)
+    local heads, text = x:unsqueeze(3), "a branch's rows or slots lie outside those given"
+    local FLAWED = { { 1, 2 ^ 31 - 1, 0, -1, 1 }, { -1, 1, 0, -1, 0 }, { 1, 1, 1, -1, 1 }, { 1, 1, 0, 1, 1 } }
+    for _, flawed in ipairs(FLAWED) do
+      local branches = i32({ { 0, 1, -1, 0, 0 }, flawed })
+      call("short_conv", text, tails, x, x, branches)
+      call("short_conv_backward", text, tails, x, x, branches, x, x:clone())
+      call("delta_rule", text, states, heads, heads, heads, x, x, branches)
+      call("delta_rule_backward", text, states, heads, heads, heads, x, x, branches, heads)
+    end
+  end)
+
+  it("of experts keep their kernels inside their tensors", function()
+    for _, stray in ipairs({ 2, -1, 2 ^ 31 - 1 }) do
+      local x, weights, experts = rille.ones({ 2, 2 }, CUDA), rille.ones({ 2, 2, 2 }, CUDA), i32({ 1, stray })
+      local text, ones = ("experts holds %d, which is not from 0 to 1"):format(stray), rille.ones({ 2, 1 }, CUDA)
+      call("grouped_matmul", text, x, experts, weights)
+      call("grouped_outer", text, x, experts, weights, x)
+      call("route_backward", text, experts:unsqueeze(2), x, false, ones, ones)
+    end
+  end)
+
+  it("of logits leave a router's picks in range", function()
+    local experts, logits =
+      i32({ { -1, -1 }, { -1, -1 } }), rille.tensor({ { 0 / 0, 0 / 0 }, { -1 / 0, -1 / 0 } }, CUDA)
+    rille.kernels.get("route")(experts, logits, true)
+    close({ 0, 1, 0, 1 }, experts)
+  end)
 end)
 
 describe("the GPU's memory", function()

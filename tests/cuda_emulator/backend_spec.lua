@@ -9,7 +9,7 @@ local PLUGIN = assert(os.getenv("RILLE_CUDA_PLUGIN"), "run this through make tes
 describe("the op table fails on", function()
   for fault, case in pairs({
     ["a dropped barrier"] = { source = "flash_forward", row = "attention", sign = "is nan, not" },
-    ["an overrun"] = { source = "swiglu", row = "swiglu", sign = "AddressSanitizer.*WRITE of size.*apply_gate" },
+    ["an overrun"] = { source = "glu", row = "swiglu", sign = "AddressSanitizer.*WRITE of size.*apply_gate" },
     ["a host read of a device pointer"] = { source = "gae", row = "gae", sign = "the host touched device memory" },
   }) do
     it(fault, function()

@@ -1,3 +1,4 @@
+// The gated activations in the middle of an MLP. OP is the activation.
 #include "kernels/cuda/activations.cuh"
 #include "kernels/cuda/packs.cuh"
 
@@ -9,7 +10,7 @@ template <class T> struct Gated {
     int64_t count;
 };
 
-template <class T> __global__ void __launch_bounds__(THREADS) apply_gate(const __grid_constant__ Gated<T> p) {
+template <class T, int OP> __global__ void __launch_bounds__(THREADS) apply_gate(const __grid_constant__ Gated<T> p) {
     int64_t at = grid_thread() * PACK, left = p.count - at;
     if (left <= 0)
         return;
@@ -17,7 +18,7 @@ template <class T> __global__ void __launch_bounds__(THREADS) apply_gate(const _
     float y[PACK];
     UNROLL
     for (int i = 0; i < PACK; i++)
-        y[i] = gates[i] * sigmoid_f32(gates[i]) * ups[i];
+        y[i] = unary_f32<OP>(gates[i]) * ups[i];
     store(p.y + at, left, y);
 }
 
@@ -27,7 +28,12 @@ template <class T> struct GatedBackward {
     int64_t count;
 };
 
-template <class T>
+template <int OP> DEVICE float slope(float x) {
+    float open = sigmoid_f32(x);
+    return OP == OP_GELU ? unary_f32<OP_GELU_SLOPE>(x) : open * fmaf(x, 1 - open, 1);
+}
+
+template <class T, int OP>
 __global__ void __launch_bounds__(THREADS) apply_gate_backward(const __grid_constant__ GatedBackward<T> p) {
     int64_t at = grid_thread() * PACK, left = p.count - at;
     if (left <= 0)
@@ -36,29 +42,44 @@ __global__ void __launch_bounds__(THREADS) apply_gate_backward(const __grid_cons
     float dgate[PACK], dup[PACK];
     UNROLL
     for (int i = 0; i < PACK; i++) {
-        float open = sigmoid_f32(gates[i]);
-        dgate[i] = grads[i] * ups[i] * open * fmaf(gates[i], 1 - open, 1);
-        dup[i] = grads[i] * gates[i] * open;
+        dgate[i] = grads[i] * ups[i] * slope<OP>(gates[i]);
+        dup[i] = grads[i] * unary_f32<OP>(gates[i]);
     }
     store(p.dgate + at, left, dgate);
     store(p.dup + at, left, dup);
 }
 
-} // namespace
-
-CUDA_BODY(swiglu) {
+template <int OP> const char *forward(rille_context *context, const swiglu_args *args) {
     return with_float_type(args->y, [&](auto type) {
         using T = decltype(type);
         Gated<T> p = {elements<T>(args->gate), elements<T>(args->up), elements<T>(args->y), args->y->count};
-        return launch(context, apply_gate<T>, thread_for_each(ceil_div(p.count, PACK)), p);
+        return launch(context, apply_gate<T, OP>, thread_for_each(ceil_div(p.count, PACK)), p);
     });
 }
 
-CUDA_BODY(swiglu_backward) {
+template <int OP> const char *backward(rille_context *context, const swiglu_backward_args *args) {
     return with_float_type(args->dy, [&](auto type) {
         using T = decltype(type);
         GatedBackward<T> p = {elements<T>(args->dy),    elements<T>(args->gate), elements<T>(args->up),
                               elements<T>(args->dgate), elements<T>(args->dup),  args->dy->count};
-        return launch(context, apply_gate_backward<T>, thread_for_each(ceil_div(p.count, PACK)), p);
+        return launch(context, apply_gate_backward<T, OP>, thread_for_each(ceil_div(p.count, PACK)), p);
     });
+}
+
+} // namespace
+
+CUDA_BODY(swiglu) {
+    return forward<OP_SILU>(context, args);
+}
+
+CUDA_BODY(swiglu_backward) {
+    return backward<OP_SILU>(context, args);
+}
+
+CUDA_BODY(geglu) {
+    return forward<OP_GELU>(context, args);
+}
+
+CUDA_BODY(geglu_backward) {
+    return backward<OP_GELU>(context, args);
 }
