@@ -30,7 +30,7 @@ static size_t skip_spaces_back(text_span text, size_t offset, size_t limit) {
     return offset;
 }
 
-static size_t skip_spaces(text_span text, size_t offset) {
+size_t added_tokens_skip_spaces(text_span text, size_t offset) {
     for (size_t next = offset; offset < text.size && is_space(text_next(text, &next));)
         offset = next;
     return offset;
@@ -91,7 +91,7 @@ int32_t added_tokens_next(text_span *before, added_tokens_walk *walk, const adde
             start = skip_spaces_back(text, start, walk->taken);
         // A token can lie in the white space that the one before it took.
         if (flags & RILLE_TOKEN_RSTRIP)
-            end = skip_spaces(text, end > walk->taken ? end : walk->taken);
+            end = added_tokens_skip_spaces(text, end > walk->taken ? end : walk->taken);
         *before = text_slice(text, walk->taken, start > walk->taken ? start : walk->taken);
         walk->taken = end;
         return id;

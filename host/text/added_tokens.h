@@ -26,6 +26,9 @@ static inline size_t added_tokens_escape_at(text_span text, size_t offset) {
     return text.size - offset > size && memcmp(text.data + offset, escape, size) == 0 ? size : 0;
 }
 
+// The end of the white space at `offset`, which an rstrip token takes.
+size_t added_tokens_skip_spaces(text_span text, size_t offset);
+
 // False if memory has run out.
 bool added_tokens_insert(added_tokens *trie, text_span text, int32_t id);
 

@@ -64,32 +64,67 @@ static void merge_all(merge_queue *queue, const bpe_model *model, symbol *symbol
     }
 }
 
-// Makes a symbol of each byte, and returns how many there are.
-static int32_t link_bytes(symbol *symbols, const bpe_model *model, text_span word) {
+// -1 unless the model itself has a token of this name.
+static int32_t find_own(const bpe_model *model, text_span name) {
+    int32_t id = vocabulary_find(&model->vocab, name);
+    return id < model->size ? id : -1;
+}
+
+static bool has_all_bytes(const bpe_model *model, text_span character) {
+    for (size_t i = 0; i < character.size; i++) {
+        if (model->byte_ids[(uint8_t)character.data[i]] < 0)
+            return false;
+    }
+    return true;
+}
+
+// Returns the new count. An id of -1 is left out.
+static int32_t link_symbol(symbol *symbols, int32_t count, int32_t id) {
+    if (id < 0)
+        return count;
+    symbols[count] = (symbol){.id = id, .previous = count - 1, .next = count + 1};
+    return count + 1;
+}
+
+// Makes a symbol of each byte or character, and returns how many there are: at most one for each byte.
+static int32_t link_symbols(symbol *symbols, const bpe_model *model, text_span word) {
+    bool is_byte_level = model->options & RILLE_BPE_BYTE_LEVEL;
     int32_t count = 0;
-    bool follows_unknown = false;
-    for (size_t i = 0; i < word.size; i++) {
-        int32_t id = model->byte_ids[(uint8_t)word.data[i]];
-        bool is_unknown = id < 0;
-        if (is_unknown && !(follows_unknown && model->fuse_unknown))
-            id = model->unknown_id;
-        follows_unknown = is_unknown;
+    int32_t unknown = -1; // waits for the next known character, so as in `tokenizers` fallback bytes overtake it
+    for (size_t offset = 0; offset < word.size;) {
+        size_t start = offset;
+        if (is_byte_level)
+            offset++;
+        else
+            text_next(word, &offset);
+        text_span unit = text_slice(word, start, offset);
+        int32_t id = is_byte_level ? model->byte_ids[(uint8_t)unit.data[0]] : find_own(model, unit);
         if (id >= 0) {
-            symbols[count] = (symbol){.id = id, .previous = count - 1, .next = count + 1};
-            count++;
+            count = link_symbol(symbols, count, unknown);
+            count = link_symbol(symbols, count, id);
+            unknown = -1;
+        } else if (has_all_bytes(model, unit)) {
+            for (size_t i = 0; i < unit.size; i++)
+                count = link_symbol(symbols, count, model->byte_ids[(uint8_t)unit.data[i]]);
+        } else {
+            if (!(model->options & RILLE_BPE_FUSE_UNK))
+                count = link_symbol(symbols, count, unknown);
+            unknown = model->unknown_id;
         }
     }
+    count = link_symbol(symbols, count, unknown);
     if (count > 0)
         symbols[count - 1].next = -1;
     return count;
 }
 
 bool bpe_encode(text_buffer *ids, const bpe_model *model, text_span word, text_buffer *scratch) {
-    if (model->ignore_merges) {
-        if (!vocabulary_spell(scratch, word))
+    if (model->options & RILLE_BPE_IGNORE_MERGES) {
+        bool is_byte_level = model->options & RILLE_BPE_BYTE_LEVEL;
+        if (is_byte_level && !vocabulary_spell(scratch, word))
             return false;
-        int32_t id = vocabulary_find(&model->vocab, text_view(scratch));
-        if (id >= 0 && id < model->size)
+        int32_t id = find_own(model, is_byte_level ? text_view(scratch) : word);
+        if (id >= 0)
             return text_append(ids, &id, sizeof id);
     }
 
@@ -99,7 +134,7 @@ bool bpe_encode(text_buffer *ids, const bpe_model *model, text_span word, text_b
     if (!symbols)
         return false;
     merge_queue queue = {.items = (uint64_t *)(symbols + word.size)};
-    int32_t count = link_bytes(symbols, model, word);
+    int32_t count = link_symbols(symbols, model, word);
     merge_all(&queue, model, symbols, count);
     for (int32_t i = 0; count > 0 && i >= 0; i = symbols[i].next) {
         if (!text_append(ids, &symbols[i].id, sizeof symbols[i].id))

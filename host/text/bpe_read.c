@@ -1,5 +1,7 @@
 #include "host/text/bpe.h"
 
+#include <stdio.h>
+
 static text_span span_of(const json_t *string) {
     return (text_span){json_string_value(string), json_string_length(string)};
 }
@@ -16,15 +18,15 @@ static int check_kind(rille_host *host, const json_t *description) {
     // Early files name no type; of those, only BPE has merges.
     const char *type = json_string_value(json_object_get(description, "type"));
     if (type && strcmp(type, "BPE") != 0)
-        return host_fail(host, "unsupported model \"%s\"; Rille reads byte-level BPE", type);
+        return host_fail(host, "unsupported model \"%s\"; Rille reads BPE", type);
     if (!json_is_object(json_object_get(description, "vocab")) ||
         !json_is_array(json_object_get(description, "merges")))
-        return host_fail(host, "the model needs a \"vocab\" object and a \"merges\" list; Rille reads byte-level BPE");
+        return host_fail(host, "the model needs a \"vocab\" object and a \"merges\" list; Rille reads BPE");
 
-    const char *unsupported[] = {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"};
+    const char *unsupported[] = {"dropout", "continuing_subword_prefix", "end_of_word_suffix"};
     for (size_t i = 0; i < sizeof unsupported / sizeof *unsupported; i++) {
         if (!is_unset(json_object_get(description, unsupported[i])))
-            return host_fail(host, "unsupported model option \"%s\"; Rille reads byte-level BPE", unsupported[i]);
+            return host_fail(host, "unsupported model option \"%s\"", unsupported[i]);
     }
     return 0;
 }
@@ -92,35 +94,50 @@ static int read_merges(rille_host *host, bpe_model *model, const json_t *merges,
     return 0;
 }
 
-static int find_bytes(rille_host *host, bpe_model *model, const json_t *unknown_token, text_buffer *scratch) {
-    text_span unknown = span_of(unknown_token);
-    model->unknown_id = unknown.data ? vocabulary_find(&model->vocab, unknown) : -1;
-    for (int i = 0; i < 256; i++) {
-        char byte = (char)i;
-        if (!vocabulary_spell(scratch, (text_span){&byte, 1}))
-            return text_no_memory(host);
-        model->byte_ids[i] = vocabulary_find(&model->vocab, text_view(scratch));
-        if (model->byte_ids[i] < 0 && unknown.data && model->unknown_id < 0)
-            return host_fail(host, "the unk_token \"%.*s\" is not in the vocabulary", text_shown(unknown),
-                             unknown.data);
-    }
-    return 0;
-}
-
 int bpe_read(rille_host *host, bpe_model *model, const json_t *description) {
     if (check_kind(host, description) < 0 ||
         read_vocabulary(host, &model->vocab, json_object_get(description, "vocab")) < 0)
         return -1;
     model->size = vocabulary_size(&model->vocab);
-    model->fuse_unknown = json_is_true(json_object_get(description, "fuse_unk"));
-    model->ignore_merges = json_is_true(json_object_get(description, "ignore_merges"));
 
     text_buffer scratch = {0};
     int status = read_merges(host, model, json_object_get(description, "merges"), &scratch);
-    if (status == 0)
-        status = find_bytes(host, model, json_object_get(description, "unk_token"), &scratch);
     free(scratch.data);
     return status;
+}
+
+// False if memory has run out.
+static bool find_bytes(bpe_model *model, text_buffer *scratch) {
+    for (int i = 0; i < 256; i++) {
+        char byte = (char)i;
+        char name[sizeof "<0x00>"];
+        model->byte_ids[i] = -1;
+        if (model->options & RILLE_BPE_BYTE_LEVEL) {
+            if (!vocabulary_spell(scratch, (text_span){&byte, 1}))
+                return false;
+            model->byte_ids[i] = vocabulary_find(&model->vocab, text_view(scratch));
+        } else if (model->options & RILLE_BPE_BYTE_FALLBACK) {
+            (void)snprintf(name, sizeof name, "<0x%02X>", (uint8_t)byte);
+            model->byte_ids[i] = vocabulary_find(&model->vocab, (text_span){name, sizeof name - 1});
+        }
+    }
+    return true;
+}
+
+int bpe_set_options(rille_host *host, bpe_model *model, int options, text_span unknown) {
+    model->options = options;
+    model->unknown_id = unknown.data ? vocabulary_find(&model->vocab, unknown) : -1;
+    text_buffer scratch = {0};
+    bool ok = find_bytes(model, &scratch);
+    free(scratch.data);
+    if (!ok)
+        return text_no_memory(host);
+    for (int i = 0; i < 256; i++) {
+        if (model->byte_ids[i] < 0 && unknown.data && model->unknown_id < 0)
+            return host_fail(host, "the unk_token \"%.*s\" is not in the vocabulary", text_shown(unknown),
+                             unknown.data);
+    }
+    return 0;
 }
 
 void bpe_free(bpe_model *model) {

@@ -63,6 +63,11 @@ static inline bool text_append(text_buffer *buffer, const void *data, size_t siz
     return true;
 }
 
+static inline bool text_append_character(text_buffer *buffer, int32_t point) {
+    uint8_t bytes[4];
+    return text_append(buffer, bytes, (size_t)utf8proc_encode_char(point, bytes));
+}
+
 // The code point at `*offset` in valid UTF-8. Moves the offset past it.
 static inline int32_t text_next(text_span text, size_t *offset) {
     int32_t point = (uint8_t)text.data[*offset];

@@ -72,7 +72,7 @@ int split_next(rille_host *host, text_span *piece, split_walk *walk, split_patte
             if (search(host, walk, pattern) < 0)
                 return -1;
         }
-        bool is_gap = walk->taken < walk->match_start;
+        bool is_gap = walk->taken < walk->match_start && !(pattern->kept & RILLE_SPLIT_MERGED);
         size_t end = is_gap ? walk->match_start : walk->match_end;
         *piece = text_slice(walk->text, walk->taken, end);
         walk->taken = end;

@@ -20,7 +20,7 @@ static int byte_of_letter(int32_t letter) {
     return letter == 0x143 ? 0xAD : -1;
 }
 
-static text_span name_of(const vocabulary *vocab, const vocabulary_token *token) {
+text_span vocabulary_name(const vocabulary *vocab, const vocabulary_token *token) {
     return (text_span){vocab->names.data + token->offset, token->size};
 }
 
@@ -34,7 +34,7 @@ static int32_t *probe(const vocabulary *vocab, text_span name) {
         int32_t *slot = &vocab->slots[i & (vocab->capacity - 1)];
         if (*slot < 0)
             return slot;
-        text_span other = name_of(vocab, &tokens[*slot]);
+        text_span other = vocabulary_name(vocab, &tokens[*slot]);
         if (other.size == name.size && memcmp(other.data, name.data, name.size) == 0)
             return slot;
     }
@@ -52,7 +52,7 @@ static bool grow_slots(vocabulary *vocab) {
     for (int32_t id = 0; id < vocabulary_size(vocab); id++) {
         const vocabulary_token *token = vocabulary_get(vocab, id);
         if (token)
-            *probe(vocab, name_of(vocab, token)) = id;
+            *probe(vocab, vocabulary_name(vocab, token)) = id;
     }
     return true;
 }
@@ -85,7 +85,7 @@ int vocabulary_add(rille_host *host, vocabulary *vocab, text_span name, int32_t 
         return host_fail(host, "the vocabulary is too large; the limit is %d tokens", VOCABULARY_LIMIT);
     const vocabulary_token *owner = vocabulary_get(vocab, id);
     if (owner) {
-        text_span other = name_of(vocab, owner);
+        text_span other = vocabulary_name(vocab, owner);
         return host_fail(host, "the tokens \"%.*s\" and \"%.*s\" both have id %d", text_shown(other), other.data,
                          text_shown(name), name.data, id);
     }
@@ -114,8 +114,7 @@ bool vocabulary_spell(text_buffer *name, text_span bytes) {
     return true;
 }
 
-bool vocabulary_append_bytes(text_buffer *bytes, const vocabulary *vocab, const vocabulary_token *token) {
-    text_span name = name_of(vocab, token);
+bool vocabulary_append_bytes(text_buffer *bytes, text_span name) {
     uint8_t *room = text_reserve(bytes, name.size);
     if (!room)
         return false;

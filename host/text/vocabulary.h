@@ -1,5 +1,5 @@
-// Token names and their ids. A name is what tokenizer.json holds: it spells each byte as one printable character, so
-// " the" is named "Ġthe". An added token is named by its own text.
+// Token names and their ids. A name is what tokenizer.json holds. A byte-level one spells each byte as one printable
+// character, so " the" is named "Ġthe". An added token is named by its own text.
 #pragma once
 
 #include "host/text/span.h"
@@ -29,6 +29,8 @@ int32_t vocabulary_size(const vocabulary *vocab);
 // NULL if the id has no token.
 vocabulary_token *vocabulary_get(const vocabulary *vocab, int32_t id);
 
+text_span vocabulary_name(const vocabulary *vocab, const vocabulary_token *token);
+
 // -1 if no token has this name.
 int32_t vocabulary_find(const vocabulary *vocab, text_span name);
 
@@ -38,5 +40,5 @@ int vocabulary_add(rille_host *host, vocabulary *vocab, text_span name, int32_t 
 // Sets `name` to the spelling of these bytes. False if memory has run out.
 bool vocabulary_spell(text_buffer *name, text_span bytes);
 
-// Appends the bytes that a token stands for. False if memory has run out.
-bool vocabulary_append_bytes(text_buffer *bytes, const vocabulary *vocab, const vocabulary_token *token);
+// Appends the bytes that a byte-level name spells. False if memory has run out.
+bool vocabulary_append_bytes(text_buffer *bytes, text_span name);

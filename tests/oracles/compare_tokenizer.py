@@ -1,7 +1,7 @@
 """Compares ids, decoded text and chat strings with transformers on a real model. Exits with 1 if any differ.
 
-transformers' pre-tokenizer is first set to the one in tokenizer.json. What Rille saves is then compared again, as a
-plain AutoTokenizer loads it."""
+The pre-tokenizer of GPT-2's and Qwen2's classes is first set to the one in tokenizer.json. What Rille saves is then
+compared again, as a plain AutoTokenizer loads it."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from tokenizer_cases import AWKWARD, CHATS, answer, load_reference
+from tokenizer_cases import AWKWARD, CHATS, SPACES_AND_CASES, answer, load_reference
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 Case = dict[str, Any]
@@ -40,7 +40,7 @@ def mixtures(reference: PreTrainedTokenizerBase) -> list[str]:
     composed = [c for c in characters if unicodedata.normalize("NFD", c) != c]
     pools = [
         sorted(reference.get_added_vocab()),
-        [text[i : i + size] for text in AWKWARD for i in range(len(text)) for size in [1, 4]],
+        [text[i : i + size] for text in AWKWARD + SPACES_AND_CASES for i in range(len(text)) for size in [1, 4]],
         [" ", "  ", "\n", "\r\n", "\t", "'", "7"],
         [c for c in characters if unicodedata.combining(c)],
         composed + [unicodedata.normalize("NFD", c) for c in composed],
@@ -51,7 +51,7 @@ def mixtures(reference: PreTrainedTokenizerBase) -> list[str]:
 def make_groups(reference: PreTrainedTokenizerBase, rows: list[dict[str, str]]) -> dict[str, list[Case]]:
     texts = {
         "GSM8K questions and answers": [row[key] for row in rows for key in ["question", "answer"]],
-        "awkward texts": AWKWARD,
+        "awkward texts": AWKWARD + SPACES_AND_CASES,
         "long runs": [unit * 20000 + "x" for unit in ["a", "ab", " ", "\n", " \n", "7", "!", "\u6708", "\u0301\u0323"]],
         "code point sweep, 64 to a text": sweep(),
         "random mixtures": mixtures(reference),
@@ -85,11 +85,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rille", type=Path, required=True, help="the rille command")
     parser.add_argument("--model", type=Path, required=True, help="a folder with tokenizer.json")
-    parser.add_argument("--gsm8k", type=Path, required=True, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
     arguments = parser.parse_args()
 
     reference = load_reference(arguments.model)
-    groups = make_groups(reference, read_gsm8k(arguments.gsm8k))
+    groups = make_groups(reference, read_gsm8k(arguments.gsm8k) if arguments.gsm8k else [])
     with tempfile.TemporaryDirectory() as temporary:
         saved = Path(temporary)
         answers = {name: ask_rille(arguments.rille, arguments.model, saved, cases) for name, cases in groups.items()}

@@ -35,6 +35,16 @@ AWKWARD = [
     "<|im_start|>user\nthe rille<|im_end|>\n<|im_start|>assistant\n<think>\n",
 ]
 
+# For tokenizers that write a space as U+2581, and for patterns that tell capitals from small letters and marks.
+SPACES_AND_CASES = [
+    "\u2581the \u2581 \u2581\u2581rille\u2581",
+    "<s>the<s> the </s>\n<s></s>  the<unk>",
+    "<|user|>\n the rille<|end|> \n<|assistant|>\nthe[INST] the[/INST]the",
+    "<bos><start_of_turn>user\n\n\nthe   rille<end_of_turn>\n<mask> <eos>",
+    "<0x41> <0xE2>\t\u20ac\t\x04\u20ac\x04\x04the",
+    "theRille's THERille'S \u01c5a \u02b0A a/\n/b \ua7cba\ua7cdA\U0001e030a \U00011f00a\u0897A\U00011f02",
+]
+
 TOOL = {
     "type": "function",
     "function": {"name": "depth", "parameters": {"type": "object", "properties": {"at": {"type": "string"}}}},
@@ -59,12 +69,13 @@ CHATS: list[dict[str, Any]] = [
 
 
 def load_reference(folder: Path) -> PreTrainedTokenizerBase:
-    """AutoTokenizer, with the pre-tokenizer that tokenizer.json states.
+    """AutoTokenizer, but for GPT-2's and Qwen2's classes with the pre-tokenizer that tokenizer.json states.
 
     transformers 5 builds the stages of a GPT2Tokenizer from code, and so drops the Digits stage of SmolLM2.
     """
     reference = AutoTokenizer.from_pretrained(folder)
-    reference.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
+    if type(reference).__name__ in ["GPT2Tokenizer", "Qwen2Tokenizer"]:
+        reference.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
     return reference
 
 

@@ -3,18 +3,31 @@
 import json
 import random
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenizer_cases import AWKWARD, CHATS, answer, load_reference
+from tokenizer_cases import AWKWARD, CHATS, SPACES_AND_CASES, answer, load_reference
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
-from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
+from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parents[1] / "fixtures" / "tokenizers"
 END = "<|endoftext|>"
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CAPITALS, SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORDS = "|".join(
+    [
+        *(
+            r"[^\r\n\p{L}\p{N}]?" + letters + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in [f"{CAPITALS}*{SMALL}+", f"{CAPITALS}+{SMALL}*"]
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+SPACE = "\u2581"
 
 TURNS = """\
 {% if tools is not none %}<|im_start|>tools {{ tools | tojson }}{{ eos_token }}
@@ -31,9 +44,19 @@ TURNS = """\
 LINES = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
 )
+PHI3_TURNS = """\
+{% for message in messages %}<|{{ message.role }}|>
+{{ message.content }}<|end|>
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|>
+{% endif %}"""
+INSTRUCTIONS = (
+    "{{ bos_token }}{% for message in messages %}{% if message.role == 'assistant' %} {{ message.content }}"
+    "{{ eos_token }}{% else %}[INST] {{ message.content }}[/INST]{% endif %}{% endfor %}"
+)
 
 
-def train(missing: str = "", **options: Any) -> Tokenizer:
+def train(missing: str = "", texts: list[str] = AWKWARD, **options: Any) -> Tokenizer:
     """The texts are not cut into words here, so merges span the places to cut, and a wrong cut changes the ids."""
     tokenizer = Tokenizer(models.BPE(**options))
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
@@ -46,7 +69,7 @@ def train(missing: str = "", **options: Any) -> Tokenizer:
         max_token_length=6,
         show_progress=False,
     )
-    texts = [text.translate(dict.fromkeys(map(ord, missing))) for text in AWKWARD if "<|" not in text]
+    texts = [text.translate(dict.fromkeys(map(ord, missing))) for text in texts if "<|" not in text]
     tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
@@ -166,6 +189,130 @@ def removed() -> dict[str, Any]:
     return {"tokenizer.json": description, "tokenizer_config.json": settings}
 
 
+def phi4() -> dict[str, Any]:
+    """Ministral 3's pattern is much the same. For this model_type, AutoTokenizer ignores the class in the files."""
+    tokenizer = train(texts=SPACES_AND_CASES[-1:] * 2 + AWKWARD)
+    words = Split(Regex(CASED_WORDS), "removed", invert=True)
+    tokenizer.pre_tokenizer = Sequence([words, ByteLevel(add_prefix_space=False, use_regex=False)])
+    tokenizer.add_special_tokens([END, *(AddedToken(text, rstrip=True) for text in ["<|user|>", "<|end|>"])])
+    settings = {"tokenizer_class": "GPT2Tokenizer", "eos_token": END}
+    return model_files("phi3", describe(tokenizer), settings)
+
+
+def qwen3_5() -> dict[str, Any]:
+    """For this model_type, AutoTokenizer has its own pattern, which keeps marks with their letters."""
+    files = qwen2()
+    return model_files("qwen3_5", files["tokenizer.json"], files["tokenizer_config.json"] | {"chat_template": None})
+
+
+def model_files(model_type: str, description: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    return {"tokenizer.json": description, "tokenizer_config.json": settings, "config.json": {"model_type": model_type}}
+
+
+def train_with_fallback(specials: list[str], missing: bytes = b"", strips: bool = True) -> Tokenizer:
+    """As converted from SentencePiece: special tokens and bytes come first, and rare characters have no token."""
+    trained = Tokenizer(models.BPE())
+    trainer = trainers.BpeTrainer(vocab_size=160, limit_alphabet=60, max_token_length=6, show_progress=False)
+    texts = [line for text in [*AWKWARD[:8], AWKWARD[-4]] for line in text.split("\t")]
+    trained.train_from_iterator([SPACE + text.replace(" ", SPACE) for text in texts] + ["\u00e9\u6708" * 9], trainer)
+    model = describe(trained)["model"]
+    names = [*specials, *(f"<0x{byte:02X}>" for byte in range(256) if byte not in missing), *model["vocab"]]
+    vocab, merges = {name: i for i, name in enumerate(names)}, [tuple(pair) for pair in model["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)] if strips else steps)
+    tokenizer.add_special_tokens(specials)
+    bos = specials[1]
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, 1)])
+    return tokenizer
+
+
+LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+LLAMA_SETTINGS = LLAMA_TOKENS | {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
+
+
+def train_like_llama2() -> Tokenizer:
+    tokenizer = train_with_fallback(list(LLAMA_TOKENS.values()))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
+    return tokenizer
+
+
+def llama2() -> dict[str, Any]:
+    """And TinyLlama. LlamaTokenizer puts a Metaspace stage in the place of the file's normalizer."""
+    description = describe(train_like_llama2(), merges_as_text=True)
+    return model_files("llama", description, LLAMA_SETTINGS | {"chat_template": INSTRUCTIONS})
+
+
+def phi3() -> dict[str, Any]:
+    """Here the file's normalizer counts. The last token is as `add_tokens` makes one, to be found once normalized."""
+    tokenizer = train_like_llama2()
+    turns = [AddedToken(f"<|{name}|>", rstrip=True) for name in ["system", "user", "assistant", "end"]]
+    tokenizer.add_special_tokens([END, *turns])
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.post_processor = None
+    return model_files("phi3", describe(tokenizer), LLAMA_SETTINGS | {"eos_token": END, "chat_template": PHI3_TURNS})
+
+
+def mistral() -> dict[str, Any]:
+    tokenizer = train_with_fallback([*LLAMA_TOKENS.values(), "[INST]", "[/INST]"])
+    tokenizer.pre_tokenizer = Metaspace(prepend_scheme="first", split=False)
+    settings = LLAMA_SETTINGS | {"legacy": True, "chat_template": INSTRUCTIONS}
+    return model_files("mistral", describe(tokenizer), settings)
+
+
+def gemma3() -> dict[str, Any]:
+    """And Gemma 4. Runs of white space are added tokens, and <mask> is special only by its class."""
+    specials = ["<eos>", "<bos>", "<pad>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
+    tokenizer = train_with_fallback(specials, strips=False)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = Split(" ", "merged_with_previous")
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ["<mask>", "\n", "\n\n", SPACE * 2]])
+    description = describe(tokenizer)
+    settings = {"tokenizer_class": "GemmaTokenizer", "added_tokens_decoder": added_tokens_decoder(description)}
+    return model_files("gemma3_text", description, settings)
+
+
+def metaspace() -> dict[str, Any]:
+    """What those families leave off: splitting at spaces, the Metaspace decoder, and bytes without a token."""
+    tokenizer = train_with_fallback(list(LLAMA_TOKENS.values()), missing=b"\x04\xf0")
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace("%", "."), normalizers.NFC()])
+    tokenizer.pre_tokenizer = Sequence([Metaspace(), Split(Regex("[,e]"), "merged_with_previous")])
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    tokenizer.add_tokens(["<think>"])
+    return {"tokenizer.json": describe(tokenizer), "tokenizer_config.json": LLAMA_TOKENS}
+
+
+# A fixture, what to change in its tokenizer_config.json, and another model_type.
+CLASS_CASES: list[tuple[str, dict[str, Any], str]] = [
+    ("llama2", {"legacy": True}, "llama"),
+    ("llama2", {"add_prefix_space": False}, "llama"),
+    ("llama2", {"add_bos_token": False, "add_eos_token": True}, "llama"),
+    ("llama2", {"tokenizer_class": "LlamaTokenizerFast"}, "llama"),
+    ("llama2", {"tokenizer_class": None}, "llama"),
+    ("llama2", {"add_prefix_space": False}, "mistral"),
+    ("llama2", {"tokenizer_class": "GemmaTokenizer"}, "gemma4"),
+    ("llama2", {"tokenizer_class": None}, "gemma3"),
+    ("mistral", {}, "llama"),
+    ("mistral", {"fix_mistral_regex": True}, "mistral"),
+    ("llama3", {"tokenizer_class": "LlamaTokenizerFast"}, "llama"),
+    ("phi4", {"tokenizer_class": "LlamaTokenizerFast", "fix_mistral_regex": True}, "mistral3"),
+    ("qwen3_5", {"tokenizer_class": None}, "qwen3_5_text"),
+    ("qwen3_5", {"tokenizer_class": "TokenizersBackend", "add_prefix_space": True}, "qwen3_5"),
+]
+
+
+def class_case(base: str, changes: dict[str, Any], model_type: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(shutil.copytree(ROOT / base, Path(temporary) / base))
+        settings = folder / "tokenizer_config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | changes))
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+        reference = AutoTokenizer.from_pretrained(folder)
+    texts = ["the</s>the<s> q\u0307\u0323", " the"]
+    cases = [{"given": {"text": text}, "expected": answer(reference, {"text": text})} for text in texts]
+    return {"base": base, "settings": changes, "model_type": model_type, "vocab_size": len(reference), "cases": cases}
+
+
 OPTION_TEXTS = [
     "a \t\u3000<left> b<right> \n\u00a0c <right>most <right>  <left>a<left>a<l",
     "rille rilles _rille \u00e9rille (rille) rille\u0301 2rille \u24b6rille rille",
@@ -194,6 +341,10 @@ def main() -> None:
     for family in [gpt2, smollm2, llama3, qwen2, removed]:
         write(ROOT / family.__name__, family(), AWKWARD)
     write(ROOT / "options", options(), AWKWARD + OPTION_TEXTS)
+    for family in [phi4, qwen3_5, llama2, phi3, mistral, gemma3, metaspace]:
+        write(ROOT / family.__name__, family(), AWKWARD[:4] + AWKWARD[7::3] + SPACES_AND_CASES)
+    lines = [json.dumps(class_case(*case), separators=(",", ":")) + "\n" for case in CLASS_CASES]
+    (ROOT / "classes.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":

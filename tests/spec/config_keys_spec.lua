@@ -121,7 +121,7 @@ local KINDS = {
       response_schema response_template processor_class]],
       "auto_map", -- only with trust_remote_code
       "clean_up_tokenization_spaces", -- not for BPE
-      "fix_mistral_regex", -- only for Mistral's models
+      "fix_mistral_regex", -- refused for Mistral's models where it would change the pattern
       "sanitize_control_tokens chat_control_tokens", -- their names in a message always stay text
     },
   },

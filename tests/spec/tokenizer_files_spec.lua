@@ -2,6 +2,7 @@ local errors = require("rille.base.errors")
 local files = require("support.files")
 local json = require("rille.base.json")
 local refuses = require("support.refuses")
+local tables = require("rille.base.tables")
 local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
 
@@ -77,14 +78,15 @@ describe("tokenizer.load", function()
     { "model.merges.2", "a b c", "merge 2 must be two tokens" },
     { "model.merges.2", { "z", "q" }, 'merge 2 needs the token "zq"' },
     { "normalizer", { type = "NFKC" }, 'unsupported normalizer "NFKC"' },
-    { "pre_tokenizer.pretokenizers.1", { type = "Metaspace" }, 'unsupported pre_tokenizer "Metaspace"' },
+    { "pre_tokenizer.pretokenizers.1", { type = "Whitespace" }, 'unsupported pre_tokenizer "Whitespace"' },
     {
       "pre_tokenizer.pretokenizers.1.behavior",
       "Contiguous",
       'pre_tokenizer: unsupported Split behavior "Contiguous"',
     },
-    { "pre_tokenizer.pretokenizers.3", { type = "Digits" }, "the pre_tokenizer must have one ByteLevel stage" },
-    { "pre_tokenizer", json.null, "the pre_tokenizer must have one ByteLevel stage" },
+    { "pre_tokenizer.pretokenizers.3", { type = "Digits" }, "ByteLevel must be the last stage of the pre_tokenizer" },
+    { "pre_tokenizer", json.null, "the decoder is ByteLevel, but the pre_tokenizer is not" },
+    { "decoder", { type = "Fuse" }, "the decoder must be ByteLevel, as the pre_tokenizer is" },
     { "pre_tokenizer.pretokenizers.2.add_prefix_space", true, "add_prefix_space is true here and false in" },
     { "post_processor", { type = "BertProcessing" }, 'unsupported post_processor "BertProcessing"' },
     { "decoder", { type = "WordPiece" }, 'unsupported decoder "WordPiece"' },
@@ -101,6 +103,49 @@ describe("tokenizer.load", function()
       refuses("/tokenizer.json: " .. row[3], tokenizers.load_with, "qwen2", FILE, row[1], row[2])
     end)
   end
+
+  local METASPACE = { type = "Metaspace", replacement = "▁" }
+  for _, row in ipairs({
+    { "normalizer", { type = "Strip" }, 'unsupported normalizer "Strip"' },
+    { "normalizer.normalizers.1.prepend", "", 'normalizer: unsupported "prepend" ""; Rille takes one character' },
+    { "normalizer.normalizers.2.content", "  ", 'normalizer: unsupported "content" "  "' },
+    { "normalizer.normalizers.2.pattern", { Regex = " +" }, "normalizer: unsupported: Replace with a Regex" },
+    {
+      "pre_tokenizer",
+      tables.overlay({ prepend_scheme = "last" }, METASPACE),
+      'pre_tokenizer: unsupported prepend_scheme "last"',
+    },
+    {
+      "pre_tokenizer",
+      tables.overlay({ add_prefix_space = false }, METASPACE),
+      'pre_tokenizer: add_prefix_space is false, but prepend_scheme is "always"',
+    },
+    {
+      "pre_tokenizer",
+      { type = "Split", pattern = { String = " " }, behavior = "MergedWithPrevious", invert = true },
+      'pre_tokenizer: unsupported Split behavior "MergedWithPrevious"',
+    },
+    {
+      "pre_tokenizer",
+      { type = "Sequence", pretokenizers = { { type = "Digits" }, METASPACE } },
+      "unsupported: Prepend together with a Metaspace",
+    },
+    { "decoder", json.null, "unsupported: a tokenizer without a decoder" },
+    { "decoder.decoders.1", { type = "Fuse" }, "decoder: unsupported: ByteFallback after Fuse" },
+    { "decoder.decoders.3", { type = "ByteFallback" }, "decoder: unsupported Strip" },
+    { "decoder.decoders.4.stop", 1, "decoder: unsupported Strip" },
+  }) do
+    it("refuses " .. row[3], function()
+      refuses("/tokenizer.json: " .. row[3], tokenizers.load_with, "phi3", FILE, row[1], row[2])
+    end)
+  end
+
+  it("refuses fix_mistral_regex where it would change the pattern", function()
+    local edits = { [SETTINGS] = '{"fix_mistral_regex": true}' }
+    assert.truthy(load_edited("llama3", edits))
+    edits["config.json"] = '{"model_type": "mistral3"}'
+    refuses('tokenizer_config.json: unsupported option "fix_mistral_regex"', load_edited, "llama3", edits)
+  end)
 
   it("names a file that is missing or broken", function()
     refuses("has no tokenizer.json", load_edited, "gpt2", { [FILE] = false })
@@ -131,16 +176,20 @@ describe("tokenizer.load", function()
       end
       return items
     end
-    local stages = list(33, function()
-      return { type = "Digits" }
-    end)
+    local function many(kind)
+      return list(33, function()
+        return { type = kind }
+      end)
+    end
     local tokens = list(4200, function(i)
       return ("x"):rep(1000) .. i
     end)
     for _, case in ipairs({
       { "a Split pattern has 65537 bytes; the limit is 65536", "qwen2", PATTERN, ("a"):rep(65537) },
       { "token 700 has 4097 bytes; the limit is 4096", "qwen2", "model.vocab." .. ("a"):rep(4097), 700 },
-      { "too many stages; the limit is 32", "qwen2", "pre_tokenizer.pretokenizers", stages },
+      { "too many stages; the limit is 32", "qwen2", "pre_tokenizer.pretokenizers", many("Digits") },
+      { "too many stages; the limit is 32", "phi3", "normalizer.normalizers", many("NFC") },
+      { "too many stages; the limit is 32", "phi3", "decoder.decoders", many("Fuse") },
       { "the added tokens exceed the limit of 4 MiB in all", "gpt2", "added_tokens", tokens },
       { "the limit of 1024 ids", "options", "post_processor.special_tokens.<s>.ids", list(1025, math.abs) },
     }) do
@@ -166,7 +215,7 @@ describe("tokenizer.load", function()
         end
       end
     end
-    for _, name in ipairs({ "options", "llama3" }) do
+    for _, name in ipairs({ "options", "llama3", "phi3", "metaspace", "llama2" }) do
       for _, file in ipairs({ FILE, SETTINGS }) do
         visit(name, file, json.read("tests/fixtures/tokenizers/" .. name .. "/" .. file), "")
       end

@@ -1,7 +1,9 @@
+local config = require("rille.formats.tokenizer.config")
 local files = require("support.files")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local refuses = require("support.refuses")
+local tables = require("rille.base.tables")
 local tokenizer = require("rille.formats.tokenizer")
 local tokenizers = require("support.tokenizers")
 
@@ -41,6 +43,33 @@ for _, name in ipairs(tokenizers.NAMES) do
   end)
 end
 
+describe("a tokenizer has the class that AutoTokenizer picks, also once saved:", function()
+  for line in io.lines("tests/fixtures/tokenizers/classes.jsonl") do
+    local row = json.decode(line)
+    it(("%s with %s as %s"):format(row.base, json.encode(row.settings), row.model_type), function()
+      local folder = tokenizers.copy(row.base, {
+        ["config.json"] = json.encode({ model_type = row.model_type }),
+        ["tokenizer_config.json"] = function(settings)
+          tables.overlay(settings, row.settings)
+        end,
+      })
+      local saved, copied = files.folder(), files.folder()
+      tokenizer.load(folder):save(saved)
+      config.copy(folder, copied)
+      if row.settings.tokenizer_class == json.null then
+        fs.write(copied .. "/config.json", fs.read(folder .. "/config.json"))
+      end
+      for _, tok in ipairs(tables.map({ folder, saved, copied }, tokenizer.load)) do
+        assert.equal(row.vocab_size, tok:vocab_size())
+        for _, case in ipairs(row.cases) do
+          local ids = tok:encode(case.given.text)
+          assert.same({ case.expected.ids, case.expected.text }, { ids, tok:decode(ids) })
+        end
+      end
+    end)
+  end
+end)
+
 describe("encode", function()
   local tok = tokenizers.load("llama3")
 
@@ -74,6 +103,13 @@ describe("encode", function()
     end
     local sorted = "q" .. ("\u{323}"):rep(count) .. ("\u{301}"):rep(count)
     assert.is_true(qwen:decode(qwen:encode("q" .. ("\u{301}\u{323}"):rep(count))) == sorted)
+    assert.is_true(os.clock() - started < 20)
+  end)
+
+  it("takes a long text that no stage cuts into words", function()
+    local gemma, text = tokenizers.load("gemma3"), ("the rover crossed the rille 🚀 "):rep(30000)
+    local started = os.clock()
+    assert.is_true(gemma:decode(gemma:encode(text, PLAIN)) == text)
     assert.is_true(os.clock() - started < 20)
   end)
 
@@ -122,6 +158,13 @@ describe("token_id", function()
     assert.equal(tok:vocab_size() - 1, tok:token_id("<|endoftext|>"))
     assert.is_nil(tok:token_id("no such token"))
     assert.is_nil(tok:token_id(""))
+  end)
+
+  it("knows how a space is written, and the tokens of byte fallback", function()
+    local tok = tokenizers.load("llama2")
+    local vocab = json.read("tests/fixtures/tokenizers/llama2/tokenizer.json").model.vocab
+    assert.same({ vocab["▁"], vocab["<0x0A>"], 2 }, { tok:token_id(" "), tok:token_id("\n"), tok:token_id("</s>") })
+    assert.is_nil(tok:token_id("🚀"))
   end)
 end)
 
@@ -175,6 +218,12 @@ describe("save", function()
     local settings = json.read(folder .. "/tokenizer_config.json")
     assert.equal("PreTrainedTokenizerFast", settings.tokenizer_class)
     assert.equal("<|endoftext|>", settings.eos_token)
+  end)
+
+  it("leaves tokenizer.json as it is if it has the stages of its class", function()
+    local folder = files.folder()
+    tokenizers.load("gemma3"):save(folder)
+    assert.is_true(fs.read("tests/fixtures/tokenizers/gemma3/tokenizer.json") == fs.read(folder .. "/tokenizer.json"))
   end)
 
   it("keeps an integer past 64 bits", function()

@@ -4,7 +4,9 @@ local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local tokenizer = require("rille.formats.tokenizer")
 
-local tokenizers = { NAMES = { "gpt2", "smollm2", "llama3", "qwen2", "options" } }
+local tokenizers = { WITH_FALLBACK = { "llama2", "phi3", "mistral", "gemma3", "metaspace" } }
+tokenizers.NAMES =
+  { "gpt2", "smollm2", "llama3", "qwen2", "options", "phi4", "qwen3_5", unpack(tokenizers.WITH_FALLBACK) }
 
 local ROOT = "tests/fixtures/tokenizers/"
 

@@ -100,7 +100,7 @@ local function write_messages(self)
   if self._messages[1] then
     local conversation = assert(self._conversation)
     local format, last = conversation.format, self._ids[#self._ids]
-    local ids = format.tokenizer:_encode_part(conversation:between_turns(self._messages, format.is_stop[last]))
+    local ids = format.tokenizer:_encode_part(conversation:between_turns(self._messages, format.is_stop[last]), last)
     if ids[1] == last and format.is_control[last] then
       table.remove(ids, 1) -- one of `stop_ids`
     end
@@ -138,17 +138,17 @@ end
 function Episode:append(content, options)
   check_open(self, "append")
   local splits = check.options(options, { "split_special_tokens" }, "append").split_special_tokens
+  write_messages(self)
   local tokenizer, ids = self._engine.tokenizer, content
   if type(content) == "string" and tokenizer then
     local escape = splits and self._engine.format.escape or escapes.none
-    ids = tokenizer:_encode_part(escape(utf8.repair(content)))
+    ids = tokenizer:_encode_part(escape(utf8.repair(content)), self._ids[#self._ids])
   end
   self._engine.model:_check_ids(ids, "append: what is added")
   ---@cast ids integer[]
-  write_messages(self)
   extend(self._ids, ids)
   extend(self._unread, ids)
-  table.insert(self._sample.turns, { role = "tool", text = tokenizer and tokenizer:decode(ids) })
+  table.insert(self._sample.turns, { role = "tool", text = tokenizer and tokenizer:_decode_part(ids) })
 end
 
 ---@param self rille.Episode

@@ -61,7 +61,12 @@ function Stopping:has_ended(tokens)
   elseif self.tail == 0 then
     return false
   end
-  return self:find(self.tokenizer:decode(table.move(tokens, math.max(1, #tokens - self.tail), #tokens, 1, {}))) ~= nil
+  local first = math.max(1, #tokens - self.tail)
+  -- A run of fallback bytes that starts inside a character would all be decoded as U+FFFD.
+  while first > 1 and self.tokenizer:_is_byte(tokens[first]) do
+    first = first - 1
+  end
+  return self:find(self.tokenizer:_decode_part(table.move(tokens, first, #tokens, 1, {}))) ~= nil
 end
 
 --- The text before the stop token or string, without special tokens; nil if there is no tokenizer.
@@ -103,6 +108,10 @@ function Stopping:detokenizer()
       return self:text(all):sub(shown + 1)
     end
     table.insert(ids, id)
+    -- One broken byte turns a whole run of fallback bytes into U+FFFD, and only other text ends the run.
+    if self.tokenizer:_is_byte(id) or self.format:spoken_text({ id }) == "" then
+      return ""
+    end
     local text, cut_characters = self.format:spoken_text(ids):gsub("\u{FFFD}$", "")
     held = held .. text:sub(taken + 1)
     taken = #text

@@ -231,7 +231,7 @@ function ChatFormat:spoken_text(ids)
       spoken[#spoken + 1] = id
     end
   end
-  return self.tokenizer:decode(spoken)
+  return self.tokenizer:_decode_part(spoken)
 end
 
 --- Whether a prompt has opened the model's reasoning, so that what it samples starts inside that. Only the newest turn

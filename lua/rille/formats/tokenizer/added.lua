@@ -36,6 +36,18 @@ function added.read(value, is_special)
   }
 end
 
+---@param tokens rille.tokenizer.AddedToken[]
+---@param names table<string, string> the texts of those to make special, as values
+function added.make_special(tokens, names)
+  local is_named = {}
+  for _, text in pairs(names) do
+    is_named[text] = true
+  end
+  for _, token in ipairs(tokens) do
+    token.special = is_named[token.content] or token.special
+  end
+end
+
 ---@param handle ffi.cdata*
 ---@param token rille.tokenizer.AddedToken
 local function register(handle, token)

@@ -1,6 +1,7 @@
 --- What the files beside tokenizer.json say: which token is BOS, EOS and so on, further added tokens, and the chat
 --- templates. Where they overlap, the one counts that counts in transformers.
 local added = require("rille.formats.tokenizer.added")
+local classes = require("rille.formats.tokenizer.classes")
 local errors = require("rille.base.errors")
 local field = require("rille.formats.tokenizer.field")
 local fs = require("rille.base.fs")
@@ -14,7 +15,7 @@ local config = {}
 
 ---@class rille.tokenizer.Config
 ---@field settings table tokenizer_config.json, with what other files and the tokenizer's class add to it
----@field has_own_class boolean transformers builds this tokenizer's stages from code
+---@field class? rille.tokenizer.Class if transformers builds this tokenizer's stages from code
 ---@field listed rille.tokenizer.AddedToken[] from "added_tokens_decoder", by id
 ---@field numbered rille.tokenizer.AddedToken[] from added_tokens.json, by id
 ---@field mentioned rille.tokenizer.AddedToken[] the special tokens, named and unnamed
@@ -36,32 +37,22 @@ local UNSUPPORTED = {
 -- New tokens take their ids in this order.
 local STANDARD_NAMES = { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
 
--- The tokens that transformers' classes assume where the files name none.
-local END = "<|endoftext|>"
-local GPT2 = { bos_token = END, eos_token = END, unk_token = END }
-local QWEN2 = { eos_token = END, unk_token = END, pad_token = END }
-local DEFAULTS_BY_CLASS = { GPT2Tokenizer = GPT2, Qwen2Tokenizer = QWEN2 }
-local DEFAULTS_BY_MODEL = { gpt2 = GPT2, qwen2 = QWEN2, qwen3 = QWEN2 }
-
 ---@param path string
 ---@return table
 local function read_optional(path)
   return fs.kind(path) and field.check(json.read(path), "object", path) or json.object()
 end
 
+--- The name of the class that AutoTokenizer picks, and whether that overrules the name in the files.
 ---@param folder string
 ---@param settings table
----@return table<string, string>?
-local function class_defaults(folder, settings)
-  local class = errors.at(folder .. "/" .. SETTINGS, field.get, settings, "tokenizer_class", "string")
-  if not class then
-    local model = read_optional(folder .. "/config.json")
-    class = errors.at(folder .. "/config.json", field.get, model, "tokenizer_class", "string")
-    if not class then
-      return DEFAULTS_BY_MODEL[model.model_type]
-    end
-  end
-  return DEFAULTS_BY_CLASS[class:gsub("Fast$", "")]
+---@param model table config.json
+---@return string?
+---@return boolean
+local function class_name(folder, settings, model)
+  local named = errors.at(folder .. "/" .. SETTINGS, field.get, settings, "tokenizer_class", "string")
+    or errors.at(folder .. "/config.json", field.get, model, "tokenizer_class", "string")
+  return classes.choose(named, model.model_type)
 end
 
 ---@param tokens rille.tokenizer.AddedToken[]
@@ -136,8 +127,9 @@ end
 
 ---@param name string a folder, or a name on the hub
 ---@param folder string which has `config.FILES`
+---@param source string the text of tokenizer.json
 ---@return rille.tokenizer.Config
-function config.read(name, folder)
+function config.read(name, folder, source)
   local path = folder .. "/" .. SETTINGS
   local settings, place = read_optional(path), path
   -- Files from before "added_tokens_decoder" keep their special and added tokens apart.
@@ -148,12 +140,14 @@ function config.read(name, folder)
       settings[key], place = map[key], path .. " with " .. SPECIAL_TOKENS
     end
   end
-  local defaults = class_defaults(folder, settings)
-  for key, text in pairs(defaults or {}) do
+  local model = read_optional(folder .. "/config.json")
+  errors.at(path, classes.check_mistral_regex, settings, model.model_type, source)
+  local class = classes.find((class_name(folder, settings, model)), source)
+  for key, text in pairs(class and class.tokens or {}) do
     settings[key] = settings[key] == nil and text or settings[key]
   end
 
-  local self = { settings = settings, has_own_class = defaults ~= nil }
+  local self = { settings = settings, class = class }
   self.listed, self.numbered, self.mentioned, self.names = {}, {}, {}, {}
   errors.at(place, read_settings, self, path)
   if is_old then
@@ -193,6 +187,10 @@ function config.copy(from, folder)
     model_files.check(from, file)
   end
   local settings = read_optional(path)
+  local class, overrules = class_name(from, settings, read_optional(from .. "/config.json"))
+  if overrules then
+    settings.tokenizer_class = class -- an adapter's folder has no config.json to overrule it again
+  end
   write_settings(
     settings,
     templates.from_files(from) or errors.at(path, templates.from_settings, settings, path),
@@ -213,8 +211,8 @@ end
 ---@param tokens rille.tokenizer.AddedToken[] all added tokens, with their ids
 function config.write(self, folder, tokens)
   local settings = json.decode(json.encode(self.settings))
-  -- This class takes its stages from tokenizer.json. Others may replace them: GPT2Tokenizer drops a Digits stage.
-  settings.tokenizer_class = "PreTrainedTokenizerFast"
+  -- Another class may replace the stages in tokenizer.json: GPT2Tokenizer drops a Digits stage.
+  settings.tokenizer_class = classes.PLAIN
   for key, text in pairs(self.names) do
     settings[key] = settings[key] and text
   end

@@ -2,6 +2,7 @@
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
+local utf8 = require("rille.base.utf8")
 
 local field = {}
 
@@ -47,6 +48,18 @@ function field.get(object, key, kind, default)
     return default
   end
   return field.need(object, key, kind)
+end
+
+--- A string of one character. With no longer ones, a chain of stages cannot multiply a text's size.
+---@param object table
+---@param key string
+---@return string
+function field.character(object, key)
+  local text = field.need(object, key, "string")
+  if text == "" or utf8.char(utf8.code(text)) ~= text then
+    errors.raise('unsupported "%s" %s; Rille takes one character', key, check.describe(text))
+  end
+  return text
 end
 
 return field

@@ -1,4 +1,4 @@
---- `rille.tokenizer`: byte-level BPE tokenizers from Hugging Face's files, for GPT-2, SmolLM2, Llama 3 and Qwen.
+--- `rille.tokenizer`: BPE tokenizers from Hugging Face's files, byte-level or with byte fallback.
 local ChatFormat = require("rille.formats.chat.format")
 local added = require("rille.formats.tokenizer.added")
 local chat = require("rille.formats.tokenizer.chat")
@@ -13,6 +13,7 @@ local native = require("rille.base.native")
 local new_table = require("table.new")
 local origin = require("rille.formats.hub.origin")
 local pipeline = require("rille.formats.tokenizer.pipeline")
+local stages = require("rille.formats.tokenizer.stages")
 local utf8 = require("rille.base.utf8")
 
 local C = native.declare("tokenizer")
@@ -61,10 +62,11 @@ end
 ---@param text string
 ---@param adds_special boolean
 ---@param has_escapes boolean
+---@param previous? integer
 ---@return integer[]
-local function encode(self, text, adds_special, has_escapes)
+local function encode(self, text, adds_special, has_escapes, previous)
   local handle = self._pipeline.handle
-  local count = native.check(C.rille_tokenizer_encode(native.host, handle, text, #text, has_escapes))
+  local count = native.check(C.rille_tokenizer_encode(native.host, handle, text, #text, has_escapes, previous or -1))
   local before = adds_special and self._pipeline.before or {}
   local ids = table.move(before, 1, #before, 1, new_table(#before + count, 0))
   local found = ffi.cast(id_pointer, C.rille_tokenizer_result(handle))
@@ -77,7 +79,7 @@ local function encode(self, text, adds_special, has_escapes)
 end
 
 --- The text's token ids, with BOS or whatever else tokenizer.json says to add. As in transformers, a special token's
---- name becomes that token wherever it stands, and a byte that the vocabulary lacks is unk_token, or else dropped.
+--- name becomes that token wherever it stands, and what has no token or fallback is unk_token, or else dropped.
 ---@param text string valid UTF-8
 ---@param options? { add_special_tokens: boolean? } `add_special_tokens = false` leaves those out
 ---@return integer[]
@@ -87,11 +89,12 @@ function Tokenizer:encode(text, options)
   return encode(self, text, only_option(options, "add_special_tokens", true, "encode"), false)
 end
 
---- The ids of an escaped text that goes on from another.
+--- The ids of an escaped text, with none put around them.
 ---@param text rille.Escaped
+---@param previous? integer the id that it goes on from: a space is prepended or stripped only as in the whole text
 ---@return integer[]
-function Tokenizer:_encode_part(text)
-  return encode(self, text, false, escapes.are_in(text))
+function Tokenizer:_encode_part(text, previous)
+  return encode(self, text, false, escapes.are_in(text), previous)
 end
 
 --- The ids of an escaped text with exactly one BOS if the tokenizer adds it, also where the text has its own.
@@ -111,13 +114,22 @@ function Tokenizer:_start_text()
   return self:decode(self._pipeline.before)
 end
 
---- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
----@param ids integer[]
----@param options? { skip_special_tokens: boolean? } `skip_special_tokens = true` drops BOS, EOS and so on
+---@param self rille.Tokenizer
+---@param ids ffi.cdata*
+---@param count integer
+---@param skips_special boolean
 ---@return string
-function Tokenizer:decode(ids, options)
-  local handle = handle_of(self, "decode")
-  local skips_special = only_option(options, "skip_special_tokens", false, "decode")
+local function bytes_of(self, ids, count, skips_special)
+  local size = native.check(C.rille_tokenizer_decode(native.host, self._pipeline.handle, ids, count, skips_special))
+  return ffi.string(C.rille_tokenizer_result(self._pipeline.handle), size)
+end
+
+---@param self rille.Tokenizer
+---@param ids any
+---@param skips_special boolean
+---@param is_part boolean
+---@return string
+local function decode(self, ids, skips_special, is_part)
   if type(ids) ~= "table" or (ids[1] == nil and next(ids) ~= nil) then
     errors.raise("decode: the ids must be a list of integers, got %s", check.describe(ids))
   end
@@ -129,8 +141,43 @@ function Tokenizer:decode(ids, options)
     end
     array[i - 1] = math.min(id, LARGEST_ID)
   end
-  local size = native.check(C.rille_tokenizer_decode(native.host, handle, array, #ids, skips_special))
-  return utf8.repair(ffi.string(C.rille_tokenizer_result(handle), size))
+  local decoder = self._pipeline.decoder
+  if not decoder then
+    return utf8.repair(bytes_of(self, array, #ids, skips_special))
+  end
+  local names, one = {}, id_array(1)
+  for i = 1, #ids do
+    one[0] = array[i - 1]
+    local name = bytes_of(self, one, 1, skips_special)
+    if name ~= "" then
+      names[#names + 1] = name
+    end
+  end
+  return decoder:text(names, is_part)
+end
+
+--- The text of these ids, as valid UTF-8: a broken character becomes U+FFFD. An id without a token gives nothing.
+---@param ids integer[]
+---@param options? { skip_special_tokens: boolean? } `skip_special_tokens = true` drops BOS, EOS and so on
+---@return string
+function Tokenizer:decode(ids, options)
+  check.self(self, Tokenizer, "decode")
+  return decode(self, ids, only_option(options, "skip_special_tokens", false, "decode"), false)
+end
+
+--- The text of ids that go on from others. It keeps the leading space that `decode` may strip.
+---@param ids integer[]
+---@return string
+function Tokenizer:_decode_part(ids)
+  return decode(self, ids, false, true)
+end
+
+--- Whether this is a token of byte fallback. A run of them is decoded together, so a later one can change its text.
+---@param id integer
+---@return boolean
+function Tokenizer:_is_byte(id)
+  local decoder = self._pipeline.decoder
+  return decoder ~= nil and decoder:is_byte(bytes_of(self, id_array(1, id), 1, false))
 end
 
 --- The conversation as the model's chat template writes it. Every option is a variable of the template.
@@ -199,8 +246,13 @@ function Tokenizer:token_id(text)
   local handle = handle_of(self, "token_id")
   check.type(text, "string", "token_id: the text")
   local id = id_array(1)
-  native.check(C.rille_tokenizer_find(native.host, id, handle, text, #text))
-  return id[0] >= 0 and id[0] or nil
+  for _, name in ipairs({ stages.replace(text, " ", self._pipeline.space), text }) do
+    native.check(C.rille_tokenizer_find(native.host, id, handle, name, #name))
+    if id[0] >= 0 then
+      return id[0]
+    end
+  end
+  return nil
 end
 
 --- One more than the highest id, added tokens included. A model's embedding may have more rows.
@@ -209,15 +261,18 @@ function Tokenizer:vocab_size()
   return C.rille_tokenizer_size(handle_of(self, "vocab_size"))
 end
 
---- The text of tokenizer.json, with any tokens that only the other files have added, since Ollama reads just this one.
+--- The text of tokenizer.json, with the stages of the tokenizer's class and any tokens that only the other files have
+--- added, since Ollama reads just this one.
 ---@param self rille.Tokenizer
 ---@return string
 local function complete_source(self)
-  if #self._added <= #self._pipeline.added_tokens then
+  local changes = self._pipeline.changes
+  if not changes and #self._added <= #self._pipeline.added_tokens then
     return self._source
   end
   local whole = json.decode(self._source)
-  whole.added_tokens = self._added
+  stages.change(whole, changes or {})
+  whole.added_tokens = json.array(self._added)
   return json.encode(whole)
 end
 
@@ -238,9 +293,9 @@ end
 --- Joins what tokenizer.json and the files beside it say, and checks that they agree.
 ---@param self rille.Tokenizer
 local function combine(self)
-  local stages, beside = self._pipeline, self._config
-  local asks_space = beside.settings.add_prefix_space
-  if beside.has_own_class and type(asks_space) == "boolean" and asks_space ~= stages.adds_prefix_space then
+  local file, beside = self._pipeline, self._config
+  local class, asks_space = beside.class, beside.settings.add_prefix_space
+  if class and not class.changes and type(asks_space) == "boolean" and asks_space ~= file.adds_prefix_space then
     errors.raise(
       "add_prefix_space is %s here and %s in tokenizer_config.json; make them agree",
       not asks_space,
@@ -248,7 +303,7 @@ local function combine(self)
     )
   end
   local listed, is_taken = {}, {}
-  for i, token in ipairs(stages.added_tokens) do
+  for i, token in ipairs(file.added_tokens) do
     listed[i] = errors.at("added_tokens", added.read, token)
     is_taken[listed[i].id or -1] = true
   end
@@ -258,8 +313,11 @@ local function combine(self)
     end
   end
   table.move(beside.listed, 1, #beside.listed, #listed + 1, listed)
-  self._added = added.register(stages.handle, listed, beside.mentioned)
-  for _, ids in ipairs({ stages.before, stages.after }) do
+  if class then
+    added.make_special(listed, beside.names) -- as a class does in adding them anew
+  end
+  self._added = added.register(file.handle, listed, beside.mentioned)
+  for _, ids in ipairs({ file.before, file.after }) do
     for _, id in ipairs(ids) do
       check.integer(id, "an id that the post_processor adds", 0, self:vocab_size() - 1)
     end
@@ -281,11 +339,13 @@ function tokenizer.load(name)
     )
   end
   local source = fs.read(path)
+  local beside = config.read(owner.name, owner.folder, source)
+  local changes = beside.class and beside.class.changes and beside.class.changes(beside)
   local self = setmetatable({
     _name = name,
     _source = source,
-    _pipeline = errors.at(path, pipeline.read, source),
-    _config = config.read(owner.name, owner.folder),
+    _pipeline = errors.at(path, pipeline.read, source, changes),
+    _config = beside,
   }, Tokenizer)
   errors.at(path, combine, self)
   if template then

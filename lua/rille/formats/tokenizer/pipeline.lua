@@ -1,11 +1,14 @@
 --- Reads tokenizer.json into a tokenizer in C. Whatever is not understood is refused by name.
 local check = require("rille.base.check")
+local decoders = require("rille.formats.tokenizer.decoders")
 local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local field = require("rille.formats.tokenizer.field")
 local json = require("rille.base.json")
 local native = require("rille.base.native")
 local regex = require("rille.formats.tokenizer.regex")
+local stages = require("rille.formats.tokenizer.stages")
+local utf8 = require("rille.base.utf8")
 
 local C = native.declare("tokenizer")
 
@@ -15,6 +18,9 @@ local pipeline = {}
 ---@field handle ffi.cdata*
 ---@field added_tokens table[] as the file lists them, and not yet given to C
 ---@field adds_prefix_space boolean
+---@field space string the character that a space becomes in the tokens' names, unless they are byte-level
+---@field decoder? rille.tokenizer.Decoder nil for ByteLevel, which is in C
+---@field changes? table what the tokenizer's class has put in the place of the file's stages, if they differ
 ---@field before integer[] the ids that the post-processor puts before a text's
 ---@field after integer[]
 
@@ -38,14 +44,37 @@ end
 
 ---@alias rille.tokenizer.Stages table<string, fun(self: rille.tokenizer.Pipeline, stage: table)>
 
-local function no_effect() end
-
 ---@type rille.tokenizer.Stages
 local normalizers = {}
 
 ---@param self rille.tokenizer.Pipeline
+---@param kind integer
+---@param from? string
+---@param to? string
+local function add_normalizer(self, kind, from, to)
+  local from_code, to_code = from and utf8.code(from) or 0, to and utf8.code(to) or 0
+  native.check(C.rille_tokenizer_add_normalizer(native.host, self.handle, kind, from_code, to_code))
+end
+
+---@param self rille.tokenizer.Pipeline
 function normalizers.NFC(self)
-  C.rille_tokenizer_use_nfc(self.handle)
+  add_normalizer(self, C.RILLE_NORMALIZE_NFC)
+end
+
+---@param self rille.tokenizer.Pipeline
+---@param stage table
+function normalizers.Prepend(self, stage)
+  add_normalizer(self, C.RILLE_NORMALIZE_PREPEND, nil, field.character(stage, "prepend"))
+end
+
+---@param self rille.tokenizer.Pipeline
+---@param stage table
+function normalizers.Replace(self, stage)
+  local from, to = stages.read_replace(stage)
+  add_normalizer(self, C.RILLE_NORMALIZE_REPLACE, from, to)
+  if from == self.space then
+    self.space = to
+  end
 end
 
 ---@type rille.tokenizer.Stages
@@ -62,12 +91,16 @@ end
 ---@return integer
 local function kept_pieces(stage)
   local behavior = field.need(stage, "behavior", "string")
+  local inverts = field.get(stage, "invert", "boolean")
   if behavior == "Isolated" then
     return ALL_PIECES
-  elseif behavior ~= "Removed" then
-    errors.raise('unsupported Split behavior "%s"; Rille has Isolated and Removed', behavior)
+  elseif behavior == "Removed" then
+    return inverts and C.RILLE_SPLIT_MATCHES or C.RILLE_SPLIT_GAPS
+  elseif behavior ~= "MergedWithPrevious" or inverts then
+    local text = 'unsupported Split behavior "%s"; Rille has Isolated, Removed and, without invert, MergedWithPrevious'
+    errors.raise(text, behavior)
   end
-  return field.get(stage, "invert", "boolean") and C.RILLE_SPLIT_MATCHES or C.RILLE_SPLIT_GAPS
+  return ALL_PIECES + C.RILLE_SPLIT_MERGED
 end
 
 ---@param self rille.tokenizer.Pipeline
@@ -85,10 +118,24 @@ end
 
 ---@param self rille.tokenizer.Pipeline
 ---@param stage table
+function pre_tokenizers.Metaspace(self, stage)
+  local replacement, scheme = stages.read_metaspace(stage)
+  local code = utf8.code(replacement)
+  native.check(C.rille_tokenizer_add_metaspace(native.host, self.handle, code, C["RILLE_PREPEND_" .. scheme:upper()]))
+  if field.get(stage, "split", "boolean", true) then
+    add_split(self, ("\\x{%X}[^\\x{%X}]*"):format(code, code), ALL_PIECES)
+  end
+  if self.space == " " then
+    self.space = replacement
+  end
+end
+
+---@param self rille.tokenizer.Pipeline
+---@param stage table
 function pre_tokenizers.ByteLevel(self, stage)
   self.adds_prefix_space = field.need(stage, "add_prefix_space", "boolean")
   if self.adds_prefix_space then
-    native.check(C.rille_tokenizer_add_prefix_space(native.host, self.handle))
+    native.check(C.rille_tokenizer_add_metaspace(native.host, self.handle, utf8.code(" "), C.RILLE_PREPEND_ALWAYS))
   end
   if field.get(stage, "use_regex", "boolean", true) then
     add_split(self, BYTE_LEVEL_WORDS, ALL_PIECES)
@@ -96,7 +143,7 @@ function pre_tokenizers.ByteLevel(self, stage)
 end
 
 ---@type rille.tokenizer.Stages
-local post_processors = { ByteLevel = no_effect }
+local post_processors = { ByteLevel = function() end }
 
 ---@param self rille.tokenizer.Pipeline
 ---@param stage table
@@ -125,44 +172,27 @@ function post_processors.TemplateProcessing(self, stage)
   end
 end
 
---- Appends the stages in `stage` to `stages`, with each Sequence opened.
----@param stages table[]
----@param stage any
----@param members string the key under which a Sequence lists its stages
----@return table[] stages
-local function flatten(stages, stage, members)
-  if field.need(field.check(stage, "object", "a stage"), "type", "string") ~= "Sequence" then
-    stages[#stages + 1] = stage
-    return stages
-  end
-  for _, member in ipairs(field.need(stage, members, "list")) do
-    flatten(stages, member, members)
-  end
-  return stages
-end
-
---- Applies the stages under one key of the file. Returns their types, as in "Digits ByteLevel".
 ---@param self rille.tokenizer.Pipeline
----@param outline table
----@param key string
----@param members string
----@param known rille.tokenizer.Stages
----@return string
-local function apply(self, outline, key, members, known)
-  local root, types = field.get(outline, key, "object"), {}
-  for i, stage in ipairs(root and errors.at(key, flatten, {}, root, members) or {}) do
-    if not known[stage.type] then
-      errors.raise('unsupported %s "%s"; Rille has %s', key, stage.type, table.concat(json.keys(known), ", "))
+---@param model table
+---@param is_byte_level boolean
+local function set_model(self, model, is_byte_level)
+  local options = is_byte_level and C.RILLE_BPE_BYTE_LEVEL or 0
+  for _, key in ipairs({ "byte_fallback", "fuse_unk", "ignore_merges" }) do
+    if field.get(model, key, "boolean") then
+      options = options + C["RILLE_BPE_" .. key:upper()]
     end
-    errors.at(key, known[stage.type], self, stage)
-    types[i] = stage.type
   end
-  return table.concat(types, " ")
+  if is_byte_level and model.byte_fallback == true then
+    errors.raise('unsupported model option "byte_fallback" with a ByteLevel stage')
+  end
+  local unknown = field.get(model, "unk_token", "string")
+  native.check(C.rille_tokenizer_set_model(native.host, self.handle, options, unknown, #(unknown or "")))
 end
 
 ---@param text string the text of tokenizer.json
+---@param changes? table stages and options of the model, to take the place of the file's
 ---@return rille.tokenizer.Pipeline
-function pipeline.read(text)
+function pipeline.read(text, changes)
   local result = ffi.new("rille_tokenizer *[1]")
   native.check(C.rille_tokenizer_create(native.host, result, text, #text))
   local handle = ffi.gc(result[0], C.rille_tokenizer_destroy)
@@ -172,18 +202,27 @@ function pipeline.read(text)
     handle = handle,
     added_tokens = field.get(outline, "added_tokens", "list", {}),
     adds_prefix_space = false,
+    space = " ",
     before = {},
     after = {},
   }
-  apply(self, outline, "normalizer", "normalizers", normalizers)
+  if changes and stages.change(outline, changes) then
+    self.changes = changes
+  end
+  local prepends = stages.apply(self, outline, "normalizer", normalizers):find("Prepend")
+  local types = stages.apply(self, outline, "pre_tokenizer", pre_tokenizers)
+  -- The tokenizers library would count both the prepended piece and the one after it as the first.
+  if prepends and types:find(" Metaspace") then
+    errors.raise("unsupported: Prepend together with a Metaspace that follows another stage")
+  end
+  local from_byte_level = types:match("ByteLevel.*")
   -- After ByteLevel, other stages would see the spelling of the bytes instead of the text.
-  if apply(self, outline, "pre_tokenizer", "pretokenizers", pre_tokenizers):match("ByteLevel.*") ~= "ByteLevel" then
-    errors.raise("the pre_tokenizer must have one ByteLevel stage, as its last; Rille reads byte-level BPE")
+  if from_byte_level and from_byte_level ~= "ByteLevel" then
+    errors.raise("ByteLevel must be the last stage of the pre_tokenizer")
   end
-  apply(self, outline, "post_processor", "processors", post_processors)
-  if apply(self, outline, "decoder", "decoders", { ByteLevel = no_effect }) ~= "ByteLevel" then
-    errors.raise("the decoder must be ByteLevel; Rille reads byte-level BPE")
-  end
+  stages.apply(self, outline, "post_processor", post_processors)
+  self.decoder = decoders.read(outline, from_byte_level ~= nil)
+  set_model(self, outline.model, from_byte_level ~= nil)
   return self
 end
 

@@ -23,7 +23,7 @@ local function continuation(tokenizer, before, text)
   local head, whole = tokenizer:_encode_part(before), tokenizer:_encode_part(before .. text)
   for i, id in ipairs(head) do
     if whole[i] ~= id then
-      return tokenizer:_encode_part(text)
+      return tokenizer:_encode_part(text, head[#head])
     end
   end
   return table.move(whole, #head + 1, #whole, 1, {})

@@ -14,7 +14,7 @@ local ROWS_SHOWN = 3
 function preview.text(format, ids)
   local parts, plain = {}, {}
   local function end_stretch()
-    table.insert(parts, escapes.shown(format.escape(format.tokenizer:decode(plain))))
+    table.insert(parts, escapes.shown(format.escape(format.tokenizer:_decode_part(plain))))
     plain = {}
   end
   for _, id in ipairs(ids) do
