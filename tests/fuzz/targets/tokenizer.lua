@@ -20,6 +20,9 @@ local function use(tok, bytes)
   end
   local decoded = tok:decode(ids, { skip_special_tokens = #bytes % 2 == 0 })
   assert(utf8.valid_length(decoded) == #decoded, "decoded text is not UTF-8")
+  local part = tok:_decode_part(ids)
+  assert(utf8.valid_length(part) == #part, "a decoded part is not UTF-8")
+  target.try(tok._encode_part, tok, utf8.repair(bytes), ids[1])
   tok:token_id(bytes)
 end
 
