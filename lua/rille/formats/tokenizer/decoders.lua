@@ -25,6 +25,8 @@ local readers = {}
 
 function readers.ByteLevel() end
 
+---@param self rille.tokenizer.Decoder
+---@param stage table
 function readers.Replace(self, stage)
   local from, to = stages.read_replace(stage)
   table.insert(self.steps, function(pieces)
@@ -35,6 +37,8 @@ function readers.Replace(self, stage)
   end)
 end
 
+---@param self rille.tokenizer.Decoder
+---@param stage table
 function readers.Metaspace(self, stage)
   local replacement, scheme = stages.read_metaspace(stage)
   table.insert(self.steps, function(pieces, is_part)
@@ -67,6 +71,7 @@ local function join_bytes(pieces)
   return joined
 end
 
+---@param self rille.tokenizer.Decoder
 function readers.ByteFallback(self)
   if self.is_fused then
     errors.raise("unsupported: ByteFallback after Fuse")
@@ -75,6 +80,7 @@ function readers.ByteFallback(self)
   table.insert(self.steps, join_bytes)
 end
 
+---@param self rille.tokenizer.Decoder
 function readers.Fuse(self)
   self.is_fused = true
   table.insert(self.steps, function(pieces)
@@ -82,6 +88,8 @@ function readers.Fuse(self)
   end)
 end
 
+---@param self rille.tokenizer.Decoder
+---@param stage table
 function readers.Strip(self, stage)
   local content = field.character(stage, "content")
   local most = check.integer(field.need(stage, "start", "number"), '"start"', 0)
