@@ -61,7 +61,13 @@ function Stopping:has_ended(tokens)
   elseif self.tail == 0 then
     return false
   end
-  return self:find(self.tokenizer:decode(table.move(tokens, math.max(1, #tokens - self.tail), #tokens, 1, {}))) ~= nil
+  local first = math.max(1, #tokens - self.tail)
+  -- A run of fallback bytes that starts inside a character would all be decoded as U+FFFD.
+  while first > 1 and self.tokenizer:_is_byte(tokens[first]) do
+    first = first - 1
+  end
+  local decode = first > 1 and self.tokenizer._decode_part or self.tokenizer.decode
+  return self:find(decode(self.tokenizer, table.move(tokens, first, #tokens, 1, {}))) ~= nil
 end
 
 --- The text before the stop token or string, without special tokens; nil if there is no tokenizer.
@@ -96,6 +102,7 @@ end
 function Stopping:detokenizer()
   local ids, taken = {}, 0 -- the tokens since the last that ended on a whole character, and the bytes used of them
   local held, shown = "", 0 -- text that may begin a stop string, and the bytes before it
+  local has_begun = false
   return function(id, all)
     if not self.format then
       return nil
@@ -103,11 +110,16 @@ function Stopping:detokenizer()
       return self:text(all):sub(shown + 1)
     end
     table.insert(ids, id)
-    local text, cut_characters = self.format:spoken_text(ids):gsub("\u{FFFD}$", "")
+    -- One broken byte turns a whole run of fallback bytes into U+FFFD, and only other text ends the run.
+    if self.tokenizer:_is_byte(id) or self.format:spoken_text({ id }, true) == "" then
+      return ""
+    end
+    local text, cut_characters = self.format:spoken_text(ids, has_begun):gsub("\u{FFFD}$", "")
     held = held .. text:sub(taken + 1)
     taken = #text
     if cut_characters == 0 then
       ids, taken = {}, 0
+      has_begun = true
     end
     local safe = held:sub(1, self:safe_length(held))
     held = held:sub(#safe + 1)

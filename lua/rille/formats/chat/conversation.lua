@@ -202,9 +202,9 @@ function Conversation:between_turns(more, last)
   local write = more[1].role == "tool" and format.results_need_calls and after_calls or after_words
   local text, closing = write(self, more)
   -- The closing is encoded with the rest, since a token may take the white space after it, or a text get some in front.
-  local ids, first = format.tokenizer:_encode_part(text), 1
+  local ids, first = format.tokenizer:_encode_part(text, last), 1
   if closing and format.is_stop[last] then
-    first = #format.tokenizer:_encode_part(closing) + 1
+    first = #format.tokenizer:_encode_part(closing, last) + 1
   elseif ids[1] == last and format.is_control[last] then
     first = 2
   end

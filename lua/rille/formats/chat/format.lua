@@ -288,8 +288,9 @@ end
 
 --- A reply's text without special tokens. The tags of reasoning and of tool calls stay, even if they are special.
 ---@param ids integer[]
+---@param is_continued? boolean they are not the reply's first, so a leading space stays
 ---@return string
-function ChatFormat:spoken_text(ids)
+function ChatFormat:spoken_text(ids, is_continued)
   local spoken = {}
   for _, id in ipairs(ids) do
     local token = self.added[id]
@@ -297,7 +298,7 @@ function ChatFormat:spoken_text(ids)
       spoken[#spoken + 1] = id
     end
   end
-  return self.tokenizer:decode(spoken)
+  return is_continued and self.tokenizer:_decode_part(spoken) or self.tokenizer:decode(spoken)
 end
 
 --- Whether a prompt has opened the model's reasoning, so that what it samples starts inside that. Only the newest turn
