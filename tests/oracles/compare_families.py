@@ -35,7 +35,9 @@ print(rille.json.encode(shapes))"""
 
 
 def ask(rille: str, code: str, given: str) -> Any:
-    return json.loads(subprocess.run([rille, "-e", code], input=given, text=True, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(
+        subprocess.run([rille, "-e", code], input=given, text=True, stdout=subprocess.PIPE, check=True).stdout
+    )
 
 
 def gap(rille: str, folder: Path, model: Any, ids: list[int]) -> float:
@@ -70,10 +72,14 @@ def saved(rille: str, scratch: Path) -> list[float]:
             towers = [key for key in before if "vis" in key or "projector" in key or "per_layer.weight" in key]
             if set(before) != set(after) or not all(torch.equal(before[key], after[key]) for key in towers):
                 sys.exit(f"{name}: final/ has other names than the model had, or has changed a tower")
-        found["PEFT"] = gap(rille, out / "final", PeftModel.from_pretrained(load_whole(base), out / "final/adapter"), ids)
+        found["PEFT"] = gap(
+            rille, out / "final", PeftModel.from_pretrained(load_whole(base), out / "final/adapter"), ids
+        )
         if name == "qwen3_5":  # which AutoModelForCausalLM loads without its wrapper
             text = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-            found["PEFT, text only"] = gap(rille, out / "final", PeftModel.from_pretrained(text, out / "final/adapter"), ids)
+            found["PEFT, text only"] = gap(
+                rille, out / "final", PeftModel.from_pretrained(text, out / "final/adapter"), ids
+            )
         print(name, ", ".join(f"{kind} {value:.1e}" for kind, value in found.items()), flush=True)
         gaps += found.values()
     return gaps
@@ -90,7 +96,9 @@ def shapes(rille: str, scratch: Path) -> list[float]:
             del theirs["lm_head.weight"]
         if ask(rille, SHAPES, str(scratch / name)) != theirs:
             sys.exit(f"{name}: the names or shapes differ")
-        print(f"{name}: {len(theirs)} equal names and shapes, {model.num_parameters() / 1e9:.2f}B parameters", flush=True)
+        print(
+            f"{name}: {len(theirs)} equal names and shapes, {model.num_parameters() / 1e9:.2f}B parameters", flush=True
+        )
     return []
 
 

@@ -48,7 +48,10 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "Phi-3.5-mini": ("Phi3", PHI | {"rope_parameters": longrope(48)}, ONE),
     "Phi-4-mini": (
         "Phi3",
-        sizes(3072, 8192, 32, 24, 8, 200064) | PHI | TIED | {"rope_parameters": longrope(48, partial_rotary_factor=0.75)},
+        sizes(3072, 8192, 32, 24, 8, 200064)
+        | PHI
+        | TIED
+        | {"rope_parameters": longrope(48, partial_rotary_factor=0.75)},
         ONE,
     ),
     "Qwen3-30B-A3B": ("Qwen3Moe", {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}, ONE),

@@ -82,10 +82,16 @@ def configs(common: dict[str, Any]) -> dict[str, PreTrainedConfig]:
             vision_config=tower | {"model_type": "pixtral", "head_dim": 8, "patch_size": 2, "image_size": 4},
             image_token_index=1000,
         ),
-        "phi3": make("Phi3", original_max_position_embeddings=512, rope_parameters=longrope(3, partial_rotary_factor=0.75)),
+        "phi3": make(
+            "Phi3", original_max_position_embeddings=512, rope_parameters=longrope(3, partial_rotary_factor=0.75)
+        ),
         # Every test sequence is past its original context.
         "phi3_long": make(
-            "Phi3", num_key_value_heads=4, sliding_window=9, original_max_position_embeddings=4, rope_parameters=longrope(4)
+            "Phi3",
+            num_key_value_heads=4,
+            sliding_window=9,
+            original_max_position_embeddings=4,
+            rope_parameters=longrope(4),
         ),
         "gemma3_text": make("Gemma3Text", final_logit_softcapping=3.0, **gemma3),
         "gemma3": transformers.Gemma3Config(

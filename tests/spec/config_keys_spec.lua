@@ -67,7 +67,10 @@ local KINDS = {
   gemma4_text = {
     folder = "models/gemma4_text",
     with = { per_layer_config = json.null, global_head_dim = 16, num_global_key_value_heads = 1 },
-    harmless = { "allow_global_per_layer_attribute_access serialize_explicit_per_layer_config", unpack(ANY_LANGUAGE_MODEL) },
+    harmless = {
+      "allow_global_per_layer_attribute_access serialize_explicit_per_layer_config",
+      unpack(ANY_LANGUAGE_MODEL),
+    },
   },
   lfm2 = { folder = "models/lfm2", harmless = ANY_LANGUAGE_MODEL },
   lfm3 = { folder = "models/lfm3", harmless = ANY_LANGUAGE_MODEL },

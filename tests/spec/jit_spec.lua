@@ -35,12 +35,12 @@ describe("pairs", function()
 end)
 
 describe("the workarounds", function()
-  -- Whether they replace `pairs` and turn the compiler off, in a LuaJIT with these fields.
+  -- Whether they replace `pairs` and turn the compiler off, wholly or for `next`, in a LuaJIT with these fields.
   local function applied(jit)
     local is_off = false
     jit.opt = { start = function() end }
-    function jit.off()
-      is_off = true
+    function jit.off(only)
+      is_off = is_off or only and "next" or true
     end
     local globals = setmetatable({ jit = jit }, { __index = _G })
     globals._G = globals
@@ -50,7 +50,7 @@ describe("the workarounds", function()
 
   it("apply only to the versions that need them", function()
     assert.same({ pairs = true, off = true }, applied({ version = "LuaJIT 2.1.0-beta3", arch = "arm64" }))
-    assert.same({ pairs = true, off = false }, applied({ version = "LuaJIT 2.1.0-beta3", arch = "x64" }))
+    assert.same({ pairs = true, off = "next" }, applied({ version = "LuaJIT 2.1.0-beta3", arch = "x64" }))
     assert.same({ pairs = true, off = false }, applied({ version = "LuaJIT 2.1.1737090214", arch = "arm64" }))
     assert.same({ pairs = false, off = false }, applied({ version = "LuaJIT 2.1.1790000000", arch = "arm64" }))
     assert.is_true(applied({ version = "LuaJIT 2.1.1790000000", prngstate = print }).pairs)

@@ -145,6 +145,11 @@ describe("with a prepended space,", function()
     assert.equal("and<|end|><|user|> and<|end|><|assistant|> the", tok:decode(sample.inserts[2]))
   end)
 
+  it("SFT starts plain text with the one BOS token that the model expects", function()
+    local tok = tokenizers.load("llama2")
+    assert.equal("<s> the depth</s>", tok:decode(chats.example({ text = "the depth" }, tok).ids))
+  end)
+
   it("SFT adds none to an answer that starts inside a token", function()
     local tok = tokenizers.load("llama2")
     local example = chats.example({ prompt = "and t", answer = "he" }, tok, { chat = "off" })

@@ -59,7 +59,8 @@ end
 ---@param lowest integer
 ---@return integer
 local function integer(self, key, default, lowest)
-  local value = check.integer(self:get(key, default or self.defaults[key]), self.place .. ": " .. key, lowest, 2 ^ 31 - 1)
+  local value =
+    check.integer(self:get(key, default or self.defaults[key]), self.place .. ": " .. key, lowest, 2 ^ 31 - 1)
   if value > largest(key) then
     errors.raise("%s: %s is %d; the limit is %d", self.place, key, value, largest(key))
   end

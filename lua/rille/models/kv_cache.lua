@@ -35,7 +35,8 @@ local function parts_of(state, dtype, ranks)
   local parts, attention = {}, state.attention
   if attention and not attention.keys_from then
     local heads = attention.is_split and math.ceil(attention.kv_heads / ranks) or attention.kv_heads
-    parts.keys = { pool = attention.window and "window" or "full", shape = { heads, attention.head_dim }, dtype = dtype }
+    parts.keys =
+      { pool = attention.window and "window" or "full", shape = { heads, attention.head_dim }, dtype = dtype }
     parts.values = parts.keys
   end
   parts.tail = state.tail and { pool = "state", shape = state.tail, dtype = dtype }

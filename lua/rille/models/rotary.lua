@@ -73,7 +73,9 @@ function TYPES.yarn(rope, sizes)
   local factor = extension(rope, sizes)
   local function pair_with(key, default)
     local turns = rope:number(key, 0) > 0 and rope:number(key) or default
-    return sizes.width * math.log(rope:size(ORIGINAL) / (turns * 2 * math.pi)) / (2 * math.log(rope:number("rope_theta")))
+    return sizes.width
+      * math.log(rope:size(ORIGINAL) / (turns * 2 * math.pi))
+      / (2 * math.log(rope:number("rope_theta")))
   end
   local low, high = pair_with("beta_fast", 32), pair_with("beta_slow", 1)
   if rope:flag("truncate", true) then
@@ -87,7 +89,8 @@ function TYPES.yarn(rope, sizes)
   local amplitude = own * common > 0 and sharpening(own) / sharpening(common) or sharpening(1)
   return function(frequency, i)
     return blended(frequency, 1 - (i - low) / (high == low and 0.001 or high - low), factor)
-  end, rope:number("attention_factor", amplitude)
+  end,
+    rope:number("attention_factor", amplitude)
 end
 
 --- transformers picks the factors by a batch's longest sequence. Here they are fixed, as batch invariance needs.

@@ -269,7 +269,11 @@ end
 function Weights:carry(start, except)
   for stored, file in pairs(self.unread) do
     local name = self.naming:parameter(stored)
-    if name:sub(1, #start) == start and not (except and name:sub(1, #except) == except) and name ~= "lm_head.weight" then
+    if
+      name:sub(1, #start) == start
+      and not (except and name:sub(1, #except) == except)
+      and name ~= "lm_head.weight"
+    then
       self.carried[stored] = file:map(stored):keep()
       self.unread[stored] = nil
     end
@@ -307,7 +311,8 @@ function Weights:read(name, range)
     local stop = start + shapes.count(source.file.entries[source.stored].shape)
     local from, to = math.max(start, first), math.min(stop, first + count)
     if from < to then
-      local stored = Weights.read_finite(source.file, source.stored, self.device, { skipped = from - start, count = to - from })
+      local stored =
+        Weights.read_finite(source.file, source.stored, self.device, { skipped = from - start, count = to - from })
       table.insert(parts, rounding.to(stored, self.dtype, name, from))
     end
     start = stop

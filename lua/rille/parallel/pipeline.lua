@@ -156,7 +156,8 @@ local function run_blocks(self, task, x)
   local options = { recompute = task.recompute, adapter = task.adapter }
   local rows = {}
   for name, value in pairs(task.rows) do
-    rows[name] = handle.is_tensor(value) and create.indices(transfer.to(value, model.device), model.device, name) or value
+    rows[name] = handle.is_tensor(value) and create.indices(transfer.to(value, model.device), model.device, name)
+      or value
   end
   if task.cache then
     self.caches[task.cache.number] = self.caches[task.cache.number] or Cache.new(model --[[@as rille.Model]])

@@ -48,7 +48,8 @@ local function check_layers(model, options)
   elseif options.ring > 1 and network.window then
     errors.usage("--ring does not work with the sliding window of %s; use --ulysses", model._name)
   elseif options.stages and network.links_blocks then
-    local text = "--stages passes only hidden states on, and %s has per-layer embeddings or shared keys; use --shard full"
+    local text =
+      "--stages passes only hidden states on, and %s has per-layer embeddings or shared keys; use --shard full"
     errors.usage(text, model._name)
   end
 end

@@ -74,7 +74,8 @@ end
 ---@return rille.Block
 local function with_experts(layer, mlp)
   local model, config = layer.model, layer.model.config
-  local count, picks, size = config:size("num_experts"), config:size("top_k_experts"), config:size("moe_intermediate_size")
+  local count, picks, size =
+    config:size("num_experts"), config:size("top_k_experts"), config:size("moe_intermediate_size")
   local experts = experts_of(layer, "experts", { count = count, picks = picks, size = size, activation = ops.geglu })
   local router_norm = model:plain_norm(model.hidden_size, model.hidden_size ^ -0.5)
   local router_scale = layer:weight("router.scale", { model.hidden_size })
@@ -139,10 +140,12 @@ local function build(source)
     return layer % 6 == 0 and "full_attention" or "sliding_attention"
   end)
   types[model.layers] = "full_attention"
-  local input_rows, input_size = config:size("vocab_size_per_layer_input", 262144), config:count("hidden_size_per_layer_input", 0)
+  local input_rows, input_size =
+    config:size("vocab_size_per_layer_input", 262144), config:count("hidden_size_per_layer_input", 0)
   local widening = config:flag("use_double_wide_mlp", false) and 2 or 1
   local with_own_keys = model.layers - config:count("num_kv_shared_layers", 0)
-  local options = { embedding_scale = math.sqrt(model.hidden_size), soft_cap = config:optional_number("final_logit_softcapping") }
+  local options =
+    { embedding_scale = math.sqrt(model.hidden_size), soft_cap = config:optional_number("final_logit_softcapping") }
   options.layer_inputs = input_size > 0 and layer_inputs(model, input_rows, input_size) or nil
   local ropes, last_with_keys = {}, {} -- by type of layer
   return model:network(function(layer)
@@ -156,7 +159,8 @@ local function build(source)
     else
       last_with_keys[kind] = layer.number
     end
-    local mlp = layer:mlp({ size = config:size("intermediate_size") * (shares and widening or 1), activation = ops.geglu })
+    local mlp =
+      layer:mlp({ size = config:size("intermediate_size") * (shares and widening or 1), activation = ops.geglu })
     return layer.chain(
       layer:residual("input_layernorm", attention(layer, state), "post_attention_layernorm"),
       config:flag("enable_moe_block", false) and with_experts(layer, mlp)

@@ -104,7 +104,12 @@ end
 function Parts:attention(options)
   local model, bias = self.model, options.qkv_bias or options.bias
   local function heads(name, count, norm)
-    return self:heads("self_attn." .. name, count, model.head_dim, { bias = bias, norm = norm and "self_attn." .. norm })
+    return self:heads(
+      "self_attn." .. name,
+      count,
+      model.head_dim,
+      { bias = bias, norm = norm and "self_attn." .. norm }
+    )
   end
   local query = heads("q_proj", model.heads, options.norms and options.norms[1])
   local key = heads("k_proj", model.kv_heads, options.norms and options.norms[2])
@@ -116,7 +121,10 @@ function Parts:attention(options)
     return mixer:attend(q, mixer:rotate(key(x)), value(x))
   end
   local name, inputs = "self_attn." .. (options.output or "o_proj"), model.heads * model.head_dim
-  return { body = body, output = self:linear(name, inputs, model.hidden_size, { bias = options.bias, split = Parts.ROW }) }
+  return {
+    body = body,
+    output = self:linear(name, inputs, model.hidden_size, { bias = options.bias, split = Parts.ROW }),
+  }
 end
 
 --- down(activation(gate(x), up(x))), by default with SwiGLU and `intermediate_size`.

@@ -29,7 +29,8 @@ end
 ---@return rille.Sublayer
 local function mlp(layer)
   local hidden_size, size = layer.model.hidden_size, layer.model.config:size("intermediate_size")
-  local project = layer:linear("mlp.gate_up_proj", hidden_size, 2 * size, { split = { style = "column", sections = 2 } })
+  local project =
+    layer:linear("mlp.gate_up_proj", hidden_size, 2 * size, { split = { style = "column", sections = 2 } })
   layer.saved = layer.saved + 2 * size
   local function body(x)
     local both = project(x)

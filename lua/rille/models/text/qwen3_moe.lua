@@ -14,7 +14,8 @@ local function mixture(layer, count)
   local picks, normalize = config:size("num_experts_per_tok", 8), config:flag("norm_topk_prob", false)
   local router = layer:weight("mlp.gate.weight", { count, layer.model.hidden_size })
   local size = config:size("moe_intermediate_size", 768)
-  local experts = experts_of(layer, "mlp.experts", { count = count, picks = picks, size = size, are_stored_apart = true })
+  local experts =
+    experts_of(layer, "mlp.experts", { count = count, picks = picks, size = size, are_stored_apart = true })
   return {
     body = function(x)
       return experts(x, route(ops.linear(x, router), picks, normalize))

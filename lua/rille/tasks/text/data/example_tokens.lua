@@ -111,8 +111,11 @@ function sequences.of_text(format, opening)
   if not text:find("%S") then
     errors.raise("the text is empty")
   end
-  local tokens = format.tokenizer:_encode_part(text)
-  table.insert(tokens, own_end or opening.is_formatted and format.turn_end or format.text_end)
+  local tokens = format.tokenizer:_encode_prompt(text)
+  local last = own_end or opening.is_formatted and format.turn_end or format.text_end
+  if tokens[#tokens] ~= last then -- which the tokenizer may have added
+    table.insert(tokens, last)
+  end
   return single(text, { table.remove(tokens, 1) }, tokens)
 end
 
