@@ -74,6 +74,15 @@ class Bench:
     def script(self, name: str, *arguments: Any) -> list[Any]:
         return [self.options.rille, "run", HERE / name, *arguments]
 
+    def random_model(self, name: str, config: Record) -> Path:
+        """With this model's tokenizer, which may have fewer ids than the config's vocabulary."""
+        model = self.folder / name
+        model.mkdir()
+        (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        output_of(self.script("write_random_weights.lua", model))
+        output_of([self.options.rille, "-e", "rille.tokenizer.load(arg[1]):save(arg[2])", self.model, model])
+        return model
+
     def isa(self, variables: dict[str, str] | None = None) -> str:
         return output_of([self.options.rille, "-e", "print(rille.isa())"], variables)
 

@@ -4,6 +4,8 @@ Warm-up is left out on both sides, and of the rounds that follow, each side's fa
 round's time go to stderr, so stdout can go into docs/benchmarks.md as it is.
 """
 
+import json
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -17,6 +19,9 @@ from flow_workloads import WORKLOADS, FlowWorkload
 from markdown import duration, gigabytes, table
 from process import Process, Record, alternate, fastest
 from workload import STEP, Workload
+
+sys.path.append(str(HERE.parent / "oracles"))
+import real_families  # noqa: E402
 
 PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "gymnasium", "diffusers"]
 # AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages.
@@ -73,7 +78,8 @@ def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str
     if dtype == "f32":
         peer_variables, trial = peers.fastest_blas(bench, peer_variables)
         settings += f". {trial}"
-    with peers.start_trl(bench, WARM_STEPS + bench.options.rounds, ["--dtype", dtype], peer_variables) as trl:
+    peer_flags = ["--dtype", dtype, *(["--lora", flags["lora"]] if "lora" in flags else [])]
+    with peers.start_trl(bench, WARM_STEPS + bench.options.rounds, peer_flags, peer_variables) as trl:
         if trl.read()["aten"] != "AVX2" and variables == peers.AVX2:
             sys.exit("TRL is not held to AVX2")
         for _ in range(WARM_STEPS):
@@ -119,6 +125,18 @@ def step(bench: Bench, report: Report) -> None:
         f"(oneDNN, {facts['dtype']}, packed weights, {facts['shape']}). "
         f"On that product Rille reaches {own / 1e9:.0f} GFLOP/s.",
     ]
+
+
+def family(name: str, flags: Record, bench: Bench, report: Report) -> None:
+    """The step on a real model's shape, with random weights."""
+    config = json.loads(real_families.config(name, eos_token_id=2).to_json_string())
+    other = Bench(bench.options, bench.folder)
+    other.model = bench.random_model(name, config)
+    (rille, trl), settings = time_steps(other, peers.FASTEST_DTYPE, flags, {})
+    shutil.rmtree(other.model)
+    work = f"The step on the shape of {name}" + (f", with LoRA {flags['lora']}" if flags else "")
+    report.add_times(work, column(rille, "time_step"), "TRL", column(trl, "time_step"))
+    report.notes += [f"**{name}.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
 
 
 def avx2(bench: Bench, report: Report) -> None:
@@ -308,6 +326,9 @@ def flow(bench: Bench, report: Report) -> None:
 
 MEASUREMENTS = {
     "step": step,
+    "gemma3": partial(family, "Gemma 3 270M", {}),
+    "lfm2": partial(family, "LFM2-350M", {}),
+    "qwen3.5": partial(family, "Qwen3.5-0.8B", {"lora": 16}),
     "avx2": avx2,
     "memory": memory,
     "rollout": rollout,

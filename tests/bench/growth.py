@@ -74,19 +74,8 @@ def micro_tokens(bench: Bench) -> str:
     return table([f"`--micro-tokens`, of the step's {tokens}", "Peak memory", "Step"], rows)
 
 
-def random_model(bench: Bench, name: str, config: Record) -> Path:
-    model = bench.folder / name
-    model.mkdir()
-    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    # A model's vocabulary may be larger than its tokenizer's.
-    for path in bench.model.glob("tokenizer*.json"):
-        shutil.copy(path, model)
-    output_of(bench.script("write_random_weights.lua", model))
-    return model
-
-
 def qwen(bench: Bench) -> str:
-    model = random_model(bench, "qwen", QWEN_HALF_BILLION)
+    model = bench.random_model("qwen", QWEN_HALF_BILLION)
     run = bench.train(flags={"model": model})
     shutil.rmtree(model)
     flops = STEP.flops(QWEN_HALF_BILLION)
@@ -139,7 +128,7 @@ def children_seconds() -> float:
 
 
 def data(bench: Bench) -> str:
-    model, rows = random_model(bench, "tiny", TINY), []
+    model, rows = bench.random_model("tiny", TINY), []
 
     def one_step(path: Path) -> Record:
         """The recipe loads the file, checks each row through the chat template and the tokenizer, and shuffles."""

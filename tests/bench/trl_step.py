@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from process import answer, wait_for_turn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workload import STEP
 
@@ -31,6 +32,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations, as TRL does by default")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa", help="default: %(default)s")
     parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic", help="default: %(default)s")
+    parser.add_argument("--lora", type=int, help="the rank of adapters on all linear layers")
     return parser.parse_args()
 
 
@@ -103,10 +105,11 @@ def make_trainer(options: argparse.Namespace, output_dir: str) -> GRPOTrainer:
     dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
     return GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation=options.attention),
-        processing_class=AutoTokenizer.from_pretrained(options.model),
+        processing_class=PreTrainedTokenizerFast.from_pretrained(options.model),
         reward_funcs=alternating_reward,
         train_dataset=Dataset.from_list(rows),
         args=config,
+        peft_config=LoraConfig(r=options.lora, target_modules="all-linear") if options.lora else None,
     )
 
 

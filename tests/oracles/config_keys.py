@@ -19,9 +19,9 @@ from model_fixtures import auto_class
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
-FAMILIES = "gemma3_text gemma4_text lfm2 lfm3 mistral phi3 qwen3_moe smollm3 mistral3 qwen3_5".split()
-MODELS = {name: FIXTURES / "models" / name for name in ["llama", "qwen2", "qwen3", "gpt2"]}
-MODELS |= {name: FIXTURES / "models" / name for name in FAMILIES}
+NAMES = ["llama", "qwen2", "qwen3", "gpt2", "gemma3_text", "gemma4_text", "lfm2", "lfm3", "mistral", "phi3"]
+NAMES += ["qwen3_moe", "smollm3", "mistral3", "qwen3_5"]
+MODELS = {name: FIXTURES / "models" / name for name in NAMES}
 MODELS["vit"] = FIXTURES / "flux" / "classifier"
 
 # Such as kwargs.pop("key", ...) and "key" in config_dict.

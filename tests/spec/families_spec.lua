@@ -167,6 +167,39 @@ describe("a checkpoint of a family", function()
     return fixtures.copy(name, { ["config.json"] = edit })
   end
 
+  it("may have its chat template in the processor's file alone, and is saved with it", function()
+    local folder, saved = fixtures.with_tokenizer("mistral3"), files.folder()
+    local settings = json.read(folder .. "/tokenizer_config.json")
+    settings.chat_template = nil
+    fs.write(folder .. "/tokenizer_config.json", json.encode(settings))
+    fs.remove(folder .. "/chat_template.jinja")
+    fs.write(folder .. "/chat_template.json", json.encode({ chat_template = "<{{ messages[0].content }}>" }))
+    assert.is_true(rille.tokenizer.load(folder):has_chat_template())
+    fixtures.load(folder):save(saved)
+    assert.equal("<{{ messages[0].content }}>", fs.read(saved .. "/chat_template.jinja"))
+  end)
+
+  it("takes an adapter that also lies on its vision tower, unless that part was trained", function()
+    local folder = files.folder()
+    rille.models.load(fixtures.path("gemma3"), { lora = { rank = 2 } }):save_adapter(folder)
+    local path = folder .. "/adapter_model.safetensors"
+    local tensors, tower = rille.safetensors.load(path), "base_model.model.model.vision_tower.q_proj"
+    tensors[tower .. ".lora_A.weight"] = rille.tensor.ones({ 2, 4 })
+    tensors[tower .. ".lora_B.weight"] = rille.tensor.zeros({ 4, 2 })
+    rille.safetensors.save(path, tensors)
+    assert.same(logprobs(fixtures.path("gemma3")), logprobs(folder))
+    tensors[tower .. ".lora_B.weight"] = rille.tensor.ones({ 4, 2 })
+    rille.safetensors.save(path, tensors)
+    refuses("which is no LoRA matrix of a linear layer", logprobs, folder)
+  end)
+
+  it("is decided by the model that has its untrained weights too, if it is a run's", function()
+    local base = fixtures.with_tokenizer("gemma4")
+    local child = recipes.complete("grpo", { model = base, steps = 1 })
+    local listed = require("rille.models.source").files(child.out .. "/checkpoints/step-1")
+    assert.truthy(table.concat(listed, "\n"):find(fs.real_path(base) .. "/model.safetensors", 1, true))
+  end)
+
   it("may have Gemma 3's rope and layers in the old keys", function()
     local old = with_config("gemma3_text", function(config)
       config.rope_parameters, config.layer_types, config.sliding_window_pattern = nil, nil, 2

@@ -13,8 +13,8 @@ end
 -- The fixtures of tests/oracles/tiny_families.py.
 -- stylua: ignore
 models.FAMILIES = {
-  "gemma3", "gemma3_text", "gemma4", "gemma4_text", "lfm2", "lfm3", "mistral", "mistral3", "phi3", "phi3_long", "qwen3_5",
-  "qwen3_moe", "smollm3",
+  "gemma3", "gemma3_text", "gemma4", "gemma4_text", "lfm2", "lfm3", "mistral", "mistral3", "phi3", "phi3_long",
+  "qwen3_5", "qwen3_moe", "smollm3",
 }
 
 -- For long sequences, which longrope must know of: the fixture phi3_long has them all past its original context.

@@ -3,6 +3,7 @@ local Source = require("rille.models.source")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
+local origin = require("rille.formats.hub.origin")
 local safetensors = require("rille.formats.safetensors")
 
 local checkpoint = {}
@@ -23,22 +24,20 @@ function checkpoint.weights(path)
   return file
 end
 
---- Names the model that has what a checkpoint leaves out because it never changes, such as a wrapper's other towers.
-local UNTRAINED = "untrained.json"
-
 ---@param folder string
 ---@param source rille.ModelSource that the model was loaded from
 ---@param names string[] of the weights, as that has them
 function checkpoint.write_untrained(folder, source, names)
-  local earlier = source.checkpoint and source:config(UNTRAINED)
-  json._write(folder .. "/" .. UNTRAINED, { model = earlier and earlier:get("model") or source.base, weights = names })
+  local earlier = source.checkpoint and source:config(origin.UNTRAINED)
+  local record = earlier and earlier.values or { model = source.base, written = source.base_record, weights = names }
+  json._write(folder .. "/" .. origin.UNTRAINED, record)
 end
 
 ---@param source rille.ModelSource a checkpoint
 ---@return any base its `rille.ModelSource`, if it needs one
 ---@return string[] names
 function checkpoint.untrained(source)
-  local record = source:config(UNTRAINED)
+  local record = source:config(origin.UNTRAINED)
   if not record then
     return nil, {}
   end
@@ -48,6 +47,8 @@ function checkpoint.untrained(source)
   local base = errors.at(record.place, Source.open, text(record:get("model"), record.place .. ": model"), nil, "")
   if base.checkpoint then
     errors.raise("%s names a checkpoint, where a model is needed", record.place)
+  elseif record:get("written") and record:get("written") ~= base.base_record then
+    errors.raise("%s needs weights of %s, which has been replaced since", source.name, base.name)
   end
   return base, record:list("weights", nil, text) or {}
 end

@@ -96,8 +96,8 @@ end
 ---@field device? rille.Device `rille.device()` by default
 ---@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
 ---@field subfolder? string where the model is within the folder or the hub's repository
---- The longest sequence that it must take. Only longrope (Phi-3) needs to know: it has other frequencies past the context
---- that the model was first trained on, and by default stays within that.
+--- The longest sequence that it must take. Only longrope (Phi-3) needs to know: it has other frequencies past the
+--- context that the model was first trained on, and by default stays within that.
 ---@field max_length? integer
 ---@field seed? integer of the weights, for `new` only
 

@@ -1,5 +1,5 @@
---- How a block mixes its tokens: attention, a short convolution or a recurrence. A block gets a mixer for its layer, and
---- is the same code in training, where the past is other rows of the batch, and in sampling, where it is in the cache.
+--- How a block mixes its tokens: attention, a short convolution or a recurrence. A block gets a mixer for its layer,
+--- and is the same code in training, where the past is other rows of the batch, and in sampling, where it is cached.
 local attention = require("rille.nn.ops.attention")
 local handle = require("rille.tensor.handle")
 local ops = require("rille.nn.ops")

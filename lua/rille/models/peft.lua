@@ -157,6 +157,15 @@ local function read_pair(file, name, layer, rank, is_flat)
   return a:reshape(shape_a), b:reshape({ outputs, rank, layer.experts }):permute({ 3, 1, 2 }):contiguous()
 end
 
+--- Whether B is still zero, so that the pair adds nothing. Training on text leaves a vision tower's pairs so.
+---@param file rille.TensorFile
+---@param name string of the layer in that
+---@return boolean
+local function is_untrained(file, name)
+  local _, name_b = lora.names(name)
+  return file.entries[name_b] ~= nil and Weights.read_finite(file, name_b):to("f32"):abs():sum():item() == 0
+end
+
 --- The file with an adapter's matrices, and what stands there before the names of the layers.
 ---@param model rille.BaseModel
 ---@param adapter rille.ModelSource
@@ -200,7 +209,9 @@ function peft.read(model, adapter)
     local name = model._stored.naming:parameter(layer)
     name = by_peft_name[name] or name
     if not model._linears[name] then
-      errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
+      if not is_untrained(file, prefix .. layer) then
+        errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
+      end
     elseif not matrices[name] then
       local a, b = read_pair(file, prefix .. layer, model._linears[name], settings.rank, prefix == PREFIX)
       if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B

@@ -97,6 +97,7 @@ end
 function TYPES.longrope(rope, sizes)
   local key = sizes.is_long and "long_factor" or "short_factor"
   local factors = rope:list(key, sizes.width / 2, check.number, 1e-9) or errors.raise("%s lacks %s", rope.place, key)
+  ---@cast factors -nil
   local amplitude = math.sqrt(1 + math.log(math.max(1, extension(rope, sizes))) / math.log(rope:size(ORIGINAL)))
   return function(frequency, i)
     return frequency / factors[i + 1]

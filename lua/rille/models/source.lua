@@ -225,6 +225,10 @@ function Source.files(name)
     add(folder, SMALL_FILES)
     if checkpoint then
       add(origin.absolute(checkpoint:match("^(.*)/")), { origin.STATE })
+      if fs.kind(folder .. "/" .. origin.UNTRAINED) then
+        local base = cached(json.read(folder .. "/" .. origin.UNTRAINED).model)
+        add(base, weight_names(base))
+      end
     else
       add(folder, weight_names(folder))
     end

@@ -75,8 +75,8 @@ local function add_pieces(stored, weight, pieces, naming)
   end
 end
 
---- Writes the weights as one file, as transformers lays them out, with all that was carried along. It removes the shards
---- that were there before: vLLM and Ollama would read those.
+--- Writes the weights as one file, as transformers lays them out, with all that was carried along. It removes the
+--- shards that were there before: vLLM and Ollama would read those.
 ---@param folder string
 ---@param parameters table<string, rille.DeferredTensor>
 ---@param weights rille.Weights

@@ -96,6 +96,7 @@ end
 ---@param device rille.Device
 ---@return rille.Weights
 function Weights.of_files(model, files, dtype, device)
+  ---@type table
   local fields = { model = model, dtype = dtype, device = device, naming = Naming.new() }
   fields.paths = tables.pluck(files, "path")
   for _, key in ipairs({ "unread", "taken", "linears", "sources", "aliases", "constants", "carried", "pieces" }) do
@@ -121,7 +122,8 @@ function Weights.open(source, stem, dtype, device, named)
   if source.checkpoint then
     local self = Weights.of_files(model, { checkpoint.weights(source.checkpoint) }, dtype, device)
     local base, names = checkpoint.untrained(source)
-    local others = base and Weights.open(base, stem, dtype, device).unread or {}
+    local base_files = base and base:config("config.json"):get("transformers_weights")
+    local others = base and Weights.open(base, stem, dtype, device, base_files).unread or {}
     for _, name in ipairs(names) do
       self.unread[name] = others[name] or errors.raise("%s needs %s of %s, which has none", model, name, base.name)
     end
@@ -252,13 +254,14 @@ function Weights:take(name, shape, options)
   return self.taken[name]
 end
 
---- A weight that is never trained. It keeps the file's dtype, and on the CPU takes memory only for the rows in use.
+--- A weight that is never trained. It keeps the file's dtype, and a large one takes memory only for the rows in use.
 ---@param name string
 ---@param shape integer[]
 ---@return rille.Tensor
 function Weights:constant(name, shape)
   local source = claim(self, name, shape)
-  self.carried[source.stored] = source.file:map(source.stored):keep()
+  local open = shapes.count(shape) > ELEMENTS_AT_ONCE and source.file.map or source.file.read
+  self.carried[source.stored] = assert(open(source.file, source.stored, "cpu")):keep()
   self.constants[name] = transfer.to(self.carried[source.stored], self.device):keep()
   return self.constants[name]
 end

@@ -160,7 +160,7 @@ local function text_after(self, turn, more)
   list[count + 1] = turn
   local answered = setmetatable({ format = self.format, messages = list, variables = self.variables }, Conversation)
   local _, text = Conversation.split(render_whole(answered, #list, more, true, "added message"))
-  return text or errors.raise("the chat template leaves out what the assistant says")
+  return text or errors.raise("the chat template leaves out what the assistant says") --[[@as string]]
 end
 
 --- What follows the model's words, and how that starts by closing them; nil if the template does not close them.

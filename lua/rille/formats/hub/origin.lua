@@ -8,6 +8,8 @@ local origin = { ADAPTER_CONFIG = "adapter_config.json", STATE = "optimizer.safe
 
 --- Beside an adapter whose base is a run's output: that folder's written.json, as it was then.
 origin.BASE_RECORD = "base_written.json"
+--- Names the model that has what a checkpoint leaves out because it never changes, such as a wrapper's other towers.
+origin.UNTRAINED = "untrained.json"
 
 ---@class rille.Origin
 ---@field model string the folder or hub name that has config.json, or is a pipeline

@@ -154,7 +154,7 @@ function config.read(name, folder, source)
     local added_path = hub.folder(name, { ADDED_TOKENS }) .. "/" .. ADDED_TOKENS
     errors.at(added_path, read_numbered, self, read_optional(added_path))
   end
-  self.templates = templates.from_files(folder) or self.templates
+  self.templates = templates.of_folder(folder, self.templates)
   return self
 end
 
@@ -191,11 +191,7 @@ function config.copy(from, folder)
   if overrules then
     settings.tokenizer_class = class -- an adapter's folder has no config.json to overrule it again
   end
-  write_settings(
-    settings,
-    templates.from_files(from) or errors.at(path, templates.from_settings, settings, path),
-    folder
-  )
+  write_settings(settings, templates.of_folder(from, errors.at(path, templates.from_settings, settings, path)), folder)
   for _, file in ipairs(copied) do
     if fs.kind(from .. "/" .. file) then
       fs.write(folder .. "/" .. file, fs.read(from .. "/" .. file))

@@ -1,4 +1,5 @@
 --- Where a folder keeps its chat templates: in files of their own, or else in tokenizer_config.json.
+local errors = require("rille.base.errors")
 local field = require("rille.formats.tokenizer.field")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
@@ -11,8 +12,11 @@ local templates = {}
 
 local DEFAULT, NAMED = "chat_template.jinja", "additional_chat_templates"
 
+--- Where the processor of a model with other towers used to keep its template.
+local OF_PROCESSOR = "chat_template.json"
+
 --- Those that Rille renders.
-templates.FILES = { DEFAULT, NAMED .. "/tool_use.jinja" }
+templates.FILES = { DEFAULT, NAMED .. "/tool_use.jinja", OF_PROCESSOR }
 
 --- The folder's template files, by the templates' names.
 ---@param folder string
@@ -30,7 +34,7 @@ end
 
 ---@param folder string
 ---@return rille.tokenizer.Templates? nil if it has no template files
-function templates.from_files(folder)
+local function from_files(folder)
   local found = {}
   for name, file in pairs(files_in(folder)) do
     model_files.check(folder, file)
@@ -55,6 +59,19 @@ function templates.from_settings(settings, path)
   return found
 end
 
+--- The templates that count in a folder: those in files of their own, else the settings', else the processor's.
+---@param folder string
+---@param of_settings rille.tokenizer.Templates
+---@return rille.tokenizer.Templates
+function templates.of_folder(folder, of_settings)
+  local found, path = from_files(folder) or of_settings, folder .. "/" .. OF_PROCESSOR
+  if next(found) or not fs.kind(path) then
+    return found
+  end
+  model_files.check(folder, OF_PROCESSOR)
+  return errors.at(path, templates.from_settings, field.check(json.read(path), "object", path), path)
+end
+
 --- Puts the templates into the settings, where Ollama and older transformers look, and a lone one into its file too.
 --- Any other template file would take their place, so it is removed.
 ---@param all rille.tokenizer.Templates
@@ -71,6 +88,7 @@ function templates.write(all, settings, folder)
   if uv.fs_readlink(fs.locate(folder .. "/" .. NAMED)) then
     fs.remove(folder .. "/" .. NAMED)
   end
+  fs.remove(folder .. "/" .. OF_PROCESSOR)
   if only then
     fs.write(folder .. "/" .. DEFAULT, only)
   end

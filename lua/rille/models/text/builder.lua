@@ -87,11 +87,12 @@ end
 function Builder:rope_of_type(layer_type, head_dim)
   local all = rotary.section(self.config)
   local section = all:section(layer_type) or errors.raise("%s has no rope parameters for %s", all.place, layer_type)
+  ---@cast section -nil
   return (self:rope_of(section, { head_dim = head_dim }))
 end
 
 --- The rope of a family that has only one.
----@param options? { may_be_partial: boolean? }
+---@param options? { may_be_partial: boolean?, head_dim: integer? }
 ---@return rille.Rope
 ---@return rille.ModelConfig parameters
 function Builder:rope(options)

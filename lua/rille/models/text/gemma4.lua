@@ -179,7 +179,8 @@ return {
   -- stylua: ignore
   defaults = {
     vocab_size = 262144, num_attention_heads = 8, num_key_value_heads = 4, head_dim = 256, rms_norm_eps = 1e-6,
-    max_position_embeddings = 131072, sliding_window = 512, hidden_size_per_layer_input = 256, tie_word_embeddings = true,
+    max_position_embeddings = 131072, sliding_window = 512, hidden_size_per_layer_input = 256,
+    tie_word_embeddings = true,
     rope_parameters = {
       sliding_attention = { rope_type = "default", rope_theta = 1e4 },
       full_attention = { rope_type = "proportional", rope_theta = 1e6, partial_rotary_factor = 0.25 },

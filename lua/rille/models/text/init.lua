@@ -72,6 +72,7 @@ local function unwrap(config)
   end
   transformers.check_config(config, true, "text_config")
   local text = config:section("text_config") or errors.raise("%s has no text_config", config.place)
+  ---@cast text -nil
   text:expect("model_type", family.model_type, wrapper.may_hold)
   text:expect("quantization_config")
   return BY_TYPE[text:get("model_type", family.model_type)], text, wrapper

@@ -79,7 +79,7 @@ function Parts:declare_attention(given)
   local state = { heads = model.heads, rope = given.rope, keys_from = given.keys_from }
   state.kv_heads = given.kv_heads or model.kv_heads
   state.head_dim = given.head_dim or model.head_dim
-  state.scale = given.scale or 1 / math.sqrt(state.head_dim)
+  state.scale = given.scale or (1 / math.sqrt(state.head_dim))
   state.is_split = given.is_split ~= false
   if given.window and given.window < model.max_length then
     state.window = given.window

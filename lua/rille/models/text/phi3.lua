@@ -15,6 +15,7 @@ local function attention(layer, rope, window)
   local by_heads = is_split and { style = "column", sections = 3 } or nil
   local project = layer:linear("self_attn.qkv_proj", model.hidden_size, outputs, { split = by_heads })
   layer:declare_attention({ rope = rope, window = window, is_split = is_split })
+  layer.saved = layer.saved + outputs
   local function body(x, mixer)
     local heads = project(x):reshape({ x:size(1), -1, model.head_dim })
     local kv_heads = heads:size(2) / (group + 2)

@@ -35,11 +35,13 @@ end
 ---@param key lpeg.Pattern that of an object's key
 ---@return lpeg.Pattern
 function literals.value(text, key)
-  return P({
+  ---@type any
+  local grammar = {
     text + NUMBER + CONSTANT + V("array") + V("object"),
     array = "[" * literals.list_of(V(1)) * "]",
     object = "{" * literals.list_of(key * SPACE * ":" * SPACE * V(1)) * "}",
-  })
+  }
+  return P(grammar)
 end
 
 local PYTHON_STRING = literals.quoted("'") + literals.quoted('"')
