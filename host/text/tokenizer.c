@@ -1,7 +1,9 @@
 // Builds a tokenizer, and looks up its tokens.
 #include "host/text/tokenizer.h"
 
-enum { ADDED_TOKEN_LIMIT = 1024, ALL_ADDED_TOKENS_LIMIT = 4 * MEBIBYTE };
+#include "ffi/utf8.h"
+
+enum { TEXT_LIMIT = 64 * MEBIBYTE, ADDED_TOKEN_LIMIT = 1024, ALL_ADDED_TOKENS_LIMIT = 4 * MEBIBYTE };
 
 static int read_description(rille_host *host, rille_tokenizer *tokenizer, json_t *root) {
     json_t *model = json_object_get(root, "model");
@@ -11,6 +13,16 @@ static int read_description(rille_host *host, rille_tokenizer *tokenizer, json_t
     json_object_del(model, "merges");
     tokenizer->outline = json_dumps(root, JSON_COMPACT);
     return tokenizer->outline ? 0 : text_no_memory(host);
+}
+
+int tokenizer_check_text(rille_host *host, text_span text) {
+    if (text.size > TEXT_LIMIT)
+        return host_fail(host, "the text has %zu bytes; the limit is %d MiB", text.size, TEXT_LIMIT / MEBIBYTE);
+    size_t valid = rille_utf8_valid_length(text.data, text.size);
+    if (valid < text.size)
+        return host_fail(host, "the text is not valid UTF-8 (byte %zu is 0x%02X); convert it to UTF-8", valid + 1,
+                         (uint8_t)text.data[valid]);
+    return 0;
 }
 
 int rille_tokenizer_create(rille_host *host, rille_tokenizer **result, const char *json, size_t size) {

@@ -1,9 +1,7 @@
 // The pipeline: added tokens, normalization, added tokens of the normalized text, the stages, then BPE on each word.
-#include "ffi/utf8.h"
 #include "host/text/tokenizer.h"
 
 enum {
-    TEXT_LIMIT = 64 * MEBIBYTE,
     // What the metered patterns may take in one call. The base is for real ones that are quadratic, such as \s+$.
     BASE_STEPS = 20000000,
     STEPS_PER_BYTE = 500,
@@ -26,16 +24,6 @@ typedef struct {
     text_buffer unescaped, scratch;
     int64_t steps_left;
 } encoding;
-
-int tokenizer_check_text(rille_host *host, text_span text) {
-    if (text.size > TEXT_LIMIT)
-        return host_fail(host, "the text has %zu bytes; the limit is %d MiB", text.size, TEXT_LIMIT / MEBIBYTE);
-    size_t valid = rille_utf8_valid_length(text.data, text.size);
-    if (valid < text.size)
-        return host_fail(host, "the text is not valid UTF-8 (byte %zu is 0x%02X); convert it to UTF-8", valid + 1,
-                         (uint8_t)text.data[valid]);
-    return 0;
-}
 
 static text_place place_after(const vocabulary_token *token) {
     if (!token || !token->is_added)

@@ -96,12 +96,12 @@ end
 ---@param device rille.Device
 ---@return rille.Weights
 function Weights.of_files(model, files, dtype, device)
-  ---@type table
-  local fields = { model = model, dtype = dtype, device = device, naming = Naming.new() }
+  local fields = { model = model, dtype = dtype, device = device }
   fields.paths = tables.pluck(files, "path")
   for _, key in ipairs({ "unread", "taken", "linears", "sources", "aliases", "constants", "carried", "pieces" }) do
-    fields[key] = {}
+    rawset(fields, key, {})
   end
+  fields.naming = Naming.new()
   for _, file in ipairs(files) do
     for tensor in pairs(file.entries) do
       fields.unread[tensor] = file
