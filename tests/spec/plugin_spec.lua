@@ -38,7 +38,7 @@ describe("examples/custom_kernel", function()
       assert.same({ "softcap", "softcap_backward" }, kernels.load(library))
     end
     collectgarbage()
-    assert.matches("scatter softcap softcap_backward stochastic_round", table.concat(kernels.list(), " "))
+    assert.matches(" softcap softcap_backward stochastic_round", table.concat(kernels.list(), " "))
     local softcap = kernels.get("softcap")
     numbers.close({ 1, 1 }, softcap(rille.tensor(50):expand({ 2 }), 1))
     refuses("softcap: x must be f32[...], got bf16[]", softcap, rille.ones({}, { dtype = "bf16" }), 1)

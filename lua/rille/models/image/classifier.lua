@@ -92,7 +92,7 @@ function Classifier:save(folder)
   check.self(self, Classifier, "save")
   fs.make_folder(check.type(folder, "string", "save: the folder"))
   transformers.save_weights(folder, lora.merged(self), self._stored)
-  transformers.save_config(folder, Config.new(self.config, "save: the model's config"))
+  transformers.save_config(folder, self.config)
   json._write(folder .. "/" .. PREPROCESSOR, self.preprocessor)
 end
 
