@@ -24,6 +24,11 @@ describe("linear", function()
     refuses("linear: the residual must be f32[2], got f32[2, 2]", ops.linear, x[1], weight(), nil, options)
   end)
 
+  it("keeps terms that are each below the last bit of a large residual", function()
+    local x, options = rille.ones({ 1, 1024 }) * 2 ^ -20, { residual = tensor({ { 512 } }) }
+    assert.equal(512 + 2 ^ -10, ops.linear(x, rille.ones({ 1, 1024 }), nil, options):item())
+  end)
+
   it("is what nn.add fuses, and a layer's stray second argument is no residual", function()
     local x, residual = rille.randn({ 2, 3 }, { seed = 1 }), rille.randn({ 2, 3 }, { seed = 2 })
     for _, layer in ipairs({ rille.nn.Linear(3, 3), rille.nn.GatedMLP(3, 5), rille.nn.RMSNorm(3) }) do

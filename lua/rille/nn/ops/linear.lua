@@ -149,9 +149,11 @@ linear.apply = autograd.op({
     context:save(context:needs(2) and x or nil, weight)
     context.shape, context.in_out = x._shape, in_out
     local function compute()
-      local addend = bias or residual and as_rows(residual)
+      -- A sum starts from its addend, so each term is rounded at the scale of that. Only bf16 is too coarse to show it.
+      local is_fused = not bias and x._dtype == "bf16"
+      local addend = bias or is_fused and residual and as_rows(residual) or nil
       local y = linear.project(as_rows(x), weight, linear.packed(weight, in_out), x._dtype, in_out, addend)
-      return bias and residual and raw.add(y, y, as_rows(residual)) or y
+      return residual and not is_fused and raw.add(y, y, as_rows(residual)) or y
     end
     local hook = async.state().product_hook
     return handle.view(hook and hook(weight, compute) or compute(), shape)
