@@ -177,6 +177,7 @@ end
 
 local SMALL_FILES = {
   "added_tokens.json",
+  "chat_template.json",
   "config.json",
   "generation_config.json",
   "model_index.json",

@@ -154,6 +154,9 @@ function config.read(name, folder, source)
     local added_path = hub.folder(name, { ADDED_TOKENS }) .. "/" .. ADDED_TOKENS
     errors.at(added_path, read_numbered, self, read_optional(added_path))
   end
+  if model.text_config then -- only a wrapper has a processor
+    hub.folder(name, { templates.OF_PROCESSOR })
+  end
   self.templates = templates.of_folder(folder, self.templates)
   return self
 end

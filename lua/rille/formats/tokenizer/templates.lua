@@ -14,9 +14,10 @@ local DEFAULT, NAMED = "chat_template.jinja", "additional_chat_templates"
 
 --- Where the processor of a model with other towers used to keep its template.
 local OF_PROCESSOR = "chat_template.json"
+templates.OF_PROCESSOR = OF_PROCESSOR
 
 --- Those that Rille renders.
-templates.FILES = { DEFAULT, NAMED .. "/tool_use.jinja", OF_PROCESSOR }
+templates.FILES = { DEFAULT, NAMED .. "/tool_use.jinja" }
 
 --- The folder's template files, by the templates' names.
 ---@param folder string
