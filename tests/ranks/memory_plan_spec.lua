@@ -12,8 +12,13 @@ describe("the memory plan on two ranks", function()
     assert.equal(1, child.status, child.stderr)
     assert.equal(1, select(2, child.stderr:gsub("not enough memory: this run needs %d+ MB for 2 ranks", "")))
     assert.matches("\n  --shard full  (", child.stderr, 1, true)
-    local peak, planned =
-      machines.peak_and_plan(recipes.complete(recipe, merged(FLAGS, { shard = "full" }), { ranks = 2 }))
+    -- How many transfers are under way at once varies from run to run, and the plan is for the worst case.
+    local peak, planned = 0, 0
+    for _ = 1, 8 do
+      local sharded = recipes.complete(recipe, merged(FLAGS, { shard = "full" }), { ranks = 2 })
+      local held, plan = machines.peak_and_plan(sharded)
+      peak, planned = math.max(peak, held), plan
+    end
     assert.is_true(2 * peak < 50e6)
     assert.near(peak, planned, 0.15 * peak)
   end)
