@@ -65,16 +65,14 @@ static void unmap(void *owner) {
     free(map);
 }
 
-rille_storage *rille_file_map(rille_host *host, int64_t bytes, int descriptor, int64_t offset) {
-    int64_t before = offset % sysconf(_SC_PAGESIZE);
-    mapping made = {.bytes = (size_t)(before + bytes + 1)}; // mmap refuses a length of 0
-    made.start = mmap(NULL, made.bytes, PROT_READ, MAP_PRIVATE, descriptor, offset - before);
+rille_storage *rille_file_map(rille_host *host, int64_t bytes, int descriptor) {
+    mapping made = {mmap(NULL, (size_t)bytes, PROT_READ, MAP_PRIVATE, descriptor, 0), (size_t)bytes};
     if (made.start == MAP_FAILED) {
         host_fail(host, "%s", strerror(errno));
         return NULL;
     }
     mapping *map = malloc(sizeof *map);
-    rille_storage *storage = map ? rille_storage_lend(made.start + before, unmap, map) : NULL;
+    rille_storage *storage = map ? rille_storage_lend(made.start, unmap, map) : NULL;
     if (!storage) {
         munmap(made.start, made.bytes);
         free(map);

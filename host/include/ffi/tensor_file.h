@@ -12,9 +12,9 @@ typedef enum { RILLE_STORED_AS_IS, RILLE_STORED_F16, RILLE_STORED_F64 } rille_st
 int rille_file_read(rille_host *host, void *data, int64_t bytes, int descriptor, int64_t offset,
                     rille_stored_form form);
 
-// A storage of those bytes, which the system reads when they are used and may drop again. It must not be written to,
-// and outlives the descriptor and the file's name. NULL on failure.
-rille_storage *rille_file_map(rille_host *host, int64_t bytes, int descriptor, int64_t offset);
+// A storage of a file's first bytes, which the system reads when they are used and may drop again. It must not be
+// written to, and outlives the descriptor and the file's name. NULL on failure.
+rille_storage *rille_file_map(rille_host *host, int64_t bytes, int descriptor);
 
 // Appends at the file's current position.
 int rille_file_write(rille_host *host, int descriptor, const void *data, int64_t bytes);

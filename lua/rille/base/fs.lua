@@ -71,6 +71,30 @@ function fs.with_descriptor(path, flags, use)
   end, use, descriptor)
 end
 
+--- Calls `use` with the descriptor of a file that has no name, and holds these bytes of another.
+---@param path string
+---@param offset integer
+---@param bytes integer
+---@param use fun(descriptor: integer)
+function fs.with_private_copy(path, offset, bytes, use)
+  local folder = os.getenv("TMPDIR") or "/var/tmp" -- /tmp is often in memory
+  local what = ("%s to %s (TMPDIR)"):format(path, folder)
+  local copy, name = uv.fs_mkstemp(folder .. "/rille-XXXXXX")
+  need("copy", what, copy, name)
+  uv.fs_unlink(name --[[@as string]])
+  local function copy_and_use(source)
+    local done = 0
+    while done < bytes do
+      local sent = need("copy", what, uv.fs_sendfile(copy --[[@as integer]], source, offset + done, bytes - done))
+      done = done + need("copy", what, sent > 0 and sent or nil, "the file ends too soon")
+    end
+    use(copy --[[@as integer]])
+  end
+  errors.finally(function()
+    uv.fs_close(copy --[[@as integer]])
+  end, fs.with_descriptor, path, "r", copy_and_use)
+end
+
 --- Forces a file's bytes, or a folder's entries, to the disk.
 ---@param path string
 function fs.sync(path)

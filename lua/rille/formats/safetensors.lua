@@ -18,6 +18,7 @@ local C = native.declare("tensor_file")
 
 local safetensors = {}
 
+local MAP_FROM_BYTES = 2 ^ 16
 local MAX_HEADER_BYTES = 100e6
 
 ---@type table<string, { dtype: rille.Dtype, size: integer, form: integer }>
@@ -133,18 +134,19 @@ function TensorFile:read(name, place, range)
   return transfer.placed(tensor, place or device.default())
 end
 
---- A CPU tensor that must not be written to. If the file holds it as memory would, it is mapped and not read.
+--- A CPU tensor that must not be written to. A large one is mapped, so only the pages in use take memory. They are a
+--- copy's, since the file itself may be overwritten.
 ---@param name string
 ---@return rille.Tensor
 function TensorFile:map(name)
   local entry = self.entries[name]
   local stored, first, last = STORED[entry.dtype], unpack(entry.data_offsets, 1, 2)
-  if not stored or stored.form ~= C.RILLE_STORED_AS_IS or (self.start + first) % stored.size ~= 0 then
+  if not stored or stored.form ~= C.RILLE_STORED_AS_IS or last - first < MAP_FROM_BYTES then
     return assert(self:read(name, "cpu"))
   end
   local storage
-  fs.with_descriptor(self.path, "r", function(descriptor)
-    storage = C.rille_file_map(native.host, last - first, descriptor, self.start + first)
+  fs.with_private_copy(self.path, self.start + first, last - first, function(descriptor)
+    storage = C.rille_file_map(native.host, last - first, descriptor)
     errors.at("cannot map " .. self.path, native.check, storage == nil and -1 or 0)
   end)
   return handle.wrap(storage, 0, shapes.copy(entry.shape), shapes.strides(entry.shape), stored.dtype, "cpu")
