@@ -20,7 +20,35 @@ ADAPTERS = {
         "qwen2",
         LoraConfig(r=2, lora_alpha=3, target_modules=["v_proj", "down_proj"], layers_to_transform=[1], use_rslora=True),
     ),
+    "qwen3-patterns": (
+        "qwen3",
+        LoraConfig(
+            r=2,
+            lora_alpha=3,
+            target_modules=["q_proj", "up_proj"],
+            rank_pattern={"^model.layers.0.mlp.up_proj": 5, "proj": 7, "q_proj": 3},
+            alpha_pattern={r"1\.self_attn.q_proj": 7},
+            use_rslora=True,
+        ),
+    ),
+    # PEFT doubles the rank of the experts' fused matrices, and adapts the router.
+    "qwen3_moe": ("qwen3_moe", LoraConfig(r=2, lora_alpha=5, target_modules="all-linear")),
+    # With the projection that makes each layer's own input, outside the blocks.
+    "gemma4-all": (
+        "gemma4",
+        LoraConfig(r=1, lora_alpha=3, target_modules="all-linear", exclude_modules=".*(vision|audio).*"),
+    ),
 }
+
+
+def gradient(name: str, values: torch.Tensor, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """PEFT keeps the matrices of all experts side by side, and Rille as a stack."""
+    if ".experts." in name:
+        name = name.replace("experts.lora", "experts.down_proj.lora").replace("base_layer", "gate_up_proj")
+        count = model.config.num_experts
+        is_a = "lora_A" in name
+        values = values.unflatten(0, (count, -1)) if is_a else values.unflatten(1, (-1, count)).permute(2, 0, 1)
+    return {"grad." + name: values.contiguous()}
 
 
 def write_fixture(folder: Path, base: str, config: LoraConfig) -> None:
@@ -44,7 +72,7 @@ def write_fixture(folder: Path, base: str, config: LoraConfig) -> None:
     (logprobs * weights).sum().backward()
     expected = {"logprobs": logprobs.detach(), "weights": weights}
     for name, parameter in trained.items():
-        expected["grad." + name.removeprefix("base_model.model.").replace(".default", "")] = parameter.grad
+        expected |= gradient(name.removeprefix("base_model.model.").replace(".default", ""), parameter.grad, model)
     save_file(expected, folder / "expected.safetensors")
 
 

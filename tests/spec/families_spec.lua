@@ -4,6 +4,7 @@ local files = require("support.files")
 local fixtures = require("support.models")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
+local memory = require("support.memory")
 local recipes = require("support.recipes")
 local refuses = require("support.refuses")
 local rille = require("rille")
@@ -67,6 +68,21 @@ for _, name in ipairs(fixtures.FAMILIES) do
       model:save(merged)
       assert.same(after:totable(), fixtures.load(adapter, "f32"):logprobs(IDS):totable())
       assert.is_true(fixtures.gap(after, fixtures.load(merged, "f32"):logprobs(IDS)) < 1e-4)
+    end)
+
+    it("tells the memory plan what a token leaves on the tape", function()
+      local model = fixtures.load(fixtures.path(name), "f32")
+      local function live(count)
+        return rille.scope(function()
+          local before = memory.live()
+          local states = model:completion_states({ { prompt = ids(count), completions = { {} } } })
+          return memory.live() - before, states
+        end)
+      end
+      live(17) -- which packs the weights
+      local network = model._network
+      local measured = (live(113) - live(49)) / 64 / 4 - network.hidden_size
+      assert.near(1, network.saved_per_token * #network.blocks / measured, 0.15)
     end)
 
     it("can be made from its config alone", function()
@@ -152,6 +168,12 @@ describe("longrope", function()
     assert.equal(1024, rille.models.load(folder, { max_length = 513 }).max_length)
   end)
 
+  it("says where it ends episodes", function()
+    local episode = files.write("episode.lua", "return function(episode) episode:generate() end")
+    local child = recipes.complete("grpo", { model = fixtures.with_tokenizer("phi3"), episode = episode, steps = 1 })
+    assert.matches("episodes end at 512 tokens", child.stdout .. child.stderr)
+  end)
+
   it("is told by a run, for its reference model too", function()
     local child = recipes.complete("grpo", { model = fixtures.with_tokenizer("phi3_long"), beta = 0.1, steps = 1 })
     assert.equal(0, recipes.lines(child.out .. "/metrics.jsonl", "kl")[1].kl)
@@ -177,6 +199,19 @@ describe("a checkpoint of a family", function()
     assert.is_true(rille.tokenizer.load(folder):has_chat_template())
     fixtures.load(folder):save(saved)
     assert.equal("<{{ messages[0].content }}>", fs.read(saved .. "/chat_template.jinja"))
+  end)
+
+  it("is not changed by overwriting its file, once it is loaded", function()
+    local folder, saved = fixtures.copy("gemma4"), files.folder()
+    local path, tensors = folder .. "/model.safetensors", stored(folder)
+    tensors["model.vision_tower.large"] = rille.rand({ 300, 300 })
+    rille.safetensors.save(path, tensors)
+    local model, zeros = fixtures.load(folder), ("\0"):rep(fs.size(path))
+    local file = assert(io.open(path, "r+b"))
+    file:write(zeros)
+    file:close()
+    model:save(saved)
+    assert_same_weights(tensors, stored(saved))
   end)
 
   it("takes an adapter that also lies on its vision tower, unless that part was trained", function()

@@ -43,8 +43,8 @@ local function sample(engine)
 end
 
 describe("an adapter that PEFT wrote", function()
-  for _, name in ipairs({ "llama", "gpt2", "qwen2-subset" }) do
-    local base = name:match("^%w+")
+  for _, name in ipairs({ "llama", "gpt2", "qwen2-subset", "qwen3-patterns", "qwen3_moe", "gemma4-all" }) do
+    local base = name:match("^[^-]+")
     local case = rille.json.read(fixtures.path(base) .. "/expected.json")
     local expected = rille.safetensors.load(ADAPTERS .. name .. "/expected.safetensors")
 
@@ -58,6 +58,13 @@ describe("an adapter that PEFT wrote", function()
         fixtures.assert_gradients(model, expected, F32_TOLERANCE)
       end)
     end
+
+    it("can be switched off in " .. name, function()
+      local model = load(base, "f32")
+      local before = model:logprobs(SEQUENCES)
+      model:load_adapter(ADAPTERS .. name)
+      numbers.close(before, (model:logprobs(SEQUENCES, { adapter = false })), 0)
+    end)
 
     it("is written back with PEFT's tensors, and merged, in " .. name, function()
       local model, folder = load(base, "f32"), files.folder()
@@ -97,8 +104,6 @@ describe("an adapter that PEFT wrote", function()
       peft_type = "IA3",
       task_type = "SEQ_CLS",
       use_dora = true,
-      rank_pattern = { q_proj = 2 },
-      alpha_pattern = { q_proj = 2 },
       modules_to_save = { "lm_head" },
       bias = "all",
       lora_bias = true,
@@ -108,6 +113,12 @@ describe("an adapter that PEFT wrote", function()
       local text = ("%s = %s is not supported"):format(key, rille.json.encode(value))
       refuses(text, model.load_adapter, model, edited({ [key] = value }))
     end
+    refuses(
+      'the pattern "(q|k)_proj" is not',
+      model.load_adapter,
+      model,
+      edited({ rank_pattern = { ["(q|k)_proj"] = 2 } })
+    )
     local head = { ["lm_head.lora_A.weight"] = rille.zeros({ 4, 32 }) }
     refuses("holds base_model.model.lm_head.lora_A.weight", model.load_adapter, model, edited({}, head))
     refuses("lacks base_model.model." .. query, model.load_adapter, model, edited({}, { [query] = false }))

@@ -126,7 +126,7 @@ end
 function blocks.hidden(pass, rows, options)
   local network, layer_inputs = pass.network, {}
   local function embed()
-    local results = { scope(network.embed, rows.ids, rows.positions) }
+    local results = { scope(lora.switched(network.embed, options.adapter), rows.ids, rows.positions) }
     table.move(results, 2, #results, 1, layer_inputs)
     return results[1]
   end

@@ -25,7 +25,8 @@ local FIRST_STREAM = 2 ^ 39
 
 ---@alias rille.LoraSettings { rank: integer, alpha: number }
 ---@alias rille.AdapterChoice boolean|"initial"
----@alias rille.LoraMatrices table<string, { a: rille.Tensor, b: rille.Tensor }> by the name of their layer
+---@alias rille.LoraPair { a: rille.Tensor, b: rille.Tensor, rank: integer, alpha: number }
+---@alias rille.LoraMatrices table<string, rille.LoraPair> by the name of their layer
 
 --- The residual plus the adapter's term.
 local Adapter = nn.layer(function(adapter, x, residual, picks)
@@ -45,10 +46,11 @@ end)
 
 ---@param a rille.Tensor
 ---@param b rille.Tensor
----@param settings rille.LoraSettings
+---@param settings { rank: integer, alpha: number } the layer's own
 ---@return rille.Layer
 function lora.adapter(a, b, settings)
-  return Adapter({ a = a, b = b, scale = settings.alpha / settings.rank })
+  local rank, alpha = settings.rank, settings.alpha
+  return Adapter({ a = a, b = b, rank = rank, alpha = alpha, scale = alpha / rank })
 end
 
 --- The block with its adapters off, or as they were loaded. The switch is part of the function, so it holds when
@@ -116,7 +118,7 @@ function lora.attach(model, settings, matrices)
   end
   for name, pair in pairs(matrices) do
     local name_a, name_b = lora.names(name)
-    model._linears[name].adapter = lora.adapter(parameter(name_a, pair.a), parameter(name_b, pair.b), settings)
+    model._linears[name].adapter = lora.adapter(parameter(name_a, pair.a), parameter(name_b, pair.b), pair)
   end
   model.lora = settings
 end
@@ -132,10 +134,17 @@ function lora.initial(model, options)
   local alpha = check.number(options.alpha or (2 * rank), "add_lora: alpha", 1e-9)
   local seed = check.integer(options.seed or 0, "add_lora: seed")
   local matrices = {}
-  for i, name in ipairs(json.keys(model._linears)) do
+  local names = {}
+  for _, name in ipairs(json.keys(model._linears)) do
+    if not model._linears[name].is_left_alone then
+      table.insert(names, name)
+    end
+  end
+  for i, name in ipairs(names) do
     local shape_a, shape_b = lora.shapes(model._linears[name], rank)
     local uniform = create.rand(shape_a, { seed = seed, stream = FIRST_STREAM + i })
-    matrices[name] = { a = (uniform * 2 - 1) / math.sqrt(shape_a[#shape_a]), b = create.zeros(shape_b) }
+    local a = (uniform * 2 - 1) / math.sqrt(shape_a[#shape_a])
+    matrices[name] = { a = a, b = create.zeros(shape_b), rank = rank, alpha = alpha }
   end
   return { rank = rank, alpha = alpha }, matrices
 end

@@ -1,80 +1,27 @@
 --- LoRA adapters as PEFT stores them: a folder with adapter_config.json and adapter_model.safetensors. In place of
 --- the second, a checkpoint has its optimizer's state, and a flow model's adapter has the file that diffusers reads.
-local Config = require("rille.models.config")
 local Weights = require("rille.models.weights")
 local checkpoint = require("rille.models.checkpoint")
 local diffusers = require("rille.models.image.diffusers")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
-local hub = require("rille.formats.hub")
 local json = require("rille.base.json")
 local kernels = require("rille.tensor.kernels")
 local lora = require("rille.models.lora")
 local origin = require("rille.formats.hub.origin")
+local peft_config = require("rille.models.peft_config")
 local safetensors = require("rille.formats.safetensors")
 local shapes = require("rille.tensor.shapes")
-local tables = require("rille.base.tables")
 
 local peft = {}
 
 local CONFIG, TENSORS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 
---- The keys that are read below, or that leave a trained adapter's function as it is. Each release of PEFT brings new
---- variants, so any other key must be switched off.
-local UNDERSTOOD = tables.set([[
-  r lora_alpha use_rslora peft_type task_type bias init_lora_weights target_modules exclude_modules layers_to_transform
-  layers_pattern fan_in_fan_out lora_dropout base_model_name_or_path revision inference_mode auto_mapping peft_version
-  megatron_core qalora_group_size eva_config target_parameters
-]])
-
---- The adapted layers: by the last part of their names, as is usual, if no layer is left out, and PEFT could
---- not take those for another tower's layers or for experts.
----@param model rille.BaseModel
----@return string[]
-local function target_modules(model)
-  local naming, whole, short = model._stored.naming, {}, {}
-  local is_all = naming.prefix == "model."
-  for name, layer in pairs(model._linears) do
-    if layer.adapter and not layer.experts then
-      tables.overlay(whole, tables.set(naming:in_adapters(name)))
-      short[name:match("[^.]+$")] = true
-    else
-      is_all = false
-    end
-  end
-  return json.keys(is_all and short or whole)
-end
-
---- The adapted stacks of experts, which are no modules to PEFT.
----@param model rille.BaseModel
----@return string[]?
-local function target_parameters(model)
-  local names = {}
-  for name, layer in pairs(model._linears) do
-    names[name] = layer.experts and layer.adapter
-  end
-  return next(names) and json.keys(names)
-end
-
 --- Writes adapter_config.json.
 ---@param model rille.BaseModel with adapters
 ---@param folder string
 function peft.write_config(model, folder)
-  local base, revision = hub._split(model._source.base)
-  json._write(folder .. "/" .. CONFIG, {
-    peft_type = "LORA",
-    task_type = model.kind == "language" and "CAUSAL_LM" or nil,
-    base_model_name_or_path = base,
-    revision = revision,
-    r = model.lora.rank,
-    lora_alpha = model.lora.alpha,
-    lora_dropout = 0,
-    target_modules = target_modules(model),
-    target_parameters = target_parameters(model),
-    fan_in_fan_out = select(2, next(model._linears)).in_out or false,
-    bias = "none",
-    inference_mode = true,
-  })
+  json._write(folder .. "/" .. CONFIG, peft_config.of(model))
   if model._source.base_record then
     fs.write(folder .. "/" .. origin.BASE_RECORD, model._source.base_record)
   end
@@ -101,25 +48,6 @@ function peft.write(model, folder)
   fs.make_folder(folder)
   safetensors.save(folder .. "/" .. TENSORS, tensors)
   peft.write_config(model, folder)
-end
-
----@param path string
----@return rille.LoraSettings
-local function read_settings(path)
-  local config = Config.new(json.read(path), path)
-  config:expect("peft_type", "LORA")
-  config:expect("task_type", "CAUSAL_LM")
-  config:expect("bias", "none")
-  -- The others, such as PiSSA, also change the base model's weights.
-  config:expect("init_lora_weights", true, false, "gaussian", "eva", "orthogonal")
-  for _, key in ipairs(json.keys(config.values)) do
-    local value = config:get(key)
-    if not UNDERSTOOD[key] and value and (type(value) ~= "table" or next(value)) then
-      config:expect(key)
-    end
-  end
-  local rank, alpha = config:size("r"), config:number("lora_alpha")
-  return { rank = rank, alpha = config:flag("use_rslora", false) and alpha * math.sqrt(rank) or alpha }
 end
 
 ---@param file rille.TensorFile
@@ -198,7 +126,9 @@ function peft.read(model, adapter)
   if not (config or adapter.lora) then
     errors.raise("%s has no %s; a run keeps its adapter in final/adapter", adapter.name, CONFIG)
   end
-  local settings = adapter.lora or read_settings(config --[[@as string]])
+  local settings_of = adapter.lora and function()
+    return adapter.lora
+  end or peft_config.read(config --[[@as string]])
   local matrices, by_peft_name = {}, {}
   for name, layer in pairs(model._linears) do
     by_peft_name[layer.peft_name or name] = name
@@ -213,17 +143,18 @@ function peft.read(model, adapter)
         errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
       end
     elseif not matrices[name] then
+      local settings = settings_of(peft_config.target(layer, model._linears[name]))
       local a, b = read_pair(file, prefix .. layer, model._linears[name], settings.rank, prefix == PREFIX)
       if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B
         b = b / (settings.alpha / settings.rank)
       end
-      matrices[name] = { a = a, b = b }
+      matrices[name] = { a = a, b = b, rank = settings.rank, alpha = settings.alpha }
     end
   end
   if not next(matrices) then
     errors.raise("%s holds no tensors", file.path)
   end
-  return settings, matrices, { file.path, config }
+  return settings_of(), matrices, { file.path, config }
 end
 
 --- Raises if options ask for another adapter than the one that a model came with.

@@ -39,6 +39,8 @@ local transfer = require("rille.tensor.transfer")
 ---@field bias? boolean
 ---@field in_out? boolean the weight is stored as [inputs, outputs]
 ---@field split? rille.LinearSplit every rank has it whole, by default
+---@field is_left_alone? boolean by new adapters; one that is loaded may lie on it
+---@field is_bare? boolean transformers has no module for it, so PEFT adapts it as a parameter
 
 ---@class rille.Weights
 ---@field taken table<string, rille.Tensor>
@@ -260,8 +262,7 @@ end
 ---@return rille.Tensor
 function Weights:constant(name, shape)
   local source = claim(self, name, shape)
-  local open = shapes.count(shape) > ELEMENTS_AT_ONCE and source.file.map or source.file.read
-  self.carried[source.stored] = assert(open(source.file, source.stored, "cpu")):keep()
+  self.carried[source.stored] = source.file:map(source.stored):keep()
   self.constants[name] = transfer.to(self.carried[source.stored], self.device):keep()
   return self.constants[name]
 end
@@ -334,6 +335,8 @@ function Weights:linear(name, inputs, outputs, options)
     bias = options.bias and self:take(name .. ".bias", { outputs }) or nil,
     in_out = options.in_out,
     split = options.split,
+    is_left_alone = options.is_left_alone,
+    is_bare = options.is_bare,
   })
   return self.linears[name]
 end
@@ -350,7 +353,8 @@ end)
 ---@param peft_name string by which an adapter's file knows it
 ---@return rille.Layer
 function Weights:stack(name, shape, options, peft_name)
-  self.linears[name] = Stack({ weight = self:take(name, shape, options), experts = shape[1], peft_name = peft_name })
+  local weight = self:take(name, shape, options)
+  self.linears[name] = Stack({ weight = weight, experts = shape[1], peft_name = peft_name, is_bare = true })
   return self.linears[name]
 end
 

@@ -142,7 +142,7 @@ local function working_weights(self, weights)
     local fields = { weight = working(whole.weight._parameter_name), bias = working(name .. ".bias") }
     local piece = setmetatable(fields, getmetatable(whole))
     piece.in_out = whole.in_out
-    piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), model.lora)
+    piece.adapter = working(name_a) and lora.adapter(working(name_a), working(name_b), whole.adapter)
     local initial = piece.adapter and self.params[name_a].shard and whole.adapter.initial
     if initial then -- which is small, and so is not sharded
       local a, b = self.params[name_a]:piece_of(initial.a), self.params[name_b]:piece_of(initial.b)

@@ -56,6 +56,7 @@ local function attention(layer, state)
     end
   end
   layer:declare_attention(state)
+  layer.saved = layer.saved + (key and 2 * state.kv_heads * width or 0)
   local function body(x, mixer)
     local q = mixer:rotate(query(x))
     if not key then
@@ -79,13 +80,13 @@ local function with_experts(layer, mlp)
   local experts = experts_of(layer, "experts", { count = count, picks = picks, size = size, activation = ops.geglu })
   local router_norm = model:plain_norm(model.hidden_size, model.hidden_size ^ -0.5)
   local router_scale = layer:weight("router.scale", { model.hidden_size })
-  local router = layer:weight("router.proj.weight", { count, model.hidden_size })
+  local router = layer:linear("router.proj", model.hidden_size, count, { is_left_alone = true })
   local expert_scales = layer:weight("router.per_expert_scale", { count })
   local before_mlp, after_mlp = layer:norm("pre_feedforward_layernorm"), layer:norm("post_feedforward_layernorm_1")
   local before, after = layer:norm("pre_feedforward_layernorm_2"), layer:norm("post_feedforward_layernorm_2")
   local last_norm = layer:norm("post_feedforward_layernorm")
   return function(x, mixer)
-    local chosen, weights = route(ops.linear(router_norm(x) * router_scale, router), picks, true)
+    local chosen, weights = route(router(router_norm(x) * router_scale), picks, true)
     local sparse = experts(before(x), chosen, weights * expert_scales:index_select(1, chosen):reshape({ -1, picks }))
     return x + last_norm(after_mlp(mlp.output(mlp.body(before_mlp(x), mixer))) + after(sparse))
   end
@@ -100,13 +101,14 @@ end
 local function layer_inputs(model, rows, size)
   local width = model.layers * size
   local lookup = model.weights:constant(model.prefix .. "embed_tokens_per_layer.weight", { rows, width })
-  local weight = model.weights:take(model.prefix .. "per_layer_model_projection.weight", { width, model.hidden_size })
+  local name = model.prefix .. "per_layer_model_projection"
+  local project = model.weights:linear(name, model.hidden_size, width, { is_left_alone = true })
   local norm, scale, sizes = model:norm("per_layer_projection_norm", size), model:constant(math.sqrt(size)), {}
   for layer = 1, model.layers do
     sizes[layer] = size
   end
   return function(ids, x)
-    local projected = norm((ops.linear(x, weight) * model.hidden_size ^ -0.5):reshape({ -1, size }))
+    local projected = norm((project(x) * model.hidden_size ^ -0.5):reshape({ -1, size }))
     local looked_up = lookup:index_select(1, ids):to(x:dtype()) * scale
     return split((projected:reshape({ -1, width }) + looked_up) * math.sqrt(0.5), sizes, 2)
   end
@@ -121,6 +123,7 @@ local function ending(layer, size)
   local gate = size > 0 and layer:linear("per_layer_input_gate", layer.model.hidden_size, size)
   local project = gate and layer:linear("per_layer_projection", size, layer.model.hidden_size)
   local norm = gate and layer:norm("post_per_layer_input_norm")
+  layer.saved = layer.saved + 4 * size + layer.model.hidden_size
   return function(x, mixer)
     if gate and project and norm then
       x = x + norm(project(ops.geglu(gate(x), mixer.layer_input)))

@@ -7,6 +7,7 @@ local lfm2 = require("rille.models.text.lfm2")
 ---@return rille.Sublayer
 local function gated(layer, attention)
   local gates = layer:heads("self_attn.g_proj", layer.model.heads, 1, {})
+  layer.saved = layer.saved + layer.model.heads * layer.model.head_dim
   local function body(x, mixer)
     local heads = attention.body(x, mixer):reshape({ x:size(1), -1, layer.model.head_dim })
     return (heads * gates(x):sigmoid()):reshape({ x:size(1), -1 })

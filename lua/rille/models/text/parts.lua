@@ -36,7 +36,7 @@ function Parts:weight(name, shape, options)
   return self.model.weights:take(self.prefix .. name, shape, options)
 end
 
---- LoRA adapts every one of these.
+--- LoRA adapts these.
 ---@param name string
 ---@param inputs integer
 ---@param outputs integer
@@ -115,6 +115,7 @@ function Parts:attention(options)
   local key = heads("k_proj", model.kv_heads, options.norms and options.norms[2])
   local value = heads("v_proj", model.kv_heads)
   self:declare_attention(options)
+  self.saved = self.saved + (options.adjust_queries and model.heads * model.head_dim or 0)
   local function body(x, mixer)
     local q = mixer:rotate(query(x))
     q = options.adjust_queries and options.adjust_queries(q, mixer) or q

@@ -47,7 +47,7 @@ local function delta_net(layer)
   local query_norm = model:plain_norm(key_dim, 1 / key_dim, 1e-6 / key_dim)
   local key_norm = model:plain_norm(key_dim, 1 / math.sqrt(key_dim), 1e-6 / key_dim)
   layer.state.tail, layer.state.matrix = { taps - 1, 2 * keys + values }, { heads, key_dim, value_dim }
-  layer.saved = layer.saved + 3 * (2 * keys + values) + 3 * values
+  layer.saved = layer.saved + 3 * (2 * keys + values) + 4 * values
 
   local function body(x, mixer)
     local function by_head(tensor, width)

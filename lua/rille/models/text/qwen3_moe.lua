@@ -2,7 +2,6 @@
 local Builder = require("rille.models.text.builder")
 local check = require("rille.base.check")
 local experts_of = require("rille.models.text.experts")
-local ops = require("rille.nn.ops")
 local route = require("rille.nn.ops.experts").route
 local tables = require("rille.base.tables")
 
@@ -12,13 +11,13 @@ local tables = require("rille.base.tables")
 local function mixture(layer, count)
   local config = layer.model.config
   local picks, normalize = config:size("num_experts_per_tok", 8), config:flag("norm_topk_prob", false)
-  local router = layer:weight("mlp.gate.weight", { count, layer.model.hidden_size })
+  local router = layer:linear("mlp.gate", layer.model.hidden_size, count, { is_left_alone = true, is_bare = true })
   local size = config:size("moe_intermediate_size", 768)
   local experts =
     experts_of(layer, "mlp.experts", { count = count, picks = picks, size = size, are_stored_apart = true })
   return {
     body = function(x)
-      return experts(x, route(ops.linear(x, router), picks, normalize))
+      return experts(x, route(router(x), picks, normalize))
     end,
   }
 end

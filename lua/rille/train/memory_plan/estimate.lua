@@ -57,7 +57,7 @@ local function sizes_of(model)
       sizes.blocks = sizes.blocks + layer.weight._count
       sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
     end
-    sizes.adapted = sizes.adapted + (layer.experts or 1) * (inputs + outputs)
+    sizes.adapted = sizes.adapted + (layer.is_left_alone and 0 or layer.experts or 1) * (inputs + outputs)
     sizes.largest = math.max(sizes.largest, layer.weight._count)
     sizes.layers = sizes.layers + 1
   end
@@ -107,7 +107,7 @@ local function footprint(model, options, division, rank)
   if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
     bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
   end
-  for _, constant in pairs(model._stored.constants) do -- which the CPU maps from their file
+  for _, constant in pairs(model._stored.constants) do -- which the CPU maps from a file
     bytes.stored = bytes.stored + (copies == 1 and size * constant._count or 0)
   end
   bytes.state = F32 * state_copies * trained / division.shards

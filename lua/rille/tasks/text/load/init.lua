@@ -145,6 +145,11 @@ function loading.job(options, kind, training, held_out, settings)
   local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
   request.max_length = longest_sequence(job)
   job.model = job.layout:load_model(options.model, request)
+  if options.episode and job.model.max_length < outline.max_length then
+    local text =
+      "note: episodes end at %d tokens; this model changes its rope for more only if --max-new-tokens needs it"
+    terminal.say(text, job.model.max_length)
+  end
   device.default(job.model.device) -- which is where a micro-batch's tensors go
   job.tokenizer = format.tokenizer
   job.model._tokenizer = job.tokenizer
