@@ -108,20 +108,21 @@ def step(bench: Bench, report: Report) -> None:
     # Before the steps and after them, so that one busy moment does not lower the peak.
     before = time_op(bench, "matmul", 50)
     (rille, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, {}, {})
-    kept = [warm_step(bench, {"keep-activations": 2560}) for _ in range(bench.options.rounds)]
+    lean = [warm_step(bench, {"keep-activations": 0}) for _ in range(bench.options.rounds)]
     after = time_op(bench, "matmul", 50)
     report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.add_times(
-        "The same, with `--keep-activations 2560`", column(kept, "time_step"), "TRL", column(trl, "time_step")
+        "The same, with `--keep-activations 0`", column(lean, "time_step"), "TRL", column(trl, "time_step")
     )
-    best, facts, flops = fastest(rille, "time_step"), after[2], STEP.flops(bench.config)
+    best, facts, flops = fastest(lean, "time_step"), after[2], STEP.flops(bench.config)
     own, peak = (facts["flops"] / min(column(before[side] + after[side], "product")) for side in (0, 1))
     rate = flops / best["time_step"]
     report.notes += [
         f"**The step.** {settings}.",
-        phase_table(best, fastest(trl, "time_step")),
+        phase_table(fastest(rille, "time_step"), fastest(trl, "time_step")),
         f"With each prompt counted once, a rollout, a forward and a backward pass need {flops / 1e12:.2f} TFLOP. "
-        f"Rille's step is then {rate / 1e9:.0f} GFLOP/s, or {rate / peak:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s "
+        f"Without kept activations, Rille's step is then {rate / 1e9:.0f} GFLOP/s, "
+        f"or {rate / peak:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s "
         f"(oneDNN, {facts['dtype']}, packed weights, {facts['shape']}). "
         f"On that product Rille reaches {own / 1e9:.0f} GFLOP/s.",
     ]

@@ -48,12 +48,15 @@ describe("kept activations", function()
 
   local model = rille.models.load(fixtures.path("llama"))
 
-  it("take the place of the layers' products", function()
+  it("take the place of the layers' products, and at the sampled temperature of the head's", function()
     local engine, matmul = rille.rollout.new(model, nil, { keep_activations = 500 }), rille.kernels.get("matmul")
     local groups = sampled_groups(engine)
     local before = matmul.tally.calls
     model:completion_logprobs(groups, { activations = engine.activations })
-    assert.equal(1, matmul.tally.calls - before, "only the head is left")
+    assert.equal(0, matmul.tally.calls - before)
+    local warmer = model:completion_logprobs(groups, { activations = engine.activations, temperature = 2 })
+    assert.equal(1, matmul.tally.calls - before)
+    numbers.close((model:completion_logprobs(groups, { temperature = 2 })), warmer, 0)
   end)
 
   it("serve the batches that found room, and no others", function()

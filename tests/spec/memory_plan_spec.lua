@@ -159,6 +159,19 @@ describe("the memory plan", function()
     end)
   end
 
+  it("keeps the rollout's activations where there is room, and never at the cost of fitting", function()
+    local function products(bytes, flags)
+      local child = run_in(bytes, "grpo", RL, { profile = true, steps = 2 }, flags)
+      assert.equal(0, child.status, child.stderr)
+      return tonumber(child.stdout:match("\nforward +matmul +(%d+)")), child
+    end
+    local without, child = products(1e9, { ["keep-activations"] = 0 })
+    local _, needed = machines.peak_and_plan(child)
+    assert.is_true(products(1e9, {}) < without)
+    assert.equal(without, (products(1.1 * needed, {})))
+    assert.equal(without, (products(1e9, { recompute = true })))
+  end)
+
   it("takes little memory itself for a step of many samples", function()
     local script = files.write(
       "large_step.lua",

@@ -126,10 +126,10 @@ describe("the GRPO recipe", function()
     assert.is_true(weights(1) ~= weights(2))
   end)
 
-  it("gives the same run without graph capture, and with kept activations", function()
+  it("gives the same run without graph capture, and without kept activations", function()
     local plain = metrics(recipes.complete("grpo", { beta = 0.1 }))
     assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["graph-capture"] = "off" })))
-    assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["keep-activations"] = 1000 })))
+    assert.same(plain, metrics(recipes.complete("grpo", { beta = 0.1, ["keep-activations"] = 0 })))
   end)
 
   it("warns when the kept activations have too little room", function()

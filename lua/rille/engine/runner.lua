@@ -55,6 +55,7 @@ end
 ---@field ids rille.Tensor
 ---@field logprobs rille.Tensor
 ---@field entropy rille.Tensor
+---@field scale rille.Tensor for backward
 
 --- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
 ---@param inputs rille.InputBatch
@@ -65,12 +66,14 @@ function Runner:forward(inputs)
   local count, place = inputs.sources._count, self.model.device
   local draws = { ids = handle.empty({ count }, "i32", place) }
   draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
+  draws.scale = handle.empty({ count, 2 }, "f32", place)
   self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
     local ids = sample(logits, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
-    local logprobs, entropy = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
+    local logprobs, entropy, scale = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
     copy(rows(draws.ids), ids)
     copy(rows(draws.logprobs), logprobs)
     copy(rows(draws.entropy), entropy)
+    copy(rows(draws.scale), scale)
   end)
   return draws
 end
@@ -90,7 +93,16 @@ function Runner:run(plan)
     draws = self:forward(inputs)
   end
   device.catch_up(self.model.device)
-  return draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()
+  local ids, logprobs, entropy = draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()
+  if self.activations then
+    local scales = draws.scale:totable()
+    for i, sequence in ipairs(plan.sequences) do
+      local temperature = sequence.request.sampling.scoring_temperature
+      local draw = { temperature = temperature, logprob = logprobs[i], entropy = entropy[i], scale = scales[i] }
+      self.activations:keep_draw(plan.rows[i], ids[i], draw)
+    end
+  end
+  return ids, logprobs, entropy
 end
 
 return Runner

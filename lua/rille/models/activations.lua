@@ -1,16 +1,24 @@
 --- The results of a rollout's matrix products, kept for the training pass. That would compute the very same bits, so it
 --- can look them up instead; the cheap ops between the products run again, and build the tape as always. Every sequence
---- prefix that went through the model has a place, until there are `capacity` of them.
+--- prefix that went through the model has a place, until there are `capacity` of them. The head's results are kept too.
 local Batch = require("rille.models.batch")
+local create = require("rille.tensor.create")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
+local tables = require("rille.base.tables")
 local task_local = require("rille.base.task_local")
 local transfer = require("rille.tensor.transfer")
 
 local ADVICE = "lower --keep-activations"
 
 local gather, scatter = kernels.get("gather"), kernels.get("scatter")
+
+--- What the kernel `token_logprobs` gave for a token, and at which temperature.
+---@alias rille.KeptDraw { temperature: number, logprob: number, entropy: number, scale: number[] }
+
+--- The head's results for these rows of a batch and their next ids, if all were kept.
+---@alias rille.DrawFinder fun(rows: integer[], ids: integer[], temperature: number): rille.HeadResults?
 
 --- What an engine has kept of its rollout, for the scoring option `activations`.
 ---@class rille.Activations
@@ -21,6 +29,8 @@ local gather, scatter = kernels.get("gather"), kernels.get("scatter")
 ---@field package products table<rille.Tensor, rille.Tensor> by weight, each [1, capacity + 1, outputs]
 ---@field package children table<number, integer> the place that follows a place with a given id
 ---@field package by_slot table<integer, integer> the place of what a slot of the KV cache holds
+---@field package assigned table<integer, integer> the places of the last pass's rows
+---@field package draws table<number, rille.KeptDraw> by a place and the id that was drawn there
 ---@field package used integer
 ---@field package version? number
 local Activations = { __name = "store of activations" }
@@ -34,7 +44,7 @@ function Activations.new(model, capacity)
 end
 
 function Activations:clear()
-  self.children, self.by_slot = {}, {}
+  self.children, self.by_slot, self.draws = {}, {}, {}
   self.used = 0
   self.version = self.model._lock:stamp()
   self.overflowed = false
@@ -74,8 +84,38 @@ function Activations:assign(batch, places)
     elements[row - 1] = assigned[row] or self.capacity
   end
   writer:close()
+  self.assigned = assigned
   for row = 1, #batch.ids do
     self.overflowed = self.overflowed or not assigned[row]
+  end
+end
+
+---@param row integer of the last pass
+---@param id integer
+---@param draw rille.KeptDraw
+function Activations:keep_draw(row, id, draw)
+  if self.assigned[row + 1] then
+    self.draws[Batch.link(self.assigned[row + 1], id)] = draw
+  end
+end
+
+---@param draws table<number, rille.KeptDraw>
+---@param places table<integer, integer> of a batch's rows
+---@param device rille.Device
+---@return rille.DrawFinder
+local function draw_finder(draws, places, device)
+  return function(rows, ids, temperature)
+    local found = {}
+    for i, row in ipairs(rows) do
+      found[i] = draws[Batch.link(places[row + 1], ids[i])]
+      if not found[i] or found[i].temperature ~= temperature then
+        return nil
+      end
+    end
+    local function column(key)
+      return create.tensor(tables.pluck(found, key), { device = device })
+    end
+    return { logprobs = column("logprob"), entropy = column("entropy"), scale = column("scale") }
   end
 end
 
@@ -106,6 +146,7 @@ end
 ---@param model rille.Model
 ---@param batch rille.Batch
 ---@return rille.ProductHook?
+---@return rille.DrawFinder?
 function Activations:finder(model, batch)
   if model ~= self.model or self.version ~= model._lock:stamp() then
     return nil
@@ -121,7 +162,7 @@ function Activations:finder(model, batch)
   places = transfer.placed(places, model.device)
   self.lookups = self.lookups + #batch.ids
   local children = self.children
-  return function(weight, compute)
+  local function find_product(weight, compute)
     -- A pass gives way between layers, so another task's rollout may have taken the places since.
     if self.children ~= children then
       return compute()
@@ -129,6 +170,7 @@ function Activations:finder(model, batch)
     local kept = self.products[weight]
     return gather(kept, as_index(places, kept._shape[3]))
   end
+  return find_product, draw_finder(self.draws, found, model.device)
 end
 
 return Activations

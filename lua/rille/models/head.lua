@@ -1,6 +1,6 @@
 --- A language model's head: from final hidden states to a distribution over the next token.
+local create = require("rille.tensor.create")
 local head = require("rille.nn.ops.head")
-local ops = require("rille.nn.ops")
 
 ---@class rille.Head
 ---@field weight rille.Tensor [vocabulary, hidden_size], which may be the embedding
@@ -18,11 +18,13 @@ end
 --- For training: differentiable, and without ever holding all the logits.
 ---@param hidden rille.Tensor
 ---@param targets integer[]
----@param temperature? number
+---@param temperature number above 0
+---@param kept? rille.HeadResults of the rollout
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
-function Head:logprobs(hidden, targets, temperature)
-  return ops.token_logprobs(hidden, self.weight, targets, { temperature = temperature, soft_cap = self.soft_cap })
+function Head:logprobs(hidden, targets, temperature, kept)
+  local ids = create.indices(targets, hidden._device, "logprobs: targets")
+  return head.logprobs(hidden, self.weight, ids, temperature, self.soft_cap, kept)
 end
 
 --- For sampling: gives `visit` the f32 logits of some rows at a time, and what cuts those rows out of any tensor.

@@ -8,6 +8,7 @@ local ops = require("rille.nn.ops")
 ---@field rows? rille.BatchTensors nil if there is nothing to compute
 ---@field attention? rille.AttentionKernel where the keys are on other ranks too
 ---@field products? rille.ProductHook
+---@field draws? rille.DrawFinder
 --- Of some rows of the batch and their target ids: those that are here, and what makes a result for them whole.
 ---@field select fun(rows: integer[], targets?: integer[]): integer[], integer[], rille.Gather
 
@@ -60,7 +61,9 @@ function LocalPass:split_batch(batch, activations)
   local share = { select = select_all }
   if #batch.ids > 0 then
     share.rows = blocks.rows_of(self.network, batch, self.model.device)
-    share.products = activations and activations:finder(self.model --[[@as rille.Model]], batch)
+    if activations then
+      share.products, share.draws = activations:finder(self.model --[[@as rille.Model]], batch)
+    end
   end
   return share
 end

@@ -5,6 +5,7 @@ local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
+local sampling = require("rille.nn.ops.sampling")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
 
@@ -157,7 +158,9 @@ local function forward(model, sequences, options, wanted)
   if wanted.logprobs then
     local rows, targets, gather = share.select(packed.sources, packed.targets)
     if rows[1] then
-      local logprobs, entropy = pass.network.head:logprobs(hidden:index_select(1, rows), targets, options.temperature)
+      local temperature = sampling.settings({ temperature = options.temperature }, "logprobs").scoring_temperature
+      local kept = share.draws and share.draws(rows, targets, temperature)
+      local logprobs, entropy = pass.network.head:logprobs(hidden:index_select(1, rows), targets, temperature, kept)
       results = { gather(logprobs):index_select(1, packed.picks), gather(entropy):index_select(1, packed.picks) }
     else
       results = { create.zeros({ 0 }, { device = model.device }), create.zeros({ 0 }, { device = model.device }) }

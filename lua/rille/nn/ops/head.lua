@@ -59,10 +59,12 @@ local function slice_size(targets)
   return 64 * math.max(1, math.floor(math.min(limits.ids, limits.slice / targets._count) / 64))
 end
 
---- `ops.token_logprobs`, for i32 targets, a temperature above 0, and a soft cap or nil.
+---@alias rille.HeadResults { logprobs: rille.Tensor, entropy: rille.Tensor, scale: rille.Tensor }
+
+--- `ops.token_logprobs`, for i32 targets, a temperature above 0, a soft cap or nil, and its results if they are known.
 head.logprobs = autograd.op({
   name = "token_logprobs",
-  forward = function(context, hidden, weight, targets, temperature, cap)
+  forward = function(context, hidden, weight, targets, temperature, cap, known)
     linear.check(hidden, weight, false, "token_logprobs")
     local count, place = targets._count, weight._device
     if #hidden._shape ~= 2 or #targets._shape ~= 1 or hidden._shape[1] ~= count then
@@ -71,6 +73,10 @@ head.logprobs = autograd.op({
     end
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32", place)
     local packed = linear.packed(weight, false)
+    if known then
+      context:save(hidden, weight, packed, nil, targets, temperature, known.entropy, known.scale, cap)
+      return known.logprobs, known.entropy
+    end
     -- Logits that fit one chunk are kept, and backward need not compute them again.
     local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, cap, packed) or nil
     local logprobs, entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)

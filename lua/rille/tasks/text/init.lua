@@ -61,7 +61,7 @@ function rl.load(options, settings)
   job.engine = engine.new(job.model, job.tokenizer, {
     cache_tokens = options.cache_tokens,
     use_graph_capture = options.graph_capture ~= "off",
-    keep_activations = options.keep_activations,
+    keep_activations = job._kept_tokens,
   })
   loading.introduce(job)
   return job

@@ -88,10 +88,10 @@ options.TRAINING = joined(optimizer.OPTIONS, {
   { "micro-tokens", "integer", options.DEFAULT_MICRO_TOKENS, MICRO_TOKENS_HELP, min = 1 },
 })
 
-local KEEP_HELP = "Reuse the work of a rollout of up to this many tokens"
+local KEEP_HELP = "Reuse the work of a rollout of up to this many tokens; 0: none [as memory has room]"
 
 --- For a recipe that trains the policy on its own rollouts: the engine keeps their activations for the forward pass.
 ---@type rille.Option
-options.KEEP_ACTIVATIONS = { "keep-activations", "integer", 0, KEEP_HELP, min = 0, max = 2 ^ 24 }
+options.KEEP_ACTIVATIONS = { "keep-activations", "integer", nil, KEEP_HELP, min = 0, max = 2 ^ 24 }
 
 return options

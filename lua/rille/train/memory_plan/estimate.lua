@@ -18,6 +18,7 @@ local F32 = 4
 ---@field sampled number rows of a rollout's pass; 0 if there are no rollouts
 ---@field sequences number that it decodes at once
 ---@field cached number slots of the KV cache
+---@field rolled_out? number tokens that go through the model in a step's rollout
 
 --- How the ranks divide a model.
 ---@class rille.Division

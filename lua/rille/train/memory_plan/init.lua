@@ -1,4 +1,5 @@
 --- The memory plan: says what a run needs before its weights are fetched, and refuses one that cannot fit.
+local config = require("rille.train.run.config")
 local errors = require("rille.base.errors")
 local estimate = require("rille.train.memory_plan.estimate")
 local json = require("rille.base.json")
@@ -18,6 +19,8 @@ memory_plan.OPTION = { "memory-check", { "on", "off" }, "on", "Refuse a run that
 local HEADROOM = 0.1
 --- It is refused only if it would not fit with this much less.
 local DOUBT = 0.05
+--- Activations that are kept unasked take at most this share of the available memory.
+local KEPT_SHARE = 0.25
 
 --- The workload under these options, where so many ranks share a step. Lengths that are not known yet, such as those of
 --- replies, are the shortest or the longest that they can be.
@@ -39,6 +42,7 @@ local DOUBT = 0.05
 ---@field workload rille.WorkloadOf
 ---@field ranks integer of the job
 ---@field in_use number
+---@field kept_tokens? integer
 ---@field limits rille.MemoryLimit[] the GPU's first, if the run is on one
 
 --- How the ranks divide the work, and how many of them hold that much in this host's memory.
@@ -108,6 +112,28 @@ local function all_fit(needs, bound)
     end
   end
   return true
+end
+
+--- How many of a rollout's tokens have room for their activations: 0 if those could not be reused, or memory is short.
+---@param plan rille.MemoryPlan
+---@return integer
+local function tokens_to_keep(plan)
+  local options = plan.options
+  local is_saving_memory = options.recompute or options.recompute_fraction or options.offload
+  if plan.ranks > 1 or is_saving_memory or (options.max_staleness or 0) > 0 then
+    return 0
+  end
+  local wanted = plan.workload(tables.overlay({ dtype = "bf16", device = "cpu" }, options), 1, true).rolled_out or 0
+  local room, with_one = math.min(wanted, 2 ^ 24), needs_of(plan, { keep_activations = 1 })
+  for i, need in ipairs(needs_of(plan, {})) do
+    local spare = math.min(KEPT_SHARE * need.limit.bytes, need.limit.bytes / (1 + HEADROOM) - (need.most - need.held))
+    local per_token = with_one[i].most - need.most
+    if per_token > 0 then
+      room = math.min(room, math.floor(spare / per_token))
+    end
+  end
+  -- A micro-batch gains only if all its tokens were kept, though replies are often well below their limit.
+  return room >= wanted / 4 and room or 0
 end
 
 --- The first need that is tight, or else that of the run's device.
@@ -208,7 +234,7 @@ end
 --- Says what the run needs, and raises if that is clearly more than there is.
 ---@param plan rille.MemoryPlan
 local function judge(plan)
-  local needs, options = needs_of(plan, {}), plan.options
+  local needs, options = needs_of(plan, { keep_activations = plan.kept_tokens }), plan.options
   local may_refuse = options.memory_check ~= "off" and not options.preview
   for _, need in ipairs(needs) do
     if may_refuse and (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
@@ -231,16 +257,21 @@ end
 ---@param job { options: table<string, any>, layout: rille.Layout }
 ---@param models rille.Outlines
 ---@param workload rille.WorkloadOf
+---@return integer? kept_tokens --keep-activations or, if the recipe leaves that open, what there is room for
 function memory_plan.check(job, models, workload)
+  local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.mesh.world.size }
   messages.gather_results(job.layout.mesh.team, function()
     collectgarbage() -- an earlier run of this process may have left its tensors
-    local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.mesh.world.size }
     plan.in_use, plan.limits = limits.in_use(), limits.host()
     if job.options.device == "cuda" then
       table.insert(plan.limits, 1, limits.gpu())
     end
+    if config.declares(job.options, "keep_activations") and not job.options.keep_activations then
+      plan.kept_tokens = tokens_to_keep(plan)
+    end
     judge(plan)
   end)
+  return plan.kept_tokens or job.options.keep_activations
 end
 
 return memory_plan

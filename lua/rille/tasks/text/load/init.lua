@@ -137,7 +137,7 @@ function loading.job(options, kind, training, held_out, settings)
   local outline, format = outline_of(options)
   local end_id = load_datasets(job, training, held_out, outline, format)
   common.count_steps(options, job._dataset:count())
-  plan_memory(job, outline, settings)
+  job._kept_tokens = plan_memory(job, outline, settings)
   if options.preview then
     preview.show(job._dataset, job.held_out, kind.preview, format)
   end

@@ -152,7 +152,7 @@ local function workload(job, outline, minibatches)
     evaluated = job.held_out:at(tables.evenly_spaced(job.held_out:count(), most))
   end
   return function(options, shares, is_upper_bound)
-    local work = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0 }
+    local work = { first = 0, later = 0, scored = 0, sampled = 0, sequences = 0, cached = 0, rolled_out = 0 }
     local reply = {}
     local length = members > 0 and (is_upper_bound or options.ignore_eos) and options.max_new_tokens or 1
     for i = 1, math.min(length, MOST.reply) do
@@ -172,6 +172,8 @@ local function workload(job, outline, minibatches)
       end
       if members > 0 then
         add_share(rows, members)
+        local tokens = distinct_tokens(tables.pluck(rows, "ids")) + #rows * members * (length - 1)
+        work.rolled_out = math.max(work.rolled_out, tokens)
       end
     end
     if evaluated[1] then
@@ -186,6 +188,7 @@ end
 ---@param job rille.Job
 ---@param outline rille.Model
 ---@param settings rille.JobSettings
+---@return integer? kept_tokens whose activations the engine keeps
 return function(job, outline, settings)
   local outlines = { policy = outline }
   if settings.reference then
@@ -194,5 +197,5 @@ return function(job, outline, settings)
   if settings.critic then
     outlines.critic = models._outline_config(settings.critic, "language")
   end
-  memory_plan.check(job, outlines, workload(job, outline, settings.minibatches or 1))
+  return memory_plan.check(job, outlines, workload(job, outline, settings.minibatches or 1))
 end

@@ -98,7 +98,7 @@ function Report:step(kept, extra)
   add_turns_and_staleness(metrics, groups.samples(list))
   tables.overlay(metrics, extra)
   warn(self.run, list, metrics)
-  if self.job.engine.activations and self.job.engine.activations.overflowed then
+  if (self.run.options.keep_activations or 0) > 0 and self.job.engine.activations.overflowed then
     self.run:warn("the rollout has more tokens than --keep-activations, so it saves little or no time", "activations")
   end
   logging.samples(self.run, groups.samples(list))

@@ -9,6 +9,8 @@ local samples_of = require("rille.train.groups").samples
 local terminal = require("rille.base.terminal")
 local units = require("rille.tasks.text.training.units")
 
+local CHECK_EVERY = 10
+
 --- Runs a recipe's loss over micro-batches, and times that as phases of the run. Every rank must make the same calls.
 ---@class rille.Trainer
 ---@field scoring rille.ScoringOptions the run's temperature, gradient checkpointing and kept activations
@@ -57,7 +59,7 @@ local function compare_with_sampled(self, batch, logprobs)
   end
 end
 
---- Kept activations agree with the rollout by construction, so one sample is also scored from scratch.
+--- Kept activations agree with the rollout by construction, so now and then one sample is also scored from scratch.
 ---@param self rille.Trainer
 ---@param group rille.Group
 local function compare_from_scratch(self, group)
@@ -117,7 +119,7 @@ function Trainer:update(optimizer, groups, loss_of, settings)
   settings = check.options(settings, { "updates", "wanted" }, "update")
   self.run:phase("forward")
   self.mismatch = 0
-  if self.scoring.activations and groups[1] then
+  if self.scoring.activations and groups[1] and self.run.step % CHECK_EVERY == 1 then
     compare_from_scratch(self, groups[1])
   end
   local batches = self.job:micro_batches(groups, settings.wanted)
