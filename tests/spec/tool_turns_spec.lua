@@ -27,6 +27,17 @@ local INSIDE_TURN = [[
   {{ "<|channel>thought\n" if messages[-1].role == "tool" else "<|im_start|>assistant " }}
 {%- endif -%}]]
 
+-- As Gemma 4 too: the words beside a call follow its result and close the turn, and the next answer opens none.
+local MOVES_WORDS = [[
+{%- for m in messages if m.role != "tool" -%}
+  {{ "<|im_start|>" ~ m.role ~ " " if not (loop.index0 and loop.previtem.tool_calls) }}
+  {%- set results = messages | selectattr("role", "equalto", "tool") | list if m.tool_calls else [] -%}
+  {%- for call in m.tool_calls or [] %}<|tool_call>{{ call.function.name }}{{ call.function.arguments.a }}{% endfor -%}
+  {%- for result in results %}<|tool_response>{{ m.tool_calls[0].function.name }}={{ result.content }};{% endfor -%}
+  {{ m.content }}{{ "<|tool_response>" if m.tool_calls and not results else "<|im_end|>" if m.content }}
+{%- endfor -%}
+{{ "<|im_start|>assistant " if add_generation_prompt and messages[-1].role != "tool" }}]]
+
 -- As Mistral's: a result has its call's id, of nine characters.
 local WITH_IDS = [[
 {%- for m in messages -%}
@@ -118,6 +129,15 @@ describe("results inside the model's turn", function()
     assert.equal(REST, added(tokenizer, CALLS .. "<|tool_response>", results))
     assert.equal("<|tool_response>" .. REST, added(tokenizer, CALLS, results))
     assert.equal("<|tool_response>" .. REST, added(tokenizer, CALLS .. "<|im_end|>", results))
+  end)
+
+  it("are trained as an episode adds them, where the template moves the words beside a call behind them", function()
+    local call = { id = "1", type = "function", ["function"] = { name = "f", arguments = { a = "1" } } }
+    local answer = { role = "tool", content = "2", tool_call_id = "1" }
+    local turns = { ASK, { role = "assistant", content = "Wait.", tool_calls = { call } }, answer }
+    table.insert(turns, { role = "assistant", content = "So 2." })
+    local trained = chats.trained({ messages = turns }, tokenizer_with(MOVES_WORDS))
+    assert.equal("^user u$^assistant [<|tool_call>f1Wait.<|tool_response>]f=2;[So 2.$]", trained)
   end)
 
   it("may come in another order if they have names, and may answer a malformed call", function()

@@ -78,7 +78,10 @@ local function architecture_of(config, wanted)
     local text = "%s describes %s, where %s is needed"
     errors.raise(text, config.place, KINDS[architecture.kind].title, KINDS[wanted].title)
   elseif config:get("quantization_config") then
-    errors.raise("%s has a quantization_config, and quantized weights cannot be trained", config.place)
+    errors.raise(
+      "%s has a quantization_config, and quantized weights cannot be trained; give the bf16 model",
+      config.place
+    )
   end
   if architecture.class then
     config.values.architectures = { architecture.class } -- as other programs know it

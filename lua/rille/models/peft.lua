@@ -140,7 +140,9 @@ function peft.read(model, adapter)
     name = by_peft_name[name] or name
     if not model._linears[name] then
       if not is_untrained(file, prefix .. layer) then
-        errors.raise("%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks", file.path, stored)
+        local text = "%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks; "
+          .. "if the adapter is this model's, merge it with PEFT and give the result"
+        errors.raise(text, file.path, stored)
       end
     elseif not matrices[name] then
       local settings = settings_of(peft_config.target(layer, model._linears[name]))

@@ -200,7 +200,13 @@ end
 function Conversation:between_turns(more, last)
   local format = self.format
   local write = more[1].role == "tool" and format.results_need_calls and after_calls or after_words
-  local text, closing = write(self, more)
+  local text, closing
+  if more[1].role == "tool" and format.frames.around_tool == "" and format.frames.around_result == "" then
+    text, closing =
+      errors.at([[the chat template lacks the role "tool", so give results as a user's]], write, self, more)
+  else
+    text, closing = write(self, more)
+  end
   -- The closing is encoded with the rest, since a token may take the white space after it, or a text get some in front.
   local ids, first = format.tokenizer:_encode_part(text, last), 1
   if closing and format.is_stop[last] then

@@ -38,6 +38,30 @@ local function single(rendered, prompt, tokens)
   return { rendered = rendered, ids = extend(extend({}, prompt), tokens), groups = { group } }
 end
 
+--- Gemma 4's template moves the words beside a call behind its result, and then opens no turn. An episode cannot move
+--- what the model has said, and so neither does training.
+---@param conversation rille.ChatConversation
+---@param previous integer the assistant's last message
+---@param number integer its next
+---@param asked rille.Escaped the template's prompt for that
+---@return rille.Escaped? results to append, if the prompt does not end with them
+local function unmoved_results(conversation, previous, number, asked)
+  local turn = conversation.messages[previous]
+  if not (turn.tool_calls and turn.content:find("%S") and conversation.format.results_need_calls) then
+    return nil
+  end
+  local more = { tables.overlay(tables.overlay({}, turn), { content = "" }) }
+  local calling = conversation:render(previous - 1, more, false)
+  for i = previous + 1, number - 1 do
+    if conversation.messages[i].role ~= "tool" then
+      return nil
+    end
+    table.insert(more, conversation.messages[i])
+  end
+  local results = reply.after(conversation:render(previous - 1, more, true), calling)
+  return results and results ~= "" and asked:sub(-#results) ~= results and results or nil
+end
+
 --- Trains the assistant's turns from message number `first` on. They share one sequence for as long as the template
 --- only appends; where it rewrites an earlier turn, as in dropping its reasoning, a new sequence starts.
 ---@param conversation rille.ChatConversation
@@ -46,6 +70,7 @@ end
 function sequences.of_turns(conversation, first)
   local tokenizer, example = conversation.format.tokenizer, { groups = {}, ids = {} }
   local sample, sequence, written -- of the newest sequence: what it trains, all its ids, and its text
+  local previous -- its last message
   for number = first, #conversation.messages do
     local message = conversation.messages[number]
     local following = conversation.messages[number + 1]
@@ -53,7 +78,8 @@ function sequences.of_turns(conversation, first)
       errors.raise('message %d stands where an answer would, but has the unknown role "%s"', number, message.role)
     elseif message.role == "assistant" and message.weight ~= 0 then
       local asked, text, end_id = reply.write(conversation, number)
-      local between = written and reply.after(asked, written)
+      local between = written
+        and (reply.after(asked, written) or unmoved_results(conversation, previous, number, asked))
       if between then
         sample.inserts[#sample.tokens + 1] = continuation(tokenizer, written, between)
         extend(sequence, sample.inserts[#sample.tokens + 1])
@@ -67,6 +93,7 @@ function sequences.of_turns(conversation, first)
       extend(sample.tokens, ids)
       example.ids = #extend(sequence, ids) > #example.ids and sequence or example.ids
       example.rendered = asked
+      previous = number
     end
   end
   if not sample then

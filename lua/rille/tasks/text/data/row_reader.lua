@@ -35,6 +35,9 @@ local terminal = require("rille.base.terminal")
 local RowReader = {}
 RowReader.__index = RowReader
 
+--- The formats that have had their warning, since training and held-out rows each have a reader.
+local warned = setmetatable({}, { __mode = "k" })
+
 local DIALOGUES = { "messages", "conversations", "conversation" }
 local PROMPTS =
   { "prompt", "messages", "question", "conversations", "conversation", "instruction", "problem", "query", "input" }
@@ -95,7 +98,8 @@ function RowReader.new(rows, format, options, tools)
   self.media = media_of(rows, used)
   self.settings = ChatSettings.new(rows, options, used, tools)
   local has_tools = tools or columns.present(rows, { "tools", "functions" })[1]
-  if has_tools and self.uses_chat and not format.tokenizer:_template_mentions("tools") then
+  if has_tools and self.uses_chat and not format.tokenizer:_template_mentions("tools") and not warned[format] then
+    warned[format] = true
     local text = "warning: the chat template has no place for tool schemas; to show them to the model, "
       .. "describe the tools in --system, or give a --chat-template that writes them"
     terminal.say(text)
