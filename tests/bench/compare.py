@@ -24,7 +24,8 @@ sys.path.append(str(HERE.parent / "oracles"))
 import real_families  # noqa: E402
 
 PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "gymnasium", "diffusers"]
-# AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages.
+# AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages, unless
+# they are an adapter's.
 WARM_STEPS = 2
 
 
@@ -67,8 +68,12 @@ def time_op(bench: Bench, name: str, repeats: int) -> tuple[list[Record], list[R
             return *alternate(bench.options.rounds, rille.work, peer.work), facts
 
 
+def warm_steps(flags: Record | None) -> int:
+    return 1 if flags and "lora" in flags else WARM_STEPS
+
+
 def warm_step(bench: Bench, flags: Record | None = None, variables: dict[str, str] | None = None) -> Record:
-    return bench.train(steps=WARM_STEPS + 1, flags=flags, variables=variables).steps[-1]
+    return bench.train(steps=warm_steps(flags) + 1, flags=flags, variables=variables).steps[-1]
 
 
 def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str]) -> tuple[list[list[Record]], str]:
@@ -79,10 +84,10 @@ def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str
         peer_variables, trial = peers.fastest_blas(bench, peer_variables)
         settings += f". {trial}"
     peer_flags = ["--dtype", dtype, *(["--lora", flags["lora"]] if "lora" in flags else [])]
-    with peers.start_trl(bench, WARM_STEPS + bench.options.rounds, peer_flags, peer_variables) as trl:
+    with peers.start_trl(bench, warm_steps(flags) + bench.options.rounds, peer_flags, peer_variables) as trl:
         if trl.read()["aten"] != "AVX2" and variables == peers.AVX2:
             sys.exit("TRL is not held to AVX2")
-        for _ in range(WARM_STEPS):
+        for _ in range(warm_steps(flags)):
             trl.work()
         sides = alternate(bench.options.rounds, lambda: warm_step(bench, flags, variables), trl.work)
     return sides, settings
