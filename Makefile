@@ -44,7 +44,7 @@ ISAS_aarch64 = neon
 ISAS := generic $(ISAS_$(PROCESSOR))
 FLAGS_avx2 = -mavx2 -mfma
 FLAGS_avx512 = $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
-FLAGS_avx512bf16 = $(FLAGS_avx512) -mavx512bf16
+FLAGS_avx512bf16 = $(FLAGS_avx512) -mavx512bf16 -mavx512vnni
 KERNEL_CFLAGS ?= -O3
 # GCC's expression replacement reorders the micro-kernel's sums, and they no longer fit in AVX2's registers.
 for_gcc = $(if $(findstring clang,$(shell $(CC) --version)),,$(1))

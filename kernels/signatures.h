@@ -99,6 +99,31 @@ typedef struct {
     tensor packed, b;
 } pack_matrix_args;
 
+// ---- Frozen matrices as int8, in the format of kernels/int8.h. N and K are their sizes rounded up to a multiple
+// of 64.
+
+#define int8_quantize_signature "codes: inout u8[N, K], scales: inout f32[N], weight: rows T[C, D]"
+typedef struct {
+    tensor codes, scales, weight;
+} int8_quantize_args;
+
+// The matrix's rows as floats again, as for an embedding.
+#define int8_rows_signature "out: inout T[M, D], codes: u8[N, K], scales: f32[N], ids: i32[M] < N"
+typedef struct {
+    tensor out, codes, scales, ids;
+} int8_rows_args;
+
+// out = addend + x · Wᵀ + low · up, the last being LoRA's term. x is quantized with one scale for each row. Backward
+// has x · W, and a scale for each 64 elements. `experts` picks among several matrices, as in grouped_matmul.
+#define int8_matmul_signature                                                                                          \
+    "out: inout rows U[M, C], x: rows T[R, D], codes: u8[X, N, K], scales: f32[X, N], backward: boolean,"              \
+    " experts: i32[M]? < X, addend: rows V[M, C]?, low: T[M, L]?, up: strided T[L, C]?"
+typedef struct {
+    tensor out, x, codes, scales;
+    int64_t backward;
+    tensor experts, addend, low, up;
+} int8_matmul_args;
+
 // ---- Layers, on N tokens of width D. Gradients of weights are added to their f32 buffers.
 
 // Scales by offset + weight, a sum that bf16 would round.

@@ -3,6 +3,7 @@
 #include "ffi/kernels.h"
 #include "kernels/flaws.h"
 #include "kernels/formulas.h"
+#include "kernels/int8.h"
 #include "kernels/table.h"
 #include "kernels/windows.h"
 
@@ -146,6 +147,31 @@ CHECK(grouped_outer) {
     return check_picks(args->x, args->experts);
 }
 
+static const char *check_codes(tensor codes, int64_t outputs, int64_t inputs) {
+    if (codes->shape[codes->rank - 2] != round_up(outputs, INT8_BLOCK) ||
+        last_size(codes) != round_up(inputs, INT8_BLOCK))
+        return "codes must have the matrix's sizes, rounded up to multiples of 64";
+    return (uintptr_t)codes->data % 64 ? "codes must start at a multiple of 64 bytes" : NULL;
+}
+
+CHECK(int8_quantize) {
+    return check_codes(args->codes, args->weight->shape[0], args->weight->shape[1]);
+}
+
+CHECK(int8_rows) {
+    return check_codes(args->codes, args->codes->shape[0], last_size(args->out));
+}
+
+CHECK(int8_matmul) {
+    if (!args->low != !args->up || (args->up && (args->experts || !has_adjacent_lines(args->up))))
+        return "low needs up, with a stride of 1 along its rows or its columns, and no experts";
+    if (!args->experts && (args->codes->shape[0] != 1 || args->x->shape[0] != args->out->shape[0]))
+        return "without experts, there must be one matrix, and a row of x for each row of out";
+    const char *failure = args->experts ? check_picks(args->x, args->experts) : NULL;
+    tensor of_outputs = args->backward ? args->x : args->out, of_inputs = args->backward ? args->out : args->x;
+    return failure ? failure : check_codes(args->codes, last_size(of_outputs), last_size(of_inputs));
+}
+
 CHECK(gae) {
     int64_t sequences = args->cu_seqlens->count - 1;
     if (sequences < 0 || (sequences == 0 && args->rewards->count > 0))
@@ -180,6 +206,9 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_binary] = check_binary,
     [SLOT_pack_matrix] = check_pack_matrix,
     [SLOT_matmul] = check_matmul,
+    [SLOT_int8_quantize] = check_int8_quantize,
+    [SLOT_int8_rows] = check_int8_rows,
+    [SLOT_int8_matmul] = check_int8_matmul,
     [SLOT_rope] = check_rope,
     [SLOT_norm_rope] = check_norm_rope,
     [SLOT_norm_rope_backward] = check_norm_rope_backward,

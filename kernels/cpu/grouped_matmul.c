@@ -1,36 +1,9 @@
 // Products with a matrix for each expert. The picks are sorted by expert, and each product packs its own operands:
 // experts are most of a model, so a lasting packed copy would nearly double its memory.
+#include "kernels/cpu/groups.h"
 #include "kernels/cpu/tile.h"
 
 enum { BLOCK_ROWS = 16 * TILE_ROWS, BLOCK_COLUMNS = 256, BLOCK_PICKS = 256 };
-
-// Expert e has the places from starts[e] to starts[e + 1], with its picks in order and their rows of x.
-typedef struct {
-    int32_t *starts, *picks, *rows;
-} groups;
-
-static groups take_groups(arena *from, int64_t experts, int64_t picks) {
-    groups g;
-    g.starts = arena_take(from, (experts + 2) * (int64_t)sizeof(int32_t));
-    g.picks = arena_take(from, picks * (int64_t)sizeof(int32_t));
-    g.rows = arena_take(from, picks * (int64_t)sizeof(int32_t));
-    return g;
-}
-
-// A counting sort.
-static void sort_picks(groups g, int64_t count, tensor experts, tensor x) {
-    const int32_t *expert_of = experts->data;
-    memset(g.starts, 0, (size_t)(count + 2) * sizeof *g.starts);
-    for (int64_t pick = 0; pick < experts->count; pick++)
-        g.starts[expert_of[pick] + 2]++;
-    for (int64_t i = 2; i < count + 2; i++)
-        g.starts[i] += g.starts[i - 1];
-    for (int64_t pick = 0; pick < experts->count; pick++) {
-        int32_t place = g.starts[expert_of[pick] + 1]++;
-        g.picks[place] = (int32_t)pick;
-        g.rows[place] = (int32_t)(pick / (experts->count / x->shape[0]));
-    }
-}
 
 // `length` columns from `first` on, of the listed rows of a matrix.
 static lines listed_rows(tensor t, const int32_t *rows, int64_t count, int64_t first, int64_t length) {
@@ -50,20 +23,11 @@ static product_scratch take_product_scratch(arena *from, tensor x) {
     return s;
 }
 
-static void pack_weight(panels to, tensor weights, int64_t expert, int64_t column, int64_t columns) {
-    const int64_t *strides = weights->strides, depth = weights->shape[1];
-    const void *data = element_address(weights, expert * strides[0] + column * strides[2]);
-    if (strides[2] == 1 || last_size(weights) == 1)
-        pack_right_rows(to, (lines){data, weights->dtype, strides[1], depth, columns, NULL}, 0);
-    else
-        pack_right_columns(to, (lines){data, weights->dtype, strides[2], columns, depth, NULL}, 0);
-}
-
 static void multiply_group(const grouped_matmul_args *args, const product_scratch *s, groups g, int64_t expert,
                            int64_t column) {
     int64_t depth = last_size(args->x), columns = min_i64(BLOCK_COLUMNS, last_size(args->y) - column);
     if (g.starts[expert] < g.starts[expert + 1])
-        pack_weight(s->right, args->weights, expert, column, columns);
+        pack_right_part(s->right, args->weights, expert * args->weights->strides[0], column, columns);
     for (int64_t place = g.starts[expert]; place < g.starts[expert + 1]; place += BLOCK_ROWS) {
         int64_t rows = min_i64(BLOCK_ROWS, g.starts[expert + 1] - place);
         pack_left_rows(s->left, listed_rows(args->x, g.rows + place, rows, 0, depth));

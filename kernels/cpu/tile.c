@@ -125,11 +125,6 @@ static void prefetch_tile(matrix m, int64_t rows) {
     }
 }
 
-// Full tiles while two or more are left, then two halves: a tile of one or two rows would wait on its own sums.
-static int64_t next_tile_rows(int64_t left) {
-    return left >= (int64_t)2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? (left + 1) / 2 : left;
-}
-
 void multiply_panel(matrix out, matrix addend, matrix left, panels right, int64_t rows, int64_t width, int64_t depth,
                     const upcoming *next) {
     tile_task task = {.right = right, .words = words_in(right.dtype, depth), .ahead = (const char *)right.words};

@@ -77,9 +77,24 @@ void pack_left_columns(matrix to, lines from);
 void pack_right_rows(panels to, lines from, int64_t kept);
 void pack_right_columns(panels to, lines from, int64_t kept);
 
+// Some columns of the matrix that starts at this offset of a tensor, with a stride of 1 along its rows or its columns.
+static inline void pack_right_part(panels to, tensor t, int64_t offset, int64_t column, int64_t columns) {
+    const int64_t *strides = t->strides + t->rank - 2, depth = t->shape[t->rank - 2];
+    const void *data = element_address(t, offset + column * strides[1]);
+    if (strides[1] == 1 || last_size(t) == 1)
+        pack_right_rows(to, (lines){data, t->dtype, strides[0], depth, columns, NULL}, 0);
+    else
+        pack_right_columns(to, (lines){data, t->dtype, strides[1], columns, depth, NULL}, 0);
+}
+
 // Copies one bf16 panel as f32. A product with either has the same bits, unless the ISA multiplies bf16 as it is.
 #define widen_panel JOIN(RILLE_ISA, widen_panel)
 void widen_panel(panels to, panels from, int64_t depth);
+
+// Full tiles while two or more are left, then two halves: a tile of one or two rows would wait on its own sums.
+static inline int64_t next_tile_rows(int64_t left) {
+    return left >= (int64_t)2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? (left + 1) / 2 : left;
+}
 
 // Memory that the caller will read after this product.
 typedef struct {

@@ -29,7 +29,10 @@ const char *index_operand(int slot) {
     case SLOT_route_backward:
     case SLOT_grouped_matmul:
     case SLOT_grouped_outer:
+    case SLOT_int8_matmul:
         return "experts";
+    case SLOT_int8_rows:
+        return "ids";
     case SLOT_token_logprobs:
         return "targets";
     default:

@@ -209,6 +209,8 @@ describe("bad contents", function()
       local text, ones = ("experts holds %d, which is not from 0 to 1"):format(stray), rille.ones({ 2, 1 }, CUDA)
       call("grouped_matmul", text, x, experts, weights)
       call("grouped_outer", text, x, experts, weights, x)
+      local codes, scales = rille.zeros({ 2, 64, 64 }, { dtype = "u8", device = "cuda" }), rille.ones({ 2, 64 }, CUDA)
+      call("int8_matmul", text, x:clone(), x, codes, scales, false, experts)
       call("route_backward", text, experts:unsqueeze(2), x, false, ones, ones)
     end
   end)

@@ -129,6 +129,12 @@ inline int __popc(unsigned x) {
     return __builtin_popcount(x);
 }
 
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+    return sum;
+}
+
 inline void __stwb(uint4 *to, uint4 value) {
     *to = value;
 }

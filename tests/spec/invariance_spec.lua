@@ -207,6 +207,23 @@ describe("a row has the same bits in any batch and on any number of threads", fu
     end,
   }
 
+  -- Sizes are the most rows, the depth, the columns, and LoRA's rank.
+  PROPERTIES.int8_matmul = {
+    sizes = { { 160, 72, 24, 3 }, { 40, 1100, 67, 16 } },
+    prepare = function(k, T, case)
+      local _, depth, columns, rank = unpack(case.size)
+      local shape = { 1, math.ceil(columns / 64) * 64, math.ceil(depth / 64) * 64 }
+      local codes = rille.zeros(shape, { dtype = "u8" })
+      local scales, up = rille.zeros({ 1, shape[2] }), noise({ rank, columns }, T)
+      k("int8_quantize")(codes[1], scales[1], noise({ columns, depth }, T))
+      return by_rows(function(x, low)
+        local out = rille.zeros({ x:size(1), columns }, { dtype = T })
+        k("int8_matmul")(out, x, codes, scales, false, nil, nil, low, up)
+        return out
+      end, { noise({ case.rows, depth }, T), noise({ case.rows, rank }, T) })
+    end,
+  }
+
   -- Sizes are the most rows, the experts and the picks.
   PROPERTIES.route = {
     sizes = { { 200, 128, 8 }, { 70, 5, 2 }, { 70, 67, 4 } },

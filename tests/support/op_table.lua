@@ -14,6 +14,7 @@ return merged(
   require("support.op_table.dimensions"),
   require("support.op_table.elementwise"),
   require("support.op_table.experts"),
+  require("support.op_table.int8"),
   require("support.op_table.layers"),
   require("support.op_table.matmul"),
   require("support.op_table.policies")

@@ -27,6 +27,25 @@ static inline void vec_narrow(uint16_t *to, vec_bits bits) {
     _mm_storeu_si128((void *)to, _mm_packus_epi32(low, high));
 }
 
+// vpmaddubsw cannot saturate within the limits of kernels/int8.h.
+static inline vec_mask vec_byte_dot(vec_bits codes, vec_bits values, vec_mask c) {
+    static const vec_bits ones = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+#ifdef __AVX2__
+    // With intrinsics, the ones would take a register that the sums need.
+    vec_mask products;
+    __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+            : "+x"(c), "=&x"(products)
+            : "x"(codes), "x"(values), "m"(ones));
+    return c;
+#else
+    return c + (vec_mask)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)values), (__m256i)ones);
+#endif
+}
+
+static inline vec_bits vec_transpose_bytes(vec_bits words) {
+    return (vec_bits)_mm256_shuffle_epi8((__m256i)words, _mm256_setr_epi32(TRANSPOSED_BYTES, TRANSPOSED_BYTES));
+}
+
 static inline void vec_transpose(vec rows[LANES]) {
     vec pairs[LANES], quads[LANES];
     for (int i = 0; i < LANES; i += 2) {

@@ -1,4 +1,5 @@
-// AVX-512 with the BF16 extension, which multiplies bf16 operands without widening them.
+// AVX-512 with the BF16 extension, which multiplies bf16 operands without widening them. Every processor that has
+// it also has VNNI, for int8.
 #pragma once
 
 #include "kernels/cpu/isa/avx512.h"

@@ -34,6 +34,23 @@ static inline void vec_narrow(uint16_t *to, vec_bits bits) {
     memcpy(to, &halves, sizeof halves);
 }
 
+// Each lane holds four unsigned codes and four signed values, as kernels/int8.h limits them; adds their products to c.
+static inline vec_mask vec_byte_dot(vec_bits codes, vec_bits values, vec_mask c) {
+    typedef uint16_t pairs __attribute__((vector_size(LANES * 4)));
+    typedef int16_t signed_pairs __attribute__((vector_size(LANES * 4)));
+    pairs even = (pairs)((signed_pairs)((pairs)values << 8) >> 8), odd = (pairs)((signed_pairs)values >> 8);
+    vec_bits sums = (vec_bits)(((pairs)codes & 0xff) * even + ((pairs)codes >> 8) * odd);
+    return c + ((vec_mask)(sums << 16) >> 16) + ((vec_mask)sums >> 16);
+}
+
+// Takes each 16 bytes as 4 × 4, and transposes them.
+static inline vec_bits vec_transpose_bytes(vec_bits words) {
+    vec_bits result = {0};
+    for (int i = 0; i < 4; i++)
+        result |= (((vec_bits){0} + words[i]) >> (vec_bits){0, 8, 16, 24} & 0xff) << 8 * i;
+    return result;
+}
+
 static inline void vec_transpose(vec rows[LANES]) {
     for (int i = 0; i < LANES; i++) {
         for (int j = 0; j < i; j++) {

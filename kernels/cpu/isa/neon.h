@@ -28,6 +28,17 @@ static inline void vec_narrow(uint16_t *to, vec_bits bits) {
     vst1_u16(to, vmovn_u32(bits));
 }
 
+// NEON has no product of unsigned and signed bytes, so this takes the bias off the codes.
+#define BYTE_DOT_REMOVES_BIAS
+static inline vec_mask vec_byte_dot(vec_bits codes, vec_bits values, vec_mask c) {
+    int8x16_t a = (int8x16_t)(codes ^ 0x80808080), b = (int8x16_t)values;
+    return vpadalq_s16(c, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+}
+
+static inline vec_bits vec_transpose_bytes(vec_bits words) {
+    return (vec_bits)vqtbl1q_u8((uint8x16_t)words, (uint8x16_t)(vec_bits){TRANSPOSED_BYTES});
+}
+
 // Interleaving the first half of the rows with the second, twice over, is a transposition.
 static inline void vec_transpose(vec rows[LANES]) {
     vec even_low = vzip1q_f32(rows[0], rows[2]), even_high = vzip2q_f32(rows[0], rows[2]);
