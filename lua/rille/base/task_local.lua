@@ -28,6 +28,7 @@ local errors = require("rille.base.errors")
 --- prompt leave each other alone.
 ---@class rille.Shared
 ---@field threads? integer for kernels
+---@field has_chosen_threads? boolean that number was given, and is no default
 ---@field device? rille.Device of new tensors
 ---@field layouts? table<string, rille.Layout> by their options, as JSON
 ---@field folder? string from which its relative paths start, if not the working folder

@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local check = require("rille.base.check")
 local cpu_quota = require("rille.base.cpu_quota")
 local errors = require("rille.base.errors")
+local free_cores = require("rille.base.free_cores")
 local gpu = require("rille.tensor.gpu")
 local launch = require("rille.base.launch")
 local native = require("rille.base.native")
@@ -48,17 +49,29 @@ function device.isa()
 end
 
 --- The number of threads that CPU kernels use; sets it first if a count is given. The default is OMP_NUM_THREADS or
---- this rank's share of the processors, and no more than the CPU quota of its cgroup.
+--- this rank's share of the processors, and no more than the CPU quota of its cgroup. Of that default, kernels leave
+--- out the cores that other processes keep busy.
 ---@param count? integer
 ---@return integer
 function device.threads(count)
   local shared = async._shared()
   if count ~= nil then
     shared.threads = check.integer(count, "threads: the count", 1, 1024)
+    shared.has_chosen_threads = true
   elseif not shared.threads then
     shared.threads = launch.share_of_cores(C.rille_processor_count(), cpu_quota())
   end
   return shared.threads
+end
+
+--- The threads for the next kernel. No result depends on their number.
+---@return integer
+function device.team_size()
+  local threads = device.threads()
+  if threads == 1 or async._shared().has_chosen_threads then
+    return threads
+  end
+  return math.min(threads, free_cores.now())
 end
 
 --- The device of that name, or the default one for nil. Raises unless tensors can live on it.

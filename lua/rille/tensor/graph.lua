@@ -69,7 +69,7 @@ function Graph:replay()
   for _, preparation in ipairs(self.preparations) do
     preparation.fn(preparation.first, preparation.second)
   end
-  native.check(C.rille_graph_replay(native.host, self.calls, device.threads()))
+  native.check(C.rille_graph_replay(native.host, self.calls, device.team_size()))
 end
 
 --- Lets go of the tensors that it uses, without waiting for the collector.

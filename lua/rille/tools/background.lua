@@ -62,6 +62,7 @@ end
 ---@return rille.Shared
 local function listen(self, outer)
   local shared = { threads = outer.threads, device = outer.device, on_line = outer.on_line }
+  shared.has_chosen_threads = outer.has_chosen_threads
   shared.folder = fs.working_folder()
   function shared.on_job(job)
     self.model, self.tokenizer = job.model, job.tokenizer

@@ -99,7 +99,7 @@ local function launch(kernel, body, place, ...)
   if graph then
     graph:record(kernel, call)
   else
-    native.check(C.rille_kernel_launch(native.host, call, device.threads()))
+    native.check(C.rille_kernel_launch(native.host, call, device.team_size()))
   end
   -- Using `values` here also keeps the collector from the arguments until the body has run.
   for _, i in ipairs(copies) do
