@@ -54,6 +54,17 @@ describe("micro-batches", function()
     assert.same({ { 8, 1, 2 }, { 9, 2, 2 }, { 21, 1, 1 } }, sizes)
   end)
 
+  it("compute a prompt once for its group, though it is longer than the limit", function()
+    local samples = {}
+    for i = 1, 8 do
+      samples[i] = { tokens = { 1, 2 } }
+    end
+    for _, length in ipairs({ 15, 16, 17, 100 }) do
+      local batches = rl.micro_batches({ { prompt = rille.arange(length):totable(), samples = samples } }, 16)
+      assert.same({ 1, length + 16 }, { #batches, batches[1].tokens })
+    end
+  end)
+
   it("take only the samples wanted, and spread their values over tokens", function()
     local batch = rl.micro_batches(groups, 11, function(each)
       return each.advantage ~= 0

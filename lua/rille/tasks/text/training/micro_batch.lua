@@ -77,6 +77,15 @@ function MicroBatch.new()
   return setmetatable({ groups = {}, samples = {}, tokens = 0 }, MicroBatch)
 end
 
+--- The most tokens of a micro-batch that starts with this prompt. A long one leaves little room or none, and would then
+--- be computed again for every few samples; so they may take twice its length, up to `max_tokens` by themselves.
+---@param prompt integer[]
+---@param max_tokens integer
+---@return integer
+local function room_with(prompt, max_tokens)
+  return math.max(max_tokens, #prompt + math.min(2 * #prompt, max_tokens))
+end
+
 --- Packs the units in order. A prompt counts once for those that share it, and a unit that is too long goes alone.
 ---@param list rille.SampleUnit[]
 ---@param max_tokens integer
@@ -86,7 +95,9 @@ function MicroBatch.pack(list, max_tokens)
   local batch, group -- the newest micro-batch, and the group that it ends with
   for _, unit in ipairs(list) do
     local prompt_tokens = unit.group == group and 0 or #unit.group.prompt
-    if not batch or batch.tokens + prompt_tokens + unit.length > max_tokens then
+    local is_only_group = unit.group == group and #batch.groups == 1
+    local room = is_only_group and room_with(group.prompt, max_tokens) or max_tokens
+    if not batch or batch.tokens + prompt_tokens + unit.length > room then
       batch, group = MicroBatch.new(), nil
       table.insert(batches, batch)
     end
