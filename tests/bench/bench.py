@@ -109,7 +109,8 @@ class Bench:
             "threads": self.options.threads,
             "save-every": 0,
         } | flags
-        words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in flags.items()]
+        given = {key: value for key, value in flags.items() if value is not None}
+        words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
         command = [self.options.rille, "run", "-n", launch.ranks, launch.recipe, *words, *self.options.rille_args]
         with Process(command, variables) as process:
             for line in process.child.stdout:

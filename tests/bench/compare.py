@@ -6,6 +6,7 @@ round's time go to stderr, so stdout can go into docs/benchmarks.md as it is.
 
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "
 # AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages, unless
 # they are an adapter's.
 WARM_STEPS = 2
+LORA = {"lora": 16}
+INT8 = LORA | {"quantize": "int8"}
 
 
 @dataclass
@@ -76,9 +79,11 @@ def warm_step(bench: Bench, flags: Record | None = None, variables: dict[str, st
     return bench.train(steps=warm_steps(flags) + 1, flags=flags, variables=variables).steps[-1]
 
 
-def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str]) -> tuple[list[list[Record]], str]:
-    """Each side's steps, and TRL's settings in words."""
-    peer_variables = peers.KEEP_FREED_MEMORY | variables
+def time_steps(
+    bench: Bench, dtype: str, variants: list[Record], variables: dict[str, str]
+) -> tuple[list[list[Record]], str]:
+    """The steps of each of Rille's variants, which have the same adapter, and TRL's; and TRL's settings in words."""
+    peer_variables, flags = peers.KEEP_FREED_MEMORY | variables, variants[0]
     settings = f"TRL has {dtype} weights, micro-batches of 8 and no checkpointing, and glibc keeps its freed memory"
     if dtype == "f32":
         peer_variables, trial = peers.fastest_blas(bench, peer_variables)
@@ -89,7 +94,8 @@ def time_steps(bench: Bench, dtype: str, flags: Record, variables: dict[str, str
             sys.exit("TRL is not held to AVX2")
         for _ in range(warm_steps(flags)):
             trl.work()
-        sides = alternate(bench.options.rounds, lambda: warm_step(bench, flags, variables), trl.work)
+        own = [partial(warm_step, bench, variant, variables) for variant in variants]
+        sides = alternate(bench.options.rounds, *own, trl.work)
     return sides, settings
 
 
@@ -112,8 +118,7 @@ def phase_table(own: Record, peer: Record, names: tuple[str, str] = ("Rille", "T
 def step(bench: Bench, report: Report) -> None:
     # Before the steps and after them, so that one busy moment does not lower the peak.
     before = time_op(bench, "matmul", 50)
-    (rille, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, {}, {})
-    lean = [warm_step(bench, {"keep-activations": 0}) for _ in range(bench.options.rounds)]
+    (rille, lean, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, [{}, {"keep-activations": 0}], {})
     after = time_op(bench, "matmul", 50)
     report.add_times("The step", column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.add_times(
@@ -138,20 +143,60 @@ def family(name: str, flags: Record, bench: Bench, report: Report) -> None:
     config = json.loads(real_families.config(name, eos_token_id=2).to_json_string())
     other = Bench(bench.options, bench.folder)
     other.model = bench.random_model(name, config)
-    (rille, trl), settings = time_steps(other, peers.FASTEST_DTYPE, flags, {})
+    (rille, trl), settings = time_steps(other, peers.FASTEST_DTYPE, [flags], {})
     shutil.rmtree(other.model)
     work = f"The step on the shape of {name}" + (f", with LoRA {flags['lora']}" if flags else "")
     report.add_times(work, column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.notes += [f"**{name}.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
 
 
-def avx2(bench: Bench, report: Report) -> None:
+def lora(bench: Bench, report: Report) -> None:
+    (int8, bf16, trl), settings = time_steps(bench, peers.FASTEST_DTYPE, [INT8, LORA], {})
+    for work, steps in [("The step with LoRA 16 on int8", int8), ("The same in bf16", bf16)]:
+        report.add_times(work, column(steps, "time_step"), "TRL with LoRA", column(trl, "time_step"))
+    report.notes += [f"**LoRA.** {settings}.", phase_table(fastest(int8, "time_step"), fastest(trl, "time_step"))]
+
+
+def can_hold_to_avx2(bench: Bench, report: Report) -> bool:
     if " avx2 " not in Path("/proc/cpuinfo").read_text(encoding="utf-8"):
         report.notes.append("**AVX2** is left out: this processor lacks it.")
-        return
+        return False
     if bench.isa(peers.AVX2) != "avx2":
         sys.exit("Rille is not held to AVX2")
-    (rille, trl), settings = time_steps(bench, "f32", {"dtype": "f32"}, peers.AVX2)
+    return True
+
+
+def lora_avx2(bench: Bench, report: Report) -> None:
+    if can_hold_to_avx2(bench, report):
+        (rille, trl), _ = time_steps(bench, "f32", [INT8], peers.AVX2)
+        work = "LoRA 16 on int8, held to AVX2"
+        report.add_times(work, column(rille, "time_step"), "TRL with LoRA", column(trl, "time_step"))
+
+
+def busy(bench: Bench, report: Report) -> None:
+    sides = [partial(warm_step, bench, INT8 | {"threads": threads}) for threads in (None, 1)]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            default, one = alternate(bench.options.rounds, *sides)
+        finally:
+            other.kill()
+    work = "The int8 step beside one busy process"
+    report.add_times(work, column(default, "time_step"), "`--threads 1`", column(one, "time_step"))
+
+
+def long_prompt(bench: Bench, report: Report) -> None:
+    def step_with(tokens: int) -> Record:
+        return bench.train(Workload(prompts=1, group_size=32, prompt_tokens=tokens), 1, INT8).steps[-1]
+
+    long, short = alternate(bench.options.rounds, partial(step_with, 2050), partial(step_with, 1900))
+    work = "An int8 step on 32 samples of a prompt of 2,050 tokens"
+    report.add_times(work, column(long, "time_step"), "of 1,900", column(short, "time_step"))
+
+
+def avx2(bench: Bench, report: Report) -> None:
+    if not can_hold_to_avx2(bench, report):
+        return
+    (rille, trl), settings = time_steps(bench, "f32", [{"dtype": "f32"}], peers.AVX2)
     report.add_times("The step, held to AVX2, in f32", column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.notes += [f"**AVX2.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
 
@@ -332,9 +377,13 @@ def flow(bench: Bench, report: Report) -> None:
 
 MEASUREMENTS = {
     "step": step,
+    "lora": lora,
+    "lora-avx2": lora_avx2,
+    "busy": busy,
+    "long-prompt": long_prompt,
     "gemma3": partial(family, "Gemma 3 270M", {}),
     "lfm2": partial(family, "LFM2-350M", {}),
-    "qwen3.5": partial(family, "Qwen3.5-0.8B", {"lora": 16}),
+    "qwen3.5": partial(family, "Qwen3.5-0.8B", LORA),
     "avx2": avx2,
     "memory": memory,
     "rollout": rollout,
