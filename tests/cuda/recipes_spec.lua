@@ -104,6 +104,11 @@ for recipe, flags in pairs({
 end
 
 describe("on the GPU,", function()
+  it("a run on int8 is exactly on-policy", function()
+    local flags = { quantize = "int8", lora = 2, ["keep-activations"] = 0, reward = recipes.reward("return calls % 2") }
+    assert_on_policy(on_gpu("grpo", with(flags, { ["group-size"] = 2 }), OWN_GEMM))
+  end)
+
   it("a run resumes to the same bits, and on the CPU too", function()
     local flags = { steps = 4, ["group-size"] = 4 }
     local whole, half = on_gpu("grpo", flags), on_gpu("grpo", with(flags, { steps = 2 }))

@@ -17,6 +17,7 @@ describe("several ranks match one:", function()
     ["FSDP with recurrent layers"] = { "qwen3_5", FSDP, is_exact = true },
     ["FSDP with experts"] = { "qwen3_moe", FSDP, is_exact = true },
     ["FSDP with LoRA on experts"] = { "qwen3_moe", FSDP, { lora = 2 }, is_exact = true },
+    ["DDP with LoRA on int8"] = { "qwen3_moe", {}, { lora = 2, quantize = "int8", beta = 0.1 }, is_exact = true },
     ["tensor parallelism with gates and convolutions"] = { "lfm3", TENSOR, { lora = 2 } },
     ["tensor parallelism with recurrent layers"] = { "qwen3_5", TENSOR },
     ["tensor parallelism with one key head and experts"] = { "gemma4_text", TENSOR },
@@ -42,6 +43,7 @@ describe("a layout that cannot work is refused by name:", function()
   for expected, case in pairs({
     ["--ring cannot cut a sequence for the convolution or recurrent layers"] = { "qwen3_5", { ring = 2 } },
     ["--ring does not work with the sliding window"] = { "mistral", { ring = 2 } },
+    ["--quantize needs whole weights on each rank"] = { "mistral", { shard = "full", lora = 2, quantize = "int8" } },
     ["--stages passes only hidden states on"] = { "gemma4", { stages = "1,1" } },
   }) do
     it(expected, function()

@@ -1,7 +1,10 @@
 --- Files and folders. Every failure raises a message with the path and the cause.
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
+local ffi = require("ffi")
 local uv = require("luv")
+
+ffi.cdef("int close(int descriptor);")
 
 local fs = {}
 
@@ -69,6 +72,16 @@ function fs.with_descriptor(path, flags, use)
   errors.finally(function()
     uv.fs_close(descriptor)
   end, use, descriptor)
+end
+
+--- A pointer to a descriptor for reading.
+---@param path string
+---@return any
+function fs.open_until_collected(path)
+  local descriptor = ffi.new("int[1]", need("read", path, uv.fs_open(locate(path), "r", 0)))
+  return ffi.gc(descriptor, function(own)
+    ffi.C.close(own[0])
+  end)
 end
 
 --- Calls `use` with the descriptor of a file that has no name, and holds these bytes of another.

@@ -35,6 +35,7 @@ end
 ---@field path string
 ---@field entries table<string, { dtype: string, shape: integer[], data_offsets: integer[] }>
 ---@field package start integer where the data begins
+---@field package held? any a descriptor, which the collector closes
 local TensorFile = {}
 TensorFile.__index = TensorFile
 
@@ -109,6 +110,11 @@ function safetensors.open(path)
   return file
 end
 
+--- Has later reads go to this very file, whatever becomes of its name.
+function TensorFile:hold()
+  self.held = self.held or fs.open_until_collected(self.path)
+end
+
 --- Reads one tensor; nil if the file has none of that name.
 ---@param name string
 ---@param place? rille.Device where the tensor goes; by default, the default device
@@ -127,10 +133,15 @@ function TensorFile:read(name, place, range)
   local tensor = errors.at(self.path .. ": tensor " .. name, handle.to_fill, shape, stored.dtype)
   local bytes = tensor._count * dtypes.INFO[stored.dtype].size
   local offset = self.start + entry.data_offsets[1] + skipped * stored.size
-  fs.with_descriptor(self.path, "r", function(descriptor)
+  local function read_from(descriptor)
     local status = C.rille_file_read(native.host, handle.pointer(tensor), bytes, descriptor, offset, stored.form)
     errors.at("cannot read " .. self.path, native.check, status)
-  end)
+  end
+  if self.held then
+    read_from(self.held[0])
+  else
+    fs.with_descriptor(self.path, "r", read_from)
+  end
   return transfer.placed(tensor, place or device.default())
 end
 

@@ -15,6 +15,7 @@ local scope = require("rille.tensor.scope")
 ---@field config table config.json, as decoded
 ---@field dtype rille.Dtype
 ---@field device rille.Device
+---@field quantize? "int8" how its frozen matrices are held
 ---@field version integer how many updates optimizers have made since it was loaded
 ---@field lora? rille.LoraSettings of its adapters, if it has any
 ---@field _linears table<string, rille.Layer> the blocks' linear layers, by name
@@ -111,7 +112,8 @@ local function describe(model)
   for _, tensor in pairs(model._weights) do
     count = count + tensor._count
   end
-  local kind = model.lora and ("%s, LoRA of rank %d"):format(model.dtype, model.lora.rank) or model.dtype
+  local precision = model.quantize and ("%s on %s"):format(model.dtype, model.quantize) or model.dtype
+  local kind = model.lora and ("%s, LoRA of rank %d"):format(precision, model.lora.rank) or precision
   local architecture = model.config._class_name or model.config.model_type
   return ("%s (%s, %.4gM parameters, %s)"):format(model._name, architecture, count / 1e6, kind)
 end

@@ -1,4 +1,5 @@
 --- A language model's head: from final hidden states to a distribution over the next token.
+local Matrix = require("rille.nn.ops.matrix")
 local create = require("rille.tensor.create")
 local head = require("rille.nn.ops.head")
 
@@ -32,8 +33,9 @@ end
 ---@param sources rille.Tensor the rows of `hidden` that are wanted
 ---@param visit fun(logits: rille.Tensor, rows: fun(t: rille.Tensor): rille.Tensor)
 function Head:each_chunk(hidden, sources, visit)
+  local matrix = Matrix.of(self.weight)
   head.each_chunk(sources._count, self.weight, function(rows)
-    visit(head.logits(hidden:index_select(1, rows(sources)), self.weight, self.soft_cap), rows)
+    visit(head.logits(hidden:index_select(1, rows(sources)), matrix, self.soft_cap), rows)
   end)
 end
 

@@ -13,12 +13,15 @@ local families = require("rille.models.text")
 local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local peft = require("rille.models.peft")
+local quantize = require("rille.models.quantize")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
 local task_local = require("rille.base.task_local")
 local transformers = require("rille.models.transformers")
 
 local models = {}
+
+local TOO_LARGE = "the weights do not fit: choose a smaller --model"
 
 --- For each kind: the module with its methods, what its files of weights are called, and its folder in a pipeline.
 local KINDS = {
@@ -102,6 +105,7 @@ end
 --- The longest sequence that it must take. Only longrope (Phi-3) needs to know: it has other frequencies past the
 --- context that the model was first trained on, and by default stays within that.
 ---@field max_length? integer
+---@field quantize? "int8" freezes a language model, and holds and multiplies its matrices as integers; for `load` only
 ---@field seed? integer of the weights, for `new` only
 
 --- Builds a network on these weights, and gives what builds it again on others.
@@ -135,6 +139,13 @@ local function outline(source, config, options, what, is_stored)
   local max_length = options.max_length and check.integer(options.max_length, what .. ": max_length", 1)
   local architecture = architecture_of(config, options.kind)
   local kind = KINDS[architecture.kind]
+  if
+    options.quantize ~= nil
+    and check.one_of(options.quantize, { "int8" }, what .. ": quantize")
+    and kind ~= KINDS.language
+  then
+    errors.raise("%s: quantize is for language models, and %s is %s", what, source.name, kind.title)
+  end
   local weights = Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place) ---@type rille.Weights
   if is_stored then
     scope(build_network, architecture, config, weights, max_length) -- so that a refusal comes before the download
@@ -147,6 +158,7 @@ local function outline(source, config, options, what, is_stored)
     config = config.values,
     dtype = dtype,
     device = place,
+    quantize = options.quantize,
     version = 0,
     _name = source.name,
     _source = source,
@@ -165,6 +177,9 @@ local function outline(source, config, options, what, is_stored)
   if model._finish_loading then
     model:_finish_loading(config)
   end
+  if options.quantize then
+    task_local.with("memory_advice", TOO_LARGE, quantize.load, model)
+  end
   if is_stored and source.adapter then
     tables.extend(weights.paths, scope(peft.attach, model, source.adapter))
   end
@@ -178,7 +193,7 @@ end
 ---@return rille.Weights
 ---@return fun(weights: table): any
 function models._outline(name, options)
-  options = check.options(options, { "dtype", "device", "kind", "subfolder", "max_length" }, "models.load")
+  options = check.options(options, { "dtype", "device", "kind", "subfolder", "max_length", "quantize" }, "models.load")
   check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
   device.require(options.device, "models.load: device")
   local kind = KINDS[check.one_of(options.kind or "flow", json.keys(KINDS), "models.load: kind")]
@@ -216,8 +231,8 @@ local function filled(model, weights)
   local all = tables.overlay(tables.overlay({}, model._weights), weights.constants)
   for _, key in ipairs(json.keys(all)) do
     local weight = all[key]
-    if weight._is_meta then
-      task_local.with("memory_advice", "the weights do not fit: choose a smaller --model", scope, function()
+    if weight._is_meta and not weight._int8 then
+      task_local.with("memory_advice", TOO_LARGE, scope, function()
         meta.settle(weight, weights:read(key))
       end)
     end

@@ -26,6 +26,7 @@ local transformers = require("rille.models.transformers")
 ---@field head rille.Head
 ---@field heads integer
 ---@field hidden_size integer
+---@field embedding rille.Tensor
 ---@field max_length integer
 ---@field saved_per_token number the elements that a token leaves on the tape in a mean block, for the memory plan
 ---@field window? integer the longest of its sliding windows

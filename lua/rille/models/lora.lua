@@ -5,11 +5,8 @@ local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
 local errors = require("rille.base.errors")
-local experts = require("rille.nn.ops.experts")
 local json = require("rille.base.json")
-local linear = require("rille.nn.ops.linear")
 local nn = require("rille.nn")
-local ops = require("rille.nn.ops")
 local rounding = require("rille.tensor.rounding")
 local safetensors = require("rille.formats.safetensors")
 local task_local = require("rille.base.task_local")
@@ -28,20 +25,15 @@ local FIRST_STREAM = 2 ^ 39
 ---@alias rille.LoraPair { a: rille.Tensor, b: rille.Tensor, rank: integer, alpha: number }
 ---@alias rille.LoraMatrices table<string, rille.LoraPair> by the name of their layer
 
---- The residual plus the adapter's term.
-local Adapter = nn.layer(function(adapter, x, residual, picks)
+--- Gives A, B and their scale, or nothing while it is switched off.
+local Adapter = nn.layer(function(adapter)
   local choice, matrices = async.state().adapter_choice, adapter
   if choice == "initial" then
     matrices = adapter.initial
   end
-  if choice == false or not matrices then
-    return residual
-  elseif picks then
-    return residual + experts.linear(experts.linear(x, picks, matrices.a) * adapter.scale, picks, matrices.b)
+  if choice ~= false and matrices then
+    return matrices.a, matrices.b, adapter.scale
   end
-  local low = ops.linear(x, matrices.a) * adapter.scale
-  -- Past the hook: to keep this product would double the kept activations, and it is cheap to make again.
-  return linear.with_hook(nil, ops.linear, low, matrices.b, nil, { residual = residual })
 end)
 
 ---@param a rille.Tensor

@@ -2,6 +2,7 @@
 --- This file declares it and has the local one. `parallel/sharded_model.lua` has the other.
 local blocks = require("rille.models.blocks")
 local ops = require("rille.nn.ops")
+local quantize = require("rille.models.quantize")
 
 --- What this rank computes of a batch of tokens.
 ---@class rille.BatchShare
@@ -91,7 +92,8 @@ function LocalPass.sampling_ranks()
 end
 
 function LocalPass:full_weight(name)
-  return self.model._weights[name]
+  local weight = self.model._weights[name]
+  return weight._int8 and quantize.original(self.model, name) or weight
 end
 
 function LocalPass.check_can_add_adapters() end

@@ -299,6 +299,14 @@ function Weights.read_finite(file, name, place, range)
   return read
 end
 
+--- Keeps a weight's files open, so that it can be read again even if they are moved or removed.
+---@param name string
+function Weights:hold(name)
+  for _, source in ipairs(self.sources[name]) do
+    source.file:hold()
+  end
+end
+
 --- The elements of a weight that was taken, in the model's dtype.
 ---@param name string
 ---@param range? { skipped: integer, count: integer } to read only these, as a vector
@@ -343,7 +351,11 @@ end
 
 local Stack = nn.layer(function(layer, x, picks)
   local y = experts.linear(x, picks, layer.weight)
-  return layer.adapter and layer.adapter(x, y, picks) or y
+  if not layer.adapter then
+    return y
+  end
+  local a, b, scale = layer.adapter()
+  return a and y + experts.linear(experts.linear(x, picks, a) * scale, picks, b) or y
 end)
 
 --- A linear layer for each expert, as one that also takes the picks. Its weight has the layer's own name.

@@ -3,6 +3,7 @@ local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
+local linear = require("rille.nn.ops.linear")
 local ops = require("rille.nn.ops")
 local scope = require("rille.tensor.scope")
 local tensors = require("rille.tensor")
@@ -45,16 +46,17 @@ local function constant_parameter(shape, value, dtype)
   return tensors.full(shape, value, { dtype = dtype, requires_grad = true }):keep()
 end
 
---- A linear layer's `adapter` (see models/lora.lua) comes in as the residual of the layer's own product.
+--- A linear layer's `adapter` (see models/lora.lua) gives the matrices that are in force, and their scale.
 ---@param layer rille.Layer
 ---@param x rille.Tensor
 ---@param residual? rille.Tensor
 ---@return rille.Tensor
 local function project(layer, x, residual)
+  local a, b, scale
   if layer.adapter then
-    residual = layer.adapter(x, residual)
+    a, b, scale = layer.adapter()
   end
-  return ops.linear(x, layer.weight, layer.bias, { in_out = layer.in_out, residual = residual })
+  return linear.apply(x, layer.weight, layer.bias, layer.in_out and true or false, residual, a, b, scale)
 end
 
 ---@param layer rille.Layer

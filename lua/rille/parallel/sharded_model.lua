@@ -96,6 +96,20 @@ local function block_of(name)
   return (tonumber(name:match("%.(%d+)%.") or "") or -1) + 1
 end
 
+--- As `model:parameters`, without the weights that every rank holds whole as int8.
+---@param model rille.BaseModel
+---@return fun(): string?, rille.Tensor?
+local function unquantized(model)
+  local next_weight = model:parameters()
+  return function()
+    local name, weight = next_weight()
+    while weight and weight._int8 do
+      name, weight = next_weight()
+    end
+    return name, weight
+  end
+end
+
 ---@param self rille.ShardedModel
 ---@param weights rille.Weights
 ---@param number integer by which the mirror knows this
@@ -107,7 +121,7 @@ local function load_shards(self, weights, number)
     self.units[layer] = Unit.new()
   end
   model._lock = RwLock.new(model)
-  for name, weight in model:parameters() do
+  for name, weight in unquantized(model) do
     local layer = (model._network.block_of or block_of)(name)
     local stage = self.link and self.link.stage_of[layer] or 1
     local split = layer > 0 and tensor_parallel.split_of(model, name, mesh.widths[stage]) or { pieces = 1 }
@@ -135,7 +149,7 @@ end
 local function working_weights(self, weights)
   local model = self.model
   local function working(name)
-    return self.params[name] and self.params[name].working
+    return self.params[name] and self.params[name].working or model._weights[name]
   end
   local function linear(_, name)
     local whole, name_a, name_b = model._linears[name], lora.names(name)
@@ -171,6 +185,10 @@ end
 ---@return any model
 function ShardedModel.load(layout, request)
   local mesh = layout.mesh
+  local has_full_weights = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
+  if request.options.quantize and not has_full_weights then
+    errors.usage("--quantize needs whole weights on each rank: no --shard, --offload, --tensor-parallel or --stages")
+  end
   local model, weights, build = models._outline(request.name, request.options)
   check_fit(model, layout)
   same_files(mesh.world, { model._source.folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
@@ -181,7 +199,7 @@ function ShardedModel.load(layout, request)
   self.local_pass = model._pass
   self.link = mesh.stages and PipelineLink.new(self)
   self.can_capture_graphs = not self.link
-  self.has_full_weights = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
+  self.has_full_weights = has_full_weights
   local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
   task_local.with("memory_advice", advice, load_shards, self, weights, layout.mirror:add(self))
   self.network = build(working_weights(self, weights))
@@ -287,6 +305,8 @@ function ShardedModel:full_weight(name)
   local mirror = self.layout.mirror
   if not mirror.is_leading then
     errors.raise("%s lies across ranks, so save it inside run:finish or layout:on_first_rank", self.model._name)
+  elseif not self.params[name] then
+    return self.local_pass:full_weight(name)
   elseif self.params[name]:is_full_on_first_rank() then
     return self.params[name].full
   end

@@ -3,6 +3,7 @@ local Head = require("rille.models.head")
 local Parts = require("rille.models.text.parts")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
+local linear = require("rille.nn.ops.linear")
 local ops = require("rille.nn.ops")
 local rotary = require("rille.models.rotary")
 local tensors = require("rille.tensor")
@@ -153,9 +154,10 @@ function Builder:network(block_of, options)
   local embedding = self.weights:take(self.prefix .. "embed_tokens.weight", shape)
   local scale = options.embedding_scale and self:constant(options.embedding_scale)
   local network = { blocks = {}, states = {}, saved_per_token = 0, heads = self.heads, hidden_size = self.hidden_size }
+  network.embedding = embedding
   network.links_blocks = options.layer_inputs ~= nil
   function network.embed(ids)
-    local x = embedding:index_select(1, ids)
+    local x = linear.rows(embedding, ids)
     x = scale and x * scale or x
     if options.layer_inputs then
       return x, options.layer_inputs(ids, x)

@@ -2,6 +2,7 @@
 local Head = require("rille.models.head")
 local cache_window = require("rille.models.text.cache_window")
 local nn = require("rille.nn")
+local rows_of = require("rille.nn.ops.linear").rows
 
 local EMBEDDING = "transformer.wte.weight"
 
@@ -59,8 +60,9 @@ local function build(source)
   end
   return {
     embed = function(ids, positions)
-      return embedding:index_select(1, ids) + position_embedding:index_select(1, positions)
+      return rows_of(embedding, ids) + position_embedding:index_select(1, positions)
     end,
+    embedding = embedding,
     blocks = blocks,
     states = states,
     norm = norm("transformer.ln_f"),

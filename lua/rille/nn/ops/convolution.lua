@@ -1,4 +1,5 @@
 --- Convolution and group norm on pictures whose channels come last, so that a pixel is a row of a matrix.
+local Matrix = require("rille.nn.ops.matrix")
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
@@ -14,7 +15,7 @@ local shapes = require("rille.tensor.shapes")
 local convolution = {}
 
 local matmul, unfold, fold = kernels.get("matmul"), kernels.get("unfold"), kernels.get("fold")
-local operand = linear.operand
+local operand = Matrix.operand
 
 --- The elements of im2col's matrix that exist at once. All of it would be nine times a large picture.
 convolution.WINDOW_ELEMENTS = 2 ^ 25

@@ -32,7 +32,7 @@ experts.linear = autograd.op({
   forward = function(context, x, picks, weight)
     context:save(context:needs(3) and x or nil, picks, weight)
     context.shape = x._shape
-    return grouped_matmul(x, picks, weight:transpose(2, 3))
+    return weight._int8 and weight._int8:by_expert(x, picks, false) or grouped_matmul(x, picks, weight:transpose(2, 3))
   end,
   backward = function(context, grad)
     local x, picks, weight = context:saved()
@@ -40,7 +40,8 @@ experts.linear = autograd.op({
       grouped_outer(x, picks, context:grad_buffer(3), grad)
     end
     if context:needs(1) then
-      return grouped_matmul(grad, picks, weight):reshape({ context.shape[1], -1, context.shape[2] }):sum(2)
+      local by_pick = weight._int8 and weight._int8:by_expert(grad, picks, true) or grouped_matmul(grad, picks, weight)
+      return by_pick:reshape({ context.shape[1], -1, context.shape[2] }):sum(2)
     end
   end,
 })

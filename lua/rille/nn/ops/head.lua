@@ -1,5 +1,6 @@
 --- The language-model head. All the logits never exist at once: forward takes a chunk of the tokens at a time, and
 --- backward a slice of the vocabulary, so that it goes through the weight and its gradient only once.
+local Matrix = require("rille.nn.ops.matrix")
 local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
@@ -17,7 +18,7 @@ head.LIMITS = {
   cuda = { chunk = 2 ^ 27, slice = 2 ^ 25, ids = 2 ^ 15 },
 }
 
-local copy, matmul = kernels.get("copy"), kernels.get("matmul")
+local copy = kernels.get("copy")
 local token_logprobs, token_logprobs_backward = kernels.get("token_logprobs"), kernels.get("token_logprobs_backward")
 
 --- How many tokens' logits may be held at once.
@@ -29,12 +30,11 @@ end
 
 --- f32 logits [N, V], outside autograd. The sampler and training both come through here.
 ---@param hidden rille.Tensor
----@param weight rille.Tensor
+---@param matrix rille.Matrix
 ---@param cap? number the soft cap
----@param packed? rille.Tensor
 ---@return rille.Tensor
-function head.logits(hidden, weight, cap, packed)
-  local logits = linear.project(hidden, weight, packed or linear.packed(weight, false), "f32")
+function head.logits(hidden, matrix, cap)
+  local logits = matrix:project(hidden, "f32")
   return cap and logits:div_(cap):tanh():mul_(cap) or logits
 end
 
@@ -72,42 +72,42 @@ head.logprobs = autograd.op({
       errors.raise("token_logprobs: needs hidden [N, D] and targets [N], got %s", got)
     end
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32", place)
-    local packed = linear.packed(weight, false)
+    context.weight = weight -- the tape's view of it has no packed copy
     if known then
-      context:save(hidden, weight, packed, nil, targets, temperature, known.entropy, known.scale, cap)
+      context:save(hidden, weight, nil, targets, temperature, known.entropy, known.scale, cap)
       return known.logprobs, known.entropy
     end
+    local matrix = Matrix.of(weight)
     -- Logits that fit one chunk are kept, and backward need not compute them again.
-    local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, weight, cap, packed) or nil
+    local all_logits = count <= head.chunk_rows(weight) and head.logits(hidden, matrix, cap) or nil
     local logprobs, entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
     local scale = handle.empty({ count, 2 }, "f32", place)
     head.each_chunk(count, weight, function(rows)
-      local logits = all_logits or head.logits(rows(hidden), weight, cap, packed)
+      local logits = all_logits or head.logits(rows(hidden), matrix, cap)
       local some_logprobs, some_entropy, some_scale = token_logprobs(logits, rows(targets), rows(temperature))
       copy(rows(logprobs), some_logprobs)
       copy(rows(entropy), some_entropy)
       copy(rows(scale), some_scale)
     end)
-    context:save(hidden, weight, packed, all_logits, targets, temperature, entropy, scale, cap)
+    context:save(hidden, weight, all_logits, targets, temperature, entropy, scale, cap)
     return logprobs, entropy
   end,
   backward = function(context, dlogprobs, dentropy)
-    local hidden, weight, packed, all_logits, targets, temperature, entropy, scale, cap = context:saved()
-    local place = weight._device
+    local hidden, weight, all_logits, targets, temperature, entropy, scale, cap = context:saved()
+    local place, matrix = weight._device, Matrix.of(context.weight._storage and context.weight or weight)
     local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place)
     local dweight = context:grad_buffer(2)
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32", place)
     local function add_slice(first, count)
-      local part = raw.narrowed(weight, 1, first, count)
-      local logits = all_logits and raw.narrowed(all_logits, 2, first, count)
-        or head.logits(hidden, part, cap, packed and linear.packed_outputs(packed, weight._shape[2], first, count))
+      local part = matrix:outputs(first, count)
+      local logits = all_logits and raw.narrowed(all_logits, 2, first, count) or head.logits(hidden, part, cap)
       local dlogits = handle.empty(logits._shape, weight._dtype, place)
       token_logprobs_backward(dlogits, logits, first - 1, targets, temperature, entropy, scale, dlogprobs, dentropy)
       if cap then
         dlogits:mul_(1 - (logits / cap):square())
       end
       if dhidden then
-        matmul(linear.operand(dhidden), linear.operand(dlogits), linear.operand(part), linear.operand(dhidden))
+        part:project_back(dhidden, dlogits, { residual = dhidden })
       end
       if dweight then
         linear.accumulate(raw.narrowed(dweight, 1, first, count), dlogits, hidden)

@@ -1,5 +1,5 @@
---- Products with a weight matrix, which is kept packed for the matmul kernel between calls. They have batch invariance:
---- a row's result has the same bits whatever other rows there are.
+--- The linear layer's op, with LoRA's term. `matrix.lua` has its products.
+local Matrix = require("rille.nn.ops.matrix")
 local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
 local dtypes = require("rille.tensor.dtypes")
@@ -12,63 +12,7 @@ local task_local = require("rille.base.task_local")
 
 local linear = {}
 
----@class rille.Packed
----@field tensor rille.Tensor
----@field version number of the weight's storage when it was packed
-
-local matmul, pack_matrix = kernels.get("matmul"), kernels.get("pack_matrix")
-
---- A matrix, or its transpose, as the kernel's batch of one.
----@param matrix rille.Tensor
----@param transposed? boolean
----@return rille.Tensor
-function linear.operand(matrix, transposed)
-  local rows, columns = transposed and 2 or 1, transposed and 1 or 2
-  local shape, strides = matrix._shape, matrix._strides
-  return handle.view(matrix, { 1, shape[rows], shape[columns] }, { 0, strides[rows], strides[columns] })
-end
-local operand = linear.operand
-
----@param inputs integer
----@param outputs integer
----@return integer
-local function packed_size(inputs, outputs)
-  return math.ceil(inputs / 2) * 2 * math.ceil(outputs / 64) * 64
-end
-
---- The part of a packed weight that gives `count` outputs from number `first`, which follows a multiple of 64.
----@param packed rille.Tensor
----@param inputs integer
----@param first integer
----@param count integer
----@return rille.Tensor
-function linear.packed_outputs(packed, inputs, first, count)
-  return raw.narrowed(packed, 1, packed_size(inputs, first - 1) + 1, packed_size(inputs, count))
-end
-
---- The weight's packed copy, rebuilt at the same address if the weight was written to since. A GPU needs none.
----@param weight rille.Tensor
----@param in_out boolean
----@return rille.Tensor?
-function linear.packed(weight, in_out)
-  local graph = async.state().graph
-  if weight._device ~= "cpu" then
-    return nil
-  elseif graph then
-    return graph:prepare_with(linear.packed, weight, in_out)
-  end
-  weight._packed = weight._packed or {}
-  local packed = weight._packed[in_out]
-  if not (packed and packed.version == weight._storage.version) or weight._storage.is_lent ~= 0 then
-    local matrix = in_out and weight or weight:transpose(1, 2)
-    local count = packed_size(unpack(matrix._shape))
-    local tensor = packed and packed.tensor or handle.empty({ count }, weight._dtype, "cpu"):keep()
-    pack_matrix(tensor, matrix)
-    packed = { tensor = tensor, version = weight._storage.version }
-    weight._packed[in_out] = packed
-  end
-  return packed.tensor
-end
+local matmul, operand = kernels.get("matmul"), Matrix.operand
 
 --- Raises unless the last dimension of `x` is what the weight takes.
 ---@param x any
@@ -83,24 +27,22 @@ function linear.check(x, weight, in_out, what)
     errors.raise("%s: the input %s does not fit the weight %s", what, handle.describe(x), expected)
   elseif not dtypes.is_floating(x._dtype) then
     errors.raise("%s: needs f32 or bf16, got %s", what, handle.describe(x))
-  elseif weight._strides[1] ~= 1 and weight._strides[2] ~= 1 and math.min(shape[1], shape[2]) > 1 then
+  elseif
+    not weight._int8
+    and weight._strides[1] ~= 1
+    and weight._strides[2] ~= 1
+    and math.min(shape[1], shape[2]) > 1
+  then
     errors.raise("%s: the weight is a view with gaps in both dimensions; pass weight:contiguous()", what)
   end
 end
 
---- x · weightᵀ + addend for rows x [N, K], outside autograd.
----@param x rille.Tensor
+--- The weight's rows at these ids, as for an embedding. Differentiable.
 ---@param weight rille.Tensor
----@param packed? rille.Tensor
----@param dtype rille.Dtype of the result
----@param in_out? boolean
----@param addend? rille.Tensor one row for all, or one for each
+---@param ids rille.Tensor
 ---@return rille.Tensor
-function linear.project(x, weight, packed, dtype, in_out, addend)
-  local right = operand(weight, not in_out)
-  local y = handle.empty({ 1, x._shape[1], right._shape[3] }, dtype, x._device)
-  matmul(y, operand(x), right, addend and raw.expanded(addend, y._shape, "linear"), packed)
-  return handle.view(y, { y._shape[2], y._shape[3] })
+function linear.rows(weight, ids)
+  return weight._int8 and weight._int8:rows(ids, weight._dtype) or weight:index_select(1, ids)
 end
 
 --- Adds leftᵀ · right to an f32 gradient.
@@ -130,53 +72,84 @@ function linear.with_hook(hook, fn, ...)
   return task_local.with("product_hook", hook, fn, ...)
 end
 
---- Takes x, the weight, the bias or nil, `in_out`, and the residual or nil.
+---@param weight rille.Tensor
+---@param compute fun(): rille.Tensor
+---@return rille.Tensor
+local function through_hook(weight, compute)
+  local hook = async.state().product_hook
+  return hook and hook(weight, compute) or compute()
+end
+
+---@param x rille.Tensor
+---@param bias any
+---@param residual any
+---@param shape integer[] of the result
+local function check_terms(x, bias, residual, shape)
+  if bias ~= nil and not shapes.equal(handle.checked(bias, "linear: bias")._shape, { shape[#shape] }) then
+    errors.raise("linear: the bias must be [%d], got %s", shape[#shape], handle.describe(bias))
+  elseif residual ~= nil then
+    handle.checked(residual, "linear: residual")
+    if residual._dtype ~= x._dtype or not shapes.equal(residual._shape, shape) then
+      local text = "linear: the residual must be %s%s, got %s"
+      errors.raise(text, x._dtype, shapes.text(shape), handle.describe(residual))
+    end
+  end
+end
+
+--- Adds leftᵀ · right to the gradient of a weight, which is the op's argument of that number.
+---@param context rille.OpContext
+---@param index integer
+---@param left rille.Tensor
+---@param right rille.Tensor
+local function add_gradient(context, index, left, right)
+  if context:_lacks_grad(index) then
+    local grad = handle.empty({ left._shape[2], right._shape[2] }, "f32", left._device)
+    matmul(operand(grad), operand(left, true), operand(right))
+    context:_set_grad(index, grad)
+  elseif context:needs(index) then
+    linear.accumulate(assert(context:grad_buffer(index)), left, right)
+  end
+end
+
+local X, WEIGHT, BIAS, A, B = 1, 2, 3, 6, 7
+
+--- Takes x, the weight, the bias or nil, `in_out`, the residual or nil, and perhaps LoRA's A, B and scale.
 linear.apply = autograd.op({
   name = "linear",
-  forward = function(context, x, weight, bias, in_out, residual)
+  forward = function(context, x, weight, bias, in_out, residual, a, b, scale)
     linear.check(x, weight, in_out, "linear")
-    local outputs = weight._shape[in_out and 2 or 1]
-    local shape = shapes.with(x._shape, #x._shape, outputs)
-    if bias ~= nil and not shapes.equal(handle.checked(bias, "linear: bias")._shape, { outputs }) then
-      errors.raise("linear: the bias must be [%d], got %s", outputs, handle.describe(bias))
-    elseif residual ~= nil then
-      handle.checked(residual, "linear: residual")
-      if residual._dtype ~= x._dtype or not shapes.equal(residual._shape, shape) then
-        local text = "linear: the residual must be %s%s, got %s"
-        errors.raise(text, x._dtype, shapes.text(shape), handle.describe(residual))
-      end
-    end
-    context:save(context:needs(2) and x or nil, weight)
-    context.shape, context.in_out = x._shape, in_out
-    local function compute()
-      -- A sum starts from its addend, so each term is rounded at the scale of that. Only bf16 is too coarse to show it.
-      local is_fused = not bias and x._dtype == "bf16"
-      local addend = bias or is_fused and residual and as_rows(residual) or nil
-      local y = linear.project(as_rows(x), weight, linear.packed(weight, in_out), x._dtype, in_out, addend)
-      return residual and not is_fused and raw.add(y, y, as_rows(residual)) or y
-    end
-    local hook = async.state().product_hook
-    return handle.view(hook and hook(weight, compute) or compute(), shape)
+    local shape = shapes.with(x._shape, #x._shape, weight._shape[in_out and 2 or 1])
+    check_terms(x, bias, residual, shape)
+    local low = a
+      and as_rows(through_hook(a, function()
+        return Matrix.of(a):project(as_rows(x), x._dtype):mul_(scale)
+      end))
+    context:save((context:needs(WEIGHT) or context:needs(A)) and x or nil, weight, a, b, low)
+    context.shape, context.in_out, context.scale = x._shape, in_out, scale
+    local y = through_hook(weight, function()
+      local terms = { bias = bias, residual = residual and as_rows(residual), low = low, up = b }
+      return Matrix.of(weight, in_out):project(as_rows(x), x._dtype, terms)
+    end)
+    return handle.view(y, shape)
   end,
   backward = function(context, grad)
-    local x, weight = context:saved()
-    local dy, dx = as_rows(grad), nil
-    if x then
-      local left, right = context.in_out and as_rows(x) or dy, context.in_out and dy or as_rows(x)
-      if context:_lacks_grad(2) then
-        local dweight = handle.empty(weight._shape, "f32", weight._device)
-        matmul(operand(dweight), operand(left, true), operand(right))
-        context:_set_grad(2, dweight)
-      else
-        linear.accumulate(assert(context:grad_buffer(2)), left, right)
-      end
+    local x, weight, a, b, low = context:saved()
+    local dy, dlow, dx = as_rows(grad), nil, nil
+    x = x and as_rows(x)
+    add_gradient(context, WEIGHT, context.in_out and x or dy, context.in_out and dy or x)
+    if a then
+      dlow = handle.empty(low._shape, low._dtype, low._device)
+      Matrix.of(b):project_back(dlow, dy, {})
+      add_gradient(context, A, dlow:mul_(context.scale), x)
+      add_gradient(context, B, dy, low)
     end
-    if context:needs(1) then
+    if context:needs(X) then
       dx = handle.empty(context.shape, grad._dtype, grad._device)
-      local earlier = context:_take_grad(1)
-      matmul(operand(as_rows(dx)), operand(dy), operand(weight, context.in_out), earlier and operand(as_rows(earlier)))
+      local earlier = context:_take_grad(X)
+      local terms = { residual = earlier and as_rows(earlier), low = dlow, up = a }
+      Matrix.of(weight, context.in_out):project_back(as_rows(dx), dy, terms)
     end
-    return dx, nil, context:needs(3) and dy:sum(1, { dtype = "f32" }), nil, grad
+    return dx, nil, context:needs(BIAS) and dy:sum(1, { dtype = "f32" }), nil, grad
   end,
 })
 

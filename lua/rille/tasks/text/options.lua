@@ -23,6 +23,13 @@ local MODEL_AND_DATA = joined({
   { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
   { "lora", "integer", nil, "Train LoRA adapters of this rank [every weight]", min = 1, max = 4096, fixed = true },
   { "lora-alpha", "number", nil, "Their scale, times the rank [twice the rank]", min = 1e-9, fixed = true },
+  {
+    "quantize",
+    { "int8" },
+    nil,
+    "Hold and multiply the frozen weights as integers; training needs --lora",
+    fixed = true,
+  },
   { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = "data" },
   { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
   { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },

@@ -114,7 +114,8 @@ function arguments.check_tensor(name, parameter, value, bound, device)
   end
   for _, storage in ipairs(arguments.void_storages) do
     if value._storage == storage then
-      errors.raise("%s: %s is a weight that lies across ranks, so only its model can use it", name, parameter.name)
+      local text = "%s: %s is a weight that is quantized or lies across ranks, so only its model can use it"
+      errors.raise(text, name, parameter.name)
     end
   end
   if not (bind_dtype(parameter, value._dtype, bound) and bind_shape(parameter.dims, value._shape, bound)) then

@@ -5,6 +5,7 @@ local blocks = require("rille.models.blocks")
 local dtypes = require("rille.tensor.dtypes")
 local head = require("rille.nn.ops.head")
 local lora = require("rille.models.lora")
+local tables = require("rille.base.tables")
 
 local estimate = {}
 
@@ -105,6 +106,9 @@ local function footprint(model, options, division, rank)
   end
   local state_copies = 2 + (size < F32 and 1 or 0) + (options.ema and 1 or 0) -- Adam's, master weights and the EMA
   local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
+  if options.quantize then
+    bytes.stored = sizes.blocks + sizes.experts + sizes.ends + size * copies * adapters
+  end
   if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
     bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
   end
@@ -219,7 +223,7 @@ function estimate.peak(models, options, division, work)
     later.logits = logits(network, math.min(work.scored, work.later), options.device)
   end
   if work.first > 0 and models.critic then
-    local critic = footprint(models.critic, options, division)
+    local critic = footprint(models.critic, tables.overlay(tables.overlay({}, options), { quantize = false }), division)
     shards.critic = critic.stored
     add_training(critic, "critic")
   end
@@ -232,6 +236,9 @@ function estimate.peak(models, options, division, work)
   end
   -- Merging an adapter holds the weight, the change and their sum in f32.
   local saving = { saving = work.first > 0 and options.lora and 3 * F32 * policy.sizes.largest or 0 }
+  if work.first > 0 and options.quantize then -- each original is read again
+    saving.saving = math.max(saving.saving, size * network.head.weight._count)
+  end
 
   local fullest = rollout
   for _, phase in ipairs({ first, later, update, saving }) do

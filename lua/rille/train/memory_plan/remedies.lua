@@ -68,8 +68,13 @@ local function approaches(options, ranks)
     table.insert(smaller, { lora = LORA_RANK })
     table.insert(smaller, { lora = LORA_RANK, dtype = dtype })
   end
+  local is_whole = (options.shard or "none") == "none" and not (options.stages or options.offload)
+  if is_whole and (options.tensor_parallel or 1) == 1 and not options.quantize then
+    local rank = options.micro_tokens and not options.lora and LORA_RANK or nil
+    table.insert(smaller, { lora = rank, dtype = dtype, quantize = "int8" })
+  end
   table.insert(list, smaller)
-  if not (options.stages or (options.max_staleness or 0) > 0) then
+  if not (options.stages or options.quantize or (options.max_staleness or 0) > 0) then
     local keep = (options.keep_activations or 0) > 0 and 0 or nil
     local times = (ranks == 1 or options.shard == "full") and 2 or 1
     while ranks * times <= MOST_RANKS do
@@ -133,7 +138,8 @@ function remedies.find(options, ranks, fits)
   return found
 end
 
-local ORDER = "lora dtype offload shard keep-activations recompute recompute-fraction micro-tokens cache-tokens"
+local ORDER =
+  "lora quantize dtype offload shard keep-activations recompute recompute-fraction micro-tokens cache-tokens"
 
 --- A change as it is typed.
 ---@param change rille.Change

@@ -135,6 +135,9 @@ function loading.job(options, kind, training, held_out, settings)
   settings = check.options(settings, { "trains", "reference", "critic", "minibatches" }, "load")
   local job = setmetatable({ options = options, layout = Layout.of(options), _kind = kind }, Job)
   local outline, format = outline_of(options)
+  if options.quantize and not options.lora and options.micro_tokens then
+    errors.usage("--quantize freezes the model's weights, so training needs --lora RANK")
+  end
   local end_id = load_datasets(job, training, held_out, outline, format)
   common.count_steps(options, job._dataset:count())
   job._kept_tokens = plan_memory(job, outline, settings)
@@ -143,6 +146,7 @@ function loading.job(options, kind, training, held_out, settings)
   end
 
   local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
+  request.quantize = options.quantize
   request.max_length = longest_sequence(job)
   job.model = job.layout:load_model(options.model, request)
   if options.episode and job.model.max_length < outline.max_length then
