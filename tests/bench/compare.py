@@ -138,14 +138,17 @@ def step(bench: Bench, report: Report) -> None:
     ]
 
 
-def family(name: str, flags: Record, bench: Bench, report: Report) -> None:
-    """The step on a real model's shape, with random weights."""
+def family(name: str, flags: Record, bench: Bench, report: Report, layers: int | None = None) -> None:
+    """The step on a real model's shape, or its first layers, with random weights."""
     config = json.loads(real_families.config(name, eos_token_id=2).to_json_string())
+    if layers:
+        config |= {"num_hidden_layers": layers, "layer_types": config["layer_types"][:layers]}
     other = Bench(bench.options, bench.folder)
     other.model = bench.random_model(name, config)
     (rille, trl), settings = time_steps(other, peers.FASTEST_DTYPE, [flags], {})
     shutil.rmtree(other.model)
     work = f"The step on the shape of {name}" + (f", with LoRA {flags['lora']}" if flags else "")
+    work += f" and {layers} layers" if layers else ""
     report.add_times(work, column(rille, "time_step"), "TRL", column(trl, "time_step"))
     report.notes += [f"**{name}.** {settings}.", phase_table(fastest(rille, "time_step"), fastest(trl, "time_step"))]
 
@@ -383,7 +386,7 @@ MEASUREMENTS = {
     "long-prompt": long_prompt,
     "gemma3": partial(family, "Gemma 3 270M", {}),
     "lfm2": partial(family, "LFM2-350M", {}),
-    "qwen3.5": partial(family, "Qwen3.5-0.8B", LORA),
+    "qwen3.5": partial(family, "Qwen3.5-0.8B", LORA, layers=8),  # with all 24, TRL alone takes 15 GB
     "avx2": avx2,
     "memory": memory,
     "rollout": rollout,
