@@ -109,7 +109,7 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
             prefetch_line(&from, (word + 8) * (pairs ? 2 : 1) + i, 2);
         for (int64_t column = 0; column < from.length; column += TILE_COLUMNS) {
             uint32_t *row = panel_word(to, word, column);
-            bool is_whole = pairs && source.high && column + TILE_COLUMNS <= from.length;
+            bool is_whole = pairs && source.low && source.high && column + TILE_COLUMNS <= from.length;
             for (int64_t at = 0; is_whole && at < TILE_COLUMNS; at += LANES)
                 vec_write(row + at, whole_pairs(source, column + at));
             for (int64_t at = 0; !is_whole && at < TILE_COLUMNS; at += LANES)

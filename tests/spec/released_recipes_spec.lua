@@ -37,7 +37,7 @@ describe("the released recipe", function()
   end
 
   for _, case in ipairs({
-    { "grpo", "its reference model", { beta = 0.1, steps = 1 } },
+    { "grpo", "its reference model", { beta = 0.1, steps = 1, ["keep-activations"] = 0 } },
     { "ppo", "its critic and minibatches", { critic = "tests/fixtures/models/gpt2", minibatches = 4, steps = 1 } },
     { "flow_grpo", "its reference model", flux.flags({ beta = 0.1, ["sampling-steps"] = 3, steps = 1 }) },
   }) do

@@ -46,7 +46,8 @@ end
 function peft_config.of(model)
   local parameters, ranks, alphas = {}, {}, {}
   for name, layer in pairs(model._linears) do
-    for _, target in ipairs(layer.adapter and model._stored.naming:in_adapters(peft_config.target(name, layer)) or {}) do
+    local targets = layer.adapter and model._stored.naming:in_adapters(peft_config.target(name, layer)) or {}
+    for _, target in ipairs(targets) do
       local pattern = target:gsub("%.", "\\.")
       parameters[target] = layer.is_bare
       if layer.adapter.rank ~= model.lora.rank or layer.adapter.alpha ~= model.lora.alpha then

@@ -64,8 +64,8 @@ end
 ---@param model rille.BaseModel
 function quantize.load(model)
   local weights, matrices = model._stored, matrices_of(model)
-  for name in pairs(weights.sources) do
-    model._weights[name]:requires_grad(false)
+  for _, weight in model:parameters() do
+    weight:requires_grad(false)
   end
   for _, name in ipairs(json.keys(matrices)) do
     weights:hold(name)

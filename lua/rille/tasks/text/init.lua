@@ -68,8 +68,8 @@ function rl.load(options, settings)
 end
 
 --- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that
---- share it, and a sample that is too long by itself goes alone. A prompt of over a third of that may make a micro-batch
---- of its own that is longer, by at most its length. An `indivisible` group is never split.
+--- share it, and a sample that is too long by itself goes alone. A prompt of over a third of that may make a
+--- micro-batch of its own that is longer, by at most its length. An `indivisible` group is never split.
 ---@param list rille.Group[]
 ---@param max_tokens integer
 ---@param wanted? fun(sample: rille.ScoredSample): boolean which samples to take; all by default
