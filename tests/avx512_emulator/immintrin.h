@@ -28,3 +28,7 @@ static inline emulated_halves _mm512_cvtneps_pbh(__m512 values) { // NOLINT(bugp
     }
     return __builtin_convertvector(bits >> 16, emulated_halves);
 }
+
+// Its alias for this one has the wrong parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -122,7 +122,9 @@ local function assert_state(expected, got, first)
     local name = key:match("^mean%.(.*)")
     if name then
       assert(models.gap(mean, got[key]) <= 1e-4 * largest, key)
-      local size = (first["variance." .. name] or expected["variance." .. name]):sqrt()
+      local last = expected["variance." .. name]
+      local variance = first["variance." .. name] or last
+      local size = rille.where(variance:gt(0), variance, last):sqrt() -- noise can be exactly 0
       local is_noise = size:gt(0) * size:lt(1e-6 * largest)
       local gap = ((expected["weight." .. name] - got["weight." .. name]):abs() * is_noise:eq(0)):max():item()
       assert(gap <= LR / 100, ("weight.%s differs by %g"):format(name, gap))

@@ -43,7 +43,8 @@ static inline vec_mask vec_byte_dot(vec_bits codes, vec_bits values, vec_mask c)
 }
 
 static inline vec_bits vec_transpose_bytes(vec_bits words) {
-    return (vec_bits)_mm256_shuffle_epi8((__m256i)words, _mm256_setr_epi32(TRANSPOSED_BYTES, TRANSPOSED_BYTES));
+    const vec_bits order = {TRANSPOSED_BYTES, TRANSPOSED_BYTES};
+    return (vec_bits)_mm256_shuffle_epi8((__m256i)words, (__m256i)order);
 }
 
 static inline void vec_transpose(vec rows[LANES]) {
