@@ -324,8 +324,10 @@ def all_reduce(bench: Bench, report: Report) -> None:
 
 
 def two_ranks(bench: Bench, report: Report) -> None:
+    flags = {"threads": 1, "keep-activations": 0}  # which only one rank could
+
     def step_on(ranks: int) -> Record:
-        return bench.train(steps=WARM_STEPS + 1, flags={"threads": 1}, launch=Launch(ranks)).steps[-1]
+        return bench.train(steps=WARM_STEPS + 1, flags=flags, launch=Launch(ranks)).steps[-1]
 
     two, one = alternate(bench.options.rounds, lambda: step_on(2), lambda: step_on(1))
     work = "The step on two ranks of one thread"
@@ -342,7 +344,7 @@ def sharding(bench: Bench, report: Report) -> None:
 
     def held(ranks: int, shard: str) -> Record:
         launch = Launch(ranks, HERE / "grpo_with_memory.lua")
-        steps = bench.train(workload, 3, {"threads": 1, "shard": shard}, launch=launch).steps
+        steps = bench.train(workload, 3, {"threads": 1, "shard": shard, "keep-activations": 0}, launch=launch).steps
         return {key: max(column(steps, key)) for key in ("live_bytes", "resident_bytes")}
 
     four, one = held(4, "full"), held(1, "none")

@@ -85,6 +85,9 @@ local function needs_of(plan, change)
   local needs = {}
   for _, bound in ipairs({ "most", "least" }) do
     local work = plan.workload(options, shares, bound == "most")
+    if change.kept_tokens then -- on the CPU, the room that short replies leave unused takes no memory
+      options.keep_activations = math.min(change.kept_tokens, options.device == "cpu" and work.rolled_out or math.huge)
+    end
     local tensors, offloaded = estimate.peak(models, options, division, work)
     local host = estimate.add({ ["program and data"] = plan.in_use }, offloaded)
     if options.device ~= "cuda" then
@@ -234,7 +237,7 @@ end
 --- Says what the run needs, and raises if that is clearly more than there is.
 ---@param plan rille.MemoryPlan
 local function judge(plan)
-  local needs, options = needs_of(plan, { keep_activations = plan.kept_tokens }), plan.options
+  local needs, options = needs_of(plan, { kept_tokens = plan.kept_tokens }), plan.options
   local may_refuse = options.memory_check ~= "off" and not options.preview
   for _, need in ipairs(needs) do
     if may_refuse and (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
