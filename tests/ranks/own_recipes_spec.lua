@@ -99,7 +99,10 @@ describe("a recipe", function()
         .. "function(batch) rille.stack(batch.samples[1] and { rille.zeros({}) } or {}) train(batch) end)",
       "on an empty micro-batch, which a rank with less work than the others gets",
     },
-    { "for _, weight in model:parameters() do weight:square() end", "is a weight that is quantized or lies across ranks" },
+    {
+      "for _, weight in model:parameters() do weight:square() end",
+      "is a weight that is quantized or lies across ranks",
+    },
     { "layout:on_first_rank(function() model:logprobs({ { 1, 2 } }) end)", "rank 0 cannot make one alone" },
     { "job:sample(job:batch(1), { step = 1 })", "all must sample together" },
     { "rille.optim.adamw(model)", "its optimizer must come from layout:adamw" },
