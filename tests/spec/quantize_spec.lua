@@ -113,7 +113,7 @@ describe("a run with --quantize int8", function()
   local FLAGS = { quantize = "int8", lora = 8 }
 
   it("raises the reward on policy, with no KL at its start, and resumes to the bit", function()
-    local flags = merged(FLAGS, { steps = 30, beta = 0.01, lr = 0.01 })
+    local flags = merged(FLAGS, { steps = 30, beta = 0.01, lr = 0.005, ["batch-size"] = 5 })
     local whole = recipes.complete("grpo", merged(flags, { ["keep-activations"] = 0, ["save-every"] = 10 }))
     local steps = recipes.lines(whole.out .. "/metrics.jsonl", "reward")
     assert.is_true(steps[30].reward > steps[1].reward + 0.3)
