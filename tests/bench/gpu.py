@@ -142,6 +142,7 @@ def train(bench: GpuBench, work: Workload, gemm: str) -> list[Record]:
         "data": bench.prompts(work.prompts * steps, work.prompt_tokens, work.prompt_tokens),
         "reward": HERE / "alternating_reward.lua",
         "chat": "off",
+        "keep-activations": 0,  # so that the mismatch is of every token
         "batch-size": work.prompts,
         "group-size": work.group_size,
         "max-new-tokens": work.new_tokens,

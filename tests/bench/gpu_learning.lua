@@ -25,6 +25,7 @@ end
 
 local flags = model and DEFAULT_TASK or TINY
 flags.device, flags["save-every"] = device, 0
+flags["keep-activations"] = 0 -- so that every token is scored from scratch
 local child = recipes.run("grpo", flags)
 io.write(child.stdout, child.stderr)
 io.flush()

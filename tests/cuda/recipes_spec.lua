@@ -72,7 +72,15 @@ end
 local WIDE = fixtures.wide()
 
 for recipe, flags in pairs({
-  grpo = { ["group-size"] = 4, steps = 3, lr = 1e-3, beta = 0.1, updates = 2, ["top-p"] = 0.9 },
+  grpo = {
+    ["group-size"] = 4,
+    steps = 3,
+    lr = 1e-3,
+    beta = 0.1,
+    updates = 2,
+    ["top-p"] = 0.9,
+    ["keep-activations"] = 0,
+  },
   ppo = { ["batch-size"] = 4, steps = 3, lr = 1e-3, ["micro-tokens"] = 40 },
 }) do
   describe(recipe .. " on the GPU", function()

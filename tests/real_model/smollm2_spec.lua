@@ -18,7 +18,7 @@ describe("SmolLM2", function()
   it("gets better at held-out words within a few on-policy steps", function()
     local out = files.folder()
     local flags = { "--steps=14", "--max-new-tokens=6", "--batch-size=6", "--eval-size=50", "--save-every=0" }
-    local child = command.run({ "run", "grpo", "--out", out, unpack(flags) })
+    local child = command.run({ "run", "grpo", "--out", out, "--keep-activations=0", unpack(flags) })
     assert.equal(0, child.status, child.stderr)
     local evaluations = recipes.lines(out .. "/metrics.jsonl", "eval_reward")
     assert.is_true(evaluations[2].eval_reward >= evaluations[1].eval_reward + 0.1, child.stdout)

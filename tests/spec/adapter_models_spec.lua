@@ -212,6 +212,7 @@ describe("--model ADAPTER", function()
   for _, recipe in ipairs({ "grpo", "ppo" }) do
     it("trains that adapter on from no KL, and resumes to the bit, in " .. recipe, function()
       local flags = { model = adapter(), beta = 0.05, steps = 4, ["save-every"] = 2 }
+      flags["keep-activations"] = recipe == "grpo" and 0
       local whole = recipes.complete(recipe, flags).out
       local lines = recipes.lines(whole .. "/metrics.jsonl", "kl")
       assert.equal(0, lines[1].kl)

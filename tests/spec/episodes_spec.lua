@@ -267,6 +267,7 @@ describe("a recipe with --episode", function()
   it("learns on policy, to the same bits however the tools' replies are delayed", function()
     local function run(delay)
       local flags = { episode = EPISODE, reward = "episode", steps = 15, ["eval-data"] = recipes.DATA }
+      flags["keep-activations"] = 0
       local child = recipes.run("grpo", flags, { env = { DELAY = delay } })
       assert.equal(0, child.status, child.stderr)
       return child.out

@@ -105,12 +105,14 @@ for _, name in ipairs(KINDS) do
     })
 
     it("raises the reward on policy, and its checkpoint loads as final/ does", function()
-      local child = recipes.complete("grpo", { model = folder, steps = 40, ["keep-activations"] = 300 })
+      local child = recipes.complete("grpo", { model = folder, steps = 40, ["keep-activations"] = 0 })
       local steps = recipes.lines(child.out .. "/metrics.jsonl", "reward")
       assert.is_true(steps[40].reward > steps[1].reward + 0.3)
       for _, line in ipairs(steps) do
         assert.equal(0, line.logprob_mismatch)
       end
+      local kept = recipes.complete("grpo", { model = folder, steps = 40, ["keep-activations"] = 300 })
+      assert.same(steps, recipes.lines(kept.out .. "/metrics.jsonl", "reward"))
       local exported = files.folder()
       rille.models.load(child.out .. "/checkpoints/step-40"):save(exported)
       assert_same_weights(stored(child.out .. "/final"), stored(exported))

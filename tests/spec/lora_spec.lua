@@ -286,7 +286,7 @@ describe("GRPO with --lora and --beta", function()
   end
 
   it("raises the reward, starts at no KL, and leaves the merged model and the adapter", function()
-    local out = run({ steps = 30 }).out
+    local out = run({ steps = 30, ["keep-activations"] = 0 }).out
     local lines, first, last = recipes.lines(out .. "/metrics.jsonl", "reward"), 0, 0
     for i = 1, 5 do
       first, last = first + lines[i].reward / 5, last + lines[#lines + 1 - i].reward / 5

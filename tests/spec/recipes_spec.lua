@@ -100,7 +100,10 @@ end)
 
 describe("the GRPO recipe", function()
   it("raises the reward, on policy, and shows answers from before and after", function()
-    local child = recipes.complete("grpo", { steps = 15, ["eval-data"] = recipes.DATA, ["eval-every"] = 10 })
+    local child = recipes.complete(
+      "grpo",
+      { steps = 15, ["eval-data"] = recipes.DATA, ["eval-every"] = 10, ["keep-activations"] = 0 }
+    )
     local steps, evaluations =
       recipes.lines(child.out .. "/metrics.jsonl", "reward", true), metrics(child, "eval_reward")
     assert.is_true(steps[15].reward > steps[1].reward + 0.3)
