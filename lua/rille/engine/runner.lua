@@ -55,7 +55,7 @@ end
 ---@field ids rille.Tensor
 ---@field logprobs rille.Tensor
 ---@field entropy rille.Tensor
----@field scale rille.Tensor for backward
+---@field scale? rille.Tensor for backward, if activations are kept
 
 --- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
 ---@param inputs rille.InputBatch
@@ -66,14 +66,16 @@ function Runner:forward(inputs)
   local count, place = inputs.sources._count, self.model.device
   local draws = { ids = handle.empty({ count }, "i32", place) }
   draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
-  draws.scale = handle.empty({ count, 2 }, "f32", place)
+  draws.scale = self.activations and handle.empty({ count, 2 }, "f32", place)
   self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
     local ids = sample(logits, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
     local logprobs, entropy, scale = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
     copy(rows(draws.ids), ids)
     copy(rows(draws.logprobs), logprobs)
     copy(rows(draws.entropy), entropy)
-    copy(rows(draws.scale), scale)
+    if draws.scale then
+      copy(rows(draws.scale), scale)
+    end
   end)
   return draws
 end
