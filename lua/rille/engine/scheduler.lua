@@ -80,8 +80,11 @@ function Scheduler:release(page_table)
   self.idle[page_table] = nil
 end
 
---- Frees the pages of the sequences that have ended, or keeps them for an episode's next turn.
+--- Between passes: frees the pages of the sequences that have ended, or keeps them for an episode's next turn.
 function Scheduler:retire()
+  if self.states then
+    self.states:end_pass()
+  end
   local running = {}
   for _, sequence in ipairs(self.running) do
     if not sequence.finish then
@@ -288,9 +291,6 @@ end
 function Scheduler:plan()
   self:retire()
   local plan = { batch = Batch.new(), slots = {}, sequences = {}, rows = {}, prefilled = 0, windows = self.windows }
-  if self.states then
-    self.states:begin_pass()
-  end
   self:admit(plan)
   plan.prefilled = #plan.slots
   for _, sequence in ipairs(self.running) do

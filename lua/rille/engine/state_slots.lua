@@ -15,7 +15,7 @@ function StateSlots.new()
   return setmetatable({ pages = Pages.new(), targets = {}, passing = {} }, StateSlots)
 end
 
-function StateSlots:begin_pass()
+function StateSlots:end_pass()
   for _, slot in ipairs(self.passing) do
     self.pages:drop_holder(slot)
   end
