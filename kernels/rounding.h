@@ -24,11 +24,31 @@ PORTABLE int64_t left_in_run(const rounding_keys *keys, int64_t index) {
     return keys->run ? keys->run - (keys->skipped + index) % keys->run : INT64_MAX;
 }
 
-// Adds 16 random bits below bf16's last, and truncates. The result is a bf16, held in an f32.
-PORTABLE float round_stochastically(float value, uint32_t counter) {
-    uint32_t bits, noise = (counter ^ counter >> 16) * MIX_FIRST;
-    noise = (noise ^ noise >> 13) * MIX_SECOND >> 16;
+PORTABLE uint32_t rounding_noise(uint32_t counter) {
+    uint32_t noise = (counter ^ counter >> 16) * MIX_FIRST;
+    return (noise ^ noise >> 13) * MIX_SECOND >> 16;
+}
+
+// The bits of a master weight's rounding, and its own low 16 bits. With the noise, those say if it was rounded up.
+typedef struct {
+    uint16_t weight, remainder;
+} master_parts;
+
+// Adds 16 random bits below bf16's last, and truncates. What lies beyond BF16_MAX is lost.
+PORTABLE master_parts split_master(float value, uint32_t counter) {
+    uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    bits += fabsf(value) < BF16_MAX ? noise : 0;
-    return isnan(value) ? value : bf16_to_float((uint16_t)(bits >> 16));
+    master_parts parts = {(uint16_t)(isnan(value) ? 0x7fc0 : bits >> 16), 0};
+    if (fabsf(value) < BF16_MAX) {
+        parts.weight = (uint16_t)((bits + rounding_noise(counter)) >> 16);
+        parts.remainder = (uint16_t)bits;
+    }
+    return parts;
+}
+
+PORTABLE float joined_master(uint16_t weight, uint16_t remainder, uint32_t counter) {
+    uint32_t carry = (remainder + rounding_noise(counter)) >> 16, bits = (weight - carry) << 16 | remainder;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
 }

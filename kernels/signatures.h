@@ -84,20 +84,13 @@ typedef struct {
 
 // ---- Matrices
 
-// out = addend + a · b. The addend may be `out` itself. `packed` is b as pack_matrix of the same ISA left it.
+// out = addend + low · up + a · b, where the second term is LoRA's. The addend may be `out` itself.
 #define matmul_signature                                                                                               \
     "out: inout rows U[B, M, N], a: strided T[B, M, K], b: strided T[B, K, N], addend: rows V[B, M, N]?,"              \
-    " packed: T[P]?"
+    " low: T[B, M, L]?, up: strided T[B, L, N]?"
 typedef struct {
-    tensor out, a, b, addend, packed;
+    tensor out, a, b, addend, low, up;
 } matmul_args;
-
-// P is K rounded up to a multiple of 2, times N rounded up to a multiple of 64. Each 64 columns have their own
-// stretch of it, so a slice of b can be used with a slice of `packed`.
-#define pack_matrix_signature "packed: inout T[P], b: strided T[K, N]"
-typedef struct {
-    tensor packed, b;
-} pack_matrix_args;
 
 // ---- Frozen matrices as int8, in the format of kernels/int8.h. N and K are their sizes rounded up to a multiple
 // of 64.
@@ -445,19 +438,30 @@ typedef struct {
 } rounding_keys;
 
 // To one of the two nearest values, without bias. A bf16, NaN or infinity stays, and a finite value stays finite.
-#define stochastic_round_signature "out: inout bf16[...], x: f32[...]," ROUNDING_KEYS
+// `remainder` gets the 16 bits that join_master needs to undo this. They are no number: bf16 only gives them their
+// size.
+#define stochastic_round_signature "out: inout bf16[...], x: f32[...]," ROUNDING_KEYS ", remainder: inout bf16[...]?"
 typedef struct {
     tensor out, x;
     rounding_keys keys;
+    tensor remainder;
 } stochastic_round_args;
 
-// With a master copy, that is what the update applies to, and the weight is its stochastic_round. Steps count from 1.
-#define adamw_signature                                                                                                \
-    "weight: inout T[...], master: inout f32[...]?, mean: inout f32[...], variance: inout f32[...], grad: f32[...],"   \
-    " grad_scale: number, lr: number, beta1: number, beta2: number, eps: number, weight_decay: number,"                \
-    " step: integer," ROUNDING_KEYS
+// The f32 master weight that stochastic_round took apart. With a remainder of zeros, it is the weight.
+#define join_master_signature "weight: bf16[...], remainder: bf16[...]," ROUNDING_KEYS " -> master: f32[...]"
 typedef struct {
-    tensor weight, master, mean, variance, grad;
+    tensor weight, remainder;
+    rounding_keys keys;
+    tensor master;
+} join_master_args;
+
+// A bf16 weight comes with its remainder, and the update applies to the master that they make. Steps count from 1.
+#define adamw_signature                                                                                                \
+    "weight: inout T[...], remainder: inout bf16[...]?, mean: inout f32[...], variance: inout f32[...],"               \
+    " grad: f32[...], grad_scale: number, lr: number, beta1: number, beta2: number, eps: number,"                      \
+    " weight_decay: number, step: integer," ROUNDING_KEYS
+typedef struct {
+    tensor weight, remainder, mean, variance, grad;
     double grad_scale, lr, beta1, beta2, eps, weight_decay;
     int64_t step;
     rounding_keys keys;

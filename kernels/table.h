@@ -9,7 +9,7 @@
 #define EACH_KERNEL(X) \
     X(copy) X(unary) X(binary) X(gelu_backward) X(where) X(random) \
     X(reduce) X(gather) X(scatter) \
-    X(matmul) X(pack_matrix) X(int8_quantize) X(int8_rows) X(int8_matmul) \
+    X(matmul) X(int8_quantize) X(int8_rows) X(int8_matmul) \
     X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
     X(geglu) X(geglu_backward) \
     X(adaptive_norm) X(adaptive_norm_backward) X(gated_add) X(gated_add_backward) X(norm_rope) X(norm_rope_backward) \
@@ -18,7 +18,7 @@
     X(short_conv) X(short_conv_backward) X(delta_rule) X(delta_rule_backward) \
     X(route) X(route_backward) X(grouped_matmul) X(grouped_outer) \
     X(token_logprobs) X(token_logprobs_backward) X(sample) \
-    X(gae) X(flow_step) X(flow_step_backward) X(stochastic_round) X(adamw)
+    X(gae) X(flow_step) X(flow_step_backward) X(stochastic_round) X(join_master) X(adamw)
 // clang-format on
 
 #define KERNEL_SLOT(name) SLOT_##name,

@@ -20,24 +20,12 @@ static bool has_adjacent_lines(tensor t) {
            t->strides[last - 1] == 1;
 }
 
-static const char *check_packed(tensor packed, tensor b) {
-    if (!has_adjacent_lines(b))
-        return "b must have a stride of 1 along its rows or its columns";
-    if (packed && packed->count != round_up(b->shape[b->rank - 2], 2) * round_up(last_size(b), 64))
-        return "packed must hold K rounded up to 2, times N rounded up to 64";
-    return (uintptr_t)(packed ? packed->data : NULL) % 64 ? "packed must start at a multiple of 64 bytes" : NULL;
-}
-
-CHECK(pack_matrix) {
-    return check_packed(args->packed, args->b);
-}
-
 CHECK(matmul) {
     if (!has_adjacent_lines(args->a))
         return "a must have a stride of 1 along its rows or its columns";
-    if (args->packed && args->b->shape[0] > 1 && args->b->strides[0] != 0)
-        return "packed stands for one matrix, but b holds several";
-    return check_packed(args->packed, args->b);
+    if (!args->low != !args->up || (args->up && !has_adjacent_lines(args->up)))
+        return "low needs up, with a stride of 1 along its rows or its columns";
+    return has_adjacent_lines(args->b) ? NULL : "b must have a stride of 1 along its rows or its columns";
 }
 
 CHECK(rope) {
@@ -196,15 +184,18 @@ CHECK(stochastic_round) {
     return check_keys(&args->keys);
 }
 
+CHECK(join_master) {
+    return check_keys(&args->keys);
+}
+
 CHECK(adamw) {
-    if (args->master && args->weight->dtype != RILLE_BF16)
-        return "an f32 weight is its own master; pass nil";
+    if (!args->remainder != (args->weight->dtype == RILLE_F32))
+        return "a bf16 weight needs its remainder, and an f32 one has none";
     return check_keys(&args->keys);
 }
 
 static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_binary] = check_binary,
-    [SLOT_pack_matrix] = check_pack_matrix,
     [SLOT_matmul] = check_matmul,
     [SLOT_int8_quantize] = check_int8_quantize,
     [SLOT_int8_rows] = check_int8_rows,
@@ -225,6 +216,7 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_grouped_outer] = check_grouped_outer,
     [SLOT_gae] = check_gae,
     [SLOT_stochastic_round] = check_stochastic_round,
+    [SLOT_join_master] = check_join_master,
     [SLOT_adamw] = check_adamw,
 };
 

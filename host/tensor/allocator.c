@@ -135,7 +135,7 @@ rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *own
     block *b = malloc(sizeof *b);
     if (!b)
         return NULL;
-    *b = (block){.storage = {.data = data, .is_lent = 1}, .references = 1, .release = release, .owner = owner};
+    *b = (block){.storage = {.data = data}, .references = 1, .release = release, .owner = owner};
     return &b->storage;
 }
 

@@ -8,23 +8,27 @@ CPU_BODY(adamw) {
     const float decay = (float)(1 - args->lr * args->weight_decay);
     const float *grads = args->grad->data;
     float *means = args->mean->data, *variances = args->variance->data;
-    const rille_view exact = args->master ? *args->master : *args->weight;
-#pragma omp parallel for num_threads(team_size(context, exact.count)) firstprivate(exact)
-    for (int64_t first = 0; first < exact.count; first += ROUNDING_BLOCK) {
-        const int64_t end = min_i64(first + ROUNDING_BLOCK, exact.count);
-        for (int64_t i = first; i < end; i += LANES) {
-            vec grad = vec_load_as(RILLE_F32, grads, i, end - i) * scale;
-            vec mean = vec_load_as(RILLE_F32, means, i, end - i);
-            vec variance = vec_load_as(RILLE_F32, variances, i, end - i);
+    void *weights = args->weight->data;
+    uint16_t *remainders = args->remainder ? args->remainder->data : NULL;
+#pragma omp parallel for num_threads(team_size(context, args->grad->count))
+    for (int64_t first = 0; first < args->grad->count; first += ROUNDING_BLOCK) {
+        for (rounding_walk walk = walk_block(&args->keys, first, args->grad->count); walk.next < walk.end;) {
+            const stretch s = take_stretch(&walk);
+            vec grad = vec_load_as(RILLE_F32, grads, s.first, s.count) * scale;
+            vec mean = vec_load_as(RILLE_F32, means, s.first, s.count);
+            vec variance = vec_load_as(RILLE_F32, variances, s.first, s.count);
+            vec weight =
+                remainders ? load_master(weights, remainders, s) : vec_load_as(RILLE_F32, weights, s.first, s.count);
             mean += (grad - mean) * mean_rate;
             variance += (grad * grad - variance) * variance_rate;
-            vec weight = vec_load(&exact, i, end - i) * decay - step_size * mean / (vec_sqrt(variance) * unbias + eps);
-            vec_store_as(RILLE_F32, means, i, end - i, mean);
-            vec_store_as(RILLE_F32, variances, i, end - i, variance);
-            vec_store(&exact, i, end - i, weight);
+            weight = weight * decay - step_size * mean / (vec_sqrt(variance) * unbias + eps);
+            vec_store_as(RILLE_F32, means, s.first, s.count, mean);
+            vec_store_as(RILLE_F32, variances, s.first, s.count, variance);
+            if (remainders)
+                store_master(weights, remainders, s, weight);
+            else
+                vec_store_as(RILLE_F32, weights, s.first, s.count, weight);
         }
-        if (args->master)
-            round_block(args->weight, args->master, first, end, &args->keys);
     }
     return NULL;
 }

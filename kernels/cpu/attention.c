@@ -73,7 +73,7 @@ static void attend_to_tile(const attention_inputs *in, const scratch *s, piece p
         int64_t keys = min_i64(tile_keys, visible_keys(in, p.part, (p.first + row + rows - 1) / group) - first_key);
         if (keys <= 0 || first_key + keys <= passed_keys(in, p.part, (p.first + row) / group))
             continue;
-        multiply(s->scores, (matrix){0}, matrix_from(s->queries, place, 0), s->keys, rows, round_up(keys, TILE_COLUMNS),
+        multiply(s->scores, (matrix){0}, matrix_from(s->queries, place, 0), s->keys, rows, round_up(keys, LANES),
                  width);
         for (int64_t i = 0; i < rows; i++) {
             key_range seen = seen_in_tile(in, p.part, (p.first + row + i) / group, first_key, keys);

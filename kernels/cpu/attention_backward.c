@@ -51,6 +51,8 @@ static lines query_lines(tensor t, block b) {
 }
 
 static void load_queries(const attention_backward_args *args, const scratch *s, block b) {
+    const lines outs = query_lines(args->out, b);
+    prefetch_rows((matrix){(void *)outs.data, outs.dtype, outs.stride}, outs.count, outs.length);
     pack_left_rows(s->q_left, query_lines(args->in.q, b));
     pack_left_rows(s->dout_left, query_lines(args->dout, b));
     pack_right_rows(s->q_right, query_lines(args->in.q, b), 0);
@@ -123,7 +125,7 @@ static void slice_backward(const attention_inputs *in, const scratch *s, block b
     int64_t keys = min_i64(tile_keys, visible_keys(in, b.part, b.first + first + rows - 1) - first_key);
     if (keys <= 0 || first_key + keys <= passed_keys(in, b.part, b.first + first))
         return;
-    int64_t padded = round_up(keys, TILE_COLUMNS);
+    int64_t padded = round_up(keys, LANES);
     multiply(s->scores, (matrix){0}, matrix_from(s->q_left, first, 0), s->k_t, rows, padded, width);
     multiply(s->dweights, (matrix){0}, matrix_from(s->dout_left, first, 0), s->v_t, rows, padded, width);
     for (int64_t row = 0; row < rows; row++)

@@ -1,5 +1,4 @@
-// Products with a matrix for each expert. The picks are sorted by expert, and each product packs its own operands:
-// experts are most of a model, so a lasting packed copy would nearly double its memory.
+// Products with a matrix for each expert. The picks are sorted by expert.
 #include "kernels/cpu/groups.h"
 #include "kernels/cpu/tile.h"
 

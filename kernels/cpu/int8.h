@@ -37,33 +37,38 @@ ALWAYS_INLINE void rotate_vectors(vec block[BLOCK_VECTORS]) {
     }
 }
 
-// The block of a row that starts at `first`, with zeros past the row's end.
-ALWAYS_INLINE void load_block(vec block[BLOCK_VECTORS], tensor t, int64_t row, int64_t first) {
-    int64_t offset = row * t->strides[0] + first, count = t->shape[1] - first;
-    if (count >= INT8_BLOCK && t->dtype == RILLE_BF16) {
-        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
-            block[i] = vec_load_as(RILLE_BF16, t->data, offset + (int64_t)i * LANES, LANES);
+// The block at data[offset], with zeros from number `count` on.
+ALWAYS_INLINE void load_block(vec block[BLOCK_VECTORS], rille_dtype dtype, const void *data, int64_t offset,
+                              int64_t count) {
+    if (count >= INT8_BLOCK && dtype == RILLE_BF16) {
+        UNROLLED for (int64_t i = 0; i < BLOCK_VECTORS; i++) {
+            block[i] = vec_load_as(RILLE_BF16, data, offset + i * LANES, LANES);
         }
         return;
     }
     UNROLLED for (int64_t i = 0; i < BLOCK_VECTORS; i++) {
-        block[i] = i * LANES < count ? vec_load(t, offset + i * LANES, count - i * LANES) : vec_of(0);
+        block[i] = i * LANES < count ? vec_load_as(dtype, data, offset + i * LANES, count - i * LANES) : vec_of(0);
     }
 }
 
-ALWAYS_INLINE void store_block(tensor t, int64_t row, int64_t first, const vec block[BLOCK_VECTORS]) {
-    int64_t offset = row * t->strides[0] + first, count = min_i64(INT8_BLOCK, t->shape[1] - first);
-    const rille_view out = *t;
-    for (int64_t at = 0; at < count; at += LANES)
-        vec_store(&out, offset + at, count - at, block[at / LANES]);
+ALWAYS_INLINE void store_block(rille_dtype dtype, void *data, int64_t offset, int64_t count,
+                               const vec block[BLOCK_VECTORS]) {
+    UNROLLED for (int64_t at = 0; at < INT8_BLOCK; at += LANES) {
+        if (at < count)
+            vec_store_as(dtype, data, offset + at, count - at, block[at / LANES]);
+    }
 }
 
 ALWAYS_INLINE void load_rotated(vec *to, tensor t, int64_t row) {
-    for (int64_t first = 0; first < t->shape[1]; first += INT8_BLOCK) {
+    const rille_dtype dtype = t->dtype;
+    const void *data = element_address(t, row * t->strides[0]);
+    for (int64_t first = 0, count = t->shape[1]; first < count; first += INT8_BLOCK) {
         vec block[BLOCK_VECTORS];
-        load_block(block, t, row, first);
+        load_block(block, dtype, data, first, count - first);
         rotate_vectors(block);
-        memcpy(to + first / LANES, block, sizeof block);
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
+            to[first / LANES + i] = block[i];
+        }
     }
 }
 
@@ -71,18 +76,18 @@ ALWAYS_INLINE vec vec_abs(vec value) {
     return (vec)((vec_bits)value & INT32_MAX);
 }
 
-// The largest magnitude, perhaps of a pair's sum too; NaN if a value is not finite.
-ALWAYS_INLINE float peak_of(const vec *values, int64_t count, bool limits_pairs) {
-    vec peak = vec_of(0), poison = vec_of(0);
+// The largest magnitude in each lane, perhaps of a pair's sum too.
+ALWAYS_INLINE vec peaks_of(const vec *values, int64_t count, bool limits_pairs) {
+    vec peak = vec_of(0);
     for (int64_t i = 0; i < count / LANES; i++) {
         vec size = vec_abs(values[i]);
         peak = vec_max(peak, limits_pairs ? vec_max(size, vec_abs(values[i] + vec_exchanged(values[i], 1))) : size);
-        poison += values[i] * 0;
     }
-    return vec_largest(peak) + vec_sum(poison);
+    return peak;
 }
 
-// Rounds a block's values times the factor, adds the bias, and gives their sums without it, by lane.
+// Rounds a block's values times the factor, adds the bias, and gives their sums without it, by lane. A value that
+// is not finite makes its sum NaN.
 ALWAYS_INLINE vec round_block(uint8_t *to, const vec *values, float factor, int bias) {
     // Adding 1.5 · 2^23 rounds to an integer, and leaves that in the low bits.
     const float rounder = 0x1.8p23F + (float)bias;
@@ -110,7 +115,30 @@ typedef struct {
     int64_t stride, spans_per_row, span_length;
 } quantized_rows;
 
-// Adds `rows` rows, from `first` along them, times codes [depth / 4][64][4], to totals [rows][64].
+// `first` starts a span.
+static inline quantized_rows rows_from(quantized_rows rows, int64_t row, int64_t first) {
+    rows.values += row * rows.stride + first;
+    rows.spans += row * rows.spans_per_row + (first ? first / rows.span_length : 0);
+    return rows;
+}
+
+// These fill the first row of `to` from a row of x. `values` is scratch, of its padded length. An activation is rotated
+// and has one scale. A gradient takes in the weight's scales, which lie along its depth, and has a scale for each
+// block.
+#define quantize_activation JOIN(RILLE_ISA, quantize_activation)
+#define quantize_gradient JOIN(RILLE_ISA, quantize_gradient)
+void quantize_activation(quantized_rows to, tensor x, int64_t row, vec *values);
+void quantize_gradient(quantized_rows to, tensor x, int64_t row, const float *scales, vec *values);
+
+// At most TILE_ROWS rows, from some place along them, times codes [depth / 4][64][4].
+typedef struct {
+    float *totals; // [rows][64], which the products are added to, or else replace
+    bool is_added;
+    quantized_rows left;
+    const uint8_t *codes;
+    int64_t rows, depth;
+    upcoming next; // is fetched into the second-level cache meanwhile, as far as that takes no time
+} int8_tile;
+
 #define multiply_codes JOIN(RILLE_ISA, multiply_codes)
-void multiply_codes(float *totals, quantized_rows left, int64_t rows, int64_t first, int64_t depth,
-                    const uint8_t *codes, upcoming next);
+void multiply_codes(const int8_tile *t);

@@ -4,8 +4,8 @@
 #include "kernels/cpu/shares.h"
 
 enum {
-    BLOCK_ROWS = 24 * TILE_ROWS,
-    PASS_DEPTH = 1024, // its codes stay in the second-level cache
+    BLOCK_ROWS = 96 * TILE_ROWS, // backward transposes the codes for each
+    PASS_DEPTH = 2048,           // its codes stay in the second-level cache
 };
 
 // Rows that meet the same matrix. With experts, a place is a pick's in their sorted order.
@@ -17,7 +17,6 @@ typedef struct {
     vec *row;            // before it is rounded
     float *totals;       // [BLOCK_ROWS][64]
     uint8_t *transposed; // one pass of the codes, for backward
-    matrix low;
     panels up;
 } scratch;
 
@@ -29,6 +28,7 @@ typedef struct {
     row_block *blocks;
     share *shares;
     quantized_rows left; // by place
+    matrix low;
     char *scratches;
     size_t scratch_bytes;
 } plan;
@@ -37,10 +37,8 @@ static scratch take_scratch(const plan *p, arena *from) {
     scratch s = {.row = arena_take(from, p->depth * (int64_t)sizeof(float))};
     s.totals = arena_take(from, (int64_t)sizeof(float) * BLOCK_ROWS * INT8_BLOCK);
     s.transposed = arena_take(from, p->args->backward ? PASS_DEPTH * INT8_BLOCK : 0);
-    if (p->args->low) {
-        s.low = take_left(from, p->args->low->dtype, BLOCK_ROWS, last_size(p->args->low));
+    if (p->args->low)
         s.up = take_panels(from, p->args->low->dtype, last_size(p->args->low), INT8_BLOCK);
-    }
     return s;
 }
 
@@ -57,6 +55,8 @@ static plan plan_for(const int8_matmul_args *args, int threads, arena *memory) {
     p.left.spans_per_row = ceil_div(p.depth, p.left.span_length);
     p.left.values = arena_take(memory, rows * p.left.stride);
     p.left.spans = arena_take(memory, rows * p.left.spans_per_row * (int64_t)sizeof(span));
+    if (args->low)
+        p.low = take_left(memory, args->low->dtype, rows, last_size(args->low));
     arena one = {0};
     take_scratch(&p, &one);
     p.scratch_bytes = one.used;
@@ -86,41 +86,25 @@ static void cut_into_blocks(plan *p) {
     }
 }
 
-ALWAYS_INLINE span quantize_span(uint8_t *to, const vec *values, int64_t count, float peak) {
-    float factor = code_factor(peak);
-    vec sums = vec_of(0);
-    for (int64_t first = 0; first < count; first += INT8_BLOCK)
-        sums += round_block(to + first, values + first / LANES, factor, 0);
-    span made = {peak / INT8_LIMIT, 0};
-#ifndef BYTE_DOT_REMOVES_BIAS
-    made.start = isnan(peak) ? 0 : -INT8_BIAS * (int32_t)vec_sum(sums);
-#endif
-    return made;
-}
-
 static void quantize_row(const plan *p, int64_t place, vec *values) {
     const int8_matmul_args *args = p->args;
     int64_t row = args->experts ? p->groups.rows[place] : place;
-    uint8_t *to = p->left.values + place * p->left.stride;
-    span *spans = p->left.spans + place * p->left.spans_per_row;
-    if (!args->backward) {
-        load_rotated(values, args->x, row);
-        float peak = peak_of(values, p->depth, true);
-        for (int64_t first = 0; first < p->depth; first += PASS_DEPTH)
-            *spans++ = quantize_span(to + first, values + first / LANES, min_i64(PASS_DEPTH, p->depth - first), peak);
-        return;
+    if (args->low) {
+        int64_t rank = last_size(args->low);
+        const lines low = {element_address(args->low, row * rank), args->low->dtype, rank, 1, rank, NULL};
+        pack_left_rows(matrix_from(p->low, row, 0), low);
     }
-    // The weight's scales lie along the depth, so they go into x.
-    int64_t expert = args->experts ? get_integer(args->experts, p->groups.picks[place]) : 0;
-    const float *scales = element_address(args->scales, expert * p->depth);
-    for (int64_t first = 0; first < p->depth; first += INT8_BLOCK) {
-        vec block[BLOCK_VECTORS];
-        load_block(block, args->x, row, first);
-        UNROLLED for (int64_t i = 0; i < BLOCK_VECTORS; i++) {
-            block[i] *= vec_read(scales + first + i * LANES);
-        }
-        *spans++ = quantize_span(to + first, block, INT8_BLOCK, peak_of(block, INT8_BLOCK, true));
+    if (args->backward) {
+        int64_t expert = args->experts ? get_integer(args->experts, p->groups.picks[place]) : 0;
+        const float *scales = element_address(args->scales, expert * p->depth);
+        quantize_gradient(rows_from(p->left, place, 0), args->x, row, scales, values);
+    } else {
+        quantize_activation(rows_from(p->left, place, 0), args->x, row, values);
     }
+}
+
+static matrix rows_at(tensor t, int64_t row, int64_t column) {
+    return t ? matrix_from((matrix){t->data, t->dtype, t->strides[0]}, row, column) : (matrix){0};
 }
 
 // From the codes of 64 × 64 weights to those of their transpose. Each is 16 × 16 squares of 4 × 4.
@@ -135,65 +119,83 @@ static void transpose_square(vec_quad *to, const vec_bits *from) {
     }
 }
 
-static void add_products(const plan *p, const scratch *s, row_block block, int64_t column, int direction) {
-    tensor codes = p->args->codes;
-    const uint8_t *matrix_start = element_address(codes, block.expert * codes->shape[1] * codes->shape[2]);
-    quantized_rows left = p->left;
-    left.values += block.place * left.stride;
-    left.spans += block.place * left.spans_per_row;
-    memset(s->totals, 0, (size_t)block.rows * INT8_BLOCK * sizeof(float));
-    for (int64_t first = 0; first < p->depth; first += PASS_DEPTH) {
-        int64_t depth = min_i64(PASS_DEPTH, p->depth - first);
-        if (p->args->backward) {
-            for (int64_t at = 0; at < depth; at += INT8_BLOCK)
-                transpose_square((vec_quad *)(s->transposed + at * INT8_BLOCK),
-                                 (const vec_bits *)(matrix_start + code_offset(codes->shape[2], first + at, column)));
-            multiply_codes(s->totals, left, block.rows, first, depth, s->transposed, (upcoming){(char *)s->totals, 0});
-            continue;
+static void transpose_codes(uint8_t *to, const uint8_t *from, int64_t inputs, int64_t depth) {
+    for (int64_t at = 0; at < depth; at += INT8_BLOCK)
+        transpose_square((vec_quad *)(to + at * INT8_BLOCK), (const vec_bits *)(from + at * inputs));
+}
+
+// Turns a tile's totals into results.
+static void write_results(const plan *p, const scratch *s, float *totals, row_block tile, int64_t column) {
+    const int8_matmul_args args = *p->args;
+    const matrix out = rows_at(args.out, 0, column), addend = rows_at(args.addend, 0, column);
+    const int64_t columns = min_i64(INT8_BLOCK, last_size(args.out) - column);
+    const float *scales = (const float *)args.scales->data + tile.expert * last_size(args.scales);
+    for (int64_t i = 0; i < tile.rows; i++) {
+        const int64_t row = args.experts ? p->groups.picks[tile.place + i] : tile.place + i;
+        vec *held = (vec *)(totals + i * INT8_BLOCK), sums[BLOCK_VECTORS], more[BLOCK_VECTORS];
+        UNROLLED for (int64_t j = 0; j < BLOCK_VECTORS; j++) {
+            sums[j] = args.backward ? held[j] : held[j] * vec_read(scales + column + j * LANES);
         }
-        int64_t offset = code_offset(p->depth, column, first), rest = p->depth - first - depth;
-        int64_t following =
-            rest > 0 ? offset + depth * INT8_BLOCK : (column + (int64_t)direction * INT8_BLOCK) * p->depth;
-        following = following >= 0 && following < codes->shape[1] * p->depth ? following : 0;
-        upcoming next = {(const char *)matrix_start + following,
-                         min_i64(PASS_DEPTH, rest > 0 ? rest : p->depth) * INT8_BLOCK};
-        multiply_codes(s->totals, left, block.rows, first, depth, matrix_start + offset, next);
+        if (args.backward)
+            rotate_vectors(sums);
+        if (addend.data) {
+            load_block(more, addend.dtype, addend.data, row * addend.stride, columns);
+            UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
+                sums[j] += more[j];
+            }
+        }
+        if (args.low)
+            store_block(RILLE_F32, held, 0, INT8_BLOCK, sums);
+        else
+            store_block(out.dtype, out.data, row * out.stride, columns, sums);
+    }
+    if (args.low) {
+        const matrix start = {totals, RILLE_F32, INT8_BLOCK}, low = matrix_from(p->low, tile.place, 0);
+        multiply(matrix_from(out, tile.place, 0), start, low, s->up, tile.rows, columns, last_size(args.low));
     }
 }
 
-static void write_results(const plan *p, const scratch *s, row_block block, int64_t column) {
+// The codes that forward reads after those from `offset`: the next pass's, or the next task's.
+static upcoming codes_after(const plan *p, int64_t offset, int64_t depth, bool is_last, int direction) {
+    int64_t following = offset + depth * INT8_BLOCK - (is_last && direction < 0 ? 2 * p->depth * INT8_BLOCK : 0);
+    if (following < 0 || following >= p->args->codes->count)
+        following = offset;
+    return (upcoming){element_address(p->args->codes, following), min_i64(PASS_DEPTH, p->depth) * INT8_BLOCK};
+}
+
+static void multiply_block(const plan *p, const scratch *s, row_block block, int64_t column, int direction) {
     const int8_matmul_args *args = p->args;
-    for (int64_t i = 0; i < block.rows; i++) {
-        int64_t row = args->experts ? p->groups.picks[block.place + i] : block.place + i;
-        vec sums[BLOCK_VECTORS], addend[BLOCK_VECTORS];
-        memcpy(sums, s->totals + i * INT8_BLOCK, sizeof sums);
-        if (args->backward) {
-            rotate_vectors(sums);
-        } else {
-            const float *scales = element_address(args->scales, block.expert * last_size(args->scales) + column);
-            UNROLLED for (int64_t j = 0; j < BLOCK_VECTORS; j++) {
-                sums[j] *= vec_read(scales + j * LANES);
-            }
-        }
-        if (args->addend) {
-            load_block(addend, args->addend, row, column);
-            UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
-                sums[j] += addend[j];
-            }
-        }
-        if (args->low)
-            memcpy(s->totals + i * INT8_BLOCK, sums, sizeof sums);
-        else
-            store_block(args->out, row, column, sums);
-    }
-    if (args->low) {
-        tensor low = args->low, out = args->out;
-        int64_t rank = last_size(low), columns = min_i64(INT8_BLOCK, last_size(out) - column);
-        pack_left_rows(s->low,
-                       (lines){element_address(low, block.place * rank), low->dtype, rank, block.rows, rank, NULL});
+    const int64_t inputs = last_size(args->codes), matrix_start = block.expert * args->codes->shape[1] * inputs;
+    const int64_t columns = min_i64(INT8_BLOCK, last_size(args->out) - column);
+    if (args->up)
         pack_right_part(s->up, args->up, 0, column, columns);
-        matrix to = {element_address(out, block.place * out->strides[0] + column), out->dtype, out->strides[0]};
-        multiply(to, (matrix){s->totals, RILLE_F32, INT8_BLOCK}, s->low, s->up, block.rows, columns, rank);
+    for (int64_t first = 0; first < p->depth; first += PASS_DEPTH) {
+        int8_tile t = {.is_added = first > 0, .depth = min_i64(PASS_DEPTH, p->depth - first)};
+        const bool is_last = first + t.depth == p->depth;
+        int64_t offset = args->backward ? code_offset(inputs, first, column) : code_offset(inputs, column, first);
+        t.codes = element_address(args->codes, matrix_start + offset);
+        t.next = codes_after(p, matrix_start + offset, t.depth, is_last, direction);
+        t.next.bytes /= ceil_div(block.rows, TILE_ROWS);
+        if (args->backward) {
+            transpose_codes(s->transposed, t.codes, inputs, t.depth);
+            t.codes = s->transposed;
+        }
+        for (int64_t row = 0; row < block.rows; row += t.rows, t.next.data += t.next.bytes) {
+            const row_block tile = {block.expert, block.place + row, next_tile_rows(block.rows - row)};
+            t.rows = tile.rows;
+            t.left = rows_from(p->left, tile.place, first);
+            t.totals = s->totals + (p->depth > PASS_DEPTH ? row * INT8_BLOCK : 0);
+            if (args->backward) // its codes are at hand, but its rows are many
+                t.next = (upcoming){(const char *)t.left.values + t.rows * t.left.stride, t.rows * t.left.stride};
+            if (is_last && !args->experts) {
+                const int64_t ahead = min_i64(tile.place + TILE_ROWS, args->out->shape[0] - tile.rows);
+                prefetch_rows(rows_at(args->out, ahead, column), tile.rows, columns);
+                prefetch_rows(rows_at(args->addend, ahead, column), tile.rows, columns);
+            }
+            multiply_codes(&t);
+            if (is_last)
+                write_results(p, s, t.totals, tile, column);
+        }
     }
 }
 
@@ -208,8 +210,7 @@ static void run(const plan *p) {
     for (share_walk walk = {p->shares, p->threads, 0, 0}; take_task(&walk);) {
         row_block block = p->blocks[walk.task / (together * p->panels) + walk.task % together];
         int64_t column = walk.task / together % p->panels * INT8_BLOCK;
-        add_products(p, &s, block, column, walk_direction(&walk));
-        write_results(p, &s, block, column);
+        multiply_block(p, &s, block, column, walk_direction(&walk));
     }
 }
 

@@ -19,16 +19,22 @@ ALWAYS_INLINE void add_word(tile sums, int rows, const uint8_t *left, int64_t st
     }
 }
 
-typedef struct {
-    float *totals;
-    quantized_rows left; // from the tile's first row and first span on
-    const uint8_t *codes;
-    int64_t depth;
-    const char *ahead; // fetched into the second-level cache, `ahead_step` bytes for each place of the depth
-    int64_t ahead_step;
-} tile_task;
+ALWAYS_INLINE void add_span(float *totals, bool is_added, tile sums, int rows, const span *spans, int64_t stride) {
+    UNROLLED for (int64_t i = 0; i < rows; i++) {
+        vec scale = vec_of(spans[i * stride].scale), *row = (vec *)(totals + i * INT8_BLOCK);
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+            vec sum = __builtin_convertvector(sums[i][j], vec);
+            row[j] = is_added ? vec_fma(sum, scale, row[j]) : sum * scale;
+        }
+    }
+    // Or else the compiler keeps a second copy of the totals, on the stack.
+    __asm__ volatile("" ::: "memory");
+}
 
-ALWAYS_INLINE void multiply_tile(int rows, tile_task t) {
+// The TILE_COLUMNS columns from `column` on.
+ALWAYS_INLINE void multiply_tile(int rows, int8_tile t, int64_t column) {
+    const char *ahead = t.next.data + t.next.bytes * column / INT8_BLOCK;
+    const int64_t ahead_step = min_i64(CACHE_LINE, t.next.bytes * TILE_COLUMNS / INT8_BLOCK / (t.depth / 4));
     for (int64_t at = 0; at < t.depth; t.left.spans++) {
         tile sums;
         UNROLLED for (int i = 0; i < rows; i++) {
@@ -36,43 +42,27 @@ ALWAYS_INLINE void multiply_tile(int rows, tile_task t) {
                 sums[i][j] = (vec_mask){0} + t.left.spans[i * t.left.spans_per_row].start;
             }
         }
-        for (int64_t end = min_i64(t.depth, at + t.left.span_length); at < end; at += 4) {
-            __builtin_prefetch(t.ahead, 0, 2);
-            t.ahead += t.ahead_step;
-            add_word(sums, rows, t.left.values + at, t.left.stride, (const vec_bits *)(t.codes + at * INT8_BLOCK));
+        for (int64_t end = min_i64(t.depth, at + t.left.span_length); at < end; at += 4, ahead += ahead_step) {
+            __builtin_prefetch(ahead, 0, 2);
+            const vec_bits *codes = (const vec_bits *)(t.codes + at * INT8_BLOCK + column * 4);
+            add_word(sums, rows, t.left.values + at, t.left.stride, codes);
         }
-        UNROLLED for (int64_t i = 0; i < rows; i++) {
-            vec scale = vec_of(t.left.spans[i * t.left.spans_per_row].scale),
-                *totals = (vec *)(t.totals + i * INT8_BLOCK);
-            UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-                totals[j] = vec_fma(__builtin_convertvector(sums[i][j], vec), scale, totals[j]);
-            }
-        }
+        if (t.is_added || at > t.left.span_length)
+            add_span(t.totals + column, true, sums, rows, t.left.spans, t.left.spans_per_row);
+        else
+            add_span(t.totals + column, false, sums, rows, t.left.spans, t.left.spans_per_row);
     }
 }
 
 // Not inlined, so that the loops above have every register to themselves.
-static __attribute__((noinline)) void multiply_int8_tile(int64_t rows, const tile_task *task) {
-    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) {
-        if (rows == constant)
-            multiply_tile(constant, *task);
+static __attribute__((noinline)) void multiply_int8_tile(const int8_tile *t, int64_t column) {
+    UNROLLED for (int rows = 1; rows <= TILE_ROWS; rows++) {
+        if (t->rows == rows)
+            multiply_tile(rows, *t, column);
     }
 }
 
-void multiply_codes(float *totals, quantized_rows left, int64_t rows, int64_t first, int64_t depth,
-                    const uint8_t *codes, upcoming next) {
-    int64_t words = ceil_div(rows, TILE_ROWS) * (INT8_BLOCK / TILE_COLUMNS) * (depth / 4);
-    tile_task task = {.left = left, .depth = depth, .ahead = next.data};
-    task.ahead_step = min_i64(CACHE_LINE, next.bytes / words);
-    for (int64_t row = 0, height = 0; row < rows; row += height) {
-        height = next_tile_rows(rows - row);
-        task.left.values = left.values + row * left.stride + first;
-        task.left.spans = left.spans + row * left.spans_per_row + first / left.span_length;
-        for (int64_t column = 0; column < INT8_BLOCK; column += TILE_COLUMNS) {
-            task.totals = totals + row * INT8_BLOCK + column;
-            task.codes = codes + column * 4;
-            multiply_int8_tile(height, &task);
-            task.ahead += depth / 4 * task.ahead_step;
-        }
-    }
+void multiply_codes(const int8_tile *t) {
+    for (int64_t column = 0; column < INT8_BLOCK; column += TILE_COLUMNS)
+        multiply_int8_tile(t, column);
 }

@@ -7,16 +7,17 @@ static void quantize_output(const int8_quantize_args *args, int64_t row, vec *va
         load_rotated(values, args->weight, row);
     else
         memset(values, 0, (size_t)inputs * sizeof(float));
-    float peak = peak_of(values, inputs, false), factor = code_factor(peak);
-    set(args->scales, row, peak / INT8_LIMIT / INT8_BLOCK);
+    float peak = vec_largest(peaks_of(values, inputs, false)), factor = code_factor(peak);
+    vec sums = vec_of(0);
     uint8_t *codes = element_address(args->codes, code_offset(inputs, row, 0));
     for (int64_t first = 0; first < inputs; first += INT8_BLOCK) {
         uint8_t bytes[INT8_BLOCK];
-        round_block(bytes, values + first / LANES, factor, INT8_BIAS);
+        sums += round_block(bytes, values + first / LANES, factor, INT8_BIAS);
         UNROLLED for (int i = 0; i < INT8_BLOCK; i += 4) {
             memcpy(codes + (first + i) * INT8_BLOCK, bytes + i, 4);
         }
     }
+    set(args->scales, row, peak / INT8_LIMIT / INT8_BLOCK + vec_sum(sums) * 0);
 }
 
 CPU_BODY(int8_quantize) {
@@ -32,7 +33,7 @@ CPU_BODY(int8_quantize) {
 }
 
 CPU_BODY(int8_rows) {
-    int64_t inputs = last_size(args->codes);
+    int64_t inputs = last_size(args->codes), width = last_size(args->out);
 #pragma omp parallel for num_threads(team_size(context, args->out->count))
     for (int64_t row = 0; row < args->ids->count; row++) {
         int64_t id = get_integer(args->ids, row);
@@ -44,7 +45,7 @@ CPU_BODY(int8_rows) {
             rotate_vectors(block);
             for (int i = 0; i < BLOCK_VECTORS; i++)
                 block[i] *= (float)get(args->scales, id);
-            store_block(args->out, row, first, block);
+            store_block(args->out->dtype, args->out->data, row * width + first, width - first, block);
         }
     }
     return NULL;

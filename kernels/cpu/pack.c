@@ -107,14 +107,14 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
         word_lines source = lines_of_word(&from, pairs, word);
         for (int64_t i = 0; i < (pairs ? 2 : 1); i++)
             prefetch_line(&from, (word + 8) * (pairs ? 2 : 1) + i, 2);
-        for (int64_t column = 0; column < from.length; column += TILE_COLUMNS) {
-            uint32_t *row = panel_word(to, word, column);
-            bool is_whole = pairs && source.low && source.high && column + TILE_COLUMNS <= from.length;
-            for (int64_t at = 0; is_whole && at < TILE_COLUMNS; at += LANES)
-                vec_write(row + at, whole_pairs(source, column + at));
-            for (int64_t at = 0; !is_whole && at < TILE_COLUMNS; at += LANES)
-                vec_write(row + at, words_across(&from, pairs, source, column + at));
+        int64_t column = 0;
+        for (; pairs && source.high && column + TILE_COLUMNS <= from.length; column += TILE_COLUMNS) {
+            UNROLLED for (int64_t at = 0; at < TILE_COLUMNS; at += LANES) {
+                vec_write(panel_word(to, word, column) + at, whole_pairs(source, column + at));
+            }
         }
+        for (; column < from.length; column += LANES)
+            vec_write(panel_word(to, word, column), words_across(&from, pairs, source, column));
     }
 }
 
@@ -127,8 +127,7 @@ void pack_right_rows(panels to, lines from, int64_t kept) {
 
 void pack_right_columns(panels to, lines from, int64_t kept) {
     int64_t words = words_in(to.dtype, from.length), bytes = from.length * dtype_size(from.dtype);
-    int64_t column = kept / LANES * LANES;
-    for (; column < from.count; column += LANES) {
+    for (int64_t column = kept / LANES * LANES; column < from.count; column += LANES) {
         const char *sources[LANES];
         for (int i = 0; i < LANES; i++) {
             sources[i] = line_at(&from, min_i64(column + i, from.count - 1));
@@ -143,21 +142,17 @@ void pack_right_columns(panels to, lines from, int64_t kept) {
             write_transposed(panel_word(to, word, column), TILE_COLUMNS, block, LANES);
         }
         if (word < words) {
-            vec rest[LANES] = {0};
-            for (int i = 0; i < LANES; i++)
-                memcpy(&rest[i], sources[i] + word * 4, (size_t)(bytes - word * 4));
-            write_transposed(panel_word(to, word, column), TILE_COLUMNS, rest, words - word);
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                block[i] = vec_read_bytes(sources[i] + word * 4, bytes - word * 4);
+            }
+            write_transposed(panel_word(to, word, column), TILE_COLUMNS, block, words - word);
         }
-    }
-    for (; column % TILE_COLUMNS != 0; column += LANES) {
-        for (int64_t word = 0; word < words; word++)
-            vec_write(panel_word(to, word, column), vec_of(0));
     }
 }
 
-void widen_panel(panels to, panels from, int64_t depth) {
+void widen_panel(panels to, panels from, int64_t depth, int64_t width) {
     for (int64_t word = 0; word < words_in(RILLE_BF16, depth); word++) {
-        for (int64_t column = 0; column < TILE_COLUMNS; column += LANES) {
+        for (int64_t column = 0; column < width; column += LANES) {
             vec_bits pairs = (vec_bits)vec_read(panel_word(from, word, column));
             vec_write(panel_word(to, 2 * word, column), (vec)(pairs << 16));
             vec_write(panel_word(to, 2 * word + 1, column), (vec)(pairs & 0xffff0000));

@@ -4,38 +4,64 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/rounding.h"
 
-// The elements that a thread takes at once. The optimizer rounds them while they are in the first-level cache.
+// The elements that a thread takes at once.
 enum { ROUNDING_BLOCK = 1024 };
 
-// Each lane's bf16, in its low half.
-ALWAYS_INLINE vec_bits vec_round_stochastically(vec value, vec_bits counters) {
-    vec_bits noise = (counters ^ counters >> 16) * MIX_FIRST;
-    noise = (noise ^ noise >> 13) * MIX_SECOND >> 16;
-    vec magnitude = (vec)((vec_bits)value & INT32_MAX);
-    vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_of(NAN), value);
-    return (bits + (noise & (vec_bits)(magnitude < BF16_MAX))) >> 16;
+// Up to LANES elements that are neighbours in the whole weight too, and their noise.
+typedef struct {
+    int64_t first, count;
+    vec_bits noise;
+} stretch;
+
+// A thread's way through a block. It counts its way through the runs, since division is slow.
+typedef struct {
+    const rounding_keys *keys;
+    int64_t next, end, left_in_run;
+    uint32_t counter;
+} rounding_walk;
+
+static inline rounding_walk walk_block(const rounding_keys *keys, int64_t first, int64_t count) {
+    int64_t end = min_i64(first + ROUNDING_BLOCK, count);
+    return (rounding_walk){keys, first, end, left_in_run(keys, first), rounding_counter(keys, first)};
 }
 
-// Rounds neighbours in the whole weight, of which the first has this counter.
-ALWAYS_INLINE void round_run(uint16_t *out, const float *x, int64_t count, uint32_t counter) {
-    vec_bits counters = {0};
+ALWAYS_INLINE stretch take_stretch(rounding_walk *walk) {
+    stretch s = {walk->next, min_i64(LANES, min_i64(walk->end - walk->next, walk->left_in_run)), {0}};
     for (int lane = 0; lane < LANES; lane++)
-        counters[lane] = (uint32_t)lane;
-    counters += counter;
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES, counters += LANES)
-        vec_narrow(out + i, vec_round_stochastically(vec_read(x + i), counters));
-    if (i < count) {
-        uint16_t last[LANES];
-        vec_narrow(last, vec_round_stochastically(vec_load_as(RILLE_F32, x, i, count - i), counters));
-        memcpy(out + i, last, (size_t)(count - i) * sizeof *out);
+        s.noise[lane] = (uint32_t)lane;
+    s.noise += walk->counter;
+    s.noise = (s.noise ^ s.noise >> 16) * MIX_FIRST;
+    s.noise = (s.noise ^ s.noise >> 13) * MIX_SECOND >> 16;
+    walk->next += s.count;
+    walk->counter += (uint32_t)s.count;
+    walk->left_in_run -= s.count;
+    if (walk->left_in_run == 0) {
+        walk->counter += (uint32_t)walk->keys->gap;
+        walk->left_in_run = walk->keys->run;
     }
+    return s;
 }
 
-static inline void round_block(tensor out, tensor x, int64_t first, int64_t end, const rounding_keys *keys) {
-    while (first < end) {
-        int64_t count = min_i64(end - first, left_in_run(keys, first));
-        round_run((uint16_t *)out->data + first, (const float *)x->data + first, count, rounding_counter(keys, first));
-        first += count;
-    }
+// Each lane is below 2^16.
+ALWAYS_INLINE void store_halves(uint16_t *to, int64_t count, vec_bits halves) {
+    vec narrow = {0};
+    vec_narrow(count == LANES ? to : (uint16_t *)&narrow, halves);
+    if (count < LANES)
+        vec_write_bytes(to, 2 * count, narrow);
+}
+
+// As split_master. `remainders` may be NULL.
+ALWAYS_INLINE void store_master(uint16_t *weights, uint16_t *remainders, stretch s, vec value) {
+    vec_bits is_rounded = (vec_bits)((vec)((vec_bits)value & INT32_MAX) < BF16_MAX);
+    vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_of(NAN), value);
+    store_halves(weights + s.first, s.count, (bits + (s.noise & is_rounded)) >> 16);
+    if (remainders)
+        store_halves(remainders + s.first, s.count, bits & is_rounded & 0xffff);
+}
+
+// As joined_master.
+ALWAYS_INLINE vec load_master(const uint16_t *weights, const uint16_t *remainders, stretch s) {
+    vec_bits remainder = (vec_bits)vec_load_as(RILLE_BF16, remainders, s.first, s.count) >> 16;
+    vec_bits carry = (remainder + s.noise) & 0x10000;
+    return (vec)(((vec_bits)vec_load_as(RILLE_BF16, weights, s.first, s.count) - carry) | remainder);
 }

@@ -5,7 +5,6 @@
 #include "kernels/cpu/cpu.h"
 
 enum { TILE_COLUMNS = TILE_VECTORS * LANES, CACHE_LINE = 64 };
-_Static_assert(64 % TILE_COLUMNS == 0, "pack_matrix pads to 64 columns");
 
 // `count` lines of `length` adjacent elements. Line i starts at element stride · (index ? index[i] : i).
 typedef struct {
@@ -23,7 +22,8 @@ typedef struct {
 } matrix;
 
 // The right operand: panels of TILE_COLUMNS columns, `stride` words apart. A panel is rows of 32-bit words, each word
-// one f32 or two bf16 that are adjacent in depth. Missing depth is 0; a missing column is 0 or a copy of the last.
+// one f32 or two bf16 that are adjacent in depth. Missing depth is 0. The last vector's missing columns are 0 or copies
+// of the last one, and the vectors after it are never read.
 typedef struct {
     uint32_t *words;
     rille_dtype dtype;
@@ -40,9 +40,9 @@ static inline matrix matrix_from(matrix m, int64_t row, int64_t column) {
     return m;
 }
 
-// `depth` is even, and `column` is a multiple of TILE_COLUMNS.
+// `depth` is even, and `column` is a multiple of LANES.
 static inline panels panels_from(panels p, int64_t depth, int64_t column) {
-    p.words += column / TILE_COLUMNS * p.stride + words_in(p.dtype, depth) * TILE_COLUMNS;
+    p.words += column / TILE_COLUMNS * p.stride + words_in(p.dtype, depth) * TILE_COLUMNS + column % TILE_COLUMNS;
     return p;
 }
 
@@ -89,11 +89,20 @@ static inline void pack_right_part(panels to, tensor t, int64_t offset, int64_t 
 
 // Copies one bf16 panel as f32. A product with either has the same bits, unless the ISA multiplies bf16 as it is.
 #define widen_panel JOIN(RILLE_ISA, widen_panel)
-void widen_panel(panels to, panels from, int64_t depth);
+void widen_panel(panels to, panels from, int64_t depth, int64_t width);
 
 // Full tiles while two or more are left, then two halves: a tile of one or two rows would wait on its own sums.
 static inline int64_t next_tile_rows(int64_t left) {
     return left >= (int64_t)2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? (left + 1) / 2 : left;
+}
+
+// The processor does not fetch short rows that lie far apart by itself.
+static inline void prefetch_rows(matrix m, int64_t rows, int64_t width) {
+    int64_t size = dtype_size(m.dtype);
+    for (int64_t i = 0; m.data && i < rows; i++) {
+        for (int64_t at = 0; at < width * size; at += CACHE_LINE)
+            __builtin_prefetch((const char *)m.data + i * m.stride * size + at);
+    }
 }
 
 // Memory that the caller will read after this product.

@@ -30,34 +30,54 @@ static inline vec_mask vec_first(int64_t count) {
     return lane < (int32_t)min_i64(count, LANES);
 }
 
+// Less than a vector; the other bytes are 0. Without masks, the processor has to wait for a copy of them.
+ALWAYS_INLINE vec vec_read_bytes(const void *from, int64_t bytes) {
+#ifdef __AVX512BW__
+    return (vec)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, from);
+#else
+    vec value = {0};
+    memcpy(&value, from, (size_t)bytes);
+    return value;
+#endif
+}
+
+ALWAYS_INLINE void vec_write_bytes(void *to, int64_t bytes, vec value) {
+#ifdef __AVX512BW__
+    _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)value);
+#else
+    memcpy(to, &value, (size_t)bytes);
+#endif
+}
+
 // Loads `count` (at most LANES) floating elements from data[offset]; the other lanes are 0.
 ALWAYS_INLINE vec vec_load_as(rille_dtype dtype, const void *data, int64_t offset, int64_t count) {
-    const char *from = (const char *)data + offset * (dtype == RILLE_BF16 ? 2 : 4);
-    uint16_t padded[2 * LANES];
+    const int64_t size = dtype == RILLE_BF16 ? 2 : 4;
+    const char *from = (const char *)data + offset * size;
+    vec value;
     if (__builtin_expect(count < LANES, 0)) {
-        memset(padded, 0, sizeof padded);
-        memcpy(padded, from, (size_t)max_i64(count, 0) * (dtype == RILLE_BF16 ? 2 : 4));
-        from = (const char *)padded;
+        value = vec_read_bytes(from, max_i64(count, 0) * size);
+        return dtype == RILLE_BF16 ? (vec)(vec_widen((const uint16_t *)&value) << 16) : value;
     }
     if (dtype == RILLE_BF16)
         return (vec)(vec_widen((const uint16_t *)from) << 16);
-    vec value;
     memcpy(&value, from, sizeof value);
     return value;
 }
 
 ALWAYS_INLINE void vec_store_as(rille_dtype dtype, void *data, int64_t offset, int64_t count, vec value) {
-    char *to = (char *)data + offset * (dtype == RILLE_BF16 ? 2 : 4);
-    uint16_t padded[2 * LANES];
-    uint16_t *whole = __builtin_expect(count < LANES, 0) ? padded : (uint16_t *)to;
-    if (dtype == RILLE_BF16) {
-        vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_of(NAN), value);
-        vec_narrow(whole, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    const int64_t size = dtype == RILLE_BF16 ? 2 : 4;
+    char *to = (char *)data + offset * size;
+    vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_of(NAN), value);
+    bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    if (__builtin_expect(count < LANES, 0)) {
+        if (dtype == RILLE_BF16)
+            vec_narrow((uint16_t *)&value, bits);
+        vec_write_bytes(to, max_i64(count, 0) * size, value);
+    } else if (dtype == RILLE_BF16) {
+        vec_narrow((uint16_t *)to, bits);
     } else {
-        memcpy(whole, &value, sizeof value);
+        memcpy(to, &value, sizeof value);
     }
-    if (__builtin_expect(count < LANES, 0))
-        memcpy(to, padded, (size_t)max_i64(count, 0) * (dtype == RILLE_BF16 ? 2 : 4));
 }
 
 ALWAYS_INLINE vec vec_load(tensor t, int64_t offset, int64_t count) {
@@ -86,6 +106,17 @@ ALWAYS_INLINE void vec_write_as(rille_dtype dtype, void *data, int64_t offset, v
     }
 #endif
     vec_store_as(dtype, data, offset, LANES, value);
+}
+
+// The same for the first `count` lanes.
+ALWAYS_INLINE void vec_write_some(rille_dtype dtype, void *data, int64_t offset, int64_t count, vec value) {
+    if (count >= LANES) {
+        vec_write_as(dtype, data, offset, value);
+        return;
+    }
+    vec rounded = {0};
+    vec_write_as(dtype, &rounded, 0, value);
+    vec_write_bytes((char *)data + offset * dtype_size(dtype), count * dtype_size(dtype), rounded);
 }
 
 // Sums and maxima across lanes go by way of four lanes, which every ISA can take out of a register at once.

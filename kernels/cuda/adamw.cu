@@ -4,7 +4,8 @@ namespace {
 
 template <class T> struct Update {
     T *weight;
-    float *master, *mean, *variance;
+    bf16 *remainder;
+    float *mean, *variance;
     const float *grad;
     int64_t count;
     float grad_scale, beta1, rest1, beta2, rest2, eps;
@@ -17,24 +18,27 @@ template <class T> __global__ void __launch_bounds__(THREADS) update(const __gri
     if (left <= 0)
         return;
     Pack<float> grads = load(p.grad + at, left), means = load(p.mean + at, left);
-    Pack<float> variances = load(p.variance + at, left), masters = p.master ? load(p.master + at, left) : Pack<float>{};
-    Pack<T> weights = p.master ? Pack<T>{} : load(p.weight + at, left);
+    Pack<float> variances = load(p.variance + at, left);
     float mean[PACK], variance[PACK], weight[PACK];
+    [[maybe_unused]] const Counters counters = counters_from(at, p.keys);
+    if constexpr (sizeof(T) == sizeof(float))
+        Floats(p.weight).read(weight, at, left);
+    else
+        Masters{p.weight, p.remainder}.read(weight, at, left, counters);
     UNROLL
     for (int i = 0; i < PACK; i++) {
         float grad = grads[i] * p.grad_scale;
         mean[i] = fmaf(p.beta1, means[i], p.rest1 * grad);
         variance[i] = fmaf(p.beta2, variances[i], p.rest2 * grad * grad);
         float change = p.step_size * mean[i] / fmaf(sqrtf(variance[i]), p.unbiased_root, p.eps);
-        weight[i] = fmaf(p.master ? masters[i] : weights[i], p.kept, -change);
+        weight[i] = fmaf(weight[i], p.kept, -change);
     }
     store(p.mean + at, left, mean);
     store(p.variance + at, left, variance);
-    if (p.master) {
-        store(p.master + at, left, weight);
-        round_pack(weight, at, p.keys);
-    }
-    store(p.weight + at, left, weight);
+    if constexpr (sizeof(T) == sizeof(float))
+        store(p.weight + at, left, weight);
+    else
+        Masters{p.weight, p.remainder}.write(at, left, weight, counters);
 }
 
 } // namespace
@@ -43,7 +47,7 @@ CUDA_BODY(adamw) {
     return with_float_type(args->weight, [&](auto type) {
         using T = decltype(type);
         Update<T> p = {elements<T>(args->weight),
-                       elements<float>(args->master),
+                       elements<bf16>(args->remainder),
                        elements<float>(args->mean),
                        elements<float>(args->variance),
                        elements<float>(args->grad),

@@ -13,18 +13,10 @@ Matrix matrix_of(tensor t) {
     return matrix;
 }
 
-CUDA_BODY(matmul) {
-    if (args->out->count == 0)
-        return nullptr;
-    const int64_t *shape = args->out->shape;
-    Product product = {matrix_of(args->out),
-                       matrix_of(args->a),
-                       matrix_of(args->b),
-                       matrix_of(args->addend),
-                       shape[0],
-                       shape[1],
-                       shape[2],
-                       args->a->shape[2]};
+static const char *multiply(rille_context *context, tensor out, tensor a, tensor b, tensor addend) {
+    const int64_t *shape = out->shape;
+    Product product = {matrix_of(out), matrix_of(a), matrix_of(b), matrix_of(addend),
+                       shape[0],       shape[1],     shape[2],     a->shape[2]};
     // A weight's gradient, whose `a` is transposed, has no rows to keep alike.
     bool is_done = false;
     if (!device_of(context)->uses_own_gemm || !product.a.is_by_rows)
@@ -32,7 +24,11 @@ CUDA_BODY(matmul) {
     return is_done ? nullptr : own_gemm(context, product);
 }
 
-// Both GEMMs read b itself, so its packed form is all zeros.
-CUDA_BODY(pack_matrix) {
-    return clear(context, args->packed->data, args->packed->count * dtype_size(args->packed->dtype));
+// cuBLASLt takes one pair of operands, so LoRA's term goes through `out`.
+CUDA_BODY(matmul) {
+    if (args->out->count == 0)
+        return nullptr;
+    if (args->low)
+        TRY(multiply(context, args->out, args->low, args->up, args->addend));
+    return multiply(context, args->out, args->a, args->b, args->low ? args->out : args->addend);
 }

@@ -109,7 +109,7 @@ struct Floats {
     bool is_bf16;
 
     __host__ __device__ Floats(tensor t) : data(t ? t->data : nullptr), is_bf16(t && t->dtype == RILLE_BF16) {}
-    explicit Floats(float *floats) : data(floats), is_bf16(false) {}
+    __host__ __device__ explicit Floats(float *floats) : data(floats), is_bf16(false) {}
 
     DEVICE float get(int64_t at) const {
         return is_bf16 ? widened(static_cast<bf16 *>(data)[at]) : static_cast<float *>(data)[at];

@@ -3,28 +3,35 @@
 namespace {
 
 struct Rounding {
-    bf16 *out;
-    const float *x;
+    Masters parts;
+    Floats whole;
     int64_t count;
     rounding_keys keys;
 };
 
-__global__ void __launch_bounds__(THREADS) round_packs(const __grid_constant__ Rounding p) {
+template <bool JOINS> __global__ void __launch_bounds__(THREADS) convert_masters(const __grid_constant__ Rounding p) {
     int64_t at = grid_thread() * PACK, left = p.count - at;
     if (left <= 0)
         return;
-    Pack<float> x = load(p.x + at, left);
     float values[PACK];
-    UNROLL
-    for (int i = 0; i < PACK; i++)
-        values[i] = x[i];
-    round_pack(values, at, p.keys);
-    store(p.out + at, left, values);
+    if constexpr (JOINS) {
+        p.parts.read(values, at, left, counters_from(at, p.keys));
+        p.whole.write(at, left, values);
+    } else {
+        p.whole.read(values, at, left);
+        p.parts.write(at, left, values, counters_from(at, p.keys));
+    }
 }
 
 } // namespace
 
 CUDA_BODY(stochastic_round) {
-    Rounding p = {elements<bf16>(args->out), elements<float>(args->x), args->x->count, args->keys};
-    return launch(context, round_packs, thread_for_each(ceil_div(p.count, PACK)), p);
+    Rounding p = {{elements<bf16>(args->out), elements<bf16>(args->remainder)}, args->x, args->x->count, args->keys};
+    return launch(context, convert_masters<false>, thread_for_each(ceil_div(p.count, PACK)), p);
+}
+
+CUDA_BODY(join_master) {
+    Masters parts = {elements<bf16>(args->weight), elements<bf16>(args->remainder)};
+    Rounding p = {parts, args->master, args->master->count, args->keys};
+    return launch(context, convert_masters<true>, thread_for_each(ceil_div(p.count, PACK)), p);
 }

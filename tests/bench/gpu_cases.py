@@ -181,7 +181,7 @@ def adamw(rows: int, width: int) -> Case:
     tensors = {"master": master, "mean": mean, "variance": variance, "grad": grad}
     tensors |= {"new_master": new_master, "new_mean": new_mean, "new_variance": new_variance, "new_weight": weight}
     tensors["settings"] = torch.tensor([1, lr, beta1, beta2, eps, decay, step])
-    return Case("adamw", "adamw", tensors, amount=2 * size_of(master, mean, variance) + size_of(grad, weight))
+    return Case("adamw", "adamw", tensors, amount=2 * size_of(master, mean, variance) + size_of(grad))
 
 
 MEMORY_BOUND = [copy, add, rms_norm, rms_norm_backward, swiglu, rope, token_logprobs, adamw]

@@ -122,8 +122,10 @@ end
 
 function prepare.adamw()
   local master, mean, variance = repeated("master"), repeated("mean"), repeated("variance")
-  local weight = master:to("bf16")
-  local works = checked_call({}, weight, master, mean, variance, repeated("grad"), unpack(inputs.settings:totable()))
+  local weight, remainder = master:to("bf16"), master:to("bf16")
+  kernel("stochastic_round")(weight, master, 0, 0, 0, 0, remainder)
+  local works = checked_call({}, weight, remainder, mean, variance, repeated("grad"), unpack(inputs.settings:totable()))
+  master = kernel("join_master")(weight, remainder)
   for key, tensor in pairs({ weight = weight, master = master, mean = mean, variance = variance }) do
     check_close("new_" .. key, tensor)
   end

@@ -87,7 +87,7 @@ static void lends_memory(rille_host *host, const char *folder) {
     OK(rille_host_eval(
         host, "function total() return rille.ops.linear(rille.ones({ 1, 3 }), rille.app.weight):sum():item() end"));
     CHECK(number_from(host, "total") == 21);
-    numbers[0][0] = 11; // linear must not go on with its packed copy
+    numbers[0][0] = 11;
     CHECK(number_from(host, "total") == 31);
     OK(rille_host_eval(host, "rille.app.weight:mul_(2) row = rille.app.weight:narrow(1, 2, 1)"));
     CHECK(numbers[1][2] == 12);

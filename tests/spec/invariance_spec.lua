@@ -176,12 +176,12 @@ describe("a row has the same bits in any batch and on any number of threads", fu
       case.transposed, case.bias = coin(), coin()
       local a, bias = noise({ 1, case.rows, depth }, T), case.bias and noise({ columns }, T)
       local b = case.transposed and noise({ 1, columns, depth }, T):transpose(2, 3) or noise({ 1, depth, columns }, T)
-      local packed = rille.zeros({ math.ceil(depth / 2) * 2 * math.ceil(columns / 64) * 64 }, { dtype = T })
-      k("pack_matrix")(packed, b[1])
+      case.rank = coin() and 3
+      local low, up = noise({ 1, case.rows, 3 }, T), case.rank and noise({ 1, 3, columns }, T) or nil
       local function product(first, count, dtype)
         local out = rille.full({ 1, count, columns }, 0 / 0, { dtype = dtype })
         local addend = bias and bias:expand(out:shape()) or nil
-        k("matmul")(out, a:narrow(2, first, count), b, addend, coin() and packed or nil)
+        k("matmul")(out, a:narrow(2, first, count), b, addend, up and low:narrow(2, first, count), up)
         return out[1]
       end
       -- Layers give T, and the head gives f32, which also shows what rounding to bf16 would hide.

@@ -158,7 +158,7 @@ describe("a kernel", function()
     local square, angles, ids = rille.ones({ 1, 2, 2 }), rille.ones({ 1, 2 }), i32({ 1 })
     refuses("binary: div and pow need a floating", binary, ids, ids, ids, "div")
     refuses("matmul: a must have a stride of 1", matmul, square, rille.ones({ 1, 2, 2, 2 }):select(4, 1), square)
-    refuses("matmul: packed must hold", matmul, square:clone(), square, square, nil, rille.ones({ 4 }))
+    refuses("matmul: low needs up", matmul, square:clone(), square, square, nil, square)
     refuses("rope: a head must be at least twice as wide", kernels.get("rope"), square, angles, angles, false)
 
     local q = rille.ones({ 1, 2, 2, 4 })

@@ -215,7 +215,7 @@ describe("LoRA", function()
     assert.is_true(gap(first_a(1), first_a(2)) > 0)
   end)
 
-  it("works in an engine that is older than the adapters, or is refused there", function()
+  it("works in an engine that is older than the adapters", function()
     local model = load("llama")
     local plain = rille.rollout.new(model, nil, { keep_activations = 99 })
     local recorded = rille.rollout.new(model, nil, { use_graph_capture = true })
@@ -224,9 +224,10 @@ describe("LoRA", function()
     model:load_adapter(ADAPTERS .. "llama")
     local kept = model:completion_logprobs(old_groups, { activations = plain.activations })
     numbers.close(model:completion_logprobs(old_groups), kept, 0)
-    local groups, sampled = sample(plain)
-    numbers.close(sampled, (model:completion_logprobs(groups)), 0)
-    refuses("before the model had adapters; make a new engine", sample, recorded)
+    for _, engine in ipairs({ plain, recorded }) do
+      local groups, sampled = sample(engine)
+      numbers.close(sampled, (model:completion_logprobs(groups)), 0)
+    end
   end)
 
   it("is refused by an optimizer that is older than the adapters", function()

@@ -36,7 +36,7 @@ describe("linear", function()
     end
   end)
 
-  it("sees every write to the weight, although it keeps a packed copy", function()
+  it("sees every write to the weight", function()
     local w, x = weight(), tensor({ 1, 1, 1 })
     close({ 6, 15 }, ops.linear(x, w))
     w:transpose(1, 2)[1]:fill_(0)

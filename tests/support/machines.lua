@@ -32,10 +32,10 @@ end
 function machines.recipe(name, texts, folder)
   local opening = ([[
     require("rille.train.memory_plan.limits").root = %q
-    local estimate, planned = require("rille.train.memory_plan.estimate"), nil
+    local estimate, planned = require("rille.train.memory_plan.estimate"), 0
     local peak = estimate.peak
     function estimate.peak(...)
-      planned = planned or estimate.total((peak(...)))
+      planned = math.max(planned, estimate.total((peak(...))))
       return peak(...)
     end
   ]]):format(machines.root(texts))

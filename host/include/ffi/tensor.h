@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "ffi/runtime.h"
@@ -9,9 +10,9 @@ typedef enum { RILLE_CPU, RILLE_GPU, RILLE_DEVICES } rille_device;
 // Bytes that tensors share. Each Lua handle owns one reference.
 typedef struct {
     void *data;
-    // Raised by every write, so that packed copies and saved tensors can tell that they are stale.
+    // Raised by every write, so that saved tensors and master weights can tell that they are stale.
     double version;
-    int is_lent; // by the application, whose writes raise no version
+    bool is_void; // it stands in for elements that are elsewhere, so kernels refuse it
 } rille_storage;
 
 // Memory for the temporaries of graphs: what is freed in it serves nobody else. NULL when memory runs out.

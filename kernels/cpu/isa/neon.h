@@ -21,11 +21,14 @@ static inline vec vec_sqrt(vec a) {
 }
 
 static inline vec_bits vec_widen(const uint16_t *from) {
-    return vmovl_u16(vld1_u16(from));
+    uint16x4_t halves;
+    memcpy(&halves, from, sizeof halves);
+    return vmovl_u16(halves);
 }
 
 static inline void vec_narrow(uint16_t *to, vec_bits bits) {
-    vst1_u16(to, vmovn_u32(bits));
+    uint16x4_t halves = vmovn_u32(bits);
+    memcpy(to, &halves, sizeof halves);
 }
 
 // NEON has no product of unsigned and signed bytes, so this takes the bias off the codes.

@@ -13,6 +13,7 @@ local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"),
 ---@field graphs? rille.DecodeGraphs
 ---@field package activations? rille.Activations
 ---@field package model rille.Model
+---@field package lora? rille.LoraSettings that the graphs were recorded with
 local Runner = { CACHE_GROWTH = 1.5 }
 Runner.__index = Runner
 
@@ -86,6 +87,10 @@ end
 ---@return number[] logprobs
 ---@return number[] entropy
 function Runner:run(plan)
+  if self.lora ~= self.model.lora then -- a replay would leave the adapters out
+    self:forget_graphs()
+    self.lora = self.model.lora
+  end
   local draws
   if self.graphs and plan.prefilled == 0 then
     draws = self.graphs:run(plan, self.cache.capacity, self.activations)

@@ -8,6 +8,7 @@ local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
 local native = require("rille.base.native")
 local raw = require("rille.tensor.raw")
+local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local transfer = require("rille.tensor.transfer")
@@ -177,22 +178,6 @@ function safetensors.load(path, options)
   return tensors
 end
 
---- Stands for a tensor that `save` makes when its turn comes, and frees after writing it.
----@class rille.DeferredTensor
----@field _shape integer[]
----@field _dtype rille.Dtype
----@field _count integer
----@field make fun(): rille.Tensor
-local Deferred = {}
-
----@param shape integer[]
----@param dtype rille.Dtype
----@param make fun(): rille.Tensor
----@return rille.DeferredTensor
-function safetensors._deferred(shape, dtype, make)
-  return setmetatable({ _shape = shape, _dtype = dtype, _count = shapes.count(shape), make = make }, Deferred)
-end
-
 --- The names with the widest elements first, so that every tensor is aligned, and the header for that order.
 ---@param tensors table<string, any>
 ---@return string[]
@@ -202,7 +187,7 @@ local function plan(tensors)
   for name, tensor in pairs(tensors) do
     if check.type(name, "string", "safetensors.save: a name") == "__metadata__" then
       errors.raise("safetensors.save: the format reserves the name __metadata__")
-    elseif getmetatable(tensor) ~= Deferred then
+    elseif not saved.is_deferred(tensor) then
       handle.checked(tensor, "safetensors.save: " .. name)
     end
     names[#names + 1] = name
@@ -243,7 +228,7 @@ function safetensors.save(path, tensors)
         errors.at("cannot write " .. path, native.check, C.rille_file_write(native.host, descriptor, data, bytes))
       end
       local function write_tensor(entry)
-        local tensor = raw.contiguous(transfer.to(getmetatable(entry) == Deferred and entry.make() or entry, "cpu"))
+        local tensor = raw.contiguous(transfer.to(saved.made(entry), "cpu"))
         write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
       end
       write(header, #header)

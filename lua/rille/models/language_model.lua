@@ -1,7 +1,6 @@
 --- What every language model can do, whatever its architecture.
 local Batch = require("rille.models.batch")
 local Source = require("rille.models.source")
-local async = require("rille.base.async")
 local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
@@ -71,9 +70,6 @@ end
 ---@param options rille.PassOptions
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
-  if async.state().graph then
-    async.state().graph:prepare_with(lora.check_recorded, self, self.lora)
-  end
   return blocks.hidden(self._pass:for_sampling(), rows, options)
 end
 

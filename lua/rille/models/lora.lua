@@ -8,7 +8,7 @@ local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local nn = require("rille.nn")
 local rounding = require("rille.tensor.rounding")
-local safetensors = require("rille.formats.safetensors")
+local saved = require("rille.tensor.saved")
 local task_local = require("rille.base.task_local")
 local transfer = require("rille.tensor.transfer")
 
@@ -161,29 +161,20 @@ end
 function lora.merged(model)
   local weights = {}
   for name, weight in pairs(model._weights) do
-    weights[name] = safetensors._deferred(weight._shape, weight._dtype, function()
+    weights[name] = saved.deferred(weight._shape, weight._dtype, function()
       return model._pass:full_weight(name)
     end)
   end
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      weights[layer.weight._parameter_name] = safetensors._deferred(layer.weight._shape, model.dtype, function()
+      weights[layer.weight._parameter_name] = saved.deferred(layer.weight._shape, model.dtype, function()
         return autograd.no_grad(merged_weight, model, name)
       end)
       weights[name_a], weights[name_b] = nil, nil
     end
   end
   return weights
-end
-
---- Raises if the model has got adapters since a graph was recorded. A replay would leave them out.
----@param model rille.BaseModel
----@param recorded_with? rille.LoraSettings
-function lora.check_recorded(model, recorded_with)
-  if model.lora ~= recorded_with then
-    errors.raise("this engine recorded its decode steps before the model had adapters; make a new engine")
-  end
 end
 
 return lora

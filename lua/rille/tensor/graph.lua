@@ -15,7 +15,6 @@ local C = native.declare("graph")
 ---@field pool any
 ---@field package calls any
 ---@field package kernels table<rille.Kernel, boolean> C points at their names and tallies
----@field package preparations { fn: function, first: any, second: any }[]
 local Graph = {}
 Graph.__index = Graph
 
@@ -43,7 +42,7 @@ end
 ---@return any result of `fn`; each replay fills the tensors in it
 function Graph.capture(pool, fn, ...)
   local calls = owned(C.rille_graph_create(pool), C.rille_graph_destroy)
-  local graph = setmetatable({ pool = pool, calls = calls, kernels = {}, preparations = {} }, Graph)
+  local graph = setmetatable({ pool = pool, calls = calls, kernels = {} }, Graph)
   return graph, task_local.with("graph", graph, autograd.no_grad, scope, fn, ...)
 end
 
@@ -54,21 +53,8 @@ function Graph:record(kernel, call)
   native.check(C.rille_graph_record(native.host, self.calls, call))
 end
 
---- Calls `fn` outside the recording, now and before each replay: for bringing a derived tensor up to date in place.
----@param fn fun(first: any, second: any): rille.Tensor
----@param first any
----@param second any
----@return rille.Tensor
-function Graph:prepare_with(fn, first, second)
-  table.insert(self.preparations, { fn = fn, first = first, second = second })
-  return task_local.with("graph", nil, fn, first, second)
-end
-
 function Graph:replay()
   async.check_interrupt()
-  for _, preparation in ipairs(self.preparations) do
-    preparation.fn(preparation.first, preparation.second)
-  end
   native.check(C.rille_graph_replay(native.host, self.calls, device.team_size()))
 end
 

@@ -20,7 +20,6 @@ local C = native.declare("tensor")
 ---@field _device rille.Device
 ---@field _edge rille.Edge|false where its gradient goes
 ---@field _kept boolean no scope frees it
----@field _packed table<boolean, rille.Packed>|false by whether the weight is taken as [inputs, outputs]
 ---@operator add(rille.Tensor|number): rille.Tensor
 ---@operator sub(rille.Tensor|number): rille.Tensor
 ---@operator mul(rille.Tensor|number): rille.Tensor
@@ -91,7 +90,6 @@ local function wrap(storage, offset, shape, strides, dtype, device)
     _device = device,
     _edge = false,
     _kept = false,
-    _packed = false,
   }, metatable)
   local scope = async.state().scope
   if scope then
@@ -164,6 +162,23 @@ function handle.view(base, shape, strides, offset)
   return wrap(storage, offset or base._offset, shape or base._shape, strides, base._dtype, base._device)
 end
 
+--- A view for one kernel call, which costs less since it owns nothing. Never free it, or let it outlive the tensor.
+---@param base rille.Tensor
+---@param shape integer[]
+---@param strides integer[]
+---@return rille.Tensor
+function handle.borrow(base, shape, strides)
+  return setmetatable({
+    _storage = base._storage,
+    _offset = base._offset,
+    _shape = shape,
+    _strides = strides,
+    _count = shapes.count(shape),
+    _dtype = base._dtype,
+    _device = base._device,
+  }, metatable)
+end
+
 --- A typed pointer to the first element, for a kernel. It keeps nothing alive.
 ---@param tensor rille.Tensor
 ---@return any
@@ -208,12 +223,6 @@ function Tensor:free()
   if storage then
     self._storage = false
     C.rille_storage_release(ffi.gc(storage, nil --[[@as function]]))
-  end
-  if self._packed then
-    for _, packed in pairs(self._packed) do
-      packed.tensor:free()
-    end
-    self._packed = false
   end
 end
 

@@ -1,6 +1,5 @@
 --- Meta tensors: weights with a shape and no storage. Their elements can come and go while the handle stays, so that
 --- layers and the tape can hold on to it. Without elements, one is a view of a void: one NaN, which kernels refuse.
-local arguments = require("rille.tensor.kernels.arguments")
 local handle = require("rille.tensor.handle")
 local raw = require("rille.tensor.raw")
 
@@ -19,7 +18,7 @@ local voids = {}
 local function void(shape, dtype, device)
   if not voids[dtype .. device] then
     voids[dtype .. device] = raw.full(0 / 0, {}, dtype, device):keep()
-    table.insert(arguments.void_storages, voids[dtype .. device]._storage)
+    voids[dtype .. device]._storage.is_void = true
   end
   return raw.expanded(voids[dtype .. device], shape, "meta")
 end
@@ -42,7 +41,7 @@ function meta.new(shape, dtype, device)
   return tensor
 end
 
---- Lets go of the tensor's elements, and of its packed copies.
+--- Lets go of the tensor's elements.
 ---@param tensor rille.Tensor
 function meta.empty(tensor)
   become(tensor, void(tensor._shape, tensor._dtype, tensor._device))

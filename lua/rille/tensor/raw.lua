@@ -17,7 +17,7 @@ local binary, copy = kernels.get("binary"), kernels.get("copy")
 ---@param what string
 ---@return rille.Tensor
 function raw.expanded(tensor, shape, what)
-  local added, strides = #shape - #tensor._shape, {}
+  local added, strides = #shape - #tensor._shape, shapes.new(#shape)
   local fits = added >= 0
   for d = 1, #shape do
     local size = tensor._shape[d - added] or 1
@@ -71,9 +71,12 @@ end
 ---@param shape integer[]
 ---@return rille.Tensor
 function raw.reshaped(tensor, shape)
-  local contiguous = raw.contiguous(tensor)
-  local view = handle.view(contiguous, shape)
-  contiguous:free()
+  if tensor:is_contiguous() then
+    return handle.view(tensor, shape)
+  end
+  local copied = kernels.copy_of(tensor)
+  local view = handle.view(copied, shape)
+  copied:free()
   return view
 end
 

@@ -9,6 +9,7 @@ local raw = require("rille.tensor.raw")
 local rounding = {}
 
 local copy, stochastic_round = kernels.get("copy"), kernels.get("stochastic_round")
+local join_master = kernels.get("join_master")
 
 ---@class rille.Tensor
 ---@field _parameter_name? string in its model, whatever an optimizer calls it
@@ -29,12 +30,22 @@ end
 ---@param weight rille.Tensor
 ---@param values rille.Tensor
 ---@param keys rille.RoundingKeys
-function rounding.copy(weight, values, keys)
+---@param remainder? rille.Tensor gets what a bf16 weight lacks of f32 values
+function rounding.copy(weight, values, keys, remainder)
   if weight._dtype == "bf16" and values._dtype == "f32" then
-    stochastic_round(weight, values, keys.key, keys.skipped, keys.run, keys.gap)
+    stochastic_round(weight, values, keys.key, keys.skipped, keys.run, keys.gap, remainder)
   else
     copy(weight, values)
   end
+end
+
+--- The f32 values that `copy` was given.
+---@param weight rille.Tensor
+---@param remainder rille.Tensor
+---@param keys rille.RoundingKeys
+---@return rille.Tensor
+function rounding.master(weight, remainder, keys)
+  return join_master(weight, remainder, keys.key, keys.skipped, keys.run, keys.gap)
 end
 
 --- A parameter's values as a contiguous weight of that dtype: a view where they are that already.

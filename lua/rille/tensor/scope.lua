@@ -1,11 +1,16 @@
 --- `rille.scope`: frees temporaries as soon as a function is done with them, without waiting for the collector.
 local async = require("rille.base.async")
 local check = require("rille.base.check")
+local clear = require("table.clear")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
+local new_table = require("table.new")
 
 -- A scope lists its tensors weakly, so that a long loop inside one does not hold all that it has dropped.
 local WEAK = { __mode = "v" }
+
+--- What the scope that is ending returns. Every op has a scope, so this is made once.
+local returned = {}
 
 --- Adds the tensors in `value`, at any depth of tables, to the set `seen`.
 ---@param value any
@@ -27,9 +32,11 @@ end
 ---@param ... any
 ---@return any ...
 local function leave(state, outer, ok, ...)
-  local made, returned = assert(state.scope), {}
+  local made = assert(state.scope)
   state.scope = outer
-  mark({ ... }, returned)
+  for i = 1, select("#", ...) do
+    mark((select(i, ...)), returned)
+  end
   for i = 1, made.count do
     local tensor = made[i]
     if tensor and not (returned[tensor] or tensor._kept) then
@@ -39,6 +46,7 @@ local function leave(state, outer, ok, ...)
       outer[outer.count] = tensor
     end
   end
+  clear(returned)
   if not ok then
     error((...), 0)
   end
@@ -54,6 +62,7 @@ return function(fn, ...)
   check.type(fn, "function", "scope: its argument")
   local state = async.state()
   local outer = state.scope
-  state.scope = setmetatable({ count = 0 }, WEAK)
+  state.scope = setmetatable(new_table(8, 1), WEAK)
+  state.scope.count = 0
   return leave(state, outer, xpcall(fn, errors.trace, ...))
 end

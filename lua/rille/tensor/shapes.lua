@@ -1,6 +1,7 @@
 --- Arithmetic on shapes and strides, which are Lua lists that nobody changes once a tensor has them.
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
+local new_table = require("table.new")
 
 local shapes = {}
 
@@ -18,10 +19,17 @@ function shapes.count(shape, first, last)
   return count
 end
 
+--- An empty one. Lua would move it twice as it grew to that rank.
+---@param rank integer
+---@return integer[]
+function shapes.new(rank)
+  return new_table(rank, 0)
+end
+
 ---@param shape integer[]
 ---@return integer[]
 function shapes.copy(shape)
-  local copy = {}
+  local copy = shapes.new(#shape)
   for d = 1, #shape do
     copy[d] = shape[d]
   end
@@ -79,7 +87,7 @@ end
 ---@param shape integer[]
 ---@return integer[]
 function shapes.strides(shape)
-  local strides, stride = shapes.copy(shape), 1
+  local strides, stride = shapes.new(#shape), 1
   for d = #shape, 1, -1 do
     strides[d] = stride
     stride = stride * shape[d]

@@ -147,29 +147,59 @@ local KEYED = {
   { shape = { 2 ^ 14 + 3 }, keys = { 12345, 2 ^ 33 + 1, 1500, 4500 } },
 }
 
+-- The weight and the remainder.
+local function split(k, master, keys)
+  local weight, remainder = randn(master:shape(), "bf16"), randn(master:shape(), "bf16")
+  local key, skipped, run, gap = unpack(keys or {})
+  k.stochastic_round(weight, master, key, skipped, run, gap, remainder)
+  return weight, remainder
+end
+
+local ROUNDED = joined(joined(SHAPES, KEYED), { { shape = { #SPECIAL + 2 }, special = true } })
+
+local function to_round(case)
+  return case.special and rille.tensor(joined(SPECIAL, { 3.4e38, -3.4e38 })) or randn(case.shape)
+end
+
 rows.stochastic_round = {
   dtypes = { "bf16" },
-  cases = joined(joined(SHAPES, KEYED), { { shape = { #SPECIAL + 2 }, special = true } }),
+  cases = ROUNDED,
   run = function(k, T, case)
     local out = rille.zeros(case.shape, { dtype = T })
-    local x = case.special and rille.tensor(joined(SPECIAL, { 3.4e38, -3.4e38 })) or randn(case.shape)
-    k.stochastic_round(out, x, unpack(case.keys or {}))
+    k.stochastic_round(out, to_round(case), unpack(case.keys or {}))
     return out
+  end,
+}
+
+rows.join_master = {
+  dtypes = { "bf16" },
+  cases = ROUNDED,
+  run = function(k, _, case)
+    local master = to_round(case)
+    local weight, remainder = split(k, master, case.keys)
+    local again = k.join_master(weight, remainder, unpack(case.keys or {}))
+    local largest = (2 - 2 ^ -7) * 2 ^ 127
+    numbers.close(master, again, function(value)
+      return math.max(0, math.abs(value) - largest)
+    end)
+    return again
   end,
 }
 
 rows.adamw = {
   units = 8, -- a handful of operations, and coefficients that are rounded to f32
-  cases = joined(each("master", { true, false }, SHAPES), each("master", { true }, KEYED)),
+  cases = joined(SHAPES, KEYED),
   run = function(k, T, case)
     local master, mean, variance = randn(case.shape), randn(case.shape), rille.rand(case.shape) + 0.1
-    local weight, exact = master:to(T):clone(), case.master and T == "bf16" and master or nil
+    local weight, remainder = master, nil
+    if T == "bf16" then
+      weight, remainder = split(k, master, case.keys)
+    end
     local settings = joined({ 0.5, 0.1, 0.9, 0.99, 1e-3, 0.2, 3 }, case.keys or {})
-    k.adamw(weight, exact, mean, variance, randn(case.shape), unpack(settings))
-    if exact then -- the allowance of a whole bf16 step would let any rounding pass
-      local rounded = rille.zeros(case.shape, { dtype = T })
-      k.stochastic_round(rounded, exact, unpack(case.keys or {}))
-      numbers.close(rounded, weight, 0, "the weight as the master's rounding")
+    k.adamw(weight, remainder, mean, variance, randn(case.shape), unpack(settings))
+    if remainder then -- the allowance of a whole bf16 step would let any rounding pass
+      master = k.join_master(weight, remainder, unpack(case.keys or {}))
+      numbers.close(split(k, master, case.keys), weight, 0, "the weight as the master's rounding")
     end
     return weight, master, mean, variance
   end,

@@ -1,25 +1,17 @@
 -- Rows for matrix products, and for the windows that make a convolution one. A product's sizes are B, M, K, N.
 local inputs = require("support.op_table.inputs")
-local rille = require("rille")
 
 local randn, laid_out, each, joined = inputs.randn, inputs.laid_out, inputs.each, inputs.joined
 
 local rows = {}
-
-local NAN = 0 / 0
 
 local function product(k, T, case)
   local batch, height, depth, width = unpack(case.sizes)
   local a, b = laid_out(case.a, { batch, height, depth }, T), laid_out(case.b, { batch, depth, width }, T)
   local out, whole = laid_out(case.out, { batch, height, width }, case.out_type or T)
   local addend = case.addend == "out" and out or case.addend and laid_out(case.addend, out:shape(), T)
-  local packed
-  if case.packed then
-    packed = rille.full({ math.ceil(depth / 2) * 2 * math.ceil(width / 64) * 64 }, NAN, { dtype = T })
-    k.pack_matrix(packed, b[1])
-    b = b[1]:expand(b:shape())
-  end
-  k.matmul(out, a, b, addend, packed)
+  local low = case.rank and randn({ batch, height, case.rank }, T)
+  k.matmul(out, a, b, addend, low, low and laid_out(case.b, { batch, case.rank, width }, T))
   return whole
 end
 
@@ -34,6 +26,10 @@ local PRODUCTS = each("b", { "plain", "transposed" }, {
   { sizes = { 1, 3, 4099, 65 }, addend = "out", out_type = "bf16" },
   { sizes = { 1, 115, 2049, 3 }, a = "transposed", out_type = "f32" },
   { sizes = { 1, 115, 2050, 2 }, out_type = "bf16" },
+  { sizes = { 1, 7, 33, 16 } },
+  { sizes = { 1, 129, 3, 2050 }, addend = "same_rows", rank = 3, out_type = "f32" },
+  { sizes = { 1, 7, 2050, 33 }, addend = "out", rank = 16, out_type = "f32" },
+  { sizes = { 1, 25, 64, 48 }, rank = 2 },
 })
 -- One running sum of K terms is off by about sqrt(K) / 2 units: 32 at the greatest depth here.
 local PRODUCT_UNITS = 64
@@ -60,9 +56,6 @@ rows.matmul = {
   }),
   run = product,
 }
-
--- Each set packs in its own way, so the product is what is compared.
-rows.pack_matrix = { units = PRODUCT_UNITS, cases = each("packed", { true }, PRODUCTS), run = product }
 
 local WINDOWS = {
   { pictures = { 0, 4, 4, 2 }, windows = { 0, 3, 3, 2 }, first = 0, stride = 1, padding = 1 },

@@ -8,7 +8,7 @@ local handle = require("rille.tensor.handle")
 local image = require("rille.formats.image")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local safetensors = require("rille.formats.safetensors")
+local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 
 --- The half of an image autoencoder that turns latents into pictures.
@@ -50,7 +50,7 @@ function Decoder:save(folder, options)
   for name, file in pairs(stored) do
     local tensor = not weights[name] and file:read(name, "cpu") -- now, since the file may be among those replaced
     if tensor then
-      weights[name] = safetensors._deferred(tensor._shape, self.dtype, function()
+      weights[name] = saved.deferred(tensor._shape, self.dtype, function()
         return tensor:to(self.dtype)
       end)
     end

@@ -72,7 +72,6 @@ head.logprobs = autograd.op({
       errors.raise("token_logprobs: needs hidden [N, D] and targets [N], got %s", got)
     end
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32", place)
-    context.weight = weight -- the tape's view of it has no packed copy
     if known then
       context:save(hidden, weight, nil, targets, temperature, known.entropy, known.scale, cap)
       return known.logprobs, known.entropy
@@ -94,7 +93,7 @@ head.logprobs = autograd.op({
   end,
   backward = function(context, dlogprobs, dentropy)
     local hidden, weight, all_logits, targets, temperature, entropy, scale, cap = context:saved()
-    local place, matrix = weight._device, Matrix.of(context.weight._storage and context.weight or weight)
+    local place, matrix = weight._device, Matrix.of(weight)
     local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place)
     local dweight = context:grad_buffer(2)
     dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32", place)

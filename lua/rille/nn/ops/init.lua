@@ -19,8 +19,7 @@ ops.conv2d, ops.group_norm = convolution.conv2d, convolution.group_norm
 ops.modulate, ops.gated_add, ops.norm_rope = diffusion.modulate, diffusion.gated_add, diffusion.norm_rope
 
 --- x · weightᵀ + bias, over the last dimension of x. The weight is [outputs, inputs], or with `in_out`,
---- [inputs, outputs]. A `residual` of the result's shape and dtype is added, in bf16 in the same pass. On the CPU it
---- keeps a packed copy of the weight, which takes as much memory again.
+--- [inputs, outputs]. A `residual` of the result's shape and dtype is added, in bf16 in the same pass.
 ---@param x rille.Tensor
 ---@param weight rille.Tensor
 ---@param bias? rille.Tensor

@@ -1,5 +1,6 @@
 --- A frozen weight as 8-bit integers, in the format of kernels/int8.h: a matrix, or one for each expert. The weight
 --- itself is then a meta tensor, which says its shape and the dtype of its activations.
+local Matrix = require("rille.nn.ops.matrix")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
@@ -67,8 +68,10 @@ end
 function Int8:project(x, dtype, terms)
   terms = terms or NONE
   local y = handle.empty({ x._shape[1], self.width }, dtype, x._device)
-  local addend = terms.bias and raw.expanded(terms.bias, y._shape, "linear") or terms.residual
-  int8_matmul(y, x, self.codes, self.scales, false, nil, addend, terms.low, terms.up and terms.up:transpose(1, 2))
+  local addend = terms.bias and Matrix.repeated(terms.bias, y._shape) or terms.residual
+  local b = terms.up
+  local up = b and handle.borrow(b, { b._shape[2], b._shape[1] }, { b._strides[2], b._strides[1] })
+  int8_matmul(y, x, self.codes, self.scales, false, nil, addend, terms.low, up)
   return terms.bias and terms.residual and raw.add(y, y, terms.residual) or y
 end
 

@@ -57,6 +57,9 @@ end
 ---@param x rille.Tensor
 ---@return rille.Tensor
 local function as_rows(x)
+  if #x._shape == 2 and x:is_contiguous() then
+    return x
+  end
   return raw.reshaped(x, { shapes.count(x._shape, 1, #x._shape - 1), x._shape[#x._shape] })
 end
 

@@ -1,6 +1,5 @@
---- A linear layer's weight as its products see it. This file declares that, and has the one for floats, which the CPU
---- keeps packed for the matmul kernel between calls. `int8.lua` has the other.
-local async = require("rille.base.async")
+--- A linear layer's weight as its products see it. This file declares that, and has the one for floats. `int8.lua` has
+--- the other.
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
@@ -21,18 +20,13 @@ local raw = require("rille.tensor.raw")
 --- The part that gives `count` outputs from number `first`, which follows a multiple of 64.
 ---@field outputs fun(self, first: integer, count: integer): rille.Matrix
 
----@class rille.Packed
----@field tensor rille.Tensor
----@field version number of the weight's storage when it was packed
-
 ---@class rille.FloatMatrix: rille.Matrix
 ---@field package weight rille.Tensor
 ---@field package in_out boolean it is stored as [inputs, outputs]
----@field package packed? rille.Tensor
 local Matrix = {}
 Matrix.__index = Matrix
 
-local matmul, pack_matrix = kernels.get("matmul"), kernels.get("pack_matrix")
+local matmul = kernels.get("matmul")
 local NONE = {}
 
 ---@param weight rille.Tensor
@@ -42,78 +36,44 @@ function Matrix.of(weight, in_out)
   return weight._int8 or setmetatable({ weight = weight, in_out = in_out or false }, Matrix)
 end
 
---- A tensor of two dimensions, or its transpose, as the matmul kernel's batch of one.
+--- A tensor of two dimensions, or its transpose, borrowed as the matmul kernel's batch of one.
 ---@param tensor rille.Tensor
 ---@param transposed? boolean
 ---@return rille.Tensor
 function Matrix.operand(tensor, transposed)
   local rows, columns = transposed and 2 or 1, transposed and 1 or 2
   local shape, strides = tensor._shape, tensor._strides
-  return handle.view(tensor, { 1, shape[rows], shape[columns] }, { 0, strides[rows], strides[columns] })
+  return handle.borrow(tensor, { 1, shape[rows], shape[columns] }, { 0, strides[rows], strides[columns] })
 end
 local operand = Matrix.operand
 
----@param inputs integer
----@param outputs integer
----@return integer
-local function packed_size(inputs, outputs)
-  return math.ceil(inputs / 2) * 2 * math.ceil(outputs / 64) * 64
-end
-
---- The weight's packed copy, rebuilt at the same address if the weight was written to since. A GPU needs none.
----@param weight rille.Tensor
----@param in_out boolean
----@return rille.Tensor?
-local function packed_copy(weight, in_out)
-  local graph = async.state().graph
-  if weight._device ~= "cpu" then
-    return nil
-  elseif graph then
-    return graph:prepare_with(packed_copy, weight, in_out)
-  end
-  weight._packed = weight._packed or {}
-  local packed = weight._packed[in_out]
-  if not (packed and packed.version == weight._storage.version) or weight._storage.is_lent ~= 0 then
-    local right = in_out and weight or weight:transpose(1, 2)
-    local count = packed_size(unpack(right._shape))
-    local tensor = packed and packed.tensor or handle.empty({ count }, weight._dtype, "cpu"):keep()
-    pack_matrix(tensor, right)
-    packed = { tensor = tensor, version = weight._storage.version }
-    weight._packed[in_out] = packed
-  end
-  return packed.tensor
+--- A bias, borrowed as the addend of a result of that shape.
+---@param bias rille.Tensor
+---@param shape integer[] of two or three dimensions
+---@return rille.Tensor
+function Matrix.repeated(bias, shape)
+  return handle.borrow(bias, shape, #shape == 2 and { 0, bias._strides[1] } or { 0, 0, bias._strides[1] })
 end
 
 function Matrix:project(x, dtype, terms)
   terms = terms or NONE
-  local residual = terms.residual
-  if terms.low then -- first, since a bf16 result would be too coarse to show it
-    residual = Matrix.of(terms.up):project(terms.low, dtype, { residual = residual })
-  end
+  local residual, right = terms.residual, operand(self.weight, not self.in_out)
+  local y = handle.empty({ x._shape[1], right._shape[3] }, dtype, x._device)
+  local out = operand(y)
   -- A sum starts from its addend, so each term is rounded at the scale of that. Only bf16 is too coarse to show it.
-  local is_fused = not terms.bias and dtype == "bf16"
-  local addend, right = terms.bias or is_fused and residual or nil, operand(self.weight, not self.in_out)
-  local out = handle.empty({ 1, x._shape[1], right._shape[3] }, dtype, x._device)
-  self.packed = self.packed or packed_copy(self.weight, self.in_out)
-  matmul(out, operand(x), right, addend and raw.expanded(addend, out._shape, "linear"), self.packed)
-  local y = handle.view(out, { out._shape[2], out._shape[3] })
+  local is_fused = residual and not terms.bias and dtype == "bf16"
+  local addend = is_fused and operand(residual) or terms.bias and Matrix.repeated(terms.bias, out._shape)
+  matmul(out, operand(x), right, addend, terms.low and operand(terms.low), terms.up and operand(terms.up, true))
   return residual and not is_fused and raw.add(y, y, residual) or y
 end
 
 function Matrix:project_back(dx, dy, terms)
-  local out = operand(dx)
-  matmul(out, operand(dy), operand(self.weight, self.in_out), terms.residual and operand(terms.residual))
-  if terms.low then
-    matmul(out, operand(terms.low), operand(terms.up), out)
-  end
+  local right, addend = operand(self.weight, self.in_out), terms.residual and operand(terms.residual)
+  matmul(operand(dx), operand(dy), right, addend, terms.low and operand(terms.low), terms.up and operand(terms.up))
 end
 
 function Matrix:outputs(first, count)
-  local inputs, part = self.weight._shape[2], raw.narrowed(self.weight, 1, first, count)
-  self.packed = self.packed or packed_copy(self.weight, false)
-  local packed = self.packed
-    and raw.narrowed(self.packed, 1, packed_size(inputs, first - 1) + 1, packed_size(inputs, count))
-  return setmetatable({ weight = part, in_out = false, packed = packed }, Matrix)
+  return Matrix.of(raw.narrowed(self.weight, 1, first, count))
 end
 
 return Matrix

@@ -31,16 +31,16 @@ local adamw, copy, reduce = kernels.get("adamw"), kernels.get("copy"), kernels.g
 ---@class rille.AdamWSlot
 ---@field name string
 ---@field weight rille.Tensor
----@field master? rille.Tensor for a bf16 weight
----@field master_of? number the version of the weight that is the master's rounding
----@field keys rille.RoundingKeys of that rounding
+---@field remainder? rille.Tensor what a bf16 weight lacks of its f32 master
+---@field remainder_of? number the version of the weight that it belongs to
+---@field keys rille.RoundingKeys of the master's rounding
 ---@field mean? rille.Tensor
 ---@field variance? rille.Tensor
 ---@field average? rille.Tensor the EMA, under its name in checkpoints
 ---@field updates integer
 ---@field weight_decay number
 
---- An optimizer. A bf16 weight gets an f32 master copy, so small updates add up, and is its stochastic rounding.
+--- An optimizer. A bf16 weight is the stochastic rounding of an f32 master, in which small updates add up.
 ---@class rille.AdamW
 ---@field lr number|fun(step: integer): number may be changed between steps
 ---@field _held_lr? number wins over `lr`, which a recipe may set at each step
@@ -164,33 +164,53 @@ function AdamW.sum_of_squares(slots)
   return squares
 end
 
---- The weight at full precision. A write from outside the optimizer replaces the master copy.
+--- Nil for an f32 weight. After a write from outside the optimizer, the weight is its own master.
+---@param slot rille.AdamWSlot
+---@return rille.Tensor?
+local function remainder_of(slot)
+  local weight = handle.checked(slot.weight, "adamw: " .. slot.name)
+  if weight._dtype ~= "f32" and slot.remainder_of ~= weight._storage.version then
+    slot.remainder = slot.remainder or handle.empty(weight._shape, "bf16", weight._device):keep()
+    slot.remainder:fill_(0)
+    slot.remainder_of = weight._storage.version
+  end
+  return slot.remainder
+end
+
+--- A view of an f32 weight, and else a new tensor. The remainder must be up to date.
 ---@param slot rille.AdamWSlot
 ---@return rille.Tensor
-local function exact_weight(slot)
-  local weight = handle.checked(slot.weight, "adamw: " .. slot.name)
-  if weight._dtype ~= "f32" and slot.master_of ~= weight._storage.version then
-    slot.master = slot.master or handle.empty(weight._shape, "f32", weight._device):keep()
-    copy(slot.master, weight)
-    slot.master_of = weight._storage.version
-  end
-  return slot.master or weight
+local function master_of(slot)
+  return slot.remainder and rounding.master(slot.weight, slot.remainder, slot.keys) or handle.view(slot.weight)
 end
-AdamW.exact_weight = exact_weight
 
---- Calls `write`, which changes weights together with their master copies. Weights may be views of one storage, so a
+---@param slot rille.AdamWSlot
+---@return rille.Tensor
+local function copy_of_master(slot)
+  return kernels.copy_of(master_of(slot))
+end
+
+--- The weight at full precision.
+---@param slot rille.AdamWSlot
+---@return rille.Tensor
+function AdamW.exact_weight(slot)
+  remainder_of(slot)
+  return master_of(slot)
+end
+
+--- Calls `write`, which changes weights together with their remainders. Weights may be views of one storage, so a
 --- write to one must not count as a write from outside to the others.
 ---@param slots rille.AdamWSlot[]
 ---@param write fun(slot: rille.AdamWSlot)
 local function write_each(slots, write)
   for _, slot in ipairs(slots) do
-    exact_weight(slot)
+    remainder_of(slot)
   end
   for _, slot in ipairs(slots) do
     scope(write, slot)
   end
   for _, slot in ipairs(slots) do
-    slot.master_of = slot.weight._storage.version
+    slot.remainder_of = slot.weight._storage.version
   end
 end
 
@@ -198,9 +218,9 @@ end
 ---@param self rille.AdamW
 local function make_state(self)
   for _, slot in ipairs(self.slots) do
-    local exact = exact_weight(slot)
+    remainder_of(slot)
     if grad_of(slot) then
-      slot.average = slot.average or self.settings.ema_decay and kernels.copy_of(exact):keep()
+      slot.average = slot.average or self.settings.ema_decay and scope(copy_of_master, slot):keep()
       slot.mean = slot.mean or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
       slot.variance = slot.variance or raw.full(0, slot.weight._shape, "f32", slot.weight._device):keep()
     end
@@ -256,14 +276,13 @@ function AdamW:_update(squares, lr)
         local keys = slot.keys
         slot.updates = slot.updates + 1
         -- stylua: ignore
-        adamw(slot.weight, slot.master, slot.mean, slot.variance, grad_of(slot), scale, lr,
+        adamw(slot.weight, slot.remainder, slot.mean, slot.variance, grad_of(slot), scale, lr,
           settings.beta1, settings.beta2, settings.eps, slot.weight_decay, slot.updates,
           keys.key, keys.skipped, keys.run, keys.gap)
         slot.weight:zero_grad()
       end
       if slot.average then
-        local exact = (slot.master or slot.weight):detach()
-        slot.average:add_((exact - slot.average):mul_(1 - settings.ema_decay))
+        slot.average:add_((master_of(slot) - slot.average):mul_(1 - settings.ema_decay))
       end
     end)
     self.steps = self.steps + 1
@@ -283,11 +302,8 @@ function AdamW:_swap_ema()
   wait_for_readers(self.slots)
   write_each(self.slots, function(slot)
     if slot.average then
-      local exact = kernels.copy_of(slot.master or slot.weight)
-      rounding.copy(slot.weight, slot.average, slot.keys)
-      if slot.master then
-        copy(slot.master, slot.average)
-      end
+      local exact = copy_of_master(slot)
+      rounding.copy(slot.weight, slot.average, slot.keys, slot.remainder)
       copy(slot.average, exact)
     end
   end)
@@ -316,16 +332,28 @@ function AdamW:_kinds(updates)
   return updates > 0 and { "mean", "variance", self.settings.ema_decay and "average" } or {}
 end
 
---- All that is needed to go on with the same bits, weights included, as views by name.
----@return table<string, rille.Tensor>
-function AdamW:state()
+--- As `state`, but each master weight is made only when `safetensors.save` comes to it.
+---@return table<string, rille.Tensor|rille.DeferredTensor>
+function AdamW:_deferred_state()
   local state = { steps = raw.full(self.steps, {}, "i64", "cpu") }
   for _, slot in ipairs(self.slots) do
-    state["weight." .. slot.name] = handle.view(exact_weight(slot))
+    state["weight." .. slot.name] = saved.deferred(slot.weight._shape, "f32", function()
+      return AdamW.exact_weight(slot)
+    end)
     state["updates." .. slot.name] = raw.full(slot.updates, {}, "i64", "cpu")
     for _, kind in ipairs(self:_kinds(slot.updates)) do
       state[kind .. "." .. slot.name] = handle.view(slot[kind])
     end
+  end
+  return state
+end
+
+--- All that is needed to go on with the same bits, by name. The masters of bf16 weights are copies, and the rest views.
+---@return table<string, rille.Tensor>
+function AdamW:state()
+  local state = {}
+  for name, entry in pairs(self:_deferred_state()) do
+    state[name] = saved.made(entry)
   end
   return state
 end
@@ -339,11 +367,7 @@ function AdamW:load_state(source)
     local function read(part)
       return transfer.to(fetch(part .. "." .. slot.name, slot.weight._shape), slot.weight._device)
     end
-    local exact = read("weight")
-    rounding.copy(slot.weight, exact, slot.keys)
-    if slot.master then
-      copy(slot.master, exact)
-    end
+    rounding.copy(slot.weight, raw.contiguous(read("weight"), "f32"), slot.keys, slot.remainder)
     slot.updates = fetch("updates." .. slot.name, {}):item()
     slot.mean, slot.variance, slot.average = nil, nil, nil
     for _, kind in ipairs(self:_kinds(slot.updates)) do

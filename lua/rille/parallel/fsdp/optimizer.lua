@@ -6,7 +6,6 @@ local handle = require("rille.tensor.handle")
 local messages = require("rille.comm.messages")
 local optim = require("rille.nn.optim")
 local raw = require("rille.tensor.raw")
-local safetensors = require("rille.formats.safetensors")
 local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
@@ -206,13 +205,15 @@ function Optimizer:state()
     state["updates." .. name] = raw.full(updates, {}, "i64", "cpu")
     for _, kind in ipairs({ "weight", unpack(self:_kinds(updates)) }) do
       local entry = { kind = kind, name = name }
-      state[kind .. "." .. name] = safetensors._deferred(param.full._shape, "f32", function()
+      state[kind .. "." .. name] = saved.deferred(param.full._shape, "f32", function()
         return param:is_full_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
       end)
     end
   end
   return state
 end
+
+Optimizer._deferred_state = Optimizer.state
 
 --- Keeps this rank's shard of a tensor that rank 0 has read.
 ---@param entry { kind: string, name: string }

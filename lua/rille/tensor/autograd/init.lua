@@ -5,6 +5,7 @@ local check = require("rille.base.check")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
+local new_table = require("table.new")
 local raw = require("rille.tensor.raw")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
@@ -53,7 +54,7 @@ local recorded = 0
 function Context:save(...)
   if self._inputs then
     self._saved = { n = select("#", ...), ... }
-    self._versions, self._makers = {}, {}
+    self._versions, self._makers = new_table(self._saved.n, 0), {}
     for i = 1, self._saved.n do
       local value = self._saved[i]
       if handle.is_tensor(value) then
@@ -184,11 +185,12 @@ end
 ---@param ... any
 ---@return table<integer, rille.Edge>?
 local function edges_of(...)
-  local edges, values = nil, { ... }
+  local edges
   for i = 1, select("#", ...) do
-    if handle.is_tensor(values[i]) and values[i]._edge then
-      edges = edges or {}
-      edges[i] = values[i]._edge
+    local value = select(i, ...)
+    if handle.is_tensor(value) and value._edge then
+      edges = edges or new_table(select("#", ...), 0)
+      edges[i] = value._edge
     end
   end
   return edges
@@ -221,8 +223,8 @@ local function attach(context, ...)
   for slot = 1, select("#", ...) do
     local result = results[slot]
     if handle.is_tensor(result) and dtypes.is_floating(result._dtype) then
-      local edge = { shape = result._shape, dtype = result._dtype, device = result._device, context = context }
-      edge.slot = slot
+      local edge =
+        { shape = result._shape, dtype = result._dtype, device = result._device, context = context, slot = slot }
       edge.remakes = slot == 1 and can_remake and result._storage.version or nil
       results[slot] = handle.view(result)
       results[slot]._edge = edge

@@ -7,12 +7,8 @@ local shapes = require("rille.tensor.shapes")
 
 local arguments = {}
 
---- What the weights that this rank lacks are views of.
----@type any[]
-arguments.void_storages = {}
-
---- What the letters of a signature stand for in one call: sizes by letter, dtypes by lower-case letter, and the
---- leading sizes under "...".
+--- What the letters of a signature stand for in one call: sizes by letter, dtypes by lower-case letter, and under
+--- "..." a shape that starts with the leading sizes, with their number under "#".
 ---@alias rille.Bindings table<string, any>
 
 local TYPE_LETTERS = { E = "e", T = "t", U = "u", V = "v" }
@@ -38,15 +34,17 @@ end
 local function bind_shape(dims, shape, bound)
   local first, skipped = 1, #shape - #dims
   if dims[1] == "..." and skipped >= -1 then
-    local leading = shapes.copy(shape)
-    for d = #shape, skipped + 2, -1 do
-      leading[d] = nil
-    end
-    bound["..."] = bound["..."] or leading
-    first = 2
-    if not shapes.equal(bound["..."], leading) then
+    local count, known = skipped + 1, bound["..."] or shape
+    bound["..."], bound["#"] = known, bound["#"] or count
+    if bound["#"] ~= count then
       return false
     end
+    for d = 1, count do
+      if shape[d] ~= known[d] then
+        return false
+      end
+    end
+    first = 2
   elseif skipped ~= 0 then
     return false
   end
@@ -68,7 +66,7 @@ local function expectation(parameter, bound)
   local dims, letter = {}, TYPE_LETTERS[parameter.dtype]
   for _, dim in ipairs(parameter.dims) do
     if dim == "..." and bound[dim] then
-      dims[#dims + 1] = bound[dim][1] and table.concat(bound[dim], ", ")
+      dims[#dims + 1] = bound["#"] > 0 and table.concat(bound[dim], ", ", 1, bound["#"]) or nil
     else
       dims[#dims + 1] = type(dim) == "string" and bound[dim] and dim .. "=" .. bound[dim] or dim
     end
@@ -112,11 +110,9 @@ function arguments.check_tensor(name, parameter, value, bound, device)
     local text = '%s: %s is on %s, but the call runs on %s; move tensors with to("%s")'
     errors.raise(text, name, parameter.name, value._device, device, device)
   end
-  for _, storage in ipairs(arguments.void_storages) do
-    if value._storage == storage then
-      local text = "%s: %s is a weight that is quantized or lies across ranks, so only its model can use it"
-      errors.raise(text, name, parameter.name)
-    end
+  if value._storage.is_void then
+    local text = "%s: %s is a weight that is quantized or lies across ranks, so only its model can use it"
+    errors.raise(text, name, parameter.name)
   end
   if not (bind_dtype(parameter, value._dtype, bound) and bind_shape(parameter.dims, value._shape, bound)) then
     local expected = expectation(parameter, bound)
@@ -136,18 +132,17 @@ function arguments.scalar(name, parameter, value)
   if value == nil and parameter.optional then
     return 0
   end
-  for index, choice in ipairs(parameter.choices or {}) do
-    if value == choice then
-      return index - 1
-    end
+  local kind = parameter.kind
+  if kind == "choice" and parameter.places[value] then
+    return parameter.places[value]
   end
   local what = name .. ": " .. parameter.name
-  if parameter.kind == "choice" then
+  if kind == "choice" then
     check.one_of(value, parameter.choices, what)
-  elseif parameter.kind == "boolean" then
+  elseif kind == "boolean" then
     return check.type(value, "boolean", what) and 1 or 0
   end
-  return (parameter.kind == "integer" and check.integer or check.number)(value, what)
+  return (kind == "integer" and check.integer or check.number)(value, what)
 end
 
 ---@param parameter rille.Parameter
@@ -155,11 +150,12 @@ end
 ---@param device rille.Device
 ---@return rille.Tensor
 function arguments.new_result(parameter, bound, device)
-  local shape = parameter.dims[1] == "..." and shapes.copy(bound["..."]) or {}
-  for _, dim in ipairs(parameter.dims) do
-    if dim ~= "..." then
-      shape[#shape + 1] = type(dim) == "number" and dim or bound[dim]
-    end
+  local dims, leading = parameter.dims, parameter.dims[1] == "..." and bound["#"]
+  local shift = leading and leading - 1 or 0
+  local shape = shapes.new(#dims + shift)
+  for d = 1, #dims + shift do
+    local dim = dims[d - shift]
+    shape[d] = leading and d <= leading and bound["..."][d] or type(dim) == "number" and dim or bound[dim]
   end
   return handle.empty(shape, bound[TYPE_LETTERS[parameter.dtype]] or parameter.dtype, device)
 end

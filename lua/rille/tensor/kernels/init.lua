@@ -3,6 +3,7 @@
 local arguments = require("rille.tensor.kernels.arguments")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
+local clear = require("table.clear")
 local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
@@ -42,24 +43,73 @@ local MAX_ARGUMENTS = C.RILLE_MAX_ARGUMENTS
 local call, operands = ffi.new("rille_call"), ffi.new("rille_operand[?]", MAX_ARGUMENTS)
 call.operands = operands
 
----@param operand any
+-- Every call uses these, and pointers that are made once: what a call allocates costs more than all else in it.
+---@type rille.Bindings, any[]
+local bound, values = {}, {}
+local places = { owner = operands } -- pointers keep nothing alive
+for i = 1, MAX_ARGUMENTS do
+  local operand = operands[i - 1]
+  places[i] = { operand = operand, view = operand.view, shape = operand.view.shape, strides = operand.view.strides }
+end
+
+---@param place table
 ---@param parameter rille.Parameter
 ---@param value any
----@param bound rille.Bindings
-local function pass(operand, parameter, value, bound)
+local function pass(place, parameter, value)
+  local operand, view = place.operand, place.view
   if parameter.kind ~= "tensor" or value == nil then
     operand.is_tensor, operand.storage, operand.limit = 0, nil, -1
     operand.value[parameter.kind == "number" and "number" or "integer"] = value or 0
     return
   end
-  local view, shape, strides = operand.view, value._shape, value._strides
+  local shape, strides = value._shape, value._strides
   operand.name, operand.is_tensor, operand.is_written = parameter.name, 1, parameter.written and 1 or 0
   operand.storage, operand.limit = value._storage, bound[parameter.below] or -1
   view.data, view.dtype = handle.address(value), dtypes.INFO[value._dtype].code
   view.rank, view.count = #shape, value._count
   for d = 1, #shape do
-    view.shape[d - 1], view.strides[d - 1] = shape[d], strides[d]
+    place.shape[d - 1], place.strides[d - 1] = shape[d], strides[d]
   end
+end
+
+--- Checks the arguments, and leaves them in `values`.
+---@param kernel rille.Kernel
+---@param place rille.Device
+---@param ... any
+---@return integer? first argument that must be copied to have its layout
+local function bind(kernel, place, ...)
+  local inputs, misfit = kernel.parsed.inputs, nil
+  if select("#", ...) > #inputs then
+    errors.raise("%s takes %d arguments, got %d: %s", kernel.name, #inputs, select("#", ...), kernel.signature)
+  end
+  clear(bound)
+  for i = 1, #inputs do
+    local parameter, value = inputs[i], select(i, ...)
+    if parameter.kind ~= "tensor" then
+      value = arguments.scalar(kernel.name, parameter, value)
+    elseif value ~= nil or not parameter.optional then
+      arguments.check_tensor(kernel.name, parameter, value, bound, place)
+      misfit = misfit or not arguments.has_layout(value, parameter.layout) and i
+    end
+    values[i] = value
+  end
+  return misfit or nil
+end
+
+--- `values` keeps the collector from the arguments until the body has run, and must then let go of them.
+---@param ... any
+---@return any ...
+local function emptied(...)
+  clear(values)
+  return ...
+end
+
+---@param copy rille.Tensor
+---@param ... any
+---@return any ...
+local function after_freeing(copy, ...)
+  copy:free()
+  return ...
 end
 
 ---@param kernel rille.Kernel
@@ -69,43 +119,28 @@ end
 ---@return rille.Tensor ...
 local function launch(kernel, body, place, ...)
   async.check_interrupt()
-  local inputs, values = kernel.parsed.inputs, { ... }
-  local bound, copies, results = {}, {}, {}
-  if select("#", ...) > #inputs then
-    errors.raise("%s takes %d arguments, got %d: %s", kernel.name, #inputs, select("#", ...), kernel.signature)
+  local inputs, results, misfit = kernel.parsed.inputs, kernel.parsed.results, bind(kernel, place, ...)
+  if misfit then
+    local given = { ... }
+    given[misfit] = kernels.copy_of(given[misfit])
+    return after_freeing(given[misfit], launch(kernel, body, place, unpack(given, 1, #inputs)))
   end
-  for i, parameter in ipairs(inputs) do
-    local value = values[i]
-    if parameter.kind ~= "tensor" then
-      values[i] = arguments.scalar(kernel.name, parameter, value)
-    elseif value ~= nil or not parameter.optional then
-      arguments.check_tensor(kernel.name, parameter, value, bound, place)
-      if not arguments.has_layout(value, parameter.layout) then
-        values[i] = kernels.copy_of(value)
-        copies[#copies + 1] = i
-      end
-    end
+  local count = #inputs + #results
+  for i = #inputs + 1, count do
+    values[i] = arguments.new_result(results[i - #inputs], bound, place)
   end
-  for i, parameter in ipairs(kernel.parsed.results) do
-    results[i] = arguments.new_result(parameter, bound, place)
-    pass(operands + (#inputs + i - 1), parameter, results[i], bound)
-  end
-  for i, parameter in ipairs(inputs) do
-    pass(operands + (i - 1), parameter, values[i], bound)
+  for i = 1, count do
+    pass(places[i], inputs[i] or results[i - #inputs], values[i])
   end
   call.name, call.check, call.body = kernel.name, kernel.check, body
-  call.tally, call.device, call.count = kernel.tally, handle.DEVICES[place].code, #inputs + #results
+  call.tally, call.device, call.count = kernel.tally, handle.DEVICES[place].code, count
   local graph = async.state().graph
   if graph then
     graph:record(kernel, call)
   else
     native.check(C.rille_kernel_launch(native.host, call, device.team_size()))
   end
-  -- Using `values` here also keeps the collector from the arguments until the body has run.
-  for _, i in ipairs(copies) do
-    values[i]:free()
-  end
-  return unpack(results)
+  return emptied(unpack(values, #inputs + 1, count))
 end
 
 --- That of the first tensor, or the default one if there is none.

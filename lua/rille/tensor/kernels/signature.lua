@@ -7,6 +7,7 @@ local tables = require("rille.base.tables")
 ---@field name string
 ---@field kind "tensor"|"number"|"integer"|"boolean"|"choice"
 ---@field choices? string[]
+---@field places? table<string, integer> of the choices, from 0
 ---@field dtype? string a dtype, "any", or a letter
 ---@field dims? (string|integer)[] letters, fixed sizes, and perhaps "..." first
 ---@field layout? "contiguous"|"rows"|"strided"
@@ -61,8 +62,9 @@ local function parse_list(text)
     local name, kind = item:match("^([%w_]+)%s*:%s*(.-)%s*$")
     local parameter = { name = name, kind = kind }
     if name and kind:match("^[%w_]+|[%w_|]+$") then
-      parameter.kind, parameter.choices = "choice", {}
+      parameter.kind, parameter.choices, parameter.places = "choice", {}, {}
       for choice in kind:gmatch("[^|]+") do
+        parameter.places[choice] = #parameter.choices
         table.insert(parameter.choices, choice)
       end
     elseif kind == "integer?" or kind == "number?" then

@@ -10,6 +10,8 @@ local tables = require("rille.base.tables")
 local estimate = {}
 
 local F32 = 4
+--- A product on the CPU packs at most so many elements of its weight, and about so many bytes of its rows.
+local PACKED_ELEMENTS, PACKED_ROWS = 2 ^ 22, 2 ^ 19
 
 --- The most tokens that a rank works on at once.
 ---@class rille.Workload
@@ -38,11 +40,9 @@ local F32 = 4
 --- Counts of a model's elements.
 ---@class rille.ModelSizes
 ---@field blocks number in the blocks' linear layers
----@field experts number which have no packed copy
+---@field experts number
 ---@field ends number all others
----@field unpacked number an embedding that is not also the head
----@field inputs number of all linear layers, as are the outputs
----@field outputs number
+---@field outputs number of all linear layers
 ---@field adapted number in adapters of rank 1
 ---@field layers integer linear ones
 ---@field largest number of one linear layer
@@ -50,14 +50,14 @@ local F32 = 4
 ---@param model any
 ---@return rille.ModelSizes
 local function sizes_of(model)
-  local sizes = { blocks = 0, experts = 0, inputs = 0, outputs = 0, adapted = 0, layers = 0, largest = 0 }
+  local sizes = { blocks = 0, experts = 0, outputs = 0, adapted = 0, layers = 0, largest = 0 }
   for _, layer in pairs(model._linears) do
     local inputs, outputs = lora.sizes(layer)
     if layer.experts then
       sizes.experts = sizes.experts + layer.weight._count
     else
       sizes.blocks = sizes.blocks + layer.weight._count
-      sizes.inputs, sizes.outputs = sizes.inputs + inputs, sizes.outputs + outputs
+      sizes.outputs = sizes.outputs + outputs
     end
     sizes.adapted = sizes.adapted + (layer.is_left_alone and 0 or layer.experts or 1) * (inputs + outputs)
     sizes.largest = math.max(sizes.largest, layer.weight._count)
@@ -67,9 +67,7 @@ local function sizes_of(model)
   for _, weight in pairs(model._weights) do
     all = all + weight._count
   end
-  local output = model._network.head and model._network.head.weight
   sizes.ends = all - sizes.blocks - sizes.experts
-  sizes.unpacked = output and sizes.ends - output._count or 0
   return sizes
 end
 
@@ -79,12 +77,14 @@ end
 ---@param adapters number the outputs of LoRA's A matrices in a block
 ---@return number
 local function saved_per_token(network, recompute, adapters)
-  local saved, block = 0, network.saved_per_token + adapters
+  local saved, most, block = 0, 0, network.saved_per_token + adapters
   for layer = 1, #network.blocks do
-    saved = saved + (blocks.is_recomputed(recompute, layer) and network.hidden_size or block)
+    local is_recomputed = blocks.is_recomputed(recompute, layer)
+    saved = saved + (is_recomputed and network.hidden_size or block)
+    -- Backward's temporaries are about as large as a block's activations, which it may first have to make again.
+    most = math.max(most, saved + (is_recomputed and 2 or 1) * block)
   end
-  -- Backward's temporaries are about as large as a block's activations, which it may first have to make again.
-  return saved + (saved < #network.blocks * block and 2 or 1) * block
+  return most
 end
 
 --- What a model holds. `stored`, `state` and `gradients` are the rank's own shards; the others are on the device.
@@ -99,23 +99,15 @@ local function footprint(model, options, division, rank)
   local in_blocks = ((sizes.blocks + adapters) / division.tensor + sizes.experts) * division.blocks
   local own = in_blocks + sizes.ends
   local trained = rank and adapters * division.blocks / division.tensor or own
-  local copies = options.device == "cuda" and 1 or 2 -- the CPU also keeps each matrix packed
-  local function in_use(count)
-    local experts = (count - sizes.ends) * sizes.experts / math.max(1, sizes.experts + sizes.blocks)
-    return size * (copies * (count - sizes.unpacked - experts) + sizes.unpacked + experts)
-  end
-  local state_copies = 2 + (size < F32 and 1 or 0) + (options.ema and 1 or 0) -- Adam's, master weights and the EMA
-  local bytes = { stored = in_use(own), gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
+  local bytes = { stored = size * own, gathered = 0, gathered_gradients = 0, whole = 0, sizes = sizes }
   if options.quantize then
-    bytes.stored = sizes.blocks + sizes.experts + sizes.ends + size * copies * adapters
-  end
-  if copies == 2 and rank then -- a packed A has a multiple of 64 outputs
-    bytes.stored = bytes.stored + size * sizes.inputs * (-rank % 64) * division.blocks
+    bytes.stored = sizes.blocks + sizes.experts + sizes.ends + size * adapters
   end
   for _, constant in pairs(model._stored.constants) do -- which the CPU maps from a file
-    bytes.stored = bytes.stored + (copies == 1 and size * constant._count or 0)
+    bytes.stored = bytes.stored + (options.device == "cuda" and size * constant._count or 0)
   end
-  bytes.state = F32 * state_copies * trained / division.shards
+  -- Adam's moments, the EMA, and what a bf16 weight lacks of its master.
+  bytes.state = (F32 * (options.ema and 3 or 2) + F32 - size) * trained / division.shards
   bytes.gradients = F32 * trained / division.shards
   -- The head's comes first. Adapters' are small tensors, which have a heap of their own.
   bytes.early_gradients = rank and bytes.gradients or network.head and F32 * network.head.weight._count or 0
@@ -123,12 +115,12 @@ local function footprint(model, options, division, rank)
     -- The ends, and the blocks that run, are fetched and are being let go of. Two blocks' gradients are on their way.
     local block = in_blocks / #network.blocks
     bytes.stored = size * own / division.shards
-    bytes.gathered = in_use(options.shard == "hybrid_zero2" and own or math.min(own, sizes.ends + 3 * block))
+    bytes.gathered = size * (options.shard == "hybrid_zero2" and own or math.min(own, sizes.ends + 3 * block))
     bytes.gathered_gradients = F32 * (rank and 2 * trained / #network.blocks or sizes.ends + 2 * block)
     bytes.early_gradients = 0
   end
   if bytes.gathered > 0 or division.tensor > 1 then
-    bytes.whole = in_use(sizes.blocks + sizes.experts + adapters + sizes.ends)
+    bytes.whole = size * (sizes.blocks + sizes.experts + adapters + sizes.ends)
   end
   local recompute = options.recompute_fraction or options.recompute
   local saved = saved_per_token(network, recompute, (rank or 0) * sizes.layers / #network.blocks)
@@ -217,6 +209,9 @@ function estimate.peak(models, options, division, work)
   end
 
   shards.weights = policy.stored
+  if options.device == "cpu" then
+    lasting.workspace = size * math.min(policy.sizes.largest, PACKED_ELEMENTS) + PACKED_ROWS
+  end
   if work.first > 0 then
     add_training(policy, "weights")
     first.logits = logits(network, math.min(work.scored, work.first), options.device)

@@ -140,7 +140,7 @@ function Folder:save(step, parts, keep)
       local part = parts[name]
       if holds_tensors(part) then
         scope(function()
-          safetensors.save(("%s/%s.safetensors"):format(partial, name), part:state())
+          safetensors.save(("%s/%s.safetensors"):format(partial, name), (part._deferred_state or part.state)(part))
         end)
       else
         state.values = state.values or {}

@@ -1,6 +1,7 @@
 --- Whether training has broken down, or has never got going.
 local check = require("rille.base.check")
 local json = require("rille.base.json")
+local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 
 ---@class rille.RunHealth
@@ -21,11 +22,10 @@ local function is_nan_or_infinite(number)
 end
 Health.is_nan_or_infinite = is_nan_or_infinite
 
----@param entry any a tensor, or one that is gathered from the ranks on demand
+---@param entry rille.Tensor|rille.DeferredTensor
 ---@return number
 local function sum_of(entry)
-  local tensor = entry.make and entry.make() or entry
-  return tensor:detach():sum():item()
+  return saved.made(entry):detach():sum():item()
 end
 
 ---@param step integer where the run starts
@@ -59,7 +59,7 @@ end
 ---@param optimizer rille.AdamW
 ---@return string?
 local function broken_weight(optimizer)
-  local state = optimizer:state()
+  local state = optimizer:_deferred_state()
   for _, key in ipairs(json.keys(state)) do
     local name = key:match("^weight%.(.*)")
     if name and is_nan_or_infinite(scope(sum_of, state[key])) then
