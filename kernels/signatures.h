@@ -84,12 +84,19 @@ typedef struct {
 
 // ---- Matrices
 
+// Where the later layers of a fused product start, or 0: see kernels/fusion.h.
+#define FUSED_LAYERS " second: integer?, third: integer?"
+typedef struct {
+    int64_t second, third;
+} fused_layers;
+
 // out = addend + low · up + a · b, where the second term is LoRA's. The addend may be `out` itself.
 #define matmul_signature                                                                                               \
     "out: inout rows U[B, M, N], a: strided T[B, M, K], b: strided T[B, K, N], addend: rows V[B, M, N]?,"              \
-    " low: T[B, M, L]?, up: strided T[B, L, N]?"
+    " low: T[B, M, W]?, up: strided T[B, L, N]?," FUSED_LAYERS
 typedef struct {
     tensor out, a, b, addend, low, up;
+    fused_layers layers;
 } matmul_args;
 
 // ---- Frozen matrices as int8, in the format of kernels/int8.h. N and K are their sizes rounded up to a multiple
@@ -110,11 +117,12 @@ typedef struct {
 // has x · W, and a scale for each 64 elements. `experts` picks among several matrices, as in grouped_matmul.
 #define int8_matmul_signature                                                                                          \
     "out: inout rows U[M, C], x: rows T[R, D], codes: u8[X, N, K], scales: f32[X, N], backward: boolean,"              \
-    " experts: i32[M]? < X, addend: rows V[M, C]?, low: T[M, L]?, up: strided T[L, C]?"
+    " experts: i32[M]? < X, addend: rows V[M, C]?, low: T[M, W]?, up: strided T[L, C]?," FUSED_LAYERS
 typedef struct {
     tensor out, x, codes, scales;
     int64_t backward;
     tensor experts, addend, low, up;
+    fused_layers layers;
 } int8_matmul_args;
 
 // ---- Layers, on N tokens of width D. Gradients of weights are added to their f32 buffers.
@@ -153,20 +161,29 @@ typedef struct {
 
 // Turns each pair (x[i], x[i + F]) of each head by its angle, and copies what follows the first 2 F elements. The
 // inverse is also the backward pass.
-#define rope_signature "x: T[N, H, D], cos: f32[N, F], sin: f32[N, F], inverse: boolean -> y: T[N, H, D]"
+#define rope_signature "x: rows T[N, H, D], cos: f32[N, F], sin: f32[N, F], inverse: boolean -> y: T[N, H, D]"
 typedef struct {
     tensor x, cos, sin;
     int64_t inverse;
     tensor y;
 } rope_args;
 
+// Gives the queries turned, and writes the turned keys and the values into their slots of a KV cache. Without angles,
+// nothing turns. What a slot holds is undefined if several tokens name it.
+#define rope_store_signature                                                                                           \
+    "keys: inout T[G, S, D], values: inout T[G, S, D], slots: i32[N] < S, q: rows T[N, H, D], k: rows T[N, G, D],"     \
+    " v: rows T[N, G, D], cos: f32[N, F]?, sin: f32[N, F]? -> y: T[N, H, D]"
+typedef struct {
+    tensor keys, values, slots, q, k, v, cos, sin, y;
+} rope_store_args;
+
 // y = silu(gate) * up
-#define swiglu_signature "gate: T[...], up: T[...] -> y: T[...]"
+#define swiglu_signature "gate: rows T[N, D], up: rows T[N, D] -> y: T[N, D]"
 typedef struct {
     tensor gate, up, y;
 } swiglu_args;
 
-#define swiglu_backward_signature "dy: T[...], gate: T[...], up: T[...] -> dgate: T[...], dup: T[...]"
+#define swiglu_backward_signature "dy: T[N, D], gate: rows T[N, D], up: rows T[N, D] -> dgate: T[N, D], dup: T[N, D]"
 typedef struct {
     tensor dy, gate, up, dgate, dup;
 } swiglu_backward_args;

@@ -10,8 +10,8 @@
     X(copy) X(unary) X(binary) X(gelu_backward) X(where) X(random) \
     X(reduce) X(gather) X(scatter) \
     X(matmul) X(int8_quantize) X(int8_rows) X(int8_matmul) \
-    X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(swiglu) X(swiglu_backward) \
-    X(geglu) X(geglu_backward) \
+    X(rms_norm) X(rms_norm_backward) X(layer_norm) X(layer_norm_backward) X(rope) X(rope_store) \
+    X(swiglu) X(swiglu_backward) X(geglu) X(geglu_backward) \
     X(adaptive_norm) X(adaptive_norm_backward) X(gated_add) X(gated_add_backward) X(norm_rope) X(norm_rope_backward) \
     X(unfold) X(fold) \
     X(attention) X(attention_backward) \

@@ -3,6 +3,7 @@
 #include "ffi/kernels.h"
 #include "kernels/flaws.h"
 #include "kernels/formulas.h"
+#include "kernels/fusion.h"
 #include "kernels/int8.h"
 #include "kernels/table.h"
 #include "kernels/windows.h"
@@ -20,16 +21,38 @@ static bool has_adjacent_lines(tensor t) {
            t->strides[last - 1] == 1;
 }
 
+static const char *check_lora(tensor low, tensor up, fused_layers layers) {
+    if (!low != !up || (up && !has_adjacent_lines(up)))
+        return "low needs up, with a stride of 1 along its rows or its columns";
+    if (!up)
+        return NULL;
+    const int64_t rank = up->shape[up->rank - 2], last = layers.third ? layers.third : layers.second;
+    bool are_in_order = layers.second >= 0 && (!layers.third || (0 < layers.second && layers.second < layers.third));
+    if (!are_in_order || (layers.second | layers.third) % FUSION_STEP != 0 || (last && last >= last_size(up)))
+        return "fused layers must start at rising multiples of 64, inside the result";
+    if (last_size(low) != rank * (layer_at(layers, last) + 1) || (last && rank % 2 != 0))
+        return "low must have up's rows for each fused layer, and several layers need an even rank";
+    return NULL;
+}
+
 CHECK(matmul) {
     if (!has_adjacent_lines(args->a))
         return "a must have a stride of 1 along its rows or its columns";
-    if (!args->low != !args->up || (args->up && !has_adjacent_lines(args->up)))
-        return "low needs up, with a stride of 1 along its rows or its columns";
-    return has_adjacent_lines(args->b) ? NULL : "b must have a stride of 1 along its rows or its columns";
+    if (!has_adjacent_lines(args->b))
+        return "b must have a stride of 1 along its rows or its columns";
+    return check_lora(args->low, args->up, args->layers);
+}
+
+static const char *check_angles(tensor x, tensor cos) {
+    return !cos || last_size(x) >= 2 * last_size(cos) ? NULL : "a head must be at least twice as wide as cos and sin";
 }
 
 CHECK(rope) {
-    return args->x->shape[2] >= 2 * args->cos->shape[1] ? NULL : "a head must be at least twice as wide as cos and sin";
+    return check_angles(args->x, args->cos);
+}
+
+CHECK(rope_store) {
+    return !args->cos != !args->sin ? "cos needs sin" : check_angles(args->q, args->cos);
 }
 
 static const char *check_pairs(tensor x) {
@@ -151,11 +174,12 @@ CHECK(int8_rows) {
 }
 
 CHECK(int8_matmul) {
-    if (!args->low != !args->up || (args->up && (args->experts || !has_adjacent_lines(args->up))))
-        return "low needs up, with a stride of 1 along its rows or its columns, and no experts";
+    const char *failure = check_lora(args->low, args->up, args->layers);
+    if (failure || (args->up && args->experts))
+        return failure ? failure : "low and up do not go with experts";
     if (!args->experts && (args->codes->shape[0] != 1 || args->x->shape[0] != args->out->shape[0]))
         return "without experts, there must be one matrix, and a row of x for each row of out";
-    const char *failure = args->experts ? check_picks(args->x, args->experts) : NULL;
+    failure = args->experts ? check_picks(args->x, args->experts) : NULL;
     tensor of_outputs = args->backward ? args->x : args->out, of_inputs = args->backward ? args->out : args->x;
     return failure ? failure : check_codes(args->codes, last_size(of_outputs), last_size(of_inputs));
 }
@@ -201,6 +225,7 @@ static const rille_kernel_body checks[KERNEL_COUNT] = {
     [SLOT_int8_rows] = check_int8_rows,
     [SLOT_int8_matmul] = check_int8_matmul,
     [SLOT_rope] = check_rope,
+    [SLOT_rope_store] = check_rope_store,
     [SLOT_norm_rope] = check_norm_rope,
     [SLOT_norm_rope_backward] = check_norm_rope_backward,
     [SLOT_unfold] = check_unfold,

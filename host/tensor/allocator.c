@@ -139,6 +139,13 @@ rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *own
     return &b->storage;
 }
 
+rille_storage *rille_storage_part(rille_storage *whole, int64_t offset) {
+    rille_storage *part = rille_storage_lend((char *)whole->data + offset, NULL, NULL);
+    if (part)
+        part->whole = rille_storage_retain(whole);
+    return part;
+}
+
 rille_storage *rille_storage_retain(rille_storage *storage) {
     ((block *)storage)->references++;
     return storage;
@@ -161,6 +168,7 @@ void rille_storage_release(rille_storage *storage) {
         give_back(b);
     else if (b->release)
         b->release(b->owner);
+    rille_storage_release(storage->whole);
     free(b);
 }
 

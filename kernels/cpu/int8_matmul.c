@@ -2,6 +2,7 @@
 #include "kernels/cpu/groups.h"
 #include "kernels/cpu/int8.h"
 #include "kernels/cpu/shares.h"
+#include "kernels/fusion.h"
 
 enum {
     BLOCK_ROWS = 96 * TILE_ROWS, // backward transposes the codes for each
@@ -38,7 +39,7 @@ static scratch take_scratch(const plan *p, arena *from) {
     s.totals = arena_take(from, (int64_t)sizeof(float) * BLOCK_ROWS * INT8_BLOCK);
     s.transposed = arena_take(from, p->args->backward ? PASS_DEPTH * INT8_BLOCK : 0);
     if (p->args->low)
-        s.up = take_panels(from, p->args->low->dtype, last_size(p->args->low), INT8_BLOCK);
+        s.up = take_panels(from, p->args->low->dtype, p->args->up->shape[0], INT8_BLOCK);
     return s;
 }
 
@@ -90,8 +91,8 @@ static void quantize_row(const plan *p, int64_t place, vec *values) {
     const int8_matmul_args *args = p->args;
     int64_t row = args->experts ? p->groups.rows[place] : place;
     if (args->low) {
-        int64_t rank = last_size(args->low);
-        const lines low = {element_address(args->low, row * rank), args->low->dtype, rank, 1, rank, NULL};
+        int64_t width = last_size(args->low);
+        const lines low = {element_address(args->low, row * width), args->low->dtype, width, 1, width, NULL};
         pack_left_rows(matrix_from(p->low, row, 0), low);
     }
     if (args->backward) {
@@ -150,8 +151,10 @@ static void write_results(const plan *p, const scratch *s, float *totals, row_bl
             store_block(out.dtype, out.data, row * out.stride, columns, sums);
     }
     if (args.low) {
-        const matrix start = {totals, RILLE_F32, INT8_BLOCK}, low = matrix_from(p->low, tile.place, 0);
-        multiply(matrix_from(out, tile.place, 0), start, low, s->up, tile.rows, columns, last_size(args.low));
+        const int64_t rank = args.up->shape[0];
+        const matrix start = {totals, RILLE_F32, INT8_BLOCK};
+        const matrix low = matrix_from(p->low, tile.place, layer_at(args.layers, column) * rank);
+        multiply(matrix_from(out, tile.place, 0), start, low, s->up, tile.rows, columns, rank);
     }
 }
 

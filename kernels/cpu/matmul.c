@@ -15,7 +15,7 @@ enum {
 // A task is a block of rows times a panel.
 typedef struct {
     rille_dtype dtype;
-    int64_t rows, rank, pass_depth, pass_columns, block_rows;
+    int64_t rows, rank, low_width, pass_depth, pass_columns, block_rows;
     int threads;
     share *shares;
     panels right;   // one pass; but if there is only one block of rows, each task packs its own
@@ -37,7 +37,7 @@ static scratch take_scratch(const plan *p, arena *from) {
     if (p->dtype != s.left.dtype && p->block_rows >= WIDEN_FROM_ROWS)
         s.widened = take_panels(from, RILLE_F32, p->pass_depth, TILE_COLUMNS);
     if (p->rank > 0) {
-        s.low = take_left(from, p->dtype, p->block_rows, p->rank);
+        s.low = take_left(from, p->dtype, p->block_rows, p->low_width);
         s.up = take_panels(from, p->dtype, p->rank, TILE_COLUMNS);
         s.start = take_matrix(from, RILLE_F32, p->block_rows, TILE_COLUMNS);
     }
@@ -55,7 +55,9 @@ static int64_t block_rows_for(int64_t rows, int64_t row_bytes, int threads) {
 }
 
 static plan plan_for(const matmul_args *args, int threads, arena *memory) {
-    plan p = {args->a->dtype, args->a->shape[1], args->low ? last_size(args->low) : 0, .threads = threads};
+    plan p = {args->a->dtype, args->a->shape[1], .threads = threads};
+    p.rank = args->up ? args->up->shape[1] : 0;
+    p.low_width = args->low ? last_size(args->low) : 0;
     int64_t depth = last_size(args->a), columns = last_size(args->b), passes = max_i64(1, ceil_div(depth, DEPTH_BLOCK));
     p.pass_depth = max_i64(2, round_up(ceil_div(depth, passes), 2));
 
@@ -79,7 +81,8 @@ static plan plan_for(const matmul_args *args, int threads, arena *memory) {
 typedef struct {
     matrix out, addend;
     operand a, b, low, up;
-    int64_t depth, columns;
+    fused_layers layers;
+    int64_t depth, first_column, columns;
 } pass;
 
 // Call from every thread of a team.
@@ -107,13 +110,14 @@ static void run_pass(const plan *p, const pass *s) {
         int64_t rows = min_i64(p->block_rows, p->rows - row), width = min_i64(TILE_COLUMNS, s->columns - column);
         if (row != held_row) {
             left = left_block(own.left, operand_from(s->a, row, 0), rows, s->depth);
-            low = s->low.data ? left_block(own.low, operand_from(s->low, row, 0), rows, p->rank) : low;
+            low = s->low.data ? left_block(own.low, operand_from(s->low, row, 0), rows, p->low_width) : low;
             held_row = row;
         }
         matrix start = matrix_from(s->addend, row, column);
         if (s->low.data) {
             pack_right(own.up, operand_from(s->up, 0, column), p->rank, width);
-            multiply_panel(own.start, start, low, own.up, rows, width, p->rank, &(upcoming){0});
+            const matrix stretch = matrix_from(low, 0, layer_at(s->layers, s->first_column + column) * p->rank);
+            multiply_panel(own.start, start, stretch, own.up, rows, width, p->rank, &(upcoming){0});
             start = own.start;
         }
         panels panel = p->right.words ? panels_from(p->right, 0, column) : own.right;
@@ -134,7 +138,7 @@ static void run_pass(const plan *p, const pass *s) {
 
 static void run_passes(const plan *p, const matmul_args *args, int64_t batch, int64_t column) {
     const matrix out = matrix_of(args->out, batch, column);
-    pass s = {.addend = matrix_of(args->addend, batch, column)};
+    pass s = {.addend = matrix_of(args->addend, batch, column), .layers = args->layers, .first_column = column};
     s.columns = min_i64(p->pass_columns, last_size(args->out) - column);
     if (p->rank > 0) {
         s.low = operand_of(args->low, batch);

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/shares.h"
 #include "kernels/cpu/tile.h"
+#include "kernels/fusion.h"
 
 // A matrix in which the elements of each row, or else those of each column, are adjacent.
 typedef struct {

@@ -9,7 +9,7 @@ enum {
 
 typedef struct {
     const matmul_args *args;
-    int64_t rows, depth, outputs, rank;
+    int64_t rows, depth, outputs, rank, low_width;
     int threads;
     share *shares;
     panels a, low; // transposed
@@ -30,11 +30,12 @@ static scratch take_scratch(const plan *p, arena *from) {
 
 static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     plan p = {args, args->a->shape[1], last_size(args->a), last_size(args->b),
-              .rank = args->low ? last_size(args->low) : 0};
+              .rank = args->up ? args->up->shape[1] : 0};
+    p.low_width = args->low ? last_size(args->low) : 0;
     p.threads = p.outputs > TASK_OUTPUTS ? threads : 1;
     p.shares = arena_take(memory, p.threads * (int64_t)sizeof(share));
     p.a = take_panels(memory, args->a->dtype, p.depth, p.rows);
-    p.low = take_panels(memory, args->a->dtype, p.rank, p.rows);
+    p.low = take_panels(memory, args->a->dtype, p.low_width, p.rows);
     arena one = {0};
     take_scratch(&p, &one);
     p.scratch_bytes = one.used;
@@ -55,7 +56,7 @@ static void pack_rows(const plan *p, int64_t batch) {
         const int64_t rows = min_i64(LANES, p->rows - row);
         pack_right(panels_from(p->a, 0, row), operand_from(a, 0, row), p->depth, rows);
         if (p->rank > 0)
-            pack_right(panels_from(p->low, 0, row), operand_from(low, 0, row), p->rank, rows);
+            pack_right(panels_from(p->low, 0, row), operand_from(low, 0, row), p->low_width, rows);
     }
 }
 
@@ -95,6 +96,15 @@ static void add_product(const plan *p, const scratch *s, operand weight, panels 
     }
 }
 
+static void add_lora(const plan *p, scratch s, operand up, int64_t first, int64_t outputs) {
+    for (int64_t end = first + outputs, some = 0; first < end; first += some) {
+        const panels low = panels_from(p->low, layer_at(p->args->layers, first) * p->rank, 0);
+        some = left_in_layer(p->args->layers, first, end - first);
+        add_product(p, &s, operand_from(up, first, 0), low, some, p->rank, (upcoming){up.data, 0});
+        s.sums = matrix_from(s.sums, some, 0);
+    }
+}
+
 // Call from every thread of a team.
 static void run(const plan *p, int64_t batch) {
     const matmul_args *args = p->args;
@@ -111,7 +121,8 @@ static void run(const plan *p, int64_t batch) {
             next =
                 (upcoming){operand_from(weight, following, 0).data, TASK_OUTPUTS * p->depth * dtype_size(weight.dtype)};
         load_sums(s.sums, matrix_of(args->addend, batch, first), p->rows, outputs);
-        add_product(p, &s, operand_from(up, first, 0), p->low, outputs, p->rank, (upcoming){weight.data, 0});
+        if (p->rank > 0)
+            add_lora(p, s, up, first, outputs);
         add_product(p, &s, operand_from(weight, first, 0), p->a, outputs, p->depth, next);
         store_sums(matrix_of(args->out, batch, first), s.sums, p->rows, outputs);
     }

@@ -4,17 +4,41 @@
 
 namespace {
 
-template <class T> struct Gated {
+// A thread takes a pack of one row.
+template <class T> struct Inputs {
     const T *gate, *up;
+    int64_t rows, width, gate_stride, up_stride;
+
+    Inputs(tensor gates, tensor ups)
+        : gate(elements<T>(gates)), up(elements<T>(ups)), rows(gates->shape[0]), width(gates->shape[1]),
+          gate_stride(gates->strides[0]), up_stride(ups->strides[0]) {}
+
+    __host__ __device__ int64_t row_threads() const {
+        return ceil_div(width, PACK);
+    }
+
+    struct Own {
+        Pack<T> gates, ups;
+        int64_t at, left; // in the contiguous tensors, and of the row
+    };
+
+    DEVICE Own own() const {
+        int64_t row = grid_thread() / row_threads(), column = (grid_thread() - row * row_threads()) * PACK;
+        int64_t left = width - column;
+        return {load(gate + row * gate_stride + column, left), load(up + row * up_stride + column, left),
+                row * width + column, left};
+    }
+};
+
+template <class T> struct Gated {
+    Inputs<T> in;
     T *y;
-    int64_t count;
 };
 
 template <class T, int OP> __global__ void __launch_bounds__(THREADS) apply_gate(const __grid_constant__ Gated<T> p) {
-    int64_t at = grid_thread() * PACK, left = p.count - at;
-    if (left <= 0)
+    if (grid_thread() >= p.in.rows * p.in.row_threads())
         return;
-    Pack<T> gates = load(p.gate + at, left), ups = load(p.up + at, left);
+    const auto [gates, ups, at, left] = p.in.own();
     float y[PACK];
     UNROLL
     for (int i = 0; i < PACK; i++)
@@ -23,9 +47,9 @@ template <class T, int OP> __global__ void __launch_bounds__(THREADS) apply_gate
 }
 
 template <class T> struct GatedBackward {
-    const T *dy, *gate, *up;
+    Inputs<T> in;
+    const T *dy;
     T *dgate, *dup;
-    int64_t count;
 };
 
 template <int OP> DEVICE float slope(float x) {
@@ -35,10 +59,10 @@ template <int OP> DEVICE float slope(float x) {
 
 template <class T, int OP>
 __global__ void __launch_bounds__(THREADS) apply_gate_backward(const __grid_constant__ GatedBackward<T> p) {
-    int64_t at = grid_thread() * PACK, left = p.count - at;
-    if (left <= 0)
+    if (grid_thread() >= p.in.rows * p.in.row_threads())
         return;
-    Pack<T> grads = load(p.dy + at, left), gates = load(p.gate + at, left), ups = load(p.up + at, left);
+    const auto [gates, ups, at, left] = p.in.own();
+    Pack<T> grads = load(p.dy + at, left);
     float dgate[PACK], dup[PACK];
     UNROLL
     for (int i = 0; i < PACK; i++) {
@@ -52,17 +76,17 @@ __global__ void __launch_bounds__(THREADS) apply_gate_backward(const __grid_cons
 template <int OP> const char *forward(rille_context *context, const swiglu_args *args) {
     return with_float_type(args->y, [&](auto type) {
         using T = decltype(type);
-        Gated<T> p = {elements<T>(args->gate), elements<T>(args->up), elements<T>(args->y), args->y->count};
-        return launch(context, apply_gate<T, OP>, thread_for_each(ceil_div(p.count, PACK)), p);
+        Gated<T> p = {{args->gate, args->up}, elements<T>(args->y)};
+        return launch(context, apply_gate<T, OP>, thread_for_each(p.in.rows * p.in.row_threads()), p);
     });
 }
 
 template <int OP> const char *backward(rille_context *context, const swiglu_backward_args *args) {
     return with_float_type(args->dy, [&](auto type) {
         using T = decltype(type);
-        GatedBackward<T> p = {elements<T>(args->dy),    elements<T>(args->gate), elements<T>(args->up),
-                              elements<T>(args->dgate), elements<T>(args->dup),  args->dy->count};
-        return launch(context, apply_gate_backward<T, OP>, thread_for_each(ceil_div(p.count, PACK)), p);
+        GatedBackward<T> p = {
+            {args->gate, args->up}, elements<T>(args->dy), elements<T>(args->dgate), elements<T>(args->dup)};
+        return launch(context, apply_gate_backward<T, OP>, thread_for_each(p.in.rows * p.in.row_threads()), p);
     });
 }
 

@@ -1,6 +1,7 @@
 // Matrices in the format of kernels/int8.h. A warp holds a block of 64 values, two in each lane. Products use dp4a.
 #include "kernels/cuda/folds.cuh"
 #include "kernels/cuda/packs.cuh"
+#include "kernels/fusion.h"
 #include "kernels/int8.h"
 
 namespace {
@@ -117,7 +118,8 @@ __global__ void __launch_bounds__(THREADS) look_up_rows(const __grid_constant__ 
 struct Product {
     Rows out, x, addend, low;
     Floats up;
-    int64_t up_strides[2];
+    int64_t rank, up_strides[2];
+    fused_layers layers;
     const uint8_t *codes;
     const float *scales;
     const int32_t *experts;
@@ -171,8 +173,9 @@ DEVICE void write_result(const Product &p, int64_t row, int64_t column, float su
     if (column >= p.out.width)
         return;
     sum += p.addend.at(row, column);
-    for (int64_t i = 0; i < p.low.width; i++)
-        sum = fmaf(p.low.at(row, i), p.up.get(i * p.up_strides[0] + column * p.up_strides[1]), sum);
+    for (int64_t i = 0; i < p.rank; i++)
+        sum = fmaf(p.low.at(row, layer_at(p.layers, column) * p.rank + i),
+                   p.up.get(i * p.up_strides[0] + column * p.up_strides[1]), sum);
     p.out.floats.set(row * p.out.stride + column, sum);
 }
 
@@ -260,7 +263,9 @@ CUDA_BODY(int8_matmul) {
                  args->addend,
                  args->low,
                  args->up,
+                 args->up ? args->up->shape[0] : 0,
                  {args->up ? args->up->strides[0] : 0, args->up ? args->up->strides[1] : 0},
+                 args->layers,
                  elements<uint8_t>(args->codes),
                  elements<float>(args->scales),
                  elements<int32_t>(args->experts),

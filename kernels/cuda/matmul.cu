@@ -1,5 +1,6 @@
 // Chooses between cuBLASLt and our own GEMM. The choice never depends on the number of rows.
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/fusion.h"
 
 Matrix matrix_of(tensor t) {
     if (!t)
@@ -24,11 +25,25 @@ static const char *multiply(rille_context *context, tensor out, tensor a, tensor
     return is_done ? nullptr : own_gemm(context, product);
 }
 
-// cuBLASLt takes one pair of operands, so LoRA's term goes through `out`.
+static rille_view columns_of(tensor t, int64_t first, int64_t count) {
+    rille_view part = *t;
+    part.data = element_address(t, first * t->strides[2]);
+    part.shape[2] = count;
+    part.count = t->shape[0] * t->shape[1] * count;
+    return part;
+}
+
+// cuBLASLt takes one pair of operands, so LoRA's terms go through `out`.
 CUDA_BODY(matmul) {
     if (args->out->count == 0)
         return nullptr;
-    if (args->low)
-        TRY(multiply(context, args->out, args->low, args->up, args->addend));
+    for (int64_t first = 0, count = 0; args->low && first < last_size(args->out); first += count) {
+        const int64_t rank = args->up->shape[1];
+        count = left_in_layer(args->layers, first, last_size(args->out) - first);
+        const rille_view out = columns_of(args->out, first, count), up = columns_of(args->up, first, count);
+        const rille_view low = columns_of(args->low, layer_at(args->layers, first) * rank, rank);
+        const rille_view addend = args->addend ? columns_of(args->addend, first, count) : out;
+        TRY(multiply(context, &out, &low, &up, args->addend ? &addend : nullptr));
+    }
     return multiply(context, args->out, args->a, args->b, args->low ? args->out : args->addend);
 }

@@ -1,4 +1,5 @@
 #include "kernels/int8.h"
+#include "kernels/fusion.h"
 #include "kernels/reference/reference.h"
 
 static int code_at(tensor codes, int64_t first, int64_t output, int64_t input) {
@@ -108,8 +109,9 @@ REFERENCE(int8_matmul) {
         (args->backward ? multiply_backward : multiply_forward)(y, x, args, expert);
         for (int64_t column = 0; column < out->shape[1]; column++) {
             double sum = y[column] + (args->addend ? get(args->addend, row * args->addend->strides[0] + column) : 0);
+            int64_t low = up ? row * last_size(args->low) + layer_at(args->layers, column) * up->shape[0] : 0;
             for (int64_t i = 0; up && i < up->shape[0]; i++)
-                sum += get(args->low, row * up->shape[0] + i) * get(up, i * up->strides[0] + column * up->strides[1]);
+                sum += get(args->low, low + i) * get(up, i * up->strides[0] + column * up->strides[1]);
             set(out, row * out->strides[0] + column, sum);
         }
     }

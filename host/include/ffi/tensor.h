@@ -8,8 +8,9 @@
 typedef enum { RILLE_CPU, RILLE_GPU, RILLE_DEVICES } rille_device;
 
 // Bytes that tensors share. Each Lua handle owns one reference.
-typedef struct {
+typedef struct rille_storage {
     void *data;
+    struct rille_storage *whole; // that this is a part of, or NULL
     // Raised by every write, so that saved tensors and master weights can tell that they are stale.
     double version;
     bool is_void; // it stands in for elements that are elsewhere, so kernels refuse it
@@ -24,6 +25,8 @@ void rille_pool_release(rille_pool *pool);
 rille_storage *rille_storage_create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool);
 // The application's memory on the CPU. `release`, unless NULL, gets `owner` after the last reference has gone.
 rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *owner);
+// The bytes of another storage from an offset on, with a version of their own. NULL when memory runs out.
+rille_storage *rille_storage_part(rille_storage *whole, int64_t offset);
 // Returns its argument.
 rille_storage *rille_storage_retain(rille_storage *storage);
 void rille_storage_release(rille_storage *storage);

@@ -2,6 +2,7 @@
 local check = require("rille.base.check")
 local checkpoint = require("rille.models.checkpoint")
 local errors = require("rille.base.errors")
+local fusion = require("rille.nn.fusion")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local peft = require("rille.models.peft")
@@ -60,6 +61,18 @@ function Base:hold_weights(fn, ...)
   return self._lock:read(check.type(fn, "function", "hold_weights: its first argument"), ...)
 end
 
+--- Lays out the weights and adapters for the network's fused products, unless the model is an outline or sharded.
+function Base:_prepare_fusion()
+  for _, weight in pairs(self._weights) do
+    if weight._is_meta and not weight._int8 then
+      return
+    end
+  end
+  for _, layers in ipairs(self._network.fused or {}) do
+    fusion.prepare(layers)
+  end
+end
+
 --- Freezes the weights, and adds an adapter to each linear layer of the blocks. Make optimizers and engines afterwards.
 ---@param options { rank: integer, alpha: number?, seed: integer? } alpha is twice the rank by default
 function Base:add_lora(options)
@@ -67,6 +80,7 @@ function Base:add_lora(options)
   scope(function()
     lora.attach(self, lora.initial(self, options))
   end)
+  self:_prepare_fusion()
 end
 
 --- As `add_lora`, but a model that came with adapters keeps those. They must be what the options describe.

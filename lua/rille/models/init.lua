@@ -237,6 +237,7 @@ local function filled(model, weights)
       end)
     end
   end
+  task_local.with("memory_advice", TOO_LARGE, model._prepare_fusion, model)
   return model
 end
 

@@ -9,7 +9,7 @@ local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
 local task_local = require("rille.base.task_local")
 
-local copy, scatter = kernels.get("copy"), kernels.get("scatter")
+local copy = kernels.get("copy")
 
 --- A number for each pool.
 ---@alias rille.ByPool { full: integer, window: integer, state: integer }
@@ -123,24 +123,6 @@ function Cache:grow(pool, capacity)
     end
   end
   self.capacity[pool] = capacity
-end
-
----@param tensor rille.Tensor
----@param rows rille.Tensor
----@param slots rille.Tensor
-local function write(tensor, rows, slots)
-  rows = rows:transpose(1, 2)
-  scatter(tensor, handle.view(slots, rows._shape, { 0, 1, 0 }), rows, "set")
-end
-
---- Puts a layer's new keys and values into their slots.
----@param layer integer
----@param k rille.Tensor
----@param v rille.Tensor
----@param slots rille.Tensor
-function Cache:store(layer, k, v, slots)
-  write(self.layers[layer].keys, k, slots)
-  write(self.layers[layer].values, v, slots)
 end
 
 --- All that a layer holds, as [slots, kv_heads, head_dim].

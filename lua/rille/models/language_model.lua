@@ -26,6 +26,7 @@ local transformers = require("rille.models.transformers")
 ---@field heads integer
 ---@field hidden_size integer
 ---@field embedding rille.Tensor
+---@field fused? rille.Layer[][] linear layers that share an input, and may make one product
 ---@field max_length integer
 ---@field saved_per_token number the elements that a token leaves on the tape in a mean block, for the memory plan
 ---@field window? integer the longest of its sliding windows
@@ -126,6 +127,7 @@ function Model:load_adapter(name)
     local settings, matrices = peft.read(self, Source.of_adapter(name))
     lora.attach(self, settings, matrices)
   end)
+  self:_prepare_fusion()
 end
 
 --- Writes the adapters alone, as PEFT loads them.

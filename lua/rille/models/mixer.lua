@@ -2,8 +2,11 @@
 --- and is the same code in training, where the past is other rows of the batch, and in sampling, where it is cached.
 local attention = require("rille.nn.ops.attention")
 local handle = require("rille.tensor.handle")
+local kernels = require("rille.tensor.kernels")
 local ops = require("rille.nn.ops")
 local recurrent = require("rille.nn.ops.recurrent")
+
+local rope_store = kernels.get("rope_store")
 
 --- What a layer declares that it keeps of a sequence's past. The engine allocates it.
 ---@class rille.LayerState
@@ -35,14 +38,7 @@ local recurrent = require("rille.nn.ops.recurrent")
 local Mixer = {}
 Mixer.__index = Mixer
 
---- Gives queries or keys the layer's rotary positions, if it has any.
----@param x rille.Tensor
----@return rille.Tensor
-function Mixer:rotate(x)
-  return self.cos and ops.rope(x, self.cos, self.sin) or x
-end
-
---- Causal attention, from [N, heads, head_dim] to [N, heads * head_dim].
+--- Causal attention with the layer's rotary positions, from [N, heads, head_dim] to [N, heads * head_dim].
 ---@param q rille.Tensor
 ---@param k? rille.Tensor with v, nil in a layer that has `keys_from`
 ---@param v? rille.Tensor
@@ -50,12 +46,18 @@ end
 function Mixer:attend(q, k, v)
   local state, rows, cache = assert(self.state.attention), self.rows, self.options.cache
   local segments, key_rows, slots = rows.segments, rows.key_rows, rows.slots
+  if self.cos and not (cache and k) then
+    q = ops.rope(q, self.cos, self.sin)
+    -- A view of v would keep all of a fused product on the tape.
+    k, v = k and ops.rope(k, self.cos, self.sin), v and v:contiguous()
+  end
   if cache then
     if state.window then
       segments, key_rows, slots = rows.window_segments, rows.window_key_rows, rows.window_slots
     end
-    if k and v then
-      cache:store(self.layer, k, v, slots --[[@as rille.Tensor]])
+    if k then
+      local layer = cache.layers[self.layer]
+      q = rope_store(layer.keys, layer.values, slots, q, k, v, self.cos, self.sin)
     end
     k, v = cache:keys_and_values(state.keys_from or self.layer)
   else

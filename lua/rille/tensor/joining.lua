@@ -153,4 +153,6 @@ joining.split = autograd.op({
   end,
 })
 
+joining.slots_of = slots_of
+
 return joining

@@ -87,6 +87,15 @@ function Tensor:unsqueeze(dim)
   return reshape(self, shape, strides)
 end
 
+--- A view of a matrix's rows, cut into pieces of this width: [N, D] as [N, D / width, width].
+---@param matrix rille.Tensor
+---@param width integer
+---@return rille.Tensor
+function views.unflattened(matrix, width)
+  local shape, strides = matrix._shape, matrix._strides
+  return reshape(matrix, { shape[1], shape[2] / width, width }, { strides[1], width * strides[2], strides[2] })
+end
+
 --- Removes a dimension of size 1.
 ---@param dim integer
 ---@return rille.Tensor

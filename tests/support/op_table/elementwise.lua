@@ -107,36 +107,50 @@ rows.random = {
   end,
 }
 
+local GATED = {
+  { shape = { 1, 1 } },
+  { shape = { 0, 3 } },
+  { shape = { 3, 0 } },
+  { shape = { 3, 7 }, layout = "padded" },
+  { shape = { 1, 2 ^ 14 + 3 } },
+  { shape = { 31, 531 }, layout = "padded" },
+}
+
+-- The gate, with that deviation, and the other factor.
+local function gated(T, case, deviation)
+  return laid_out(case.layout, case.shape, T):mul_(deviation), randn(case.shape, T)
+end
+
 rows.swiglu = {
   units = 8, -- exp, a sum, a quotient and two products
   pointwise = true,
-  cases = SHAPES,
+  cases = GATED,
   run = function(k, T, case)
-    return k.swiglu((randn(case.shape) * 4):to(T), randn(case.shape, T))
+    return k.swiglu(gated(T, case, 4))
   end,
 }
 
 rows.swiglu_backward = {
   units = 16, -- as above, and 1 - sigmoid(gate) is multiplied by a gate of up to 16
-  cases = SHAPES,
+  cases = GATED,
   run = function(k, T, case)
-    return k.swiglu_backward(randn(case.shape, T), (randn(case.shape) * 4):to(T), randn(case.shape, T))
+    return k.swiglu_backward(randn(case.shape, T), gated(T, case, 4))
   end,
 }
 
 rows.geglu = {
   units = 8, -- as swiglu, but of the largest element: far below 0, exp multiplies the error of a cubic
-  cases = SHAPES,
+  cases = GATED,
   run = function(k, T, case)
-    return k.geglu((randn(case.shape) * 4):to(T), randn(case.shape, T))
+    return k.geglu(randn(case.shape, T):mul_(4), (laid_out(case.layout, case.shape, T)))
   end,
 }
 
 rows.geglu_backward = {
   units = 16, -- as gelu_backward
-  cases = SHAPES,
+  cases = GATED,
   run = function(k, T, case)
-    return k.geglu_backward(randn(case.shape, T), (randn(case.shape) * 2):to(T), randn(case.shape, T))
+    return k.geglu_backward(randn(case.shape, T), randn(case.shape, T):mul_(2), (laid_out(case.layout, case.shape, T)))
   end,
 }
 

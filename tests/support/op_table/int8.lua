@@ -57,6 +57,7 @@ local PRODUCTS = each("backward", { false, true }, {
   { sizes = { 13, 67, 131 }, addend = "same_rows", rank = 3, layout = "padded" },
   { sizes = { 5, 1100, 9 }, addend = "plain", out = "f32" },
   { sizes = { 151, 33, 70 }, rank = 2 },
+  { sizes = { 7, 33, 200 }, rank = 2, fused = { 64, 192 } },
   { sizes = { 9, 70, 67 }, experts = 5, picks = 2 },
   { sizes = { 101, 19, 9 }, experts = 2, picks = 3 },
   -- The same sign and size everywhere is what would saturate 16-bit sums.
@@ -79,9 +80,10 @@ rows.int8_matmul = {
     local experts = case.experts and indices({ count * case.picks }, case.experts)
     local out, whole = laid_out(case.layout, { count * (case.picks or 1), columns }, case.out or T)
     local addend = case.addend and laid_out(case.addend, out:shape(), T)
-    local low = case.rank and randn({ count, case.rank }, T)
+    local later = case.fused or {}
+    local low = case.rank and randn({ count, case.rank * (1 + #later) }, T)
     local up = case.rank and laid_out(case.backward and "plain" or "transposed", { case.rank, columns }, T)
-    k.int8_matmul(out, x, codes, scales, case.backward, experts, addend, low, up)
+    k.int8_matmul(out, x, codes, scales, case.backward, experts, addend, low, up, unpack(later))
     return whole
   end,
 }

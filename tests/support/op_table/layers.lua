@@ -2,6 +2,7 @@
 local inputs = require("support.op_table.inputs")
 
 local randn, each, joined, reference = inputs.randn, inputs.each, inputs.joined, inputs.reference
+local i32, laid_out = inputs.i32, inputs.laid_out
 
 local rows = {}
 
@@ -70,12 +71,45 @@ rows.rope = {
     { shape = { 3, 1, 2 } },
     { shape = { 145, 3, 38 } },
     { shape = { 3, 2, 5 }, pairs = 0 },
-    { shape = { 5, 3, 37 }, pairs = 9 },
+    { shape = { 5, 3, 37 }, pairs = 9, layout = "padded" },
   }),
   gpu_cases = { { shape = { 23, 3, 64 }, inverse = false }, { shape = { 5, 3, 64 }, pairs = 8, inverse = false } },
   run = function(k, T, case)
     local angles = randn({ case.shape[1], case.pairs or case.shape[3] / 2 })
-    return k.rope(randn(case.shape, T), angles:cos(), angles:sin(), case.inverse)
+    return k.rope(laid_out(case.layout, case.shape, T), angles:cos(), angles:sin(), case.inverse)
+  end,
+}
+
+-- Sizes are the tokens, the heads of the queries and of the keys, and their width.
+rows.rope_store = {
+  units = 3,
+  cases = {
+    { sizes = { 0, 2, 1, 4 }, pairs = 2 },
+    { sizes = { 3, 1, 1, 2 }, pairs = 1 },
+    { sizes = { 5, 2, 2, 7 } },
+    { sizes = { 5, 4, 2, 37 }, pairs = 9 },
+    { sizes = { 45, 6, 2, 64 }, pairs = 32 },
+  },
+  run = function(k, T, case)
+    local tokens, heads, kv_heads, width = unpack(case.sizes)
+    local keys, values = randn({ kv_heads, 101, width }, T), randn({ kv_heads, 101, width }, T)
+    local slots = {}
+    for token = 1, tokens do
+      slots[token] = token * 37 % 101
+    end
+    local fused = randn({ tokens, heads + 2 * kv_heads, width }, T):split({ heads, kv_heads, kv_heads }, 2)
+    local angles = case.pairs and randn({ tokens, case.pairs })
+    local q = k.rope_store(
+      keys,
+      values,
+      i32(slots),
+      fused[1],
+      fused[2],
+      fused[3],
+      angles and angles:cos(),
+      angles and angles:sin()
+    )
+    return q, keys, values
   end,
 }
 

@@ -10,8 +10,9 @@ local function product(k, T, case)
   local a, b = laid_out(case.a, { batch, height, depth }, T), laid_out(case.b, { batch, depth, width }, T)
   local out, whole = laid_out(case.out, { batch, height, width }, case.out_type or T)
   local addend = case.addend == "out" and out or case.addend and laid_out(case.addend, out:shape(), T)
-  local low = case.rank and randn({ batch, height, case.rank }, T)
-  k.matmul(out, a, b, addend, low, low and laid_out(case.b, { batch, case.rank, width }, T))
+  local later = case.fused or {}
+  local low = case.rank and randn({ batch, height, case.rank * (1 + #later) }, T)
+  k.matmul(out, a, b, addend, low, low and laid_out(case.b, { batch, case.rank, width }, T), unpack(later))
   return whole
 end
 
@@ -30,6 +31,8 @@ local PRODUCTS = each("b", { "plain", "transposed" }, {
   { sizes = { 1, 129, 3, 2050 }, addend = "same_rows", rank = 3, out_type = "f32" },
   { sizes = { 1, 7, 2050, 33 }, addend = "out", rank = 16, out_type = "f32" },
   { sizes = { 1, 25, 64, 48 }, rank = 2 },
+  { sizes = { 1, 7, 8, 200 }, addend = "same_rows", rank = 2, fused = { 64, 128 }, out_type = "f32" },
+  { sizes = { 1, 260, 8, 72 }, rank = 8, fused = { 64 }, out_type = "f32" },
 })
 -- One running sum of K terms is off by about sqrt(K) / 2 units: 32 at the greatest depth here.
 local PRODUCT_UNITS = 64

@@ -17,6 +17,7 @@ local tensors = require("rille.tensor")
 ---@field eps number of its RMS norms
 ---@field norm_offset? number they scale by this plus their weight
 ---@field max_length integer
+---@field fused rille.Layer[][] as the network has it
 ---@field package config_keys? table
 local Builder = {}
 Builder.__index = Builder
@@ -35,6 +36,7 @@ function Builder.new(source, options)
   self.head_dim = config:size("head_dim", math.floor(self.hidden_size / self.heads))
   self.eps = config:number(options.eps_key or "rms_norm_eps")
   self.norm_offset = options.norm_offset
+  self.fused = {}
   self.max_length = config:size("max_position_embeddings")
   config:require_multiple("num_attention_heads", self.heads, "num_key_value_heads", self.kv_heads)
   return self
@@ -154,7 +156,7 @@ function Builder:network(block_of, options)
   local embedding = self.weights:take(self.prefix .. "embed_tokens.weight", shape)
   local scale = options.embedding_scale and self:constant(options.embedding_scale)
   local network = { blocks = {}, states = {}, saved_per_token = 0, heads = self.heads, hidden_size = self.hidden_size }
-  network.embedding = embedding
+  network.embedding, network.fused = embedding, self.fused
   network.links_blocks = options.layer_inputs ~= nil
   function network.embed(ids)
     local x = linear.rows(embedding, ids)

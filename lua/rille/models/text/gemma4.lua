@@ -42,28 +42,28 @@ local function attention(layer, state)
   local model, width = layer.model, state.head_dim
   local bias = model.config:flag("attention_bias", false)
   model.config:require_multiple("num_attention_heads", model.heads, "num_key_value_heads", state.kv_heads)
-  local query = layer:heads("self_attn.q_proj", model.heads, width, { bias = bias, norm = "self_attn.q_norm" })
-  local key, value, key_norm
+  local parts, key_norm = { { name = "q_proj", count = model.heads, width = width, norm = "q_norm" } }, nil
   local value_norm = model:plain_norm(width, 1)
   if state.keys_from then
     model.weights:carry(layer.prefix .. "self_attn.k_") -- some files have these all the same
     model.weights:carry(layer.prefix .. "self_attn.v_")
   else
-    key = layer:heads("self_attn.k_proj", state.kv_heads, width, { bias = bias })
+    table.insert(parts, { name = "k_proj", count = state.kv_heads, width = width })
     key_norm = layer:norm("self_attn.k_norm", width, { is_per_head = true })
     if state.window or not model.config:flag("attention_k_eq_v", false) then
-      value = layer:heads("self_attn.v_proj", state.kv_heads, width, { bias = bias })
+      table.insert(parts, { name = "v_proj", count = state.kv_heads, width = width })
     end
   end
+  local project = layer:heads(parts, bias)
   layer:declare_attention(state)
-  layer.saved = layer.saved + (key and 2 * state.kv_heads * width or 0)
+  layer.saved = layer.saved + (key_norm and 2 * state.kv_heads * width or 0)
   local function body(x, mixer)
-    local q = mixer:rotate(query(x))
-    if not key then
+    local q, k, v = project(x)
+    if not key_norm then
       return mixer:attend(q)
     end
-    local k = key(x)
-    return mixer:attend(q, mixer:rotate(key_norm(k)), value_norm(value and value(x) or k))
+    k = k:contiguous()
+    return mixer:attend(q, key_norm(k), value_norm(v and v:contiguous() or k))
   end
   local options = { bias = bias, split = layer.ROW }
   return { body = body, output = layer:linear("self_attn.o_proj", model.heads * width, model.hidden_size, options) }

@@ -6,7 +6,7 @@ local lfm2 = require("rille.models.text.lfm2")
 ---@param attention rille.Sublayer
 ---@return rille.Sublayer
 local function gated(layer, attention)
-  local gates = layer:heads("self_attn.g_proj", layer.model.heads, 1, {})
+  local gates = layer:heads({ { name = "g_proj", count = layer.model.heads, width = 1 } })
   layer.saved = layer.saved + layer.model.heads * layer.model.head_dim
   local function body(x, mixer)
     local heads = attention.body(x, mixer):reshape({ x:size(1), -1, layer.model.head_dim })

@@ -1,6 +1,8 @@
 --- The parts that families make their blocks of. Names are relative to the layer.
+local fusion = require("rille.nn.fusion")
 local nn = require("rille.nn")
 local ops = require("rille.nn.ops")
+local views = require("rille.tensor.views")
 
 ---@alias rille.Block fun(x: rille.Tensor, mixer: rille.Mixer): rille.Tensor
 
@@ -55,20 +57,42 @@ function Parts:norm(name, size, options)
   return self.model:norm(("layers.%d.%s"):format(self.number - 1, name), size or self.model.hidden_size, options)
 end
 
---- A column parallel projection from [N, hidden_size] to [N, count, width].
----@param name string
----@param count integer
----@param width integer
----@param options { bias: boolean?, norm: string? } the norm acts on each head
----@return fun(x: rille.Tensor): rille.Tensor
-function Parts:heads(name, count, width, options)
-  local split = { style = "column", heads = count }
-  local project = self:linear(name, self.model.hidden_size, count * width, { bias = options.bias, split = split })
-  local normalize = options.norm and self:norm(options.norm, width, { is_per_head = true })
-  self.saved = self.saved + (normalize and count * width or 0)
+--- Gives the results of up to three linear layers on one input, from one product where it can.
+---@param layers rille.Layer[]
+---@return fun(x: rille.Tensor): ...
+function Parts:fused(layers)
+  if #layers == 1 then
+    return layers[1] --[[@as function]]
+  end
+  table.insert(self.model.fused, layers)
   return function(x)
-    local heads = project(x):reshape({ x:size(1), -1, width })
-    return normalize and normalize(heads) or heads
+    return fusion.project(layers, x)
+  end
+end
+
+--- The names of a projection and of the norm of each of its heads, under `self_attn`.
+---@alias rille.HeadsPart { name: string, count: integer, width: integer, norm: string? }
+
+--- Column parallel projections, each from [N, hidden_size] to [N, count, width].
+---@param parts rille.HeadsPart[]
+---@param bias? boolean
+---@return fun(x: rille.Tensor): ...
+function Parts:heads(parts, bias)
+  local layers, norms = {}, {}
+  for i, part in ipairs(parts) do
+    local options, outputs = { bias = bias, split = { style = "column", heads = part.count } }, part.count * part.width
+    layers[i] = self:linear("self_attn." .. part.name, self.model.hidden_size, outputs, options)
+    norms[i] = part.norm and self:norm("self_attn." .. part.norm, part.width, { is_per_head = true })
+    self.saved = self.saved + (part.norm and outputs or 0)
+  end
+  local project = self:fused(layers)
+  return function(x)
+    local results = { project(x) }
+    for i, part in ipairs(parts) do
+      local heads = views.unflattened(results[i], part.width)
+      results[i] = norms[i] and norms[i](heads:contiguous()) or heads
+    end
+    return unpack(results)
   end
 end
 
@@ -102,24 +126,17 @@ end
 ---@param options rille.AttentionParts
 ---@return rille.Sublayer
 function Parts:attention(options)
-  local model, bias = self.model, options.qkv_bias or options.bias
-  local function heads(name, count, norm)
-    return self:heads(
-      "self_attn." .. name,
-      count,
-      model.head_dim,
-      { bias = bias, norm = norm and "self_attn." .. norm }
-    )
-  end
-  local query = heads("q_proj", model.heads, options.norms and options.norms[1])
-  local key = heads("k_proj", model.kv_heads, options.norms and options.norms[2])
-  local value = heads("v_proj", model.kv_heads)
+  local model, norms = self.model, options.norms or {}
+  local project = self:heads({
+    { name = "q_proj", count = model.heads, width = model.head_dim, norm = norms[1] },
+    { name = "k_proj", count = model.kv_heads, width = model.head_dim, norm = norms[2] },
+    { name = "v_proj", count = model.kv_heads, width = model.head_dim },
+  }, options.qkv_bias or options.bias)
   self:declare_attention(options)
   self.saved = self.saved + (options.adjust_queries and model.heads * model.head_dim or 0)
   local function body(x, mixer)
-    local q = mixer:rotate(query(x))
-    q = options.adjust_queries and options.adjust_queries(q, mixer) or q
-    return mixer:attend(q, mixer:rotate(key(x)), value(x))
+    local q, k, v = project(x)
+    return mixer:attend(options.adjust_queries and options.adjust_queries(q, mixer) or q, k, v)
   end
   local name, inputs = "self_attn." .. (options.output or "o_proj"), model.heads * model.head_dim
   return {
@@ -137,10 +154,10 @@ function Parts:mlp(options)
   local names = options.names or { "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj" }
   local gate = self:linear(names[1], hidden_size, size, { bias = options.bias, split = Parts.COLUMN })
   local up = self:linear(names[2], hidden_size, size, { bias = options.bias, split = Parts.COLUMN })
-  local activation = options.activation or ops.swiglu
+  local project, activation = self:fused({ gate, up }), options.activation or ops.swiglu
   self.saved = self.saved + 2 * size
   local function body(x)
-    return activation(gate(x), up(x))
+    return activation(project(x))
   end
   return { body = body, output = self:linear(names[3], size, hidden_size, { bias = options.bias, split = Parts.ROW }) }
 end

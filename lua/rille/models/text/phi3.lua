@@ -15,12 +15,10 @@ local function attention(layer, rope, window)
   local by_heads = is_split and { style = "column", sections = 3 } or nil
   local project = layer:linear("self_attn.qkv_proj", model.hidden_size, outputs, { split = by_heads })
   layer:declare_attention({ rope = rope, window = window, is_split = is_split })
-  layer.saved = layer.saved + outputs
   local function body(x, mixer)
     local heads = project(x):reshape({ x:size(1), -1, model.head_dim })
     local kv_heads = heads:size(2) / (group + 2)
-    local q, k, v = split(heads, { group * kv_heads, kv_heads, kv_heads }, 2)
-    return mixer:attend(mixer:rotate(q), mixer:rotate(k), v)
+    return mixer:attend(split(heads, { group * kv_heads, kv_heads, kv_heads }, 2))
   end
   local inputs, options = model.heads * model.head_dim, { split = is_split and Parts.ROW or nil }
   return { body = body, output = layer:linear("self_attn.o_proj", inputs, model.hidden_size, options) }

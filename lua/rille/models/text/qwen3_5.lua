@@ -11,15 +11,18 @@ local split = require("rille.tensor.joining").split
 local function attention(layer, rope)
   local model, width = layer.model, layer.model.head_dim
   local bias = model.config:flag("attention_bias", false)
-  local query_and_gate = layer:heads("self_attn.q_proj", model.heads, 2 * width, { bias = bias })
+  local project = layer:heads({
+    { name = "q_proj", count = model.heads, width = 2 * width },
+    { name = "k_proj", count = model.kv_heads, width = width, norm = "k_norm" },
+    { name = "v_proj", count = model.kv_heads, width = width },
+  }, bias)
   local query_norm = layer:norm("self_attn.q_norm", width, { is_per_head = true })
-  local key = layer:heads("self_attn.k_proj", model.kv_heads, width, { bias = bias, norm = "self_attn.k_norm" })
-  local value = layer:heads("self_attn.v_proj", model.kv_heads, width, { bias = bias })
   layer:declare_attention({ rope = rope })
   layer.saved = layer.saved + 4 * model.heads * width
   local function body(x, mixer)
-    local q, gate = split(query_and_gate(x), { width, width }, 3)
-    local attended = mixer:attend(mixer:rotate(query_norm(q)), mixer:rotate(key(x)), value(x))
+    local query_and_gate, k, v = project(x)
+    local q, gate = split(query_and_gate, { width, width }, 3)
+    local attended = mixer:attend(query_norm(q:contiguous()), k, v)
     return attended * gate:sigmoid():reshape({ x:size(1), -1 })
   end
   local options = { bias = bias, split = layer.ROW }

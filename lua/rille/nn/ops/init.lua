@@ -6,13 +6,17 @@ local check = require("rille.base.check")
 local convolution = require("rille.nn.ops.convolution")
 local create = require("rille.tensor.create")
 local diffusion = require("rille.nn.ops.diffusion")
+local errors = require("rille.base.errors")
 local gae = require("rille.nn.ops.gae")
 local handle = require("rille.tensor.handle")
 local head = require("rille.nn.ops.head")
 local kernels = require("rille.tensor.kernels")
 local linear = require("rille.nn.ops.linear")
+local raw = require("rille.tensor.raw")
 local sampling = require("rille.nn.ops.sampling")
 local scope = require("rille.tensor.scope")
+local shapes = require("rille.tensor.shapes")
+local tables = require("rille.base.tables")
 
 local ops = { attention = attention.apply, gae = gae, sample = sampling.sample }
 ops.conv2d, ops.group_norm = convolution.conv2d, convolution.group_norm
@@ -97,6 +101,29 @@ ops.rope = autograd.op({
   end,
 })
 
+--- Calls a kernel that takes matrices, on tensors of any one shape.
+---@param kernel rille.Kernel
+---@param ... rille.Tensor
+---@return rille.Tensor ...
+local function on_matrices(kernel, ...)
+  local shape = handle.checked(..., kernel.name .. ": gate")._shape
+  if #shape == 2 then
+    return kernel(...)
+  end
+  local rows = tables.map({ ... }, function(tensor)
+    if not shapes.equal(handle.checked(tensor, kernel.name .. ": up")._shape, shape) then
+      errors.raise(
+        "%s: up must have the gate's shape %s, got %s",
+        kernel.name,
+        shapes.text(shape),
+        handle.describe(tensor)
+      )
+    end
+    return raw.reshaped(tensor, { 1, tensor._count })
+  end)
+  return unpack(tables.map({ kernel(unpack(rows)) }, raw.reshaped, shape))
+end
+
 ---@param name string of the kernel
 ---@return fun(gate: rille.Tensor, up: rille.Tensor): rille.Tensor
 local function gated_activation(name)
@@ -105,13 +132,13 @@ local function gated_activation(name)
     name = name,
     forward = function(context, gate, up)
       context:save(gate, up)
-      return forward(gate, up)
+      return on_matrices(forward, gate, up)
     end,
     remake = function(context)
-      return forward(context:saved())
+      return on_matrices(forward, context:saved())
     end,
     backward = function(context, grad)
-      return backward(grad, context:saved())
+      return on_matrices(backward, grad, context:saved())
     end,
   })
 end

@@ -1,9 +1,11 @@
 --- A frozen weight as 8-bit integers, in the format of kernels/int8.h: a matrix, or one for each expert. The weight
 --- itself is then a meta tensor, which says its shape and the dtype of its activations.
 local Matrix = require("rille.nn.ops.matrix")
+local adjacent = require("rille.tensor.adjacent")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
+local tables = require("rille.base.tables")
 
 ---@class rille.Tensor
 ---@field _int8? rille.Int8Matrix
@@ -36,6 +38,17 @@ function Int8.empty(matrices, outputs, inputs, device)
   local codes = handle.empty({ matrices, padded(outputs), padded(inputs) }, "u8", device)
   local scales = handle.empty({ matrices, padded(outputs) }, "f32", device)
   return setmetatable({ codes = codes, scales = scales, width = outputs, inputs = inputs }, Int8)
+end
+
+--- One matrix with the outputs of all these, if they are adjacent in memory.
+---@param parts rille.Int8Matrix[]
+---@return rille.Int8Matrix?
+function Int8.joined(parts)
+  local codes, scales =
+    adjacent.whole(tables.pluck(parts, "codes"), 2), adjacent.whole(tables.pluck(parts, "scales"), 2)
+  local fields =
+    { codes = codes, scales = scales, width = tables.sum(tables.pluck(parts, "width")), inputs = parts[1].inputs }
+  return codes and scales and setmetatable(fields, Int8)
 end
 
 function Int8:outputs(first, count)
@@ -71,7 +84,7 @@ function Int8:project(x, dtype, terms)
   local addend = terms.bias and Matrix.repeated(terms.bias, y._shape) or terms.residual
   local b = terms.up
   local up = b and handle.borrow(b, { b._shape[2], b._shape[1] }, { b._strides[2], b._strides[1] })
-  int8_matmul(y, x, self.codes, self.scales, false, nil, addend, terms.low, up)
+  int8_matmul(y, x, self.codes, self.scales, false, nil, addend, terms.low, up, terms.second, terms.third)
   return terms.bias and terms.residual and raw.add(y, y, terms.residual) or y
 end
 

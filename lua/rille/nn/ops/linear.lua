@@ -5,6 +5,7 @@ local autograd = require("rille.tensor.autograd")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
+local joining = require("rille.tensor.joining")
 local kernels = require("rille.tensor.kernels")
 local raw = require("rille.tensor.raw")
 local shapes = require("rille.tensor.shapes")
@@ -114,46 +115,106 @@ local function add_gradient(context, index, left, right)
   end
 end
 
-local X, WEIGHT, BIAS, A, B = 1, 2, 3, 6, 7
+--- What a product multiplies by: one layer's parameters, or those of several that are fused.
+---@class rille.Projection
+---@field matrix rille.Matrix
+---@field outputs integer
+---@field in_out? boolean
+---@field bias? rille.Tensor
+---@field a? rille.Tensor LoRA's, as are `b` and `scale`
+---@field b? rille.Tensor
+---@field scale? number
+---@field widths? integer[] the outputs of each fused layer
 
---- Takes x, the weight, the bias or nil, `in_out`, the residual or nil, and perhaps LoRA's A, B and scale.
-linear.apply = autograd.op({
+--- The op's arguments. The first layer's four parameters follow the projection, and then the next layer's.
+local X, PROJECTION, WEIGHT, BIAS, A, B = 1, 3, 1, 2, 3, 4
+
+--- Gives one layer's parameters their gradients, and sets `dx` to its part of x's, plus `earlier`.
+---@param context rille.OpContext
+---@param layer integer
+---@param dy rille.Tensor
+---@param saved any[]
+---@param dx? rille.Tensor
+---@param earlier? rille.Tensor
+local function pass_back(context, layer, dy, saved, dx, earlier)
+  local x, low, first, dlow = saved[1], saved[2], PROJECTION + 4 * (layer - 1), nil
+  local weight, a, b = saved[first + WEIGHT], saved[first + A], saved[first + B]
+  add_gradient(context, first + WEIGHT, context.in_out and x or dy, context.in_out and dy or x)
+  if a then
+    local rank = a._shape[1]
+    dlow = handle.empty({ dy._shape[1], rank }, low._dtype, low._device)
+    Matrix.of(b):project_back(dlow, dy, {})
+    add_gradient(context, first + A, dlow:mul_(context.scale), x)
+    add_gradient(context, first + B, dy, raw.narrowed(low, 2, (layer - 1) * rank + 1, rank))
+  end
+  if dx then
+    Matrix.of(weight, context.in_out):project_back(dx, dy, { residual = earlier, low = dlow, up = a })
+  end
+end
+
+--- Takes x, a residual or nil, the projection, and each layer's weight, bias, A and B. Gives each layer's result.
+linear.project = autograd.op({
   name = "linear",
-  forward = function(context, x, weight, bias, in_out, residual, a, b, scale)
-    linear.check(x, weight, in_out, "linear")
-    local shape = shapes.with(x._shape, #x._shape, weight._shape[in_out and 2 or 1])
-    check_terms(x, bias, residual, shape)
+  forward = function(context, x, residual, all, ...)
+    local weight, _, a = ...
+    local shape, widths = shapes.with(x._shape, #x._shape, all.outputs), all.widths
+    check_terms(x, all.bias, residual, shape)
     local low = a
       and as_rows(through_hook(a, function()
-        return Matrix.of(a):project(as_rows(x), x._dtype):mul_(scale)
+        return Matrix.of(all.a):project(as_rows(x), x._dtype):mul_(all.scale)
       end))
-    context:save((context:needs(WEIGHT) or context:needs(A)) and x or nil, weight, a, b, low)
-    context.shape, context.in_out, context.scale = x._shape, in_out, scale
+    if context._inputs then
+      local parameters, needs_x = { ... }, false
+      for before = 0, select("#", ...) - 1, 4 do
+        needs_x = needs_x or context:needs(PROJECTION + before + WEIGHT) or context:needs(PROJECTION + before + A)
+        parameters[before + BIAS] = nil
+      end
+      context:save(needs_x and x or nil, low, nil, unpack(parameters, 1, select("#", ...)))
+      context.shape, context.in_out, context.scale = x._shape, all.in_out, all.scale
+    end
     local y = through_hook(weight, function()
-      local terms = { bias = bias, residual = residual and as_rows(residual), low = low, up = b }
-      return Matrix.of(weight, in_out):project(as_rows(x), x._dtype, terms)
+      local terms = { bias = all.bias, residual = residual and as_rows(residual), low = low, up = all.b }
+      terms.second, terms.third = widths and widths[1], widths and widths[3] and widths[1] + widths[2]
+      return all.matrix:project(as_rows(x), x._dtype, terms)
     end)
-    return handle.view(y, shape)
+    y = handle.view(y, shape)
+    if widths then
+      return unpack(joining.slots_of(y, widths, #shape))
+    end
+    return y
   end,
-  backward = function(context, grad)
-    local x, weight, a, b, low = context:saved()
-    local dy, dlow, dx = as_rows(grad), nil, nil
-    x = x and as_rows(x)
-    add_gradient(context, WEIGHT, context.in_out and x or dy, context.in_out and dy or x)
-    if a then
-      dlow = handle.empty(low._shape, low._dtype, low._device)
-      Matrix.of(b):project_back(dlow, dy, {})
-      add_gradient(context, A, dlow:mul_(context.scale), x)
-      add_gradient(context, B, dy, low)
+  backward = function(context, ...)
+    local saved, layers = { context:saved() }, select("#", ...)
+    local grads, earlier = { nil, (...) }, context:_take_grad(X)
+    saved[1], earlier = saved[1] and as_rows(saved[1]), earlier and as_rows(earlier)
+    for layer = layers, 1, -1 do
+      local grad, bias = select(layer, ...), PROJECTION + 4 * (layer - 1) + BIAS
+      if grad then
+        grads[X] = grads[X] or context:needs(X) and handle.empty(context.shape, grad._dtype, grad._device) or nil
+        local dy, dx = as_rows(grad), grads[X] and as_rows(grads[X])
+        pass_back(context, layer, dy, saved, dx, earlier)
+        earlier, grads[bias] = dx, context:needs(bias) and dy:sum(1, { dtype = "f32" })
+      end
     end
-    if context:needs(X) then
-      dx = handle.empty(context.shape, grad._dtype, grad._device)
-      local earlier = context:_take_grad(X)
-      local terms = { residual = earlier and as_rows(earlier), low = dlow, up = a }
-      Matrix.of(weight, context.in_out):project_back(as_rows(dx), dy, terms)
-    end
-    return dx, nil, context:needs(BIAS) and dy:sum(1, { dtype = "f32" }), nil, grad
+    return unpack(grads, 1, PROJECTION + 4 * layers)
   end,
 })
+
+--- x · weightᵀ + bias + residual + scale · x · aᵀ · bᵀ
+---@param x rille.Tensor
+---@param weight rille.Tensor
+---@param bias? rille.Tensor
+---@param in_out boolean
+---@param residual? rille.Tensor
+---@param a? rille.Tensor
+---@param b? rille.Tensor
+---@param scale? number
+---@return rille.Tensor
+function linear.apply(x, weight, bias, in_out, residual, a, b, scale)
+  linear.check(x, weight, in_out, "linear")
+  local matrix, outputs = Matrix.of(weight, in_out), weight._shape[in_out and 2 or 1]
+  local all = { matrix = matrix, outputs = outputs, in_out = in_out, bias = bias, a = a, b = b, scale = scale }
+  return linear.project(x, residual, all, weight, bias, a, b)
+end
 
 return linear

@@ -10,6 +10,8 @@ local raw = require("rille.tensor.raw")
 ---@field residual? rille.Tensor of the result's shape
 ---@field low? rille.Tensor [N, rank], which LoRA multiplies by `up`
 ---@field up? rille.Tensor B going forward, and A going backward
+---@field second? integer with `third`, the outputs before those fused layers. Each has a stretch of `low` to itself
+---@field third? integer
 
 --- Nothing here is recorded for autograd. A row's result has the same bits whatever other rows there are.
 ---@class rille.Matrix
@@ -63,7 +65,8 @@ function Matrix:project(x, dtype, terms)
   -- A sum starts from its addend, so each term is rounded at the scale of that. Only bf16 is too coarse to show it.
   local is_fused = residual and not terms.bias and dtype == "bf16"
   local addend = is_fused and operand(residual) or terms.bias and Matrix.repeated(terms.bias, out._shape)
-  matmul(out, operand(x), right, addend, terms.low and operand(terms.low), terms.up and operand(terms.up, true))
+  local low, up = terms.low and operand(terms.low), terms.up and operand(terms.up, true)
+  matmul(out, operand(x), right, addend, low, up, terms.second, terms.third)
   return residual and not is_fused and raw.add(y, y, residual) or y
 end
 
