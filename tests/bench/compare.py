@@ -14,6 +14,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import llama_batched
 import peers
 from bench import HERE, Bench, Launch, option_parser, positive
 from flow_workloads import WORKLOADS, FlowWorkload
@@ -237,6 +238,31 @@ def rollout(bench: Bench, report: Report) -> None:
     )
 
 
+def llama_cpp(bench: Bench, report: Report) -> None:
+    workload = Workload(prompts=1, group_size=32)
+    ways = llama_batched.variants(bench, workload)
+    rille, *others = alternate(bench.options.rounds, lambda: bench.train(workload, 2, INT8).steps[-1], *ways.values())
+    seconds = {name: column(records, "seconds") for name, records in zip(ways, others, strict=True)}
+    work = "The int8 rollout of 32 samples of one prompt"
+    report.add_times(work, column(rille, "time_rollout"), "llama.cpp", min(seconds.values(), key=min))
+    results = "; ".join(f"{name}: {duration(min(times))}" for name, times in seconds.items())
+    report.notes.append(
+        f"**llama.cpp** has the fastest of four ways ({results}). Only Rille applies an adapter, draws tokens and "
+        "keeps its activations."
+    )
+
+
+def calls(bench: Bench, report: Report) -> None:
+    rille, torch, facts = time_op(bench, "calls", 50)
+    work = f"Forward and backward through {facts['layers']} tiny layers"
+    report.add_times(work, column(rille, "train"), "PyTorch", column(torch, "train"))
+    each = min(column(rille, "train")) / rille[0]["train_calls"]
+    report.notes.append(
+        f"**Tiny layers** are an RMS norm and a product of {facts['shape']}, so nearly all of the time is the host's. "
+        f"With the tape's work, that is {each * 1e6:.1f} µs for each of Rille's {rille[0]['train_calls']} kernel calls."
+    )
+
+
 def attention(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "attention", 3)
     for key, work in [
@@ -392,6 +418,8 @@ MEASUREMENTS = {
     "avx2": avx2,
     "memory": memory,
     "rollout": rollout,
+    "llama-cpp": llama_cpp,
+    "calls": calls,
     "attention": attention,
     "top-p": top_p,
     "gae": gae,

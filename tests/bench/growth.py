@@ -63,6 +63,10 @@ def length(bench: Bench) -> str:
     )
 
 
+def prompt(bench: Bench) -> str:
+    return beside_the_step(bench, f"{GROWTH}x the prompt", replace(STEP, prompt_tokens=GROWTH * STEP.prompt_tokens))
+
+
 def batch(bench: Bench) -> str:
     return beside_the_step(bench, f"{GROWTH}x the batch", replace(STEP, prompts=GROWTH * STEP.prompts))
 
@@ -157,6 +161,7 @@ def data(bench: Bench) -> str:
 
 MEASUREMENTS = {
     "length": length,
+    "prompt": prompt,
     "batch": batch,
     "micro-tokens": micro_tokens,
     "qwen": qwen,

@@ -30,6 +30,22 @@ function prepare.matmul()
   return { product = product }
 end
 
+function prepare.calls()
+  local scale, weight = inputs.scale:requires_grad(true), inputs.weight:requires_grad(true)
+  local layers = inputs.layers:item()
+  local function train()
+    local y = inputs.x
+    for _ = 1, layers do
+      y = rille.ops.linear(rille.ops.rms_norm(y, scale, 1e-6), weight)
+    end
+    y:backward(inputs.dout)
+    return y
+  end
+  check_close("y", train(), 1e-4)
+  check_close("dweight", weight:grad(), 1e-4)
+  return { train = train }
+end
+
 function prepare.attention()
   local q, k, v = inputs.q:requires_grad(true), inputs.k:requires_grad(true), inputs.v:requires_grad(true)
   local function attend()
@@ -92,6 +108,15 @@ local function fastest_seconds(work)
   return fastest
 end
 
+---@return integer
+local function kernel_calls()
+  local count = 0
+  for _, kernel in ipairs(rille.kernels.list()) do
+    count = count + tonumber(rille.kernels.get(kernel).tally.calls)
+  end
+  return count
+end
+
 ---@param record table
 local function answer(record)
   io.stdout:write(rille.json.encode(record), "\n")
@@ -103,7 +128,9 @@ answer({ isa = rille.isa() })
 while io.read() do
   local record = {}
   for key, work in pairs(works) do
+    local before = kernel_calls()
     record[key] = fastest_seconds(work)
+    record[key .. "_calls"] = (kernel_calls() - before) / repeats
   end
   answer(record)
 end

@@ -14,7 +14,7 @@ import torch_top_p
 from peers import FASTEST_DTYPE
 from process import Record, answer, seconds_of, wait_for_turn
 from safetensors.torch import save_file
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 # The tensors for the file, the functions to time by name, and facts for the report.
 Prepared = tuple[dict[str, torch.Tensor], dict[str, Callable[[], Any]], Record]
@@ -32,6 +32,24 @@ def matmul() -> Prepared:
         "flops": 2 * rows * depth * columns,
     }
     return {"x": x, "weight": weight, "y": product()}, {"product": product}, facts
+
+
+def calls() -> Prepared:
+    layers, rows, width = 100, 4, 16
+    x, dout = torch.randn(rows, width), torch.randn(rows, width)
+    scale, weight = torch.ones(width, requires_grad=True), torch.linalg.qr(torch.randn(width, width)).Q.contiguous()
+    weight.requires_grad_()
+
+    def train() -> torch.Tensor:
+        y = x
+        for _ in range(layers):
+            y = linear(rms_norm(y, (width,), scale, 1e-6), weight)
+        y.backward(dout)
+        return y
+
+    tensors = {"x": x, "dout": dout, "scale": scale, "weight": weight, "y": train(), "dweight": weight.grad}
+    tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()} | {"layers": torch.tensor([layers])}
+    return tensors, {"train": train}, {"layers": layers, "shape": f"{rows} x {width} by {width} x {width}"}
 
 
 def attention() -> Prepared:
@@ -106,7 +124,7 @@ def main() -> None:
     name, path, threads, repeats = sys.argv[1:]
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
-    tensors, works, facts = {"matmul": matmul, "attention": attention, "top_p": top_p, "gae": gae}[name]()
+    tensors, works, facts = {op.__name__: op for op in (matmul, calls, attention, top_p, gae)}[name]()
     save_file(tensors, path)
     answer(facts)
     while True:
