@@ -8,6 +8,7 @@ enum {
     LEFT_BYTES = 224 * 1024, // a thread's block of the left operand: under half of a small L2 cache
     ONE_BLOCK_ROWS = 128,    // up to these are one block, however deep they are
     FEW_ROWS = 256,          // up to these, a weight is not worth transposing into panels
+    FEW_COLUMNS = 48,        // unless it is as small as LoRA's A
     LINES_PER_TASK = 64,
     WIDEN_FROM_ROWS = 24, // from here on, widening a bf16 panel once beats widening it in every tile
 };
@@ -161,7 +162,7 @@ CPU_BODY(matmul) {
     if (args->out->count == 0)
         return NULL;
     int threads = team_size(context, args->out->count / args->out->shape[0] * (args->a->shape[2] + 8) / 8);
-    if (args->a->shape[1] <= FEW_ROWS && !operand_of(args->b, 0).by_rows)
+    if (args->a->shape[1] <= FEW_ROWS && last_size(args->b) > FEW_COLUMNS && !operand_of(args->b, 0).by_rows)
         return multiply_few_rows(context, args, threads);
     arena memory = {0};
     plan_for(args, threads, &memory);

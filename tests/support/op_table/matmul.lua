@@ -29,8 +29,8 @@ local PRODUCTS = each("b", { "plain", "transposed" }, {
   { sizes = { 1, 115, 2050, 2 }, out_type = "bf16" },
   { sizes = { 1, 7, 33, 16 } },
   { sizes = { 1, 129, 3, 2050 }, addend = "same_rows", rank = 3, out_type = "f32" },
-  { sizes = { 1, 7, 2050, 33 }, addend = "out", rank = 16, out_type = "f32" },
-  { sizes = { 1, 25, 64, 48 }, rank = 2 },
+  { sizes = { 1, 7, 2050, 49 }, addend = "out", rank = 16, out_type = "f32" },
+  { sizes = { 1, 25, 64, 96 }, rank = 2 },
   { sizes = { 1, 7, 8, 200 }, addend = "same_rows", rank = 2, fused = { 64, 128 }, out_type = "f32" },
   { sizes = { 1, 260, 8, 72 }, rank = 8, fused = { 64 }, out_type = "f32" },
 })
