@@ -10,7 +10,6 @@ enum {
     FEW_ROWS = 256,          // up to these, a weight is not worth transposing into panels
     FEW_COLUMNS = 48,        // unless it is as small as LoRA's A
     LINES_PER_TASK = 64,
-    WIDEN_FROM_ROWS = 24, // from here on, widening a bf16 panel once beats widening it in every tile
 };
 
 // A task is a block of rows times a panel.
@@ -28,15 +27,13 @@ typedef struct {
 // A thread's own.
 typedef struct {
     matrix left, low, start;
-    panels right, widened, up;
+    panels right, up;
 } scratch;
 
 static scratch take_scratch(const plan *p, arena *from) {
     scratch s = {.left = take_left(from, p->dtype, p->block_rows, p->pass_depth)};
     if (p->block_rows == p->rows)
         s.right = take_panels(from, p->dtype, p->pass_depth, TILE_COLUMNS);
-    if (p->dtype != s.left.dtype && p->block_rows >= WIDEN_FROM_ROWS)
-        s.widened = take_panels(from, RILLE_F32, p->pass_depth, TILE_COLUMNS);
     if (p->rank > 0) {
         s.low = take_left(from, p->dtype, p->block_rows, p->low_width);
         s.up = take_panels(from, p->dtype, p->rank, TILE_COLUMNS);
@@ -124,16 +121,11 @@ static void run_pass(const plan *p, const pass *s) {
         panels panel = p->right.words ? panels_from(p->right, 0, column) : own.right;
         if (!p->right.words)
             pack_right(panel, operand_from(s->b, 0, column), s->depth, width);
-        if (own.widened.words) {
-            widen_panel(own.widened, panel, s->depth, width);
-            panel = own.widened;
-        }
         int64_t following = (walk.task + tasks_across + walk_direction(&walk)) % tasks_across * TILE_COLUMNS;
         upcoming next = {0};
         if (p->right.words)
             next = (upcoming){(const char *)panels_from(p->right, 0, following).words, p->right.stride * 4};
-        int64_t depth = round_up(s->depth, p->dtype == RILLE_BF16 ? 2 : 1);
-        multiply_panel(matrix_from(s->out, row, column), start, left, panel, rows, width, depth, &next);
+        multiply_panel(matrix_from(s->out, row, column), start, left, panel, rows, width, s->depth, &next);
     }
 }
 

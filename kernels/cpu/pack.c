@@ -113,6 +113,8 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
                 vec_write(panel_word(to, word, column) + at, whole_pairs(source, column + at));
             }
         }
+        for (; !pairs && from.dtype == RILLE_BF16 && column + LANES <= from.length; column += LANES)
+            vec_write(panel_word(to, word, column), vec_load_as(RILLE_BF16, source.low, column, LANES));
         for (; column < from.length; column += LANES)
             vec_write(panel_word(to, word, column), words_across(&from, pairs, source, column));
     }
@@ -125,8 +127,24 @@ void pack_right_rows(panels to, lines from, int64_t kept) {
         pack_right_rows_as(false, to, from, kept);
 }
 
+// As write_transposed, from a panel's word on. Pairs of bf16 become two rows of an f32 panel.
+ALWAYS_INLINE void write_words(uint32_t *to, bool widens, int64_t word, vec block[LANES], int64_t count) {
+    if (!widens) {
+        write_transposed(to + word * TILE_COLUMNS, TILE_COLUMNS, block, count);
+        return;
+    }
+    vec_transpose(block);
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        if (i < count) {
+            vec_write(to + 2 * (word + i) * TILE_COLUMNS, (vec)((vec_bits)block[i] << 16));
+            vec_write(to + (2 * (word + i) + 1) * TILE_COLUMNS, (vec)((vec_bits)block[i] & 0xffff0000));
+        }
+    }
+}
+
 void pack_right_columns(panels to, lines from, int64_t kept) {
-    int64_t words = words_in(to.dtype, from.length), bytes = from.length * dtype_size(from.dtype);
+    const int64_t words = words_in(from.dtype, from.length), bytes = from.length * dtype_size(from.dtype);
+    const bool widens = operand_dtype(from.dtype) != from.dtype;
     for (int64_t column = kept / LANES * LANES; column < from.count; column += LANES) {
         const char *sources[LANES];
         for (int i = 0; i < LANES; i++) {
@@ -139,23 +157,13 @@ void pack_right_columns(panels to, lines from, int64_t kept) {
             UNROLLED for (int i = 0; i < LANES; i++) {
                 block[i] = vec_read(sources[i] + word * 4);
             }
-            write_transposed(panel_word(to, word, column), TILE_COLUMNS, block, LANES);
+            write_words(panel_word(to, 0, column), widens, word, block, LANES);
         }
         if (word < words) {
             UNROLLED for (int i = 0; i < LANES; i++) {
                 block[i] = vec_read_bytes(sources[i] + word * 4, bytes - word * 4);
             }
-            write_transposed(panel_word(to, word, column), TILE_COLUMNS, block, words - word);
-        }
-    }
-}
-
-void widen_panel(panels to, panels from, int64_t depth, int64_t width) {
-    for (int64_t word = 0; word < words_in(RILLE_BF16, depth); word++) {
-        for (int64_t column = 0; column < width; column += LANES) {
-            vec_bits pairs = (vec_bits)vec_read(panel_word(from, word, column));
-            vec_write(panel_word(to, 2 * word, column), (vec)(pairs << 16));
-            vec_write(panel_word(to, 2 * word + 1, column), (vec)(pairs & 0xffff0000));
+            write_words(panel_word(to, 0, column), widens, word, block, words - word);
         }
     }
 }

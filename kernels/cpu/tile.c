@@ -10,17 +10,13 @@ typedef struct {
     int rows, vectors;
 } tile_shape;
 
-ALWAYS_INLINE void add_outer_product(tile sums, tile_shape shape, const float *left, int64_t stride, const vec *right) {
+ALWAYS_INLINE void add_f32_word(tile sums, tile_shape shape, matrix left, int64_t word, const vec *right) {
     UNROLLED for (int i = 0; i < shape.rows; i++) {
-        vec factor = vec_of(left[i * stride]);
+        vec factor = vec_of(((const float *)left.data)[i * left.stride + word]);
         UNROLLED for (int j = 0; j < shape.vectors; j++) {
             sums[i][j] = vec_fma(factor, right[j], sums[i][j]);
         }
     }
-}
-
-ALWAYS_INLINE void add_f32_word(tile sums, tile_shape shape, matrix left, int64_t word, const vec *right) {
-    add_outer_product(sums, shape, (const float *)left.data + word, left.stride, right);
 }
 
 #ifdef HAS_PAIR_DOT
@@ -34,19 +30,7 @@ ALWAYS_INLINE void add_bf16_word(tile sums, tile_shape shape, matrix left, int64
     }
 }
 #else
-ALWAYS_INLINE void add_bf16_word(tile sums, tile_shape shape, matrix left, int64_t word, const vec *right) {
-    vec widened[TILE_VECTORS] = {0};
-    UNROLLED for (int j = 0; j < shape.vectors; j++) {
-        widened[j] = (vec)((vec_bits)right[j] << 16);
-    }
-    add_outer_product(sums, shape, (const float *)left.data + 2 * word, left.stride, widened);
-    // Makes the compiler read the pairs again: there is no register to spare for them.
-    __asm__ volatile("" ::: "memory");
-    UNROLLED for (int j = 0; j < shape.vectors; j++) {
-        widened[j] = (vec)((vec_bits)right[j] & 0xffff0000);
-    }
-    add_outer_product(sums, shape, (const float *)left.data + 2 * word + 1, left.stride, widened);
-}
+#define add_bf16_word add_f32_word // panels are never bf16 here
 #endif
 
 // What one call of the micro-kernel works on. `out` and `start` are whole vectors wide.
@@ -96,7 +80,7 @@ ALWAYS_INLINE void multiply_tile(tile_shape shape, rille_dtype dtype, const tile
 }
 
 ALWAYS_INLINE void multiply_tile_if(tile_shape shape, int rows, int vectors, const tile_task *task) {
-    if (shape.rows == rows && task->right.dtype == RILLE_BF16)
+    if (shape.rows == rows && operand_dtype(task->right.dtype) == RILLE_BF16)
         multiply_tile((tile_shape){rows, vectors}, RILLE_BF16, task);
     else if (shape.rows == rows)
         multiply_tile((tile_shape){rows, vectors}, RILLE_F32, task);

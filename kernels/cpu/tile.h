@@ -46,9 +46,18 @@ static inline panels panels_from(panels p, int64_t depth, int64_t column) {
     return p;
 }
 
+// Both operands of a product in `dtype` are widened as they are packed, unless the ISA multiplies bf16 as it is.
+static inline rille_dtype operand_dtype(__attribute__((unused)) rille_dtype dtype) {
+#ifdef HAS_PAIR_DOT
+    return dtype;
+#else
+    return RILLE_F32;
+#endif
+}
+
 static inline panels take_panels(arena *from, rille_dtype dtype, int64_t depth, int64_t columns) {
-    int64_t stride = words_in(dtype, depth) * TILE_COLUMNS;
-    return (panels){arena_take(from, ceil_div(columns, TILE_COLUMNS) * stride * 4), dtype, stride};
+    int64_t stride = words_in(operand_dtype(dtype), round_up(depth, 2)) * TILE_COLUMNS;
+    return (panels){arena_take(from, ceil_div(columns, TILE_COLUMNS) * stride * 4), operand_dtype(dtype), stride};
 }
 
 // Rows are padded for whole vectors, and one cache line more so that they do not all fall into one cache set.
@@ -57,13 +66,8 @@ static inline matrix take_matrix(arena *from, rille_dtype dtype, int64_t rows, i
     return (matrix){arena_take(from, rows * stride * dtype_size(dtype)), dtype, stride};
 }
 
-// The left operand of a product in `dtype` is widened beforehand, unless the ISA multiplies bf16 as it is.
-static inline matrix take_left(arena *from, __attribute__((unused)) rille_dtype dtype, int64_t rows, int64_t depth) {
-#ifdef HAS_PAIR_DOT
-    return take_matrix(from, dtype, rows, depth);
-#else
-    return take_matrix(from, RILLE_F32, rows, depth);
-#endif
+static inline matrix take_left(arena *from, rille_dtype dtype, int64_t rows, int64_t depth) {
+    return take_matrix(from, operand_dtype(dtype), rows, depth);
 }
 
 // Each line is a row, or each line is a column, of the operand. Of a right one, the first `kept` lines may be left as
@@ -86,10 +90,6 @@ static inline void pack_right_part(panels to, tensor t, int64_t offset, int64_t 
     else
         pack_right_columns(to, (lines){data, t->dtype, strides[1], columns, depth, NULL}, 0);
 }
-
-// Copies one bf16 panel as f32. A product with either has the same bits, unless the ISA multiplies bf16 as it is.
-#define widen_panel JOIN(RILLE_ISA, widen_panel)
-void widen_panel(panels to, panels from, int64_t depth, int64_t width);
 
 // Full tiles while two or more are left, then two halves: a tile of one or two rows would wait on its own sums.
 static inline int64_t next_tile_rows(int64_t left) {

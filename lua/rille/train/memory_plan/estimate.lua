@@ -210,7 +210,7 @@ function estimate.peak(models, options, division, work)
 
   shards.weights = policy.stored
   if options.device == "cpu" then
-    lasting.workspace = size * math.min(policy.sizes.largest, PACKED_ELEMENTS) + PACKED_ROWS
+    lasting.workspace = F32 * math.min(policy.sizes.largest, PACKED_ELEMENTS) + PACKED_ROWS
   end
   if work.first > 0 then
     add_training(policy, "weights")
