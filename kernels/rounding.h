@@ -46,8 +46,10 @@ PORTABLE master_parts split_master(float value, uint32_t counter) {
     return parts;
 }
 
+// Nothing rounds up to 0. That matters where an application has written a 0 beside an older remainder.
 PORTABLE float joined_master(uint16_t weight, uint16_t remainder, uint32_t counter) {
-    uint32_t carry = (remainder + rounding_noise(counter)) >> 16, bits = (weight - carry) << 16 | remainder;
+    uint32_t carry = weight & 0x7fff ? (remainder + rounding_noise(counter)) >> 16 : 0;
+    uint32_t bits = (weight - carry) << 16 | remainder;
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;

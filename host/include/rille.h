@@ -158,7 +158,7 @@ int rille_host_add_env(rille_host *host, const char *name, const rille_env_defin
 // Makes a tensor of the application's memory, with no copy; either side may write to it. `release`, unless NULL, is
 // called with `owner` when Lua has no more use for the memory, at the latest by rille_host_destroy. After a failure it
 // is not called. Strides may be 0, but not negative. The application may write only between calls: backward cannot tell
-// that such a write has changed what it saved, and an optimizer's f32 copy of a lent bf16 weight overrides it.
+// that such a write has changed what it saved, and an optimizer may move a bf16 weight by one more step.
 int rille_host_lend(rille_host *host, const char *name, const rille_buffer *buffer, void (*release)(void *owner),
                     void *owner);
 // The same for a DLPack tensor on the CPU, whose deleter is the release.

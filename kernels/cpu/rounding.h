@@ -62,6 +62,7 @@ ALWAYS_INLINE void store_master(uint16_t *weights, uint16_t *remainders, stretch
 // As joined_master.
 ALWAYS_INLINE vec load_master(const uint16_t *weights, const uint16_t *remainders, stretch s) {
     vec_bits remainder = (vec_bits)vec_load_as(RILLE_BF16, remainders, s.first, s.count) >> 16;
-    vec_bits carry = (remainder + s.noise) & 0x10000;
-    return (vec)(((vec_bits)vec_load_as(RILLE_BF16, weights, s.first, s.count) - carry) | remainder);
+    vec_bits weight = (vec_bits)vec_load_as(RILLE_BF16, weights, s.first, s.count);
+    vec_bits carry = (remainder + s.noise) & 0x10000 & (vec_bits)((weight & INT32_MAX) != 0);
+    return (vec)((weight - carry) | remainder);
 }

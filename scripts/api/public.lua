@@ -46,7 +46,14 @@ local ONLY = {
 local OTHER_TYPES = "rille.Model rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
 
 --- The modules that get the types of these private files.
-local HOMES = { ["base.options"] = "run", ["tensor.saved"] = "optim", comm = "dist", train = "rl", tensor = false }
+local HOMES = {
+  ["base.options"] = "run",
+  ["tensor.deferred"] = "safetensors",
+  ["tensor.saved"] = "optim",
+  comm = "dist",
+  train = "rl",
+  tensor = false,
+}
 for name, path in pairs(rille._MODULES) do
   HOMES[path] = name
 end

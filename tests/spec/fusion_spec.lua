@@ -100,6 +100,16 @@ describe("fused projections", function()
     assert.same({ train(load_unfused(folder, { rank = 3 })) }, { train(load(folder, { rank = 3 })) })
   end)
 
+  it("come apart in an engine that is older than such adapters", function()
+    local model = load(folder, {})
+    local engine = rille.rollout.new(model, nil, { keep_activations = 100 })
+    engine:generate({ IDS[1] }, { max_new_tokens = 2 })
+    model:add_lora({ rank = 3 })
+    local sample = engine:generate({ IDS[1] }, { max_new_tokens = 2 })[1]
+    local groups = { { prompt = IDS[1], completions = { sample.tokens } } }
+    assert.same(sample.logprobs, model:completion_logprobs(groups, { activations = engine.activations }):totable())
+  end)
+
   it("keep each weight's master when another optimizer writes to its neighbour", function()
     local function after_steps(model)
       local optimizers = {}

@@ -100,6 +100,18 @@ describe("a bf16 weight under AdamW", function()
     assert.near(2 ^ -11, (1.5 - weight:to("f32")):mean():item(), 2 ^ -11 * 0.1)
   end)
 
+  it("stays near 0 after an application has cleared its memory", function()
+    local weight = rille.full({ 1000 }, 1.5, { dtype = "bf16", requires_grad = true })
+    local optimizer = rille.optim.adamw({ weight }, { lr = 2 ^ -8 })
+    for _ = 1, 2 do
+      weight:sum():backward()
+      optimizer:step()
+      assert.equal(1, weight:isfinite():all():item())
+      require("ffi").fill(require("rille.tensor.handle").pointer(weight), 2000)
+    end
+    assert.is_true(optimizer:state()["weight.1"]:abs():max():item() < 1e-38)
+  end)
+
   it("is rounded by its name in the model, whatever the optimizer calls it", function()
     local model = rille.models.load(fixtures.path("llama"))
     local weight = model._weights["model.norm.weight"]

@@ -90,6 +90,9 @@ function Runner:run(plan)
   if self.lora ~= self.model.lora then -- a replay would leave the adapters out
     self:forget_graphs()
     self.lora = self.model.lora
+    if self.activations then
+      self.activations:drop_products()
+    end
   end
   local draws
   if self.graphs and plan.prefilled == 0 then

@@ -1,5 +1,6 @@
 --- `rille.safetensors`: files of named tensors. f16 and f64 become f32 when they are read.
 local check = require("rille.base.check")
+local deferred = require("rille.tensor.deferred")
 local device = require("rille.tensor.device")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
@@ -8,7 +9,6 @@ local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
 local native = require("rille.base.native")
 local raw = require("rille.tensor.raw")
-local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 local shapes = require("rille.tensor.shapes")
 local transfer = require("rille.tensor.transfer")
@@ -187,7 +187,7 @@ local function plan(tensors)
   for name, tensor in pairs(tensors) do
     if check.type(name, "string", "safetensors.save: a name") == "__metadata__" then
       errors.raise("safetensors.save: the format reserves the name __metadata__")
-    elseif not saved.is_deferred(tensor) then
+    elseif not deferred.is(tensor) then
       handle.checked(tensor, "safetensors.save: " .. name)
     end
     names[#names + 1] = name
@@ -228,7 +228,7 @@ function safetensors.save(path, tensors)
         errors.at("cannot write " .. path, native.check, C.rille_file_write(native.host, descriptor, data, bytes))
       end
       local function write_tensor(entry)
-        local tensor = raw.contiguous(transfer.to(saved.made(entry), "cpu"))
+        local tensor = raw.contiguous(transfer.to(deferred.made(entry), "cpu"))
         write(handle.pointer(tensor), tensor._count * dtypes.INFO[tensor._dtype].size)
       end
       write(header, #header)

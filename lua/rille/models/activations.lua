@@ -50,6 +50,15 @@ function Activations:clear()
   self.overflowed = false
 end
 
+--- For when the model has got adapters, which decide what is fused, and so how wide a product is.
+function Activations:drop_products()
+  for _, kept in pairs(self.products) do
+    kept:free()
+  end
+  self.products = {}
+  self:clear()
+end
+
 --- The place of each of a batch's rows; nil where it has none.
 ---@param self rille.Activations
 ---@param batch rille.Batch

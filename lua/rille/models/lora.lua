@@ -4,11 +4,11 @@ local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
+local deferred = require("rille.tensor.deferred")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local nn = require("rille.nn")
 local rounding = require("rille.tensor.rounding")
-local saved = require("rille.tensor.saved")
 local task_local = require("rille.base.task_local")
 local transfer = require("rille.tensor.transfer")
 
@@ -161,14 +161,14 @@ end
 function lora.merged(model)
   local weights = {}
   for name, weight in pairs(model._weights) do
-    weights[name] = saved.deferred(weight._shape, weight._dtype, function()
+    weights[name] = deferred.new(weight._shape, weight._dtype, function()
       return model._pass:full_weight(name)
     end)
   end
   for name, layer in pairs(model._linears) do
     if layer.adapter then
       local name_a, name_b = lora.names(name)
-      weights[layer.weight._parameter_name] = saved.deferred(layer.weight._shape, model.dtype, function()
+      weights[layer.weight._parameter_name] = deferred.new(layer.weight._shape, model.dtype, function()
         return autograd.no_grad(merged_weight, model, name)
       end)
       weights[name_a], weights[name_b] = nil, nil

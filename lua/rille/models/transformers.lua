@@ -1,9 +1,9 @@
 --- What transformers does alike for all its models: the keys that any config may have, and the files that it saves.
+local deferred = require("rille.tensor.deferred")
 local fs = require("rille.base.fs")
 local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
 local safetensors = require("rille.formats.safetensors")
-local saved = require("rille.tensor.saved")
 local shapes = require("rille.tensor.shapes")
 local tables = require("rille.base.tables")
 
@@ -63,7 +63,7 @@ local function add_pieces(stored, weight, pieces, naming)
   local whole, left, start = nil, #pieces, 1
   for _, piece in ipairs(pieces) do
     local first, count = start, shapes.count(piece.shape)
-    stored[naming:stored(piece.name)] = saved.deferred(piece.shape, weight._dtype, function()
+    stored[naming:stored(piece.name)] = deferred.new(piece.shape, weight._dtype, function()
       whole = whole or handle.view(weight.make(), { weight._count }):keep()
       local part = whole:narrow(1, first, count)
       left = left - 1

@@ -1,36 +1,8 @@
---- What `state` methods give, and how `load_state` methods read it.
+--- Reading what a `state` method gave, for the `load_state` methods.
 local errors = require("rille.base.errors")
 local shapes = require("rille.tensor.shapes")
 
 local saved = {}
-
---- Stands for a tensor that `safetensors.save` makes when its turn comes, and frees after writing it.
----@class rille.DeferredTensor
----@field _shape integer[]
----@field _dtype rille.Dtype
----@field _count integer
----@field make fun(): rille.Tensor
-local Deferred = {}
-
----@param shape integer[]
----@param dtype rille.Dtype
----@param make fun(): rille.Tensor
----@return rille.DeferredTensor
-function saved.deferred(shape, dtype, make)
-  return setmetatable({ _shape = shape, _dtype = dtype, _count = shapes.count(shape), make = make }, Deferred)
-end
-
----@param entry any
----@return boolean
-function saved.is_deferred(entry)
-  return getmetatable(entry) == Deferred
-end
-
----@param entry rille.Tensor|rille.DeferredTensor
----@return rille.Tensor
-function saved.made(entry)
-  return saved.is_deferred(entry) and entry.make() or entry --[[@as rille.Tensor]]
-end
 
 --- What `state` gave, or a function from a name to a new tensor, which lets a file be read one tensor at a time.
 ---@alias rille.Saved table<string, rille.Tensor>|fun(name: string): rille.Tensor?

@@ -9,21 +9,26 @@ local new_table = require("table.new")
 -- A scope lists its tensors weakly, so that a long loop inside one does not hold all that it has dropped.
 local WEAK = { __mode = "v" }
 
---- What the scope that is ending returns. Every op has a scope, so this is made once.
-local returned = {}
+--- What the scope that is ending returns. Every op has a scope, so this is reused, unless it has grown so large that
+--- clearing it would slow all later ones.
+local returned, MOST_REUSED = {}, 64
 
 --- Adds the tensors in `value`, at any depth of tables, to the set `seen`.
 ---@param value any
 ---@param seen table<table, boolean>
+---@return integer added tensors and other tables
 local function mark(value, seen)
-  if type(value) == "table" and not seen[value] then
-    seen[value] = true
-    if not handle.is_tensor(value) then
-      for _, item in pairs(value) do
-        mark(item, seen)
-      end
+  if type(value) ~= "table" or seen[value] then
+    return 0
+  end
+  seen[value] = true
+  local added = 1
+  if not handle.is_tensor(value) then
+    for _, item in pairs(value) do
+      added = added + mark(item, seen)
     end
   end
+  return added
 end
 
 ---@param state table
@@ -32,10 +37,10 @@ end
 ---@param ... any
 ---@return any ...
 local function leave(state, outer, ok, ...)
-  local made = assert(state.scope)
+  local made, marked = assert(state.scope), 0
   state.scope = outer
   for i = 1, select("#", ...) do
-    mark((select(i, ...)), returned)
+    marked = marked + mark((select(i, ...)), returned)
   end
   for i = 1, made.count do
     local tensor = made[i]
@@ -46,6 +51,7 @@ local function leave(state, outer, ok, ...)
       outer[outer.count] = tensor
     end
   end
+  returned = marked > MOST_REUSED and {} or returned
   clear(returned)
   if not ok then
     error((...), 0)

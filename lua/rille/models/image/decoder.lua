@@ -2,13 +2,13 @@
 local Weights = require("rille.models.weights")
 local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
+local deferred = require("rille.tensor.deferred")
 local diffusers = require("rille.models.image.diffusers")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local image = require("rille.formats.image")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 
 --- The half of an image autoencoder that turns latents into pictures.
@@ -50,7 +50,7 @@ function Decoder:save(folder, options)
   for name, file in pairs(stored) do
     local tensor = not weights[name] and file:read(name, "cpu") -- now, since the file may be among those replaced
     if tensor then
-      weights[name] = saved.deferred(tensor._shape, self.dtype, function()
+      weights[name] = deferred.new(tensor._shape, self.dtype, function()
         return tensor:to(self.dtype)
       end)
     end

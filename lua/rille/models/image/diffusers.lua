@@ -1,11 +1,11 @@
 --- Writes models and adapters as diffusers stores them.
 local check = require("rille.base.check")
+local deferred = require("rille.tensor.deferred")
 local dtypes = require("rille.tensor.dtypes")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local safetensors = require("rille.formats.safetensors")
-local saved = require("rille.tensor.saved")
 
 local diffusers = {
   STEM = "diffusion_pytorch_model",
@@ -78,7 +78,7 @@ function diffusers.save_adapter(model, folder)
   for name, layer in pairs(model._linears) do
     local name_a, name_b = lora.names(name)
     for key, scale in pairs({ [name_a] = 1, [name_b] = layer.adapter.scale }) do
-      tensors[diffusers.ADAPTER_PREFIX .. key] = saved.deferred(model._weights[key]._shape, "f32", function()
+      tensors[diffusers.ADAPTER_PREFIX .. key] = deferred.new(model._weights[key]._shape, "f32", function()
         return model._pass:full_weight(key):detach():to("f32") * scale
       end)
     end

@@ -1,6 +1,7 @@
 --- `rille.optim`: AdamW with f32 master weights and gradient clipping, and learning-rate schedules.
 local RwLock = require("rille.nn.rw_lock")
 local check = require("rille.base.check")
+local deferred = require("rille.tensor.deferred")
 local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
@@ -337,7 +338,7 @@ end
 function AdamW:_deferred_state()
   local state = { steps = raw.full(self.steps, {}, "i64", "cpu") }
   for _, slot in ipairs(self.slots) do
-    state["weight." .. slot.name] = saved.deferred(slot.weight._shape, "f32", function()
+    state["weight." .. slot.name] = deferred.new(slot.weight._shape, "f32", function()
       return AdamW.exact_weight(slot)
     end)
     state["updates." .. slot.name] = raw.full(slot.updates, {}, "i64", "cpu")
@@ -353,7 +354,7 @@ end
 function AdamW:state()
   local state = {}
   for name, entry in pairs(self:_deferred_state()) do
-    state[name] = saved.made(entry)
+    state[name] = deferred.made(entry)
   end
   return state
 end

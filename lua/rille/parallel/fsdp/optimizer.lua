@@ -1,5 +1,6 @@
 --- AdamW on each rank's shards (ZeRO). Its state is saved as that of one rank, so any layout can resume from it.
 local Parameter = require("rille.parallel.fsdp.parameter")
+local deferred = require("rille.tensor.deferred")
 local errors = require("rille.base.errors")
 local gradients = require("rille.parallel.fsdp.gradients")
 local handle = require("rille.tensor.handle")
@@ -205,7 +206,7 @@ function Optimizer:state()
     state["updates." .. name] = raw.full(updates, {}, "i64", "cpu")
     for _, kind in ipairs({ "weight", unpack(self:_kinds(updates)) }) do
       local entry = { kind = kind, name = name }
-      state[kind .. "." .. name] = saved.deferred(param.full._shape, "f32", function()
+      state[kind .. "." .. name] = deferred.new(param.full._shape, "f32", function()
         return param:is_full_on_first_rank() and own_state(self, entry) or mirror:call(self, "_collect", entry)
       end)
     end

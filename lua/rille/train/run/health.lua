@@ -1,7 +1,7 @@
 --- Whether training has broken down, or has never got going.
 local check = require("rille.base.check")
+local deferred = require("rille.tensor.deferred")
 local json = require("rille.base.json")
-local saved = require("rille.tensor.saved")
 local scope = require("rille.tensor.scope")
 
 ---@class rille.RunHealth
@@ -25,7 +25,7 @@ Health.is_nan_or_infinite = is_nan_or_infinite
 ---@param entry rille.Tensor|rille.DeferredTensor
 ---@return number
 local function sum_of(entry)
-  return saved.made(entry):detach():sum():item()
+  return deferred.made(entry):detach():sum():item()
 end
 
 ---@param step integer where the run starts
