@@ -146,6 +146,8 @@ local KNOWN_ELSEWHERE = {
   num_train_epochs = "train_epochs",
   gradient_accumulation_steps = "micro_tokens",
   kl_coef = "beta",
+  load_in_4bit = "quantize",
+  load_in_8bit = "quantize",
 }
 
 ---@param name string

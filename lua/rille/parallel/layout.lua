@@ -104,6 +104,19 @@ function Layout:_load_model(request)
   return ShardedModel.load(self, request)
 end
 
+--- Whether each rank holds all of a model's weights all the time.
+---@return boolean
+function Layout:_has_full_weights()
+  return not (self.mesh.is_sharded or self.mesh.stages) and self.mesh.widths[1] == 1
+end
+
+---@param quantize? string
+function Layout:_check_quantize(quantize)
+  if quantize and not self:_has_full_weights() then
+    errors.usage("--quantize needs whole weights on each rank: no --shard, --offload, --tensor-parallel or --stages")
+  end
+end
+
 --- As `rille.models.load`, with each rank holding its shard. `lora` is what `model:add_lora` takes, and must fit an
 --- adapter that comes with the model. The kind is "language" unless it is "flow".
 ---@param name string
@@ -116,6 +129,7 @@ function Layout:load_model(name, options)
   local plain =
     { dtype = options.dtype, device = options.device or device.default(), kind = kind, max_length = options.max_length }
   plain.quantize = options.quantize
+  self:_check_quantize(options.quantize)
   if not self.is_plain then
     return self.mirror:call(self, "_load_model", { name = name, options = plain, lora = options.lora })
   end

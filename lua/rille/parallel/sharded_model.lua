@@ -185,10 +185,6 @@ end
 ---@return any model
 function ShardedModel.load(layout, request)
   local mesh = layout.mesh
-  local has_full_weights = not (mesh.is_sharded or mesh.stages) and mesh.widths[1] == 1
-  if request.options.quantize and not has_full_weights then
-    errors.usage("--quantize needs whole weights on each rank: no --shard, --offload, --tensor-parallel or --stages")
-  end
   local model, weights, build = models._outline(request.name, request.options)
   check_fit(model, layout)
   same_files(mesh.world, { model._source.folder .. "/config.json", unpack(weights.paths) }, WEIGHT_BYTES_TO_COMPARE)
@@ -199,7 +195,7 @@ function ShardedModel.load(layout, request)
   self.local_pass = model._pass
   self.link = mesh.stages and PipelineLink.new(self)
   self.can_capture_graphs = not self.link
-  self.has_full_weights = has_full_weights
+  self.has_full_weights = layout:_has_full_weights()
   local advice = "the weights do not fit: use more ranks with --shard full, or a smaller --model"
   task_local.with("memory_advice", advice, load_shards, self, weights, layout.mirror:add(self))
   self.network = build(working_weights(self, weights))

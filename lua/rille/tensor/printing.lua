@@ -65,6 +65,8 @@ function handle.metatable.__tostring(tensor)
   local heading = "tensor " .. handle.describe(tensor) .. place .. (tensor._edge and " requires_grad" or "")
   if not tensor._storage or tensor._count == 0 then
     return heading .. (tensor._storage and "" or " (freed)")
+  elseif tensor._storage.is_void then
+    return heading .. (rawget(tensor, "_int8") and " (held as int8)" or " (held by other ranks)")
   end
   local items, width = shown(tensor, 1, tensor._offset)
   local rank = #tensor._shape

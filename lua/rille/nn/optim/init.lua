@@ -349,7 +349,7 @@ function AdamW:_deferred_state()
   return state
 end
 
---- All that is needed to go on with the same bits, by name. The masters of bf16 weights are copies, and the rest views.
+--- All that is needed to go on with the same bits, by name. Most are views, so clone them to keep a snapshot.
 ---@return table<string, rille.Tensor>
 function AdamW:state()
   local state = {}

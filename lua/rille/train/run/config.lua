@@ -179,7 +179,8 @@ function config.resumed_options(set, info, given)
     if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not (key == "threads" and not saved[key]) then
       -- A file that has only moved is known by its content.
       if option.fixed and not (record._inputs[key] and saved[key]) then
-        errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], before, path)
+        local was = before == "null" and "not set" or before
+        errors.usage("--%s is %s in %s, and a resumed run cannot change it", option[1], was, path)
       end
       terminal.say("note: --%s changes from %s to %s", option[1], before, now)
     end

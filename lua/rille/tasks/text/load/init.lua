@@ -138,6 +138,7 @@ function loading.job(options, kind, training, held_out, settings)
   if options.quantize and not options.lora and options.micro_tokens then
     errors.usage("--quantize freezes the model's weights, so training needs --lora RANK")
   end
+  job.layout:_check_quantize(options.quantize)
   local end_id = load_datasets(job, training, held_out, outline, format)
   common.count_steps(options, job._dataset:count())
   job._kept_tokens = plan_memory(job, outline, settings)
