@@ -55,7 +55,7 @@ local HOT = {
   { "logprobs", "score_rows_backward", WIDE },
   { "sample", "sample_rows", { WIDE_LOAD } },
   { "adamw", "update", WIDE },
-  { "rounding", "round_packs", WIDE },
+  { "rounding", "convert_masters", WIDE },
   { "elementwise", "map_floats", WIDE },
   { "reduce", "sum_packs", WIDE },
   { "indexing", "scatter_in_order", WIDE },
