@@ -115,7 +115,7 @@ static void run(const plan *p, int64_t batch) {
         const int64_t first = walk.task * TASK_OUTPUTS, outputs = min_i64(TASK_OUTPUTS, p->outputs - first);
         const bool is_one_sweep = p->depth <= DEPTH_BLOCK && p->rows <= TILE_COLUMNS;
         const int64_t following =
-            first + (is_one_sweep ? 2 * TILE_ROWS : (int64_t)walk_direction(&walk) * TASK_OUTPUTS);
+            first + (is_one_sweep ? (int64_t)2 * TILE_ROWS : (int64_t)walk_direction(&walk) * TASK_OUTPUTS);
         upcoming next = {weight.data, 0};
         if (following >= 0 && following + TASK_OUTPUTS <= p->outputs)
             next =

@@ -113,7 +113,7 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
                 vec_write(panel_word(to, word, column) + at, whole_pairs(source, column + at));
             }
         }
-        for (; !pairs && from.dtype == RILLE_BF16 && column + LANES <= from.length; column += LANES)
+        for (; !pairs && source.low && from.dtype == RILLE_BF16 && column + LANES <= from.length; column += LANES)
             vec_write(panel_word(to, word, column), vec_load_as(RILLE_BF16, source.low, column, LANES));
         for (; column < from.length; column += LANES)
             vec_write(panel_word(to, word, column), words_across(&from, pairs, source, column));

@@ -29,8 +29,6 @@ ALWAYS_INLINE void add_bf16_word(tile sums, tile_shape shape, matrix left, int64
         }
     }
 }
-#else
-#define add_bf16_word add_f32_word // panels are never bf16 here
 #endif
 
 // What one call of the micro-kernel works on. `out` and `start` are whole vectors wide.
@@ -68,9 +66,11 @@ ALWAYS_INLINE void multiply_tile(tile_shape shape, rille_dtype dtype, const tile
     for (int64_t word = 0; word < t.words; word++) {
         const vec *right = (const vec *)(t.right.words + word * TILE_COLUMNS);
         __builtin_prefetch(t.ahead + word * t.ahead_step, 0, 2);
+#ifdef HAS_PAIR_DOT
         if (dtype == RILLE_BF16)
             add_bf16_word(sums, shape, t.left, word, right);
-        else
+#endif
+        if (dtype == RILLE_F32)
             add_f32_word(sums, shape, t.left, word, right);
     }
     if (task->out.dtype == RILLE_BF16)
@@ -106,6 +106,7 @@ static __attribute__((noinline)) void multiply_any_tile(tile_shape shape, const 
 
 static void copy_rows(matrix to, matrix from, int64_t rows, int64_t width) {
     for (int64_t i = 0; i < rows; i++)
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): only an addend is a matrix with no data
         memcpy(matrix_from(to, i, 0).data, matrix_from(from, i, 0).data, (size_t)(width * dtype_size(to.dtype)));
 }
 

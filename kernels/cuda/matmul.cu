@@ -33,7 +33,7 @@ static rille_view columns_of(tensor t, int64_t first, int64_t count) {
     return part;
 }
 
-// cuBLASLt takes one pair of operands, so LoRA's terms go through `out`.
+// cuBLASLt takes one pair of operands, so LoRA's terms go through `out`, and are rounded there.
 CUDA_BODY(matmul) {
     if (args->out->count == 0)
         return nullptr;

@@ -91,7 +91,7 @@ describe("the back end", function()
     local flags = { model = machines.model(), device = "cuda", reward = false, ["max-new-tokens"] = false }
     local child = recipes.run("sft", flags, { env = { RILLE_EMULATOR_MEGABYTES = "20" } })
     assert.equal(1, child.status, child.stderr)
-    assert.matches("this run needs 27 MB, with %d+ MB available on the GPU.*\n  %-%-offload ", child.stderr)
+    assert.matches("this run needs 24 MB, with %d+ MB available on the GPU.*\n  %-%-offload ", child.stderr)
   end)
 
   -- Each is a call and the number of the one that fails. All but those at the very end are here.

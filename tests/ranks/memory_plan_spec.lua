@@ -7,7 +7,7 @@ local FLAGS = { model = machines.model(), reward = false, ["max-new-tokens"] = f
 
 describe("the memory plan on two ranks", function()
   it("refuses two whole copies, and offers the sharding that then fits", function()
-    local recipe = machines.recipe("sft", machines.container(50e6))
+    local recipe = machines.recipe("sft", machines.container(42e6))
     local child = recipes.run(recipe, FLAGS, { ranks = 2 })
     assert.equal(1, child.status, child.stderr)
     assert.equal(1, select(2, child.stderr:gsub("not enough memory: this run needs %d+ MB for 2 ranks", "")))
@@ -19,7 +19,7 @@ describe("the memory plan on two ranks", function()
       local held, plan = machines.peak_and_plan(sharded)
       peak, planned = math.max(peak, held), plan
     end
-    assert.is_true(2 * peak < 50e6)
+    assert.is_true(2 * peak < 42e6)
     assert.near(peak, planned, 0.15 * peak)
   end)
 end)

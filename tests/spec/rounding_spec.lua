@@ -101,7 +101,7 @@ describe("a bf16 weight under AdamW", function()
   end)
 
   it("stays near 0 after an application has cleared its memory", function()
-    local weight = rille.full({ 1000 }, 1.5, { dtype = "bf16", requires_grad = true })
+    local weight = rille.full({ 1000 }, 1.5, { dtype = "bf16", device = "cpu", requires_grad = true })
     local optimizer = rille.optim.adamw({ weight }, { lr = 2 ^ -8 })
     for _ = 1, 2 do
       weight:sum():backward()

@@ -108,15 +108,10 @@ end
 
 ---@param layers rille.Layer[]
 ---@param x rille.Tensor
----@return rille.Tensor ...
-local function project(layers, x)
+---@return rille.Tensor[]?
+local function project_joined(layers, x)
   local all, parameters = joined(layers)
-  if all and parameters then
-    return linear.project(x, nil, all, unpack(parameters, 1, 4 * #layers))
-  end
-  return unpack(tables.map(layers, function(layer)
-    return layer(x)
-  end))
+  return parameters and { linear.project(x, nil, all, unpack(parameters, 1, 4 * #layers)) }
 end
 
 --- Each layer's result. Those of a fused product are views of its columns.
@@ -124,7 +119,9 @@ end
 ---@param x rille.Tensor
 ---@return rille.Tensor ...
 function fusion.project(layers, x)
-  return scope(project, layers, x)
+  return unpack(scope(project_joined, layers, x) or tables.map(layers, function(layer)
+    return layer(x)
+  end))
 end
 
 return fusion

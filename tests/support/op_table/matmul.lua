@@ -12,7 +12,11 @@ local function product(k, T, case)
   local addend = case.addend == "out" and out or case.addend and laid_out(case.addend, out:shape(), T)
   local later = case.fused or {}
   local low = case.rank and randn({ batch, height, case.rank * (1 + #later) }, T)
-  k.matmul(out, a, b, addend, low, low and laid_out(case.b, { batch, case.rank, width }, T), unpack(later))
+  local up = low and laid_out(case.b, { batch, case.rank, width }, T)
+  if case.is_whole then -- so that a GPU, which rounds LoRA's term by itself, loses nothing
+    low, up = low:round(), up:copy_(up:round())
+  end
+  k.matmul(out, a, b, addend, low, up, unpack(later))
   return whole
 end
 
@@ -30,7 +34,7 @@ local PRODUCTS = each("b", { "plain", "transposed" }, {
   { sizes = { 1, 7, 33, 16 } },
   { sizes = { 1, 129, 3, 2050 }, addend = "same_rows", rank = 3, out_type = "f32" },
   { sizes = { 1, 7, 2050, 49 }, addend = "out", rank = 16, out_type = "f32" },
-  { sizes = { 1, 25, 64, 96 }, rank = 2 },
+  { sizes = { 1, 25, 64, 96 }, rank = 2, is_whole = true },
   { sizes = { 1, 7, 8, 200 }, addend = "same_rows", rank = 2, fused = { 64, 128 }, out_type = "f32" },
   { sizes = { 1, 260, 8, 72 }, rank = 8, fused = { 64 }, out_type = "f32" },
 })

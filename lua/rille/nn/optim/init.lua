@@ -336,6 +336,7 @@ end
 --- As `state`, but each master weight is made only when `safetensors.save` comes to it.
 ---@return table<string, rille.Tensor|rille.DeferredTensor>
 function AdamW:_deferred_state()
+  ---@type table<string, rille.Tensor|rille.DeferredTensor>
   local state = { steps = raw.full(self.steps, {}, "i64", "cpu") }
   for _, slot in ipairs(self.slots) do
     state["weight." .. slot.name] = deferred.new(slot.weight._shape, "f32", function()

@@ -150,7 +150,8 @@ end
 ---@param device rille.Device
 ---@return rille.Tensor
 function arguments.new_result(parameter, bound, device)
-  local dims, leading = parameter.dims, parameter.dims[1] == "..." and bound["#"]
+  local dims = assert(parameter.dims)
+  local leading = dims[1] == "..." and bound["#"]
   local shift = leading and leading - 1 or 0
   local shape = shapes.new(#dims + shift)
   for d = 1, #dims + shift do
