@@ -108,7 +108,7 @@ ALWAYS_INLINE void pack_right_rows_as(bool pairs, panels to, lines from, int64_t
         for (int64_t i = 0; i < (pairs ? 2 : 1); i++)
             prefetch_line(&from, (word + 8) * (pairs ? 2 : 1) + i, 2);
         int64_t column = 0;
-        for (; pairs && source.high && column + TILE_COLUMNS <= from.length; column += TILE_COLUMNS) {
+        for (; pairs && source.low && source.high && column + TILE_COLUMNS <= from.length; column += TILE_COLUMNS) {
             UNROLLED for (int64_t at = 0; at < TILE_COLUMNS; at += LANES) {
                 vec_write(panel_word(to, word, column) + at, whole_pairs(source, column + at));
             }
