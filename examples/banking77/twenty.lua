@@ -1,4 +1,4 @@
--- The first twenty intents of Banking77 (Casanueva et al. 2020, PolyAI; CC BY 4.0), for a 1.7B model in 4 GB:
+-- The first twenty intents of Banking77 (Casanueva et al. 2020, PolyAI; CC BY 4.0), for a 1.7B model on int8:
 --
 --   rille run grpo --config examples/banking77/twenty.lua --data train.csv --eval-data test.csv
 local INTENTS = [[
