@@ -32,7 +32,7 @@ static plan plan_for(const matmul_args *args, int threads, arena *memory) {
     plan p = {args, args->a->shape[1], last_size(args->a), last_size(args->b),
               .rank = args->up ? args->up->shape[1] : 0};
     p.low_width = args->low ? last_size(args->low) : 0;
-    p.threads = p.outputs > TASK_OUTPUTS ? threads : 1;
+    p.threads = threads;
     p.shares = arena_take(memory, p.threads * (int64_t)sizeof(share));
     p.a = take_panels(memory, args->a->dtype, p.depth, p.rows);
     p.low = take_panels(memory, args->a->dtype, p.low_width, p.rows);

@@ -188,7 +188,7 @@ end
 ---@param slot rille.AdamWSlot
 ---@return rille.Tensor
 local function copy_of_master(slot)
-  return kernels.copy_of(master_of(slot))
+  return slot.remainder and master_of(slot) or kernels.copy_of(slot.weight)
 end
 
 --- The weight at full precision.
