@@ -122,6 +122,7 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 	@mkdir -p $(@D)
 	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ - $(KEEP_WARNINGS)
 
-include mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/install.mk mk/dist.mk mk/api.mk mk/bench.mk
+include mk/server.mk mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/install.mk mk/dist.mk mk/api.mk mk/bench.mk
 include mk/test.mk mk/test_isas.mk mk/cuda_emulator.mk mk/test_cuda.mk mk/embedding.mk mk/fuzz.mk mk/docs.mk mk/lint.mk
+include mk/test_python.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

@@ -15,6 +15,10 @@ Usage:
   rille run -n N RECIPE ...     run either as N ranks on this machine
   rille new RECIPE FILE         copy a built-in recipe for editing
   rille report RUN...           write report.html in the first run folder
+  rille eval MODEL... [options] score models side by side
+  rille chat MODEL              talk to a model
+  rille serve MODEL             serve a model over OpenAI's API
+  rille export MODEL FILE.gguf  write a model for llama.cpp and Ollama
   rille test [busted options]   run busted inside the host
   rille doctor                  show the kernels, threads and devices found
   rille --version]]
@@ -38,6 +42,10 @@ local COMMANDS = {
   run = lazily("rille.tools.cli.script", "run"),
   new = lazily("rille.tools.cli.script", "new"),
   report = lazily("rille.tools.report", "run"),
+  eval = lazily("rille.tools.eval", "run"),
+  chat = lazily("rille.tools.cli.chat", "run"),
+  serve = lazily("rille.tools.cli.serve", "run"),
+  export = lazily("rille.tools.cli.export", "run"),
   test = lazily("rille.tools.cli.test", "run"),
   doctor = lazily("rille.tools.cli.doctor", "run"),
   ["--version"] = function()
@@ -47,6 +55,9 @@ local COMMANDS = {
   ["-h"] = show_usage,
   help = show_usage,
 }
+
+local NAMES =
+  { "run", "new", "report", "eval", "chat", "serve", "export", "test", "doctor", "-e", "--version", "--help" }
 
 ---@param arguments string[]
 ---@return integer?
@@ -58,7 +69,7 @@ local function dispatch(arguments)
   if not COMMANDS[name] and (name:match("%.lua$") or require("rille.host").files["recipes/" .. name .. ".lua"]) then
     errors.usage('unknown command "%s"; did you mean "rille run %s"?', name, name)
   elseif not COMMANDS[name] then
-    local nearest = check.nearest(name, { "run", "new", "report", "test", "doctor", "-e", "--version", "--help" })
+    local nearest = check.nearest(name, NAMES)
     errors.usage('unknown command "%s"; did you mean "%s"?\n%s', name, nearest, USAGE)
   end
   return async.run(COMMANDS[name], arguments)

@@ -1,0 +1,7 @@
+# The specs that run a user's Python, or another library's client, against Rille.
+.PHONY: test-python
+
+test-python: all
+	@scripts/install-packages test
+	+@RILLE_PYTHON="$$(scripts/python-env python)" && export RILLE_PYTHON && \
+		$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/python))
