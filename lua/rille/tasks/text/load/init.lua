@@ -54,7 +54,7 @@ end
 ---@param options table<string, any>
 ---@return rille.Model outline
 ---@return rille.ChatFormat
-local function outline_of(options)
+function loading.outline(options)
   local outline = models._outline_config(options.model, "language")
   local tokenizer = tokenizers.load(options.model)
   common.adopt_adapter(options, outline)
@@ -134,7 +134,7 @@ end
 function loading.job(options, kind, training, held_out, settings)
   settings = check.options(settings, { "trains", "reference", "critic", "minibatches" }, "load")
   local job = setmetatable({ options = options, layout = Layout.of(options), _kind = kind }, Job)
-  local outline, format = outline_of(options)
+  local outline, format = loading.outline(options)
   if options.quantize and not options.lora and options.micro_tokens then
     errors.usage("--quantize freezes the model's weights, so training needs --lora RANK")
   end
