@@ -3,6 +3,7 @@ local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local device = require("rille.tensor.device")
 local gpu = require("rille.tensor.gpu")
+local model_hooks = require("rille.models.hooks")
 local tensors = require("rille.tensor")
 
 --- The public modules, and where each lives among the layers. They load on first use, which keeps start-up short.
@@ -64,6 +65,10 @@ local function spawn(recipe, options)
   local BackgroundRun = require("rille.tools.background")
   local arguments = BackgroundRun.arguments_of(check.type(options or {}, "table", "spawn: the options"))
   return BackgroundRun.start(check.type(recipe, "string", "spawn: the recipe"), arguments)
+end
+
+function model_hooks.chat(...)
+  return require("rille.tasks.text.chat").answer(...)
 end
 
 --- `require("rille.rl")` gives the same as `rille.rl`.

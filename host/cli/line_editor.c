@@ -190,6 +190,8 @@ static void read_line(rille_editor *editor) {
     if (line && *line)
         history(editor->lines, &(HistEvent){0}, H_ENTER, line);
     int kind = line ? RILLE_EDITOR_LINE : editor->is_dropped ? RILLE_EDITOR_DROPPED : RILLE_EDITOR_END;
+    if (line && editor->is_pasting)
+        kind = RILLE_EDITOR_PASTED;
     tell(editor, (char)kind, line, line ? strlen(line) : 0);
     free(line);
 }

@@ -1,6 +1,7 @@
 -- The REPL as people meet it: in tmux, with keys going in and the screen coming out.
 local async = require("rille.base.async")
 local files = require("support.files")
+local fixtures = require("support.models")
 local fs = require("rille.base.fs")
 local recipes = require("support.recipes")
 local uv = require("luv")
@@ -239,5 +240,44 @@ describe("the REPL in a terminal", function()
     uv.kill(pid, "sigterm")
     see("interrupted after step %d+; go on with %-%-resume.*ended with 130")
     assert.is_true(#fs.list(out .. "/checkpoints") > 0)
+  end)
+
+  describe("rille chat", function()
+    before_each(function()
+      press("C-d")
+      see("status 0")
+      local endless = fixtures.copy("llama", {
+        ["config.json"] = function(config)
+          config.max_position_embeddings = 1e6
+        end,
+      })
+      local line = "clear; RILLE_HISTORY=%s %s chat %s --max-new-tokens 900000 --threads 1; echo status $?\r"
+      write(line:format(history, uv.exepath(), endless))
+      see("\n>>>$")
+    end)
+
+    it("stops an answer at Ctrl-C and goes on, and saves no history", function()
+      for _, message in ipairs({ "hi", "again" }) do
+        write(message .. "\r")
+        see(">>> " .. message .. "\n.")
+        press("C-c")
+        see(">>> " .. message .. "\n.*\n>>>$")
+      end
+      write("dropped")
+      press("C-c")
+      see("dropped^C\n>>>$")
+      press("C-d")
+      see("status 0")
+      assert.is_nil(fs.kind(history))
+    end)
+
+    it("takes a paste of several lines as one message", function()
+      write("\27[200~/help\r/exit\27[201~")
+      see(">>> /help\n%.%.%. /exit$")
+      press("Enter")
+      see("/exit\n.")
+      press("C-c")
+      see("\n>>>$")
+    end)
   end)
 end)

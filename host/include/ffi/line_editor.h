@@ -11,6 +11,7 @@ enum {
     // To Lua
     RILLE_EDITOR_TAB = 't',     // was pressed after this text
     RILLE_EDITOR_LINE = 'l',    // this one
+    RILLE_EDITOR_PASTED = 'p',  // this line, and the paste goes on
     RILLE_EDITOR_DROPPED = 'd', // the line, by Ctrl-C
     RILLE_EDITOR_END = 'e',     // of the input
     RILLE_EDITOR_PACKET_BYTES = 65536

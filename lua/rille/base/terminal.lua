@@ -2,6 +2,7 @@
 --- user text are shown as escapes, so they cannot steer the terminal. An application, a background run
 --- or the REPL's prompt may take the lines in the terminal's place.
 local async = require("rille.base.async")
+local errors = require("rille.base.errors")
 local utf8 = require("rille.base.utf8")
 local uv = require("luv")
 
@@ -94,6 +95,17 @@ end
 function terminal.print(format, ...)
   if not is_muted then
     show(async._shared(), io.stdout, harmless(format, ...))
+  end
+end
+
+--- A piece of a line on stdout, shown at once. It raises if nobody reads that any more.
+---@param text string of whole characters
+function terminal.write(text)
+  terminal.clear()
+  io.stdout:write(harmless("%s", text))
+  local ok, cause = io.stdout:flush()
+  if not ok then
+    errors.raise("cannot write the output: %s", cause)
   end
 end
 

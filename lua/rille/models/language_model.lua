@@ -5,6 +5,7 @@ local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local hooks = require("rille.models.hooks")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
@@ -42,6 +43,7 @@ local transformers = require("rille.models.transformers")
 ---@field _generation_config? table
 ---@field _processor_configs table<string, rille.ModelConfig> by file
 ---@field _tokenizer? rille.Tokenizer that a job trains it with
+---@field _chat { answers: integer, defaults: table?, tokenizer: rille.Tokenizer? } what `chat` keeps
 ---@field _network rille.Network
 local Model = new_class("language")
 
@@ -64,6 +66,7 @@ function Model:_finish_loading(config)
     self._processor_configs[file] = self._source:config(file)
   end
   self._generation_config = generation and generation.values
+  self._chat = { answers = 0 }
 end
 
 --- The final hidden state of each row, for sampling.
@@ -116,6 +119,26 @@ function Model:completion_states(groups, options)
   local call = "completion_states"
   check.self(self, Model, call)
   return scoring.states(self, scoring.of_groups(self, groups, call), options, call)
+end
+
+--- By default it is greedy, unless the model's generation_config.json samples, and each call has a new seed.
+---@class rille.ChatOptions: rille.SamplingOptions
+---@field max_new_tokens? integer 2048 by default, and never more than the context has room for
+---@field stop? string|string[] text that ends the answer
+---@field system? string the system message, unless the messages have one
+---@field chat_kwargs? table variables of the chat template, such as `enable_thinking`
+---@field chat? "auto"|"off" "off" continues a text as it is, as does a model with no chat template
+---@field tokenizer? rille.Tokenizer by default the one that came with the model
+
+--- The model's answer to a message or a conversation, from its weights as they are now. A model that a recipe has
+--- loaded gets that recipe's system message and chat template.
+---@param prompt string|table[] the user's message, or a list of messages
+---@param options? rille.ChatOptions
+---@return string answer with any reasoning
+---@return "stop"|"length" finish why it ended
+function Model:chat(prompt, options)
+  check.self(self, Model, "chat")
+  return hooks.chat(self, prompt, options)
 end
 
 --- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.

@@ -1,14 +1,9 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
-local Episodes = require("rille.tasks.text.rollout.episodes")
-local Layout = require("rille.parallel.layout")
 local MicroBatch = require("rille.tasks.text.training.micro_batch")
-local TextRewards = require("rille.tasks.text.rollout.scoring")
+local PromptTask = require("rille.tasks.text.load.prompt_task")
 local config = require("rille.train.run.config")
-local engine = require("rille.engine")
 local groups = require("rille.train.groups")
-local loading = require("rille.tasks.text.load")
 local minibatches = require("rille.tasks.text.training.minibatches")
-local prompts = require("rille.tasks.text.data.prompts")
 local text_options = require("rille.tasks.text.options")
 local units = require("rille.tasks.text.training.units")
 
@@ -50,21 +45,7 @@ end
 ---@param settings? rille.JobSettings by default, what any --beta, --critic and --minibatches mean in grpo and ppo
 ---@return rille.Job
 function rl.load(options, settings)
-  settings = settings or usual_settings(options)
-  local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
-  local training, held_out = loading.rows(options)
-  local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
-  local job = loading.job(options, prompts.kind(options, rewards, episodes), training, held_out, settings)
-  job.prompts = job._dataset
-  job._rewards = rewards
-  job._episodes = episodes
-  job.engine = engine.new(job.model, job.tokenizer, {
-    cache_tokens = options.cache_tokens,
-    use_graph_capture = options.graph_capture ~= "off",
-    keep_activations = job._kept_tokens,
-  })
-  loading.introduce(job)
-  return job
+  return PromptTask.load(options):plan(options, settings or usual_settings(options)).load()
 end
 
 --- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that

@@ -58,11 +58,16 @@ function Job:sample(prompts, overrides)
     ids[i] = prompt.ids
     list[i] = { prompt = prompt.ids, samples = {}, rows = prompt.rows, row_number = prompt.row_number }
   end
-  local episodes, engine = self._episodes, self.engine
-  local samples = episodes and episodes:sample(engine, prompts, settings) or engine:generate(ids, settings)
+  local samples, starts
+  if self._episodes then
+    samples, starts = self._episodes:sample(self.engine, prompts, settings)
+  else
+    samples = self.engine:generate(ids, settings)
+  end
   for i, sample in ipairs(samples) do
     local index = math.ceil(i / settings.n)
     local prompt = prompts[index]
+    list[index].prompt = starts and starts[index] or prompt.ids
     tables.overlay(sample, { prompt = prompt.text, row = prompt.row, place = prompt.place })
     sample.tools = prompt.conversation and prompt.conversation:tools()
     table.insert(list[index].samples, sample)

@@ -12,6 +12,7 @@ local C = native.declare("line_editor")
 
 ---@class rille.LineEditor: rille.LineSource
 ---@field package editor any
+---@field package is_lua boolean
 ---@field package socket integer
 ---@field package watch any
 ---@field package packets string[] that are not yet handled
@@ -38,14 +39,16 @@ local function may_hold_secret(line)
   return has_token ~= nil or address.hide_secrets(words) ~= words
 end
 
+---@param is_lua boolean the lines are code, which Tab completes and the history file keeps
 ---@return rille.LineEditor
-function Editor.open()
-  local editor = C.rille_editor_open(history_path())
+function Editor.open(is_lua)
+  local editor = C.rille_editor_open(is_lua and history_path() or nil)
   if editor == nil then
     errors.raise("cannot start the line editor: out of memory, file descriptors or threads")
   end
   local socket = C.rille_editor_socket(editor)
-  return setmetatable({ editor = editor, socket = socket, watch = uv.new_poll(socket), packets = {} }, Editor)
+  local fields = { editor = editor, is_lua = is_lua, socket = socket, watch = uv.new_poll(socket), packets = {} }
+  return setmetatable(fields, Editor)
 end
 
 --- The socket does not block, and is full only while the terminal is slow.
@@ -96,7 +99,10 @@ local function answer_tabs(self, wait)
     if packet:byte() ~= C.RILLE_EDITOR_TAB then
       return packet
     end
-    local ok, insertion, choices = pcall(completion.complete, packet:sub(2))
+    local ok, insertion, choices = true, "\t", nil
+    if self.is_lua then
+      ok, insertion, choices = pcall(completion.complete, packet:sub(2))
+    end
     if ok and choices then
       terminal.alert("%s", choices)
     end
@@ -107,6 +113,7 @@ end
 ---@param prompt string
 ---@param wait rille.PromptWait
 ---@return string|false|nil
+---@return boolean? is_pasting
 function Editor:read(prompt, wait)
   terminal.clear()
   io.stdout:flush()
@@ -122,14 +129,14 @@ function Editor:read(prompt, wait)
     error(packet, 0)
   elseif packet:byte() == C.RILLE_EDITOR_DROPPED then
     return false
-  elseif packet:byte() ~= C.RILLE_EDITOR_LINE then
+  elseif packet:byte() ~= C.RILLE_EDITOR_LINE and packet:byte() ~= C.RILLE_EDITOR_PASTED then
     return nil
   end
   local line = packet:sub(2)
   if line ~= "" and not may_hold_secret(line) then
     send(self, C.RILLE_EDITOR_SAVE, line)
   end
-  return line
+  return line, packet:byte() == C.RILLE_EDITOR_PASTED
 end
 
 function Editor:close()

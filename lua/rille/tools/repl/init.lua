@@ -3,49 +3,17 @@
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local gpu = require("rille.tensor.gpu")
+local input = require("rille.tools.repl.input")
 local native = require("rille.base.native")
 local scheduler = require("rille.base.async.scheduler")
 local show = require("rille.tools.repl.show")
 local terminal = require("rille.base.terminal")
-local uv = require("luv")
 
-native.declare("line_editor")
 local C = native.declare("repl_signals")
 
 local repl = {}
 
---- Runs tasks until `is_over()`, and gives true; or until a SIGINT, and gives false.
----@alias rille.PromptWait fun(is_over: fun(): any): boolean
-
---- `read` gives a line, false for one that Ctrl-C dropped, or nil at the end.
----@class rille.LineSource
----@field read fun(self: rille.LineSource, prompt: string, wait: rille.PromptWait): string|false|nil
----@field close fun(self: rille.LineSource)
-
-local INSTRUCTIONS_PER_LOOK, PIPE_MILLISECONDS = 10000, 10
-
---- Lines from a pipe or a file. The loop does not watch it, as that would make it non-blocking for all who share it.
----@param prompts boolean
----@return rille.LineSource
-local function plain_lines(prompts)
-  local timer = assert(uv.new_timer())
-  io.stdin:setvbuf("no")
-  return {
-    read = function(_, prompt, wait)
-      io.stderr:write(prompts and prompt or "")
-      timer:start(PIPE_MILLISECONDS, PIPE_MILLISECONDS, uv.stop)
-      local is_ready = wait(function()
-        return C.rille_input_is_ready() == 1
-      end)
-      timer:stop()
-      io.stderr:write(is_ready and "" or "\n")
-      return is_ready and io.stdin:read("*l")
-    end,
-    close = function()
-      timer:close()
-    end,
-  }
-end
+local INSTRUCTIONS_PER_LOOK = 10000
 
 --- An expression if it can be one. A leading `local` is dropped, or its names would be gone by the next entry.
 ---@param source string
@@ -216,9 +184,8 @@ end
 ---@return integer status 1 if piped input had an error
 function repl.run()
   _G.rille, _G.help = require("rille"), help
-  local state = { is_interactive = uv.guess_handle(0) == "tty", status = 0 }
-  local has_editor = state.is_interactive and uv.guess_handle(1) == "tty" and terminal.is_live()
-  local lines = has_editor and require("rille.tools.repl.editor").open() or plain_lines(state.is_interactive)
+  local lines, is_interactive = input.open(true)
+  local state = { is_interactive = is_interactive, status = 0 }
   local undo = state.is_interactive and guard_exits(state)
   if state.is_interactive then
     terminal.say("Rille %s. `rille` is loaded; try help(). Tab completes, and Ctrl-D leaves.", _G.rille.version)

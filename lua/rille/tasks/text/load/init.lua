@@ -39,11 +39,12 @@ local loading = {}
 
 --- The rows to train on, and the held-out ones.
 ---@param options table<string, any>
+---@param role? "held-out" that --data has, which picks its split
 ---@return rille.RowSelection
 ---@return rille.RowSelection?
-function loading.rows(options)
-  local rows = options.data and common.rows(options.data, options) or default_task.training()
-  local held_out = options.eval_data and common.rows(options.eval_data, options)
+function loading.rows(options, role)
+  local rows = options.data and common.rows(options.data, options, role) or default_task.training()
+  local held_out = options.eval_data and common.rows(options.eval_data, options, "held-out")
   if not (options.data or held_out) then
     held_out = default_task.held_out()
   end
@@ -124,14 +125,41 @@ local function longest_sequence(job)
   return tokens + (job._kind.samples_per_row > 0 and job.options.max_new_tokens or 0)
 end
 
---- Checks the rows, plans the memory, and loads the model.
+---@param job rille.Job
+---@param outline rille.Model
+---@param format rille.ChatFormat
+---@param end_id? integer
+---@param trains boolean
+local function load_model(job, outline, format, end_id, trains)
+  local options = job.options
+  local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
+  request.quantize = options.quantize
+  request.max_length = longest_sequence(job)
+  job.model = job.layout:load_model(options.model, request)
+  if options.episode and job.model.max_length < outline.max_length then
+    local text =
+      "note: episodes end at %d tokens; this model changes its rope for more only if --max-new-tokens needs it"
+    terminal.say(text, job.model.max_length)
+  end
+  device.default(job.model.device) -- which is where a micro-batch's tensors go
+  job.tokenizer = format.tokenizer
+  job.model._tokenizer = job.tokenizer
+  job.model._chat.defaults = { system = options.system, chat = options.chat, chat_kwargs = options.chat_kwargs }
+  if options.lora and trains then
+    end_token.check_learnable(job, format, job._kind.ends_to_learn(format, end_id))
+  end
+  end_token.record(job.model, format, end_id)
+end
+
+--- Checks the rows and plans the memory. The job has no model until `load_model`.
 ---@param options table<string, any>
 ---@param kind rille.DataKind
 ---@param training rille.RowSelection
 ---@param held_out? rille.RowSelection
 ---@param settings? rille.JobSettings
 ---@return rille.Job
-function loading.job(options, kind, training, held_out, settings)
+---@return fun() load_model
+function loading.plan(options, kind, training, held_out, settings)
   settings = check.options(settings, { "trains", "reference", "critic", "minibatches" }, "load")
   local job = setmetatable({ options = options, layout = Layout.of(options), _kind = kind }, Job)
   local outline, format = loading.outline(options)
@@ -145,23 +173,21 @@ function loading.job(options, kind, training, held_out, settings)
   if options.preview then
     preview.show(job._dataset, job.held_out, kind.preview, format)
   end
+  return job, function()
+    load_model(job, outline, format, end_id, settings.trains ~= false)
+  end
+end
 
-  local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
-  request.quantize = options.quantize
-  request.max_length = longest_sequence(job)
-  job.model = job.layout:load_model(options.model, request)
-  if options.episode and job.model.max_length < outline.max_length then
-    local text =
-      "note: episodes end at %d tokens; this model changes its rope for more only if --max-new-tokens needs it"
-    terminal.say(text, job.model.max_length)
-  end
-  device.default(job.model.device) -- which is where a micro-batch's tensors go
-  job.tokenizer = format.tokenizer
-  job.model._tokenizer = job.tokenizer
-  if options.lora and settings.trains ~= false then
-    end_token.check_learnable(job, format, kind.ends_to_learn(format, end_id))
-  end
-  end_token.record(job.model, format, end_id)
+--- As `plan`, with the model loaded.
+---@param options table<string, any>
+---@param kind rille.DataKind
+---@param training rille.RowSelection
+---@param held_out? rille.RowSelection
+---@param settings? rille.JobSettings
+---@return rille.Job
+function loading.job(options, kind, training, held_out, settings)
+  local job, finish = loading.plan(options, kind, training, held_out, settings)
+  finish()
   return job
 end
 

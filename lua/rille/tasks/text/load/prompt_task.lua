@@ -1,0 +1,54 @@
+--- What a job on prompts has before it has a model: its rows, its rewards and its episode. Several models can share it.
+local Episodes = require("rille.tasks.text.rollout.episodes")
+local Layout = require("rille.parallel.layout")
+local TextRewards = require("rille.tasks.text.rollout.scoring")
+local engine = require("rille.engine")
+local loading = require("rille.tasks.text.load")
+local prompts = require("rille.tasks.text.data.prompts")
+
+---@class rille.PromptTask
+---@field training rille.RowSelection
+---@field package held_out? rille.RowSelection
+---@field package rewards rille.TextRewards
+---@field package episodes? rille.Episodes
+local PromptTask = {}
+PromptTask.__index = PromptTask
+
+---@param options table<string, any>
+---@param role? "held-out" that --data has
+---@return rille.PromptTask
+function PromptTask.load(options, role)
+  local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
+  local training, held_out = loading.rows(options, role)
+  local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
+  return setmetatable({ training = training, held_out = held_out, rewards = rewards, episodes = episodes }, PromptTask)
+end
+
+--- A job whose rows are checked, and whose weights are yet to be fetched.
+---@class rille.PlannedJob
+---@field prompts rille.Prompts
+---@field load fun(): rille.Job
+
+---@param options table<string, any> which name the model, and how it is prompted
+---@param settings rille.JobSettings
+---@return rille.PlannedJob
+function PromptTask:plan(options, settings)
+  local kind = prompts.kind(options, self.rewards, self.episodes)
+  local job, load_model = loading.plan(options, kind, self.training, self.held_out, settings)
+  job.prompts = job._dataset
+  job._rewards = self.rewards
+  job._episodes = self.episodes
+  local function load()
+    load_model()
+    job.engine = engine.new(job.model, job.tokenizer, {
+      cache_tokens = options.cache_tokens,
+      use_graph_capture = options.graph_capture ~= "off",
+      keep_activations = job._kept_tokens,
+    })
+    loading.introduce(job)
+    return job
+  end
+  return { prompts = job.prompts, load = load }
+end
+
+return PromptTask
