@@ -4,7 +4,7 @@ CFLAGS ?= -O2 -g
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 # By pkg-config's names. scripts/check-libraries has the other libraries' least versions.
 LEAST_VERSIONS = luajit>=2.1 libuv>=1.40 jansson>=2.13 libpcre2-8>=10.36 libutf8proc>=2.3 libcurl>=7.74 libedit>=3.1 \
-	libpng>=1.6 libjpeg>=2.0 libcrypto>=1.1.1
+	libpng>=1.6 libjpeg>=2.0 libcrypto>=1.1.1 zlib>=1.2
 PACKAGES = $(foreach package,$(LEAST_VERSIONS),$(firstword $(subst >=, ,$(package))))
 
 .PHONY: all binaries run run-flow clean
@@ -124,5 +124,5 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 
 include mk/server.mk mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/install.mk mk/dist.mk mk/api.mk mk/bench.mk
 include mk/test.mk mk/test_isas.mk mk/cuda_emulator.mk mk/test_cuda.mk mk/embedding.mk mk/fuzz.mk mk/docs.mk mk/lint.mk
-include mk/test_python.mk
+include mk/test_python.mk mk/parquet.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d

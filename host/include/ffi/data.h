@@ -18,6 +18,9 @@ int rille_data_create(rille_host *host, rille_data **result, const char *name);
 void rille_data_free(rille_data *data);
 int rille_data_append(rille_host *host, rille_data *data, const char *bytes, size_t size);
 
+// Replaces the bytes, which are in gzip's format, with what they hold. After a failure the data can only be freed.
+int rille_data_gunzip(rille_host *host, rille_data *data);
+
 // Turns the bytes into UTF-8 with LF line ends and no BOM. `encoding` is a name for iconv, or NULL for UTF-8. After a
 // failure the data can only be freed.
 int rille_data_normalize(rille_host *host, rille_data *data, const char *encoding);

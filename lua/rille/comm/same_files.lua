@@ -18,9 +18,13 @@ return function(group, paths, budget)
   end
   local all = messages.gather(group, own)
   for rank = 1, group.size - 1 do
+    if #all[rank + 1] ~= #all[1] then
+      local text = "rank %d finds %d files to read, and rank 0 finds %d; copy them to that host again"
+      errors.repeat_here(text:format(rank, #all[rank + 1], #all[1]), 1)
+    end
     for i, first in ipairs(all[1]) do
       local other = all[rank + 1][i]
-      if first.hash and other and other.hash and other.hash ~= first.hash then
+      if first.hash and other.hash and other.hash ~= first.hash then
         local text = "%s on rank %d is not the same as on rank 0; copy it to that host again"
         errors.repeat_here(text:format(other.path, rank), 1)
       end

@@ -28,13 +28,14 @@ loading.TRAIN_EPOCHS = {
   replaces = "steps",
 }
 
---- Loads a data file, and shows its notes.
+--- Loads a data set, and shows its notes.
 ---@param path string
 ---@param options table<string, any>
+---@param use? "held-out" for evaluation, which decides the default split
 ---@return rille.Rows
-function loading.rows(path, options)
+function loading.rows(path, options, use)
   if not fs.kind(path) and path:match("^[%w-]+/[%w_-]+$") then
-    errors.raise("there is no file %s; a data set on the hub must first be saved as JSON Lines or CSV", path)
+    errors.raise("there is no file %s; for a data set on the hub, write hf:%s", path, path)
   end
   local names
   if options.columns and options.columns[1] then
@@ -43,7 +44,7 @@ function loading.rows(path, options)
       table.insert(names, name)
     end
   end
-  local rows = data.load(path, { encoding = options.encoding, columns = names })
+  local rows = data.load(path, { encoding = options.encoding, columns = names, held_out = use == "held-out" })
   for _, note in ipairs(rows.notes) do
     terminal.say("note: %s", note)
   end

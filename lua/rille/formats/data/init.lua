@@ -1,11 +1,12 @@
---- Data sets: rows from JSON Lines, JSON, CSV or TSV, or from a Lua list.
-local File = require("rille.formats.data.file")
+--- Data sets: rows from Parquet, JSON Lines, JSON, CSV or TSV, or from a Lua list.
 local Names = require("rille.formats.data.names")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
-local read_csv = require("rille.formats.data.csv")
-local read_json = require("rille.formats.data.json")
+local partitions = require("rille.formats.data.partitions")
+local read_part = require("rille.formats.data.part")
+local source = require("rille.formats.data.source")
+local tables = require("rille.base.tables")
 
 local data = {}
 
@@ -34,14 +35,14 @@ function Rows:get(i)
   return self.decode(self:position(i, "get"))
 end
 
---- Where row `i` starts, for messages: "train.csv:14".
+--- Where row `i` starts, for messages: "train.csv:14". In Parquet, that is its number in its file.
 ---@param i integer
 ---@return string
 function Rows:place(i)
   return self.locate(self:position(i, "place"))
 end
 
---- The columns in the order of their first appearance. A row of JSON need not have them all.
+--- The columns in the order of their first appearance. A row need not have them all.
 ---@return string[]
 function Rows:columns()
   return table.move(self.names.list, 1, #self.names.list, 1, {})
@@ -75,18 +76,6 @@ function Rows:__tostring()
   return ("%s: %d rows of %s"):format(self.name, self.size, table.concat(self.names.list, ", "))
 end
 
---- The text decides where it can, since files are often misnamed.
----@param file rille.data.File
----@return boolean
-local function is_json(file)
-  local head = file:text(0, 4096)
-  if head:match('^%s*{%s*"') or head:match("^%s*%[%s*{") then
-    return true
-  end
-  local named_csv = file.extension == "csv" or file.extension == "tsv"
-  return file.extension:find("json") ~= nil or not named_csv and head:match("^%s*[{[]") ~= nil
-end
-
 --- iconv takes an empty name for the locale's encoding, and a suffix such as //IGNORE for leave to change the text.
 ---@param encoding any
 local function check_encoding(encoding)
@@ -114,51 +103,68 @@ end
 ---@class rille.DataOptions
 ---@field encoding? string the file's encoding, as iconv names it; UTF-8 by default
 ---@field columns? string[] names for the columns of a CSV or TSV file that has no header
+---@field held_out? boolean where there are splits and none is named, take validation or test, and not train
 
---- Reads a file and checks every row. The text stays outside Lua's heap, and `get` decodes a row each time.
----@param path string
+--- The part that has row `i` of the whole, and the row's number in it.
+---@param parts rille.data.Part[]
+---@param starts integer[] how many rows come before each
+---@param i integer
+---@return rille.data.Part
+---@return integer
+local function find_part(parts, starts, i)
+  local low, high = 1, #parts
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if starts[middle] < i then
+      low = middle
+    else
+      high = middle - 1
+    end
+  end
+  return parts[low], i - starts[low]
+end
+
+--- Reads a data set and checks every row. The text stays outside Lua's heap, and `get` decodes a row each time.
+---@param path string a file, a folder, a pattern of files, or hf:OWNER/NAME[/CONFIG][:SPLIT][@REVISION]
 ---@param options? rille.DataOptions
 ---@return rille.Rows
 function data.load(path, options)
   check.type(path, "string", "data.load: the path")
-  options = check.options(options, { "encoding", "columns" }, "data.load")
+  options = check.options(options, { "encoding", "columns", "held_out" }, "data.load")
   if options.encoding ~= nil then
     check_encoding(options.encoding)
   end
   if options.columns ~= nil then
     check_columns(options.columns)
   end
-  local file = File.read(path, options.encoding)
-  local names = Names.new()
-  local decode, header_line
-  if not is_json(file) then
-    decode, header_line = read_csv(file, names, options.columns)
-  elseif options.columns then
-    errors.raise("%s is JSON, whose rows name their own columns; --columns is for CSV or TSV with no header", path)
-  else
-    decode = read_json(file, names)
-  end
-  local function loose_value(row, key)
-    local near = type(key) == "string" and names:matching(key)
-    if near and #near == 1 then
-      return rawget(row, near[1])
+  local found = source.find(path, options.held_out)
+  local self = setmetatable({ name = path, notes = found.notes, size = 0, names = Names.new() }, Rows)
+  local parts, starts = {}, {}
+  for i, shared in ipairs(partitions(found)) do
+    local part = read_part(found.paths[i], options, shared)
+    if part then
+      table.insert(parts, part)
+      table.insert(starts, self.size)
+      self.size = self.size + part.file:count()
+      self.header_line = self.header_line or part.header_line
+      self.names:merge(part.names)
+      tables.extend(self.notes, part.file.notes)
+    else
+      table.insert(self.notes, found.paths[i] .. " has no rows")
     end
   end
-  return setmetatable({
-    name = path,
-    notes = file.notes,
-    header_line = header_line,
-    size = file:count(),
-    names = names,
-    decode = function(i)
-      local row = decode(i)
-      getmetatable(row).__index = loose_value
-      return row
-    end,
-    locate = function(i)
-      return ("%s:%d"):format(path, tonumber(file:row(i).line))
-    end,
-  }, Rows)
+  if self.size == 0 then
+    errors.raise("%s has no rows", path)
+  end
+  function self.decode(i)
+    local part, number = find_part(parts, starts, i)
+    return part.decode(number)
+  end
+  function self.locate(i)
+    local part, number = find_part(parts, starts, i)
+    return ("%s:%d"):format(part.file.path, tonumber(part.file:row(number).line))
+  end
+  return self
 end
 
 --- Rows that are already in Lua. `get` returns the list's own tables.

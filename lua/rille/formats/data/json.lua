@@ -33,11 +33,8 @@ end
 ---@return fun(i: integer): table decode
 return function(file, columns)
   file.check(C.rille_data_index_json(native.host, file.handle))
-  if file:count() == 0 then
-    errors.raise("%s has no rows", file.path)
-  end
   local function decode(i)
-    return json.decode(file:text(file:row(i).start, file:row(i).size))
+    return file:json_row(i)
   end
   if file:count() == 1 and file.extension ~= "jsonl" and not file:text(0, file:row(1).start):find("[", 1, true) then
     refuse_wrapper(file.path, decode(1))

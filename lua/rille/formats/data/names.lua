@@ -37,6 +37,15 @@ function Names:add(name)
   end
 end
 
+--- Adds another file's columns.
+---@param other rille.data.Names
+function Names:merge(other)
+  for _, name in ipairs(other.list) do
+    self:add(name)
+    self.refusals[name] = self.refusals[name] or other.refusals[name]
+  end
+end
+
 --- The columns that `name` could mean: the one spelled so, or else all that are spelled nearly so.
 ---@param name string
 ---@return string[]

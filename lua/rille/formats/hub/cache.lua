@@ -1,13 +1,15 @@
---- One model's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
+--- One model's or data set's part of the Hugging Face cache, laid out and locked as huggingface_hub does it:
 ---   models--ORG--NAME/refs/REVISION           the commit of a branch or a tag
 ---   models--ORG--NAME/blobs/ETAG              a file's bytes
 ---   models--ORG--NAME/snapshots/COMMIT/FILE   a link to its blob
 ---   models--ORG--NAME/.no_exist/COMMIT/FILE   empty: the commit has no such file
----   models--ORG--NAME/trees/COMMIT.json       the commit's files, if huggingface_hub has listed them
+---   models--ORG--NAME/trees/COMMIT.json       the commit's files, if they were listed
 ---   .locks/models--ORG--NAME/ETAG.lock
+--- A data set has "datasets" for "models". In this folder its name is that in its address, datasets/ORG/NAME.
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local json = require("rille.base.json")
 local model_files = require("rille.formats.hub.files")
 local native = require("rille.base.native")
 local partial = require("rille.formats.hub.partial")
@@ -24,6 +26,7 @@ local if_writable = errors.attempt
 ---@class rille.hub.Cache
 ---@field folder string
 ---@field locks string
+---@field is_dataset boolean
 ---@field ref? string the file that holds the commit; nil if a commit was asked for
 ---@field commit? string the commit that all files come from, once it is known
 local Cache = {}
@@ -36,6 +39,12 @@ Cache.__index = Cache
 function Cache.is_model_name(name)
   local plain = name:match("^[%w_][%w_.-]*$") or name:match("^[%w_][%w_.-]*/[%w_][%w_.-]*$")
   return plain ~= nil and #name <= 200 and not name:find("%.%.") and not name:find("%-%-")
+end
+
+---@param name string
+---@return boolean
+function Cache.is_dataset_name(name)
+  return name:find("^datasets/.*/") ~= nil
 end
 
 ---@param commit string
@@ -62,8 +71,9 @@ end
 ---@param revision string
 ---@return rille.hub.Cache
 function Cache.open(root, name, revision)
-  local part = "models--" .. name:gsub("/", "--")
-  local self = setmetatable({ folder = root .. "/" .. part, locks = root .. "/.locks/" .. part }, Cache)
+  local self = setmetatable({ is_dataset = Cache.is_dataset_name(name) }, Cache)
+  local part = (self.is_dataset and "" or "models--") .. name:gsub("/", "--")
+  self.folder, self.locks = root .. "/" .. part, root .. "/.locks/" .. part
   if Cache.is_commit(revision) then
     self.commit = revision
     return self
@@ -107,9 +117,19 @@ function Cache:has_absence_marks()
   return fs.kind(self:absence_mark("")) ~= nil
 end
 
+---@param self rille.hub.Cache
 ---@return string path
-function Cache:listing()
+local function listing_path(self)
   return ("%s/trees/%s.json"):format(self.folder, self.commit)
+end
+
+--- What the hub said of each of the commit's files, by name; nil if that is not cached.
+---@return table<string, table>?
+function Cache:read_listing()
+  local listing = self.commit and errors.attempt(json.read, listing_path(self))
+  if type(listing) == "table" and listing.format_version == 1 and type(listing.files) == "table" then
+    return listing.files
+  end
 end
 
 --- Whether the file is here, or is known not to exist.
@@ -144,6 +164,15 @@ function Cache:set_commit(commit)
       fs.append(ref, commit)
       fs.rename(ref, with_parent(self.ref))
     end
+  end)
+end
+
+---@param files table<string, table>
+function Cache:save_listing(files)
+  if_writable(function()
+    local path = scratch(self)
+    fs.append(path, json.encode({ format_version = 1, files = files }))
+    fs.rename(path, with_parent(listing_path(self)))
   end)
 end
 

@@ -1,4 +1,5 @@
 --- One file from the hub into a blob, going on from what an earlier attempt or process left, and checked by its hash.
+local Cache = require("rille.formats.hub.cache")
 local digest = require("rille.base.digest")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -26,11 +27,13 @@ local function broken(message)
   return { kind = "broken", message = message }
 end
 
+--- A data set's JSON files hold its rows, and may have any size.
+---@param remote rille.hub.Remote
 ---@param file string
 ---@param size number
 ---@return rille.hub.Failure?
-local function too_large(file, size)
-  local cause = model_files.too_large(file, size)
+local function too_large(remote, file, size)
+  local cause = not Cache.is_dataset_name(remote.name) and model_files.too_large(file, size)
   return cause and { kind = "refused", message = cause } or nil
 end
 
@@ -91,8 +94,8 @@ local function transfer(self)
     have = have + #bytes
     if have > (entry.size or have) then
       error(broken(("the server sent more than the %.0f bytes that it announced"):format(entry.size)))
-    elseif not entry.size and too_large(self.file, have) then
-      error(too_large(self.file, have))
+    elseif not entry.size and too_large(self.remote, self.file, have) then
+      error(too_large(self.remote, self.file, have))
     end
     fs.append(self.partial, bytes)
     self.show(have)
@@ -159,8 +162,8 @@ end
 return function(remote, file, entry, blob)
   if is_intact(blob, entry) then
     return nil
-  elseif too_large(file, entry.size or 0) then
-    return too_large(file, entry.size)
+  elseif too_large(remote, file, entry.size or 0) then
+    return too_large(remote, file, entry.size)
   end
   local partial = partials.path(blob)
   if entry.hash and entry.size then -- else nothing would show a leftover's bytes to be wrong

@@ -30,9 +30,9 @@ end
 ---@return boolean?
 function gaps.is_needed(cache, file)
   local folder, name = (cache:snapshot() .. "/" .. file):match("^(.*)/(.*)$")
-  local listing = object_in(cache:listing())
-  if listing.format_version == 1 and type(listing.files) == "table" then
-    return listing.files[file] ~= nil
+  local listing = cache:read_listing()
+  if listing then
+    return listing[file] ~= nil
   elseif RARE[name] then
     return false
   elseif name == "tokenizer.json" or name == "tokenizer_config.json" then

@@ -63,7 +63,7 @@ local function find(name, files)
   elseif revision and not Cache.is_revision(revision) then
     errors.raise("%s: after the @ must come a branch, a tag or a commit, as in %s@main", name, model)
   end
-  local folder, message = snapshot(model, revision or "main", files)
+  local folder, message = snapshot.fetch(model, revision or "main", files)
   if not folder then
     -- "runs/final" could be a hub name, but is more likely a mistyped path if "runs" is here.
     local is_local = fs.kind(model:match("^(.*)/") or "") == "directory"

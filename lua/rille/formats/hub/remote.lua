@@ -1,4 +1,4 @@
---- One model on the hub: requests with their redirects and retries, and what the replies mean.
+--- One model or data set on the hub: requests with their redirects and retries, and what the replies mean.
 local Cache = require("rille.formats.hub.cache")
 local address = require("rille.base.http.address")
 local async = require("rille.base.async")
@@ -79,17 +79,15 @@ function Remote:retry(attempt)
   end
 end
 
---- Requests a file and follows redirects, until a reply is no redirect or `is_enough(reply)` says so.
+--- Makes a request and follows redirects, until a reply is no redirect or `is_enough(reply)` says so.
 --- The token goes only to the endpoint's own scheme, host and port.
----@param revision string
----@param file string
+---@param self rille.hub.Remote
+---@param url string
 ---@param options rille.http.Options
 ---@param is_enough fun(reply: rille.http.Reply): any sees every reply
 ---@return rille.http.Reply?
 ---@return rille.hub.Failure?
-function Remote:request(revision, file, options, is_enough)
-  local path = address.escape(revision) .. "/" .. file:gsub("[^/]+", address.escape)
-  local url = ("%s/%s/resolve/%s"):format(self.endpoint, self.name, path)
+local function follow(self, url, options, is_enough)
   local parts = assert(address.parse(url))
   ---@type table
   local headers = options.headers or {}
@@ -109,6 +107,36 @@ function Remote:request(revision, file, options, is_enough)
     url, parts = reply.redirect, target
   end
   return nil, { kind = "refused", message = "the server redirects in a circle" }
+end
+
+--- Requests a file, as `follow` does.
+---@param revision string
+---@param file string
+---@param options rille.http.Options
+---@param is_enough fun(reply: rille.http.Reply): any
+---@return rille.http.Reply?
+---@return rille.hub.Failure?
+function Remote:request(revision, file, options, is_enough)
+  local path = address.escape(revision) .. "/" .. file:gsub("[^/]+", address.escape)
+  return follow(self, ("%s/%s/resolve/%s"):format(self.endpoint, self.name, path), options, is_enough)
+end
+
+--- A page of the hub's API, with retries.
+---@param url string
+---@return rille.http.Reply?
+---@return rille.hub.Failure?
+function Remote:get(url)
+  local parts = address.parse(url)
+  if not parts or parts.scheme == "http" and parts.origin ~= self.origin then
+    return nil, { kind = "refused", message = "the server links to an address that is not HTTPS" }
+  end
+  return self:retry(function()
+    local reply, failure = follow(self, url, {}, function() end)
+    if reply and reply.status ~= 200 then
+      return nil, self:failure_of(reply)
+    end
+    return reply, failure
+  end)
 end
 
 --- What a reply other than the file means. The server's own words are left out, as they might repeat the token.

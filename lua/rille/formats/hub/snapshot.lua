@@ -1,4 +1,4 @@
---- The files of a model on the hub, from the cache or else fetched into it.
+--- The files of a model or a data set on the hub, from the cache or else fetched into it.
 local Cache = require("rille.formats.hub.cache")
 local Remote = require("rille.formats.hub.remote")
 local download = require("rille.formats.hub.download")
@@ -7,6 +7,8 @@ local fs = require("rille.base.fs")
 local gaps = require("rille.formats.hub.gaps")
 local settings = require("rille.formats.hub.settings")
 local terminal = require("rille.base.terminal")
+
+local snapshot = {}
 
 local PASS_A_FOLDER = "Without the hub, copy the model's files here and pass their folder: --model /path/to/folder"
 
@@ -19,7 +21,9 @@ local being_filled = {}
 ---@param file string
 ---@return string
 local function way_out(cache, file)
-  if cache:any_file() and (file:find("%.jinja$") or file:find("_config%.json$")) then
+  if cache.is_dataset then
+    return "Without the hub, copy the data set's files here and pass their folder"
+  elseif cache:any_file() and (file:find("%.jinja$") or file:find("_config%.json$")) then
     return ("If the model has no %s, pass the cached folder: --model %s"):format(file, cache:snapshot())
   end
   return PASS_A_FOLDER
@@ -30,7 +34,7 @@ end
 ---@param file string
 ---@param failure rille.hub.Failure
 ---@return string
-local function explain(remote, cache, file, failure)
+function snapshot.explain(remote, cache, file, failure)
   local name, hub_address = remote.name, remote.shown
   local token_advice = "set HF_TOKEN"
   if remote.token then
@@ -42,9 +46,10 @@ local function explain(remote, cache, file, failure)
   elseif failure.kind == "gated" then
     return ("%s is gated: ask for access on its page at %s, and %s"):format(name, hub_address, token_advice)
   elseif failure.kind == "unknown" then
-    local text = "%s has no model named %s%s. Check the spelling, or pass a folder; if the model is private, %s"
+    local text = "%s has no %s named %s%s. Check the spelling, or pass a folder; if the %s is private, %s"
     local revision = remote.revision ~= "main" and " with the revision " .. remote.revision or ""
-    return text:format(hub_address, name, revision, token_advice)
+    local noun = cache.is_dataset and "data set" or "model"
+    return text:format(hub_address, noun, name:match("[^/]*/?[^/]*$"), revision, noun, token_advice)
   elseif failure.kind == "revision" then
     return ('%s has no branch, tag or commit "%s" at %s'):format(name, remote.revision, hub_address)
   elseif failure.kind == "gone" then
@@ -60,15 +65,16 @@ local function explain(remote, cache, file, failure)
   return text:format(name, file, hub_address, failure.message, hint, way_out(cache, file))
 end
 
---- Whether the server knows the model at all. Some mirrors answer alike for a missing file and a missing model, and a
---- wrong HF_ENDPOINT must not leave the cache believing that files do not exist.
+--- Learns the commit, if the server knows the name at all. Some mirrors answer alike for a missing file and a missing
+--- model, and a wrong HF_ENDPOINT must not leave the cache believing that files do not exist.
 ---@param remote rille.hub.Remote
 ---@param cache rille.hub.Cache
 ---@return rille.hub.Failure?
-local function confirm_model(remote, cache)
-  local entry, failure = remote:look_up(cache:any_file() or "config.json", cache.commit)
+function snapshot.confirm(remote, cache)
+  local usual = cache.is_dataset and { "README.md", ".gitattributes" } or { "config.json", "model_index.json" }
+  local entry, failure = remote:look_up(cache:any_file() or usual[1], cache.commit)
   if entry and not entry.commit and not cache:any_file() then
-    entry, failure = remote:look_up("model_index.json", cache.commit) -- what a diffusers pipeline has in its place
+    entry, failure = remote:look_up(usual[2], cache.commit)
   end
   if entry and entry.commit then
     cache:set_commit(entry.commit)
@@ -94,7 +100,7 @@ local function add(remote, cache, file, entry)
   cache:with_lock(entry.etag, remote.name .. "/" .. file, function()
     local failure = download(remote, file, entry, cache:blob(entry.etag))
     if failure then
-      errors.raise("%s", explain(remote, cache, file, failure))
+      errors.raise("%s", snapshot.explain(remote, cache, file, failure))
     end
     cache:link(file, entry.etag)
   end)
@@ -124,7 +130,7 @@ local function fetch(remote, cache, files)
       absent[#absent + 1] = file
     end
   end
-  local failure = not confirmed and confirm_model(remote, cache)
+  local failure = not confirmed and snapshot.confirm(remote, cache)
   if failure then
     return files[1] or "config.json", failure
   end
@@ -153,13 +159,13 @@ local function first_needed(cache, files)
   return nil, looks_complete
 end
 
---- The model's snapshot, with those of `files` that it has; or nil and why there is none.
+--- The snapshot, with those of `files` that it has; or nil and why there is none.
 ---@param name string
 ---@param revision string
 ---@param files string[]
 ---@return string?
 ---@return string?
-return function(name, revision, files)
+function snapshot.fetch(name, revision, files)
   local cache, wanted = Cache.open(settings.cache(), name, revision), {}
   cache:clean_up()
   for _, file in ipairs(files) do
@@ -186,10 +192,12 @@ return function(name, revision, files)
   if file and failure then
     local has_no_network = failure.kind == "unreachable" and not remote.has_answered
     if needed or not (remote.is_optional or has_no_network) then
-      return nil, explain(remote, cache, needed and not cache:knows(needed) and needed or file, failure)
+      return nil, snapshot.explain(remote, cache, needed and not cache:knows(needed) and needed or file, failure)
     end
     local text = "Cannot ask %s for %s (%s); going on with the cached files of %s"
     terminal.say(text, remote.shown, file, failure.message, name)
   end
   return cache:snapshot()
 end
+
+return snapshot

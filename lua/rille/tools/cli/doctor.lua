@@ -1,6 +1,7 @@
 --- `rille doctor`: what this build can use on this machine, and why it cannot use the rest.
 local convolution = require("rille.nn.ops.convolution")
 local device = require("rille.tensor.device")
+local duckdb = require("rille.formats.data.duckdb")
 local errors = require("rille.base.errors")
 local gpu = require("rille.tensor.gpu")
 local host = require("rille.host")
@@ -60,6 +61,7 @@ function doctor.run(arguments)
   local built_in = #kernels.list()
   local convolves, cause = pcall(convolution.onednn)
   show("oneDNN", "%s", convolves and "available" or "missing: " .. errors.describe(cause))
+  show("Parquet", "%s", duckdb.obstacle() and "missing: " .. duckdb.obstacle() or "available")
   show("plug-ins", "none; rille.kernels.load adds kernels to the %d built in", built_in)
   show("busted", "%s", pcall(require, "busted.core") and "available" or "missing: install lua-busted for rille test")
 end

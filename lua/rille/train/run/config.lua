@@ -204,9 +204,11 @@ local function difference(record, options, key, hashes)
     local added = inputs.changed(hashes, record._inputs[key])
     -- A file of code that was only left out has its option's note. Other programs add files to the hub's cache.
     if lost and (added or kind ~= true) then
-      return lost .. " had other content"
-    elseif added and kind == "model" and fs.kind(value) then
+      return lost .. (kind == "data" and not added and " is gone" or " had other content")
+    elseif added and (kind == "model" and fs.kind(value) or kind == "data" and next(record._inputs[key])) then
       return "it had no " .. added
+    elseif kind == "data" and not added and not inputs.same_order(record._inputs[key], hashes) then
+      return "its files were in another order"
     end
     return nil
   end
@@ -236,7 +238,7 @@ function config.hash_inputs(options, of_models)
   for _, key in ipairs(info.keys) do
     local kind, flag = info.files[key], "--" .. key:gsub("_", "-")
     if kind and (kind == "model") == of_models then
-      local paths = inputs.files(kind, options[key])
+      local paths = inputs.files(kind, options[key], key)
       if of_models then
         inputs.check_outside(flag, paths, out)
       end

@@ -4,6 +4,7 @@ local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local origin = require("rille.formats.hub.origin")
+local source = require("rille.formats.data.source")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
@@ -29,10 +30,12 @@ end
 ---@return boolean
 local function is_path(kind, value, folder)
   local found = fs.kind(inputs.within(folder, value))
-  if kind == true then
+  if kind == "data" and not found then
+    return source.exists(inputs.within(folder, value))
+  elseif kind == true then
     return found == "file" and value:find("[./]") ~= nil
   end
-  return found == "file" or found == "directory" and kind ~= "data"
+  return found == "file" or found == "directory"
 end
 
 --- A copy of an option's value, with `change` applied to it or to each of its items.
@@ -48,17 +51,24 @@ function inputs.map(value, change)
   return json.array(tables.map(value, change))
 end
 
---- The local files that an option names, and for a model, all of its files.
+--- The local files that an option names, and for a model or a data set, all of its files.
 ---@param kind rille.FileKind
 ---@param value any a path, a list of them, or nil
+---@param key? string the option's
 ---@return string[]
-function inputs.files(kind, value)
+function inputs.files(kind, value, key)
   if kind == "model" then
     return type(value) == "string" and value ~= "none" and require("rille.models.source").files(value) or {}
   end
   local paths = {}
   for _, path in ipairs(type(value) == "table" and value or { value }) do
-    if kind == "tensors" and fs.kind(path) == "directory" then
+    if kind == "data" then
+      for _, file in ipairs(source.find(path, key == "eval_data").paths) do
+        if fs.kind(file) == "file" then
+          table.insert(paths, file)
+        end
+      end
+    elseif kind == "tensors" and fs.kind(path) == "directory" then
       for _, name in ipairs(fs.list(path)) do
         if name:find("^[^.].*%.safetensors$") then
           table.insert(paths, path .. "/" .. name)
@@ -79,7 +89,7 @@ local function hash_of(kind, path)
     return digest.sample(path) -- there may be hundreds of gigabytes
   end
   -- The hub's cache names a large file by its SHA-256.
-  local name = (fs.real_path(path) or ""):match("/models%-%-[^/]+/blobs/(%x+)$")
+  local name = (fs.real_path(path) or ""):match("/%l+s%-%-[^/]+/blobs/(%x+)$")
   return name and #name == 64 and name or digest.file(path)
 end
 
@@ -87,11 +97,23 @@ end
 ---@param paths string[]
 ---@return rille.Hashes
 function inputs.hashes(kind, paths)
-  local hashes = json.object()
-  for _, path in ipairs(paths) do
-    hashes[hash_of(kind, path)] = path:match("[^/]*$")
+  local hashes, order = {}, {}
+  for i, path in ipairs(paths) do
+    order[i] = hash_of(kind, path)
+    if kind == "data" and hashes[order[i]] then -- a second copy of a file adds rows too
+      order[i] = order[i] .. "-" .. i
+    end
+    hashes[order[i]] = path:match("[^/]*$")
   end
-  return hashes
+  return json.object(hashes, kind == "data" and order or nil)
+end
+
+--- Whether a data set's files come in the same order.
+---@param before rille.Hashes
+---@param now rille.Hashes
+---@return boolean
+function inputs.same_order(before, now)
+  return table.concat(json.keys(before)) == table.concat(json.keys(now))
 end
 
 --- The names of the files whose content is no longer among the option's.
@@ -117,7 +139,8 @@ end
 local function home_with_data(homes, data, hashes)
   local function has_data(home)
     local path = inputs.within(home, data)
-    return fs.kind(path) == "file" and not inputs.changed(hashes, inputs.hashes("data", { path }))
+    local paths = errors.attempt(inputs.files, "data", path) or {}
+    return paths[1] ~= nil and not inputs.changed(hashes, inputs.hashes("data", paths))
   end
   for _, home in ipairs(homes) do
     if inputs.within(home, data) ~= inputs.within(homes[1], data) and has_data(home) then

@@ -133,7 +133,9 @@ local function start_layout(values)
   local paths = {}
   for _, key in ipairs(values._run.keys) do
     local kind = values._run.files[key]
-    if kind == true or kind == "data" then
+    if kind == "data" and values[key] and layout.mesh.team.size > 1 then
+      tables.extend(paths, require("rille.formats.data.source").find(values[key], key == "eval_data").paths)
+    elseif kind == true then
       tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
     end
   end
