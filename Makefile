@@ -56,8 +56,8 @@ LIBRARY_SOURCES := $(filter-out host/cli/main.c,$(wildcard host/*/*.c kernels/*.
 CPU_SOURCES := $(wildcard kernels/cpu/*.c)
 LIBRARY_OBJECTS := $(foreach isa,$(ISAS),$(CPU_SOURCES:kernels/cpu/%.c=$(BUILD)/obj/$(isa)/%.o)) \
 	$(LIBRARY_SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/embedded_files.o
-EMBEDDED := $(sort $(shell find lua recipes -name '*.lua') $(wildcard host/include/ffi/*.h kernels/include/*.h)) \
-	host/include/rille.h host/include/rille_env.h
+EMBEDDED := $(sort $(shell find lua recipes $(wildcard python) -name '*.lua' -o -name '*.py') \
+	$(wildcard host/include/ffi/*.h kernels/include/*.h)) host/include/rille.h host/include/rille_env.h
 
 VERSION := $(shell sed -n 's/^.define RILLE_VERSION "\(.*\)"$$/\1/p' host/include/rille.h)
 SONAME = librille.so.$(firstword $(subst ., ,$(VERSION)))
@@ -118,7 +118,7 @@ endef
 $(foreach isa,$(ISAS),$(eval $(call ISA_RULE,$(isa))))
 
 # The folders are prerequisites so that removing a file counts as a change.
-$(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua recipes -type d)
+$(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua recipes $(wildcard python) -type d)
 	@mkdir -p $(@D)
 	@scripts/embed-files $(EMBEDDED) | $(CC) $(RILLE_CFLAGS) -x c -c -o $@ - $(KEEP_WARNINGS)
 

@@ -317,21 +317,20 @@ end)
 describe("data.load", function()
   it("recognises other formats under any name, and says what to do", function()
     for head, expected in pairs({
-      ["PAR1\21\4"] = "pandas.read_parquet",
       ["\128\4\149"] = "pandas.read_pickle",
       ["\255\255\255\255\8\1"] = "datasets.Dataset.from_file",
       [TORCH] = "a pickle from torch.save",
       [OLD_TORCH] = "a pickle, which runs code",
       ['\8\1\0\0\0\0\0\0{"w":'] = "is not JSON Lines, JSON, CSV or TSV",
       ["GGUF\3\0\0\0"] = "a GGUF model",
-      ["\31\139\8\0"] = "gunzip",
+      ["\31\139\8\0"] = "a damaged gzip file",
       ["PK\3\4\20\0"] = "save the sheet as CSV",
       ["<!DOCTYPE html>"] = "a web page",
     }) do
       refuses(expected, open, "a.jsonl", head)
     end
-    local path = files.write("a.parquet", "PAR1\21\4")
-    refuses(('read_parquet("%s").to_json("%s.jsonl"'):format(path, path), data.load, path)
+    local path = files.write("a.pkl", "\128\4\149")
+    refuses(('read_pickle("%s")).to_json("%s.jsonl"'):format(path, path), data.load, path)
     assert.same({ PAR10 = "1", GGUF = "2" }, open("a.csv", "PAR10,GGUF\n1,2\n"):get(1))
   end)
 
@@ -364,7 +363,7 @@ describe("data.load", function()
 
   it("names a file that cannot be read", function()
     refuses("missing.csv: No such file", data.load, files.folder() .. "/missing.csv")
-    refuses("Is a directory", data.load, files.folder())
+    refuses("the folder has no Parquet, JSON Lines", data.load, files.folder())
   end)
 
   it("keeps the text out of Lua's heap", function()

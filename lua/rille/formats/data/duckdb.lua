@@ -34,7 +34,8 @@ function duckdb.run(path, query, receive)
     errors.raise("%s is a Parquet file, which needs a plug-in; %s", path, duckdb.obstacle())
   end
   local command = { native.plugin_path("parquet/rille-parquet"), path }
-  local result = process.exec(command, { input = query }, receive)
+  local result = process.exec(command, { input = query, limit = 2 ^ 31 - 2 ^ 20 })
+  receive(result.stdout)
   local cause = utf8.shortened(utf8.repair(result.stderr:match("^[^\n]*")), CAUSE_BYTES)
   if result.status == FAILED then
     cause = cause:gsub(" ?[\"']/proc/self/fd/%d+[\"']", ""):gsub("%c", "?")

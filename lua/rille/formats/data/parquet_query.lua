@@ -23,7 +23,7 @@ local FLOAT = [[CASE WHEN isfinite(@) THEN to_json(@) WHEN isinf(@) THEN to_json
 local CONVERSIONS = {
   FLOAT = FLOAT,
   DOUBLE = FLOAT,
-  BLOB = "coalesce(try(decode(@)), 'data:application/octet-stream;base64,' || base64(@))",
+  BLOB = "if(encode(decode(@, 'ignore')) = @, decode(@, 'ignore'), 'data:application/octet-stream;base64,' || base64(@))",
   ["TIMESTAMP WITH TIME ZONE"] = "make_timestamp(epoch_us(@))::VARCHAR || '+00:00'",
 }
 

@@ -23,13 +23,20 @@ function inputs.within(folder, path)
   return path:find("^/") and path or folder:gsub("/$", "") .. "/" .. path
 end
 
+--- The file of "FILE.py:NAME"; any other value as it is.
+---@param value string
+---@return string
+function inputs.without_name(value)
+  return value:match("^(.*%.py):[%w_.]+$") or value
+end
+
 --- Whether the option's value is a path from this folder, and not a name such as "number" or one on the hub.
 ---@param kind rille.FileKind
 ---@param value string
 ---@param folder string
 ---@return boolean
 local function is_path(kind, value, folder)
-  local found = fs.kind(inputs.within(folder, value))
+  local found = fs.kind(inputs.within(folder, inputs.without_name(value)))
   if kind == "data" and not found then
     return source.exists(inputs.within(folder, value))
   elseif kind == true then
@@ -75,7 +82,7 @@ function inputs.files(kind, value, key)
         end
       end
     elseif is_path(kind, path, ".") then
-      table.insert(paths, path)
+      table.insert(paths, inputs.without_name(path))
     end
   end
   return paths

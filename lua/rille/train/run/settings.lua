@@ -5,6 +5,7 @@ local config = require("rille.train.run.config")
 local device = require("rille.tensor.device")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local inputs = require("rille.train.run.inputs")
 local launch = require("rille.base.launch")
 local options = require("rille.base.options")
 local tables = require("rille.base.tables")
@@ -136,7 +137,8 @@ local function start_layout(values)
     if kind == "data" and values[key] and layout.mesh.team.size > 1 then
       tables.extend(paths, require("rille.formats.data.source").find(values[key], key == "eval_data").paths)
     elseif kind == true then
-      tables.extend(paths, type(values[key]) == "table" and values[key] or { values[key] })
+      local names = type(values[key]) == "table" and values[key] or { values[key] }
+      tables.extend(paths, tables.map(names, inputs.without_name))
     end
   end
   require("rille.comm.same_files")(layout.mesh.team, paths, DATA_BYTES_TO_COMPARE)

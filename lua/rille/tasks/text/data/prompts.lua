@@ -78,7 +78,7 @@ function prompts.kind(options, rewards, episodes)
   function kind.encoder(rows, format)
     local reader = RowReader.new(rows, format, options, episodes and episodes.tools)
     reader.shares_rows = episodes ~= nil or rewards and rewards:may_read_any_column(rows)
-    local encode = prompts.encoder(reader, rows, options)
+    local encode = (episodes and episodes.encoder or prompts.encoder)(reader, rows, options)
     local function encode_and_check(row)
       local prompt = encode(row)
       if rewards then
