@@ -1,4 +1,5 @@
 --- Finds a recipe, built in or in a file, and makes a function of it.
+local async = require("rille.base.async")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -37,7 +38,14 @@ function recipe.compile(source, chunk_name, arguments, globals)
   end
 end
 
---- The same for a file, or else the built-in recipe of that name.
+local function stop_python()
+  local worker = async._shared().python
+  if worker then
+    worker:stop()
+  end
+end
+
+--- The same for a file, or else the built-in recipe of that name. The user's Python ends with it.
 ---@param name string
 ---@param arguments string[] gets the name at 0
 ---@param globals? table
@@ -45,10 +53,15 @@ end
 function recipe.load(name, arguments, globals)
   arguments[0] = name
   local kind = fs.kind(name)
+  local main
   if kind and kind ~= "directory" or name:find("/", 1, true) or name:match("%.lua$") then
-    return recipe.compile(fs.read(name), "@" .. name, arguments, globals)
+    main = recipe.compile(fs.read(name), "@" .. name, arguments, globals)
+  else
+    main = recipe.compile(recipe.built_in(name), "=[rille] recipes/" .. name .. ".lua", arguments, globals)
   end
-  return recipe.compile(recipe.built_in(name), "=[rille] recipes/" .. name .. ".lua", arguments, globals)
+  return function()
+    errors.finally(stop_python, main)
+  end
 end
 
 return recipe

@@ -1,4 +1,4 @@
---- Lua files that users hand to a recipe, such as rewards and episodes, and the values that those are given.
+--- Files that users hand to a recipe, such as rewards and episodes, and the values that those are given.
 local async = require("rille.base.async")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -39,6 +39,18 @@ function user_code.load(kind, path)
     errors.raise("%s %s does not load: %s", kind, path, tostring(result))
   end
   return result
+end
+
+--- The file and the name in `FILE.py:NAME` or `FILE.py`; nil for anything else, such as a URL.
+---@param text string
+---@return string? path
+---@return string? name
+function user_code.python_file(text)
+  if text:find("^%a[%w+.-]*://") then
+    return nil
+  end
+  local path, name = text:match("^(.*%.py):([^:/]+)$")
+  return path or text:match("^.*%.py$"), name
 end
 
 --- What such code raised, as text; a plain table as JSON.

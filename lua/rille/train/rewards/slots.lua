@@ -17,8 +17,8 @@ function Slots.new(count)
   return setmetatable({ free = count, queue = {}, first = 1, last = 0 }, Slots)
 end
 
----@param self rille.Slots
-local function release(self)
+--- Frees a slot that `acquire` gave.
+function Slots:release()
   while self.first <= self.last do
     local waiter = self.queue[self.first]
     self.queue[self.first], self.first = nil, self.first + 1
@@ -30,8 +30,8 @@ local function release(self)
   self.free = self.free + 1
 end
 
----@param self rille.Slots
-local function acquire(self)
+--- Waits for a slot.
+function Slots:acquire()
   if self.free > 0 then
     self.free = self.free - 1
     return
@@ -46,7 +46,7 @@ local function acquire(self)
   end)
   if not ok then
     if waiter.is_served then -- and cancelled before it could run
-      release(self)
+      self:release()
     end
     error(err, 0)
   end
@@ -57,9 +57,9 @@ end
 ---@param ... any
 ---@return any result the first result of `fn`
 function Slots:with(fn, ...)
-  acquire(self)
+  self:acquire()
   return errors.finally(function()
-    release(self)
+    self:release()
   end, fn, ...)
 end
 

@@ -287,6 +287,10 @@ function Run:finish(fill)
   if self.timer.profile then
     self.timer.profile:print()
   end
+  local worker = async._shared().python
+  if worker then
+    worker:stop_if_idle()
+  end
   async.defer_interrupts(nil)
   if best_line then
     terminal.print("%s", best_line)
