@@ -91,7 +91,7 @@ local function run(self, engine, prompts, settings, play)
     local prompt = prompts[position]
     episode.prompt, episode.row = prompt.text, user_code.own_row(prompt.row)
     local ok, result = pcall(play, episode, position)
-    local is_signal = Episode.is_ending(result) or result == Episode.AGAIN
+    local is_signal = Episode.is_ending(result) or result ~= nil and result == Episode.AGAIN
     if not ok and (is_signal or errors.status(result) == 130 or async.is_cancelled()) then
       error(result, 0)
     elseif not ok then
