@@ -133,6 +133,64 @@ describe("rille report", function()
     assert.not_matches("longlong", page)
   end)
 
+  local function pairs_in(page, title)
+    local texts = {}
+    for text in page:match("<h3>" .. title .. "[^<]*</h3>(.-)</table>"):gmatch('class="text">(.-)<') do
+      table.insert(texts, text)
+    end
+    return table.concat(texts, " ")
+  end
+
+  it("names the best step and pairs held-out answers, from the logs alone and however far back they lie", function()
+    local rewards = { [0] = { 0, 1, 0.5, 0 }, [2] = { 1, 1, 1, 0 }, [4] = { 0.5, 0, 0.5, 1 } }
+    local samples = {}
+    for step = 0, 5 do
+      table.insert(samples, { step = step, completion = ("long"):rep(2 ^ 19), reward = 0 })
+      for row, reward in ipairs(rewards[step] or {}) do
+        local sample = { step = step, evaluation = true, place = "f:" .. row, prompt = "p" .. row, reward = reward }
+        table.insert(samples, merged(sample, { completion = ("a%d@%d"):format(row, step) }))
+      end
+    end
+    local folder = run_of(5, rising, samples)
+    local lines = '{"step":0,"eval_reward":0.375}\n{"step":2,"eval_reward":0.75}\n{"step":4,"eval_reward":0.5}\n'
+    fs.append(folder .. "/metrics.jsonl", lines)
+    fs.append(folder .. "/samples.jsonl", '{"step": 6, "comp')
+    local page = page_of(folder)
+    assert.matches("<td>2: eval_reward 0.75</td>", page, 1, true)
+    assert.matches("the best step, 2:", chart_of(page, "eval_reward"), 1, true)
+    assert.matches("2 got better, 1 got worse and 1 stayed", page, 1, true)
+    assert.equal("p4 a4@0 a4@2 a4@4 p1 a1@0 a1@2 a1@4", pairs_in(page, "Better"))
+    assert.equal("p2 a2@0 a2@2 a2@4", pairs_in(page, "Worse"))
+  end)
+
+  it("takes the lowest loss for the best, and no mean that leaves out many more samples", function()
+    assert.matches(
+      "<td>2: eval_loss 1</td>",
+      page_of(run_of(3, function(step)
+        return { eval_loss = 1 + math.abs(step - 2) }
+      end)),
+      1,
+      true
+    )
+    assert.matches(
+      "<td>2: eval_reward 0.2</td>",
+      page_of(run_of(3, function(step)
+        return { eval_reward = step / 10, eval_unscored = step == 3 and 1 or 0 }
+      end, { { step = 1, evaluation = true }, { step = 1, evaluation = true } })),
+      1,
+      true
+    )
+  end)
+
+  it("names the step of a real run's best/, and compares only answers that were scored alike", function()
+    local out = recipes.complete("grpo", { steps = 2, ["eval-data"] = recipes.DATA, ["eval-every"] = 1 }).out
+    local other = recipes.reward("return -calls")
+    recipes.complete("grpo", { steps = 4, out = out, resume = true, reward = other })
+    local page, step = page_of(out), json.read(out .. "/best/written.json").step
+    assert.matches(("<td>%d: eval_reward %%-"):format(step), page)
+    assert.matches(("From step %d to step 4, of 5 held%%-out rows 0 got better, 5 got worse"):format(step), page)
+  end)
+
   it("holds an image run's grids, and needs no other file", function()
     local out = flux.complete({ ["eval-every"] = 2 }).out
     local page = page_of(out)

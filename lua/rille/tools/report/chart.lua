@@ -3,6 +3,7 @@ local check = require("rille.base.check")
 local html = require("rille.tools.report.html")
 local logs = require("rille.tools.report.logs")
 local mean_text = require("rille.train.run.mean_text")
+local tables = require("rille.base.tables")
 
 local element = html.element
 
@@ -76,7 +77,8 @@ return function(name, runs, class_of)
   local curves, bounds = {}, { x = { math.huge, -math.huge }, y = { math.huge, -math.huge } }
   for i, run in ipairs(runs) do
     curves[i] = run.series[name] and points_of(run, name) or {}
-    for _, point in ipairs(curves[i]) do
+    local best = run.best and run.best.metric == name and { x = run.best.step, y = run.best.score } or nil
+    for _, point in ipairs(tables.extend({ best }, curves[i])) do
       for key, range in pairs(bounds) do
         range[1], range[2] = math.min(range[1], point[key]), math.max(range[2], point[key])
       end
@@ -113,6 +115,12 @@ return function(name, runs, class_of)
       group[#group + 1] = #points <= MOST_MARKED
           and element("circle", { label, cx = x_of(point.x), cy = y_of(point.y), r = 2.5 })
         or nil
+    end
+    local best = runs[i].best
+    if best and best.metric == name then
+      local label = element("title", { ("%s, the best step, %.0f: %s"):format(runs[i].path, best.step, best.shown) })
+      group[#group + 1] =
+        element("circle", { label, class = "best", cx = x_of(best.step), cy = y_of(best.score), r = 6 })
     end
     group[#group + 1] = element("polyline", { points = table.concat(corners, " ") })
     svg[#svg + 1] = element("g", group)

@@ -6,6 +6,7 @@ local chart = require("rille.tools.report.chart")
 local diagnose = require("rille.tools.report.diagnosis")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local held_out = require("rille.tools.report.held_out")
 local html = require("rille.tools.report.html")
 local json = require("rille.base.json")
 local logs = require("rille.tools.report.logs")
@@ -88,6 +89,7 @@ local function overview(runs)
     local seconds = times and logs.mean(times, 1, #times.values) * #times.values or 0
     local progress = ("%.0f of %s"):format(run.step, shown(run.config.steps))
     rows[i] = { name_of(runs, i), shown(run.config.recipe), progress, terminal.duration(seconds), outcome_of(run) }
+    table.insert(rows[i], run.best and ("%.0f: %s"):format(run.best.step, run.best.shown) or "")
     local best_line = best.describe(run.path)
     if best_line then
       table.insert(warnings, element("p", { best_line, "." }))
@@ -97,7 +99,7 @@ local function overview(runs)
         element("p", { runs[2] ~= nil and { name_of(runs, i), ": " }, warning, class = "warning" })
     end
   end
-  return { html.table({ "Run", "Recipe", "Steps", "Time in steps", "First and last" }, rows), warnings }
+  return { html.table({ "Run", "Recipe", "Steps", "Time in steps", "First and last", "Best step" }, rows), warnings }
 end
 
 --- The loss of an on-policy step says little, so it comes first only where there is no reward. A lone reward's own
@@ -177,9 +179,10 @@ local function page(runs)
   local title = runs[2] and ("%d runs"):format(#runs) or runs[1].path
   local body = { element("h1", { title }), overview(runs), curves(runs) }
   for i, run in ipairs(runs) do
-    local results = samples(run)
-    body[#body + 1] = html.source(results) ~= ""
-      and { element("h2", { "Samples", runs[2] ~= nil and { " of ", name_of(runs, i) } }), results }
+    for _, section in ipairs({ { "Before and after", held_out.pairs(run) }, { "Samples", samples(run) } }) do
+      body[#body + 1] = html.source(section[2]) ~= ""
+        and { element("h2", { section[1], runs[2] ~= nil and { " of ", name_of(runs, i) } }), section[2] }
+    end
   end
   body[#body + 1] = options(runs)
   local head = element("head", { HEAD, element("title", { title }) })
@@ -198,6 +201,7 @@ function report.run(arguments)
       terminal.say("note: %s is empty, as a run that fails before its first step leaves it", argument)
     else
       runs[#runs + 1] = logs.read((argument:gsub("(.)/+$", "%1")))
+      runs[#runs].best = held_out.best(runs[#runs])
     end
   end
   if not runs[1] then

@@ -19,6 +19,7 @@ local SAMPLE_BYTES = 2 ^ 22
 ---@field step integer the last that was logged
 ---@field series table<string, rille.Series> by metric
 ---@field samples table[] the latest
+---@field best? rille.BestStep
 ---@field grids { step: integer, path: string }[] in order of step
 
 ---@param path string
@@ -80,6 +81,58 @@ local function read_samples(run)
   each_record(skipped > 0 and text:sub((text:find("\n", 1, true) or #text) + 1) or text, place, function(record)
     table.insert(run.samples, record)
   end)
+end
+
+--- The next whole line's record; nil at the end of the file.
+---@param file file*
+---@param path string
+---@return table?
+local function next_record(file, path)
+  local found
+  each_record(file:read("*L") or "", function()
+    return "a line of " .. path
+  end, function(record)
+    found = record
+  end)
+  return found
+end
+
+--- The held-out samples of one step. The log is in order of step, so bisection finds them in a file of any size.
+---@param run rille.RunLogs
+---@param step number
+---@return table[]
+function logs.evaluation(run, step)
+  local path, samples = run.path .. "/samples.jsonl", {}
+  local file = io.open(fs.locate(path), "rb")
+  if not file then
+    return samples
+  end
+  local function record_after(offset)
+    file:seek("set", offset)
+    if offset > 0 then
+      local _ = file:read("*L") -- the rest of a line
+    end
+    return next_record(file, path)
+  end
+  local low, high = 0, fs.size(path)
+  while high - low > 1 do
+    local middle = math.floor((low + high) / 2)
+    local record = record_after(middle)
+    if record and record.step < step then
+      low = middle
+    else
+      high = middle
+    end
+  end
+  local record = record_after(low)
+  while record and record.step <= step do
+    if record.step == step and record.evaluation then
+      table.insert(samples, record)
+    end
+    record = next_record(file, path)
+  end
+  file:close()
+  return samples
 end
 
 ---@param path string

@@ -1,42 +1,13 @@
 --- What a run has drawn: its grids of images, and its best and worst samples.
 local base64 = require("rille.base.digest").base64
+local cells = require("rille.tools.report.cells")
 local fs = require("rille.base.fs")
 local html = require("rille.tools.report.html")
 local json = require("rille.base.json")
-local utf8 = require("rille.base.utf8")
-local mean_text = require("rille.train.run.mean_text")
 
 local element = html.element
 
-local SAMPLES_SHOWN, GRIDS_SHOWN, TEXT_BYTES = 4, 3, 4000
-
---- A prompt's end and a completion's start are what tell them apart.
----@param value any
----@param keeps_end? boolean
----@return rille.Content
-local function text_cell(value, keeps_end)
-  local text = type(value) == "string" and value or json.encode(value or "")
-  if not keeps_end then
-    text = utf8.shortened(text, TEXT_BYTES)
-  elseif #text > TEXT_BYTES then
-    text = "..." .. text:sub(-TEXT_BYTES):gsub("^[\128-\191]*", "") -- from a whole character on
-  end
-  return element("div", { text, class = "text" })
-end
-
---- A sample's reward, and if that is a sum, each reward's own value.
----@param sample table
----@return rille.Content
-local function reward_cell(sample)
-  local cell = { ("%.4g"):format(sample.reward) } ---@type rille.Content[]
-  local names = type(sample.rewards) == "table" and json.keys(sample.rewards) or {}
-  if names[2] then
-    for _, name in ipairs(names) do
-      table.insert(cell, element("p", { name, " ", mean_text("%.4g", sample.rewards[name]), class = "note" }))
-    end
-  end
-  return cell
-end
+local SAMPLES_SHOWN, GRIDS_SHOWN = 4, 3
 
 --- The scored samples of the last tenth of the steps, best first, each text once. Of equals the later comes first.
 ---@param run rille.RunLogs
@@ -67,10 +38,8 @@ local function tables(run)
     for i = first, last, direction do
       local sample = ranked[i]
       local step = ("%.0f%s"):format(sample.step, sample.evaluation and " (evaluation)" or "")
-      rows[#rows + 1] = { reward_cell(sample), step, text_cell(sample.prompt, true) }
-      rows[#rows][4] = has_text
-          and { text_cell(sample.completion), sample.finish == "length" and element("i", { "cut off" }) }
-        or nil
+      rows[#rows + 1] = { cells.reward(sample), step, cells.text(sample.prompt, true) }
+      rows[#rows][4] = has_text and cells.completion(sample) or nil
     end
     sections[#sections + 1] =
       { element("h3", { title }), html.table({ "Reward", "Step", "Prompt", has_text and "Completion" or nil }, rows) }

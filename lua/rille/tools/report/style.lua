@@ -14,6 +14,8 @@ img { width: 100%; image-rendering: pixelated; }
 summary { cursor: pointer; margin: 1em 0; }
 svg line { stroke: var(--line); } svg text { fill: var(--faint); font-size: 11px; }
 svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6; } svg circle { fill: currentColor; }
+svg .best { fill: none; stroke: currentColor; stroke-width: 1.6; }
+.pairs table { display: table; table-layout: fixed; width: 100%; }
 .run0 { color: #0072b2; } .run1 { color: #e69f00; } .run2 { color: #009e73; } .run3 { color: #cc79a7; }
 .run4 { color: #56b4e9; } .run5 { color: #d55e00; } .run6 { color: #888; }
 .dashed polyline { stroke-dasharray: 5 3; }

@@ -47,12 +47,13 @@ function best.yardstick(options, hashes)
   return digest.of("sha256", table.concat(parts, "\n"))
 end
 
+--- Whether an evaluation of so many samples beats the one that is held.
 ---@param new rille.OutputRecord
 ---@param held rille.OutputRecord
 ---@param sign number
 ---@param samples integer
 ---@return boolean
-local function is_better(new, held, sign, samples)
+function best.is_better(new, held, sign, samples)
   if math.abs(new.unscored - held.unscored) > UNSCORED_SHARE * samples then
     return new.unscored < held.unscored
   end
@@ -83,7 +84,7 @@ local function successor(run, line, yardstick, samples)
     terminal.say("note: evaluations are now scored in another way, so the earlier best/ has moved to %s", kept)
   elseif held.step then
     new.since = held.since
-    return is_better(new, held, metric.sign, samples) and new or nil
+    return best.is_better(new, held, metric.sign, samples) and new or nil
   end
   return new
 end
