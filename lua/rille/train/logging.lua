@@ -19,29 +19,36 @@ local function with_nulls(rewards)
   return object
 end
 
---- Appends samples to samples.jsonl. Each kind of sample has some of these fields.
+--- A sample as samples.jsonl holds it. Each kind of sample has some of these fields.
+---@param sample table
+---@return table
+function logging.record(sample)
+  return {
+    place = utf8.repair(sample.place),
+    prompt = sample.prompt,
+    completion = sample.text,
+    tokens = sample.tokens,
+    finish = sample.finish,
+    reward = sample.reward or json.null,
+    rewards = sample.rewards and with_nulls(sample.rewards),
+    failure = sample.failure,
+    advantage = sample.advantage,
+    turns = sample.turns,
+    staleness = sample.staleness,
+    discarded = sample.discarded,
+    timesteps = sample.timesteps,
+  }
+end
+
+--- Appends samples to samples.jsonl.
 ---@param run rille.Run
 ---@param samples table[]
 ---@param is_evaluation? boolean
 function logging.samples(run, samples, is_evaluation)
   local records = {}
   for i, sample in ipairs(samples) do
-    records[i] = {
-      evaluation = is_evaluation,
-      place = utf8.repair(sample.place),
-      prompt = sample.prompt,
-      completion = sample.text,
-      tokens = sample.tokens,
-      finish = sample.finish,
-      reward = sample.reward or json.null,
-      rewards = sample.rewards and with_nulls(sample.rewards),
-      failure = sample.failure,
-      advantage = sample.advantage,
-      turns = sample.turns,
-      staleness = sample.staleness,
-      discarded = sample.discarded,
-      timesteps = sample.timesteps,
-    }
+    records[i] = logging.record(sample)
+    records[i].evaluation = is_evaluation
   end
   run:log_samples(records)
 end

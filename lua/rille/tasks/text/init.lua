@@ -3,6 +3,7 @@ local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local PromptTask = require("rille.tasks.text.load.prompt_task")
 local config = require("rille.train.run.config")
 local groups = require("rille.train.groups")
+local loading = require("rille.tasks.text.load")
 local minibatches = require("rille.tasks.text.training.minibatches")
 local text_options = require("rille.tasks.text.options")
 local units = require("rille.tasks.text.training.units")
@@ -45,7 +46,9 @@ end
 ---@param settings? rille.JobSettings by default, what any --beta, --critic and --minibatches mean in grpo and ppo
 ---@return rille.Job
 function rl.load(options, settings)
-  return PromptTask.load(options):plan(options, settings or usual_settings(options)).load()
+  local job = PromptTask.load(options):plan(options, settings or usual_settings(options)).load()
+  loading.introduce(job)
+  return job
 end
 
 --- Packs the samples, in order, into micro-batches of at most `max_tokens`. A prompt counts once for the samples that

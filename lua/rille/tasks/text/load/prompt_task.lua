@@ -5,6 +5,7 @@ local TextRewards = require("rille.tasks.text.rollout.scoring")
 local engine = require("rille.engine")
 local loading = require("rille.tasks.text.load")
 local prompts = require("rille.tasks.text.data.prompts")
+local tables = require("rille.base.tables")
 
 ---@class rille.PromptTask
 ---@field training rille.RowSelection
@@ -22,6 +23,12 @@ function PromptTask.load(options, role)
   local training, held_out = loading.rows(options, role)
   local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
   return setmetatable({ training = training, held_out = held_out, rewards = rewards, episodes = episodes }, PromptTask)
+end
+
+--- The names that the rewards have in metrics, in their order.
+---@return string[]
+function PromptTask:reward_labels()
+  return tables.pluck(self.rewards.lists[self.training.rows], "label") ---@diagnostic disable-line: invisible
 end
 
 --- A job whose rows are checked, and whose weights are yet to be fetched.
@@ -45,7 +52,6 @@ function PromptTask:plan(options, settings)
       use_graph_capture = options.graph_capture ~= "off",
       keep_activations = job._kept_tokens,
     })
-    loading.introduce(job)
     return job
   end
   return { prompts = job.prompts, load = load }
