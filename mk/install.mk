@@ -7,13 +7,15 @@ PREFIX ?= /usr/local
 install uninstall: export PREFIX := $(PREFIX)
 INSTALL_RILLE = scripts/install $(LIBRARY) $(LINK_COMMAND)
 
+# Parquet's plug-in needs micromamba, and the rest is of use without it.
 install: all
+	@$(MAKE) --no-print-directory --silent $(PARQUET)/rille-parquet || true
 	@$(INSTALL_RILLE)
 
 uninstall:
 	@scripts/install --remove
 
-deb: ranks
+deb: ranks parquet
 	@scripts/install-packages deb
 	@rm -rf $(BUILD)/deb
 	@DESTDIR=$(BUILD)/deb/debian/rille PREFIX=/usr BINDIR= INCLUDEDIR= \

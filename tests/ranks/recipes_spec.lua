@@ -232,6 +232,19 @@ describe("a file that differs on one rank", function()
     end, {})
   end)
 
+  it("or a later file of the data, or one that only that rank has", function()
+    local rows = fs.read(recipes.DATA)
+    for cause, texts in pairs({
+      ["b.csv on rank 1 is not the same"] = { ["a.csv"] = rows, ["b.csv"] = rows .. "six,f\n" },
+      ["rank 1 finds 3 files to read, and rank 0 finds 2"] = { ["a.csv"] = rows, ["b.csv"] = rows, ["c.csv"] = rows },
+    }) do
+      local folders = { files.tree({ ["a.csv"] = rows, ["b.csv"] = rows }), files.tree(texts) }
+      local recipe = layouts.watched("sft", ('require("luv").chdir(rank == 0 and %q or %q)'):format(unpack(folders)))
+      local run = layouts.start(2, recipe, { model = fs.real_path(layouts.model("llama")), data = "*.csv" }).wait()
+      assert.same({ 1, 1 }, { run.status, count(run.stderr, cause) }, run.stderr)
+    end
+  end)
+
   it("or the weights, also on a middle stage", function()
     assert_refused("model.safetensors", function(bytes)
       return bytes:sub(1, -4097) .. ("\0"):rep(4096)

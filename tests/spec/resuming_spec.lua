@@ -77,6 +77,31 @@ describe("a resumed run", function()
     assert.is_true(unbroken == weights(moved))
   end)
 
+  it("knows each file of a folder or a pattern, and their order", function()
+    for _, name in ipairs({ "rows", "rows/*.csv" }) do
+      local folder = project()
+      local function put(texts)
+        fs.remove(folder .. "/rows")
+        fs.rename(files.tree(texts), folder .. "/rows")
+      end
+      local first, second = "prompt\nhello\n", "prompt\nwide world\nthree\n"
+      put({ ["a.csv"] = first, ["b.csv"] = second })
+      train(folder, { data = name })
+      for cause, texts in pairs({
+        ["b.csv had other content"] = { ["a.csv"] = first, ["b.csv"] = ROWS },
+        ["b.csv is gone"] = { ["a.csv"] = first },
+        ["it had no c.csv"] = { ["a.csv"] = first, ["b.csv"] = second, ["c.csv"] = first },
+        ["in another order"] = { ["a.csv"] = second, ["b.csv"] = first },
+      }) do
+        put(texts)
+        assert.matches(cause, resume(folder, "run", "--steps", "3").stderr, 1, true)
+      end
+      put({ ["a.csv"] = first, ["b.csv"] = second })
+      resumed("/", folder .. "/run", "--steps", "3")
+      assert.is_true(unbroken == weights(folder))
+    end
+  end)
+
   it("names a changed reward, and in a copied project takes the copy's", function()
     local copy = files.copy(train(project()))
     fs.write(copy .. "/reward.lua", "return function() return 7 end")

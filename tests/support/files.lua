@@ -28,6 +28,16 @@ function files.write(name, text)
   return path
 end
 
+-- A new folder with these texts, by their paths within it.
+function files.tree(texts)
+  local folder = files.folder()
+  for name, text in pairs(texts) do
+    fs.make_folder((folder .. "/" .. name):match("(.*)/"))
+    fs.append(folder .. "/" .. name, text)
+  end
+  return folder
+end
+
 -- Every file under a folder, with its bytes.
 function files.contents(folder)
   local found = {}
