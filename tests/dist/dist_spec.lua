@@ -20,7 +20,7 @@ describe("the archive", function()
   it("takes only glibc and cuBLASLt from the host, unless there are several ranks", function()
     local glibc = succeed({ "dpkg-query", "--listfiles", "libc6" })
     local listing =
-      succeed({ "find", folder .. "/lib", "-regex", ".*/librille\\(_cuda\\)?.so", "-exec", "ldd", "{}", "+" })
+      succeed({ "find", folder .. "/lib", "-regex", ".*/librille\\(_cuda\\|_server\\)?.so", "-exec", "ldd", "{}", "+" })
     for name, path in listing:gmatch("(%S+) => ([^\n]*)") do
       local is_ours = path:sub(1, #folder) == folder
       assert.is_true(is_ours ~= (glibc:find("/" .. name, 1, true) ~= nil or name:match("^libcublasLt") ~= nil), name)
@@ -71,6 +71,11 @@ describe("the archive", function()
       local specs = { "tests/spec/command_spec.lua", "tests/spec/utf8_spec.lua", "tests/spec/http_spec.lua" }
       specs[#specs + 1] = "tests/spec/convolution_spec.lua" -- which loads oneDNN
       assert.matches("0 failures / 0 errors", succeed(on_bare_host("./rille", "test", unpack(specs))))
+    end)
+
+    it("reads Parquet, and YAML", function()
+      local code = 'print(rille.data.load("tests/fixtures/prompts.parquet"):count(), require("lyaml").load("a: b").a)'
+      assert.equal("2\tb\n", succeed(on_bare_host("./rille", "-e", code)))
     end)
 
     it("learns", function()

@@ -20,6 +20,11 @@ describe("the Debian package", function()
     installed.assert_trains(root .. "/usr/bin/rille")
   end)
 
+  it("reads Parquet, and has DuckDB's licence", function()
+    installed.assert_reads_parquet(root .. "/usr/bin/rille")
+    assert.matches("DuckDB", fs.read(lib .. "/rille/parquet/licenses/libduckdb.txt"))
+  end)
+
   it("loads its own library and plug-ins", function()
     local expected = { lib .. "/librille.so." .. VERSION, lib .. "/rille/librille_onednn.so" }
     assert.same(expected, installed.libraries_loaded(root .. "/usr/bin/rille"))
@@ -27,7 +32,7 @@ describe("the Debian package", function()
 
   it("depends on what the library loads, and only recommends busted and MPI", function()
     local depends = succeed({ "dpkg-deb", "--field", package, "Depends" })
-    for _, name in ipairs({ "libluajit", "lua%-luv", "lua%-lpeg", "libdnnl", "ca%-certificates" }) do
+    for _, name in ipairs({ "libluajit", "lua%-luv", "lua%-lpeg", "libdnnl", "lua%-yaml", "ca%-certificates" }) do
       assert.matches(name, depends)
     end
     for _, name in ipairs({ "mpi", "busted", "%-dev", "cu[bd]" }) do

@@ -20,6 +20,12 @@ function installed.assert_trains(program)
   assert(fs.read(theirs.out .. weights) == fs.read(ours.out .. weights), "the trained weights differ")
 end
 
+-- The file is pandas.DataFrame({"prompt": ["a", "b"]}).to_parquet(...).
+function installed.assert_reads_parquet(program)
+  local code = 'print(rille.data.load("tests/fixtures/prompts.parquet"):get(2).prompt)'
+  assert(succeed({ program, "-e", code }) == "b\n", "the row differs")
+end
+
 -- The files of ours that `program` has mapped once it has convolved, in order of name.
 function installed.libraries_loaded(program)
   local code = 'require("rille.nn.ops.convolution").onednn() io.write(io.open("/proc/self/maps"):read("*a"))'

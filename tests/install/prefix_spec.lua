@@ -71,6 +71,10 @@ describe("a prefix with a space", function()
     installed.assert_trains(prefix .. "/bin/rille")
   end)
 
+  it("reads Parquet", function()
+    installed.assert_reads_parquet(prefix .. "/bin/rille")
+  end)
+
   it("has a library under its version, its soname and its plain name", function()
     local soname = "librille.so." .. VERSION:match("%d+")
     assert.equal(soname, uv.fs_readlink(lib .. "/librille.so"))
@@ -105,10 +109,11 @@ describe("a prefix with a space", function()
       ["librille_cuda.so"] = { rille_gpu_backend = true },
       ["librille_mpi.so"] = entry_points("ffi/mpi.h", "rille_mpi_"),
       ["librille_nccl.so"] = entry_points("ffi/nccl.h", "rille_nccl_"),
+      ["librille_server.so"] = fs.kind("host/include/ffi/server.h") and entry_points("ffi/server.h", "rille_"),
     }
     local found = {}
     for _, name in ipairs(fs.list(lib .. "/rille")) do
-      if name ~= "share" then
+      if name ~= "share" and name ~= "parquet" then
         found[name] = exported(lib .. "/rille/" .. name)
       end
     end

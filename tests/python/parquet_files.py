@@ -110,7 +110,7 @@ def write(folder: Path) -> None:
 
 
 def as_json(value: Any, kind: pa.DataType) -> Any:
-    """A value of pyarrow's, in the form that docs/data.md gives for its type."""
+    """A value of pyarrow's, in the form that docs/data-files.md gives for its type."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):

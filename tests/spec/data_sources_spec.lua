@@ -1,5 +1,6 @@
 -- Data sets of several files: folders, patterns and names on the hub. tests/python compares with datasets, and has Parquet.
 local Remote = require("rille.formats.hub.remote")
+local command = require("support.command")
 local data = require("rille.formats.data")
 local files = require("support.files")
 local fs = require("rille.base.fs")
@@ -46,6 +47,11 @@ describe("a pattern", function()
       assert.equal(expected, prompts(folder .. "/" .. pattern), pattern)
     end
     refuses("no file matches", data.load, folder .. "/*.csv")
+  end)
+
+  it("that the shell has expanded is an error that says to quote it", function()
+    local child = command.run({ "run", "sft", "--data", folder .. "/a.jsonl", folder .. "/b.jsonl" })
+    assert.matches("put a pattern of files in quotes", child.stderr)
   end)
 
   it("gives each row its own file and line, and each file its own header", function()
@@ -96,6 +102,16 @@ describe("a file", function()
     assert.equal("a b", prompts(files.write("a.csv.gz", FIRST .. SECOND)))
     refuses("a.csv.gz is a damaged gzip file (it was cut", data.load, files.write("a.csv.gz", FIRST:sub(1, -2)))
     refuses("a.csv.gz is a damaged gzip file", data.load, files.write("a.csv.gz", (FIRST:gsub("\9%z%z%z$", "\8\0\0\0"))))
+  end)
+
+  it("of Parquet is named if it crashes the plug-in", function()
+    local program = files.write("crash", '#!/bin/sh\n[ "$1" ] && kill -KILL $$\nexit 1\n')
+    assert(uv.fs_chmod(program, tonumber("755", 8)))
+    local plugin_path = stub(native, "plugin_path", program)
+    finally(function()
+      plugin_path:revert()
+    end)
+    refuses("a.parquet: DuckDB ended with status 137", data.load, files.write("a.parquet", "PAR1\21\4"))
   end)
 
   it("of Parquet names the make target where the plug-in is missing", function()
@@ -192,7 +208,7 @@ describe("a data set on the hub", function()
       ["configs: [{config_name: a, data_files: [{split: x}]}]"] = "data_files must be paths",
       ["configs: [{config_name: a, data_files: [{split: x, path: a}, b]}]"] = "data_files must be paths",
       ["configs: [{config_name: a, data_files: [a.jsonl, b.jsonl]}]"] = "its file b.jsonl is not on the hub",
-      ["configs: [{config_name: a, data_files: ../../a.jsonl}]"] = "is not on the hub",
+      ["configs: [{config_name: a, data_files: ../../a.jsonl}]"] = "data_files must be paths",
       ["configs: [{config_name: a, field: rows}]"] = 'sets "field", which Rille does not follow',
     }) do
       serve(named("a.jsonl"), card)

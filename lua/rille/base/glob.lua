@@ -60,11 +60,13 @@ end
 
 --- The paths within a folder, sorted, of all that is not a folder or in a hidden one. Broken links are among them.
 ---@param folder string with its closing slash; empty for the working folder
----@param depth? number the most names in a path
+---@param steps? string[] of a pattern; folders that it cannot match are not entered
 ---@return string[]
-function glob.walk(folder, depth)
+function glob.walk(folder, steps)
+  steps = steps or { "**" }
   local paths, open = {}, {}
-  local function visit(within, left)
+  local function visit(within, at)
+    local is_deep = steps[at] == "**"
     local place = folder .. within == "" and "." or folder .. within
     local real = fs.real_path(place)
     if not real or open[real] then -- a link may lead back to where it is
@@ -74,13 +76,13 @@ function glob.walk(folder, depth)
     for _, name in ipairs(fs.list(place)) do
       if fs.kind(folder .. within .. name) ~= "directory" then
         table.insert(paths, within .. name)
-      elseif left > 1 and name:sub(1, 1) ~= "." then
-        visit(within .. name .. "/", left - 1)
+      elseif (is_deep or at < #steps) and ffi.C.fnmatch(steps[at], name, FNM_PERIOD) == 0 then
+        visit(within .. name .. "/", is_deep and at or at + 1)
       end
     end
     open[real] = nil
   end
-  visit("", depth or math.huge)
+  visit("", 1)
   table.sort(paths)
   return paths
 end
@@ -96,11 +98,7 @@ function glob.find(pattern)
     end
     folder, rest = folder .. step, rest:sub(#step + 1)
   end
-  local first = rest:match("^[^/]*")
-  if not glob.is_pattern(first) then
-    return {}
-  end
-  local paths = glob.filter(rest, glob.walk(folder, not rest:find("**", 1, true) and #split(rest) or nil))
+  local paths = glob.filter(rest, glob.walk(folder, split(rest)))
   for i, path in ipairs(paths) do
     paths[i] = folder .. path
   end

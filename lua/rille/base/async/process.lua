@@ -88,6 +88,7 @@ end
 ---@field input string
 ---@field limit integer
 ---@field is_foreground boolean
+---@field receive? fun(bytes: string)
 
 --- Starts the program, and calls `done` with its result once it has ended and its output is read.
 ---@param program rille.Program
@@ -142,7 +143,9 @@ local function start(program, done)
   forget = settings.detached and watchdog.watch(id --[[@as integer]], program.is_foreground)
   for stream = 2, 3 do
     pipes[stream]:read_start(function(_, text)
-      if text then
+      if text and stream == 2 and program.receive then
+        program.receive(text)
+      elseif text then
         table.insert(output[stream], text:sub(1, room))
         room = room - #text
       else
@@ -188,8 +191,9 @@ end
 
 ---@param command string[]
 ---@param options? rille.ExecOptions
+---@param receive? fun(bytes: string) takes the standard output piece by piece, without limit; it must not raise or wait
 ---@return rille.ExecResult
-function process.exec(command, options)
+function process.exec(command, options, receive)
   options = check.options(options, { "input", "cwd", "env", "limit", "terminal" }, "exec")
   local path = c_string(check.list(command, "exec: the command")[1], "exec: the program")
   local arguments = {}
@@ -212,6 +216,7 @@ function process.exec(command, options)
     input = check.type(options.input or "", "string", "exec: input"),
     limit = check.integer(options.limit or DEFAULT_LIMIT, "exec: limit", 0),
     is_foreground = async._is_foreground(),
+    receive = receive,
   })
   -- Ctrl-C reaches the program too, and a run that finishes its step must not learn from that failure.
   if result.status ~= 0 and async.interrupt_pending() and not was_stopping then

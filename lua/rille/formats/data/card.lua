@@ -89,10 +89,10 @@ end
 ---@return string[]
 local function patterns_in(value)
   local patterns = type(value) == "table" and value or { value }
-  if not patterns[1] or tables.any(patterns, function(pattern)
-    return type(pattern) ~= "string"
-  end) then
-    errors.raise("in its README.md, data_files must be paths, or a list of which each has a split and a path")
+  for i = 1, math.max(#patterns, 1) do
+    if type(patterns[i]) ~= "string" or ("/" .. patterns[i]):find("/%.%./") then
+      errors.raise("in its README.md, data_files must be paths within it, or a list of splits with such a path")
+    end
   end
   return patterns
 end
@@ -118,6 +118,9 @@ end
 ---@return rille.data.Splits
 function card.splits(config, files)
   local folder = (type(config.data_dir) == "string" and config.data_dir .. "/" or ""):gsub("^%./", ""):gsub("/+$", "/")
+  if ("/" .. folder):find("/%.%./") then
+    errors.raise("in its README.md, data_dir must be a folder within it")
+  end
   local within = {}
   for _, file in ipairs(files) do
     if file:sub(1, #folder) == folder then

@@ -60,6 +60,7 @@ local function find(text, held_out)
   end
   local configs = card.configs(dataset:fetch(card.FILES))
   local config = card.choose(configs, wanted.config, ("name one, as in hf:%s/CONFIG"):format(wanted.name))
+  dataset:check_complete(config.config_name)
   local found = card.splits(config, dataset.files)
   local split = wanted.split or splits.default(found, held_out)
   if not found[split] then
@@ -68,7 +69,7 @@ local function find(text, held_out)
   end
   ---@cast split -nil
   local files = rows_among(found[split], split)
-  local notes = { dataset.note }
+  local notes = {}
   if not wanted.split then
     table.insert(notes, ("%s: reading its %s split"):format(text, split))
   end

@@ -30,11 +30,11 @@ local function candidates(folder)
 end
 
 --- All of a folder's data files, unless it has several splits, as a copy of a data set from the hub does.
----@param folder string with its closing slash
+---@param name string
 ---@param held_out? boolean
----@return string[] files within it
----@return string? note
-local function in_folder(folder, held_out)
+---@return rille.data.Source
+local function in_folder(name, held_out)
+  local folder = name:gsub("/*$", "/", 1)
   local all, advice = candidates(folder), "name its files with a pattern"
   local found = card.splits(card.choose(card.configs(folder), nil, advice), all)
   local split = next(found)
@@ -51,8 +51,14 @@ local function in_folder(folder, held_out)
     local first = groups[endings[1]][1]
     errors.raise(text, first, groups[endings[2]][1], folder, first:match("[^.]*$"))
   end
-  local files = groups[endings[1]]
-  return files, #files < #all and ("reading its %s split, %d of %d files"):format(split, #files, #all) or nil
+  local paths = tables.map(groups[endings[1]], function(file)
+    return folder .. file
+  end)
+  local notes = {}
+  if #paths < #all or splits.by_names(all) then
+    notes[1] = ("%s: reading its %s split, %d of %d files"):format(name, split, #paths, #all)
+  end
+  return { paths = paths, notes = notes, folder = folder }
 end
 
 --- Whether the name is of files on this machine that are there.
@@ -69,14 +75,7 @@ end
 function source.find(name, held_out)
   local kind = fs.kind(name)
   if kind == "directory" then
-    local folder = name:gsub("/*$", "/", 1)
-    local files, note = unpack(errors.at(name, function()
-      return { in_folder(folder, held_out) }
-    end))
-    local paths = tables.map(files, function(file)
-      return folder .. file
-    end)
-    return { paths = paths, notes = { note and name .. ": " .. note }, folder = folder }
+    return errors.at(name, in_folder, name, held_out)
   elseif not kind and name:find("^hf:") then
     return require("rille.formats.data.on_hub")(name, held_out)
   elseif kind or not glob.is_pattern(name) or name:find("://") then

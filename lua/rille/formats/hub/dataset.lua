@@ -17,7 +17,8 @@ local MOST_PAGES = 1000
 ---@field revision string
 ---@field script string the name that its loading script would have
 ---@field files string[] sorted
----@field note? string if the files are only those that the cache has
+---@field package cache rille.hub.Cache
+---@field package unlisted? string why the files are only those that the cache has
 local Dataset = {}
 Dataset.__index = Dataset
 
@@ -65,19 +66,15 @@ local function fetch_listing(remote, cache)
   return nil, { kind = "refused", message = ("its list of files has over %d pages"):format(MOST_PAGES) }
 end
 
---- Takes the cached files for all there are. `load_dataset` keeps no listing, but looks for the script and then fetches
---- whole configs, and a whole snapshot has .gitattributes. Single files that were fetched say nothing of the others.
+--- Takes the cached files for the data set's, until `check_complete` has seen whether they will do.
 ---@param self rille.hub.Dataset
----@param cache rille.hub.Cache
 ---@param cause string why the hub is not asked
-local function trust_cache(self, cache, cause)
-  if not cache:any_file() then
+local function list_cached(self, cause)
+  if not self.cache:any_file() then
     errors.raise("it is not cached in %s, and %s", settings.cache(), cause)
-  elseif not (cache:knows(self.script) or cache:knows(".gitattributes")) then
-    errors.raise("only some files may be cached, and %s; if they will do, pass them from %s", cause, cache:snapshot())
   end
-  self.files = glob.walk(cache:snapshot() .. "/")
-  self.note = ("the cached files of %s are taken for all that it has, since %s"):format(self.name, cause)
+  self.files = glob.walk(self.cache:snapshot() .. "/")
+  self.unlisted = cause
 end
 
 ---@param name string OWNER/NAME
@@ -88,8 +85,9 @@ function Dataset.open(name, revision)
   local self = setmetatable({ name = "datasets/" .. name, revision = revision, script = script }, Dataset)
   local cache = Cache.open(settings.cache(), self.name, revision)
   local listing = cache:read_listing()
+  self.cache = cache
   if not listing and settings.is_offline() then
-    trust_cache(self, cache, "HF_HUB_OFFLINE is set")
+    list_cached(self, "HF_HUB_OFFLINE is set")
     return self
   elseif not listing then
     local remote, failure = Remote.new(self.name, revision), nil
@@ -98,7 +96,7 @@ function Dataset.open(name, revision)
       listing, failure = fetch_listing(remote, cache)
     end
     if failure and failure.kind == "unreachable" and cache:any_file() then
-      trust_cache(self, cache, ("%s cannot be reached"):format(remote.shown))
+      list_cached(self, ("%s cannot be reached"):format(remote.shown))
       return self
     elseif failure then
       errors.raise("%s", snapshot.explain(remote, cache, "", failure))
@@ -128,6 +126,20 @@ function Dataset:fetch(files)
   return folder or errors.raise("%s", message)
 end
 
+--- Raises unless all of a config's files are known. `load_dataset` keeps no listing, so without one we go by the folder
+--- that it makes when it has a whole config, or by .gitattributes, which only a whole snapshot has.
+---@param config string
+function Dataset:check_complete(config)
+  if not self.unlisted or self:has(".gitattributes") then
+    return
+  end
+  local prepared = ("%s/%s___*/%s/*/%s/*"):format(settings.datasets_cache(), self.name:match("/(.*)/"), config, self.cache.commit)
+  if not glob.find(prepared)[1] then
+    local text = "only some files may be cached, and %s; if they will do, pass them from %s"
+    errors.raise(text, self.unlisted, self.cache:snapshot())
+  end
+end
+
 --- Raises unless all shards are there of which these files are some.
 ---@param files string[]
 local function check_shards(files)
@@ -150,13 +162,13 @@ end
 ---@param files string[]
 ---@return string[]
 function Dataset:paths(files)
-  if self.note then
+  if self.unlisted then
     check_shards(files)
   end
   local folder = self:fetch(files)
   return tables.map(files, function(file)
     if not model_files.is_name(file) or fs.kind(folder .. "/" .. file) ~= "file" then
-      errors.raise("its file %s is not %s", file, self.note and "cached, and the hub cannot be asked" or "on the hub")
+      errors.raise("its file %s is not %s", file, self.unlisted and "cached, and the hub cannot be asked" or "on the hub")
     end
     return folder .. "/" .. file
   end)

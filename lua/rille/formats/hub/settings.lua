@@ -33,6 +33,12 @@ function settings.cache()
   return path_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home() .. "/hub"
 end
 
+--- Where `datasets` keeps what it has made of the hub's files.
+---@return string
+function settings.datasets_cache()
+  return path_variable("HF_DATASETS_CACHE") or home() .. "/datasets"
+end
+
 ---@return boolean
 function settings.is_offline()
   return TRUE[(http.variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE") or ""):lower()] == true
