@@ -35,10 +35,21 @@ configs:
 local CARDED = { "a.jsonl", "b.jsonl", "z/2.jsonl", "z/10.jsonl", "z/c.jsonl", "sub/train.jsonl", "sub/test.jsonl" }
 
 -- By revision. Each file has one row, whose prompt is the file's name.
--- stylua: ignore
 local LAYOUTS = {
-  main = { "data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet", "data/extra-00000-of-00001-ab.parquet", "test.parquet" },
-  folders = { "train/b.csv", "train/a b.csv", "my_training/c.csv", "x/val-2/a.csv", "x/test/train.csv", "contest/a.csv" },
+  main = {
+    "data/train-00000-of-00002.parquet",
+    "data/train-00001-of-00002.parquet",
+    "data/extra-00000-of-00001-ab.parquet",
+    "test.parquet",
+  },
+  folders = {
+    "train/b.csv",
+    "train/a b.csv",
+    "my_training/c.csv",
+    "x/val-2/a.csv",
+    "x/test/train.csv",
+    "contest/a.csv",
+  },
   names = { "z_train.jsonl", "train2.jsonl", "a/training.json", "dev.jsonl.gz", "my-eval.jsonl", "pretrain.jsonl" },
   plain = { "b.tsv", "a/c.tsv", ".hidden/a.tsv", "__old/a.tsv", "stats.json", "dataset_info.json" },
   card = CARDED,

@@ -28,7 +28,11 @@ CHATS = [
             {"role": "user", "content": "Add"},
             {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]},
             {"role": "tool", "content": "1", "name": "add"},
-            {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "say", "arguments": {"b": "x"}}}]},
+            {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"function": {"name": "say", "arguments": {"b": "x"}}}],
+            },
             {"role": "tool", "content": "x", "name": "say"},
             {"role": "assistant", "content": "Done"},
         ],
@@ -63,8 +67,10 @@ def every_type() -> pa.Table:
         "large": pa.array(["a", None, "b"], pa.large_string()),
         "dictionary": pa.array(["a", "b", "a"]).dictionary_encode(),
         "map": pa.array([[("a", nan), ("b", 1.5)], [], None], pa.map_(pa.string(), pa.float64())),
-        "by number": pa.array([[(1, [{"a": b"\xff"}])], None, []], pa.map_(pa.int8(), pa.list_(pa.struct({"a": pa.binary()})))),
-        "struct": [{"a": 1, "A": 2, "a_1": 3, "it's \"x\"": [[b"\xff"], None], "": 4}, {"a": None}, None],
+        "by number": pa.array(
+            [[(1, [{"a": b"\xff"}])], None, []], pa.map_(pa.int8(), pa.list_(pa.struct({"a": pa.binary()})))
+        ),
+        "struct": [{"a": 1, "A": 2, "a_1": 3, 'it\'s "x"': [[b"\xff"], None], "": 4}, {"a": None}, None],
         "one field": [[{"list": [1]}], [{"list": None}, None], []],
         "pair": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.int8(), 2)),
         "json": pa.array(['{"a":\n[1.0, 123456789012345678901234567890]}', '"x"', None], pa.json_()),
@@ -90,7 +96,9 @@ def write(folder: Path) -> None:
     for codec in ["none", "snappy", "gzip", "brotli", "lz4", "zstd"]:
         pq.write_table(many, good / f"{codec}.parquet", compression=codec, row_group_size=700)
     encodings = {"n": "DELTA_BINARY_PACKED", "text": "DELTA_BYTE_ARRAY"}
-    pq.write_table(many, good / "delta.parquet", data_page_version="2.0", use_dictionary=False, column_encoding=encodings)
+    pq.write_table(
+        many, good / "delta.parquet", data_page_version="2.0", use_dictionary=False, column_encoding=encodings
+    )
     pq.write_to_dataset(many[:6].append_column("lang", [["en", "a/b", "en", "en", "7", "é"]]), good / "text", ["lang"])
     pq.write_to_dataset(many[:3], good / "numbers", ["n"])
 

@@ -77,7 +77,10 @@ describe("Parquet", function()
     files.copy(good .. "zstd.parquet", place .. "/2.parquet")
     local rows = data.load(place)
     assert.same({ "a", "x", "kind", "n", "text" }, rows:columns())
-    assert.same({ 5003, place .. "/2.parquet:1", { n = 0, text = "row 0" } }, { rows:count(), rows:place(4), rows:get(4) })
+    assert.same(
+      { 5003, place .. "/2.parquet:1", { n = 0, text = "row 0" } },
+      { rows:count(), rows:place(4), rows:get(4) }
+    )
     refuses("empty.parquet has no rows", data.load, folder .. "/empty.parquet")
   end)
 

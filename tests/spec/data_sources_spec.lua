@@ -1,4 +1,5 @@
--- Data sets of several files: folders, patterns and names on the hub. tests/python compares with datasets, and has Parquet.
+-- Data sets of several files: folders, patterns and names on the hub.
+-- tests/python compares them with datasets, and has the specs of Parquet.
 local Remote = require("rille.formats.hub.remote")
 local command = require("support.command")
 local data = require("rille.formats.data")
@@ -32,7 +33,8 @@ local function prompts(name, options)
 end
 
 describe("a pattern", function()
-  local folder = files.tree(named("b.jsonl", "a.jsonl", "a1.json", ".c.jsonl", "x/d.jsonl", "x/y/e.jsonl", "[x]/f.jsonl"))
+  local folder =
+    files.tree(named("b.jsonl", "a.jsonl", "a1.json", ".c.jsonl", "x/d.jsonl", "x/y/e.jsonl", "[x]/f.jsonl"))
 
   it("takes the files that a shell would, in order of name", function()
     for pattern, expected in pairs({
@@ -101,7 +103,11 @@ describe("a file", function()
   it("may be compressed with gzip, also in several pieces", function()
     assert.equal("a b", prompts(files.write("a.csv.gz", FIRST .. SECOND)))
     refuses("a.csv.gz is a damaged gzip file (it was cut", data.load, files.write("a.csv.gz", FIRST:sub(1, -2)))
-    refuses("a.csv.gz is a damaged gzip file", data.load, files.write("a.csv.gz", (FIRST:gsub("\9%z%z%z$", "\8\0\0\0"))))
+    refuses(
+      "a.csv.gz is a damaged gzip file",
+      data.load,
+      files.write("a.csv.gz", (FIRST:gsub("\9%z%z%z$", "\8\0\0\0")))
+    )
   end)
 
   it("of Parquet is named if it crashes the plug-in", function()
@@ -119,7 +125,11 @@ describe("a file", function()
     finally(function()
       plugin_path:revert()
     end)
-    refuses("a.bin is a Parquet file, which needs a plug-in; run `make parquet`", data.load, files.write("a.bin", "PAR1\21\4"))
+    refuses(
+      "a.bin is a Parquet file, which needs a plug-in; run `make parquet`",
+      data.load,
+      files.write("a.bin", "PAR1\21\4")
+    )
   end)
 end)
 
@@ -157,15 +167,27 @@ describe("a data set on the hub", function()
 
   it("takes no other split for a missing one", function()
     serve(named("rows.jsonl"))
-    refuses("no validation or test split, only train; name one, as in hf:org/data:train", data.load, "hf:org/data", HELD_OUT)
+    refuses(
+      "no validation or test split, only train; name one, as in hf:org/data:train",
+      data.load,
+      "hf:org/data",
+      HELD_OUT
+    )
     serve(named("test.jsonl", "val.jsonl"))
     refuses("hf:org/data: it has no train split, only test, validation", data.load, "hf:org/data")
     refuses('no "dev" split, only test, validation', data.load, "hf:org/data:dev")
   end)
 
   it("lists its configs where none is the default", function()
-    serve(named("a/x.jsonl", "b/x.jsonl"), "configs:\n- {config_name: no, data_dir: a}\n- {config_name: 1.10, data_dir: b}")
-    refuses("no single default config; its configs are no, 1.10; name one, as in hf:org/data/no", data.load, "hf:org/data")
+    serve(
+      named("a/x.jsonl", "b/x.jsonl"),
+      "configs:\n- {config_name: no, data_dir: a}\n- {config_name: 1.10, data_dir: b}"
+    )
+    refuses(
+      "no single default config; its configs are no, 1.10; name one, as in hf:org/data/no",
+      data.load,
+      "hf:org/data"
+    )
     refuses('no config "c"; its configs are no, 1.10', data.load, "hf:org/data/c")
     assert.equal("b/x.jsonl", prompts("hf:org/data/1.10:train"))
   end)

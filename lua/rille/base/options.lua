@@ -193,7 +193,10 @@ local function read_flags(set, arguments)
     local option = set.by_key[key]
     if not option and arguments[index]:sub(1, 1) ~= "-" and fs.kind(arguments[index]) then
       if arguments[index - 2] == "--data" or arguments[index - 2] == "--eval-data" then
-        errors.raise("%s takes one name; put a pattern of files in quotes, as in 'data/*.parquet'", arguments[index - 2])
+        errors.raise(
+          "%s takes one name; put a pattern of files in quotes, as in 'data/*.parquet'",
+          arguments[index - 2]
+        )
       end
       local flag = fs.kind(arguments[index]) == "directory" and "--out" or set.by_key.data and "--data" or "--config"
       errors.raise('"%s" follows no option; did you mean %s %s?', arguments[index], flag, arguments[index])

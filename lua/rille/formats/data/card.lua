@@ -9,8 +9,8 @@ local card = { FILES = { "README.md", ".huggingface.yaml" } }
 local MOST_BYTES = 10 * 2 ^ 20
 
 --- With these, `datasets` would read other rows or columns than the files plainly hold.
-local UNSUPPORTED = "columns filters field names column_names header skiprows skipfooter nrows usecols comment quotechar "
-  .. "escapechar"
+local UNSUPPORTED =
+  tables.set("columns filters field names column_names header skiprows skipfooter nrows usecols comment quotechar")
 
 ---@class rille.data.Config
 ---@field config_name string
@@ -74,9 +74,14 @@ function card.choose(configs, name, advice)
   if #found ~= 1 then
     local names = table.concat(tables.pluck(configs, "config_name"), ", ")
     local what = name and ('no config "%s"'):format(name) or "no single default config"
-    errors.raise("it has %s; its configs are %s; %s", what, names, (advice:gsub("CONFIG", { CONFIG = configs[1].config_name })))
+    errors.raise(
+      "it has %s; its configs are %s; %s",
+      what,
+      names,
+      (advice:gsub("CONFIG", { CONFIG = configs[1].config_name }))
+    )
   end
-  for key in pairs(tables.set(UNSUPPORTED)) do
+  for key in pairs(UNSUPPORTED) do
     if found[1][key] then
       local text = 'its config "%s" sets "%s", which Rille does not follow; save the rows with to_parquet of datasets'
       errors.raise(text, found[1].config_name, key)

@@ -8,7 +8,8 @@ local splits = require("rille.formats.data.splits")
 local tables = require("rille.base.tables")
 
 --- What else `datasets` reads. A split that is mostly of these is no table, whatever notes lie beside them.
-local OTHER_ENDINGS = { "arrow", "txt", "xml", "zip", "tar", "pdf", "jpg", "jpeg", "png", "webp", "wav", "mp3", "flac", "mp4" }
+local OTHER_ENDINGS =
+  { "arrow", "txt", "xml", "zip", "tar", "pdf", "jpg", "jpeg", "png", "webp", "wav", "mp3", "flac", "mp4" }
 local ENDINGS = tables.extend({ unpack(formats.READABLE) }, OTHER_ENDINGS)
 
 ---@param text string

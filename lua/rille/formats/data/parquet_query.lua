@@ -17,13 +17,14 @@ local quote = require("rille.formats.data.duckdb").quote
 --- DuckDB gives wrong values for longer decimals.
 local MOST_DIGITS = 38
 
-local FLOAT = [[CASE WHEN isfinite(@) THEN to_json(@) WHEN isinf(@) THEN to_json(if(@ > 0, 'Infinity', '-Infinity')) END]]
+local FLOAT = "CASE WHEN isfinite(@) THEN to_json(@) WHEN isinf(@) THEN to_json(if(@ > 0, '', '-') || 'Infinity') END"
 
 --- By type, what takes the place of a value, which is written @.
 local CONVERSIONS = {
   FLOAT = FLOAT,
   DOUBLE = FLOAT,
-  BLOB = "if(encode(decode(@, 'ignore')) = @, decode(@, 'ignore'), 'data:application/octet-stream;base64,' || base64(@))",
+  BLOB = "if(encode(decode(@, 'ignore')) = @, decode(@, 'ignore'), "
+    .. "'data:application/octet-stream;base64,' || base64(@))",
   ["TIMESTAMP WITH TIME ZONE"] = "make_timestamp(epoch_us(@))::VARCHAR || '+00:00'",
 }
 

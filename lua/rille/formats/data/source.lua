@@ -43,7 +43,9 @@ local function in_folder(name, held_out)
   end
   local groups, endings = formats.group(found[split], ENDINGS)
   if groups.arrow then
-    errors.raise("it holds Arrow files; convert it in Python: import datasets; datasets.load_from_disk(...).to_parquet(...)")
+    errors.raise(
+      "it holds Arrow files; convert it in Python: import datasets; datasets.load_from_disk(...).to_parquet(...)"
+    )
   elseif not endings[1] then
     errors.raise("the folder has no Parquet, JSON Lines, JSON, CSV or TSV files")
   elseif endings[2] then

@@ -90,8 +90,8 @@ function Dataset.open(name, revision)
     list_cached(self, "HF_HUB_OFFLINE is set")
     return self
   elseif not listing then
-    local remote, failure = Remote.new(self.name, revision), nil
-    failure = not cache.commit and snapshot.confirm(remote, cache) or nil
+    local remote = Remote.new(self.name, revision)
+    local failure = not cache.commit and snapshot.confirm(remote, cache) or nil
     if not failure then
       listing, failure = fetch_listing(remote, cache)
     end
@@ -133,7 +133,12 @@ function Dataset:check_complete(config)
   if not self.unlisted or self:has(".gitattributes") then
     return
   end
-  local prepared = ("%s/%s___*/%s/*/%s/*"):format(settings.datasets_cache(), self.name:match("/(.*)/"), config, self.cache.commit)
+  local prepared = ("%s/%s___*/%s/*/%s/*"):format(
+    settings.datasets_cache(),
+    self.name:match("/(.*)/"),
+    config,
+    self.cache.commit
+  )
   if not glob.find(prepared)[1] then
     local text = "only some files may be cached, and %s; if they will do, pass them from %s"
     errors.raise(text, self.unlisted, self.cache:snapshot())
@@ -168,7 +173,11 @@ function Dataset:paths(files)
   local folder = self:fetch(files)
   return tables.map(files, function(file)
     if not model_files.is_name(file) or fs.kind(folder .. "/" .. file) ~= "file" then
-      errors.raise("its file %s is not %s", file, self.unlisted and "cached, and the hub cannot be asked" or "on the hub")
+      errors.raise(
+        "its file %s is not %s",
+        file,
+        self.unlisted and "cached, and the hub cannot be asked" or "on the hub"
+      )
     end
     return folder .. "/" .. file
   end)
