@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local command = require("support.command")
 local fs = require("rille.base.fs")
 local pages = require("docs.pages")
+local tables = require("rille.base.tables")
 
 local function set_of(text, pattern)
   local set = {}
@@ -30,6 +31,11 @@ for _, file in ipairs(fs.list("recipes")) do
   for flag in pairs(flags_of[recipe]) do
     any_recipe[flag] = true
   end
+end
+
+local flags_of_command = {}
+for _, name in ipairs({ "eval", "chat", "serve", "export" }) do
+  flags_of_command[name] = set_of(command.run({ name, "--help" }).stdout, FLAG)
 end
 
 -- Asked for a file that needs no work, make prints its rules and runs none.
@@ -117,14 +123,21 @@ local function lone_flags_of(page)
   for _, path in ipairs({ "scripts/" .. page.path:match("([^/]*)%.md$"), unpack(paths_of(page)) }) do
     sources[#sources + 1] = fs.kind(path) == "file" and fs.read(path) or nil
   end
-  return setmetatable(set_of(table.concat(sources, "\n"), FLAG), { __index = any_recipe })
+  local flags = set_of(table.concat(sources, "\n"), FLAG)
+  for name in table.concat(code_of(page), "\n"):gmatch("rille (%l+)") do
+    tables.overlay(flags, flags_of_command[name])
+  end
+  return setmetatable(flags, { __index = any_recipe })
 end
 
 local function missing_flags(page, complain)
   local lone = lone_flags_of(page)
   for _, code in ipairs(code_of(page)) do
     local recipe, rest = code:gsub("rille run %-n %w+", "rille run"):match("rille run ([%w_]+)([^|;&]*)")
-    local known = flags_of[recipe] or code:match("^%-%-") and lone
+    if not recipe then
+      recipe, rest = code:match("rille (%l+) ([^|;&]*)")
+    end
+    local known = flags_of[recipe] or flags_of_command[recipe] or code:match("^%-%-") and lone
     for flag in (known and (rest or code) or ""):gmatch(FLAG) do
       if not known[flag] and not FLAGS_OF_OTHERS[flag] then
         complain(flag)
@@ -150,6 +163,7 @@ describe("the docs", function()
 # A `rille.heading`, then
 [a](#a-rilleheading-then) [b](#nowhere) [c](training.md#options) [d](training.md#nowhere) [e](nowhere.md)
 `lua/rille/{tasks,nowhere}`, `make test nothing ARGS=x`, `--lr 1 --rate 2`, `rille run -n 2 sft --lr 1 --beta 1`
+`rille eval m --samples 2 --lr 1`
 ]]
   )
 
@@ -157,7 +171,7 @@ describe("the docs", function()
     { "link to pages and headings", broken_links, { "#nowhere", "training.md#nowhere", "nowhere.md" } },
     { "name paths", missing_paths, { "lua/rille/nowhere" } },
     { "name make targets", missing_targets, { "make nothing" } },
-    { "name flags", missing_flags, { "--rate", "--beta" } },
+    { "name flags", missing_flags, { "--rate", "--beta", "--lr" } },
   }) do
     local what, check, planted_faults = unpack(case)
     it(what .. " that exist", function()

@@ -30,7 +30,8 @@ model.OPTIONS = {
   memory_plan.OPTION,
 }
 
-local ABOUT_MODEL = "MODEL is a name on the Hugging Face hub, or the folder of a model, an adapter, a checkpoint or a run."
+local ABOUT_MODEL =
+  "MODEL is a name on the Hugging Face hub, or the folder of a model, an adapter, a checkpoint or a run."
 
 --- What a run's model takes from its config.json. Its chat template is saved with it.
 local PROMPT_KEYS = { "system", "chat", "chat_kwargs" }
@@ -114,15 +115,19 @@ end
 ---@param outline rille.Model
 ---@param sequences integer
 local function plan_memory(options, outline, sequences)
-  memory_plan.check({ options = options, layout = Layout.of(options) }, { policy = outline }, function(tried, _, is_most)
-    local work = { first = 0, later = 0, scored = 0, sampled = 1, sequences = 1, cached = 1 }
-    if is_most then
-      local room = tried.cache_tokens or Cache.default_tokens(outline._network, tried.dtype, tried.device)
-      work.sequences = sequences
-      work.cached = math.min(room, sequences * outline.max_length)
+  memory_plan.check(
+    { options = options, layout = Layout.of(options) },
+    { policy = outline },
+    function(tried, _, is_most)
+      local work = { first = 0, later = 0, scored = 0, sampled = 1, sequences = 1, cached = 1 }
+      if is_most then
+        local room = tried.cache_tokens or Cache.default_tokens(outline._network, tried.dtype, tried.device)
+        work.sequences = sequences
+        work.cached = math.min(room, sequences * outline.max_length)
+      end
+      return work
     end
-    return work
-  end)
+  )
 end
 
 --- Loads `options.model`. A run folder is replaced there by its model, and `system`, `chat` and `chat_kwargs` get the

@@ -2,6 +2,7 @@
 local Episodes = require("rille.tasks.text.rollout.episodes")
 local Layout = require("rille.parallel.layout")
 local TextRewards = require("rille.tasks.text.rollout.scoring")
+local config = require("rille.train.run.config")
 local engine = require("rille.engine")
 local loading = require("rille.tasks.text.load")
 local prompts = require("rille.tasks.text.data.prompts")
@@ -52,6 +53,8 @@ function PromptTask:plan(options, settings)
       use_graph_capture = options.graph_capture ~= "off",
       keep_activations = job._kept_tokens,
     })
+    job.engine._chat_defaults = { system = options.system, chat_kwargs = options.chat_kwargs }
+    job.engine._keeps_call_order = config.declares(options, "critic_lr") -- for PPO
     return job
   end
   return { prompts = job.prompts, load = load }
