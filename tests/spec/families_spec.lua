@@ -56,6 +56,20 @@ for _, name in ipairs(fixtures.FAMILIES) do
       assert.equal(125 + 3 * (7 + 1), engine:stats().prefill_tokens)
     end)
 
+    it("draws the same bits from cached prefixes, in chunks and after preemption", function()
+      local model = fixtures.load(fixtures.path(name))
+      local tight = { keep_prefixes = true, prefill_tokens = 50, cache_tokens = 700, use_graph_capture = true }
+      local engine, prompt = rille.rollout.new(model, nil, tight), ids(140)
+      for _, length in ipairs({ 2, 2, 100 }) do
+        local options = { n = length == 2 and 1 or 8, max_new_tokens = length, ignore_eos = true }
+        local before = engine:stats().prefill_tokens
+        local samples = engine:generate({ prompt }, options)
+        assert.same(rille.rollout.new(model):generate({ prompt }, options), samples)
+        assert.is_true(length > 2 or before == 0 or engine:stats().prefill_tokens - before == 1 + 3)
+        table.move({ samples[1].tokens[1], samples[1].tokens[2], 3, 4, 5 }, 1, 5, #prompt + 1, prompt)
+      end
+    end)
+
     it("trains an adapter, which loads again and merges", function()
       local model, adapter, merged = fixtures.load(fixtures.path(name), "f32"), files.folder(), files.folder()
       local before = model:logprobs(IDS)
@@ -147,7 +161,7 @@ describe("the cache", function()
     local engine = rille.rollout.new(fixtures.load(fixtures.path("mistral")))
     engine:generate({ ids(5) }, { max_new_tokens = 900, ignore_eos = true })
     assert.equal(256, engine.runner.cache.layers[1].keys:size(2) - 1)
-    assert.equal(0, engine._driver.scheduler.windows.pages.used)
+    assert.equal(0, engine._driver.scheduler.cache.windows.pages.pinned)
   end)
 
   it("counts recurrent states against its limit, and frees them", function()
@@ -155,7 +169,7 @@ describe("the cache", function()
     local function states(cache_tokens)
       local engine = rille.rollout.new(model, nil, { cache_tokens = cache_tokens })
       engine:generate({ { 3 }, { 4 }, { 5 }, { 6 } }, { n = 4, max_new_tokens = 3, ignore_eos = true })
-      assert.equal(0, engine._driver.scheduler.states.pages.used)
+      assert.equal(0, engine._driver.scheduler.cache.states.pages.pinned)
       return engine.runner.cache.capacity.state
     end
     assert.equal(4 * (4 + 1), states(nil))

@@ -27,11 +27,17 @@ function Driver.new(model, runner, limits, activations)
   return setmetatable(fields, Driver)
 end
 
+--- Has the next pass compute everything anew, for when the weights were replaced and not written to.
+function Driver:outdate_cache()
+  self.stamp = nil
+end
+
 ---@param self rille.Driver
 ---@return boolean ran whether there was a pass to run
 ---@return boolean? is_streamed whether a consumer waits for one of its tokens
 local function step(self)
-  local scheduler, counts, stamp = self.scheduler, self.counts, self.model._lock:stamp()
+  local scheduler, counts = self.scheduler, self.counts
+  local stamp = self.model._lock:stamp() + self.model.version -- an update may write only to other ranks' weights
   if stamp ~= self.stamp then
     scheduler:preempt_all()
     self.stamp = stamp
@@ -40,7 +46,7 @@ local function step(self)
   if not plan then
     return false
   end
-  self.runner:reserve(scheduler:slots_made())
+  self.runner:reserve(scheduler.cache:slots_made(), scheduler.limits.cache_tokens)
   local ids, logprobs, entropy = self.runner:run(plan)
   local is_streamed = false
   for i, sequence in ipairs(plan.sequences) do
@@ -69,8 +75,9 @@ end
 --- A task of its own, so that cancelling or interrupting one caller leaves the others alone.
 ---@param self rille.Driver
 local function drive(self)
-  if self.activations and self.scheduler.pages.used == 0 then
+  if self.activations and self.scheduler.cache.pages.pinned == 0 then
     self.activations:clear()
+    self.scheduler.prefixes:clear() -- a hit would leave its rows without activations
   end
   local ok, err = pcall(autograd.no_grad, step_until_idle, self)
   self.is_running = false

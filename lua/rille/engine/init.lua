@@ -40,7 +40,8 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field use_graph_capture? boolean record decode steps once, and replay them
 ---@field max_sequences? integer that run at once; 256 by default
 ---@field cache_tokens? integer room in the KV cache; by default 2 GiB of them, or an eighth of a GPU
----@field prefill_tokens? integer prompt tokens per pass; 2048 by default
+---@field prefill_tokens? integer prompt tokens per pass, so a longer prompt goes in chunks; 2048 by default
+---@field keep_prefixes? boolean the cache grows to `cache_tokens` before it evicts the prefixes of ended samples
 ---@field keep_activations? integer tokens whose matrix products are kept for the training pass; 0 by default
 
 ---@class rille.GenerateOptions: rille.SamplingOptions
@@ -73,7 +74,8 @@ local LARGEST_WORD = 2 ^ 32 - 1
 local Engine = { __name = "engine" }
 Engine.__index = Engine
 
-local ENGINE_OPTIONS = { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens", "keep_activations" }
+local ENGINE_OPTIONS =
+  { "use_graph_capture", "max_sequences", "cache_tokens", "prefill_tokens", "keep_prefixes", "keep_activations" }
 
 --- Makes an engine that samples from the model's live weights.
 ---@param model rille.Model
@@ -100,6 +102,7 @@ function rollout.new(model, tokenizer, options)
     max_sequences = count("max_sequences", Scheduler.MAX_SEQUENCES),
     cache_tokens = count("cache_tokens", Cache.default_tokens(model._network, model.dtype, model.device)),
     prefill_tokens = count("prefill_tokens", Scheduler.PREFILL_TOKENS),
+    keep_prefixes = check.type(options.keep_prefixes or false, "boolean", "rollout.new: keep_prefixes"),
     window = model._network.window,
     slot_tokens = {},
   }
@@ -116,17 +119,18 @@ end
 ---@type fun(self: rille.Engine, step?: integer)
 Engine.sync_weights = function() end
 
---- Totals since the engine was made: `tokens`, `prefill_tokens`, `reused_tokens`, `passes` and `graph_replays`. And in
---- tokens, `cache_used`, `cache_peak` and `cache_capacity`.
+--- Totals since the engine was made: `tokens`, `prefill_tokens`, `reused_tokens`, `passes`, `preemptions` and
+--- `graph_replays`. And in tokens, `cache_used`, `cache_peak` and `cache_capacity`.
 ---@return table<string, integer>
 function Engine:stats()
   check.self(self, Engine, "stats")
-  local counts, pages = self._driver.counts, self._driver.scheduler.pages
+  local counts, pages = self._driver.counts, self._driver.scheduler.cache.pages
   return {
     tokens = counts.tokens,
     prefill_tokens = counts.prefill_tokens,
     passes = counts.passes,
-    cache_used = pages.used * Pages.SIZE,
+    preemptions = self._driver.scheduler.preemptions,
+    cache_used = pages.pinned * Pages.SIZE,
     cache_peak = pages.made * Pages.SIZE,
     cache_capacity = self.runner.cache.capacity.full,
     graph_replays = self.runner.graphs and self.runner.graphs.replays or 0,
@@ -196,6 +200,7 @@ function Engine:_gather_weights()
   return function()
     if release then
       self.runner:forget_graphs()
+      self._driver:outdate_cache()
       release()
     end
   end

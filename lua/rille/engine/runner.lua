@@ -2,6 +2,7 @@
 local Cache = require("rille.models.kv_cache")
 local Graphs = require("rille.engine.graphs")
 local InputBatch = require("rille.engine.input_batch")
+local LogitWork = require("rille.engine.logits")
 local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
@@ -31,16 +32,17 @@ function Runner.new(model, use_graph_capture, activations)
   return runner
 end
 
---- Grows each of the cache's pools until it has this many slots. Keys grow by half at least; states are large, and
---- come a group at a time.
+--- Grows each of the cache's pools until it has this many slots. Keys grow by half, or to the limit; states are large,
+--- and come a group at a time.
 ---@param needed rille.ByPool
-function Runner:reserve(needed)
+---@param limit integer
+function Runner:reserve(needed, limit)
   for pool, slots in pairs(needed) do
     local capacity = self.cache.capacity[pool]
     if slots > capacity then
       self:forget_graphs()
       local ample = pool == "state" and 0 or math.max(math.floor(capacity * Runner.CACHE_GROWTH), 256)
-      self.cache:grow(pool, math.max(slots, ample))
+      self.cache:grow(pool, math.max(slots, slots <= limit and math.min(ample, limit) or ample))
     end
   end
 end
@@ -60,8 +62,9 @@ end
 
 --- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
 ---@param inputs rille.InputBatch
+---@param work? rille.LogitWork
 ---@return rille.Draws
-function Runner:forward(inputs)
+function Runner:forward(inputs, work)
   local products = self.activations and self.activations:keeper(inputs.places)
   local hidden = self.model:_hidden(inputs.rows, { products = products, cache = self.cache })
   local count, place = inputs.sources._count, self.model.device
@@ -69,7 +72,11 @@ function Runner:forward(inputs)
   draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
   draws.scale = self.activations and handle.empty({ count, 2 }, "f32", place)
   self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
-    local ids = sample(logits, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
+    local biased = work and work:biased(logits, rows) or logits
+    local ids = sample(biased, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
+    if work then
+      work:find_top(logits, ids, rows)
+    end
     local logprobs, entropy, scale = token_logprobs(logits, ids, rows(inputs.scoring_temperature))
     copy(rows(draws.ids), ids)
     copy(rows(draws.logprobs), logprobs)
@@ -94,16 +101,19 @@ function Runner:run(plan)
       self.activations:drop_products()
     end
   end
-  local draws
-  if self.graphs and plan.prefilled == 0 then
+  local work, draws = LogitWork.of(plan.sequences, self.model.device), nil
+  if self.graphs and plan.prefilled == 0 and not work then
     draws = self.graphs:run(plan, self.cache.capacity, self.activations)
   else
     local inputs = InputBatch.new(plan, plan.batch:size(), #plan.sequences, self.model.device)
     inputs:fill(plan, self.cache.capacity, self.activations)
-    draws = self:forward(inputs)
+    draws = self:forward(inputs, work)
   end
   device.catch_up(self.model.device)
   local ids, logprobs, entropy = draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()
+  if work then
+    work:deliver(logprobs)
+  end
   if self.activations then
     local scales = draws.scale:totable()
     for i, sequence in ipairs(plan.sequences) do

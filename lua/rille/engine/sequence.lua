@@ -13,17 +13,22 @@ local async = require("rille.base.async")
 ---@field key integer
 ---@field drawn integer tokens of an episode's earlier turns; the random streams go on from there
 ---@field opens_reasoning? boolean
+---@field biases? fun(tokens: integer[]): table<integer, number> what is added to some logits after those tokens, by id
+---@field top_logprobs? integer how many of the likeliest tokens to note beside each draw
 
 ---@class rille.Sequence
 ---@field request rille.Request
 ---@field member integer its number among the prompt's samples
 ---@field tokens integer[] drawn so far
+---@field ids integer[] the prompt and those, once it has started
+---@field logprobs number[]
+---@field alternatives { ids: integer[], logprobs: number[] }[] for each token, if the request has `top_logprobs`
+---@field cached_tokens? integer of its prompt, that it did not have to compute
 ---@field finish? "stop"|"length"|"cancelled"|"failed" nil while it waits or runs
 ---@field is_streamed boolean its consumer wants each token as it is drawn
 ---@field page_table rille.PageTable where the KV cache holds it
----@field reserved_pages integer that it may still take while it runs
----@field free_slots integer in its last page
----@field package logprobs number[]
+---@field is_decoding? boolean the cache holds all but its newest token
+---@field free_slots integer in its last page, while it is decoding
 ---@field package versions integer[] the `model.version` that drew each token
 ---@field package entropy number summed over its tokens
 ---@field package failure any what the pass raised
@@ -40,9 +45,10 @@ function Sequence.new(request, member, page_table)
     request = request,
     member = member,
     tokens = {},
+    ids = {},
+    alternatives = {},
     is_streamed = false,
     page_table = page_table or { slots = {}, pages = {} },
-    reserved_pages = 0,
     free_slots = 0,
     logprobs = {},
     versions = {},
@@ -60,6 +66,7 @@ function Sequence:append(id, logprob, entropy, version)
   end
   local length = #self.tokens + 1
   self.tokens[length] = id
+  self.ids[#self.ids + 1] = id
   self.logprobs[length] = logprob
   self.versions[length] = version
   self.entropy = self.entropy + entropy

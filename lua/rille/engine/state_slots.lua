@@ -1,6 +1,5 @@
 --- The cache's slots for convolution and recurrent layers: one for each sequence. A group shares its prompt's, and each
 --- member's first step writes to a slot of its own (copy on write).
-local Pages = require("rille.engine.pages")
 local branches = require("rille.models.branches")
 
 ---@class rille.StateSlots
@@ -10,9 +9,10 @@ local branches = require("rille.models.branches")
 local StateSlots = {}
 StateSlots.__index = StateSlots
 
+---@param pages rille.Pages
 ---@return rille.StateSlots
-function StateSlots.new()
-  return setmetatable({ pages = Pages.new(), targets = {}, passing = {} }, StateSlots)
+function StateSlots.new(pages)
+  return setmetatable({ pages = pages, targets = {}, passing = {} }, StateSlots)
 end
 
 function StateSlots:end_pass()
@@ -22,17 +22,27 @@ function StateSlots:end_pass()
   self.targets, self.passing = {}, {}
 end
 
---- Gives a sequence the state after a row. If it has one already, the batch's latest segment goes on from that.
+--- Whether a table has a state that nothing else needs, and that can be updated in place.
+---@param page_table rille.PageTable
+---@return boolean
+function StateSlots:is_own(page_table)
+  return self.pages.holders[page_table.state] == 1
+end
+
+--- Gives a sequence the state after a row. If it has one already, the segment that it has just added goes on from that.
 ---@param page_table rille.PageTable
 ---@param batch rille.Batch
 ---@param row integer its last
 function StateSlots:advance(page_table, batch, row)
   local source = page_table.state
   if source then
-    batch.segments[#batch.segments].source = source
+    local segment = batch.segments[#batch.segments]
+    if segment.keys == page_table.slots then -- or else it shares all its rows
+      segment.source = source
+    end
     table.insert(self.passing, source)
-    if self.pages.holders[source] == 1 then
-      self.targets[row] = source
+    if self:is_own(page_table) then
+      self.targets[row] = self.targets[row] or source
     end
   end
   self.targets[row] = self.targets[row] or self.pages:take()
@@ -53,9 +63,16 @@ function StateSlots:branches_of(batch)
 end
 
 ---@param page_table rille.PageTable
+---@param source rille.PageTable
+function StateSlots:share(page_table, source)
+  page_table.state = source.state
+  self.pages:add_holder(source.state, page_table.is_unpinned)
+end
+
+---@param page_table rille.PageTable
 function StateSlots:release(page_table)
   if page_table.state then
-    self.pages:drop_holder(page_table.state)
+    self.pages:drop_holder(page_table.state, page_table.is_unpinned)
     page_table.state = nil
   end
 end

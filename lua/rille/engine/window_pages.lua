@@ -24,9 +24,10 @@ function WindowPages.most_tokens(window)
 end
 
 ---@param window integer
+---@param pages rille.Pages
 ---@return rille.WindowPages
-function WindowPages.new(window)
-  return setmetatable({ pages = Pages.new(), window = window, twins = {} }, WindowPages)
+function WindowPages.new(window, pages)
+  return setmetatable({ pages = pages, window = window, twins = {} }, WindowPages)
 end
 
 --- How many of a sequence's first keys no later token needs.
@@ -38,10 +39,29 @@ local function passed(self, cached)
 end
 
 ---@param self rille.WindowPages
+---@param page_table rille.PageTable
 ---@param page integer
-local function drop(self, page)
-  if self.pages:drop_holder(self.twins[page]) then
+local function drop(self, page_table, page)
+  if self.pages:drop_holder(self.twins[page], page_table.is_unpinned) then
     self.twins[page] = nil
+  end
+end
+
+--- Holds the twins of a table's slots, but for the first ones.
+---@param self rille.WindowPages
+---@param page_table rille.PageTable
+---@param skipped integer
+local function hold(self, page_table, skipped)
+  local held = page_table.window or {}
+  page_table.window = held
+  for position = skipped + 1, #page_table.slots do
+    local page = math.floor(page_table.slots[position] / Pages.SIZE)
+    if not held[1] or held[#held].page ~= page then
+      self.twins[page] = self.twins[page] or self.pages:take()
+      self.pages:add_holder(self.twins[page], page_table.is_unpinned)
+      table.insert(held, { page = page })
+    end
+    held[#held].last = position
   end
 end
 
@@ -49,26 +69,36 @@ end
 ---@param page_table rille.PageTable
 ---@param cached integer of its tokens, before this pass
 function WindowPages:advance(page_table, cached)
-  local held = page_table.window or {}
-  page_table.window = held
-  for position = cached + 1, #page_table.slots do
-    local page = math.floor(page_table.slots[position] / Pages.SIZE)
-    if not held[1] or held[#held].page ~= page then
-      self.twins[page] = self.twins[page] or self.pages:take()
-      self.pages:add_holder(self.twins[page])
-      table.insert(held, { page = page })
-    end
-    held[#held].last = position
-  end
+  hold(self, page_table, cached)
+  local held = page_table.window --[[@as rille.WindowTable]]
   while held[1].last <= passed(self, cached) do
-    drop(self, table.remove(held, 1).page)
+    drop(self, page_table, table.remove(held, 1).page)
   end
+end
+
+--- Whether the pool still has the window that follows a table's first tokens.
+---@param page_table rille.PageTable
+---@param length integer
+---@return boolean
+function WindowPages:can_share(page_table, length)
+  for position = passed(self, length) + 1, length do
+    if not self.twins[math.floor(page_table.slots[position] / Pages.SIZE)] then
+      return false
+    end
+  end
+  return true
+end
+
+--- Holds the window of a table that has just got another's slots.
+---@param page_table rille.PageTable
+function WindowPages:share(page_table)
+  hold(self, page_table, passed(self, #page_table.slots))
 end
 
 ---@param page_table rille.PageTable
 function WindowPages:release(page_table)
   for _, entry in ipairs(page_table.window or {}) do
-    drop(self, entry.page)
+    drop(self, page_table, entry.page)
   end
   page_table.window = nil
 end

@@ -35,43 +35,41 @@ function Batch.new()
   return setmetatable({ ids = {}, positions = {}, segments = {}, children = {} }, Batch)
 end
 
+--- Adds the ids that follow a cached start of a sequence, and appends their rows to its keys.
+---@param ids integer[] the whole sequence
+---@param count integer of them, at which to stop
+---@param keys integer[] where the cache holds its start
+---@param most_rows number of the batch, at which to stop too
+---@return integer[] keys
+function Batch:add_rest(ids, count, keys, most_rows)
+  local first_new, parent = #self.ids, nil
+  local previous = -2 - (keys[#keys] or -1) -- a cached start is known by its last slot, and is no row
+  for i = #keys + 1, count do
+    local key = Batch.link(previous, ids[i])
+    previous = self.children[key]
+    if previous then
+      parent = previous
+    elseif #self.ids < most_rows then
+      previous = #self.ids
+      self.children[key] = previous
+      self.ids[previous + 1], self.positions[previous + 1] = ids[i], i - 1
+    else
+      break
+    end
+    keys[i] = previous
+  end
+  if #self.ids > first_new then
+    table.insert(self.segments, { first = first_new, count = #self.ids - first_new, keys = keys, parent = parent })
+  end
+  return keys
+end
+
 --- Adds the first `count` ids of a sequence, and returns their rows, which count from 0.
 ---@param ids integer[]
 ---@param count integer
 ---@return integer[]
 function Batch:add(ids, count)
-  local rows = {}
-  local first_new = #self.ids
-  local previous = -1
-  for i = 1, count do
-    local key = Batch.link(previous, ids[i])
-    previous = self.children[key]
-    if not previous then
-      previous = #self.ids
-      self.children[key] = previous
-      self.ids[previous + 1], self.positions[previous + 1] = ids[i], i - 1
-    end
-    rows[i] = previous
-  end
-  if #self.ids > first_new then
-    local added = #self.ids - first_new
-    table.insert(self.segments, { first = first_new, count = added, keys = rows, parent = rows[count - added] })
-  end
-  return rows
-end
-
---- Adds the ids that follow a cached start of a sequence, and appends their rows to its keys.
----@param ids integer[] the whole sequence
----@param keys integer[] where the cache holds its start
----@return integer[] keys
-function Batch:add_rest(ids, keys)
-  table.insert(self.segments, { first = #self.ids, count = #ids - #keys, keys = keys })
-  for i = #keys + 1, #ids do
-    local row = #self.ids
-    self.ids[row + 1], self.positions[row + 1] = ids[i], i - 1
-    keys[i] = row
-  end
-  return keys
+  return self:add_rest(ids, count, {}, math.huge)
 end
 
 --- Adds one token that continues a cached sequence, and returns its row.
