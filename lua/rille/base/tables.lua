@@ -154,4 +154,16 @@ function tables.deep_copy(value, dropped, copies)
   return copies[value]
 end
 
+--- How many items two lists start with alike.
+---@param a any[]
+---@param b any[]
+---@return integer
+function tables.common_length(a, b)
+  local length, most = 0, math.min(#a, #b)
+  while length < most and a[length + 1] == b[length + 1] do
+    length = length + 1
+  end
+  return length
+end
+
 return tables

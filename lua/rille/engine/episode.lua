@@ -37,20 +37,24 @@ local extend = tables.extend
 ---@field prompt? string in a recipe, as a reward sees it
 ---@field row? table in a recipe, the row of the data
 ---@field [string] any for your own use
----@field package _engine rille.Engine
----@field package _request rille.Request its prompt and its settings
----@field package _options rille.GenerateOptions
+---@field _engine rille.Engine
+---@field _request rille.Request its prompt and its settings
+---@field _options rille.GenerateOptions
 ---@field package _conversation? rille.ChatConversation
 ---@field package _ids integer[] all so far
 ---@field package _unread integer[] those of them that came after the last turn
 ---@field package _messages table[] that are not yet among them
 ---@field package _deferred function[]
----@field package _has_run_out? boolean
+---@field _has_run_out? boolean
+---@field package _endpoint? rille.Endpoint
 ---@field package _page_table rille.PageTable shared by its turns, for prefix caching
 ---@field package _sample rille.Sample
 ---@field package _state "open"|"generating"|"over"
 local Episode = { __name = "episode" }
 Episode.__index = Episode
+
+--- What an episode's function raises to have a fresh episode played in its place.
+Episode.AGAIN = {}
 
 --- For each deferred function, while the run is stopping.
 local SECONDS_WHEN_CANCELLED = 10
@@ -151,22 +155,36 @@ function Episode:append(content, options)
   table.insert(self._sample.turns, { role = "tool", text = tokenizer and tokenizer:_decode_part(ids) })
 end
 
+--- Adds a reply's tokens to the sample.
 ---@param self rille.Episode
 ---@param reply rille.Sample
-local function record(self, reply)
+---@param insert rille.Insert what stands before it
+local function add_tokens(self, reply, insert)
   local sample = self._sample
-  if self._unread[1] then
-    sample.inserts[#sample.tokens + 1] = self._unread
-    self._unread = {}
+  if next(insert) then
+    sample.inserts[#sample.tokens + 1] = insert
   end
   for _, field in ipairs({ "tokens", "logprobs", "versions" }) do
     extend(sample[field], reply[field])
   end
   extend(self._ids, reply.tokens)
   sample.entropy = sample.entropy + (reply.entropy - sample.entropy) * (#reply.tokens / #sample.tokens)
+end
+
+--- Makes a reply the sample's latest turn.
+---@param self rille.Episode
+---@param reply rille.Sample
+local function add_turn(self, reply)
+  local sample = self._sample
   sample.text, sample.finish = reply.text, reply.finish
   sample.starts_in_reasoning = reply.starts_in_reasoning
   table.insert(sample.turns, { role = "assistant", text = reply.text })
+end
+
+--- How many more it may sample.
+---@return integer
+function Episode:_tokens_left()
+  return self._request.max_new_tokens - #self._sample.tokens - (self._endpoint and self._endpoint.transcript.tokens or 0)
 end
 
 -- Not the temperature: training scores a whole sample at one.
@@ -181,7 +199,7 @@ function Episode:generate(options)
   options = setmetatable({}, { __index = check.options(options, TURN_OPTIONS, "generate") })
   write_messages(self)
   local engine, drawn = self._engine, #self._sample.tokens
-  local room = math.min(self._request.max_new_tokens - drawn, engine.model.max_length - #self._ids)
+  local room = math.min(self:_tokens_left(), engine.model.max_length - #self._ids)
   if room < 1 then
     self._has_run_out = true
     error(OUT_OF_ROOM, 0)
@@ -210,9 +228,58 @@ function Episode:generate(options)
   if not ok then
     error(replies, 0)
   end
-  record(self, replies[1])
+  add_tokens(self, replies[1], self._unread)
+  add_turn(self, replies[1])
+  self._unread = {}
   replies[1].tools = self._conversation and self._conversation:tools()
   return replies[1]
+end
+
+--- The address and the key of an OpenAI endpoint that is this episode's alone, for an agent in another program. What
+--- the model answers there becomes the episode's tokens. It ends with the episode.
+---@return string base_url
+---@return string api_key
+function Episode:endpoint()
+  check_open(self, "endpoint")
+  if not self._engine.tokenizer then
+    errors.raise("endpoint: the engine has no tokenizer; pass one to rollout.new")
+  end
+  self._endpoint = self._endpoint or require("rille.engine.endpoint").open(self)
+  return self._endpoint.url, self._endpoint.key
+end
+
+--- Notes an agent's call among the turns.
+---@param news rille.Message[] that it has added
+---@param reply rille.Sample
+function Episode:_note_call(news, reply)
+  for _, message in ipairs(news) do
+    local role = message.role == "assistant" and "history" or message.role -- the model has not said it here
+    table.insert(self._sample.turns, { role = role, text = message.content })
+  end
+  add_turn(self, reply)
+end
+
+--- Closes the endpoint, and adds its calls' tokens to the sample. A call whose prompt does not go on from the ids so far
+--- starts a sequence of its own.
+---@param self rille.Episode
+local function end_calls(self)
+  local endpoint = self._endpoint
+  if not endpoint then
+    return
+  end
+  self._endpoint = nil
+  endpoint:close()
+  local read = #self._ids - #self._unread
+  self._ids, self._unread = table.move(self._ids, 1, read, 1, {}), {}
+  for _, exchange in ipairs(endpoint.transcript:sorted(self._engine._keeps_call_order)) do
+    local prompt, shared = exchange.prompt, tables.common_length(self._ids, exchange.prompt)
+    local insert = shared == #self._ids and table.move(prompt, shared + 1, #prompt, 1, {}) or { prompt = prompt }
+    self._ids = extend({}, prompt)
+    add_tokens(self, exchange.reply, insert)
+  end
+  if endpoint.failure then
+    error(endpoint.failure, 0)
+  end
 end
 
 --- Has `fn` called when the episode ends, however it does: to close a sandbox, say. The newest is called first.
@@ -250,11 +317,14 @@ end
 ---@return any
 local function play_in_time(self, play, position, timeout)
   local function is_generating()
-    return self._state == "generating"
+    return self._state == "generating" or self._endpoint ~= nil and self._endpoint:is_busy()
   end
-  local outcome = time_limit(timeout, function()
+  local function play_episode()
     return play(self, position)
-  end, nil, is_generating)
+  end
+  local outcome = errors.finally(function()
+    end_calls(self)
+  end, time_limit, timeout, play_episode, nil, is_generating)
   if outcome and not outcome[1] then
     error(outcome[2], 0)
   elseif outcome then
@@ -288,7 +358,7 @@ function Episode:_run(play, position, timeout)
     sample.finish = "length"
   end
   if not sample.tokens[1] then
-    errors.raise("an episode ended with no token sampled: it never called generate, or had filled the context by then")
+    errors.raise("an episode ended with no token sampled: it never called the model, or had filled the context by then")
   end
   sample.result = result
   return sample

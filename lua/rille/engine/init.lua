@@ -71,6 +71,8 @@ local LARGEST_WORD = 2 ^ 32 - 1
 ---@field format? rille.ChatFormat
 ---@field package runner rille.Runner
 ---@field _driver rille.Driver
+---@field _chat_defaults? rille.ChatDefaults for agents' calls
+---@field _keeps_call_order? boolean an agent's sequences stay in the order of their calls, as a critic needs them
 local Engine = { __name = "engine" }
 Engine.__index = Engine
 
@@ -268,14 +270,19 @@ end
 function Engine:_episodes(encoded, conversations, play, options, timeout)
   options = check.options(options, GENERATE_OPTIONS, "episodes")
   local requests, members = requests_for(self, encoded, options, "episodes")
-  local episodes = {}
-  for i, request in ipairs(requests) do
+  local places = {}
+  for position = 1, #requests do
     for member = 1, members do
-      table.insert(episodes, Episode._new(self, request, member, options, conversations[i]))
+      table.insert(places, { position = position, member = member })
     end
   end
-  return async.map(episodes, function(episode, number)
-    return episode:_run(play, math.ceil(number / members), timeout or 0)
+  return async.map(places, function(place)
+    local position, ok, result = place.position, false, Episode.AGAIN
+    while result == Episode.AGAIN do
+      local episode = Episode._new(self, requests[position], place.member, options, conversations[position])
+      ok, result = xpcall(episode._run, errors.trace, episode, play, position, timeout or 0)
+    end
+    return ok and result or error(result, 0)
   end)
 end
 

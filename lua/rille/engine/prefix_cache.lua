@@ -1,6 +1,7 @@
 --- Prefix caching across requests. An entry is a page table as it was after a chunk of a prompt or at the end of an
 --- answer. It pins nothing: the least recently used gives way when its pages are wanted. With batch invariance, a hit
 --- changes no bit.
+local tables = require("rille.base.tables")
 
 ---@class rille.PrefixEntry: rille.PageTable
 ---@field ids integer[] that it holds
@@ -90,10 +91,7 @@ function PrefixCache:fill(page_table, ids)
   for _, entry in ipairs(self.entries) do
     local known = entry.ids
     if known[best_length + 1] == ids[best_length + 1] then -- or else it cannot be longer than the best
-      local length, most = 0, math.min(#known, #ids - 1)
-      while length < most and known[length + 1] == ids[length + 1] do
-        length = length + 1
-      end
+      local length = math.min(tables.common_length(known, ids), #ids - 1)
       common = math.max(common, length)
       if length > best_length and self.manager:can_share(entry, length) then
         best, best_length = entry, length

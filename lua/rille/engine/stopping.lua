@@ -4,6 +4,7 @@ local errors = require("rille.base.errors")
 local tables = require("rille.base.tables")
 
 ---@class rille.Stopping
+---@field continues_text? boolean a sample goes on from its prompt's last word, so a leading space stays
 ---@field package tokenizer? rille.Tokenizer
 ---@field package format? rille.ChatFormat
 ---@field package ids table<integer, boolean>
@@ -66,8 +67,16 @@ function Stopping:has_ended(tokens)
   while first > 1 and self.tokenizer:_is_byte(tokens[first]) do
     first = first - 1
   end
-  local decode = first > 1 and self.tokenizer._decode_part or self.tokenizer.decode
+  local decode = (first > 1 or self.continues_text) and self.tokenizer._decode_part or self.tokenizer.decode
   return self:find(decode(self.tokenizer, table.move(tokens, first, #tokens, 1, {}))) ~= nil
+end
+
+--- The text before the stop token, with any stop string.
+---@param tokens integer[]
+---@return string
+function Stopping:uncut_text(tokens)
+  local spoken = self.ids[tokens[#tokens]] and table.move(tokens, 1, #tokens - 1, 1, {}) or tokens
+  return self.format:spoken_text(spoken, self.continues_text)
 end
 
 --- The text before the stop token or string, without special tokens; nil if there is no tokenizer.
@@ -77,8 +86,7 @@ function Stopping:text(tokens)
   if not self.format then
     return nil
   end
-  local spoken = self.ids[tokens[#tokens]] and table.move(tokens, 1, #tokens - 1, 1, {}) or tokens
-  local text = self.format:spoken_text(spoken)
+  local text = self:uncut_text(tokens)
   return text:sub(1, (self:find(text) or #text + 1) - 1)
 end
 
@@ -102,7 +110,7 @@ end
 function Stopping:detokenizer()
   local ids, taken = {}, 0 -- the tokens since the last that ended on a whole character, and the bytes used of them
   local held, shown = "", 0 -- text that may begin a stop string, and the bytes before it
-  local has_begun = false
+  local has_begun = self.continues_text
   return function(id, all)
     if not self.format then
       return nil

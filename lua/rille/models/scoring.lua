@@ -18,8 +18,11 @@ local scoring = {}
 ---@field adapter? rille.AdapterChoice false switches LoRA off for this call; "initial" gives the model as loaded
 ---@field states? boolean also give the hidden states
 
---- By the number of a completion's token: the ids that stand before it, which are read but not scored.
----@alias rille.Inserts table<integer, integer[]>
+--- Ids that are read but not scored. With `{ prompt = ids }`, another sequence starts, and nothing earlier is read.
+---@alias rille.Insert integer[]|{ prompt: integer[] }
+
+--- By the number of a completion's token: what stands before it.
+---@alias rille.Inserts table<integer, rille.Insert>
 
 --- Completions of one prompt, as token ids.
 ---@class rille.ScoringGroup
@@ -31,6 +34,7 @@ local scoring = {}
 ---@field ids integer[]
 ---@field scored integer[] positions in `ids`
 ---@field what string for messages
+---@field has_sequel? boolean its completion goes on in the next
 
 ---@param model rille.Model
 ---@param sequences any
@@ -50,21 +54,38 @@ function scoring.of_sequences(model, sequences)
   return list
 end
 
+--- A completion as a sequence, or as several.
 ---@param prompt integer[]
 ---@param completion integer[]
 ---@param inserts rille.Inserts
----@return integer[] ids
----@return integer[] positions of the completion's tokens
-local function join(prompt, completion, inserts)
-  local ids, positions = tables.extend({}, prompt), {}
+---@param what string
+---@return rille.ScoredSequence[]
+local function join(prompt, completion, inserts, what)
+  local sequence = { ids = tables.extend({}, prompt), scored = {}, what = what }
+  local list = { sequence }
   for i, id in ipairs(completion) do
-    if inserts[i] then
-      tables.extend(ids, inserts[i])
+    local insert = inserts[i]
+    if insert and insert.prompt then
+      sequence.has_sequel = true
+      sequence = { ids = tables.extend({}, insert.prompt), scored = {}, what = what }
+      list[i == 1 and 1 or #list + 1] = sequence
+    elseif insert then
+      tables.extend(sequence.ids, insert)
     end
-    ids[#ids + 1] = id
-    positions[i] = #ids
+    table.insert(sequence.ids, id)
+    table.insert(sequence.scored, #sequence.ids)
   end
-  return ids, positions
+  return list
+end
+
+---@param model rille.Model
+---@param prompt any
+---@param what string
+local function check_prompt(model, prompt, what)
+  model:_check_ids(prompt, what .. ": the prompt")
+  if #prompt == 0 then
+    errors.raise("%s: the prompt is empty", what)
+  end
 end
 
 ---@param model rille.Model
@@ -76,21 +97,21 @@ function scoring.of_groups(model, groups, call)
   for g, group in ipairs(check.list(groups, call .. ": groups")) do
     local what = call .. ": group " .. g
     local prompt = check.type(group, "table", what).prompt
-    model:_check_ids(prompt, what .. ": the prompt")
-    if #prompt == 0 then
-      errors.raise("%s: the prompt is empty", what)
-    end
+    check_prompt(model, prompt, what)
     local all_inserts = check.type(group.inserts or {}, "table", what .. ": inserts")
     for c, completion in ipairs(check.list(group.completions, what .. ": completions")) do
       local name = what .. ": completion " .. c
       model:_check_ids(completion, name)
       local inserts = check.type(all_inserts[c] or {}, "table", name .. ": its inserts")
-      for place, ids in pairs(inserts) do
+      for place, insert in pairs(inserts) do
         check.integer(place, name .. ": an insert's place", 1, #completion)
-        model:_check_ids(ids, name .. ": insert " .. place)
+        if type(insert) == "table" and insert.prompt then
+          check_prompt(model, insert.prompt, name .. ": insert " .. place)
+        else
+          model:_check_ids(insert, name .. ": insert " .. place)
+        end
       end
-      local ids, scored = join(prompt, completion, inserts)
-      list[#list + 1] = { ids = ids, scored = scored, what = what .. ": the prompt with completion " .. c }
+      tables.extend(list, join(prompt, completion, inserts, what .. ": the prompt with completion " .. c))
     end
   end
   return list
@@ -127,7 +148,9 @@ local function pack(model, sequences, with_states)
       table.insert(packed.picks, index_of[key])
       table.insert(packed.state_rows, rows[i - 1])
     end
-    table.insert(packed.state_rows, rows[#ids])
+    if not sequence.has_sequel then
+      table.insert(packed.state_rows, rows[#ids])
+    end
   end
   return packed
 end

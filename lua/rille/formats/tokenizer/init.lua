@@ -180,6 +180,17 @@ function Tokenizer:_is_byte(id)
   return decoder ~= nil and decoder:is_byte(bytes_of(self, id_array(1, id), 1, false))
 end
 
+--- The bytes that a token stands for, which may be a part of a character.
+---@param id integer
+---@return string
+function Tokenizer:_bytes_of(id)
+  local decoder, name = self._pipeline.decoder, bytes_of(self, id_array(1, id), 1, false)
+  if decoder and decoder:is_byte(name) then
+    return string.char(tonumber(name:sub(4, 5), 16))
+  end
+  return decoder and self:_decode_part({ id }) or name
+end
+
 --- The conversation as the model's chat template writes it. Every option is a variable of the template.
 ---@param messages table[] such as `{ { role = "user", content = "Hello" } }`
 ---@param options? { add_generation_prompt: boolean?, tools: table[]?, [string]: any }

@@ -14,8 +14,8 @@ local units = {}
 ---@return integer
 function units.length_of(sample)
   local length = #sample.tokens
-  for _, ids in pairs(sample.inserts or {}) do
-    length = length + #ids
+  for _, insert in pairs(sample.inserts or {}) do
+    length = length + #(insert.prompt or insert)
   end
   return length
 end
