@@ -180,7 +180,7 @@ describe("an episode", function()
       refuses(text, engine.episodes, engine, { prompt or "a" }, body)
     end
     local kept
-    refuses_in("never called generate", function(episode)
+    refuses_in("never called the model", function(episode)
       kept = episode
     end)
     refuses("the episode is over", kept.generate, kept)

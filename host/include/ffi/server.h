@@ -1,5 +1,5 @@
-// The HTTP server, librille_server.so, on libmicrohttpd. It has no thread: it gathers its sockets behind one descriptor,
-// which Lua watches on the loop.
+// The HTTP server, librille_server.so, on libmicrohttpd. It has no thread: it gathers its sockets behind one
+// descriptor, which Lua watches on the loop.
 #pragma once
 
 #include <stdbool.h>

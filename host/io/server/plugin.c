@@ -274,8 +274,8 @@ void rille_server_read_body(rille_exchange *shown) {
 void rille_server_respond(rille_exchange *shown, unsigned status, const char **headers, int64_t size) {
     exchange *e = (exchange *)shown;
     e->status = status;
-    e->response =
-        MHD_create_response_from_callback(size < 0 ? MHD_SIZE_UNKNOWN : (uint64_t)size, BLOCK_BYTES, on_writable, e, NULL);
+    e->response = MHD_create_response_from_callback(size < 0 ? MHD_SIZE_UNKNOWN : (uint64_t)size, BLOCK_BYTES,
+                                                    on_writable, e, NULL);
     e->is_cut |= !e->response;
     for (; e->response && *headers; headers += 2)
         MHD_add_response_header(e->response, headers[0], headers[1]);

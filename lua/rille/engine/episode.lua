@@ -184,7 +184,9 @@ end
 --- How many more it may sample.
 ---@return integer
 function Episode:_tokens_left()
-  return self._request.max_new_tokens - #self._sample.tokens - (self._endpoint and self._endpoint.transcript.tokens or 0)
+  return self._request.max_new_tokens
+    - #self._sample.tokens
+    - (self._endpoint and self._endpoint.transcript.tokens or 0)
 end
 
 -- Not the temperature: training scores a whole sample at one.

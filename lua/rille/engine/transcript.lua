@@ -12,7 +12,6 @@ local tool_results = require("rille.formats.chat.tool_results")
 ---@field prompt integer[]
 ---@field reply rille.Sample
 ---@field ids integer[] of both
----@field number integer in the order of arrival
 ---@field conversation? rille.ChatConversation of a chat call
 ---@field thoughts? string[] the reasoning among those ids
 ---@field text? string of those ids, if a completions call gave its prompt as text
@@ -157,7 +156,7 @@ end
 ---@param reply rille.Sample
 function Transcript:add(call, prompt, reply)
   local ids = tables.extend(tables.extend({}, prompt), reply.tokens)
-  local exchange = { prompt = prompt, reply = reply, ids = ids, number = #self.exchanges + 1 }
+  local exchange = { prompt = prompt, reply = reply, ids = ids }
   table.insert(self.exchanges, exchange)
   self.tokens = self.tokens + #reply.tokens
   if call.conversation and not call.fields.continue_final_message then
@@ -171,12 +170,12 @@ end
 ---@param b rille.Exchange
 ---@return boolean
 local function is_before(a, b)
-  local shared = tables.common_length(a.prompt, b.prompt)
-  local own, other = a.prompt[shared + 1] or -1, b.prompt[shared + 1] or -1
-  return own < other or own == other and a.number < b.number
+  local shared = tables.common_length(a.ids, b.ids)
+  local own, other = a.ids[shared + 1] or -1, b.ids[shared + 1] or -1
+  return own < other or own == other and #a.prompt < #b.prompt
 end
 
---- The exchanges in the order of their prompts' ids, where each follows the one that it goes on from. Sums in training
+--- The exchanges in the order of their ids, where each follows the one that it goes on from. Sums in training
 --- then do not depend on which of two calls came first.
 ---@param keeps_order? boolean gives them as they came
 ---@return rille.Exchange[]

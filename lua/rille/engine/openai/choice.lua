@@ -79,7 +79,13 @@ function Choice:whole()
     table.insert(reasoning, part.reasoning)
     table.insert(words, part.words)
   end
-  return { first = 1, last = self.count, reasoning = table.concat(reasoning), words = table.concat(words), is_end = true }
+  return {
+    first = 1,
+    last = self.count,
+    reasoning = table.concat(reasoning),
+    words = table.concat(words),
+    is_end = true,
+  }
 end
 
 --- A call's id may come back in a prompt, so it follows from the random stream. Mistral's templates want nine letters or

@@ -219,7 +219,10 @@ function Process.start(shared)
     close_streams()
     errors.raise("cannot start %s: %s; name your Python in RILLE_PYTHON", interpreter, id)
   end
-  self.child, self.id, running[id] = child, id --[[@as integer]], ends[2]
+  self.child, self.id, running[id] =
+    child,
+    id, --[[@as integer]]
+    ends[2]
   forget = watchdog.watch(self.id, false)
   self.socket:write(json.encode(sources()) .. "\n")
   return self

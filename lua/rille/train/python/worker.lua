@@ -88,7 +88,8 @@ local function exchange(self, process, request)
     return { lost = "Python has been restarted" }
   end
   local lane = request.lane or "main"
-  local call = process:send({ handler = request.handler, arguments = request.arguments, lane = lane, seed = request.seed })
+  local call =
+    process:send({ handler = request.handler, arguments = request.arguments, lane = lane, seed = request.seed })
   if lane == "main" then
     self.last_on_main = call
   end
