@@ -17,12 +17,7 @@ local quote = require("rille.formats.data.duckdb").quote
 --- DuckDB gives wrong values for longer decimals.
 local MOST_DIGITS = 38
 
-<<<<<<< HEAD
 local FLOAT = "CASE WHEN isfinite(@) THEN to_json(@) WHEN isinf(@) THEN to_json(if(@ > 0, '', '-') || 'Infinity') END"
-=======
-local FLOAT =
-  [[CASE WHEN isfinite(@) THEN to_json(@) WHEN isinf(@) THEN to_json(if(@ > 0, 'Infinity', '-Infinity')) END]]
->>>>>>> 6229c24 (Test the server and the endpoints, and add an agent on SQLite as an example)
 
 --- By type, what takes the place of a value, which is written @.
 local CONVERSIONS = {
