@@ -33,6 +33,7 @@ local function read_schema(path)
     if not node or depth > DEPTH_LIMIT then
       errors.raise("%s: its schema is damaged, or nested deeper than the limit of %d", path, DEPTH_LIMIT)
     end
+    ---@cast node rille.data.SchemaNode
     node.children = {}
     for position = 1, node.count do
       node.children[position] = take(depth + 1)

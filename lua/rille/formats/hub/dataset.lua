@@ -123,7 +123,10 @@ function Dataset:fetch(files)
     end
   end
   local folder, message = snapshot.fetch(self.name, self.revision, wanted)
-  return folder or errors.raise("%s", message)
+  if not folder then
+    errors.raise("%s", message)
+  end
+  return folder --[[@as string]]
 end
 
 --- Raises unless all of a config's files are known. `load_dataset` keeps no listing, so without one we go by the folder
