@@ -75,6 +75,13 @@ describe("rille chat", function()
     assert.equal(1, child.status)
   end)
 
+  it("leaves a message out of the conversation if its answer never gets past the reasoning", function()
+    local template = files.write("t.jinja", "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}<think>")
+    local child = chat("one\ntwo\n", LLAMA, "--chat-template", template)
+    assert.equal(shown(expected(LLAMA, "one<|im_end|><think>"), expected(LLAMA, "two<|im_end|><think>")), child.stdout)
+    assert.matches("goes on without that message", child.stderr)
+  end)
+
   it("goes on after a bad line", function()
     local child = chat("/nwe\n\255\none\n", LLAMA)
     assert.matches("there is no command /nwe.*not UTF%-8", child.stderr)

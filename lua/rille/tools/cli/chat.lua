@@ -147,6 +147,7 @@ local function read_message(read)
     elseif not line then
       return line
     end
+    ---@cast line string
     line = line:gsub("\r$", ""):gsub("^\u{FEFF}", "")
     if not lines[1] and line:find('^"""') then
       line, is_quoted = line:sub(4), true

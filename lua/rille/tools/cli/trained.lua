@@ -38,10 +38,10 @@ local function newest_model(run, record)
     return run .. "/final"
   elseif has_weights then
     return checkpoint
-  elseif fs.kind(run .. "/best") then
-    return run .. "/best"
+  elseif not fs.kind(run .. "/best") then
+    errors.raise("%s is a run of %s that has saved no model", run, tostring(record.recipe))
   end
-  return errors.raise("%s is a run of %s that has saved no model", run, tostring(record.recipe))
+  return run .. "/best"
 end
 
 --- What a name stands for. A run folder stands for its newest model.

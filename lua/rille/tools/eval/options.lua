@@ -85,6 +85,9 @@ end
 ---@param arguments string[]
 ---@return table<string, any>
 function eval_options.parse(arguments)
+  if tables.contains(arguments, "--eval-data") then
+    errors.usage("eval takes the rows to score on as --data")
+  end
   local description = "Scores models side by side, on the same rows and random streams."
   local options =
     model.parse(arguments, { name = "eval", description = description, options = all_options(), takes_several = true })

@@ -1,5 +1,5 @@
---- From models' scored samples to what `rille eval` shows and saves. A row is the unit: its samples are not independent,
---- so they become one value first.
+--- From models' scored samples to what `rille eval` shows and saves. A row is the unit: its samples are not
+--- independent, so they become one value first.
 local json = require("rille.base.json")
 local statistics = require("rille.tools.eval.statistics")
 local tables = require("rille.base.tables")

@@ -124,7 +124,7 @@ function logs.evaluation(run, step)
       high = middle
     end
   end
-  local record = record_after(low)
+  local record = record_after(low) ---@type table?
   while record and record.step <= step do
     if record.step == step and record.evaluation then
       table.insert(samples, record)
