@@ -1,6 +1,7 @@
 --- What the commands that take a MODEL share: their options, and loading it.
 local Cache = require("rille.models.kv_cache")
 local Layout = require("rille.parallel.layout")
+local Scheduler = require("rille.engine.scheduler")
 local config = require("rille.train.run.config")
 local declared = require("rille.base.options")
 local device = require("rille.tensor.device")
@@ -123,6 +124,7 @@ local function plan_memory(options, outline, sequences)
       if is_most then
         local room = tried.cache_tokens or Cache.default_tokens(outline._network, tried.dtype, tried.device)
         work.sequences = sequences
+        work.sampled = math.min(Scheduler.PREFILL_TOKENS, sequences * outline.max_length)
         work.cached = math.min(room, sequences * outline.max_length)
       end
       return work

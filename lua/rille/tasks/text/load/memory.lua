@@ -118,7 +118,7 @@ local function add_update(work, groups, micro_tokens, parts)
   end
 end
 
---- Raises the workload to what sampling these prompts needs. The scheduler takes one group whatever its size.
+--- Raises the workload to what sampling these prompts needs. The scheduler takes one sequence whatever its size.
 ---@param work rille.Workload
 ---@param rows rille.Prompt[]
 ---@param members integer
@@ -132,10 +132,11 @@ local function add_rollout(work, rows, members, length, limits)
     longest = math.max(longest, #prompts[i])
   end
   local read = distinct_tokens(prompts)
-  local written = members * Pages.needed(length - 1) * Pages.SIZE
-  work.cached = math.max(work.cached, longest + written, math.min(read + at_once * written, limits.cache_tokens))
-  work.sampled = math.max(work.sampled, longest, math.min(read, Scheduler.PREFILL_TOKENS))
-  work.sequences = math.max(work.sequences, at_once * members)
+  local sequences = math.min(at_once * members, math.max(1, math.floor(limits.sequences)))
+  local reply = Pages.needed(length - 1) * Pages.SIZE
+  work.cached = math.max(work.cached, longest + reply, math.min(read + sequences * reply, limits.cache_tokens))
+  work.sampled = math.max(work.sampled, math.min(read, Scheduler.PREFILL_TOKENS))
+  work.sequences = math.max(work.sequences, sequences)
 end
 
 --- The workload of a job, under any options. It trains if its recipe takes `rl.TRAINING_OPTIONS`.
