@@ -27,13 +27,13 @@ test: all
 	+@$(call side_by_side,$(BUILD)/rille test,$(call specs_in,tests/spec))
 
 # The longest go first.
-SUITES = test-ranks test-cuda-emulated test-sanitized test-nccl-emulated test-real-model test-avx512-emulated \
-	test-fault-injection test-embedding test-docs test-dist test-fuzz test-install test-cuda-build
+SUITES = test-ranks test-cuda-emulated test-sanitized test-nccl-emulated test-python test-real-model \
+	test-avx512-emulated test-fault-injection test-embedding test-docs test-dist test-fuzz test-install test-cuda-build
 
 # What the suites share is installed and built first, since two at once would get in each other's way.
 test-suites:
 	@scripts/install-packages build suites
-	@$(MAKE) --no-print-directory all
+	@$(MAKE) --no-print-directory all parquet
 	+@$(MAKE_SIDE_BY_SIDE) $(SUITES)
 
 test-all: ranks
@@ -60,7 +60,7 @@ SPECS_OF_KERNELS = kernels invariance ops autograd activations convolution flow 
 SPECS_OF_TENSORS = memory graph plugin tensor tensor_properties
 SPECS_OF_PARSERS = data data_columns data_encoding checkpoint_variants digest events image json safetensors \
 	tokenizer tokenizer_files tokenizer_properties untrusted utf8
-SPECS_OF_HOST = programs async command env http hub secrets
+SPECS_OF_HOST = programs async command env http hub secrets serve
 SPECS_OF_C = $(call specs_named,$(SPECS_OF_KERNELS) $(SPECS_OF_TENSORS) $(SPECS_OF_PARSERS) $(SPECS_OF_HOST))
 
 test-sanitized: sanitized

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from agent import SYSTEM, TOOLS
 
-FIRST = "Ann Ben Cleo Dan Eva Finn Gus Hana Ivan Jo Kim Leo Mia Ned Omar Pia Raj Sue Tom Uma".split()
-LAST = "Berg Cole Diaz Ford Gray Holt King Lee Moss Park".split()
-CITIES = "Oslo Lima Cairo Delhi Paris Tokyo Quito Rome".split()
-TEAMS = "sales design support legal finance research".split()
+FIRST = ["Ann", "Ben", "Cleo", "Dan", "Eva", "Finn", "Gus", "Hana", "Ivan", "Jo"]
+FIRST += ["Kim", "Leo", "Mia", "Ned", "Omar", "Pia", "Raj", "Sue", "Tom", "Uma"]
+LAST = ["Berg", "Cole", "Diaz", "Ford", "Gray", "Holt", "King", "Lee", "Moss", "Park"]
+CITIES = ["Oslo", "Lima", "Cairo", "Delhi", "Paris", "Tokyo", "Quito", "Rome"]
+TEAMS = ["sales", "design", "support", "legal", "finance", "research"]
 PHRASINGS = {
     "city": ["Where does {} live?", "Where would I fly to visit {}?", "Which office does {} sit in?"],
     "team": ["What does {} do all day?", "Which department has {}?", "What is {}'s line of work?"],

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import llama_batched
 import peers
+import servers
 from bench import HERE, Bench, Launch, option_parser, positive
 from flow_workloads import WORKLOADS, FlowWorkload
 from markdown import duration, gigabytes, table
@@ -252,6 +253,22 @@ def llama_cpp(bench: Bench, report: Report) -> None:
     )
 
 
+def serve(bench: Bench, report: Report) -> None:
+    tokens, notes = servers.CLIENTS * servers.CALLS_EACH * servers.NEW_TOKENS, []
+    for kind in llama_batched.FORMATS:
+        ways = servers.llama_cpp(bench, kind)
+        trials = {name: servers.measure(bench, command, calls=1)["seconds"] for name, command in ways.items()}
+        best = min(trials, key=trials.get)
+        sides = [partial(servers.measure, bench, command) for command in (servers.rille(bench, kind), ways[best])]
+        rille, peer = (column(side, "seconds") for side in alternate(bench.options.rounds, *sides))
+        report.add_times(f"Serving {servers.CLIENTS} clients in {kind}", rille, "llama.cpp's server", peer)
+        notes.append(f"In {kind}, {tokens / min(rille):.0f} tokens a second against {tokens / min(peer):.0f} ({best}).")
+    report.notes.append(
+        f"**Serving.** Each client streams {servers.CALLS_EACH} greedy answers of {servers.NEW_TOKENS} tokens, "
+        f"each to a new prompt of {servers.PROMPT_TOKENS}. llama.cpp has the fastest of four ways. " + " ".join(notes)
+    )
+
+
 def calls(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "calls", 50)
     work = f"Forward and backward through {facts['layers']} tiny layers"
@@ -419,6 +436,7 @@ MEASUREMENTS = {
     "memory": memory,
     "rollout": rollout,
     "llama-cpp": llama_cpp,
+    "serve": serve,
     "calls": calls,
     "attention": attention,
     "top-p": top_p,

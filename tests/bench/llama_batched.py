@@ -22,15 +22,23 @@ def generate(program: Path, model: Path, workload: Workload, threads: int, flash
     return {"seconds": json.loads(next(line for line in printed.splitlines() if line.startswith("{")))["t"]}
 
 
+def source_folder() -> Path:
+    return Path(output_of([HERE.parent.parent / "scripts/llama-cpp"]))
+
+
+def convert(bench: Bench, kind: str) -> Path:
+    """The model as llama.cpp's own converter writes it."""
+    model, converter = bench.folder / f"{kind}.gguf", source_folder() / "convert_hf_to_gguf.py"
+    if not model.exists():
+        output_of([sys.executable, converter, bench.model, "--outtype", kind, "--outfile", model])
+    return model
+
+
 def variants(bench: Bench, workload: Workload) -> dict[str, Callable[[], Record]]:
     """By name, each way in which it can run the workload's one prompt."""
-    source = Path(output_of([HERE.parent.parent / "scripts/llama-cpp"]))
-    program, ways = source / "build/bin/llama-batched-bench", {}
+    program, ways = source_folder() / "build/bin/llama-batched-bench", {}
     for kind in FORMATS:
-        model = bench.folder / f"{kind}.gguf"
-        output_of(
-            [sys.executable, source / "convert_hf_to_gguf.py", bench.model, "--outtype", kind, "--outfile", model]
-        )
+        model = convert(bench, kind)
         for flash in ("on", "off"):
             ways[f"{kind}, flash attention {flash}"] = partial(
                 generate, program, model, workload, bench.options.threads, flash

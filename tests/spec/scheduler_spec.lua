@@ -139,9 +139,9 @@ describe("the scheduler", function()
   end)
 
   it("reserves nothing for the longest answer, and preempts the newest when the cache is full", function()
-    local scheduler, sequences, order = scheduler_with({ cache_tokens = 400 }), {}, {}
+    local scheduler, order = scheduler_with({ cache_tokens = 400 }), {}
     for i = 1, 4 do
-      sequences[i] = submit(scheduler, { i }, 1, 300)[1]
+      submit(scheduler, { i }, 1, 300)
     end
     local plans = run(scheduler, function(plan)
       for _, sequence in ipairs(plan.sequences) do

@@ -196,7 +196,8 @@ describe("the server", function()
     serve(rille.rollout.new(model, tokenizer, limits))
     local function ask(number)
       local text = ("ab"):rep(number) .. number
-      return chat({ messages = api.user(text), temperature = 0, max_tokens = 150, ignore_eos = true, logprobs = true }).choices
+      local body = { messages = api.user(text), temperature = 0, max_tokens = 150, ignore_eos = true, logprobs = true }
+      return chat(body).choices
     end
     local alone = { [1] = ask(1), [30] = ask(30), [64] = ask(64) }
     local together = async.map((rille.arange(64) + 1):totable(), ask)

@@ -6,7 +6,7 @@ local rille = require("rille")
 
 local api = {}
 
--- Writes tools, calls and results as Qwen does, and knows the tags of reasoning, which it keeps after the last question.
+-- Writes tools, calls and results as Qwen does, and keeps reasoning after the last question.
 api.TEMPLATE = [[
 {%- if tools %}{{ "<|im_start|>tools\n" ~ tools | tojson ~ "<|im_end|>\n" }}{% endif -%}
 {%- for m in messages -%}

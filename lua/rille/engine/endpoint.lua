@@ -25,38 +25,45 @@ local uv = require("luv")
 local Endpoint = {}
 Endpoint.__index = Endpoint
 
---- One server has them all, for as long as there is any.
----@type rille.HttpServer?
-local server
----@type table<string, rille.Endpoint>
-local endpoints = {}
+--- An engine's endpoints share a server, which is open for as long as there is any.
+---@class rille.EndpointHost
+---@field server rille.HttpServer
+---@field endpoints table<string, rille.Endpoint> by the number in their path
+
+---@type table<rille.Engine, rille.EndpointHost>
+local hosts = {}
 local opened = 0
 
 local OVER = "this endpoint's episode is over"
 
----@param request rille.HttpRequest
-local function route(request)
-  local number, path = request.path:match("^/episodes/(%d+)(/.*)")
-  if not endpoints[number] then
-    Refusal.raise(404, number and OVER or "call the base_url that the episode was given", "unknown_url")
-  end
-  openai.answer(request, endpoints[number], path)
+---@return rille.EndpointHost
+local function open_host()
+  local endpoints = {}
+  local server = openai.listen("127.0.0.1", 0, function(request)
+    local number, path = request.path:match("^/episodes/(%d+)(/.*)")
+    if not endpoints[number] then
+      Refusal.raise(404, number and OVER or "call the base_url that the episode was given", "unknown_url")
+    end
+    openai.answer(request, endpoints[number], path)
+  end)
+  return { server = server, endpoints = endpoints }
 end
 
 ---@param episode rille.Episode
 ---@return rille.Endpoint
 function Endpoint.open(episode)
-  server = server or openai.listen("127.0.0.1", 0, route)
+  local host = hosts[episode._engine] or open_host()
+  hosts[episode._engine] = host
   opened = opened + 1
   local self = setmetatable({ episode = episode, engine = episode._engine, name = "policy" }, Endpoint)
   self.number = tostring(opened)
-  self.url = ("%s/episodes/%s/v1"):format(server.url, self.number)
+  self.url = ("%s/episodes/%s/v1"):format(host.server.url, self.number)
   self.key = digest.of("sha256", assert(uv.random(32))):sub(1, 32)
   self.defaults = self.engine._chat_defaults or {}
   self.transcript = Transcript.new()
   self.page_table = { slots = {}, pages = {}, has_next_turn = true }
   self.cached, self.asked, self.waiters = {}, {}, {}
-  endpoints[self.number] = self
+  host.endpoints[self.number] = self
   return self
 end
 
@@ -67,10 +74,11 @@ function Endpoint:close()
     sequence:cancel()
   end
   self.engine._driver.scheduler:release(self.page_table)
-  endpoints[self.number] = nil
-  if server and not next(endpoints) then
-    server:close()
-    server = nil
+  local host = hosts[self.engine]
+  host.endpoints[self.number] = nil
+  if not next(host.endpoints) then
+    host.server:close()
+    hosts[self.engine] = nil
   end
 end
 

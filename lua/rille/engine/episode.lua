@@ -261,8 +261,8 @@ function Episode:_note_call(news, reply)
   add_turn(self, reply)
 end
 
---- Closes the endpoint, and adds its calls' tokens to the sample. A call whose prompt does not go on from the ids so far
---- starts a sequence of its own.
+--- Closes the endpoint, and adds its calls' tokens to the sample. A call whose prompt does not go on from the ids so
+--- far starts a sequence of its own.
 ---@param self rille.Episode
 local function end_calls(self)
   local endpoint = self._endpoint

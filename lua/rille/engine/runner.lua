@@ -101,7 +101,8 @@ function Runner:run(plan)
       self.activations:drop_products()
     end
   end
-  local work, draws = LogitWork.of(plan.sequences, self.model.device), nil
+  local work = LogitWork.of(plan.sequences, self.model.device)
+  local draws
   if self.graphs and plan.prefilled == 0 and not work then
     draws = self.graphs:run(plan, self.cache.capacity, self.activations)
   else

@@ -88,8 +88,8 @@ function Choice:whole()
   }
 end
 
---- A call's id may come back in a prompt, so it follows from the random stream. Mistral's templates want nine letters or
---- digits.
+--- A call's id may come back in a prompt, so it follows from the random stream. Mistral's templates want nine letters
+--- or digits.
 ---@param sequence rille.Sequence
 ---@param number integer
 ---@return string
