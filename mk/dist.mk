@@ -6,7 +6,7 @@ DIST = $(BUILD)/dist/rille
 dist: ranks parquet
 	@scripts/install-packages test dist
 	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_mpi.so \
-		$(BUILD)/librille_onednn.so $(wildcard $(BUILD)/librille_server.so) $(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
+		$(BUILD)/librille_onednn.so $(BUILD)/librille_server.so $(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
 
 # For example: make gpu-check ARGS='kernels bench'
 gpu-check: ranks

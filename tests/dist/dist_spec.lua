@@ -78,6 +78,11 @@ describe("the archive", function()
       assert.equal("2\tb\n", succeed(on_bare_host("./rille", "-e", code)))
     end)
 
+    it("loads the server's plug-in", function()
+      local code = 'print(type(require("ffi").load(require("rille.base.native").plugin_path("librille_server.so"))))'
+      assert.equal("userdata\n", succeed(on_bare_host("./rille", "-e", code)))
+    end)
+
     it("learns", function()
       local printed = succeed(on_bare_host("./rille", "run", "tests/bench/gpu_learning.lua", "cpu"))
       assert.matches("logprob_mismatch 0\n$", printed)

@@ -32,7 +32,15 @@ describe("the Debian package", function()
 
   it("depends on what the library loads, and only recommends busted and MPI", function()
     local depends = succeed({ "dpkg-deb", "--field", package, "Depends" })
-    for _, name in ipairs({ "libluajit", "lua%-luv", "lua%-lpeg", "libdnnl", "lua%-yaml", "ca%-certificates" }) do
+    for _, name in ipairs({
+      "libluajit",
+      "lua%-luv",
+      "lua%-lpeg",
+      "libdnnl",
+      "lua%-yaml",
+      "libmicrohttpd",
+      "ca%-certificates",
+    }) do
       assert.matches(name, depends)
     end
     for _, name in ipairs({ "mpi", "busted", "%-dev", "cu[bd]" }) do

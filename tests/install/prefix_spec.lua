@@ -109,7 +109,7 @@ describe("a prefix with a space", function()
       ["librille_cuda.so"] = { rille_gpu_backend = true },
       ["librille_mpi.so"] = entry_points("ffi/mpi.h", "rille_mpi_"),
       ["librille_nccl.so"] = entry_points("ffi/nccl.h", "rille_nccl_"),
-      ["librille_server.so"] = fs.kind("host/include/ffi/server.h") and entry_points("ffi/server.h", "rille_"),
+      ["librille_server.so"] = entry_points("ffi/server.h", "rille_"),
     }
     local found = {}
     for _, name in ipairs(fs.list(lib .. "/rille")) do

@@ -45,7 +45,8 @@ end
 ---@param query string
 ---@param receive fun(bytes: string)
 function duckdb.run(path, query, receive)
-  local result = fs.kind(program()) and process.exec({ program(), path }, { input = query }, receive)
+  local result = fs.kind(program())
+    and process.exec({ program(), fs.real_path(path) or path }, { input = query }, receive)
   if result and result.status == 0 then
     return
   end
