@@ -97,11 +97,13 @@ local function score_model(plan, positions, name)
 end
 
 ---@param whole table the summary
+---@param options table<string, any>
 ---@return integer status
-local function judge(whole)
+local function judge(whole, options)
   local status = 0
   for _, entry in ipairs(whole.models) do
-    if entry.cut_off >= whole.rows * whole.samples / 2 then
+    local has_own_limit = options.episode and entry.completion_length < entry.options.max_new_tokens / 2
+    if entry.cut_off >= whole.rows * whole.samples / 2 and not has_own_limit then
       local text = "warning: half or more of the answers of %s were cut off at --max-new-tokens %d"
       terminal.say(text, entry.name, entry.options.max_new_tokens)
     end
@@ -144,7 +146,7 @@ function eval.run(arguments)
     json._write(options.out .. "/summary.json", whole)
   end
   show(whole, options.show)
-  return judge(whole)
+  return judge(whole, options)
 end
 
 return eval
