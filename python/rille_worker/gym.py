@@ -92,11 +92,13 @@ def reset(number: int, episodes: list[dict]) -> list:
         copy = episode["copy"]
         env = batches[number][copy - 1]
         observation = observed(env, env.reset(seed=episode["seed"])[0], copy)
+        is_over = False
         for action in episode["actions"]:
-            observation, _, terminated, truncated = step_one(env, action, copy)
-            if terminated or truncated:  # it has gone another way than before
+            if is_over:  # it has gone another way than before
                 observation = []
                 break
+            observation, _, terminated, truncated = step_one(env, action, copy)
+            is_over = terminated or truncated
         observations.append(observation)
     return observations
 

@@ -105,6 +105,8 @@ class Server:
 
     async def run_async(self, request: dict) -> None:
         try:
+            if "seed" in request:
+                seed(request["seed"])
             outcome = {"result": await HANDLERS[request["handler"]](**request["arguments"])}
         except BaseException as error:
             outcome = failure(error)

@@ -33,6 +33,7 @@ local errors = require("rille.base.errors")
 ---@field layouts? table<string, rille.Layout> by their options, as JSON
 ---@field folder? string from which its relative paths start, if not the working folder
 ---@field python? rille.PythonWorker runs the user's .py files
+---@field steps_done? integer by its run, for the `trainer_state` of Python rewards
 ---@field on_line? fun(line: string) takes what would go to the terminal, for the REPL or an application
 ---@field on_metrics? fun(line: table, run?: rille.BackgroundRun) hears each line of metrics.jsonl
 ---@field on_job? fun(job: table) shows a background run's starter what holds the recipe's model

@@ -108,6 +108,24 @@ local function each_reward(samples)
   return metrics
 end
 
+--- The mean of each figure that Python rewards have logged.
+---@param samples rille.ScoredSample[]
+---@return table<string, number>
+function groups.logged_metrics(samples)
+  local values_of, metrics = {}, {}
+  for _, sample in ipairs(samples) do
+    for name, value in pairs(sample.metrics or {}) do
+      values_of[name] = values_of[name] or {}
+      table.insert(values_of[name], value)
+    end
+  end
+  values_of.step = nil -- it would take the place of the line's own
+  for name, values in pairs(values_of) do
+    metrics[name] = mean_and_deviation(values)
+  end
+  return metrics
+end
+
 --- The metrics that follow from the rewards alone.
 ---@param list { samples: table[] }[]
 ---@return table<string, number>
@@ -121,7 +139,7 @@ function groups.reward_summary(list)
   end
   local rewards = rewards_of(samples)
   local reward, deviation = mean_and_deviation(rewards)
-  return tables.overlay(each_reward(samples), {
+  return tables.overlay(tables.overlay(groups.logged_metrics(samples), each_reward(samples)), {
     samples = #samples,
     reward = reward,
     reward_std = deviation,

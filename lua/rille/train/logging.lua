@@ -1,4 +1,5 @@
 --- What the reports of language models and of image models log alike.
+local groups = require("rille.train.groups")
 local json = require("rille.base.json")
 local mean_text = require("rille.train.run.mean_text")
 local tables = require("rille.base.tables")
@@ -32,6 +33,7 @@ function logging.record(sample)
     reward = sample.reward or json.null,
     rewards = sample.rewards and with_nulls(sample.rewards),
     failure = sample.failure,
+    extra = sample.extra,
     advantage = sample.advantage,
     turns = sample.turns,
     staleness = sample.staleness,
@@ -61,9 +63,9 @@ end
 ---@param save_model? fun(folder: string) for best/
 ---@return string
 function logging.evaluation(run, samples, summary, figures, save_model)
-  local line = {}
+  local line, logged = {}, groups.logged_metrics(samples)
   for key, value in pairs(summary) do
-    if EVALUATED[key:match("^[^/]*")] then
+    if EVALUATED[key:match("^[^/]*")] or logged[key] then
       line["eval_" .. key] = value
     end
   end

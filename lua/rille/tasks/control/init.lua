@@ -46,7 +46,8 @@ function control.task(options)
     dtype = options.dtype,
     seed = seed,
   })
-  local copies = env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING })
+  local timeout = options.env_timeout
+  local copies = env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING, timeout = timeout })
   local rollouts =
     Rollouts.new(copies, policy, { horizon = options.horizon, seed = seed, use_graph_capture = is_captured })
   local act = capture.forward(function(inputs)
@@ -140,7 +141,8 @@ function Task:evaluate()
   local wanted = options.eval_episodes
   -- No more copies than training has, and no more than it takes for as few rounds.
   local count = math.ceil(wanted / math.ceil(wanted / options.envs))
-  local copies = env.open(self.definition, { count = count, seed = options.seed, stream = streams.EVALUATION })
+  local settings = { count = count, seed = options.seed, stream = streams.EVALUATION, timeout = options.env_timeout }
+  local copies = env.open(self.definition, settings)
   local episodes = user_code.call(scope, play_greedily, self, copies, wanted)
   copies:close()
   local reward = tables.sum(tables.pluck(episodes, "reward"))

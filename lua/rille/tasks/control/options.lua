@@ -31,7 +31,9 @@ end
 -- stylua: ignore
 ---@type rille.Option[]
 local OPTIONS = {
-  { "env", "string", "CartPole-v1", table.concat(env.NAMES, ", ") .. ", a Lua file or a shared library", file = true },
+  { "env", "string", "CartPole-v1", table.concat(env.NAMES, ", ") .. ", gym:ID, a Lua file or a shared library",
+    file = true },
+  { "env-timeout", "number", 300, "Seconds for a step of all copies of gym:ID; 0: no limit", min = 0, max = 1e6 },
   { "total-steps", "integer", nil, with_defaults("Environment steps in all", "total_steps"), min = 0, max = 2 ^ 50 },
   { "steps", "integer", nil, "Rollouts in all, in place of --total-steps", min = 0, max = 2 ^ 31 },
   { "envs", "integer", nil, with_defaults("Copies of the environment", "envs"), min = 1, max = 2 ^ 20, fixed = true },
@@ -69,7 +71,7 @@ return function(arguments, description, ...)
   local options = run.options(arguments, description, OPTIONS, ...)
   local is_by_steps = steps_decide(options)
   for key, default in pairs(DEFAULTS) do
-    options[key] = options[key] or (OWN_DEFAULTS[options.env] or {})[key] or default
+    options[key] = options[key] or (OWN_DEFAULTS[options.env:gsub("^gym:", "")] or {})[key] or default
   end
   local rollout_size = options.envs * options.horizon
   if rollout_size > 2 ^ 28 then

@@ -127,8 +127,8 @@ end
 local function load_prompts(job, make_rewards)
   job.embeddings = Embeddings.open(job.files.embeddings)
   same_files(job.layout.mesh.team, job.embeddings.paths, EMBEDDING_BYTES_TO_COMPARE)
-  local function prompts_in(path)
-    local rows = loading.rows(path, job.options)
+  local function prompts_in(path, role)
+    local rows = loading.rows(path, job.options, role)
     local prompts = Prompts.new(rows, make_rewards(rows), job.options)
     prompts:check_each(function(sample)
       job.embeddings:check_present(sample.prompt)
@@ -137,7 +137,7 @@ local function load_prompts(job, make_rewards)
     return prompts
   end
   job.prompts = prompts_in(job.files.data)
-  job.held_out = job.files.eval_data and prompts_in(job.files.eval_data)
+  job.held_out = job.files.eval_data and prompts_in(job.files.eval_data, "held-out")
   loading.count_steps(job.options, job.prompts:count())
 end
 
@@ -239,7 +239,7 @@ end
 ---@param prompts rille.FlowPrompts that they are of
 ---@param samples rille.FlowSample[] with their images
 function Job:score(prompts, samples)
-  self.scorer:score(prompts.rewards, { { samples = samples } })
+  self.scorer:score(prompts.rewards, { { samples = samples } }, { rows = self.prompts:count() })
 end
 
 --- Samples and scores a step's prompts, timed as phases of `run` if that is given. Every rank must call it.

@@ -136,6 +136,7 @@ function Rollout.take(job, step, run)
     for i, sample in ipairs(own) do
       sent[i] =
         { logprobs = sample.logprobs, reward = sample.reward, rewards = sample.rewards, failure = sample.failure }
+      sent[i].metrics, sent[i].extra = sample.metrics, sample.extra
     end
     return sent
   end)

@@ -18,6 +18,8 @@ local function joined(...)
   return all
 end
 
+local DATA_HELP = "Parquet, JSON Lines, JSON or CSV: a file, folder, pattern or hf:OWNER/NAME [a generated word task]"
+
 local MODEL_AND_DATA = joined({
   { "model", "string", "HuggingFaceTB/SmolLM2-135M-Instruct", "A model, adapter or checkpoint", file = "model" },
   { "dtype", { "bf16", "f32" }, "bf16", "Of weights and activations", fixed = true },
@@ -30,7 +32,7 @@ local MODEL_AND_DATA = joined({
     "Hold and multiply the frozen weights as integers; training needs --lora",
     fixed = true,
   },
-  { "data", "string", nil, "JSON Lines, JSON, CSV or TSV [a generated word task]", file = "data" },
+  { "data", "string", nil, DATA_HELP, file = "data" },
   { "eval-size", "integer", nil, "Evaluate on this many of them, evenly spread [all]", min = 1 },
   { "where", "list", nil, "Such as 'topic=a,b': use only the rows that have one of these values" },
   { "template", "string", nil, "Such as 'Q: {question}' [the prompt, messages or question column]", escapes = true },
@@ -42,7 +44,7 @@ local MODEL_AND_DATA = joined({
   memory_plan.OPTION,
 }, loading.FILE_OPTIONS)
 
-local REWARD_HELP = built_in.names .. ", a Lua file or a URL; they add up [number or exact]"
+local REWARD_HELP = built_in.names .. ", FILE.py[:NAME], a Lua file or a URL; they add up [number or exact]"
 
 --- What `rl.load` reads: the model, the data, the rewards and how to sample.
 ---@type rille.Option[]
@@ -50,7 +52,7 @@ options.PROMPTS = joined(MODEL_AND_DATA, {
   { "eval-data", "string", nil, "Held-out rows, answered greedily", file = "data" },
   { "max-prompt-tokens", "integer", nil, "A longer prompt is an error [what the model has room for]", min = 1 },
   { "skip-long-prompts", "flag", false, "Count and leave out such rows instead" },
-  { "episode", "string", nil, "A Lua file that plays each sample over several turns", file = true },
+  { "episode", "string", nil, "For several turns: an agent or environment in FILE.py[:NAME], or a Lua file", file = true },
   { "episode-timeout", "number", 300, "Seconds that one may wait on its own code; 0: no limit", min = 0, max = 1e6 },
   { "answer", "string", nil, "The column, or column.field, that built-in rewards compare with [answer]" },
   { "reward", "list", nil, REWARD_HELP, file = true },

@@ -24,7 +24,6 @@ local user_code = require("rille.train.user_code")
 ---@field seed? integer for Python's and NumPy's global generators
 ---@field target? rille.PythonTarget that must have been loaded
 ---@field process? rille.PythonProcess that holds the state which it needs; in any other the call is lost
----@field on_send? fun(call: rille.PythonCall)
 
 ---@class rille.PythonWorker
 ---@field package shared rille.Shared
@@ -82,8 +81,9 @@ end
 ---@param self rille.PythonWorker
 ---@param process rille.PythonProcess
 ---@param request rille.PythonRequest
+---@param on_send? fun(call: rille.PythonCall)
 ---@return rille.PythonReply
-local function exchange(self, process, request)
+local function exchange(self, process, request, on_send)
   if process.has_ended or request.process and request.process ~= process then
     return { lost = "Python has been restarted" }
   end
@@ -93,8 +93,8 @@ local function exchange(self, process, request)
   if lane == "main" then
     self.last_on_main = call
   end
-  if request.on_send then
-    request.on_send(call)
+  if on_send then
+    on_send(call)
   end
   errors.finally(function()
     if not call.reply then
@@ -182,15 +182,16 @@ end
 --- Makes a request and waits for its reply. Waiting for its turn, or for imports, counts towards no timeout.
 --- Cancelling the task stops the call.
 ---@param request rille.PythonRequest
+---@param on_send? fun(call: rille.PythonCall)
 ---@return rille.PythonReply
-function Worker:call(request)
+function Worker:call(request, on_send)
   local stops, reply = self.stops, nil
   if (request.lane or "main") == "main" then
     reply = on_main_thread(self, request.target, function(process)
-      return exchange(self, process, request)
+      return exchange(self, process, request, on_send)
     end)
   else
-    reply = exchange(self, self:process(request.target), request)
+    reply = exchange(self, self:process(request.target), request, on_send)
   end
   if self.stops ~= stops then -- a task that has outlived its run must not try again
     errors.interrupted()

@@ -1,4 +1,4 @@
---- What `--reward` names: built-in rewards, functions in `rille.app`, users' Lua files and URLs.
+--- What `--reward` names: built-in rewards, functions in `rille.app`, users' Lua and Python files, and URLs.
 local address = require("rille.base.http.address")
 local app = require("rille.base.app")
 local check = require("rille.base.check")
@@ -30,6 +30,8 @@ rewards.OPTIONS = {
 ---@field rewards? table<string, number|false> each reward's own value, by its label; false if it gave none
 ---@field failure? string why it is not scored, unless the rewards chose so
 ---@field advantage? number
+---@field metrics? table<string, number> what Python rewards gave to `log_metric` for its batch
+---@field extra? table<string, any> what they gave to `log_extra` for it
 
 --- What a reward is given: text, tokens and finish, or else a picture.
 ---@class rille.RewardInput
@@ -58,6 +60,8 @@ rewards.OPTIONS = {
 ---@field weight? number set by `rewards.load`
 ---@field score? fun(sample: rille.RewardInput): number?, rille.RewardFailure?
 ---@field score_all? fun(samples: table[], groups: table[]): table<integer, number> at once; `score` does the rest
+---@field score_batch? fun(batch: rille.RewardBatch): table<table, rille.BatchOutcome> by sample, in place of `score`
+---@field is_async? boolean its `score_batch` may run beside others
 ---@field throttle? rille.Throttle of a reward that may give `retry_after`
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
@@ -111,6 +115,8 @@ end
 local function from_outside(name, number, known)
   if app[name] ~= nil then
     return from_function(name, name, check.type(app[name], "function", "the reward rille.app." .. name))
+  elseif user_code.python_file(name) then
+    return require("rille.train.rewards.python").reward(name)
   elseif fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
@@ -148,7 +154,7 @@ end
 function rewards.load(known, names, answer, weights)
   weights = weights or {}
   if #names == 0 then
-    errors.usage("there is no reward; give --reward %s, a Lua file or a URL", known.names)
+    errors.usage("there is no reward; give --reward %s, a Python or Lua file, or a URL", known.names)
   elseif #weights > 0 and #weights ~= #names then
     local text = "--reward-weights needs one number for each --reward, which makes %d, but has %d: %s"
     errors.usage(text, #names, #weights, table.concat(weights, ", "))

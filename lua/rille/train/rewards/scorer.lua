@@ -5,11 +5,13 @@ local async = require("rille.base.async")
 local attempt = require("rille.train.rewards.attempt")
 local errors = require("rille.base.errors")
 local samples_of = require("rille.train.groups").samples
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 local FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30
 
 ---@class rille.Scorer
+---@field package options table<string, any>
 ---@field package slots rille.Slots
 ---@field package timeout number
 ---@field package retries integer
@@ -26,6 +28,7 @@ Scorer.__index = Scorer
 function Scorer.new(options, ranks)
   local failure_limit = options.reward_failures or 2 * options.batch_size * options.group_size
   return setmetatable({
+    options = options,
     slots = Slots.new(math.max(1, math.floor(options.reward_concurrency / (ranks or 1)))),
     timeout = options.reward_timeout,
     retries = options.reward_retries,
@@ -81,13 +84,13 @@ end
 ---@param self rille.Scorer
 ---@param list rille.Reward[]
 ---@param sample rille.ScoredSample
----@param known fun(reward: rille.Reward): number? what has been computed for all samples at once
+---@param known fun(reward: rille.Reward): number?, rille.RewardFailure? what was computed for all samples at once
 ---@return { reward: number?, rewards: table<string, number|false>, failure: string? }
 local function add_up(self, list, sample, known)
   local values, sum, first_failure = {}, nil, nil
   for _, reward in ipairs(list) do
-    local value, failure = known(reward), nil
-    if not value then
+    local value, failure = known(reward)
+    if not value and reward.score then
       value, failure = ask(self, reward, sample)
     end
     if failure then
@@ -134,12 +137,40 @@ local function count(self, failure)
   end
 end
 
+--- The outcomes of the Python rewards. As in TRL, the plain ones come first, and then the async ones together.
+---@param list rille.Reward[]
+---@param batch rille.RewardBatch
+---@return table<rille.Reward, table<rille.ScoredSample, rille.BatchOutcome>>
+local function score_batches(list, batch)
+  local outcomes, concurrent = {}, {}
+  local function score(reward)
+    outcomes[reward] = reward.score_batch(batch)
+  end
+  for _, reward in ipairs(list) do
+    if reward.is_async then
+      table.insert(concurrent, reward)
+    elseif reward.score_batch then
+      score(reward)
+    end
+  end
+  async.map(concurrent, score)
+  return outcomes
+end
+
 --- Sets each sample's `rewards`, and its `reward` or its `failure`. An error, or the caller's cancellation, cancels
 --- what is left.
 ---@param list rille.Reward[]
 ---@param groups { samples: rille.ScoredSample[]|rille.FlowSample[] }[]
-function Scorer:score(list, groups)
+---@param about? { rows: integer?, shape: rille.PythonShaper? } as in `rille.RewardBatch`
+function Scorer:score(list, groups, about)
   local samples = samples_of(groups)
+  local batch = tables.overlay({ samples = {}, options = self.options }, about)
+  for _, sample in ipairs(samples) do
+    if not sample.timed_out then
+      table.insert(batch.samples, sample)
+    end
+  end
+  local from_python = score_batches(list, batch)
   local outcomes, counted, batched = {}, 0, {}
   for _, reward in ipairs(list) do
     batched[reward] = reward.score_all and reward.score_all(samples, groups) or {}
@@ -147,7 +178,8 @@ function Scorer:score(list, groups)
   async.map(samples, function(sample, i)
     outcomes[i] = sample.timed_out and leave_unscored(self, list, sample)
       or self.slots:with(add_up, self, list, sample, function(reward)
-        return batched[reward][i]
+        local outcome = from_python[reward] and from_python[reward][sample] or { value = batched[reward][i] }
+        return outcome.value, outcome.failure
       end)
     -- In the samples' order, not the replies': failures take longest, so a few would otherwise all come in a row.
     while outcomes[counted + 1] do

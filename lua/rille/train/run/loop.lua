@@ -53,6 +53,7 @@ function Run._new(self)
   setmetatable(self, Run)
   self.first_step = self.step
   self.warned = {}
+  async._shared().steps_done = self.step
   self.timer = Timer.new(self.options.profile)
   self.saver = Saver.new(self)
   if self.folder and self.step > 0 and self.step < self.options.steps then
@@ -199,6 +200,7 @@ function Run:log(metrics)
   local line = tables.overlay(line_of(metrics, self.step), self.timer:end_step())
   line.tokens_per_second = metrics.tokens and metrics.tokens / line.time_step
   append_metrics(self, line)
+  async._shared().steps_done = self.step
   self._progress = progress(self, metrics, line, self.timer.seconds_per_step)
   local show = terminal.is_live() and terminal.status or terminal.print
   show("%s", self._progress)

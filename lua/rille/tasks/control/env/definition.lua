@@ -1,4 +1,4 @@
---- Finds an environment by name, in a Lua file or in a shared library, and checks what it says of itself.
+--- Finds an environment by name, in a Lua file, in a shared library or in Gymnasium, and checks what it says of itself.
 local CCopies = require("rille.tasks.control.env.c_copies")
 local LuaCopies = require("rille.tasks.control.env.lua_copies")
 local app = require("rille.base.app")
@@ -10,7 +10,7 @@ local spaces = require("rille.tasks.control.env.spaces")
 ---@class rille.EnvDefinition: rille.Spaces
 ---@field name string
 ---@field max_steps integer
----@field new_copies fun(randoms: rille.EnvRandom[]): rille.EnvCopies
+---@field new_copies fun(randoms: rille.EnvRandom[], timeout: number?): rille.EnvCopies
 local Definition = { __name = "definition of an environment" }
 
 local definition = { NAMES = { "CartPole-v1", "Acrobot-v1", "Pendulum-v1" } }
@@ -39,6 +39,8 @@ local function read(source)
     fields, new_copies = CCopies.read(source)
   elseif MODULES[source] then
     fields, new_copies = LuaCopies.read(require("rille.tasks.control.env." .. MODULES[source]))
+  elseif source:find("^gym:") then
+    fields, new_copies = require("rille.tasks.control.env.gym_copies").read(source:sub(5))
   elseif source:match("%.so[.%d]*$") then
     fields, new_copies = CCopies.read(CCopies.exported_by(source))
   else
@@ -63,8 +65,8 @@ function definition.of(source, name)
   return self
 end
 
---- `source` is a name in `rille.app` or a built-in one, the path of a Lua file or a shared library, or a table such as
---- a file returns.
+--- `source` is a name in `rille.app` or a built-in one, `gym:ID`, the path of a Lua file or a shared library, or a table
+--- such as a file returns.
 ---@param source string|table
 ---@return rille.EnvDefinition
 function definition.load(source)
@@ -76,9 +78,9 @@ function definition.load(source)
   local name = "the environment " .. source
   if app[source] ~= nil then
     return definition.of(check.type(app[source], "table", "the environment rille.app." .. source), name)
-  elseif not MODULES[source] and fs.kind(source) ~= "file" then
+  elseif not (MODULES[source] or source:find("^gym:")) and fs.kind(source) ~= "file" then
     local names = table.concat(definition.NAMES, ", ")
-    errors.raise('no file or built-in environment named "%s"; built in: %s', source, names)
+    errors.raise('no file or built-in environment named "%s"; built in: %s; for Gymnasium, write gym:ID', source, names)
   end
   return definition.of(source, name)
 end

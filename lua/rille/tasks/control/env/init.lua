@@ -43,15 +43,17 @@ local env = { NAMES = definitions.NAMES, load = definitions.load }
 local Env = { __name = "env" }
 Env.__index = Env
 
---- Makes `count` copies of an environment. Their random numbers follow from `seed` and `stream`.
----@param source string|table a name, the path of a Lua file or a shared library, or a table such as a file returns
----@param options? { count: integer?, seed: integer?, stream: integer? }
+--- Makes `count` copies of an environment. Their random numbers follow from `seed` and `stream`. Gymnasium's may take
+--- `timeout` seconds for a step of all copies: 300 by default, and 0 for no limit.
+---@param source string|table a name, `gym:ID`, the path of a Lua file or a shared library, or a table such as a file returns
+---@param options? { count: integer?, seed: integer?, stream: integer?, timeout: number? }
 ---@return rille.Env
 function env.open(source, options)
-  options = check.options(options, { "count", "seed", "stream" }, "env.open")
+  options = check.options(options, { "count", "seed", "stream", "timeout" }, "env.open")
   local count = check.integer(options.count or 1, "env.open: count", 1, 2 ^ 20)
   local seed = check.integer(options.seed or 0, "env.open: seed")
   local stream = check.integer(options.stream or 0, "env.open: stream", 0, 2 ^ 31 - 1)
+  local timeout = options.timeout and check.number(options.timeout, "env.open: timeout", 0)
   local definition = env.load(source)
   local self = { definition = definition, count = count, randoms = {}, rewards = {}, lengths = {} }
   for copy = 1, count do
@@ -61,7 +63,7 @@ function env.open(source, options)
   local flags = { shape = { count }, dtype = "bool" }
   self.specs = { observations = rows, last_observations = rows, terminated = flags, truncated = flags }
   self.specs.rewards = { shape = { count }, dtype = "f32" }
-  self.copies = errors.at(definition.name, definition.new_copies, self.randoms)
+  self.copies = errors.at(definition.name, definition.new_copies, self.randoms, timeout)
   return setmetatable(self, Env)
 end
 
@@ -269,7 +271,7 @@ end
 
 --- Restores what `state` gave.
 ---@param source rille.Saved
----@return boolean is_exact false if the copies' own state was not saved; then call `reset`
+---@return boolean is_exact false if the copies' own state was not saved or does not repeat; then call `reset`
 function Env:load_state(source)
   check_open(self, "load_state")
   local progress = json.decode(as_text(handle.checked(saved.find(source, "progress"), "the saved progress")))
@@ -280,12 +282,12 @@ function Env:load_state(source)
   for copy, random in ipairs(self.randoms) do
     random.episode, random.draws, self.rewards[copy], self.lengths[copy] = unpack(progress[copy], 1, 4)
   end
-  if copies then
-    errors.at(self.definition.name, self.copies.load, self.copies, as_text(copies))
-  else
+  local is_exact = copies ~= nil
+    and errors.at(self.definition.name, self.copies.load, self.copies, as_text(copies)) ~= false
+  if not is_exact then
     self.lengths = {}
   end
-  return copies ~= nil
+  return is_exact
 end
 
 --- Lets the copies release what they hold. A second call is harmless.

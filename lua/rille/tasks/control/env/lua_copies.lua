@@ -7,12 +7,12 @@ local overlap = require("rille.tasks.control.env.overlap")
 local plain = require("rille.tasks.control.env.plain")
 local scope = require("rille.tensor.scope")
 
---- What `rille.Env` asks of copies in either language. Copies count from 1.
+--- What `rille.Env` asks of copies in any language. Copies count from 1.
 ---@class rille.EnvCopies
 ---@field reset fun(self: rille.EnvCopies, which: integer[], observations: rille.Tensor)
 ---@field step fun(self: rille.EnvCopies, actions: rille.Tensor, into: rille.EnvStep)
 ---@field save fun(self: rille.EnvCopies): string?, string? the state's bytes, or nil and why there are none
----@field load fun(self: rille.EnvCopies, bytes: string)
+---@field load fun(self: rille.EnvCopies, bytes: string): boolean? false if the state could not be brought back
 ---@field close fun(self: rille.EnvCopies)
 
 ---@class rille.LuaCopies: rille.EnvCopies

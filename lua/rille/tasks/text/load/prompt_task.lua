@@ -6,7 +6,6 @@ local config = require("rille.train.run.config")
 local engine = require("rille.engine")
 local loading = require("rille.tasks.text.load")
 local prompts = require("rille.tasks.text.data.prompts")
-local tables = require("rille.base.tables")
 
 ---@class rille.PromptTask
 ---@field training rille.RowSelection
@@ -29,7 +28,7 @@ end
 --- The names that the rewards have in metrics, in their order.
 ---@return string[]
 function PromptTask:reward_labels()
-  return tables.pluck(self.rewards.lists[self.training.rows], "label") ---@diagnostic disable-line: invisible
+  return self.rewards:labels(self.training.rows)
 end
 
 --- A job whose rows are checked, and whose weights are yet to be fetched.

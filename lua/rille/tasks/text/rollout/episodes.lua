@@ -6,6 +6,7 @@ local async = require("rille.base.async")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
+local prompt_data = require("rille.tasks.text.data.prompts")
 local user_code = require("rille.train.user_code")
 
 --- Plays the prompts' episodes with that function.
@@ -13,64 +14,41 @@ local user_code = require("rille.train.user_code")
 
 ---@class rille.PythonEpisodes
 ---@field tools? table[]
----@field sample fun(self: any, engine: rille.Engine, prompts: table[], settings: table, run: rille.EpisodeRunner): ...
+---@field is_agent? boolean
+---@field reward_label? string of an environment that has `get_reward`
+---@field sample fun(self: any, engine: rille.Engine, prompts: rille.Prompt[], settings: table): table[], integer[][]?
 
 ---@class rille.Episodes
----@field encoder? fun(reader: rille.RowReader, rows: rille.Rows, options: table): function? for rows with no prompt
+---@field encoder? fun(reader: rille.RowReader, rows: rille.Rows, options: table): function in place of the usual
 ---@field tools? table[] schemas for the chat template
 ---@field package path string
 ---@field package timeout? number
 ---@field package play? fun(episode: rille.Episode): any
----@field package python? rille.PythonEpisodes in place of that
+---@field python? rille.PythonEpisodes in place of that
 local Episodes = {}
 Episodes.__index = Episodes
 
---- Python may make its own prompt from the row, so one that stands in for it will do.
----@param reader rille.RowReader
----@param rows rille.Rows
----@param options table<string, any>
----@return (fun(row: table): rille.Prompt)?
-local function encoder_without_prompts(reader, rows, options)
-  if options.template or RowReader.has_prompts(rows) then
-    return nil
+--- Python may make its own prompt from the row, so an empty one stands in where the data has none. An agent never sends
+--- the row's prompt, so what only looks like one is no error.
+---@param is_agent? boolean
+---@return fun(reader: rille.RowReader, rows: rille.Rows, options: table): fun(row: table): rille.Prompt
+local function encoder_for_python(is_agent)
+  return function(reader, rows, options)
+    local encode = (options.template or RowReader.has_prompts(rows)) and prompt_data.encoder(reader, rows, options)
+    if encode and (options.template or not is_agent) then
+      return encode
+    end
+    return function(row)
+      local prompt = encode and errors.attempt(encode, row)
+      if prompt then
+        return prompt
+      end
+      local conversation = reader:conversation(is_agent and {} or row, { { role = "user", content = "" } })
+      local rendered = conversation:render(#conversation.messages, {}, true)
+      local ids = reader.format.tokenizer:_encode_part(rendered)
+      return { text = "", rendered = rendered, ids = ids, conversation = conversation }
+    end
   end
-  return function(row)
-    local conversation = reader:conversation(row, { { role = "user", content = "" } })
-    local rendered = conversation:render(#conversation.messages, {}, true)
-    local ids = reader.format.tokenizer:_encode_part(rendered)
-    return { text = "", rendered = rendered, ids = ids, conversation = conversation }
-  end
-end
-
----@param path string
----@return rille.PythonEpisodes
-local function load_python(path)
-  local worker = require("rille.train.python.worker").get()
-  local target = worker:load("episode", path)
-  local kind = target.is_factory and "python_environment" or "python_agent"
-  return require("rille.tasks.text.rollout." .. kind).new(worker, target)
-end
-
----@param path string
----@param timeout? number seconds that each may wait on its own code
----@return rille.Episodes
-function Episodes.load(path, timeout)
-  if user_code.python_file(path) then
-    local python = load_python(path)
-    local self = { path = path, python = python, tools = python.tools, timeout = timeout }
-    self.encoder = encoder_without_prompts
-    return setmetatable(self, Episodes)
-  end
-  local returned = user_code.load("the episode", path)
-  local file = type(returned) == "table" and returned or { play = returned }
-  if type(file.play) ~= "function" then
-    local text = "the episode %s must return function(episode) or { play = that function, tools = a list }, not %s"
-    errors.raise(text, path, check.describe(returned))
-  elseif file.tools ~= nil and not json.is_array(file.tools) then
-    errors.raise("the episode %s: tools must be a list of schemas, got %s", path, check.describe(file.tools))
-  end
-  check.options(file, { "play", "tools" }, path)
-  return setmetatable({ path = path, play = file.play, tools = file.tools, timeout = timeout }, Episodes)
 end
 
 ---@param self rille.Episodes
@@ -101,6 +79,41 @@ local function run(self, engine, prompts, settings, play)
   end, settings, self.timeout)
 end
 
+---@param path string
+---@param timeout? number
+---@return rille.Episodes
+local function load_python(path, timeout)
+  local self = setmetatable({ path = path, timeout = timeout }, Episodes)
+  local worker = require("rille.train.python.worker").get()
+  local target = worker:load("episode", path)
+  local kind = target.is_factory and "python_environment" or "python_agent"
+  self.python = require("rille.tasks.text.rollout." .. kind).new(worker, target, function(...)
+    return run(self, ...)
+  end)
+  self.tools = self.python.tools
+  self.encoder = encoder_for_python(self.python.is_agent)
+  return self
+end
+
+---@param path string
+---@param timeout? number seconds that each may wait on its own code
+---@return rille.Episodes
+function Episodes.load(path, timeout)
+  if user_code.python_file(path) then
+    return load_python(path, timeout)
+  end
+  local returned = user_code.load("the episode", path)
+  local file = type(returned) == "table" and returned or { play = returned }
+  if type(file.play) ~= "function" then
+    local text = "the episode %s must return function(episode) or { play = that function, tools = a list }, not %s"
+    errors.raise(text, path, check.describe(returned))
+  elseif file.tools ~= nil and not json.is_array(file.tools) then
+    errors.raise("the episode %s: tools must be a list of schemas, got %s", path, check.describe(file.tools))
+  end
+  check.options(file, { "play", "tools" }, path)
+  return setmetatable({ path = path, play = file.play, tools = file.tools, timeout = timeout }, Episodes)
+end
+
 ---@param engine rille.Engine
 ---@param prompts rille.Prompt[]
 ---@param settings rille.GenerateOptions
@@ -108,9 +121,7 @@ end
 ---@return integer[][]? starts the ids that each prompt's samples follow, where those are not its own
 function Episodes:sample(engine, prompts, settings)
   if self.python then
-    return self.python:sample(engine, prompts, settings, function(...)
-      return run(self, ...)
-    end)
+    return self.python:sample(engine, prompts, settings)
   end
   return run(self, engine, prompts, settings, function(episode)
     return self.play(episode)

@@ -1,38 +1,101 @@
 --- A text job's rewards, as `--reward` names them, for each of its data sets.
+local Episodes = require("rille.tasks.text.rollout.episodes")
 local answers = require("rille.tasks.text.rewards.answers")
 local built_in = require("rille.tasks.text.rewards")
+local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local rewards = require("rille.train.rewards")
+local samples_of = require("rille.train.groups").samples
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
+local user_code = require("rille.train.user_code")
 
 ---@class rille.TextRewards
 ---@field package lists table<rille.Rows, rille.Reward[]>
 ---@field package scorer rille.Scorer
----@field package answer? string
+---@field package options table<string, any>
+---@field package training rille.RowSelection
+---@field package has_environment boolean
 local TextRewards = {}
 TextRewards.__index = TextRewards
 
---- Sets --reward, if the run names none, to what suits the data's answers.
+--- As `rewards.load`. An environment's `get_reward` comes last, with the weight 1 and under its class's name, as in TRL.
+---@param options table<string, any>
+---@param label? string that name
+---@return fun(rows: rille.Rows): rille.Reward[]
+local function load_rewards(options, label)
+  if not label or tables.contains(options.reward, "episode") then
+    return rewards.load(built_in, options.reward, options.answer, options.reward_weights)
+  end
+  local named = options.reward[1] and load_rewards(options)
+  local own = { name = label, label = label, weight = 1 }
+  function own.score(sample)
+    return sample.result
+  end
+  return function(rows)
+    return tables.extend(named and named(rows) or {}, { own })
+  end
+end
+
+--- Sets --reward, if the run names none, to an agent's result, or to what suits the data's answers.
 ---@param options table<string, any>
 ---@param selections rille.RowSelection[]
 ---@param ranks integer that share out the scorer's limits
 ---@return rille.TextRewards
 function TextRewards.load(options, selections, ranks)
-  if not options.reward[1] then
-    options.reward = json.array({ answers.default_reward(selections, options.answer) })
+  local python = options.episode and user_code.python_file(options.episode) and Episodes.load(options.episode).python
+  local label = python and python.reward_label or nil
+  if not (options.reward[1] or label) then
+    local is_agent = python and python.is_agent
+    options.reward = json.array({ is_agent and "episode" or answers.default_reward(selections, options.answer) })
   end
-  local rewards_for = rewards.load(built_in, options.reward, options.answer, options.reward_weights)
+  local rewards_for = load_rewards(options, label)
   local lists = {}
   for _, selection in ipairs(selections) do
     lists[selection.rows] = rewards_for(selection.rows)
   end
-  return setmetatable({ lists = lists, scorer = rewards.scorer(options, ranks), answer = options.answer }, TextRewards)
+  local self = { lists = lists, scorer = rewards.scorer(options, ranks), options = options, training = selections[1] }
+  self.has_environment = python and not python.is_agent or false
+  return setmetatable(self, TextRewards)
+end
+
+--- Whether a reward must see all of a step's samples at once.
+---@return boolean
+function TextRewards:needs_batches()
+  return tables.any(self.lists[self.training.rows], function(reward)
+    return reward.score_batch
+  end)
+end
+
+--- The rewards' labels, in their order.
+---@param rows rille.Rows
+---@return string[]
+function TextRewards:labels(rows)
+  return tables.pluck(self.lists[rows], "label")
+end
+
+---@param groups rille.Group[]
+local function release_environments(groups)
+  local of_sample = require("rille.tasks.text.rollout.python_instance").of_sample
+  for _, sample in ipairs(samples_of(groups)) do
+    if of_sample[sample] then
+      of_sample[sample]:release(not sample.timed_out)
+    end
+  end
 end
 
 ---@param groups rille.Group[] at least one, and all from one data set
-function TextRewards:score(groups)
-  self.scorer:score(self.lists[groups[1].rows], groups)
+---@param tokenizer rille.Tokenizer
+function TextRewards:score(groups, tokenizer)
+  local rows, batch = groups[1].rows, { rows = #self.training.numbers }
+  if self:needs_batches() then
+    batch.shape = require("rille.tasks.text.rollout.trl_shapes").shaper(rows, self.options, tokenizer)
+  end
+  errors.finally(function()
+    if self.has_environment then
+      release_environments(groups)
+    end
+  end, self.scorer.score, self.scorer, self.lists[rows], groups, batch)
 end
 
 --- Raises if the row lacks what a reward compares with.
@@ -58,7 +121,7 @@ function TextRewards:preview(prompt)
   local text = ""
   for _, reward in ipairs(self.lists[prompt.rows]) do
     if reward.expected then
-      local answer = answers.text(prompt.row, answers.field(prompt.rows, self.answer))
+      local answer = answers.text(prompt.row, answers.field(prompt.rows, self.options.answer))
       text = ("%s\n(the reward %s compares it with %s)"):format(text, reward.name, terminal.quoted(answer, 1000))
     end
   end

@@ -1,6 +1,7 @@
 --- The stream of sampled and scored groups that a recipe trains on. Each prompt is a task, so the engine works on while
 --- rewards wait, and with --max-staleness the tasks run ahead of training. Prompts have numbers that count through the
 --- whole run, and a number alone decides the row and the random streams.
+local Barrier = require("rille.tasks.text.rollout.score_barrier")
 local async = require("rille.base.async")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
@@ -19,6 +20,7 @@ local try_rollout = require("rille.train.try_rollout")
 ---@field package postponed integer[] more of them, from a checkpoint, for which --max-staleness has no room yet
 ---@field package tasks table<integer, rille.Task> by number, until their group is taken
 ---@field package finished table<integer, rille.Group> by number
+---@field package barriers table<integer, rille.ScoreBarrier> by step, if a reward must see whole batches
 ---@field package sampling integer tasks that wait for the engine
 ---@field package failure? { error: any }
 ---@field package wake? function
@@ -32,7 +34,7 @@ function Rollouts.new(job)
   if job.options.dynamic_sampling and job.options.group_size < 2 then
     errors.usage("--dynamic-sampling needs a --group-size of 2 or more, or every group has equal rewards")
   end
-  local queues = { untrained = {}, postponed = {}, tasks = {}, finished = {} }
+  local queues = { untrained = {}, postponed = {}, tasks = {}, finished = {}, barriers = {} }
   return setmetatable(tables.overlay({ job = job, state = { passed_over = {} }, sampling = 0 }, queues), Rollouts)
 end
 
@@ -55,7 +57,12 @@ local function sample_and_score(self, number, redraw)
   local list = job:sample({ prompt }, { step = math.ceil(number / size), keys = { key } })
   self.sampling = self.sampling - 1
   notify(self)
-  job:score(list)
+  local barrier = self.barriers[math.ceil(number / size)]
+  if barrier then
+    barrier:score(number, list[1])
+  else
+    job:score(list)
+  end
   return list[1]
 end
 
@@ -75,6 +82,12 @@ local function produce(self, number)
     group.discarded = discarded
   end
   self.finished[number] = group
+  local step = math.ceil(number / options.batch_size)
+  local barrier = self.barriers[step]
+  if barrier then
+    barrier:leave()
+    self.barriers[step] = barrier.members > 0 and barrier or nil
+  end
 end
 
 ---@param self rille.Rollouts
@@ -90,6 +103,11 @@ local function start(self, number)
   table.insert(self.untrained, number)
   if not ranks.is_own(self.job.layout, number) then
     return
+  end
+  if self.job._rewards and self.job._rewards:needs_batches() then
+    local step = math.ceil(number / self.job.options.batch_size)
+    self.barriers[step] = self.barriers[step] or Barrier.new(self.job)
+    self.barriers[step].members = self.barriers[step].members + 1
   end
   self.sampling = self.sampling + 1
   self.tasks[number] = async.spawn(function()
