@@ -1,12 +1,12 @@
 -- GPT-2 learns to go on from a review's opening in a positive way. A model wrote the openings. From the root:
 --
---   "$(scripts/python-env)" examples/sentiment/server.py      wait until it listens; then, in another terminal:
+--   export RILLE_PYTHON="$(scripts/python-env)"
 --   build/rille run ppo --config examples/sentiment/config.lua --out runs/sentiment
 return {
   model = "openai-community/gpt2",
   data = "examples/sentiment/train.jsonl",
   eval_data = "examples/sentiment/test.jsonl",
-  reward = "http://127.0.0.1:8000",
+  reward = "examples/sentiment/reward.py",
   max_new_tokens = 20,
   ignore_eos = true,
   bootstrap = "off", -- the task is these 20 tokens, so no value follows them

@@ -38,7 +38,7 @@ COLUMNS = [{"start": 1, "hint": " Start at 1.", "more": MORE}, {"start": 0, "hin
 REPLIES = [[" One. "], ["<think>a</think>b<|im_start|>é"], [""], [call("add", amount=1)]]
 EPISODES = [
     ["<think>\nAdd.\n</think>\n\nSo:\n" + call("look") + call("add", amount=3, times=2), call("stop"), "Seven."],
-    [call("missing") + call("add", by=1) + call("reset"), "<think>No"],
+    [call("missing") + call("add", by=1) + call("reset"), "<think>Cut off..."],
     [call("look", unit="m"), call("add", amount=2.0), " Done "],
     ["<tool_call>{broken"],
 ]
@@ -65,7 +65,8 @@ def expected(prompts: dict, turns: list[list[str]], has_environment: bool, scrat
         processing_class=tokenizer,
         environment_factory=Counter if has_environment else None,
     )
-    scripts = [[tokenizer.encode(text + "<|im_end|>", add_special_tokens=False) for text in own] for own in turns]
+    ended = [[text if text.endswith("...") else text + "<|im_end|>" for text in own] for own in turns]
+    scripts = [[tokenizer.encode(text, add_special_tokens=False) for text in own] for own in ended]
     left, asked = [list(script) for script in scripts], []
 
     def generate(prompt_ids: list, *_: object, **__: object) -> tuple:

@@ -111,7 +111,8 @@ if __name__ == "__main__":
     fs.make_folder(package)
     fs.write(package .. "/__init__.py", "ONE = 1")
     fs.write(package .. "/graded.py", "from . import ONE\ndef one(completions): return [ONE] * len(completions)")
-    local other = files.write("json.py", "import json\ndef two(completions): return [json.loads('2')] * len(completions)")
+    local other =
+      files.write("json.py", "import json\ndef two(completions): return [json.loads('2')] * len(completions)")
     local config = files.write("config.lua", ("return { reward = { %q, %q } }"):format(package .. "/graded.py", other))
     local run = recipes.complete("grpo", { reward = false, config = config, steps = 1 })
     assert.same({ one = 1, two = 2 }, samples_of(run)[1].rewards)
@@ -219,6 +220,10 @@ def red(images, prompts, completions, **kwargs):
   end
 
   it("names what a file has, if it lacks the name", function()
-    assert_has(recipes.run("grpo", { reward = reward_after("    pass") .. ":scor" }).stderr, 'no "scor"; it has', "score")
+    assert_has(
+      recipes.run("grpo", { reward = reward_after("    pass") .. ":scor" }).stderr,
+      'no "scor"; it has',
+      "score"
+    )
   end)
 end)

@@ -9,7 +9,7 @@ local uv = require("luv")
 
 local USER = files.copy("tests/fixtures/trl/user.py")
 local SEEN = files.folder() .. "/seen.json"
-local FLAGS = { text = { "--chat", "auto" }, messages = {}, environment = { "--episode", USER } }
+local FLAGS = { environment = { "--episode", USER } }
 
 describe("as in TRL,", function()
   setup(function()
@@ -19,7 +19,7 @@ describe("as in TRL,", function()
 
   for name, expected in pairs(json.read("tests/fixtures/trl/expected.json")) do
     it("a reward gets the same arguments and gives the same advantages for " .. name, function()
-      local flags = tables.extend({ "--reward", USER, "--reward-weights", "0.5" }, FLAGS[name])
+      local flags = tables.extend({ "--reward", USER, "--reward-weights", "0.5" }, FLAGS[name] or {})
       local job = python.job(expected.rows, flags)
       python.script(job, function(key, member, turn)
         return expected.turns[2 * key + member - 2][turn]
@@ -41,4 +41,25 @@ describe("as in TRL,", function()
       end
     end)
   end
+end)
+
+describe("examples/trl", function()
+  teardown(python.stop)
+
+  it("has its Parquet file scored by math-verify, unedited", function()
+    local folder = files.folder()
+    local interpreter = os.getenv("RILLE_PYTHON") or "python3"
+    assert.equal(0, rille.async.exec({ interpreter, "examples/trl/write_data.py", folder }).status)
+    local flags = { "--reward", "examples/trl/rewards.py:correct", "--reward", "examples/trl/rewards.py:brief" }
+    local job = python.job(folder .. "/test.parquet", tables.extend(flags, { "--reward-weights", "1,0.2" }))
+    local prompt = job.prompts:get(1)
+    local top, bottom = prompt.row.solution:match("(%d+)%D*(%d*)")
+    local answer = top / (tonumber(bottom) or 1)
+    python.script(job, function(_, member)
+      return ("So \\boxed{%.2f}."):format(answer + member - 1)
+    end)
+    local right, wrong = unpack(job:roll_out({ prompt }, {})[1].samples)
+    assert.same({ 1, 0 }, { right.rewards.correct, wrong.rewards.correct })
+    assert.near(1 + 0.2 * (1 - #right.tokens / 64), right.reward, 1e-12)
+  end)
 end)

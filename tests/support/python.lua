@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local files = require("support.files")
 local fs = require("rille.base.fs")
 local rille = require("rille")
+local tables = require("rille.base.tables")
 
 local python = {}
 
@@ -56,24 +57,19 @@ function python.is_running(id)
   return file ~= nil and file:close() and status ~= nil and not status:find("%) Z")
 end
 
--- A job in this process, on the tiny Llama with a template that writes tools.
-function python.job(rows, flags)
+local function jsonl(rows)
   local lines = {}
   for i, row in ipairs(rows) do
     lines[i] = rille.json.encode(row) .. "\n"
   end
-  local arguments = { [0] = "grpo", "--model", "tests/fixtures/models/llama", "--group-size", "2" }
-  local common = {
-    "--data",
-    files.write("rows.jsonl", table.concat(lines)),
-    "--chat-template",
-    "tests/fixtures/trl/template.jinja",
-    "--max-new-tokens",
-    "500",
-    "--out",
-    files.folder() .. "/run",
-  }
-  require("rille.base.tables").extend(require("rille.base.tables").extend(arguments, common), flags)
+  return files.write("rows.jsonl", table.concat(lines))
+end
+
+-- A job in this process, on the tiny Llama with a template that writes tools. `data` is a path, or a list of rows.
+function python.job(data, flags)
+  local arguments = { [0] = "grpo", "--model=tests/fixtures/models/llama", "--group-size=2", "--max-new-tokens=500" }
+  tables.extend(arguments, { "--data", type(data) == "table" and jsonl(data) or data, "--out", files.folder() })
+  tables.extend(arguments, { "--chat-template=tests/fixtures/trl/template.jinja", unpack(flags) })
   return rille.rl.load(rille.run.options(arguments, "", rille.rl.OPTIONS), { trains = false })
 end
 
@@ -90,6 +86,7 @@ function python.script(job, reply)
         sequence:append(id, 0, 0, 0)
       end
     end
+    sequence.finish = sequence.finish or "length"
   end
 end
 

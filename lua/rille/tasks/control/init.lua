@@ -47,7 +47,8 @@ function control.task(options)
     seed = seed,
   })
   local timeout = options.env_timeout
-  local copies = env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING, timeout = timeout })
+  local copies =
+    env.open(definition, { count = options.envs, seed = seed, stream = streams.TRAINING, timeout = timeout })
   local rollouts =
     Rollouts.new(copies, policy, { horizon = options.horizon, seed = seed, use_graph_capture = is_captured })
   local act = capture.forward(function(inputs)

@@ -185,7 +185,8 @@ end
 ---@param on_send? fun(call: rille.PythonCall)
 ---@return rille.PythonReply
 function Worker:call(request, on_send)
-  local stops, reply = self.stops, nil
+  local stops = self.stops
+  local reply
   if (request.lane or "main") == "main" then
     reply = on_main_thread(self, request.target, function(process)
       return exchange(self, process, request, on_send)

@@ -167,7 +167,7 @@ local function score(self, samples, tries)
   return reply.lost
 end
 
---- If the function keeps hanging or dying, it gets each prompt's samples alone, so that one answer costs only its group.
+--- If the function keeps hanging or dying, it gets each prompt's samples alone, so one answer costs only its group.
 ---@param self rille.BatchScoring
 local function score_batch(self)
   local samples = self.batch.samples

@@ -65,8 +65,8 @@ function definition.of(source, name)
   return self
 end
 
---- `source` is a name in `rille.app` or a built-in one, `gym:ID`, the path of a Lua file or a shared library, or a table
---- such as a file returns.
+--- `source` is a name in `rille.app` or a built-in one, `gym:ID`, the path of a Lua file or a shared library, or a
+--- table such as a file returns.
 ---@param source string|table
 ---@return rille.EnvDefinition
 function definition.load(source)

@@ -45,7 +45,7 @@ Env.__index = Env
 
 --- Makes `count` copies of an environment. Their random numbers follow from `seed` and `stream`. Gymnasium's may take
 --- `timeout` seconds for a step of all copies: 300 by default, and 0 for no limit.
----@param source string|table a name, `gym:ID`, the path of a Lua file or a shared library, or a table such as a file returns
+---@param source string|table a name, `gym:ID`, the path of a Lua file or a library, or a table as a file returns
 ---@param options? { count: integer?, seed: integer?, stream: integer?, timeout: number? }
 ---@return rille.Env
 function env.open(source, options)

@@ -1,4 +1,4 @@
---- `--episode FILE`: a user's Lua function, Python agent or TRL environment, which plays each sample over several turns.
+--- `--episode FILE`: a user's Lua function, Python agent or TRL environment, which plays each sample's turns.
 local Conversation = require("rille.formats.chat.conversation")
 local Episode = require("rille.engine.episode")
 local RowReader = require("rille.tasks.text.data.row_reader")
@@ -7,16 +7,17 @@ local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local prompt_data = require("rille.tasks.text.data.prompts")
+local tables = require("rille.base.tables")
 local user_code = require("rille.train.user_code")
 
 --- Plays the prompts' episodes with that function.
----@alias rille.EpisodeRunner fun(engine: rille.Engine, prompts: rille.Prompt[], settings: table, play: function): table[]
+---@alias rille.EpisodeRunner fun(engine: rille.Engine, prompts: rille.Prompt[], settings: table, play: function): ...
 
 ---@class rille.PythonEpisodes
 ---@field tools? table[]
 ---@field is_agent? boolean
 ---@field reward_label? string of an environment that has `get_reward`
----@field sample fun(self: any, engine: rille.Engine, prompts: rille.Prompt[], settings: table): table[], integer[][]?
+---@field sample fun(self: any, engine: rille.Engine, prompts: rille.Prompt[], settings: table): table[], integer[][]
 
 ---@class rille.Episodes
 ---@field encoder? fun(reader: rille.RowReader, rows: rille.Rows, options: table): function in place of the usual
@@ -51,12 +52,34 @@ local function encoder_for_python(is_agent)
   end
 end
 
+--- An episode may write its own prompt. What all of a group's have in common goes back to the group, so that
+--- micro-batches count it once.
+---@param given integer[] the prompt that the engine had
+---@param samples rille.Sample[]
+---@return integer[]
+local function shared_start(given, samples)
+  local openings, length = {}, math.huge
+  for i, sample in ipairs(samples) do
+    local insert = sample.inserts[1] or {}
+    openings[i] = insert.prompt or tables.extend(tables.extend({}, given), insert)
+    length = math.min(length, tables.common_length(openings[1], openings[i]))
+  end
+  if length == 0 then
+    return given
+  end
+  for i, opening in ipairs(openings) do
+    samples[i].inserts[1] = opening[length + 1] and table.move(opening, length + 1, #opening, 1, {})
+  end
+  return table.move(openings[1], 1, length, 1, {})
+end
+
 ---@param self rille.Episodes
 ---@param engine rille.Engine
 ---@param prompts rille.Prompt[]
 ---@param settings rille.GenerateOptions
 ---@param play fun(episode: rille.Episode, position: integer): any
 ---@return rille.Sample[]
+---@return integer[][] starts
 local function run(self, engine, prompts, settings, play)
   local ids, conversations = {}, {}
   for i, prompt in ipairs(prompts) do
@@ -65,11 +88,11 @@ local function run(self, engine, prompts, settings, play)
       conversations[i] = Conversation.new(engine.format, { { role = "user", content = "." } })
     end
   end
-  return engine:_episodes(ids, conversations, function(episode, position)
+  local samples = engine:_episodes(ids, conversations, function(episode, position)
     local prompt = prompts[position]
     episode.prompt, episode.row = prompt.text, user_code.own_row(prompt.row)
     local ok, result = pcall(play, episode, position)
-    local is_signal = Episode.is_ending(result) or result ~= nil and result == Episode.AGAIN
+    local is_signal = Episode.is_ending(result) or result == Episode.AGAIN
     if not ok and (is_signal or errors.status(result) == 130 or async.is_cancelled()) then
       error(result, 0)
     elseif not ok then
@@ -77,6 +100,11 @@ local function run(self, engine, prompts, settings, play)
     end
     return result
   end, settings, self.timeout)
+  local starts = {}
+  for i, group in ipairs(tables.parts(samples, settings.n)) do
+    starts[i] = shared_start(ids[i], group)
+  end
+  return samples, starts
 end
 
 ---@param path string
@@ -118,7 +146,7 @@ end
 ---@param prompts rille.Prompt[]
 ---@param settings rille.GenerateOptions
 ---@return rille.Sample[]
----@return integer[][]? starts the ids that each prompt's samples follow, where those are not its own
+---@return integer[][] starts the ids that each prompt's samples follow
 function Episodes:sample(engine, prompts, settings)
   if self.python then
     return self.python:sample(engine, prompts, settings)

@@ -29,12 +29,24 @@ local function await_clean_process(self)
   end
 end
 
+---@param sample rille.Sample
+---@return string
+local function first_question(sample)
+  for _, turn in ipairs(sample.turns) do
+    if turn.role == "user" then
+      return turn.text
+    end
+  end
+  return ""
+end
+
 ---@param engine rille.Engine
 ---@param prompts rille.Prompt[]
 ---@param settings rille.GenerateOptions
 ---@return rille.Sample[]
+---@return integer[][] starts
 function Agent:sample(engine, prompts, settings)
-  return self.run(engine, prompts, settings, function(episode, attempt, number)
+  local samples, starts = self.run(engine, prompts, settings, function(episode, attempt, number)
     local row, reply = prompts[math.ceil(number / settings.n)].row, nil
     local base_url, api_key = episode:endpoint()
     while not reply do
@@ -51,6 +63,12 @@ function Agent:sample(engine, prompts, settings)
     end
     return reply.result ~= json.null and reply.result or nil
   end)
+  for i, prompt in ipairs(prompts) do
+    if prompt.text == "" then -- the row has none, so logs show what the agent first asked
+      prompt.text = first_question(samples[(i - 1) * settings.n + 1])
+    end
+  end
+  return samples, starts
 end
 
 return Agent

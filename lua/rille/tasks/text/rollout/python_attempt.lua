@@ -59,15 +59,15 @@ end
 --- Plays an episode, whose number counts through the samples of all the prompts.
 ---@alias rille.PythonPlay fun(episode: rille.Episode, attempt: rille.PythonAttempt, number: integer): any
 
---- A function that plays the prompts' episodes, and gives their samples.
+--- A function that plays the prompts' episodes, and gives what `run` does.
 ---@param worker rille.PythonWorker
 ---@param run rille.EpisodeRunner
----@return fun(engine: rille.Engine, prompts: rille.Prompt[], settings: table, play: rille.PythonPlay): rille.Sample[]
+---@return fun(engine: rille.Engine, prompts: rille.Prompt[], settings: table, play: rille.PythonPlay): ...
 function Attempt.runner(worker, run)
   local places, alone = Slots.new(MOST_AT_ONCE), Slots.new(1)
   return function(engine, prompts, settings, play)
     local attempts = {}
-    local samples = run(engine, prompts, settings, function(episode, position)
+    local samples, starts = run(engine, prompts, settings, function(episode, position)
       local number = (position - 1) * settings.n + episode.member
       local self = attempts[number] or setmetatable({ worker = worker }, Attempt)
       attempts[number], self.last_call = self, nil
@@ -89,7 +89,7 @@ function Attempt.runner(worker, run)
         samples[number].finish, samples[number].timed_out = "timeout", attempt.failure
       end
     end
-    return samples
+    return samples, starts
   end
 end
 

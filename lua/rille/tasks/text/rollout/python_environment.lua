@@ -123,26 +123,6 @@ local function play(self, episode, prompt, instance, attempt)
   return self.reward_label and call("get_reward", {}, self.is_async.get_reward)
 end
 
---- Each episode has written the rest of its own prompt. What all of a group have in common goes back to the group.
----@param first integer the prompt's first id
----@param samples rille.Sample[]
----@return integer[]
-local function shared_start(first, samples)
-  local start, length = samples[1].inserts[1] or {}, math.huge
-  for _, sample in ipairs(samples) do
-    local own, same = sample.inserts[1] or {}, 0
-    while same < length and own[same + 1] and own[same + 1] == start[same + 1] do
-      same = same + 1
-    end
-    length = same
-  end
-  for _, sample in ipairs(samples) do
-    local own = sample.inserts[1] or {}
-    sample.inserts[1] = own[length + 1] and table.move(own, length + 1, #own, 1, {})
-  end
-  return table.move(start, 1, length, 2, { first })
-end
-
 --- Shows the observation among the sample's turns, in place of the rest of the prompt.
 ---@param sample rille.Sample
 ---@param observation? string
@@ -169,13 +149,14 @@ function Environment:sample(engine, prompts, settings)
     end
     beginnings[i] = tables.overlay(tables.overlay({}, prompt), { ids = { prompt.ids[1] } })
   end
-  local ok, samples = xpcall(self.run, errors.trace, engine, beginnings, settings, function(episode, attempt, number)
+  local function play_one(episode, attempt, number)
     if instances[number] then
       instances[number]:release(false)
     end
     instances[number] = Instance.new(self.pool, { settings.seed or 0, episode.step, episode.key, episode.member })
     return play(self, episode, prompts[math.ceil(number / settings.n)], instances[number], attempt)
-  end)
+  end
+  local ok, samples, starts = xpcall(self.run, errors.trace, engine, beginnings, settings, play_one)
   if not ok then
     for _, instance in pairs(instances) do
       instance:release(false)
@@ -185,10 +166,6 @@ function Environment:sample(engine, prompts, settings)
   for number, instance in pairs(instances) do
     Instance.of_sample[samples[number]] = instance
     show_observation(samples[number], instance.observation)
-  end
-  local starts = {}
-  for i, group in ipairs(tables.parts(samples, settings.n)) do
-    starts[i] = shared_start(prompts[i].ids[1], group)
   end
   return samples, starts
 end

@@ -1,4 +1,4 @@
---- One episode's instance of a TRL environment. Its calls are remembered, so that it can be made again in a new process.
+--- One episode's instance of a TRL environment. Its calls are remembered, to make it again in a new process.
 local Slots = require("rille.train.rewards.slots")
 local Worker = require("rille.train.python.worker")
 local errors = require("rille.base.errors")

@@ -19,7 +19,7 @@ local user_code = require("rille.train.user_code")
 local TextRewards = {}
 TextRewards.__index = TextRewards
 
---- As `rewards.load`. An environment's `get_reward` comes last, with the weight 1 and under its class's name, as in TRL.
+--- As `rewards.load`. An environment's `get_reward` comes last, with weight 1 and under its class's name, as in TRL.
 ---@param options table<string, any>
 ---@param label? string that name
 ---@return fun(rows: rille.Rows): rille.Reward[]

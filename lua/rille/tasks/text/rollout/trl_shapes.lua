@@ -79,7 +79,9 @@ local function messages_of_turns(sample)
     elseif turn.role == "tool" and unanswered[1] then
       message.name = table.remove(unanswered, 1)["function"].name
     end
-    table.insert(list, message)
+    if list[1] or turn.role == "assistant" then -- an agent's turns start with its prompt
+      table.insert(list, message)
+    end
   end
   return list
 end
