@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Awaitable
 from pathlib import Path
@@ -27,8 +25,8 @@ class Refusal(Exception):
 def search_in(folder: Path) -> None:
     """Imports look there first, as for a script in that folder, and in the working folder last."""
     sys.path[:] = [str(folder)] + [other for other in sys.path if other != str(folder)]
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def is_found_as(name: str, path: Path) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import math
-import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from rille_worker.files import Refusal
@@ -18,8 +18,8 @@ batches: dict[int, list] = {}
 
 
 def make(name: str) -> Any:
-    if os.getcwd() not in sys.path:  # for the module of `module:Env-v0`
-        sys.path.insert(0, os.getcwd())
+    if str(Path.cwd()) not in sys.path:  # for the module of `module:Env-v0`
+        sys.path.insert(0, str(Path.cwd()))
     try:
         import gymnasium
     except ModuleNotFoundError as error:

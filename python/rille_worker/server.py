@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import faulthandler
+import importlib
 import inspect
 import json
 import os
@@ -45,7 +46,7 @@ def failure(error: BaseException) -> dict:
 
 
 def is_users(path: str) -> bool:
-    return not path.startswith(("<rille_worker", "<frozen", os.path.dirname(os.__file__) + "/importlib"))
+    return not path.startswith(("<rille_worker", "<frozen", *importlib.__path__))
 
 
 def seed(number: int) -> None:
