@@ -5,7 +5,7 @@ local head = require("rille.nn.ops.head")
 
 ---@class rille.Head
 ---@field weight rille.Tensor [vocabulary, hidden_size], which may be the embedding
----@field package soft_cap? number
+---@field soft_cap? number
 local Head = {}
 Head.__index = Head
 

@@ -141,6 +141,16 @@ function lora.initial(model, options)
   return { rank = rank, alpha = alpha }, matrices
 end
 
+--- What a layer's adapter adds to its weight.
+---@param layer rille.Layer
+---@param a rille.Tensor
+---@param b rille.Tensor
+---@return rille.Tensor
+function lora.change(layer, a, b)
+  local change = b:matmul(a) * layer.adapter.scale
+  return layer.in_out and change:transpose(1, 2) or change
+end
+
 ---@param model rille.BaseModel
 ---@param name string of a layer with an adapter
 ---@return rille.Tensor
@@ -150,8 +160,7 @@ local function merged_weight(model, name)
   end
   local layer = model._linears[name]
   local name_a, name_b = lora.names(name)
-  local change = full(name_b):matmul(full(name_a)) * layer.adapter.scale
-  local exact = full(layer.weight._parameter_name) + (layer.in_out and change:transpose(1, 2) or change)
+  local exact = full(layer.weight._parameter_name) + lora.change(layer, full(name_a), full(name_b))
   return rounding.to(exact, model.dtype, layer.weight._parameter_name)
 end
 

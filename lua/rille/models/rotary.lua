@@ -10,6 +10,15 @@ local rotary = {}
 --- From positions [N] to the cos and sin that `ops.rope` takes.
 ---@alias rille.Rope fun(positions: rille.Tensor): rille.Tensor, rille.Tensor
 
+--- What a rope computes, for those who must describe it to another program.
+---@class rille.RopeFacts
+---@field parameters rille.ModelConfig
+---@field frequencies number[] of each pair
+---@field amplitude? number of the cos and sin
+
+---@type table<rille.Rope, rille.RopeFacts>
+rotary.facts = setmetatable({}, { __mode = "k" })
+
 local ORIGINAL = "original_max_position_embeddings"
 
 ---@class rille.RopeSizes
@@ -190,6 +199,7 @@ function rotary.new(rope, head_dim, positions, longest, device)
     end
     return angles:cos(), angles:sin()
   end
+  rotary.facts[cos_and_sin] = { parameters = rope, frequencies = values, amplitude = amplitude }
   return cos_and_sin, sizes.is_long and positions or math.min(positions, rope:size(ORIGINAL))
 end
 

@@ -19,13 +19,14 @@ local tool_calls = require("rille.formats.chat.tool_calls")
 ---@field is_control table<integer, boolean> special tokens, and other added tokens with which the template marks turns
 ---@field escape fun(text: string): rille.Escaped for what users and tools say
 ---@field escape_reply fun(text: string): rille.Escaped for what the assistant says
----@field package added table<integer, rille.tokenizer.AddedToken> by id
+---@field added table<integer, rille.tokenizer.AddedToken> by id
 ---@field package openings string[] patterns of how the template starts a conversation or a turn
 local ChatFormat = {}
 ChatFormat.__index = ChatFormat
 
 --- The tokens of reasoning and of tool calls. They are a part of what the model says, and mark no turn.
 local TAGS = {}
+ChatFormat.TAGS = TAGS
 for _, tags in ipairs(reasoning.TAGS) do
   TAGS[tags.opening:match("^.*%p")] = true -- a word may follow the token
   TAGS[tags.closing] = true

@@ -1,10 +1,12 @@
 --- The Modelfile with which Ollama imports a saved model. Ollama runs no Jinja, and has Go templates for only a few
 --- chat templates, which it knows by their spelling. So this one is made from what the chat template writes.
 local ChatFormat = require("rille.formats.chat.format")
+local digest = require("rille.base.digest")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
 local probe = require("rille.formats.chat.probe")
+local uv = require("luv")
 
 local modelfile = {}
 
@@ -40,8 +42,8 @@ end
 
 ---@param tokenizer rille.Tokenizer
 ---@param options table<string, any>
----@return string
-local function chat_template(tokenizer, options)
+---@return table<string, string>
+local function chat_texts(tokenizer, options)
   local texts = probe.turns(tokenizer, messages.without_nulls(options.chat_kwargs or {}))
   if not texts.before_system then
     texts.before_system, texts.after_system = texts.before_user, "\n\n"
@@ -49,33 +51,96 @@ local function chat_template(tokenizer, options)
   if options.system then
     texts.before_user = texts.before_system .. options.system .. texts.after_system
   end
-  return filled(CHAT, texts)
+  return texts
+end
+
+--- All of a Modelfile but its FROM lines.
+---@param format rille.ChatFormat
+---@param options table<string, any> chat, system and chat_kwargs, as the model was trained with them
+---@param start? { implied: string, lead: string } what Ollama puts before a prompt by itself, and what it does not
+---@return string
+function modelfile.settings(format, options, start)
+  local tokenizer = format.tokenizer
+  local uses_chat = options.chat ~= "off" and tokenizer:has_chat_template()
+  local texts = uses_chat and chat_texts(tokenizer, options) or { start = tokenizer:_start_text() }
+  for _, key in ipairs({ "start", "before_system", "before_user" }) do
+    if start and texts[key] and texts[key]:sub(1, #start.implied) == start.implied then
+      texts[key] = start.lead .. texts[key]:sub(#start.implied + 1)
+    end
+  end
+  local lines = { ('TEMPLATE """%s"""'):format(filled(uses_chat and CHAT or PLAIN, texts)) }
+  -- Ollama's default penalty would steer a reply away from a format that repeats its own tokens.
+  table.insert(lines, "PARAMETER repeat_penalty 1")
+  for _, id in ipairs(format.stop_ids) do
+    local name = tokenizer:decode({ id })
+    if name:match('^[^%c"]+$') then -- a parameter has no escapes
+      table.insert(lines, ('PARAMETER stop "%s"'):format(name))
+    end
+  end
+  return table.concat(lines, "\n") .. "\n"
 end
 
 --- Writes it into the folder that holds the model.
 ---@param folder string
 ---@param model rille.Model
 ---@param tokenizer rille.Tokenizer
----@param options table<string, any> chat, system and chat_kwargs, as the model was trained with them
+---@param options table<string, any> as for `settings`
 function modelfile.write(folder, model, tokenizer, options)
-  local uses_chat = options.chat ~= "off" and tokenizer:has_chat_template()
-  local template = uses_chat and chat_template(tokenizer, options) or filled(PLAIN, { start = tokenizer:_start_text() })
   local lines = {}
   for _, file in ipairs(FILES) do
     if fs.kind(folder .. "/" .. file) then
-      table.insert(lines, "FROM ./" .. file)
+      table.insert(lines, ("FROM ./%s\n"):format(file))
     end
   end
-  table.insert(lines, ('TEMPLATE """%s"""'):format(template))
-  -- Ollama's default penalty would steer a reply away from a format that repeats its own tokens.
-  table.insert(lines, "PARAMETER repeat_penalty 1")
-  for _, id in ipairs(ChatFormat.new(tokenizer, model).stop_ids) do
-    local name = tokenizer:decode({ id })
-    if name:match('^[^%c"]+$') then -- a parameter has no escapes
-      table.insert(lines, ('PARAMETER stop "%s"'):format(name))
+  fs.write(folder .. "/Modelfile", table.concat(lines) .. modelfile.settings(ChatFormat.new(tokenizer, model), options))
+end
+
+--- The whole text for a GGUF file. Its last line shows later whether it has been edited.
+---@param file string that one's name
+---@param settings string
+---@return string
+local function signed(file, settings)
+  local text = ("FROM ./%s\n%s"):format(file, settings)
+  return ("%s# rille export replaces this only while it is unedited: %s\n"):format(text, digest.of("sha256", text))
+end
+
+--- The unedited Modelfile that was written for this GGUF file, if there is one.
+---@param folder string with its closing slash, or empty
+---@param file string
+---@return string? path
+local function find_own(folder, file)
+  for _, name in ipairs(fs.list(folder .. ".")) do
+    local text = name:find("Modelfile$") and fs.kind(folder .. name) == "file" and fs.read(folder .. name)
+    local settings = text and text:match("^[^\n]*\n(.*\n)[^\n]*\n$")
+    if settings and text == signed(file, settings) then
+      return folder .. name
     end
   end
-  fs.write(folder .. "/Modelfile", table.concat(lines, "\n") .. "\n")
+end
+
+--- Writes one beside NAME.gguf. It is `Modelfile`, or where that is another's, `NAME.Modelfile` and so on.
+---@param gguf_path string
+---@param settings string
+---@return string path
+function modelfile.write_beside(gguf_path, settings)
+  local folder, file = gguf_path:match("^(.-)([^/]*)$")
+  local own, stem = find_own(folder, file), folder .. file:match("^(.*)%.")
+  local path, tries = own or (folder .. "Modelfile"), 0
+  while not own and uv.fs_lstat(fs.locate(path)) do
+    tries = tries + 1
+    path = tries == 1 and stem .. ".Modelfile" or ("%s.%d.Modelfile"):format(stem, tries)
+  end
+  fs.write(path, signed(file, settings))
+  return path
+end
+
+--- Removes the one that `write_beside` would replace.
+---@param gguf_path string
+function modelfile.remove_beside(gguf_path)
+  local own = find_own(gguf_path:match("^(.-)([^/]*)$"))
+  if own then
+    fs.remove(own)
+  end
 end
 
 return modelfile

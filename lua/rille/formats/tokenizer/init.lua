@@ -272,19 +272,42 @@ function Tokenizer:vocab_size()
   return C.rille_tokenizer_size(handle_of(self, "vocab_size"))
 end
 
+--- The ids that `encode` puts before a text, and those after it.
+---@return integer[]
+---@return integer[]
+function Tokenizer:_ids_around()
+  return self._pipeline.before, self._pipeline.after
+end
+
+--- The text of each chat template, by its name, and the tokens that they get as variables.
+---@return table<string, string>
+---@return table<string, string>
+function Tokenizer:_template_sources()
+  local sources = {}
+  for name, template in pairs(self._config.templates) do
+    sources[name] = template.source
+  end
+  return sources, self._config.names
+end
+
+--- tokenizer.json as it is used: with the stages of the tokenizer's class, and all added tokens.
+---@return table
+function Tokenizer:_decoded_file()
+  local whole = json.decode(self._source)
+  stages.change(whole, self._pipeline.changes or {})
+  whole.added_tokens = json.array(self._added)
+  return whole
+end
+
 --- The text of tokenizer.json, with the stages of the tokenizer's class and any tokens that only the other files have
 --- added, since Ollama reads just this one.
 ---@param self rille.Tokenizer
 ---@return string
 local function complete_source(self)
-  local changes = self._pipeline.changes
-  if not changes and #self._added <= #self._pipeline.added_tokens then
+  if not self._pipeline.changes and #self._added <= #self._pipeline.added_tokens then
     return self._source
   end
-  local whole = json.decode(self._source)
-  stages.change(whole, changes or {})
-  whole.added_tokens = json.array(self._added)
-  return json.encode(whole)
+  return json.encode(self:_decoded_file())
 end
 
 --- Writes the tokenizer and its chat template into a folder, from which Rille and transformers load the same.

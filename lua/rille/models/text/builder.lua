@@ -19,6 +19,7 @@ local tensors = require("rille.tensor")
 ---@field max_length integer
 ---@field fused rille.Layer[][] as the network has it
 ---@field package config_keys? table
+---@field package types? string[] of its layers
 local Builder = {}
 Builder.__index = Builder
 
@@ -54,6 +55,7 @@ function Builder:layer_types(known, by_default)
   for layer = 1, self.layers do
     types[layer] = listed and listed[layer] or by_default(layer)
   end
+  self.types = types
   return types
 end
 
@@ -183,6 +185,7 @@ function Builder:network(block_of, options)
   network.norm = self:norm(options.norm or "norm", self.hidden_size)
   network.head = Head.new(self.is_tied and embedding or self.weights:take("lm_head.weight", shape), options.soft_cap)
   network.max_length, network.config_keys = self.max_length, self.config_keys
+  network.layer_types, network.eps = self.types, self.eps
   return network
 end
 

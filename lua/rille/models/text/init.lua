@@ -26,6 +26,13 @@ local families = {}
 ---@field is_optional? boolean AutoModelForCausalLM loads the text model without it
 ---@field may_hold? string the `model_type` of another family
 
+--- What a network says of itself for export.
+---@class rille.Network
+---@field model_type? string its family's
+---@field config? rille.ModelConfig of the text model, with the family's defaults
+---@field layer_types? string[] in a family that has several
+---@field eps? number of its RMS norms
+
 ---@class rille.NetworkSource
 ---@field config rille.ModelConfig of the text model
 ---@field weights rille.Weights
@@ -103,7 +110,7 @@ function families.builder(config, weights, longest)
     text.values[family.tie_key or "tie_word_embeddings"] = false
   end
   return function(any_weights)
-    return family.build({
+    local network = family.build({
       config = text,
       weights = any_weights,
       prefix = naming.prefix,
@@ -111,6 +118,8 @@ function families.builder(config, weights, longest)
       is_wrapped = wrapper ~= nil,
       longest = longest,
     })
+    network.model_type, network.config = family.model_type, text
+    return network
   end
 end
 
