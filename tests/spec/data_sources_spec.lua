@@ -165,6 +165,14 @@ describe("a data set on the hub", function()
     assert.equal("test.jsonl", prompts("hf:org/data:test"))
   end)
 
+  it("is evaluated by rille eval on its test split", function()
+    serve(named("train.jsonl", "test.jsonl"))
+    local flags = { "--data", "hf:org/data", "--reward", recipes.reward("return 1"), "--max-new-tokens", "1" }
+    local child = command.run({ "eval", fs.real_path("tests/fixtures/models/llama"), unpack(flags) }, { cwd = home })
+    assert.equal(0, child.status, child.stderr)
+    assert.matches("reading its test split", child.stderr)
+  end)
+
   it("takes no other split for a missing one", function()
     serve(named("rows.jsonl"))
     refuses(

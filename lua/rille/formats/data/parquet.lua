@@ -29,11 +29,10 @@ local function read_schema(path)
   local schema, taken = json.decode(table.concat(pieces), path), 0
   local function take(depth)
     taken = taken + 1
-    local node = json.is_array(schema.nodes) and schema.nodes[taken]
+    local node = json.is_array(schema.nodes) and schema.nodes[taken] ---@type any
     if not node or depth > DEPTH_LIMIT then
       errors.raise("%s: its schema is damaged, or nested deeper than the limit of %d", path, DEPTH_LIMIT)
     end
-    ---@cast node rille.data.SchemaNode
     node.children = {}
     for position = 1, node.count do
       node.children[position] = take(depth + 1)
