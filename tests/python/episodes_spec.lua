@@ -64,6 +64,14 @@ async def agent(row, base_url, api_key):
     recipes.assert_same_run(clean.out, run.out, 1)
   end)
 
+  it("takes rows whose columns only look like a prompt, with or without the chat template", function()
+    local data = files.write("rows.jsonl", '{"id": 1, "question": ""}\n{"id": 2, "question": null}\n')
+    for _, chat in ipairs({ "on", "off" }) do
+      local run = recipes.complete("grpo", flags(PLAIN:format(""), { data = data, chat = chat }))
+      assert.equal(samples_of(clean)[1].completion, samples_of(run)[1].completion)
+    end
+  end)
+
   it("runs 64 at once", function()
     local source = "import threading\nall_here = threading.Barrier(64)\n" .. PLAIN:format("    all_here.wait(60)")
     assert.equal(64, #samples_of(recipes.complete("grpo", flags(source, { ["group-size"] = 32 }))))

@@ -35,6 +35,7 @@ local watchdog = require("rille.base.async.watchdog")
 ---@field package id integer
 ---@field package child any libuv's handle, until the process has been waited for
 ---@field package socket any
+---@field package their_end integer the socket's other descriptor
 ---@field package calls table<integer, rille.PythonCall> that have no reply
 ---@field package count integer of calls so far
 ---@field package killed_for? string
@@ -50,13 +51,13 @@ ffi.cdef("int usleep(unsigned microseconds);")
 local WNOHANG = 1
 
 --- A host may be closed while a process runs. Its socket is closed by then, which tells it to end.
----@type table<integer, integer> by its id, its end of the socket
+---@type table<integer, rille.PythonProcess> by id
 local running = {}
 Process._reaper = newproxy(true)
 getmetatable(Process._reaper).__gc = function()
-  for id, descriptor in pairs(running) do
-    ffi.C.close(descriptor)
-    local deadline = uv.hrtime() + EXIT_SECONDS * 1e9
+  for id, process in pairs(running) do
+    ffi.C.close(process.their_end)
+    local deadline = uv.hrtime() + (next(process.calls) and 0 or EXIT_SECONDS * 1e9)
     while ffi.C.waitpid(id, nil, WNOHANG) == 0 and uv.hrtime() < deadline do
       ffi.C.usleep(2000)
     end
@@ -175,7 +176,7 @@ function Process.start(shared)
   local self = setmetatable({ calls = {}, count = 0, loaded = {}, waiters = {} }, Process)
   local ends, printed = assert(uv.socketpair()), assert(uv.pipe())
   local output = stream_of(printed.read)
-  self.socket = stream_of(ends[1])
+  self.socket, self.their_end = stream_of(ends[1]), ends[2]
   local function close_streams()
     for _, stream in ipairs({ output, self.socket }) do
       if not stream:is_closing() then
@@ -219,10 +220,9 @@ function Process.start(shared)
     close_streams()
     errors.raise("cannot start %s: %s; name your Python in RILLE_PYTHON", interpreter, id)
   end
-  self.child, self.id, running[id] =
-    child,
-    id, --[[@as integer]]
-    ends[2]
+  self.child = child
+  self.id = id --[[@as integer]]
+  running[self.id] = self
   forget = watchdog.watch(self.id, false)
   self.socket:write(json.encode(sources()) .. "\n")
   return self

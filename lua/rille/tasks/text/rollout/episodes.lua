@@ -43,6 +43,8 @@ local function encoder_for_python(is_agent)
       local prompt = encode and errors.attempt(encode, row)
       if prompt then
         return prompt
+      elseif is_agent and not reader.uses_chat then
+        return { text = "", rendered = ".", ids = reader.format.tokenizer:_encode_prompt(".") }
       end
       local conversation = reader:conversation(is_agent and {} or row, { { role = "user", content = "" } })
       local rendered = conversation:render(#conversation.messages, {}, true)
