@@ -45,6 +45,7 @@ EPISODES = [
 CASES = {
     "text": ({"prompt": ["First", "Second"]}, REPLIES, False),
     "messages": ({"prompt": [ask("First"), ask("Second")]}, REPLIES, False),
+    "parsed": ({"prompt": [ask("First"), ask("Second")]}, [[turns[0]] for turns in EPISODES], False),
     "environment": ({"prompt": [ask("First"), ask("Second")]}, EPISODES, True),
 }
 
@@ -52,7 +53,7 @@ CASES = {
 def expected(prompts: dict, turns: list[list[str]], has_environment: bool, scratch: str) -> dict:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.chat_template = (FOLDER / "template.jinja").read_text()
-    if has_environment:
+    if turns is not REPLIES:
         tokenizer.response_template = qwen3_template
     rows = [{"prompt": prompt, **columns} for prompt, columns in zip(prompts["prompt"], COLUMNS, strict=True)]
     config = GRPOConfig(scratch, per_device_train_batch_size=4, num_generations=2, use_cpu=True, reward_weights=[0.5])

@@ -1,4 +1,5 @@
 -- What TRL's own code gave for the same files and the same turns: tests/oracles/trl_fixture.py.
+local chats = require("support.chats")
 local files = require("support.files")
 local json = require("rille.base.json")
 local numbers = require("support.numbers")
@@ -9,7 +10,12 @@ local uv = require("luv")
 
 local USER = files.copy("tests/fixtures/trl/user.py")
 local SEEN = files.folder() .. "/seen.json"
-local FLAGS = { environment = { "--episode", USER } }
+local PARSING_MODEL = chats.model(require("rille.base.fs").read("tests/fixtures/trl/template.jinja"), {
+  ["tokenizer_config.json"] = function(config)
+    config.response_template = { fields = {} }
+  end,
+})
+local FLAGS = { environment = { "--episode", USER }, parsed = { "--model", PARSING_MODEL } }
 
 describe("as in TRL,", function()
   setup(function()

@@ -67,9 +67,14 @@ end
 
 -- A job in this process, on the tiny Llama with a template that writes tools. `data` is a path, or a list of rows.
 function python.job(data, flags)
-  local arguments = { [0] = "grpo", "--model=tests/fixtures/models/llama", "--group-size=2", "--max-new-tokens=500" }
+  local arguments = { [0] = "grpo", "--group-size=2", "--max-new-tokens=500", unpack(flags) }
   tables.extend(arguments, { "--data", type(data) == "table" and jsonl(data) or data, "--out", files.folder() })
-  tables.extend(arguments, { "--chat-template=tests/fixtures/trl/template.jinja", unpack(flags) })
+  if not tables.contains(flags, "--model") then
+    tables.extend(
+      arguments,
+      { "--model=tests/fixtures/models/llama", "--chat-template=tests/fixtures/trl/template.jinja" }
+    )
+  end
   return rille.rl.load(rille.run.options(arguments, "", rille.rl.OPTIONS), { trains = false })
 end
 

@@ -13,6 +13,8 @@ local tensors = require("rille.tensor")
 
 ---@class rille.FlowSample
 ---@field rewards? table<string, number|false> each reward's own value, by its label; false if it gave none
+---@field metrics? table<string, number> what Python rewards gave to `log_metric` for its batch
+---@field extra? table<string, any> what they gave to `log_extra` for it
 ---@field timesteps? integer[] the steps of its path that it trains on, from 1
 ---@field package share? integer whose ranks train on it, from 1
 ---@field package path? integer its place among their paths, from 0

@@ -174,7 +174,7 @@ function Process.start(shared)
   local interpreter = os.getenv("RILLE_PYTHON") or ""
   interpreter = interpreter == "" and "python3" or interpreter
   local self = setmetatable({ calls = {}, count = 0, loaded = {}, waiters = {} }, Process)
-  local ends, printed = assert(uv.socketpair()), assert(uv.pipe())
+  local ends, printed = assert(uv.socketpair()), assert(uv.pipe({ nonblock = false }, { nonblock = false }))
   local output = stream_of(printed.read)
   self.socket, self.their_end = stream_of(ends[1]), ends[2]
   local function close_streams()
@@ -195,17 +195,19 @@ function Process.start(shared)
     end
   end)
 
-  local no_input, forget = assert(uv.fs_open("/dev/null", "r", 0)), nil
-  local child, id = uv.spawn(interpreter:find("/") and fs.locate(interpreter) or interpreter, {
+  local no_input = assert(uv.fs_open("/dev/null", "r", 0))
+  local settings = {
     args = { "-u", "-c", host.files["python/start.py"] },
     cwd = shared.folder,
     -- With another seed in each run, a set of strings would come in another order.
     env = programs.environment({ PYTHONHASHSEED = os.getenv("PYTHONHASHSEED") or "0" }),
     stdio = { no_input, printed.write, printed.write, ends[2] },
     detached = true,
-  }, function(status, signal)
+  }
+  local path, forget = interpreter:find("/") and fs.locate(interpreter) or interpreter, nil
+  local child, id = uv.spawn(path, settings, function(status, signal)
     uv.kill(-self.id, "sigkill")
-    forget()
+    assert(forget)()
     self.child:close()
     self.has_ended, self.child, running[self.id] = true, nil, nil
     flush()

@@ -216,10 +216,11 @@ end
 ---@return rille.PythonTarget
 function Worker:load(kind, text)
   local shown, name = user_code.python_file(text)
-  local path = fs.kind(assert(shown)) == "file" and fs.real_path(shown)
-  if not path then
+  ---@cast shown -nil
+  if fs.kind(shown) ~= "file" then
     errors.usage("--%s: there is no file %s", kind, shown)
   end
+  local path = assert(fs.real_path(shown))
   local hash = digest.file(path)
   if (self.hashes[path] or hash) ~= hash then -- it was edited, as at the REPL, and Python imports a file only once
     self:stop()

@@ -43,7 +43,7 @@ local function encoder_for_python(is_agent)
       local prompt = encode and errors.attempt(encode, row)
       if prompt then
         return prompt
-      elseif is_agent and not reader.uses_chat then
+      elseif is_agent and (options.chat == "off" or not reader.format.tokenizer:has_chat_template()) then
         return { text = "", rendered = ".", ids = reader.format.tokenizer:_encode_prompt(".") }
       end
       local conversation = reader:conversation(is_agent and {} or row, { { role = "user", content = "" } })

@@ -87,7 +87,7 @@ end
 ---@param groups rille.Group[] at least one, and all from one data set
 ---@param tokenizer rille.Tokenizer
 function TextRewards:score(groups, tokenizer)
-  local rows, batch = groups[1].rows, { rows = #self.training.numbers }
+  local rows, batch = assert(groups[1].rows), { rows = #self.training.numbers }
   if self:needs_batches() then
     batch.shape = require("rille.tasks.text.rollout.trl_shapes").shaper(rows, self.options, tokenizer)
   end

@@ -142,8 +142,8 @@ local function single_turn(sample, is_conversation, tokenizer)
   if not is_conversation then
     return text
   end
-  local settings = tokenizer and tokenizer._config.settings or {}
-  if type(settings.response_template or settings.response_schema) == "table" then
+  local settings = tokenizer and tokenizer._config.settings or {} ---@diagnostic disable-line: invisible
+  if type(settings.response_template) == "table" or type(settings.response_schema) == "table" then
     return { trl.assistant_message(sample.text, sample.starts_in_reasoning, sample.tools) }
   end
   return { json.object({ role = "assistant", content = text }, KEYS) }
