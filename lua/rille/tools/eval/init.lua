@@ -138,7 +138,8 @@ function eval.run(arguments)
   end
   local results = {}
   for i, name in ipairs(options.models) do
-    collectgarbage() -- the last model's weights
+    jit.flush() -- compiled code may hold the last model's closures, and with them its weights
+    collectgarbage()
     results[i] = score_model(plans[i], positions[i], name)
   end
   local whole = summary.of(results, task:reward_labels(), options)
