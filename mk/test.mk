@@ -58,7 +58,7 @@ sanitized:
 # sanitizers in `make test-cuda-emulated`.
 SPECS_OF_KERNELS = kernels invariance ops autograd activations convolution flow flux gae models rollout rounding training
 SPECS_OF_TENSORS = memory graph plugin tensor tensor_properties
-SPECS_OF_PARSERS = data data_columns data_encoding checkpoint_variants digest events image json safetensors \
+SPECS_OF_PARSERS = data data_columns data_encoding data_sources checkpoint_variants digest events image json safetensors \
 	tokenizer tokenizer_files tokenizer_properties untrusted utf8
 SPECS_OF_HOST = programs async command env http hub secrets serve
 SPECS_OF_C = $(call specs_named,$(SPECS_OF_KERNELS) $(SPECS_OF_TENSORS) $(SPECS_OF_PARSERS) $(SPECS_OF_HOST))

@@ -202,7 +202,7 @@ function Server.open(address, port, answer)
     errors.raise("cannot listen on port %d of %s: %s", port, address, cause)
   end
   local self = setmetatable({ answer = answer, requests = {}, draining = {}, drains = 0 }, Server)
-  self.handle = ffi.gc(handle, C.rille_server_close)
+  self.handle = ffi.gc(handle --[[@as ffi.cdata*]], C.rille_server_close)
   self.url = (address:find(":") and "http://[%s]:%d" or "http://%s:%d"):format(address, bound[0])
   self.shared = async._shared()
   self.poll, self.timer = assert(uv.new_poll(C.rille_server_descriptor(handle))), assert(uv.new_timer())

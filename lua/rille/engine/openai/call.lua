@@ -155,6 +155,7 @@ end
 ---@param options rille.GenerateOptions
 function Call:stop_at(options)
   local given = self.fields
+  ---@type any
   local stop = type(options.stop) == "string" and { options.stop } or options.stop or {}
   self.stopping = Stopping.new(self.engine.model, self.engine.format, {
     stop = tables.extend(tables.extend({}, stop), given.stop or {}),

@@ -120,7 +120,7 @@ end
 ---@param self rille.Choice
 ---@param id integer
 ---@param logprob number
----@return { token: string, logprob: number, bytes: integer[] }
+---@return { token: string, logprob: number, bytes: integer[], top_logprobs: table[]? }
 local function scored_token(self, id, logprob)
   local bytes = self.call.engine.tokenizer:_bytes_of(id)
   local numbers = json.array({ bytes:byte(1, -1) })

@@ -13,7 +13,7 @@ local messages = {}
 ---@field role string
 ---@field content string
 ---@field reasoning_content? string
----@field tool_calls? { type: string, ["function"]: { name: string, arguments: table } }[]
+---@field tool_calls? { id: string?, type: string, ["function"]: { name: string, arguments: table } }[]
 ---@field name? string of the tool that replies
 ---@field tool_call_id? string
 ---@field weight? 0 an assistant's turn that is not to be trained

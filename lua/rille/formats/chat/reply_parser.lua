@@ -36,13 +36,15 @@ end
 ---@return integer at past the end if there is none
 ---@return boolean is_whole
 local function find_tag(text, tags, is_last)
-  for at in text:gmatch("()[<%[]") do
+  local at = text:find("[<%[]")
+  while at do
     for _, tag in ipairs(tags) do
       local there = text:sub(at, at + #tag - 1)
       if there == tag or not is_last and there == tag:sub(1, #there) then
         return at, there == tag
       end
     end
+    at = text:find("[<%[]", at + 1)
   end
   return #text + 1, false
 end

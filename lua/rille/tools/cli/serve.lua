@@ -40,12 +40,16 @@ end
 ---@param key? string
 ---@return string
 local function address_of(host, key)
-  local name = host:match("^%[(.*)%]$") or host
-  local found = uv.getaddrinfo(name, nil, { family = "inet" }) or uv.getaddrinfo(name)
-  if not found then
+  local numeric
+  for _, found in ipairs(uv.getaddrinfo(host:match("^%[(.*)%]$") or host, "0") or {}) do
+    if not numeric or found.family == "inet" and numeric:find(":") then
+      numeric = found.addr
+    end
+  end
+  if not numeric then
     errors.usage("--host: there is no address for %s", terminal.quoted(host, 60))
   end
-  local numeric = found[1].addr
+  ---@cast numeric string
   if not (key or numeric:find("^127%.") or numeric == "::1") then
     errors.usage("--host %s lets other machines in, so it needs a key; set RILLE_API_KEY", host)
   end
