@@ -115,6 +115,50 @@ describe("an episode's endpoint", function()
     assert.same({}, { engine.prompts[3]:find("hm"), (engine.prompts[4]:find("hm")) })
   end)
 
+  it("goes on from the choice whose reasoning comes back, and is not misled by words that repeat it", function()
+    local call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    local engine = api.scripted(tokenizer, { call, "<think>one</think>" .. call, "<think>one</think>2", "3" })
+    play(function(ask)
+      local list, more = api.user("one"), { tools = api.TOOLS, max_tokens = 90 }
+      local message = ask(list, tables.overlay({ n = 2 }, more)).choices[2].message
+      tables.extend(list, { message, { role = "tool", content = "2" } })
+      ask(answered(list, ask(list, more), "next"), more)
+    end, { ignore_eos = false, max_new_tokens = 400 }, engine)
+    assert.matches("<think>one</think><tool_call>", engine.prompts[3])
+    assert.is_nil(engine.prompts[4]:find("<think>"))
+  end)
+
+  it("goes on from a reply that the template would not take back", function()
+    local strict = "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
+    local engine = api.scripted(chats.tokenizer(strict .. api.TEMPLATE), { "", "yes" })
+    local sample = play(function(ask)
+      ask(answered(api.user("one"), ask(api.user("one")), "more"))
+    end, { ignore_eos = false }, engine)[1]
+    assert.same({ "yes", 1 }, { sample.text, sequences_of(sample) })
+  end)
+
+  it("keeps the activations of all its sequences", function()
+    local engine = rille.rollout.new(model, tokenizer, { keep_activations = 100 })
+    local sample = play(function(ask)
+      ask("one")
+      ask("two")
+    end, nil, engine)[1]
+    local groups = { { prompt = { 1 }, completions = { sample.tokens }, inserts = { sample.inserts } } }
+    model:completion_logprobs(groups, { activations = engine.activations })
+    assert.equal(2 * (3 + 7), engine:stats().reused_tokens)
+  end)
+
+  it("cuts off an agent that fails for lack of tokens or of context, even at its first call", function()
+    for _, text in ipairs({ "a", ("a"):rep(2000) }) do
+      local sample = play(function(ask)
+        while ask(text).choices[1] do
+          text = text .. "b"
+        end
+      end, { max_new_tokens = 10 })[1]
+      assert.same({ #text < 9 and 10 or 1, "length" }, { #sample.tokens, sample.finish })
+    end
+  end)
+
   it("gives the same samples whatever the order of arrival, and another for each episode and repeat", function()
     local function run()
       local samples = play(function(ask)

@@ -5,6 +5,7 @@ local async = require("rille.base.async")
 local chats = require("support.chats")
 local command = require("support.command")
 local fixtures = require("support.models")
+local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local rille = require("rille")
 local tables = require("rille.base.tables")
@@ -37,12 +38,15 @@ local function until_true(fn)
 end
 
 -- A raw connection, with what it has received so far as `text`.
-local function connect(request)
+local function connect(request, stops_sending)
   local client = { socket = uv.new_tcp(), text = "" }
   client.socket:connect("127.0.0.1", tonumber(server.url:match("%d+$")), function()
     client.socket:write(request, function(err)
       client.written = err or true
     end)
+    if stops_sending then
+      client.socket:shutdown()
+    end
     client.socket:read_start(function(_, bytes)
       client.text = client.text .. (bytes or "")
       client.has_ended = not bytes
@@ -265,6 +269,8 @@ describe("the server", function()
     end
     assert_refusal(400, "invalid JSON", complete('{"prompt": "\255"}'))
     assert_refusal(400, "invalid JSON", complete(("["):rep(1e5)))
+    assert_refusal(400, "over 262144 log%-probs", chat({ n = 99, max_tokens = 900, logprobs = true, top_logprobs = 2 }))
+    assert_refusal(400, "unknown role", chat({ messages = { { role = "a" .. (" "):rep(1e6) .. "b", content = "" } } }))
     assert_refusal(400, "JSON object", complete("[]"))
     assert_refusal(400, "has no prompt", complete("{}"))
     assert_refusal(400, "is empty", complete({ prompt = "" }))
@@ -319,6 +325,45 @@ describe("the server", function()
     complete({ prompt = "b", max_tokens = 1 })
     assert.is_true(engine:stats().tokens <= 3)
     assert.equal(0, engine:stats().cache_used)
+  end)
+
+  it("answers a client that has only stopped sending, and closes those that left in mid-request", function()
+    serve()
+    local before, clients = #fs.list("/proc/self/fd"), {}
+    for i, text in ipairs({ post("{"), "POST /v1/comp", post("{", 100) }) do
+      clients[i] = connect(text, true)
+    end
+    for _, client in ipairs(clients) do
+      until_true(function()
+        return client.has_ended
+      end)
+      client.socket:close()
+    end
+    assert.same({ "HTTP/1.1 400", "" }, { clients[1].text:sub(1, 12), clients[3].text })
+    until_true(function()
+      return #fs.list("/proc/self/fd") <= before
+    end)
+  end)
+
+  it("gives only calls that the template takes back, and lets it drop the words beside them", function()
+    local strict = "{% for m in messages if m.tool_calls and m.tool_calls[1] %}{{ raise_exception('one') }}{% endfor %}"
+    local template = strict .. api.TEMPLATE:gsub("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}")
+    local call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    serve(api.scripted(chats.tokenizer(template), { "Let me see." .. call .. call, call }))
+    local first = chat({ tools = api.TOOLS, seed = 1 }).choices[1].message
+    local history = { HELLO[1], first, { role = "tool", content = "2" } }
+    local second = chat({ tools = api.TOOLS, seed = 1, messages = history }).choices[1].message
+    assert.same({ "Let me see.", 1 }, { first.content, #first.tool_calls })
+    assert.not_equal(first.tool_calls[1].id, second.tool_calls[1].id)
+  end)
+
+  it("tells seeds of 64 bits apart", function()
+    serve()
+    local function draw(seed)
+      return complete(('{"prompt": "a", "ignore_eos": true, "seed": %s}'):format(seed)).choices[1].text
+    end
+    assert.equal(draw("4611686018427387905"), draw("4611686018427387905"))
+    assert.not_equal(draw("4611686018427387905"), draw("4611686018427387906"))
   end)
 
   it("turns requests away while its queue is full", function()

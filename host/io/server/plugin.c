@@ -12,7 +12,7 @@
 
 #include "ffi/server.h"
 
-enum { EVENTS_PER_DRIVE = 64, BLOCK_BYTES = 16 << 10, LONGEST_SLEEP_MS = 60000 };
+enum { EVENTS_PER_DRIVE = 64, BLOCK_BYTES = 16 << 10, LONGEST_SLEEP_MS = 60000, SECONDS_AFTER_HANG_UP = 1 };
 
 // No response can be sent in the middle of a body. One of unannounced length is read to this many times the limit, so
 // that its client hears why it is refused.
@@ -22,6 +22,13 @@ typedef struct {
     char *bytes;
     size_t size, capacity;
 } buffer;
+
+// A connection's client.
+typedef struct {
+    struct MHD_Connection *connection;
+    struct exchange *exchange; // the one under way, if any
+    bool has_left;
+} client;
 
 typedef struct exchange {
     rille_exchange shown;
@@ -38,7 +45,7 @@ typedef struct exchange {
 
 struct rille_server {
     struct MHD_Daemon *daemon;
-    int events; // an epoll descriptor, with the daemon's and the sockets of suspended connections
+    int events; // an epoll descriptor, with the daemon's, and every socket for its hang-up
     size_t most_body_bytes;
     LIST_HEAD(, exchange) exchanges;
     TAILQ_HEAD(, exchange) news;
@@ -65,24 +72,45 @@ static void announce(exchange *e) {
     }
 }
 
-static int socket_of(exchange *e) {
-    return MHD_get_connection_info(e->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+static int socket_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
-// The daemon does not look at a suspended connection, so it would not notice that its client has left.
+static client *client_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
+static void on_connection(void *owner, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode change) {
+    int events = ((rille_server *)owner)->events;
+    if (change == MHD_CONNECTION_NOTIFY_CLOSED) {
+        epoll_ctl(events, EPOLL_CTL_DEL, socket_of(connection), NULL);
+        free(*state);
+    } else if ((*state = malloc(sizeof(client)))) {
+        *(client *)*state = (client){.connection = connection};
+        struct epoll_event hang_up = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = *state};
+        epoll_ctl(events, EPOLL_CTL_ADD, socket_of(connection), &hang_up);
+    }
+}
+
+// The daemon does not look at a suspended connection, and misses a hang-up that comes along with a part of a request.
+static void on_hang_up(client *c) {
+    c->has_left = true;
+    MHD_set_connection_option(c->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)SECONDS_AFTER_HANG_UP);
+    if (c->exchange && c->exchange->shown.has_body) {
+        c->exchange->shown.has_left = true;
+        announce(c->exchange);
+    }
+}
+
 static void suspend(exchange *e) {
     e->is_suspended = true;
     MHD_suspend_connection(e->connection);
-    if (e->shown.has_body) {
-        struct epoll_event hang_up = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = e};
-        epoll_ctl(e->server->events, EPOLL_CTL_ADD, socket_of(e), &hang_up);
-    }
 }
 
 static void resume(exchange *e) {
     if (e->is_suspended) {
         e->is_suspended = false;
-        epoll_ctl(e->server->events, EPOLL_CTL_DEL, socket_of(e), NULL);
         MHD_resume_connection(e->connection);
     }
 }
@@ -112,9 +140,11 @@ static enum MHD_Result on_request(void *owner, struct MHD_Connection *connection
                                   const char *version, const char *upload, size_t *upload_size, void **state) {
     (void)version;
     exchange *e = *state;
+    client *c = client_of(connection);
     if (!e) {
-        if (!(*state = e = malloc(sizeof *e)))
+        if (!c || !(*state = e = malloc(sizeof *e)))
             return MHD_NO;
+        c->exchange = e;
         *e = (exchange){.shown = {.method = method, .path = path}, .server = owner, .connection = connection};
         LIST_INSERT_HEAD(&e->server->exchanges, e, link);
     } else if (e->is_cut) {
@@ -131,6 +161,7 @@ static enum MHD_Result on_request(void *owner, struct MHD_Connection *connection
     } else {
         e->shown.body = e->input.bytes;
         e->shown.has_body = true;
+        e->shown.has_left = c->has_left;
     }
     announce(e);
     suspend(e);
@@ -157,9 +188,10 @@ static ssize_t on_writable(void *owner, uint64_t position, char *to, size_t room
 
 static void on_closed(void *owner, struct MHD_Connection *connection, void **state,
                       enum MHD_RequestTerminationCode reason) {
-    (void)owner, (void)connection, (void)reason;
+    (void)owner, (void)reason;
     exchange *e = *state;
     if (e) {
+        client_of(connection)->exchange = NULL;
         e->shown.is_closed = true;
         announce(e);
         free_if_done(e);
@@ -197,10 +229,11 @@ rille_server *rille_server_open(const char *address, int *port, size_t most_body
     int listener = server->events < 0 ? -1 : listen_on(address, port);
     unsigned most_connections = (unsigned)getdtablesize() / 2; // further ones wait; files and programs need some too
     if (listener >= 0)
-        server->daemon = MHD_start_daemon(MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, server,
-                                          MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, on_closed,
-                                          server, MHD_OPTION_CONNECTION_LIMIT, most_connections,
-                                          MHD_OPTION_CONNECTION_TIMEOUT, idle_seconds, MHD_OPTION_END);
+        server->daemon =
+            MHD_start_daemon(MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, server,
+                             MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, on_closed, server,
+                             MHD_OPTION_NOTIFY_CONNECTION, on_connection, server, MHD_OPTION_CONNECTION_LIMIT,
+                             most_connections, MHD_OPTION_CONNECTION_TIMEOUT, idle_seconds, MHD_OPTION_END);
     if (server->daemon) {
         int descriptor = MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
         if (epoll_ctl(server->events, EPOLL_CTL_ADD, descriptor, &(struct epoll_event){.events = EPOLLIN}) == 0)
@@ -231,13 +264,9 @@ int rille_server_descriptor(const rille_server *server) {
 int rille_server_drive(rille_server *server) {
     struct epoll_event ready[EVENTS_PER_DRIVE];
     int count = epoll_wait(server->events, ready, EVENTS_PER_DRIVE, 0);
-    for (int i = 0; i < count; i++) {
-        exchange *e = ready[i].data.ptr;
-        if (e) {
-            e->shown.has_left = true;
-            announce(e);
-        }
-    }
+    for (int i = 0; i < count; i++)
+        if (ready[i].data.ptr)
+            on_hang_up(ready[i].data.ptr);
     MHD_run(server->daemon);
     MHD_UNSIGNED_LONG_LONG milliseconds;
     if (MHD_get_timeout(server->daemon, &milliseconds) != MHD_YES)
@@ -264,7 +293,7 @@ const char *rille_server_header(rille_exchange *shown, const char *name) {
 }
 
 int rille_server_copy_socket(rille_exchange *shown) {
-    return shown->is_closed ? -1 : fcntl(socket_of((exchange *)shown), F_DUPFD_CLOEXEC, 0);
+    return shown->is_closed ? -1 : fcntl(socket_of(((exchange *)shown)->connection), F_DUPFD_CLOEXEC, 0);
 }
 
 void rille_server_read_body(rille_exchange *shown) {

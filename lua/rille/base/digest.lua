@@ -21,6 +21,13 @@ function digest.of(algorithm, text, path)
   end))
 end
 
+--- 52 bits of a text's hash, as a seed.
+---@param text string
+---@return integer
+function digest.integer(text)
+  return tonumber(digest.of("sha256", text):sub(1, 13), 16)
+end
+
 --- A file's SHA-256, as `sha256sum` prints it.
 ---@param path string
 ---@return string

@@ -12,6 +12,7 @@ local scope = require("rille.tensor.scope")
 ---@field package runner rille.Runner
 ---@field package activations? rille.Activations
 ---@field package is_running? boolean
+---@field package open_calls integer of `as_one_rollout`
 ---@field package stamp? number of the weights that filled the cache
 local Driver = {}
 Driver.__index = Driver
@@ -24,6 +25,7 @@ Driver.__index = Driver
 function Driver.new(model, runner, limits, activations)
   local fields = { model = model, runner = runner, activations = activations, scheduler = Scheduler.new(limits) }
   fields.counts = { tokens = 0, prefill_tokens = 0, passes = 0 }
+  fields.open_calls = 0
   return setmetatable(fields, Driver)
 end
 
@@ -75,10 +77,6 @@ end
 --- A task of its own, so that cancelling or interrupting one caller leaves the others alone.
 ---@param self rille.Driver
 local function drive(self)
-  if self.activations and self.scheduler.cache.pages.pinned == 0 then
-    self.activations:clear()
-    self.scheduler.prefixes:clear() -- a hit would leave its rows without activations
-  end
   local ok, err = pcall(autograd.no_grad, step_until_idle, self)
   self.is_running = false
   if not ok then
@@ -89,12 +87,34 @@ local function drive(self)
   end
 end
 
+--- Kept activations are those of one rollout, which lasts while anything runs or an episode is open.
+---@param self rille.Driver
+local function begin_rollout(self)
+  if self.activations and not self.is_running and self.open_calls == 0 then
+    self.activations:clear()
+    self.scheduler.prefixes:clear() -- a hit would leave its rows without activations
+  end
+end
+
+--- Calls `fn`, all of whose sequences belong to one rollout, though the engine may be idle between them.
+---@param fn function
+---@param ... any
+---@return any ...
+function Driver:as_one_rollout(fn, ...)
+  begin_rollout(self)
+  self.open_calls = self.open_calls + 1
+  return errors.finally(function()
+    self.open_calls = self.open_calls - 1
+  end, fn, ...)
+end
+
 --- Queues the sequence, and returns at once. It starts when the caller next waits.
 ---@param sequence rille.Sequence
 function Driver:submit(sequence)
   if self.model._lock:is_held() then
     errors.raise("generate cannot be called inside hold_weights: an update that waits would hold it up for ever")
   end
+  begin_rollout(self)
   self.scheduler:submit(sequence)
   if not self.is_running then
     self.is_running = true

@@ -104,7 +104,7 @@ local function room_for(self, call, prompt)
     local text = "the maximum context length is %d tokens, but the prompt has %d"
     Refusal.raise(400, text:format(context, #prompt), "context_length_exceeded")
   end
-  return math.min(left, context - #prompt, call.max_tokens or left)
+  return math.min(left, context - #prompt, call.max_tokens or call:most_tokens())
 end
 
 --- A call's sequences. How to sample is the run's choice, since training must score them alike. A turn's random stream
@@ -123,7 +123,7 @@ local function sequences_for(self, call, prompt, hash)
   for choice = 1, call.n do
     local request = tables.overlay({}, episode._request)
     local stream = ("%.17g %s %d"):format(request.seed, hash, (self.asked[hash] or 0) + choice)
-    request.seed = tonumber(digest.of("sha256", stream):sub(1, 13), 16)
+    request.seed = digest.integer(stream)
     request.prompt, request.max_new_tokens = prompt, room
     request.stopping, request.top_logprobs = call.stopping, call.top_logprobs
     request.opens_reasoning = call.opens_reasoning or nil
@@ -136,7 +136,7 @@ end
 ---@param call rille.ApiCall
 ---@return rille.Sequence[]
 function Endpoint:start(call)
-  if call.prompts[2] then
+  if not call.conversation and call.prompts[2] then
     Refusal.raise(400, "an episode's call takes one prompt", "invalid_value", "prompt")
   end
   while self.sequences do
@@ -145,9 +145,9 @@ function Endpoint:start(call)
   if self.is_closed then
     Refusal.raise(404, OVER)
   end
-  local prompt, news = self.transcript:prompt_of(call)
-  local hash = digest.of("sha256", table.concat(prompt, " "))
-  local sequences = sequences_for(self, call, prompt, hash)
+  local news = self.transcript:encode(call)
+  local hash = digest.of("sha256", table.concat(call.prompts[1], " "))
+  local sequences = sequences_for(self, call, call.prompts[1], hash)
   for _, sequence in ipairs(sequences) do
     self.engine._driver:submit(sequence)
   end
@@ -165,7 +165,7 @@ function Endpoint:start(call)
   self.cached = sequences[1].ids
   self.asked[hash] = (self.asked[hash] or 0) + call.n
   for i, reply in ipairs(replies) do
-    self.transcript:add(call, prompt, reply)
+    self.transcript:add(call, reply)
     self.episode:_note_call(i == 1 and news or {}, reply)
   end
   return sequences

@@ -321,21 +321,26 @@ local function play_in_time(self, play, position, timeout)
   local function is_generating()
     return self._state == "generating" or self._endpoint ~= nil and self._endpoint:is_busy()
   end
+  local is_refused = false
   local function play_episode()
     return play(self, position)
   end
   local outcome = errors.finally(function()
+    is_refused = self._endpoint ~= nil and self._has_run_out == true
     end_calls(self)
   end, time_limit, timeout, play_episode, nil, is_generating)
-  if outcome and not outcome[1] then
-    error(outcome[2], 0)
-  elseif outcome then
-    return outcome[2]
-  end
-  if not self._sample.tokens[1] then
+  local ok, result = unpack(outcome or { true })
+  local is_signal = result == Episode.AGAIN or errors.status(result) == 130
+  if not ok and (is_signal or not is_refused) then -- an agent may well fail at the endpoint's refusal
+    error(result, 0)
+  elseif (is_refused or not outcome) and not self._sample.tokens[1] then
     self:generate({ max_new_tokens = 1 }) -- a sample is never empty
   end
-  self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(timeout)
+  if not outcome then
+    self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(timeout)
+  elseif ok then
+    return result
+  end
 end
 
 --- Calls `play` with this episode, and gives the sample that comes of it.

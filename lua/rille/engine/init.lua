@@ -276,7 +276,7 @@ function Engine:_episodes(encoded, conversations, play, options, timeout)
       table.insert(places, { position = position, member = member })
     end
   end
-  return async.map(places, function(place)
+  return self._driver:as_one_rollout(async.map, places, function(place)
     local position, ok, result = place.position, false, Episode.AGAIN
     while result == Episode.AGAIN do
       local episode = Episode._new(self, requests[position], place.member, options, conversations[position])

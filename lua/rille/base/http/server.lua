@@ -29,7 +29,6 @@ Server.__index = Server
 ---@field package server rille.HttpServer
 ---@field package exchange? any nil once the server is closed
 ---@field package task rille.Task
----@field package is_started? boolean a task that is cancelled sooner would never give its exchange up
 ---@field package wake? function
 local Request = {}
 Request.__index = Request
@@ -60,10 +59,14 @@ local function take_news(self, exchange)
     request.method, request.path = ffi.string(exchange.method), ffi.string(exchange.path)
     request.task = async._spawn_apart(self.shared, serve, request)
     self.requests[address_of(exchange)] = request
-  elseif (exchange.has_left or exchange.is_closed) and request.is_started then
-    request.task:cancel()
-  elseif request.wake then
-    request.wake()
+  else
+    if exchange.has_body and request.wake then
+      request.wake()
+    end
+    if exchange.has_left or exchange.is_closed then
+      -- As a task, so that the request has its turn first: a client that has only stopped sending gets a quick answer.
+      async._spawn_apart(self.shared, request.task.cancel, request.task)
+    end
   end
 end
 
@@ -84,7 +87,6 @@ end
 
 function serve(request)
   local server = request.server
-  request.is_started = true
   local ok, err = false, nil
   if request.exchange and not request.exchange.is_closed then
     ok, err = xpcall(server.answer, errors.trace, request)

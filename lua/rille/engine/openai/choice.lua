@@ -1,7 +1,5 @@
 --- One choice of a response: a sequence's tokens as OpenAI's objects, piece by piece or whole.
-local ReplyParser = require("rille.formats.chat.reply_parser")
 local digest = require("rille.base.digest")
-local escapes = require("rille.formats.chat.escapes")
 local json = require("rille.base.json")
 local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
@@ -29,21 +27,13 @@ Choice.__index = Choice
 --- OpenAI's stand-in for minus infinity, which JSON lacks.
 local LEAST_LOGPROB = -9999
 
---- The parser for a call's replies. A completion is all words.
----@param call rille.ApiCall
----@return rille.ReplyParser
-function Choice.parser_for(call)
-  local tags = call.conversation and call.engine.format.reasoning_tags
-  return ReplyParser.new(tags, call.opens_reasoning, call.tools)
-end
-
 ---@param call rille.ApiCall
 ---@param sequence rille.Sequence
 ---@param index integer
 ---@return rille.Choice
 function Choice.new(call, sequence, index)
   local self = setmetatable({ call = call, sequence = sequence, index = index, count = 0 }, Choice)
-  self.parser = Choice.parser_for(call)
+  self.parser = call:reply_parser()
   self.reasoning_tokens, self.characters = 0, 0
   return self
 end
@@ -58,8 +48,7 @@ function Choice:next_part()
   end
   self.count = self.count + 1
   if self.count == 1 then
-    local echoed = self.call.fields.echo and self.call.engine.tokenizer:decode(self.sequence.request.prompt)
-    text = (echoed or escapes.remove(self.call.opening or "")) .. text
+    text = self.call:text_before(self.index) .. text
   end
   local part = { first = self.count, last = self.count }
   part.is_end = self.sequence.finish ~= nil and self.count == #self.sequence.tokens
@@ -88,7 +77,7 @@ function Choice:whole()
   }
 end
 
---- A call's id may come back in a prompt, so it follows from the random stream. Mistral's templates want nine letters
+--- A call's id may come back in a prompt, so it follows from the draws. Mistral's templates want nine letters
 --- or digits.
 ---@param sequence rille.Sequence
 ---@param number integer
@@ -96,7 +85,7 @@ end
 local function call_id(sequence, number)
   local request = sequence.request
   local text = ("%.17g %d %d %d %d"):format(request.seed, request.step, request.key, sequence.member, number)
-  return digest.of("sha256", text):sub(1, 9)
+  return digest.of("sha256", text .. " " .. table.concat(request.prompt, " ")):sub(1, 9)
 end
 
 ---@param self rille.Choice
@@ -105,7 +94,7 @@ end
 local function tool_calls_of(self, is_delta)
   local list = {}
   for number, found in ipairs(self.parser.calls) do
-    if number == 1 or self.call.fields.parallel_tool_calls ~= false then
+    if number <= self.call.most_calls then
       list[number] = {
         index = is_delta and number - 1 or nil,
         id = found.id or call_id(self.sequence, number),

@@ -1,9 +1,11 @@
 --- The fields of a request to OpenAI's two calls. One that would change the answer, and that Rille lacks, is refused.
 local Refusal = require("rille.engine.openai.refusal")
 local check = require("rille.base.check")
+local digest = require("rille.base.digest")
 local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
+local number = require("rille.base.json.number")
 local tables = require("rille.base.tables")
 
 local fields = { MOST_CHOICES = 256 }
@@ -11,7 +13,7 @@ local fields = { MOST_CHOICES = 256 }
 local MOST_MESSAGES, MOST_STOPS, LONGEST_STOP, MOST_TOP_LOGPROBS, MOST_BIASES = 4096, 16, 256, 20, 1024
 
 --- Checks a field's value, and gives what is kept of it.
----@alias rille.FieldReader fun(value: any, name: string): any
+---@alias rille.FieldReader fun(value: any, name: string, body: table): any
 
 ---@param expected type
 ---@return rille.FieldReader
@@ -88,10 +90,13 @@ function COMMON.top_p(value, name)
   return math.max(check.number(value, name, 0, 1), 1e-30) -- 0 keeps the likeliest token alone
 end
 
---- Clients make seeds of 64 bits.
+--- Clients make seeds of 64 bits, which only their digits hold.
 ---@type rille.FieldReader
-function COMMON.seed(value, name)
-  return check.integer(check.number(value, name) % 2 ^ 53, name)
+function COMMON.seed(value, name, body)
+  if math.abs(check.number(value, name)) >= 2 ^ 53 then
+    return digest.integer(assert(number.text(body, name)))
+  end
+  return check.integer(value, name)
 end
 
 ---@type rille.FieldReader
@@ -142,9 +147,9 @@ function CHAT.messages(value, name)
     errors.raise("messages is empty")
   end
   local read = messages.read(value, name)
-  for number, message in ipairs(read) do
+  for position, message in ipairs(read) do
     if not messages.is_role(message.role) then
-      errors.raise("message %d has the unknown role %s", number, check.describe(message.role))
+      errors.raise("message %d has the unknown role %s", position, check.describe(message.role))
     end
     message.weight = message.role == "assistant" and 0 or nil -- history may hold an empty reply
   end
@@ -153,10 +158,10 @@ end
 
 ---@type rille.FieldReader
 function CHAT.tools(value, name)
-  for number, tool in ipairs(list(value, name, math.huge)) do
+  for position, tool in ipairs(list(value, name, math.huge)) do
     local called = type(tool) == "table" and tool["function"]
     if type(called) ~= "table" or type(called.name) ~= "string" then
-      errors.raise('tool %d must be like {"type": "function", "function": {"name": "add", "parameters": {}}}', number)
+      errors.raise('tool %d must be like {"type": "function", "function": {"name": "add", "parameters": {}}}', position)
     end
   end
   return value[1] and value or nil
@@ -217,11 +222,7 @@ function fields.read(text, is_chat)
     if body[name] ~= json.null and not readers[name] then
       Refusal.raise(400, ("%s is not supported"):format(check.describe(name)), "unknown_parameter", name:sub(1, 64))
     elseif body[name] ~= json.null then
-      local value, cause = errors.attempt(readers[name], body[name], name)
-      if cause then
-        Refusal.raise(400, cause, "invalid_value", name)
-      end
-      read[name] = value
+      read[name] = Refusal.on_bad_input(name, readers[name], body[name], name, body)
     end
   end
   return read

@@ -67,10 +67,8 @@ end
 ---@param backend rille.ApiBackend
 ---@param is_chat boolean
 local function complete(request, backend, is_chat)
-  local call, cause = errors.attempt(Call.read, backend.engine, body_of(request, "POST"), is_chat, backend.defaults)
-  if not call then
-    Refusal.raise(400, cause --[[@as string]], "invalid_value")
-  end
+  local body = body_of(request, "POST")
+  local call = Refusal.on_bad_input(nil, Call.read, backend.engine, body, is_chat, backend.defaults)
   local sequences = backend:start(call)
   errors.finally(function()
     for _, sequence in ipairs(sequences) do

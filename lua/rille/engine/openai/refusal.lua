@@ -1,4 +1,5 @@
 --- Errors as OpenAI's API gives them.
+local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local utf8 = require("rille.base.utf8")
 
@@ -28,6 +29,19 @@ end
 ---@param param? string
 function Refusal.raise(status, message, code, param)
   error(Refusal.new(status, message, code, param), 0)
+end
+
+--- Calls `fn`. If that raises bad input, the request ends with status 400.
+---@param param? string
+---@param fn function
+---@param ... any
+---@return any result the first result of `fn`
+function Refusal.on_bad_input(param, fn, ...)
+  local result, cause = errors.attempt(fn, ...)
+  if cause then
+    Refusal.raise(400, cause, "invalid_value", param)
+  end
+  return result
 end
 
 ---@param err any

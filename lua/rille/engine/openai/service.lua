@@ -1,7 +1,7 @@
 --- A model for any client, as `rille serve` offers it: each call says how to sample, and the queue has a limit.
 local Refusal = require("rille.engine.openai.refusal")
 local Sequence = require("rille.engine.sequence")
-local ffi = require("ffi")
+local digest = require("rille.base.digest")
 local json = require("rille.base.json")
 local openai = require("rille.engine.openai")
 local response = require("rille.engine.openai.response")
@@ -62,22 +62,17 @@ local function answer_tokens(self, call, prompt)
     text = text:format(self.context, cause, #prompt, call.max_tokens or 1)
     Refusal.raise(400, text, "context_length_exceeded", room < 1 and param or "max_tokens")
   end
-  return call.max_tokens or math.min(room, call.conversation and room or COMPLETION_TOKENS)
-end
-
----@return integer
-local function random_seed()
-  local bytes = assert(uv.random(8))
-  return tonumber(ffi.cast("const uint64_t *", bytes)[0] % 2 ^ 53) --[[@as integer]]
+  return call.max_tokens or math.min(room, call.conversation and call:most_tokens() or COMPLETION_TOKENS)
 end
 
 --- With a seed, a call draws what `engine:generate` does.
 ---@param call rille.ApiCall
 ---@return rille.Sequence[]
 function Service:start(call)
+  call:encode()
   local given, sequences = call.fields, {}
   local wanted = { temperature = given.temperature, top_p = given.top_p, top_k = math.max(0, given.top_k or 0) }
-  local settings, seed = sampling.settings(wanted, "the request"), given.seed or random_seed()
+  local settings, seed = sampling.settings(wanted, "the request"), given.seed or digest.integer(assert(uv.random(16)))
   settings.scoring_temperature = 1 -- log-probs are the model's own, as in vLLM
   for key, prompt in ipairs(call.prompts) do
     local request = { prompt = prompt, sampling = settings, seed = seed, step = 0, key = key, drawn = 0 }
@@ -105,7 +100,7 @@ end
 ---@return rille.HttpServer
 function Service:listen(host, port)
   return openai.listen(host, port, function(request)
-    if request.path == "/health" and request.method == "GET" and request:read() then
+    if request.path == "/health" and request:read() then
       request:respond(200, response.JSON, json.encode({ status = "ok" }))
     else
       openai.answer(request, self, request.path)

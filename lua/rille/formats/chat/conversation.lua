@@ -12,6 +12,7 @@ local tool_results = require("rille.formats.chat.tool_results")
 ---@field format rille.ChatFormat
 ---@field messages rille.Message[]
 ---@field variables table<string, any> of the template
+---@field is_live? boolean its replies are the model's own, so the template may drop the words beside a call
 local Conversation = {}
 Conversation.__index = Conversation
 
@@ -100,6 +101,9 @@ local function render_whole(self, count, more, is_prompt, noun)
   end
   local coverage, marked = Coverage.new(), {}
   for i, message in ipairs(more) do
+    if self.is_live and message.tool_calls then
+      message = tables.overlay(tables.overlay({}, message), { content = "" })
+    end
     marked[i] = coverage:mark(message, ("%s %d"):format(noun, i), is_prompt or i < #more)
   end
   local lost = coverage:first_lost(self:render(count, marked, is_prompt))
@@ -107,6 +111,20 @@ local function render_whole(self, count, more, is_prompt, noun)
     Conversation.refuse_loss(lost)
   end
   return text
+end
+
+--- How many of the first messages have reasoning that the prompt shows.
+---@param count integer
+---@return integer
+function Conversation:thoughts_shown(count)
+  local list, has_any = table.move(self.messages, 1, #self.messages, 1, {}), false
+  for i = 1, count do
+    if list[i].reasoning_content then
+      list[i] = tables.overlay(tables.overlay({}, list[i]), { reasoning_content = Conversation.PLACE })
+      has_any = true
+    end
+  end
+  return has_any and select(2, self:render(0, list, true):gsub(Conversation.PLACE, "")) or 0
 end
 
 --- The prompt for the assistant's turn after the first messages.

@@ -249,7 +249,7 @@ end
 ---@param message table a copy without nulls, which is changed
 ---@return rille.Message
 local function normalize(message)
-  local written_role = (message.role or message.from):lower():match("^%s*(.-)%s*$")
+  local written_role = (message.role or message.from):lower():match("^%s*(.*)"):match("^.*%S") or ""
   local key = first_key(message, { "content", "value", "refusal" })
   message.role = ROLES[written_role] or message.role or message.from
   local reasoning = message.reasoning_content or message.thinking or message.reasoning

@@ -58,7 +58,7 @@ function Agent:sample(engine, prompts, settings)
         target = self.target,
       })
     end
-    if reply.error and not episode._has_run_out then
+    if reply.error then
       errors.repeat_here(reply.error)
     end
     return reply.result ~= json.null and reply.result or nil
