@@ -1,4 +1,5 @@
 // The `rille` command. Signals are handled here because the library leaves them alone.
+#include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -63,10 +64,18 @@ static void restart_with_short_spin(char **argv) {
         execv(self, argv);
 }
 
+// The event loop would otherwise take the number of a closed one, and be read as input or written to as output.
+static void open_standard_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0)
+            open("/dev/null", O_RDONLY); // so a write to it still fails
+}
+
 int main(int argc, char **argv) {
     if (argc > 2 && strcmp(argv[1], "--tethered") == 0)
         return become_tethered(argv + 2);
     restart_with_short_spin(argv);
+    open_standard_streams();
     rille_host *host = rille_host_create();
     if (!host) {
         fputs("rille: cannot start: out of memory or file descriptors\n", stderr);

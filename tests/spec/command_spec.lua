@@ -42,6 +42,12 @@ describe("the rille command", function()
     end
   end)
 
+  it("reads nothing from a standard input that is closed", function()
+    local script = [[exec "$0" -e 'io.write(#io.read("*a"))' <&-]]
+    local child = command.run({ "-c", script, require("luv").exepath() }, { program = "sh" })
+    assert.same({ 0, "0" }, { child.status, child.stdout })
+  end)
+
   it("shows a recipe's options", function()
     local child = command.run({ "run", "grpo", "--help" })
     assert.equal(0, child.status)
