@@ -125,7 +125,7 @@ class Bench:
                 time.sleep(0.05)
             yield call
         finally:
-            server.terminate()
+            server.kill()  # it can miss a SIGTERM that comes right after a request
             server.wait()
 
 
