@@ -2,7 +2,7 @@
 .PHONY: bench bench-growth bench-staleness
 
 # For example: make bench ARGS='--only step,top-p'
-bench: ranks
+bench: ranks parquet
 	@scripts/install-packages bench
 	@"$$(scripts/python-env)" tests/bench/compare.py --rille $(BUILD)/rille $(ARGS)
 

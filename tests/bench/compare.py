@@ -20,7 +20,7 @@ import servers
 from bench import HERE, Bench, Launch, option_parser, positive
 from flow_workloads import WORKLOADS, FlowWorkload
 from markdown import duration, gigabytes, table
-from process import Process, Record, alternate, fastest
+from process import Process, Record, alternate, fastest, output_of
 from workload import STEP, Workload
 
 sys.path.append(str(HERE.parent / "oracles"))
@@ -269,6 +269,24 @@ def serve(bench: Bench, report: Report) -> None:
     )
 
 
+def parquet(bench: Bench, report: Report) -> None:
+    path = bench.folder / "rows.parquet"
+    peer = [sys.executable, HERE / "pyarrow_rows.py", path]
+
+    def load(command: list) -> Record:
+        with Process(command) as process:
+            record = process.read()
+        return record | {"bytes": process.peak_bytes}
+
+    for count in (100_000, 1_000_000):
+        output_of([*peer, count])
+        sides = [partial(load, command) for command in (bench.script("load_rows.lua", path), peer)]
+        rille, pyarrow = alternate(bench.options.rounds, *sides)
+        work = f"Loading {count:,} rows of Parquet"
+        report.add_times(work, column(rille, "seconds"), "pyarrow's `to_pylist`", column(pyarrow, "seconds"))
+        report.add_memory(work, rille[0]["bytes"], "pyarrow's `to_pylist`", pyarrow[0]["bytes"])
+
+
 def calls(bench: Bench, report: Report) -> None:
     rille, torch, facts = time_op(bench, "calls", 50)
     work = f"Forward and backward through {facts['layers']} tiny layers"
@@ -437,6 +455,7 @@ MEASUREMENTS = {
     "rollout": rollout,
     "llama-cpp": llama_cpp,
     "serve": serve,
+    "parquet": parquet,
     "calls": calls,
     "attention": attention,
     "top-p": top_p,

@@ -48,6 +48,25 @@ describe("the rollout engine", function()
     assert.same(greedy, engine:generate({ prompt }, { top_k = 1, max_new_tokens = 5 })[1].tokens)
   end)
 
+  it("adds biases before a draw, and notes the likeliest tokens beside it", function()
+    local sequences = engine:_submit({ { 5, 6 }, { 5, 6 } }, { temperature = 0, max_new_tokens = 1 })
+    local plain, biased = sequences[1], sequences[2]
+    biased.request.top_logprobs = 3
+    biased.request.biases = function()
+      return { [9] = 100 }
+    end
+    plain.await_all(sequences)
+    local top = biased.alternatives[1]
+    assert.same({ 9, plain.tokens[1] }, { biased.tokens[1], top.ids[1] })
+    local completions = { { 9 }, { top.ids[1] }, { top.ids[2] }, { top.ids[3] } }
+    local expected = model:completion_logprobs({ { prompt = { 5, 6 }, completions = completions } }):totable()
+    assert.equal(expected[1], biased.logprobs[1])
+    for rank = 1, 3 do
+      assert.near(expected[rank + 1], top.logprobs[rank], 1e-5)
+    end
+    assert.is_true(top.logprobs[1] > top.logprobs[2] and top.logprobs[2] > top.logprobs[3])
+  end)
+
   it("stops at any end token of generation_config.json, and keeps it", function()
     local tokens = free_run(4).tokens
     for length = 1, 2 do
