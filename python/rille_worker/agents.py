@@ -25,8 +25,9 @@ def prepare() -> None:
 
 
 def finish(result: Any) -> Any:
-    result = values.plain(result)
-    return float(result) if isinstance(result, bool) else result  # `return answer == expected` is a reward
+    is_number = isinstance(result, (bool, float))  # `return answer == expected` is a reward
+    result = values.score(result) if is_number else values.plain(result)
+    return float(result) if isinstance(result, bool) else result  # as NumPy's bool has become
 
 
 def play(key: str, row: dict, base_url: str, api_key: str) -> Any:

@@ -6,7 +6,9 @@ import asyncio
 import inspect
 from typing import Any
 
-from rille_worker import files, schemas, values
+from rille_worker import files, schemas, seeds, values
+
+MEDIA = ("image", "image_url", "audio", "video")
 
 free: dict[str, list] = {}
 
@@ -43,9 +45,10 @@ def describe(key: str) -> dict:
 def text_of(value: Any) -> str | None:
     """The text of a string, or of a list of text parts."""
     if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
-        if any(part["type"] != "text" for part in value):
+        if any(part["type"] in MEDIA and part["type"] in part for part in value):
             raise files.Refusal("it gave a part that is not text, and Rille trains on text only")
-        return "".join(part["text"] for part in value)
+        if all(part["type"] == "text" and isinstance(part.get("text"), str) for part in value):
+            return "".join(part["text"] for part in value)
     return value if isinstance(value, str) else None
 
 
@@ -61,6 +64,7 @@ def reset(key: str, number: int, row: dict, released: list[int]) -> Any:
     spare.extend(in_use.pop(other) for other in released if other in in_use)
     if number not in in_use:
         in_use[number] = spare.pop() if spare else files.found[key]()
+        seeds.rewind()  # a new instance must draw what a used one would
     return files.then(in_use[number].reset(**row), observation)
 
 

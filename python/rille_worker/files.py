@@ -65,9 +65,17 @@ def is_async(function: Callable) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def signature(function: Callable) -> inspect.Signature:
+    """A decorator's own, unless that takes only `*args` and `**kwargs`, which it hands on."""
+    own = inspect.signature(function, follow_wrapped=False)
+    kinds = [parameter.kind for parameter in own.parameters.values()]
+    hands_on = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    return signature(function.__wrapped__) if hands_on and hasattr(function, "__wrapped__") else own
+
+
 def parameters(function: Callable) -> dict[str, inspect.Parameter]:
     try:
-        return dict(inspect.signature(function).parameters)
+        return dict(signature(function).parameters)
     except (TypeError, ValueError):
         return {}
 
@@ -75,7 +83,7 @@ def parameters(function: Callable) -> dict[str, inspect.Parameter]:
 def takes(function: Callable, count: int) -> bool:
     """Whether it can be called with that many arguments."""
     try:
-        inspect.signature(function).bind(*range(count))
+        signature(function).bind(*range(count))
     except (TypeError, ValueError):
         return False
     return True
@@ -108,7 +116,8 @@ def only_name(module: ModuleType, path: str, kind: str) -> str:
     fits = is_reward if kind == "reward" else is_episode
     public = {name: value for name, value in vars(module).items() if callable(value) and not name.startswith("_")}
     own = [name for name, value in public.items() if getattr(unwrapped(value), "__module__", "") == module.__name__]
-    names = [name for name in own if fits(public[name])] or own or [name for name in public if fits(public[name])]
+    fitting = [name for name in public if fits(public[name])]
+    names = [name for name in fitting if name in own] or (fitting if len(fitting) == 1 else own or fitting)
     if not names:
         raise Refusal(f"it defines no {kind}")
     if len(names) > 1:

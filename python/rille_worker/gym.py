@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rille_worker import seeds
 from rille_worker.files import Refusal
 
 # For an action without a bound. It is the largest that Rille takes.
@@ -91,6 +92,7 @@ def reset(number: int, episodes: list[dict]) -> list:
     for episode in episodes:
         copy = episode["copy"]
         env = batches[number][copy - 1]
+        seeds.use(episode["seed"])  # for an environment that draws from the global generators
         observation = observed(env, env.reset(seed=episode["seed"])[0], copy)
         is_over = False
         for action in episode["actions"]:

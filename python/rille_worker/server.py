@@ -14,14 +14,12 @@ import inspect
 import json
 import os
 import queue
-import random
 import signal
-import sys
 import threading
 import traceback
 from typing import Any, BinaryIO, Callable
 
-from rille_worker import agents, environments, files, gym, rewards
+from rille_worker import agents, environments, files, gym, rewards, seeds
 
 HANDLERS: dict[str, Callable] = {
     f"{module.__name__.split('.')[1]}.{handler.__name__}": handler
@@ -47,12 +45,6 @@ def failure(error: BaseException) -> dict:
 
 def is_users(path: str) -> bool:
     return not path.startswith(("<rille_worker", "<frozen", *importlib.__path__))
-
-
-def seed(number: int) -> None:
-    random.seed(number)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(number)
 
 
 class Server:
@@ -85,7 +77,7 @@ class Server:
                 if is_main:
                     self.on_main = request["id"]
                 if "seed" in request:
-                    seed(request["seed"])
+                    seeds.use(request["seed"])
                 result = HANDLERS[request["handler"]](**request["arguments"])
                 if inspect.iscoroutine(result):
                     result = self.wait_for(result)
@@ -107,7 +99,7 @@ class Server:
     async def run_async(self, request: dict) -> None:
         try:
             if "seed" in request:
-                seed(request["seed"])
+                seeds.use(request["seed"])
             outcome = {"result": await HANDLERS[request["handler"]](**request["arguments"])}
         except BaseException as error:
             outcome = failure(error)

@@ -283,7 +283,7 @@ def parquet(bench: Bench, report: Report) -> None:
         sides = [partial(load, command) for command in (bench.script("load_rows.lua", path), peer)]
         rille, pyarrow = alternate(bench.options.rounds, *sides)
         work = f"Loading {count:,} rows of Parquet"
-        report.add_times(work, column(rille, "seconds"), "pyarrow's `to_pylist`", column(pyarrow, "seconds"))
+        report.add_times(work, column(rille, "elapsed"), "pyarrow's `to_pylist`", column(pyarrow, "seconds"))
         report.add_memory(work, rille[0]["bytes"], "pyarrow's `to_pylist`", pyarrow[0]["bytes"])
 
 

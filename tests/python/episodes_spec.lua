@@ -113,6 +113,43 @@ async def agent(row, base_url, api_key):
   end
 end)
 
+describe("a TRL environment's instance", function()
+  teardown(python.stop)
+
+  it("draws alike whether it is new or used, may return records, and can be scored twice", function()
+    local path = python.file([[
+import random
+class Files:
+    def __init__(self):
+        self.value = random.random()
+    def reset(self, size, **row):
+        self.value = random.random()
+        return "x" * size
+    def list(self) -> list:
+        """Lists."""
+        return [{"type": "file", "name": "a"}]
+def value(environments, **kwargs):
+    return [environment.value for environment in environments]
+]])
+    local job = python.job(
+      { { size = 1 }, { size = 5000 } },
+      { "--episode", path .. ":Files", "--reward", path .. ":value" }
+    )
+    python.script(job, function(_, _, turn)
+      return turn == 1 and '<tool_call>{"name": "list", "arguments": {}}</tool_call>' or "done"
+    end)
+    local first, second = python.roll_out(job), python.roll_out(job)
+    local sample = second[1].samples[2]
+    assert.same(
+      { first[1].samples[2].reward, "[{'type': 'file', 'name': 'a'}]" },
+      { sample.reward, sample.turns[3].text }
+    )
+    job:score({ second[1] })
+    assert.equal(first[1].samples[2].reward, sample.reward)
+    assert.matches("fills the model's context", second[2].samples[1].timed_out)
+  end)
+end)
+
 describe("a TRL environment", function()
   local COUNTER = [[
 import random

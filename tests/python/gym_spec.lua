@@ -21,7 +21,7 @@ class Walk(gymnasium.Env):
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.at = 0
-        self.noise = random.random() if os.getenv("UNSEEDED") else self.np_random.random()
+        self.noise = random.SystemRandom().random() if os.getenv("UNSEEDED") else self.np_random.random()
         return self.observe(), {}
     def step(self, action):
         Walk.steps = getattr(Walk, "steps", 0) + 1

@@ -54,6 +54,34 @@ def score(prompts, completions, n, x, big, trainer_state, log_metric, log_extra,
     end
   end)
 
+  it("gets the arguments that its decorator takes, and a seeded generator", function()
+    local path = python.file([[
+import functools, numpy
+def batched(function):
+    @functools.wraps(function)
+    def wrapper(completions, **kwargs):
+        note("seen", [sorted(kwargs)[-1], numpy.random.rand()])
+        return [function(text) for text in completions]
+    return wrapper
+@batched
+def score(text):
+    return letters(text)
+]])
+    for _ = 1, 2 do
+      recipes.assert_same_run(clean.out, recipes.complete("grpo", { reward = path }).out, 2)
+    end
+    local seen = python.notes(path, "seen")
+    assert.same({ "trainer_state", seen[1][2] }, seen[3])
+  end)
+
+  it("gets in rille eval what it got in training", function()
+    local data = files.write("rows.jsonl", '{"prompt": [{"role": "user", "content": "a"}], "topic": "b"}\n')
+    local path = reward_after("    note('prompts', kwargs['prompts'][0])")
+    local run = recipes.complete("grpo", { reward = path, data = data, template = "On {topic}", steps = 1 })
+    assert.equal(0, require("support.command").run({ "eval", run.out, "--data", data, "--reward", path }).status)
+    assert.same({ "On b", "On b" }, python.notes(path, "prompts"))
+  end)
+
   it("may be async, an object or a partial, and give None, NaN or NumPy's values", function()
     local path = python.file([[
 import functools, numpy

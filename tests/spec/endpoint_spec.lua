@@ -148,14 +148,30 @@ describe("an episode's endpoint", function()
     assert.equal(2 * (3 + 7), engine:stats().reused_tokens)
   end)
 
-  it("cuts off an agent that fails for lack of tokens or of context, even at its first call", function()
-    for _, text in ipairs({ "a", ("a"):rep(2000) }) do
-      local sample = play(function(ask)
-        while ask(text).choices[1] do
-          text = text .. "b"
-        end
-      end, { max_new_tokens = 10 })[1]
-      assert.same({ #text < 9 and 10 or 1, "length" }, { #sample.tokens, sample.finish })
+  it("cuts off an agent that fails for lack of tokens, and tells that from a short last reply", function()
+    local sample = play(function(ask)
+      while ask("a").choices[1] do
+        async.sleep(0)
+      end
+    end, { max_new_tokens = 10 })[1]
+    assert.same({ 10, "length", true }, { #sample.tokens, sample.finish, sample.has_run_out })
+    assert.is_nil(play(function(ask)
+      ask("a")
+    end)[1].has_run_out)
+  end)
+
+  it("leaves an episode unscored in which no call is answered", function()
+    for cause, agent in pairs({
+      ["no call"] = function()
+        return 1
+      end,
+      ["fills the model's context"] = function(ask)
+        return ask(("a"):rep(2000)).choices[1]
+      end,
+    }) do
+      local sample = play(agent)[1]
+      assert.matches(cause, sample.timed_out)
+      assert.same({ 1 }, { #sample.tokens, sample.result })
     end
   end)
 

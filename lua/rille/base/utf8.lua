@@ -56,4 +56,12 @@ function utf8.shortened(text, bytes)
   return utf8.repair(text:sub(1, bytes)):gsub("\u{FFFD}$", "") .. "..."
 end
 
+--- As `shortened`, but it keeps the end.
+---@param text string
+---@param bytes integer
+---@return string
+function utf8.ending(text, bytes)
+  return #text > bytes and "..." .. text:sub(-bytes):gsub("^[\128-\191]*", "") or text
+end
+
 return utf8

@@ -27,7 +27,8 @@ local extend = tables.extend
 ---@field turns? rille.Turn[] of an episode, after the prompt
 ---@field tools? table[] the schemas that the model was shown, in an episode's turn and in a recipe
 ---@field result? any what the episode's function returned
----@field timed_out? string set, as a message, if a recipe's episode ran out of time
+---@field timed_out? string set, as a message, if a recipe's episode ran out of time or could not begin
+---@field has_run_out? boolean of an episode that has used up its tokens or the context
 
 --- One sample that is made over several turns. Seed your own draws from `step`, `key` and `member`.
 ---@class rille.Episode
@@ -311,6 +312,19 @@ local function clean_up(self, seconds, ok, result)
   return ok, result
 end
 
+--- Marks the sample as a failed reward. It gets a token if it has none, since a sample is never empty.
+---@param self rille.Episode
+---@param cause string
+local function leave_unscored(self, cause)
+  if not self._sample.tokens[1] then
+    if self._has_run_out then
+      self._ids, self._unread, self._has_run_out = extend({}, self._request.prompt), {}, false
+    end
+    self:generate({ max_new_tokens = 1 })
+  end
+  self._sample.finish, self._sample.timed_out = "timeout", cause
+end
+
 --- Gives the result of `play`, or nothing if its time ran out.
 ---@param self rille.Episode
 ---@param play fun(episode: rille.Episode, position: integer): any
@@ -321,23 +335,26 @@ local function play_in_time(self, play, position, timeout)
   local function is_generating()
     return self._state == "generating" or self._endpoint ~= nil and self._endpoint:is_busy()
   end
-  local is_refused = false
   local function play_episode()
     return play(self, position)
   end
+  local is_agent
   local outcome = errors.finally(function()
-    is_refused = self._endpoint ~= nil and self._has_run_out == true
+    is_agent = self._endpoint ~= nil
     end_calls(self)
   end, time_limit, timeout, play_episode, nil, is_generating)
-  local ok, result = unpack(outcome or { true })
-  local is_signal = result == Episode.AGAIN or errors.status(result) == 130
-  if not ok and (is_signal or not is_refused) then -- an agent may well fail at the endpoint's refusal
-    error(result, 0)
-  elseif (is_refused or not outcome) and not self._sample.tokens[1] then
-    self:generate({ max_new_tokens = 1 }) -- a sample is never empty
-  end
   if not outcome then
-    self._sample.finish, self._sample.timed_out = "timeout", TIMED_OUT:format(timeout)
+    return leave_unscored(self, TIMED_OUT:format(timeout))
+  end
+  local ok, result = outcome[1], outcome[2]
+  local is_signal = result == Episode.AGAIN or errors.status(result) == 130
+  local is_refused = is_agent and self._has_run_out and not is_signal -- an agent may well fail at a refusal
+  if not (ok or is_refused or result == OUT_OF_ROOM) then
+    error(result, 0)
+  elseif not self._sample.tokens[1] and self._has_run_out then
+    leave_unscored(self, "the episode's first prompt fills the model's context")
+  elseif not self._sample.tokens[1] and is_agent then
+    leave_unscored(self, "no call of the agent was answered")
   elseif ok then
     return result
   end
@@ -355,9 +372,6 @@ function Episode:_run(play, position, timeout)
     self._engine._driver.scheduler:release(self._page_table)
   end
   self._state = "over"
-  if result == OUT_OF_ROOM then
-    ok, result = true, nil
-  end
   ok, result = clean_up(self, timeout, ok, result)
   if not ok then
     error(result, 0)
@@ -365,8 +379,10 @@ function Episode:_run(play, position, timeout)
     sample.finish = "length"
   end
   if not sample.tokens[1] then
-    errors.raise("an episode ended with no token sampled: it never called the model, or had filled the context by then")
+    errors.raise("an episode ended with no token sampled: it never called the model")
   end
+  local is_spent = self._has_run_out or self:_tokens_left() < 1 or #self._ids >= self._engine.model.max_length
+  sample.has_run_out = sample.finish == "length" and is_spent or nil
   sample.result = result
   return sample
 end

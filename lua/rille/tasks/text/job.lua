@@ -80,7 +80,7 @@ end
 ---@param list rille.Group[]
 function Job:score(list)
   if self._rewards and list[1] then
-    self._rewards:score(list, self.tokenizer)
+    self._rewards:score(list, self)
   end
 end
 

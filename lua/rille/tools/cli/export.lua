@@ -13,7 +13,6 @@ local origin = require("rille.formats.hub.origin")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 local tokenizers = require("rille.formats.tokenizer")
-local trained = require("rille.tools.cli.trained")
 local uv = require("luv")
 local vocabulary = require("rille.formats.gguf.vocabulary")
 
@@ -23,8 +22,6 @@ local USAGE = [[
 Usage: rille export MODEL FILE.gguf [options]
 Writes a file for llama.cpp, and a Modelfile for Ollama beside it.
 MODEL is a name on the Hugging Face hub, or the folder of a model, an adapter, a checkpoint or a run.]]
-
-local PROMPT_KEYS = { "system", "chat", "chat_kwargs" }
 
 local OPTIONS = declared.declare({
   { "type", { "bf16", "q8_0" }, "bf16", "Of the matrices; q8_0 is about half the size" },
@@ -42,11 +39,7 @@ local function parse(arguments)
   if tables.contains(arguments, "--help") or tables.contains(arguments, "-h") then
     errors.finished(USAGE .. "\n\n" .. OPTIONS:help())
   end
-  local names, words = {}, {}
-  for i, word in ipairs(arguments) do
-    local is_value = i > 1 and arguments[i - 1]:find("^%-%-[^=]+$")
-    table.insert((is_value or word:find("^%-")) and words or names, word)
-  end
+  local names, words = model_command.split_arguments(OPTIONS, arguments)
   local flags = OPTIONS:from_flags(words)
   if #names ~= 2 then
     errors.usage("export needs a model and a file, as in: rille export runs/mine mine.gguf")
@@ -74,23 +67,21 @@ end
 --- Turns a run folder into its model, and takes over how the run held and prompted it.
 ---@param options table<string, any>
 local function find_model(options)
-  local found = trained.find(options.model)
-  local inherited = model_command.inherit(options, found, PROMPT_KEYS)
-  if inherited[1] then
-    terminal.say("As in training: %s", table.concat(inherited, " "))
-  end
-  if
-    found.name == tostring(found.run) .. "/final"
-    and found.name ~= options.model
-    and fs.kind(found.run .. "/best")
-  then
+  local given = options.model
+  local found = model_command.find(options)
+  if found.name == tostring(found.run) .. "/final" and found.name ~= given and fs.kind(found.run .. "/best") then
     terminal.say("note: this is the run's last model; its best one is %s/best", found.run)
   end
-  options.model = found.name
   -- f32 holds any stored weight, so nothing is rounded before the file's own type. A checkpoint has the optimizer's
   -- wider weights, though, and the run's policy is those in the run's dtype.
   local is_f32_run = found.record and found.record.dtype == "f32"
   options.dtype = origin.checkpoint(found.name) and not is_f32_run and "bf16" or "f32"
+end
+
+---@param word string
+---@return string
+local function for_shell(word)
+  return word:find("[^%w._/@%-]") and ("'%s'"):format(word:gsub("'", [['\'']])) or word
 end
 
 ---@param options table<string, any>
@@ -108,15 +99,9 @@ local function notes_on(options, tensors)
     table.insert(notes, "the Modelfile has the system message; to llama.cpp, send it with each conversation")
   end
   if options.chat_kwargs then
-    table.insert(notes, ("give llama.cpp --chat-template-kwargs '%s'"):format(json.encode(options.chat_kwargs)))
+    table.insert(notes, "give llama.cpp --chat-template-kwargs " .. for_shell(json.encode(options.chat_kwargs)))
   end
   return notes
-end
-
----@param word string
----@return string
-local function for_shell(word)
-  return word:find("[^%w._/@%-]") and ("'%s'"):format(word:gsub("'", [['\'']])) or word
 end
 
 --- Raises on all that can be refused before the weights are fetched.

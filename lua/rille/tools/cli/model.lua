@@ -48,7 +48,7 @@ local PROMPT_KEYS = { "system", "chat", "chat_kwargs" }
 ---@param arguments string[]
 ---@return string[] names
 ---@return string[] flags
-local function split_arguments(set, arguments)
+function model.split_arguments(set, arguments)
   local names, flags, is_value = {}, {}, false
   for _, word in ipairs(arguments) do
     if not is_value and word:gsub("=.*", "") == "--model" then
@@ -72,7 +72,7 @@ function model.parse(arguments, command)
   if tables.contains(arguments, "--help") or tables.contains(arguments, "-h") then
     errors.finished(("Usage: %s\n%s\n%s\n\n%s"):format(usage, command.description, ABOUT_MODEL, set:help()))
   end
-  local names, words = split_arguments(set, arguments)
+  local names, words = model.split_arguments(set, arguments)
   local flags = set:from_flags(words)
   if not names[1] then
     errors.usage("usage: %s\n%s", usage, ABOUT_MODEL)
@@ -111,6 +111,19 @@ function model.inherit(options, found, keys)
   return changed
 end
 
+--- Replaces a run folder in `options.model` by its model, and takes over how the run prompted it.
+---@param options table<string, any>
+---@return rille.TrainedModel
+function model.find(options)
+  local found = trained.find(options.model)
+  local inherited = model.inherit(options, found, PROMPT_KEYS)
+  if inherited[1] then
+    terminal.say("As in training: %s", table.concat(inherited, " "))
+  end
+  options.model = found.name
+  return found
+end
+
 --- Raises if the weights cannot fit, and warns if the KV cache may not.
 ---@param options table<string, any>
 ---@param outline rille.Model
@@ -132,19 +145,13 @@ local function plan_memory(options, outline, sequences)
   )
 end
 
---- Loads `options.model`. A run folder is replaced there by its model, and `system`, `chat` and `chat_kwargs` get the
---- values that the run had. All that can be refused is refused before the weights are fetched.
+--- Finds and loads `options.model`. All that can be refused is refused before the weights are fetched.
 ---@param options table<string, any> from `model.parse`
 ---@param sequences? integer the most that will run at once; 1 by default
 ---@return rille.Model
 ---@return rille.Tokenizer with --chat-template in place
 function model.load(options, sequences)
-  local found = trained.find(options.model)
-  local inherited = model.inherit(options, found, PROMPT_KEYS)
-  if inherited[1] then
-    terminal.say("As in training: %s", table.concat(inherited, " "))
-  end
-  options.model = found.name
+  model.find(options)
   local outline, format = loading.outline(options)
   plan_memory(options, outline, sequences or 1)
   local request = { kind = "language", dtype = options.dtype, device = options.device, quantize = options.quantize }

@@ -4,6 +4,7 @@ local config = require("rille.train.run.config")
 local declared = require("rille.base.options")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
+local inputs = require("rille.train.run.inputs")
 local json = require("rille.base.json")
 local model = require("rille.tools.cli.model")
 local origin = require("rille.formats.hub.origin")
@@ -63,6 +64,9 @@ local function apply_config(options)
     for key in pairs(set.by_key) do
       picked[key] = record[key]
     end
+    inputs.locate(config.describe("eval", known, {}).files, picked, tables.overlay({ _inputs = {} }, record), {
+      out = options.config:match("^(.*)/") or ".",
+    })
     record = picked
   end
   local values = known:from_table(record, options.config)
@@ -178,13 +182,16 @@ local function options_of(options, name, first_run)
   return own
 end
 
---- The scoring is one for all models. It takes --answer from the first run, but no code that a config.json names.
+--- The scoring is one for all models. It takes --answer and --seed from the first run, but none of its code.
 ---@param options table<string, any>
 ---@param found rille.TrainedModel
 local function follow_scoring(options, found)
   local record, given = assert(found.record), options._run.flags
   if record.reward and record.answer ~= "answer" and model.inherit(options, found, { "answer" })[1] then
     terminal.say("As in training: --answer %s", options.answer)
+  end
+  if options.episode and model.inherit(options, found, { "seed" })[1] then -- which an episode may draw from
+    terminal.say("As in training: --seed %d", options.seed)
   end
   local lacks_episode = type(record.episode) == "string" and not given.episode
   if lacks_episode or json.is_array(record.reward) and not given.reward then

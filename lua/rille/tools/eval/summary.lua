@@ -58,9 +58,8 @@ function summary.row(samples)
       typical = sample
     end
   end
-  local prompt = typical.prompt or ""
   row.place = utf8.repair(typical.place)
-  row.prompt = #prompt > TEXT_BYTES and "..." .. prompt:sub(-TEXT_BYTES):gsub("^[\128-\191]*", "") or prompt
+  row.prompt = utf8.ending(typical.prompt or "", TEXT_BYTES)
   row.text = utf8.shortened(typical.text or "", TEXT_BYTES)
   return row
 end

@@ -16,11 +16,7 @@ local TEXT_BYTES = 4000
 ---@return rille.Content
 function cells.text(value, keeps_end)
   local text = type(value) == "string" and value or json.encode(value or "")
-  if not keeps_end then
-    text = utf8.shortened(text, TEXT_BYTES)
-  elseif #text > TEXT_BYTES then
-    text = "..." .. text:sub(-TEXT_BYTES):gsub("^[\128-\191]*", "") -- from a whole character on
-  end
+  text = (keeps_end and utf8.ending or utf8.shortened)(text, TEXT_BYTES)
   return element("div", { text, class = "text" })
 end
 

@@ -21,7 +21,8 @@ PromptTask.__index = PromptTask
 function PromptTask.load(options, role)
   local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
   local training, held_out = loading.rows(options, role)
-  local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size)
+  local rewards =
+    TextRewards.load(options, { training, held_out }, Layout.of(options).size, episodes and episodes.python)
   return setmetatable({ training = training, held_out = held_out, rewards = rewards, episodes = episodes }, PromptTask)
 end
 

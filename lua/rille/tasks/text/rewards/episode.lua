@@ -1,12 +1,5 @@
 --- The reward `episode`: what the episode's function returned.
 
---- Whether the sample is an episode that used up its tokens before it had a result.
----@param sample rille.ScoredSample
----@return boolean
-local function has_run_out(sample)
-  return sample.turns ~= nil and sample.finish == "length" and sample.result == nil
-end
-
 --- The values of the episodes that ran out: 0, or the lowest result of their group if that is less. Left unscored, they
 --- would drop out of the mean, and running out would cost nothing.
 ---@param samples rille.ScoredSample[]
@@ -27,7 +20,7 @@ local function score_run_out(samples, groups)
   end
   local values = {}
   for i, sample in ipairs(samples) do
-    if has_run_out(sample) then
+    if sample.has_run_out and sample.result == nil then
       values[i] = lowest_beside[sample]
     end
   end

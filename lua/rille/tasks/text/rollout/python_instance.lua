@@ -50,6 +50,7 @@ local function replay(self, send)
   end
   for _, past in ipairs(self.history) do
     past.request.process = process
+    past.request.arguments.number = self.number
     local reply = send(past.request)
     if not reply then
       return replay(self, send)

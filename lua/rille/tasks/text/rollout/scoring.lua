@@ -1,5 +1,4 @@
 --- A text job's rewards, as `--reward` names them, for each of its data sets.
-local Episodes = require("rille.tasks.text.rollout.episodes")
 local answers = require("rille.tasks.text.rewards.answers")
 local built_in = require("rille.tasks.text.rewards")
 local errors = require("rille.base.errors")
@@ -8,7 +7,6 @@ local rewards = require("rille.train.rewards")
 local samples_of = require("rille.train.groups").samples
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
-local user_code = require("rille.train.user_code")
 
 ---@class rille.TextRewards
 ---@field package lists table<rille.Rows, rille.Reward[]>
@@ -41,9 +39,9 @@ end
 ---@param options table<string, any>
 ---@param selections rille.RowSelection[]
 ---@param ranks integer that share out the scorer's limits
+---@param python? rille.PythonEpisodes
 ---@return rille.TextRewards
-function TextRewards.load(options, selections, ranks)
-  local python = options.episode and user_code.python_file(options.episode) and Episodes.load(options.episode).python
+function TextRewards.load(options, selections, ranks, python)
   local label = python and python.reward_label or nil
   if not (options.reward[1] or label) then
     local is_agent = python and python.is_agent
@@ -85,11 +83,11 @@ local function release_environments(groups)
 end
 
 ---@param groups rille.Group[] at least one, and all from one data set
----@param tokenizer rille.Tokenizer
-function TextRewards:score(groups, tokenizer)
+---@param job rille.Job that sampled them. In an evaluation, each model's has options of its own
+function TextRewards:score(groups, job)
   local rows, batch = assert(groups[1].rows), { rows = #self.training.numbers }
   if self:needs_batches() then
-    batch.shape = require("rille.tasks.text.rollout.trl_shapes").shaper(rows, self.options, tokenizer)
+    batch.shape = require("rille.tasks.text.rollout.trl_shapes").shaper(rows, job.options, job.tokenizer)
   end
   errors.finally(function()
     if self.has_environment then
