@@ -1,6 +1,7 @@
 local api = require("support.api")
 local async = require("rille.base.async")
 local chats = require("support.chats")
+local command = require("support.command")
 local files = require("support.files")
 local fixtures = require("support.models")
 local json = require("rille.base.json")
@@ -23,14 +24,6 @@ local function play(agent, options, engine, timeout)
       return api.request(url .. (body.prompt and "/completions" or "/chat/completions"), body, api.with_key(key))
     end, episode)
   end, tables.overlay(tables.overlay({}, OPTIONS), options), timeout)
-end
-
-local function sequences_of(sample)
-  local count = 1
-  for place, insert in pairs(sample.inserts) do
-    count = count + (place > 1 and insert.prompt and 1 or 0)
-  end
-  return count
 end
 
 local function assert_on_policy(sample)
@@ -65,7 +58,7 @@ describe("an episode's endpoint", function()
     assert.not_same(first.choices[1].token_ids, tokenizer:encode(first.choices[1].message.content))
     assert.equal(#ids_of(first), tables.common_length(ids_of(first), second.prompt_token_ids))
     assert.equal("$ ^user more$ ^assistant ", chats.short(tokenizer:decode(sample.inserts[9])))
-    assert.same({ 1, 24, third.choices[1].message.content }, { sequences_of(sample), #sample.tokens, sample.text })
+    assert.same({ 1, 24, third.choices[1].message.content }, { sample.sequences, #sample.tokens, sample.text })
     assert.same({ "user", "assistant", "user", "assistant", "user", "assistant" }, tables.pluck(sample.turns, "role"))
     assert_on_policy(sample)
     assert.same({ #third.prompt_token_ids - 2 * 7, 0 }, { engine:stats().prefill_tokens, engine:stats().cache_used })
@@ -83,7 +76,7 @@ describe("an episode's endpoint", function()
       assert.equal(#ids_of(first), tables.common_length(ids_of(first), third.prompt_token_ids))
       ask(api.user("two"), { n = 2 })
     end)[1]
-    assert.same({ 4, 40 }, { sequences_of(sample), #sample.tokens })
+    assert.same({ 4, 40 }, { sample.sequences, #sample.tokens })
     assert_on_policy(sample)
   end)
 
@@ -93,7 +86,7 @@ describe("an episode's endpoint", function()
       local second = ask("one" .. tokenizer:decode(first.choices[1].token_ids) .. " two")
       assert.same(tables.extend(ids_of(first), tokenizer:encode(" two")), second.choices[1].prompt_token_ids)
     end)[1]
-    assert.equal(1, sequences_of(sample))
+    assert.equal(1, sample.sequences)
     assert_on_policy(sample)
   end)
 
@@ -134,7 +127,14 @@ describe("an episode's endpoint", function()
     local sample = play(function(ask)
       ask(answered(api.user("one"), ask(api.user("one")), "more"))
     end, { ignore_eos = false }, engine)[1]
-    assert.same({ "yes", 1 }, { sample.text, sequences_of(sample) })
+    assert.same({ "yes", 1 }, { sample.text, sample.sequences })
+  end)
+
+  it("shows rewards the whole of a call whose start was required", function()
+    local sample = play(function(ask)
+      ask(api.user("one"), { tools = api.TOOLS, tool_choice = "required", max_tokens = 99 })
+    end, { ignore_eos = false }, api.scripted(tokenizer, { 'add", "arguments": {}}</tool_call>' }))[1]
+    assert.same({ "add" }, tables.pluck(rille.rollout.tool_calls(sample), "name"))
   end)
 
   it("keeps the activations of all its sequences", function()
@@ -155,6 +155,9 @@ describe("an episode's endpoint", function()
       end
     end, { max_new_tokens = 10 })[1]
     assert.same({ 10, "length", true }, { #sample.tokens, sample.finish, sample.has_run_out })
+    assert.is_true(play(function(ask)
+      assert(ask("a").choices[1].finish_reason == "stop")
+    end, { max_new_tokens = 3 })[1].has_run_out)
     assert.is_nil(play(function(ask)
       ask("a")
     end)[1].has_run_out)
@@ -268,6 +271,13 @@ describe("an agent that rewrites its history", function()
       return score / 8
     end]]
   )
+
+  it("is scored by rille eval", function()
+    local data = files.write("rows.jsonl", '{"prompt": "a"}\n')
+    local child =
+      command.run({ "eval", fixtures.path("llama"), "--data", data, "--episode", agent, "--reward=episode" })
+    assert.matches("unscored +0 of 1", child.stdout .. child.stderr)
+  end)
 
   for _, recipe in ipairs({ "grpo", "ppo" }) do
     it("learns in both of its sequences with " .. recipe .. ", on policy and to the same bits", function()

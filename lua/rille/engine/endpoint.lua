@@ -166,6 +166,7 @@ function Endpoint:start(call)
   self.asked[hash] = (self.asked[hash] or 0) + call.n
   for i, reply in ipairs(replies) do
     self.transcript:add(call, reply)
+    reply.text = call.opening and call:text_before(0) .. reply.text or reply.text
     self.episode:_note_call(i == 1 and news or {}, reply)
   end
   return sequences

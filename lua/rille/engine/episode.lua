@@ -28,6 +28,7 @@ local extend = tables.extend
 ---@field tools? table[] the schemas that the model was shown, in an episode's turn and in a recipe
 ---@field result? any what the episode's function returned
 ---@field timed_out? string set, as a message, if a recipe's episode ran out of time or could not begin
+---@field sequences? integer of an agent's episode: 1 if all its calls joined
 ---@field has_run_out? boolean of an episode that has used up its tokens or the context
 
 --- One sample that is made over several turns. Seed your own draws from `step`, `key` and `member`.
@@ -277,6 +278,8 @@ local function end_calls(self)
   for _, exchange in ipairs(endpoint.transcript:sorted(self._engine._keeps_call_order)) do
     local prompt, shared = exchange.prompt, tables.common_length(self._ids, exchange.prompt)
     local insert = shared == #self._ids and table.move(prompt, shared + 1, #prompt, 1, {}) or { prompt = prompt }
+    local starts_sequence = insert.prompt and self._sample.tokens[1]
+    self._sample.sequences = (self._sample.sequences or 1) + (starts_sequence and 1 or 0)
     self._ids = extend({}, prompt)
     add_tokens(self, exchange.reply, insert)
   end
@@ -348,8 +351,9 @@ local function play_in_time(self, play, position, timeout)
   end
   local ok, result = outcome[1], outcome[2]
   local is_signal = result == Episode.AGAIN or errors.status(result) == 130
-  local is_refused = is_agent and self._has_run_out and not is_signal -- an agent may well fail at a refusal
-  if not (ok or is_refused or result == OUT_OF_ROOM) then
+  -- An agent may well fail at the endpoint's refusal, or at a reply that was cut off.
+  local is_excused = is_agent and (self._has_run_out or self:_tokens_left() < 1) and not is_signal
+  if not (ok or is_excused or result == OUT_OF_ROOM) then
     error(result, 0)
   elseif not self._sample.tokens[1] and self._has_run_out then
     leave_unscored(self, "the episode's first prompt fills the model's context")

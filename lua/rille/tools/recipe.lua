@@ -45,7 +45,16 @@ local function stop_python()
   end
 end
 
---- The same for a file, or else the built-in recipe of that name. The user's Python ends with it.
+--- Calls `fn(...)`, which may run a user's rewards and episodes. Their Lua finds `rille`; their Python ends with it.
+---@param fn function
+---@param ... any
+---@return any ...
+function recipe.with_user_code(fn, ...)
+  _G.rille = require("rille")
+  return errors.finally(stop_python, fn, ...)
+end
+
+--- As `compile`, for a file, or else the built-in recipe of that name.
 ---@param name string
 ---@param arguments string[] gets the name at 0
 ---@param globals? table
@@ -60,7 +69,7 @@ function recipe.load(name, arguments, globals)
     main = recipe.compile(recipe.built_in(name), "=[rille] recipes/" .. name .. ".lua", arguments, globals)
   end
   return function()
-    errors.finally(stop_python, main)
+    recipe.with_user_code(main)
   end
 end
 

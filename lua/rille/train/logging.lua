@@ -36,6 +36,7 @@ function logging.record(sample)
     extra = sample.extra,
     advantage = sample.advantage,
     turns = sample.turns,
+    sequences = sample.sequences,
     staleness = sample.staleness,
     discarded = sample.discarded,
     timesteps = sample.timesteps,

@@ -35,11 +35,12 @@ end
 
 --- For what Rille lacks, but clients send with the value that turns it off.
 ---@param neutral string as JSON
+---@param advice? string
 ---@return rille.FieldReader
-local function only(neutral)
+local function only(neutral, advice)
   return function(value, name)
     if json.encode(value) ~= neutral and value ~= tonumber(neutral) then
-      errors.raise("%s is not supported; leave it out, or give %s", name, neutral)
+      errors.raise("%s is not supported; leave it out, or %s", name, advice or "give " .. neutral)
     end
   end
 end
@@ -133,11 +134,13 @@ local CHAT = tables.overlay({
   reasoning_effort = of_type("string"),
   continue_final_message = of_type("boolean"),
   add_generation_prompt = of_type("boolean"),
-  response_format = only('{"type":"text"}'),
+  response_format = only('{"type":"text"}', "ask for structured output as the call of a tool"),
   modalities = only('["text"]'),
 }, COMMON)
 
-for name in ("metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention"):gmatch("%S+") do
+local HINTS =
+  "metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prediction verbosity"
+for name in HINTS:gmatch("%S+") do
   CHAT[name] = ignored
 end
 

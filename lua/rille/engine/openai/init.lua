@@ -100,6 +100,8 @@ function openai.answer(request, backend, path)
     show_models(request, backend, model)
   elseif path == "/v1/chat/completions" or path == "/v1/completions" then
     complete(request, backend, path ~= "/v1/completions")
+  elseif path == "/v1/responses" then
+    Refusal.raise(404, "the Responses API is not supported; set your client to use chat completions", "unknown_url")
   else
     local text = "there is nothing at %s; the paths are /v1/chat/completions, /v1/completions and /v1/models"
     Refusal.raise(404, text:format(terminal.quoted(path, 60)), "unknown_url")

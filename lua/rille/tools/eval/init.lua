@@ -7,6 +7,7 @@ local json = require("rille.base.json")
 local loading = require("rille.train.loading")
 local logging = require("rille.train.logging")
 local models = require("rille.models")
+local recipe = require("rille.tools.recipe")
 local show = require("rille.tools.eval.show")
 local summary = require("rille.tools.eval.summary")
 local tables = require("rille.base.tables")
@@ -120,7 +121,7 @@ end
 
 ---@param arguments string[]
 ---@return integer status
-function eval.run(arguments)
+local function evaluate(arguments)
   local options = eval_options.parse(arguments)
   check_out(options.out)
   local each = eval_options.for_models(options)
@@ -148,6 +149,12 @@ function eval.run(arguments)
   end
   show(whole, options.show)
   return judge(whole, options)
+end
+
+---@param arguments string[]
+---@return integer status
+function eval.run(arguments)
+  return recipe.with_user_code(evaluate, arguments)
 end
 
 return eval

@@ -35,12 +35,18 @@ function Report.new(run, job, options)
   return setmetatable({ run = run, job = job, trains = not only_samples, watch = watch }, Report)
 end
 
+---@param sample rille.Sample
+---@return boolean?
+local function has_run_out(sample)
+  return sample.has_run_out
+end
+
 ---@param run rille.Run
 ---@param list rille.Group[]
 ---@param metrics table<string, any>
 local function warn(run, list, metrics)
   local options = run.options
-  local has_own_limit = options.episode and metrics.completion_length < options.max_new_tokens / 2
+  local has_own_limit = options.episode and not tables.any(groups.samples(list), has_run_out)
   if metrics.cut_off >= 0.9 and not (options.ignore_eos or has_own_limit) then
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
