@@ -23,6 +23,10 @@ def picture(text: str) -> Any:
 
 def accepted(function: Callable, keywords: dict) -> dict:
     names = files.parameters(function)
+    for name, parameter in names.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_named and parameter.default is parameter.empty and name not in keywords:
+            raise files.Refusal(f'it takes "{name}", which is no column of the data; it can have {", ".join(keywords)}')
     if not names or any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values()):
         return keywords
     return {name: value for name, value in keywords.items() if name in names}

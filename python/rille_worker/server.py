@@ -15,6 +15,7 @@ import json
 import os
 import queue
 import signal
+import sys
 import threading
 import traceback
 from typing import Any, BinaryIO, Callable
@@ -40,6 +41,8 @@ def failure(error: BaseException) -> dict:
     while frames and not is_users(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if isinstance(error, ModuleNotFoundError):
+        text += f"\nThat Python is {sys.executable}; RILLE_PYTHON names another."
     return {"error": text, "summary": "".join(traceback.format_exception_only(type(error), error)).strip()}
 
 

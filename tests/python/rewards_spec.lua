@@ -74,6 +74,14 @@ def score(text):
     assert.same({ "trainer_state", seen[1][2] }, seen[3])
   end)
 
+  it("is told what there is if it wants a missing column or module", function()
+    local function error_of(source)
+      return recipes.run("grpo", { reward = python.file(source) }).stderr
+    end
+    assert_has(error_of("def score(completions, solution, **kwargs): pass"), '"solution"', "prompts, completion_ids")
+    assert_has(error_of("import no_such_module"), "No module named", "RILLE_PYTHON")
+  end)
+
   it("gets in rille eval what it got in training", function()
     local data = files.write("rows.jsonl", '{"prompt": [{"role": "user", "content": "a"}], "topic": "b"}\n')
     local path = reward_after("    note('prompts', kwargs['prompts'][0])")

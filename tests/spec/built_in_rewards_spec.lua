@@ -359,3 +359,15 @@ describe("built-in rewards", function()
     end
   end)
 end)
+
+describe("an answer from a column of f32", function()
+  it("is the decimal that was meant, and any other number stays as it is", function()
+    for _, name in ipairs({ "number", "exact" }) do
+      assert.equal(1, score_json(name, "0.1", "0.10000000149011612"))
+      assert.equal(1, score_json(name, "-1234.56", "-1234.56005859375"))
+      assert.equal(1, score_json(name, "0.0001220703125", "0.0001220703125"))
+      assert.equal(0, score_json(name, "0.1", "0.10000000149"))
+      assert.equal(0, score(name, "0.1", "0.10000000149011612"))
+    end
+  end)
+end)

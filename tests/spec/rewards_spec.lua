@@ -89,7 +89,7 @@ describe("an episode that runs out of tokens", function()
   end
 
   local function cut_off(result)
-    return { turns = {}, finish = "length", result = result }
+    return { turns = {}, finish = "length", has_run_out = true, result = result }
   end
 
   it("scores 0, or the lowest result of its own group if that is less", function()

@@ -10,6 +10,7 @@ local model_export = require("rille.models.gguf")
 local modelfile = require("rille.formats.chat.modelfile")
 local models = require("rille.models")
 local origin = require("rille.formats.hub.origin")
+local outputs = require("rille.train.run.outputs")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 local tokenizers = require("rille.formats.tokenizer")
@@ -69,7 +70,9 @@ end
 local function find_model(options)
   local given = options.model
   local found = model_command.find(options)
-  if found.name == tostring(found.run) .. "/final" and found.name ~= given and fs.kind(found.run .. "/best") then
+  local is_last = found.name == tostring(found.run) .. "/final" and found.name ~= given
+  local best = is_last and fs.kind(found.run .. "/best") and outputs.record(found.run .. "/best")
+  if best and best.step ~= outputs.record(found.name).step then
     terminal.say("note: this is the run's last model; its best one is %s/best", found.run)
   end
   -- f32 holds any stored weight, so nothing is rounded before the file's own type. A checkpoint has the optimizer's

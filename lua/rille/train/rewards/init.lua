@@ -120,7 +120,9 @@ local function from_outside(name, number, known)
   elseif fs.kind(name) then
     return from_file(name)
   elseif not name:find("[:@?]") then
-    errors.usage('--reward "%s" is not %s, a URL or a Lua file that exists', address.hide_value(name), known)
+    local text = '--reward "%s" is not %s, a URL or a Lua file that exists; for a function in Python, import it in a '
+      .. "file and give FILE.py:NAME"
+    errors.usage(text, address.hide_value(name), known)
   end
   return url.reward(name, number)
 end

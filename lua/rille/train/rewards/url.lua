@@ -110,7 +110,8 @@ end
 function url.reward(text, number)
   local parts = address.parse_unambiguous(text)
   if not parts then
-    errors.usage("--reward is not a file that exists, or a well-formed HTTP or HTTPS URL; %s", address.ADVICE)
+    local message = "--reward is not a file that exists, FILE.py:NAME, or a well-formed HTTP or HTTPS URL; in one, %s"
+    errors.usage(message, address.ADVICE)
   end
   ---@cast parts rille.http.Address
   local direct = address.is_loopback(parts.host)

@@ -5,6 +5,7 @@ local errors = require("rille.base.errors")
 local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
 local time_limit = require("rille.base.async.time_limit")
+local terminal = require("rille.base.terminal")
 
 ---@alias rille.GymEpisode { copy: integer, seed: integer, actions: any[] }
 
@@ -106,7 +107,12 @@ end
 function GymCopies.read(id)
   local reply = Worker.get():call({ handler = "gym.describe", arguments = { name = id } })
   local fields = reply.result or errors.raise("%s", reply.error or reply.lost)
-  fields.max_steps = fields.max_steps or DEFAULT_MAX_STEPS
+  if not fields.max_steps then
+    local text =
+      "note: %s has no max_episode_steps, so episodes end after %d; --eval-episodes shortens a slow evaluation"
+    terminal.say(text, id, DEFAULT_MAX_STEPS)
+    fields.max_steps = DEFAULT_MAX_STEPS
+  end
   return fields, function(randoms, timeout)
     return new(id, fields.observation_size, randoms, timeout)
   end

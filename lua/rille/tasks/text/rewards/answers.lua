@@ -2,6 +2,7 @@
 local RowReader = require("rille.tasks.text.data.row_reader")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
+local ffi = require("ffi")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
 local numbers = require("rille.tasks.text.rewards.numeric")
@@ -44,12 +45,23 @@ function answers.field(rows, name)
   return { name = field.name, column = field.column, locate = locate }
 end
 
+--- A column of f32, as Parquet may have, holds 0.1 as 0.10000000149011612, which no reply would equal.
+---@param value number
+---@param text string as it is written
+---@return string
+local function without_f32_noise(value, text)
+  local short, digits = ("%.6g"):format(value), text:gsub("[eE].*", ""):gsub("%D", ""):match("^0*(.*)")
+  local is_noise = value % 1 ~= 0 and #digits >= 12 and tonumber(ffi.new("float", tonumber(short))) == value
+  return is_noise and short or text
+end
+
 --- A row's answer as text, without its reasoning.
 ---@param row table
 ---@param field rille.Field
 ---@return string
 function answers.text(row, field)
-  return reasoning.after(columns.words(row, field))
+  local value, text = columns.value(row, field), columns.words(row, field)
+  return type(value) == "number" and without_f32_noise(value, text) or reasoning.after(text)
 end
 
 --- A reward of 1 where what follows a reply's reasoning matches the row's answer, and else 0.

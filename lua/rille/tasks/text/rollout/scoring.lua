@@ -45,6 +45,9 @@ function TextRewards.load(options, selections, ranks, python)
   local label = python and python.reward_label or nil
   if not (options.reward[1] or label) then
     local is_agent = python and python.is_agent
+    if python and not is_agent then
+      errors.usage("the environment %s has no get_reward, so give --reward", options.episode)
+    end
     options.reward = json.array({ is_agent and "episode" or answers.default_reward(selections, options.answer) })
   end
   local rewards_for = load_rewards(options, label)
@@ -116,7 +119,7 @@ end
 ---@param prompt rille.Prompt
 ---@return string
 function TextRewards:preview(prompt)
-  local text = ""
+  local text = self.has_environment and "\n(any text that the environment's reset returns joins the last message)" or ""
   for _, reward in ipairs(self.lists[prompt.rows]) do
     if reward.expected then
       local answer = answers.text(prompt.row, answers.field(prompt.rows, self.options.answer))
