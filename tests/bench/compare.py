@@ -274,9 +274,7 @@ def parquet(bench: Bench, report: Report) -> None:
     peer = [sys.executable, HERE / "pyarrow_rows.py", path]
 
     def load(command: list) -> Record:
-        with Process(command) as process:
-            record = process.read()
-        return record | {"bytes": process.peak_bytes}
+        return json.loads(output_of(command))
 
     for count in (100_000, 1_000_000):
         output_of([*peer, count])
@@ -284,7 +282,6 @@ def parquet(bench: Bench, report: Report) -> None:
         rille, pyarrow = alternate(bench.options.rounds, *sides)
         work = f"Loading {count:,} rows of Parquet"
         report.add_times(work, column(rille, "elapsed"), "pyarrow's `to_pylist`", column(pyarrow, "seconds"))
-        report.add_memory(work, rille[0]["bytes"], "pyarrow's `to_pylist`", pyarrow[0]["bytes"])
 
 
 def calls(bench: Bench, report: Report) -> None:

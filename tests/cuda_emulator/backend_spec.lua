@@ -83,7 +83,7 @@ describe("the back end", function()
   end)
 
   it("names the option to lower when the KV cache does not fit", function()
-    local child = run("rille.rollout.new(model).runner:reserve({ full = 2 ^ 30 })")
+    local child = run("rille.rollout.new(model).runner:reserve({ full = 2 ^ 30 }, 2 ^ 30)")
     assert.matches("out of memory: cannot add a tensor of %d+ MB.*lower %-%-cache%-tokens", child.stderr)
   end)
 

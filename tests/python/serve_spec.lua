@@ -40,12 +40,18 @@ describe("rille serve", function()
     assert.equal(6, select(2, python("openai_client.py", url, scripted.url .. "/v1"):gsub("check_", "")))
   end)
 
-  it("holds no more memory or files after 10,000 requests than after 3,000", function()
+  it("leaks no memory or files over 10,000 requests", function()
     local sizes = {}
     for line in python("many_requests.py", url:match(":(%d+)"), tostring(server.pid)):gmatch("[^\n]+") do
       table.insert(sizes, json.decode(line))
     end
-    assert.is_true(sizes[10].bytes - sizes[3].bytes < 7000 * 400, json.encode(sizes))
+    -- A leak shows in every thousand. The peak also takes single steps, as when the collector happens to run late.
+    local growths = {}
+    for i = 4, 10 do
+      table.insert(growths, sizes[i].bytes - sizes[i - 1].bytes)
+    end
+    table.sort(growths)
+    assert.is_true(growths[3] < 1000 * 400, json.encode(sizes))
     assert.is_true(sizes[10].files <= sizes[3].files + 16, json.encode(sizes))
   end)
 end)

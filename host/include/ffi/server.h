@@ -31,12 +31,12 @@ int rille_server_drive(rille_server *server);
 rille_exchange *rille_server_next(rille_server *server);
 
 // NULL if the request lacks it, or is closed.
-const char *rille_server_header(rille_exchange *exchange, const char *name);
+const char *rille_server_header(rille_exchange *shown, const char *name);
 // A second descriptor of its socket, or -1.
-int rille_server_copy_socket(rille_exchange *exchange);
-void rille_server_read_body(rille_exchange *exchange);
+int rille_server_copy_socket(rille_exchange *shown);
+void rille_server_read_body(rille_exchange *shown);
 // `headers` has names and values in turn, and then NULL. A size of -1 makes a stream.
-void rille_server_respond(rille_exchange *exchange, unsigned status, const char **headers, int64_t size);
-void rille_server_write(rille_exchange *exchange, const char *bytes, size_t size);
+void rille_server_respond(rille_exchange *shown, unsigned status, const char **headers, int64_t size);
+void rille_server_write(rille_exchange *shown, const char *bytes, size_t size);
 // Gives the exchange up. Unless its response is whole, the connection is cut.
-void rille_server_finish(rille_exchange *exchange, bool is_whole);
+void rille_server_finish(rille_exchange *shown, bool is_whole);

@@ -13,7 +13,7 @@ local fields = { MOST_CHOICES = 256 }
 local MOST_MESSAGES, MOST_STOPS, LONGEST_STOP, MOST_TOP_LOGPROBS, MOST_BIASES = 4096, 16, 256, 20, 1024
 
 --- Checks a field's value, and gives what is kept of it.
----@alias rille.FieldReader fun(value: any, name: string, body: table): any
+---@alias rille.FieldReader fun(value: any, name: string, body: table?): any
 
 ---@param expected type
 ---@return rille.FieldReader
@@ -40,7 +40,7 @@ end
 local function only(neutral, advice)
   return function(value, name)
     if json.encode(value) ~= neutral and value ~= tonumber(neutral) then
-      errors.raise("%s is not supported; leave it out, or %s", name, advice or "give " .. neutral)
+      errors.raise("%s is not supported; leave it out, or %s", name, advice or ("give " .. neutral))
     end
   end
 end
@@ -95,7 +95,7 @@ end
 ---@type rille.FieldReader
 function COMMON.seed(value, name, body)
   if math.abs(check.number(value, name)) >= 2 ^ 53 then
-    return digest.integer(assert(number.text(body, name)))
+    return digest.integer(assert(number.text(assert(body), name)))
   end
   return check.integer(value, name)
 end
