@@ -84,6 +84,18 @@ describe("a folder", function()
     refuses("it has no train split, only test", data.load, files.tree(named("rows.jsonl", "test.jsonl")))
   end)
 
+  it("does not train on its only split if that is held out, nor evaluate on it if it is train", function()
+    local train, test = files.tree(named("train.jsonl")), files.tree(named("test.jsonl"))
+    refuses("it has no validation or test split, only train", data.load, train, HELD_OUT)
+    refuses("it has no train split, only test", data.load, test)
+    assert.equal("train.jsonl", prompts(train))
+    assert.equal("test.jsonl", prompts(test, HELD_OUT))
+    assert.equal("test.jsonl", prompts(test .. "/*.jsonl"))
+    local texts = named("rows.jsonl")
+    texts["README.md"] = "---\nconfigs:\n- config_name: a\n  data_files:\n  - {split: test, path: rows.jsonl}\n---\n"
+    refuses("it has no train split, only test", data.load, files.tree(texts))
+  end)
+
   it("is refused if it has several formats, a broken link or a Git LFS pointer", function()
     refuses("several formats, such as a.jsonl and a.csv", data.load, files.tree(named("a.jsonl", "a.csv")))
     refuses("load_from_disk", data.load, files.tree(named("data-00000-of-00001.arrow", "state.json")))

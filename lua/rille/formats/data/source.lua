@@ -29,16 +29,18 @@ local function candidates(folder)
   return files
 end
 
---- All of a folder's data files, unless it has several splits, as a copy of a data set from the hub does.
+--- All of a folder's data files, unless its card or their names show splits, as in a copy from the hub.
 ---@param name string
 ---@param held_out? boolean
 ---@return rille.data.Source
 local function in_folder(name, held_out)
   local folder = name:gsub("/*$", "/", 1)
   local all, advice = candidates(folder), "name its files with a pattern"
-  local found = card.splits(card.choose(card.configs(folder), nil, advice), all)
+  local config = card.choose(card.configs(folder), nil, advice)
+  local found = card.splits(config, all)
   local split = next(found)
-  if next(found, split) or #found[split] < #all then
+  local has_splits = config.data_files or splits.by_names(all) or #found[split] < #all
+  if has_splits then
     split = splits.default(found, held_out) or splits.missing(found, nil, held_out, advice)
   end
   local groups, endings = formats.group(found[split], ENDINGS)
@@ -57,7 +59,7 @@ local function in_folder(name, held_out)
     return folder .. file
   end)
   local notes = {}
-  if #paths < #all or splits.by_names(all) then
+  if has_splits or #paths < #all then
     notes[1] = ("%s: reading its %s split, %d of %d files"):format(name, split, #paths, #all)
   end
   return { paths = paths, notes = notes, folder = folder }
