@@ -78,7 +78,8 @@ local PLANTED = {
     name = "tokenizer",
     fault = "a buffer that is too small for C",
     file = "formats/tokenizer/init",
-    edit = { "local array = id_array(#ids)", "local array = id_array(math.min(#ids, 100))" },
+    -- Only just too small: Lua's writes are not checked, and a long overrun may crash before C reads the buffer.
+    edit = { "local array = id_array(#ids)", "local array = id_array(#ids > 100 and #ids - 2 or #ids)" },
     report = "heap-buffer-overflow",
   },
   {
