@@ -45,6 +45,14 @@ function utf8.repair(bytes)
   return ffi.string(text, C.rille_utf8_repair(text, bytes, #bytes))
 end
 
+--- The text without ASCII white space at its ends. Unlike the usual pattern, this takes linear time.
+---@param text string
+---@return string
+function utf8.trimmed(text)
+  local first = text:find("%S")
+  return first and text:match("^.*%S", first) or ""
+end
+
 --- The text, or if it has more bytes than that, its start up to a whole character and then "...".
 ---@param text string
 ---@param bytes integer

@@ -6,6 +6,7 @@ local escapes = require("rille.formats.chat.escapes")
 local json = require("rille.base.json")
 local tables = require("rille.base.tables")
 local tool_results = require("rille.formats.chat.tool_results")
+local utf8 = require("rille.base.utf8")
 
 ---@class rille.Exchange
 ---@field prompt integer[]
@@ -26,20 +27,14 @@ function Transcript.new()
   return setmetatable({ tokens = 0, exchanges = {}, by_history = {} }, Transcript)
 end
 
----@param text string
----@return string
-local function trimmed(text)
-  return text:match("^%s*(.*)"):match("^.*%S") or ""
-end
-
 --- The hash of a history with one more message. Clients differ in the white space and the fields that they send back.
 ---@param hash string
 ---@param message { role: string, content: string, reasoning_content: string? }
 ---@param calls rille.ToolCall[]
 ---@return string
 local function with_message(hash, message, calls)
-  local words = message.role == "assistant" and trimmed(message.content) or message.content
-  local parts = { hash, message.role, trimmed(message.reasoning_content or ""), words }
+  local words = message.role == "assistant" and utf8.trimmed(message.content) or message.content
+  local parts = { hash, message.role, utf8.trimmed(message.reasoning_content or ""), words }
   for _, call in ipairs(calls) do
     tables.extend(parts, { call.name, call.arguments })
   end

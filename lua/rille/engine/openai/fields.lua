@@ -182,12 +182,13 @@ end
 
 ---@type rille.FieldReader
 function CHAT.chat_template_kwargs(value, name)
+  local variables = object(value, name)
   for _, key in ipairs({ "messages", "tools", "add_generation_prompt" }) do
-    if object(value, name)[key] ~= nil then
+    if variables[key] ~= nil then
       errors.raise('%s cannot set "%s"', name, key)
     end
   end
-  return object(value, name)
+  return variables
 end
 
 local COMPLETIONS = tables.overlay({

@@ -5,6 +5,7 @@ local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local number = require("rille.base.json.number")
 local tables = require("rille.base.tables")
+local utf8 = require("rille.base.utf8")
 
 local messages = {}
 
@@ -249,7 +250,7 @@ end
 ---@param message table a copy without nulls, which is changed
 ---@return rille.Message
 local function normalize(message)
-  local written_role = (message.role or message.from):lower():match("^%s*(.*)"):match("^.*%S") or ""
+  local written_role = utf8.trimmed(message.role or message.from):lower()
   local key = first_key(message, { "content", "value", "refusal" })
   message.role = ROLES[written_role] or message.role or message.from
   local reasoning = message.reasoning_content or message.thinking or message.reasoning

@@ -1,6 +1,7 @@
 --- Tells a table's header from the titles above it. The plain reading holds wherever it gives a table, so that no file
 --- with a header on its first line loses that; a bolder one is for files that would otherwise not load.
 local tables = require("rille.base.tables")
+local utf8 = require("rille.base.utf8")
 
 local headers = {}
 
@@ -24,7 +25,7 @@ end
 ---@return boolean
 local function names_prompts(line)
   return tables.any(line.cells, function(text)
-    return PROMPT_NAMES[text:lower():match("^%s*(.-)%s*$")]
+    return PROMPT_NAMES[utf8.trimmed(text):lower()]
   end)
 end
 

@@ -1,6 +1,7 @@
 --- Which of a data set's files make up each split, by the rules of Hugging Face's `datasets`.
 local errors = require("rille.base.errors")
 local glob = require("rille.base.glob")
+local json = require("rille.base.json")
 local tables = require("rille.base.tables")
 
 local splits = {}
@@ -104,11 +105,7 @@ end
 ---@param held_out? boolean
 ---@param advice string
 function splits.missing(found, wanted, held_out, advice)
-  local names = {}
-  for split in pairs(found) do
-    table.insert(names, split)
-  end
-  table.sort(names)
+  local names = json.keys(found)
   wanted = wanted and '"' .. wanted .. '"' or held_out and "validation or test" or "train"
   advice = advice:gsub("SPLIT$", { SPLIT = names[1] })
   errors.raise("it has no %s split, only %s; %s", wanted, table.concat(names, ", "), advice)

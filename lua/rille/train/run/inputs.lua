@@ -7,6 +7,7 @@ local origin = require("rille.formats.hub.origin")
 local source = require("rille.formats.data.source")
 local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
+local user_code = require("rille.train.user_code")
 
 local inputs = {}
 
@@ -27,7 +28,7 @@ end
 ---@param value string
 ---@return string
 function inputs.without_name(value)
-  return value:match("^(.*%.py):[%w_.]+$") or value
+  return user_code.python_file(value) or value
 end
 
 --- Whether the option's value is a path from this folder, and not a name such as "number" or one on the hub.

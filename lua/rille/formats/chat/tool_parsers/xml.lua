@@ -4,6 +4,7 @@ local check = require("rille.base.check")
 local json = require("rille.base.json")
 local literals = require("rille.formats.chat.tool_parsers.literals")
 local lpeg = require("lpeg")
+local utf8 = require("rille.base.utf8")
 
 local P, C, SPACE = lpeg.P, lpeg.C, literals.SPACE
 
@@ -80,7 +81,7 @@ end
 ---@param schema table
 ---@return any
 local function cast(text, schema)
-  local trimmed = text:match("^.*%S", text:find("%S")) or ""
+  local trimmed = utf8.trimmed(text)
   for _, name in ipairs(add_types({}, schema)) do
     local value = CASTS[name] and CASTS[name](trimmed)
     if value ~= nil then

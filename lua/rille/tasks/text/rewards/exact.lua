@@ -5,19 +5,13 @@ local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local numbers = require("rille.tasks.text.rewards.numeric")
 local rational = require("rille.tasks.text.rewards.numeric.rational")
-
----@param text string
----@return string
-local function trimmed(text)
-  local first = text:find("%S")
-  return first and text:match("^.*%S", first) or ""
-end
+local utf8 = require("rille.base.utf8")
 
 ---@type rille.RewardMaker
 return function(rows, answer)
   local field = answers.field(rows, answer)
   local function expected(row)
-    local text = trimmed(answers.text(row, field))
+    local text = utf8.trimmed(answers.text(row, field))
     local stored = columns.value(row, field)
     if text == "" or type(stored) == "table" then
       errors.raise('the reward "exact" finds no answer in "%s", which is %s', field.name, check.describe(stored))
@@ -26,9 +20,9 @@ return function(rows, answer)
   end
   return answers.reward(expected, function(reply, wanted)
     if type(wanted) == "string" then
-      return trimmed(reply) == wanted
+      return utf8.trimmed(reply) == wanted
     end
-    local value = numbers.bare(trimmed(reply))
+    local value = numbers.bare(utf8.trimmed(reply))
     return value ~= nil and rational.equal(value, wanted)
   end)
 end

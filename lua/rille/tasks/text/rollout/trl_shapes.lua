@@ -13,12 +13,6 @@ local trl = {}
 
 local KEYS = { "role", "name", "reasoning_content", "content", "tool_calls" }
 
----@param text string
----@return string
-local function trimmed(text)
-  return text:match("^.*%S", text:find("%S")) or ""
-end
-
 --- What a reply says before its first call.
 ---@param text string
 ---@return string
@@ -41,10 +35,10 @@ function trl.assistant_message(text, starts_in_reasoning, tools)
   local thought, rest = reasoning.split(text)
   local unfinished = reasoning.unfinished(text) or thought == "" and starts_in_reasoning and text
   if unfinished then
-    message.reasoning_content = trimmed(unfinished)
+    message.reasoning_content = utf8.trimmed(unfinished)
     message.content = ""
   elseif thought ~= "" then
-    message.reasoning_content = trimmed(reasoning.without_tags(thought))
+    message.reasoning_content = utf8.trimmed(reasoning.without_tags(thought))
     message.content = rest:gsub("^%s+", "")
   end
   for _, call in ipairs(tool_calls.find(text, starts_in_reasoning, tools)) do
