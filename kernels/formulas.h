@@ -11,6 +11,11 @@ PORTABLE double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
+// log(1 + exp(x)), in a form that neither overflows nor loses a small result.
+PORTABLE double softplus(double x) {
+    return fmax(x, 0.0) + log1p(exp(-fabs(x)));
+}
+
 PORTABLE double unary_formula(int64_t op, double x) {
     switch (op) {
     case OP_EXP:
@@ -39,6 +44,10 @@ PORTABLE double unary_formula(int64_t op, double x) {
         return nearbyint(x);
     case OP_SIGMOID:
         return sigmoid(x);
+    case OP_LOGSIGMOID:
+        return -softplus(-x);
+    case OP_SOFTPLUS:
+        return softplus(x);
     case OP_SILU:
         return x * sigmoid(x);
     default: {

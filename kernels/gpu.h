@@ -6,7 +6,7 @@
 #include "rille_kernel.h"
 
 // The host and the back end come from one build. Raise this when the table of kernels or this file changes.
-enum { GPU_BACKEND_VERSION = 6 };
+enum { GPU_BACKEND_VERSION = 7 };
 
 // One GPU and one stream. Everything runs in the order of the calls, so freed memory may be used again at once.
 typedef struct gpu gpu;

@@ -15,12 +15,12 @@ typedef struct {
 } copy_args;
 
 #define unary_signature                                                                                                \
-    "x: strided T[...], op: exp|log|log1p|expm1|sqrt|sin|cos|tanh|erf|floor|ceil|round|sigmoid|silu|gelu|gelu_slope"   \
-    " -> y: T[...]"
+    "x: strided T[...], op: exp|log|log1p|expm1|sqrt|sin|cos|tanh|erf|floor|ceil|round|sigmoid|logsigmoid|softplus"    \
+    "|silu|gelu|gelu_slope -> y: T[...]"
 // clang-format off
 enum {
     OP_EXP, OP_LOG, OP_LOG1P, OP_EXPM1, OP_SQRT, OP_SIN, OP_COS, OP_TANH, OP_ERF, OP_FLOOR, OP_CEIL, OP_ROUND,
-    OP_SIGMOID, OP_SILU, OP_GELU, OP_GELU_SLOPE
+    OP_SIGMOID, OP_LOGSIGMOID, OP_SOFTPLUS, OP_SILU, OP_GELU, OP_GELU_SLOPE
 };
 // clang-format on
 typedef struct {

@@ -8,6 +8,10 @@ DEVICE float sigmoid_f32(float x) {
     return 1 / (1 + expf(-x));
 }
 
+DEVICE float softplus_f32(float x) {
+    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
 template <int OP> DEVICE float unary_f32(float x) {
     switch (OP) {
     case OP_EXP:
@@ -36,6 +40,10 @@ template <int OP> DEVICE float unary_f32(float x) {
         return rintf(x);
     case OP_SIGMOID:
         return sigmoid_f32(x);
+    case OP_LOGSIGMOID:
+        return -softplus_f32(-x);
+    case OP_SOFTPLUS:
+        return softplus_f32(x);
     case OP_SILU:
         return x * sigmoid_f32(x);
     default: {

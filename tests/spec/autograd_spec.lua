@@ -19,6 +19,7 @@ describe("the gradient equals finite differences for", function()
   local ROWS = {
     "exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "gelu", "floor", "ceil", "round", "neg", "abs",
     "square", "relu", "sum", "mean", "max", "min", "var", "std", "logsumexp", "softmax", "log_softmax", "clone",
+    "logsigmoid", "softplus",
     { "log", function(x) return (x + 3):log() end, M },
     { "log1p", function(x) return (x + 2):log1p() end, M },
     { "sqrt", function(x) return (x + 3):sqrt() end, M },

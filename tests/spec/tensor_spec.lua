@@ -165,6 +165,30 @@ describe("element-wise functions", function()
     end)
   end
 
+  it("include softplus and logsigmoid, with PyTorch's values and slopes also far from 0", function()
+    local inputs = { -1e30, -200, -80, -20, -1, 0, 0.5, 20, 80, 200, 1e30 }
+    local expected = {
+      softplus = {
+        { 0, 0, 1.8048513e-35, 2.0611537e-09, 0.31326169, 0.69314718, 0.97407699, 20, 80, 200, 1e30 },
+        { 0, 0, 1.8048513e-35, 2.0611537e-09, 0.26894143, 0.5, 0.62245935, 1, 1, 1, 1 },
+      },
+      logsigmoid = {
+        { -1e30, -200, -80, -20, -1.3132616, -0.69314718, -0.47407699, -2.0611537e-09, -1.8048513e-35, 0, 0 },
+        { 1, 1, 1, 1, 0.7310586, 0.5, 0.37754068, 2.0611537e-09, 1.8048513e-35, 0, 0 },
+      },
+    }
+    for name, values_and_slopes in pairs(expected) do
+      local x = tensor(inputs):requires_grad(true)
+      local y = x[name](x)
+      y:sum():backward()
+      close(values_and_slopes, { y, x:grad() }, function(value)
+        return 1e-6 * math.abs(value)
+      end, name)
+    end
+    close({ 0, INF, NAN }, tensor({ -INF, INF, NAN }):softplus())
+    close({ -INF, 0, NAN }, tensor({ -INF, INF, NAN }):logsigmoid())
+  end)
+
   it("include erf, round, clamp and tests for special values", function()
     close({ -0.5204999, 0.8427008 }, tensor({ -0.5, 1 }):erf(), 1e-7)
     is("f32", { 0, 2, 2, -2 }, tensor({ 0.5, 1.5, 2.5, -1.6 }):round())

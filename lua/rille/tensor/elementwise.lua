@@ -65,6 +65,10 @@ Tensor.tanh = unary_op("tanh", function(_, y) return -y * y + 1 end)
 Tensor.erf = unary_op("erf", function(x) return (-x * x):exp() * (2 / math.sqrt(math.pi)) end)
 --- 1 / (1 + exp(-x)).
 Tensor.sigmoid = unary_op("sigmoid", function(_, y) return y - y * y end)
+--- log(sigmoid(x)), which stays accurate far from 0.
+Tensor.logsigmoid = unary_op("logsigmoid", function(x) return (-x):sigmoid() end)
+--- log(1 + exp(x)), which stays accurate far from 0.
+Tensor.softplus = unary_op("softplus", function(x) return x:sigmoid() end)
 --- x · sigmoid(x).
 Tensor.silu = unary_op("silu", function(x, y) return y + x:sigmoid() * (-y + 1) end)
 --- Rounds down.

@@ -34,7 +34,8 @@ rows.copy = {
   end,
 }
 
-local UNARY = words("exp log log1p expm1 sqrt sin cos tanh erf floor ceil round sigmoid silu gelu gelu_slope")
+local UNARY =
+  words("exp log log1p expm1 sqrt sin cos tanh erf floor ceil round sigmoid logsigmoid softplus silu gelu gelu_slope")
 rows.unary = {
   -- exp is good to 4 units, and gelu magnifies the rounding of its argument, which reaches 14 at x = -4.5.
   -- gelu_slope crosses 0, hence the floor.
