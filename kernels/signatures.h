@@ -395,6 +395,34 @@ typedef struct {
     tensor targets, temperature, entropy, scale, dlogprobs, dentropy;
 } token_logprobs_backward_args;
 
+// Between p = softmax(student / temperature) and q, the same of the teacher. A beta of 0 gives KL(q ‖ p), 1 gives
+// KL(p ‖ q), and one between them beta KL(q ‖ m) + (1 - beta) KL(p ‖ m), where m = (1 - beta) p + beta q. `kl` is
+// always KL(p ‖ q). Equal rows give exactly 0.
+#define divergence_signature                                                                                           \
+    "student: f32[N, V], teacher: f32[N, V], beta: number, temperature: number"                                        \
+    " -> divergence: f32[N], kl: f32[N], statistics: f32[N, 5]"
+typedef struct {
+    tensor student, teacher;
+    double beta, temperature;
+    tensor divergence, kl, statistics;
+} divergence_args;
+
+// A row of `statistics`. Each pair is a scale, as token_logprobs gives it.
+typedef struct {
+    float student_largest, student_logprob, teacher_largest, teacher_logprob;
+    float mean_log_ratio; // KL(p ‖ m), which is KL(p ‖ q) at a beta of 1, and 0 at a beta of 0
+} divergence_statistics;
+
+// For the student's logits. With forward's statistics, any part of the vocabulary can go by itself.
+#define divergence_backward_signature                                                                                  \
+    "dstudent: inout T[N, V], student: rows f32[N, V], teacher: rows f32[N, V], beta: number, temperature: number,"    \
+    " statistics: f32[N, 5], ddivergence: f32[N]"
+typedef struct {
+    tensor dstudent, student, teacher;
+    double beta, temperature;
+    tensor statistics, ddivergence;
+} divergence_backward_args;
+
 // Temperature 0 is greedy, and top_k 0 is no limit; top-k applies before top-p. A row's stream is a Philox seed and
 // four 32-bit counter words. Its first uniform number picks from the top k in order of id. While top-p does not keep
 // the pick, the next number picks from the tokens that rank before it. That needs no sort, and the distribution is

@@ -17,7 +17,7 @@
     X(attention) X(attention_backward) \
     X(short_conv) X(short_conv_backward) X(delta_rule) X(delta_rule_backward) \
     X(route) X(route_backward) X(grouped_matmul) X(grouped_outer) \
-    X(token_logprobs) X(token_logprobs_backward) X(sample) \
+    X(token_logprobs) X(token_logprobs_backward) X(divergence) X(divergence_backward) X(sample) \
     X(gae) X(flow_step) X(flow_step_backward) X(stochastic_round) X(join_master) X(adamw)
 // clang-format on
 

@@ -56,7 +56,8 @@ sanitized:
 
 # The specs that reach C in ways of their own. The others run Lua above the same calls, and whole recipes meet the
 # sanitizers in `make test-cuda-emulated`.
-SPECS_OF_KERNELS = kernels invariance ops autograd activations convolution flow flux gae models rollout rounding training
+SPECS_OF_KERNELS = kernels invariance ops autograd activations convolution divergence flow flux gae models rollout \
+	rounding training
 SPECS_OF_TENSORS = memory graph plugin tensor tensor_properties
 SPECS_OF_PARSERS = data data_columns data_encoding data_sources checkpoint_variants digest events image json safetensors \
 	tokenizer tokenizer_files tokenizer_properties untrusted utf8

@@ -1,4 +1,4 @@
-// Rows of logits, for the log-prob and sampling kernels.
+// Rows of logits, for the log-prob, divergence and sampling kernels.
 #pragma once
 
 #include <float.h>

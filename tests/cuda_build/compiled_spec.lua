@@ -53,6 +53,8 @@ local HOT = {
   { "glu", "apply_gate_backward", WIDE },
   { "logprobs", "score_rows", { WIDE_LOAD } },
   { "logprobs", "score_rows_backward", WIDE },
+  { "divergence", "compare_rows", { WIDE_LOAD } },
+  { "divergence", "compare_rows_backward", WIDE },
   { "sample", "sample_rows", { WIDE_LOAD } },
   { "adamw", "update", WIDE },
   { "rounding", "convert_masters", WIDE },

@@ -4,7 +4,7 @@
 # The rows of the op table whose kernels share memory or wait for each other, apart from matmul and attention.
 readonly NORMS=rms_norm,rms_norm_backward,layer_norm,layer_norm_backward,adaptive_norm,norm_rope
 readonly LAYERS=short_conv_backward,delta_rule,route,grouped_matmul,grouped_outer,int8_matmul
-readonly FOLDS=reduce,$NORMS,$LAYERS,gated_add_backward,flow_step,token_logprobs,sample,scatter,gae
+readonly FOLDS=reduce,$NORMS,$LAYERS,gated_add_backward,flow_step,token_logprobs,divergence,sample,scatter,gae
 # cuBLASLt's kernels synchronise in ways that only memcheck follows.
 readonly LIBRARY_KERNELS='regex=nvjet|cublas|cutlass|xmma'
 

@@ -400,6 +400,13 @@ describe("a row has the same bits in any batch and on any number of threads", fu
     end,
   }
 
+  PROPERTIES.divergence = {
+    sizes = VOCABULARIES,
+    prepare = function(k, T, case)
+      return by_rows(k("divergence"), { logits(T, case), logits(T, case) }, one_of({ 0, 0.3, 1 }), 0.7)
+    end,
+  }
+
   PROPERTIES.sample = {
     sizes = VOCABULARIES,
     prepare = function(k, T, case)

@@ -155,4 +155,15 @@ describe("memory", function()
       assert(weight:grad():isfinite():all():item() == 1)]])
     assert.is_true(peak < 0.6 * 550 * 151936 * 4, peak / MB .. " MB")
   end)
+
+  it("never holds all the logits of a student or its teacher", function()
+    -- Five chunks of 64 MB for each. One of each is held at a time.
+    local peak = peak_of([[
+      local hidden = rille.randn({ 550, 2 }, { requires_grad = true })
+      local weight = rille.randn({ 151936, 2 }, { requires_grad = true })
+      local teacher = { hidden = rille.randn({ 550, 2 }), weight = rille.randn({ 151936, 2 }) }
+      rille.ops.divergence(hidden, weight, teacher):sum():backward()
+      assert(weight:grad():isfinite():all():item() == 1)]])
+    assert.is_true(peak < 0.6 * 550 * 151936 * 4, peak / MB .. " MB")
+  end)
 end)

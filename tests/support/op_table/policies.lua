@@ -1,4 +1,4 @@
--- Rows for log-probs, sampling, advantages and flow steps. Logits are always f32.
+-- Rows for log-probs, divergences, sampling, advantages and flow steps. Logits are always f32.
 local inputs = require("support.op_table.inputs")
 local rille = require("rille")
 
@@ -56,6 +56,36 @@ rows.token_logprobs_backward = {
     local dlogits = randn(some:shape(), T)
     k.token_logprobs_backward(dlogits, some, first_id, targets, temperature, entropy, scale, dlogprobs, dentropy)
     return dlogits
+  end,
+}
+
+rows.divergence = {
+  dtypes = { "f32" },
+  units = LOGPROB_UNITS,
+  cases = each("beta", { 0, 0.1, 0.5, 1 }, LOGITS),
+  gpu_cases = each("beta", { 0, 0.3 }, GPU_LOGITS),
+  run = function(k, _, case)
+    return k.divergence(logits_of(case), logits_of(case), case.beta, 0.8)
+  end,
+}
+
+local SLICES = each("is_slice", { true, false }, LOGITS)
+
+rows.divergence_backward = {
+  units = LOGPROB_UNITS,
+  -- Jensen-Shannon's slope is a log-ratio less its mean. Far from the teacher, both are near -log(1 - beta), and
+  -- they cancel; hence the floor.
+  floor = { jensen_shannon = 0.1 },
+  cases = joined(each("beta", { 0, 1 }, SLICES), each("op", { "jensen_shannon" }, each("beta", { 0.1, 0.5 }, SLICES))),
+  run = function(k, T, case)
+    local student, teacher = logits_of(case), logits_of(case)
+    local _, _, statistics = reference("divergence", student, teacher, case.beta, 0.8)
+    local skipped = case.is_slice and math.floor(case.shape[2] / 3) or 0
+    student = student:narrow(2, skipped + 1, case.shape[2] - skipped)
+    teacher = teacher:narrow(2, skipped + 1, case.shape[2] - skipped):contiguous()
+    local dstudent = randn(student:shape(), T)
+    k.divergence_backward(dstudent, student, teacher, case.beta, 0.8, statistics, randn({ case.shape[1] }))
+    return dstudent
   end,
 }
 

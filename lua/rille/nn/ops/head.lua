@@ -52,11 +52,67 @@ function head.each_chunk(count, weight, visit)
 end
 
 --- A multiple of 64.
----@param targets rille.Tensor
+---@param hidden rille.Tensor
 ---@return integer
-local function slice_size(targets)
-  local limits = head.LIMITS[targets._device]
-  return 64 * math.max(1, math.floor(math.min(limits.ids, limits.slice / targets._count) / 64))
+local function slice_size(hidden)
+  local limits = head.LIMITS[hidden._device]
+  return 64 * math.max(1, math.floor(math.min(limits.ids, limits.slice / hidden._shape[1]) / 64))
+end
+
+--- What an op saves, so that backward can have its logits again.
+---@class rille.LogitSource
+---@field hidden rille.Tensor
+---@field weight rille.Tensor
+---@field cap? number
+---@field logits? rille.Tensor all of them, if they were kept
+
+--- The logits of `count` ids from number `first`, which follows a multiple of 64.
+---@param source rille.LogitSource
+---@param first integer
+---@param count integer
+---@return rille.Tensor
+function head.slice(source, first, count)
+  if source.logits then
+    return raw.narrowed(source.logits, 2, first, count)
+  end
+  return head.logits(source.hidden, Matrix.of(source.weight):outputs(first, count), source.cap)
+end
+
+--- The backward of an op whose first two arguments are `hidden` and `weight`. For each slice of the vocabulary, `fill`
+--- sets the gradient of the capped logits.
+---@param context rille.OpContext
+---@param source rille.LogitSource
+---@param fill fun(dlogits: rille.Tensor, logits: rille.Tensor, first: integer)
+---@return rille.Tensor? dhidden
+function head.backward(context, source, fill)
+  local hidden, weight, cap = source.hidden, source.weight, source.cap
+  local place, matrix = weight._device, Matrix.of(weight)
+  local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place) or nil
+  local dweight = context:grad_buffer(2)
+  local function add_slice(first, count)
+    local logits = head.slice(source, first, count)
+    local dlogits = handle.empty(logits._shape, weight._dtype, place)
+    fill(dlogits, logits, first)
+    if cap then
+      dlogits:mul_(1 - (logits / cap):square())
+    end
+    if dhidden then
+      matrix:outputs(first, count):project_back(dhidden, dlogits, { residual = dhidden })
+    end
+    if dweight then
+      linear.accumulate(raw.narrowed(dweight, 1, first, count), dlogits, hidden)
+    end
+  end
+  local vocabulary, size = weight._shape[1], slice_size(hidden)
+  -- The last few ids go by themselves, so that the other slices' rows stay aligned.
+  local aligned = vocabulary - vocabulary % 64
+  for first = 1, aligned, size do
+    scope(add_slice, first, math.min(size, aligned - first + 1))
+  end
+  if aligned < vocabulary then
+    scope(add_slice, aligned + 1, vocabulary - aligned)
+  end
+  return dhidden
 end
 
 ---@alias rille.HeadResults { logprobs: rille.Tensor, entropy: rille.Tensor, scale: rille.Tensor }
@@ -93,35 +149,11 @@ head.logprobs = autograd.op({
   end,
   backward = function(context, dlogprobs, dentropy)
     local hidden, weight, all_logits, targets, temperature, entropy, scale, cap = context:saved()
-    local place, matrix = weight._device, Matrix.of(weight)
-    local dhidden = context:needs(1) and raw.full(0, hidden._shape, "f32", place)
-    local dweight = context:grad_buffer(2)
-    dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32", place)
-    local function add_slice(first, count)
-      local part = matrix:outputs(first, count)
-      local logits = all_logits and raw.narrowed(all_logits, 2, first, count) or head.logits(hidden, part, cap)
-      local dlogits = handle.empty(logits._shape, weight._dtype, place)
+    dlogprobs = dlogprobs or raw.full(0, targets._shape, "f32", weight._device)
+    local source = { hidden = hidden, weight = weight, cap = cap, logits = all_logits }
+    return head.backward(context, source, function(dlogits, logits, first)
       token_logprobs_backward(dlogits, logits, first - 1, targets, temperature, entropy, scale, dlogprobs, dentropy)
-      if cap then
-        dlogits:mul_(1 - (logits / cap):square())
-      end
-      if dhidden then
-        part:project_back(dhidden, dlogits, { residual = dhidden })
-      end
-      if dweight then
-        linear.accumulate(raw.narrowed(dweight, 1, first, count), dlogits, hidden)
-      end
-    end
-    local vocabulary, size = weight._shape[1], slice_size(targets)
-    -- The last few ids go by themselves, so that the other slices' rows stay aligned.
-    local aligned = vocabulary - vocabulary % 64
-    for first = 1, aligned, size do
-      scope(add_slice, first, math.min(size, aligned - first + 1))
-    end
-    if aligned < vocabulary then
-      scope(add_slice, aligned + 1, vocabulary - aligned)
-    end
-    return dhidden
+    end)
   end,
 })
 

@@ -6,6 +6,7 @@ local check = require("rille.base.check")
 local convolution = require("rille.nn.ops.convolution")
 local create = require("rille.tensor.create")
 local diffusion = require("rille.nn.ops.diffusion")
+local divergence = require("rille.nn.ops.divergence")
 local errors = require("rille.base.errors")
 local gae = require("rille.nn.ops.gae")
 local handle = require("rille.tensor.handle")
@@ -50,6 +51,30 @@ function ops.token_logprobs(hidden, weight, targets, options)
       create.indices(targets, handle.checked(weight, "token_logprobs: weight")._device, "token_logprobs: targets")
     return head.logprobs(hidden, weight, ids, settings.scoring_temperature, cap)
   end)
+end
+
+--- For distillation: how far softmax(hidden · weightᵀ / temperature) is from a teacher's distribution, as f32 [N]. It
+--- holds the logits of only some rows at a time. No gradient goes to the teacher.
+---@param hidden rille.Tensor [N, D]
+---@param weight rille.Tensor [V, D]
+---@param teacher rille.TeacherHead
+---@param options? rille.DivergenceOptions
+---@return rille.Tensor divergence
+---@return rille.Tensor kl KL(student ‖ teacher) whatever beta is, with no gradient
+function ops.divergence(hidden, weight, teacher, options)
+  options = check.options(options, { "beta", "temperature", "soft_cap" }, "divergence")
+  if type(teacher) ~= "table" or handle.is_tensor(teacher) then
+    errors.raise("divergence: teacher must be { hidden = ..., weight = ... }, got %s", check.describe(teacher))
+  end
+  check.options(teacher, { "hidden", "weight", "soft_cap" }, "divergence: teacher")
+  if teacher.soft_cap ~= nil then
+    check.number(teacher.soft_cap, "divergence: the teacher's soft_cap", 1e-9)
+  end
+  return divergence.apply(hidden, weight, teacher, {
+    beta = check.number(options.beta or 1, "divergence: beta", 0, 1),
+    temperature = check.number(options.temperature or 1, "divergence: temperature", 1e-9),
+    soft_cap = options.soft_cap and check.number(options.soft_cap, "divergence: soft_cap", 1e-9),
+  })
 end
 
 --- x / sqrt(mean(x²) + eps) · (offset + weight), over the last dimension. eps is 1e-6 by default, and the offset 0.
