@@ -24,6 +24,7 @@ local MODULES = {
   nn = "nn",
   ops = "nn.ops",
   optim = "nn.optim",
+  preferences = "tasks.text.preferences",
   rl = "tasks.text",
   rollout = "engine",
   run = "train.run",

@@ -22,9 +22,10 @@ local trainer = rl.trainer(run, job)
 --- One micro-batch's part of the mean negative log-prob. The totals are the whole step's, so the loss and its gradient
 --- do not depend on how the step is cut into micro-batches.
 ---@type rille.LossOf
-local function loss_of(batch, totals)
-  local logprob = trainer:logprobs(batch):sum() ---@type rille.Tensor
-  return -logprob / totals.tokens
+local function loss_of(batch, totals, sums)
+  local logprobs, _, is_top1 = trainer:logprobs(batch)
+  sums.token_accuracy = (sums.token_accuracy or 0) + is_top1:sum():item() / totals.tokens
+  return -logprobs:sum() / totals.tokens
 end
 
 trainer:evaluate_if_due(loss_of)

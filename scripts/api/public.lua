@@ -27,11 +27,12 @@ local ONLY = {
   ["rille.FlowJob"] = "layout model sigmas trained_steps reference_velocity roll_out save with_noise",
   ["rille.FlowSample"] = "advantage failure place prompt reward row timesteps",
   ["rille.Group"] = "indivisible prompt samples",
-  ["rille.Job"] = "engine examples held_out layout model prompts tokenizer "
+  ["rille.Job"] = "engine examples held_out layout model prompts teacher tokenizer "
     .. "batch exchange held_out_batch micro_batches reference_logprobs roll_out sample save score",
   ["rille.Layout"] = "rank size adamw each gather load_model max on_first_rank sum",
-  ["rille.MicroBatch"] = "[string] groups samples tokens mismatch per_token sample_means staleness_weights",
-  ["rille.Option"] = "[1] [2] [3] [4] min max escapes file fixed without_model",
+  ["rille.MicroBatch"] = "[string] groups samples tokens "
+    .. "lengths mismatch per_sample per_token sample_means sample_sums sides staleness_weights",
+  ["rille.Option"] = "[1] [2] [3] [4] min max escapes file fixed required without_model",
   ["rille.Policy"] = "moments act logprobs save values",
   ["rille.ProcessGroup"] = "rank size "
     .. "all_gather all_reduce all_to_all barrier broadcast recv reduce_scatter send split",
@@ -42,8 +43,8 @@ local ONLY = {
   ["rille.http.Options"] = "body direct headers limit method stall timeout",
 }
 
---- No signature mentions these: `models.load` gives one of the first four, and users' own functions get the others.
-local OTHER_TYPES = "rille.Model rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
+--- No signature mentions these: `models.load` gives one of the first five, and users' own functions get the others.
+local OTHER_TYPES = "rille.Model rille.RewardModel rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
 
 --- The modules that get the types of these private files.
 local HOMES = {

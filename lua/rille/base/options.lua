@@ -21,6 +21,7 @@ local options = {}
 ---@field max? number
 ---@field escapes? boolean on the command line, \n, \t and \\ stand for those characters
 ---@field file? boolean|"data"|"tensors"|"model" it names files, whose change a resumed run refuses; if true, notes
+---@field required? boolean a run without a value for it is refused
 ---@field fixed? boolean a resumed run cannot change it
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
 ---@field of_layout? boolean it is one of `rille.dist.OPTIONS`, so its recipe can use several ranks

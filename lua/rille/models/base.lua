@@ -7,9 +7,10 @@ local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local peft = require("rille.models.peft")
 local scope = require("rille.tensor.scope")
+local tables = require("rille.base.tables")
 
---- Which class a model has: `Model`, `FlowModel`, `Decoder` or `Classifier`.
----@alias rille.ModelKind "language"|"flow"|"decoder"|"classifier"
+--- Which class a model has: `Model`, `RewardModel`, `FlowModel`, `Decoder` or `Classifier`.
+---@alias rille.ModelKind "language"|"reward"|"flow"|"decoder"|"classifier"
 
 ---@class rille.BaseModel
 ---@field kind rille.ModelKind
@@ -38,6 +39,7 @@ local function check_self(self, method)
   local class = getmetatable(self)
   check.self(self, type(class) == "table" and getmetatable(class) == Base and class or Base, method)
 end
+Base._check_self = check_self
 
 --- Iterates over (name, tensor) in name order; tied weights come once. Frozen weights and adapters are both here.
 ---@return fun(): string?, rille.Tensor?
@@ -136,9 +138,11 @@ Base.__index = Base
 
 --- A new class of models.
 ---@param kind rille.ModelKind
+---@param parent? table a class whose methods it starts with
 ---@return any
-return function(kind)
-  local class = setmetatable({ __name = "model", __tostring = describe, kind = kind }, Base)
+return function(kind, parent)
+  local class = setmetatable(tables.overlay({ __name = "model", __tostring = describe }, parent), Base)
+  class.kind = kind
   class.__index = class
   return class
 end

@@ -14,6 +14,7 @@ local meta = require("rille.tensor.meta")
 local json = require("rille.base.json")
 local peft = require("rille.models.peft")
 local quantize = require("rille.models.quantize")
+local score_head = require("rille.models.score_head")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
 local task_local = require("rille.base.task_local")
@@ -26,6 +27,7 @@ local TOO_LARGE = "the weights do not fit: choose a smaller --model"
 --- For each kind: the module with its methods, what its files of weights are called, and its folder in a pipeline.
 local KINDS = {
   language = { module = "language_model", stem = "model", title = "a language model" },
+  reward = { module = "reward_model", stem = "model", title = "a reward model" },
   flow = {
     module = "image.flow_model",
     stem = diffusers.STEM,
@@ -43,8 +45,9 @@ local ARCHITECTURES = {
   AutoencoderKL = { kind = "decoder", module = "image.autoencoder_kl" },
   vit = { kind = "classifier", module = "image.vit", class = "ViTForImageClassification" },
 }
-for model_type, class in pairs(families.classes()) do
-  ARCHITECTURES[model_type] = { kind = "language", class = class }
+for model_type, classes in pairs(families.classes()) do
+  local reward = { kind = "reward", class = classes.classifier, is_text = true }
+  ARCHITECTURES[model_type] = { kind = "language", class = classes.class, is_text = true, reward = reward }
 end
 
 ---@param kind rille.ModelKind
@@ -59,17 +62,22 @@ local function names_of(kind)
   return table.concat(names, ", ")
 end
 
+---@param source rille.ModelSource
 ---@param config rille.ModelConfig
 ---@param wanted? rille.ModelKind
 ---@return table
-local function architecture_of(config, wanted)
+---@return boolean is_classifier its own files have a score head
+local function architecture_of(source, config, wanted)
   local key = config:get("_class_name") and "_class_name" or "model_type"
   local classes = config:get("architectures")
   local architecture = ARCHITECTURES[config:get(key)]
   local class = type(classes) == "table" and classes[1] or nil
-  if not architecture or class and not transformers.names_class(class, architecture.class) then
+  local reward = architecture and architecture.reward
+  local is_classifier = reward ~= nil and transformers.names_class(class, reward.class)
+  if not (architecture and (is_classifier or not class or transformers.names_class(class, architecture.class))) then
     errors.raise(
-      "%s: the architecture %s(%s %s) is not supported; Rille has the causal language models %s, and for images %s",
+      "%s: the architecture %s(%s %s) is not supported; Rille has the causal language models %s, "
+        .. "their sequence classifiers, and for images %s",
       config.place,
       class and json.encode(class) .. " " or "",
       key,
@@ -77,9 +85,17 @@ local function architecture_of(config, wanted)
       names_of("language"),
       table.concat({ names_of("flow"), names_of("decoder"), names_of("classifier") }, ", ")
     )
-  elseif wanted and architecture.kind ~= wanted then
+  elseif is_classifier then
+    score_head.check_one_label(config)
+    architecture = reward
+  elseif reward and (wanted == "reward" or score_head.is_in_adapter(source)) then
+    score_head.describe(config)
+    architecture = reward
+  end
+  if wanted and architecture.kind ~= wanted then
     local text = "%s describes %s, where %s is needed"
-    errors.raise(text, config.place, KINDS[architecture.kind].title, KINDS[wanted].title)
+    local place = source.adapter and source.name or config.place
+    errors.raise(text, place, KINDS[architecture.kind].title, KINDS[wanted].title)
   elseif config:get("quantization_config") then
     errors.raise(
       "%s has a quantization_config, and quantized weights cannot be trained; give the bf16 model",
@@ -94,19 +110,21 @@ local function architecture_of(config, wanted)
   if architecture.kind == "classifier" then
     transformers.check_config(config, false)
   end
-  return architecture
+  return architecture, is_classifier
 end
 
 ---@class rille.ModelOptions
 ---@field dtype? rille.Dtype bf16 by default
 ---@field device? rille.Device `rille.device()` by default
----@field kind? rille.ModelKind any other is refused. Of a diffusers pipeline, this picks the part; by default, "flow"
+--- Any other is refused, but "reward" gives a language model a new score head. Of a diffusers pipeline, this picks the
+--- part; by default, "flow".
+---@field kind? rille.ModelKind
 ---@field subfolder? string where the model is within the folder or the hub's repository
 --- The longest sequence that it must take. Only longrope (Phi-3) needs to know: it has other frequencies past the
 --- context that the model was first trained on, and by default stays within that.
 ---@field max_length? integer
 ---@field quantize? "int8" freezes a language model, and holds and multiplies its matrices as integers; for `load` only
----@field seed? integer of the weights, for `new` only
+---@field seed? integer of the weights that `new` draws, or of a new score head
 
 --- Builds a network on these weights, and gives what builds it again on others.
 ---@param architecture table
@@ -119,8 +137,8 @@ local function build_network(architecture, config, weights, max_length)
   local function build(any_weights)
     return require("rille.models." .. architecture.module)(config, any_weights)
   end
-  if architecture.kind == "language" then
-    build = families.builder(config, weights, max_length)
+  if architecture.is_text then
+    build = families.builder(config, weights, max_length, architecture.kind == "reward")
   end
   return build(weights), build
 end
@@ -137,20 +155,24 @@ local function outline(source, config, options, what, is_stored)
   local dtype = check.one_of(options.dtype or "bf16", { "bf16", "f32" }, what .. ": dtype")
   local place = device.require(options.device, what .. ": device")
   local max_length = options.max_length and check.integer(options.max_length, what .. ": max_length", 1)
-  local architecture = architecture_of(config, options.kind)
+  local architecture, is_classifier = architecture_of(source, config, options.kind)
   local kind = KINDS[architecture.kind]
   if
     options.quantize ~= nil
     and check.one_of(options.quantize, { "int8" }, what .. ": quantize")
-    and kind ~= KINDS.language
+    and not architecture.is_text
   then
     errors.raise("%s: quantize is for language models, and %s is %s", what, source.name, kind.title)
   end
-  local weights = Fresh.new(check.integer(options.seed or 0, what .. ": seed"), dtype, place) ---@type rille.Weights
+  local seed = check.integer(options.seed or 0, what .. ": seed")
+  local weights = Fresh.new(seed, dtype, place) ---@type rille.Weights
   if is_stored then
     scope(build_network, architecture, config, weights, max_length) -- so that a refusal comes before the download
     local named = architecture.class and config:get("transformers_weights")
     weights = Weights.open(source, kind.stem, dtype, place, named)
+    if architecture.kind == "reward" then
+      score_head.provide(weights, source, is_classifier, seed)
+    end
   end
   local network, build = build_network(architecture, config, weights, max_length)
   weights:check_all_taken()
@@ -193,7 +215,8 @@ end
 ---@return rille.Weights
 ---@return fun(weights: table): any
 function models._outline(name, options)
-  options = check.options(options, { "dtype", "device", "kind", "subfolder", "max_length", "quantize" }, "models.load")
+  local known = { "dtype", "device", "kind", "subfolder", "max_length", "quantize", "seed" }
+  options = check.options(options, known, "models.load")
   check.one_of(options.dtype or "bf16", { "bf16", "f32" }, "models.load: dtype")
   device.require(options.device, "models.load: device")
   local kind = KINDS[check.one_of(options.kind or "flow", json.keys(KINDS), "models.load: kind")]
@@ -205,10 +228,10 @@ end
 
 --- The shapes of a model, for which only its config.json is fetched.
 ---@param name string
----@param kind rille.ModelKind
+---@param kind? rille.ModelKind
 ---@return any model
 function models._outline_config(name, kind)
-  local source, config = Source.open(name, nil, KINDS[kind].part or KINDS.flow.part)
+  local source, config = Source.open(name, nil, kind and KINDS[kind].part or KINDS.flow.part)
   return (outline(source, config, { kind = kind, max_length = 2 ^ 31 - 1 }, "models.load"))
 end
 
@@ -242,7 +265,7 @@ local function filled(model, weights)
 end
 
 --- Loads a model whose parameters all require gradients. Its config.json decides whether it is a `Model` of language, a
---- `FlowModel`, a `Decoder` or a `Classifier`. An adapter brings its base, which is frozen.
+--- `RewardModel`, a `FlowModel`, a `Decoder` or a `Classifier`. An adapter brings its base, which is frozen.
 ---@param name string the folder of a model, an adapter or a run's checkpoint, or a name on the Hugging Face hub
 ---@param options? rille.ModelOptions
 ---@return any model

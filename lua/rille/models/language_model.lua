@@ -1,19 +1,15 @@
 --- What every language model can do, whatever its architecture.
-local Batch = require("rille.models.batch")
 local Source = require("rille.models.source")
+local TextModel = require("rille.models.text_model")
 local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
-local fs = require("rille.base.fs")
 local hooks = require("rille.models.hooks")
-local json = require("rille.base.json")
 local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local origin = require("rille.formats.hub.origin")
 local peft = require("rille.models.peft")
 local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
-local transformers = require("rille.models.transformers")
 
 --- What a family builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
 --- A block takes its number of heads from its weights, since tensor parallelism gives it a part of each.
@@ -23,7 +19,7 @@ local transformers = require("rille.models.transformers")
 ---@field blocks (fun(x: rille.Tensor, mixer: rille.Mixer): rille.Tensor)[]
 ---@field states rille.LayerState[] of each block
 ---@field norm rille.Layer
----@field head rille.Head
+---@field head rille.Head a reward model's has one output
 ---@field heads integer
 ---@field hidden_size integer
 ---@field embedding rille.Tensor
@@ -36,38 +32,8 @@ local transformers = require("rille.models.transformers")
 ---@field config_keys? table for a saved config.json, beside those that it came with
 
 --- A causal language model. Its scoring calls are differentiable, and compute a prefix that sequences share only once.
----@class rille.Model: rille.BaseModel
----@field vocab_size integer
----@field max_length integer the most tokens that a sequence may have
----@field eos_ids integer[] the tokens that end a sample
----@field _generation_config? table
----@field _processor_configs table<string, rille.ModelConfig> by file
----@field _tokenizer? rille.Tokenizer that a job trains it with
----@field _chat { answers: integer, defaults: table?, tokenizer: rille.Tokenizer? } what `chat` keeps
----@field _network rille.Network
-local Model = new_class("language")
-
---- What a wrapper's other towers need in order to be used.
-local PROCESSOR_FILES = { "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json" }
-
----@param config rille.ModelConfig
-function Model:_finish_loading(config)
-  local generation = self._source:generation_config(config)
-  local eos_ids = generation and generation:ids("eos_token_id") or {}
-  self.vocab_size = check.integer(self._network.head.weight:size(1), config.place .. ": vocab_size", 1, Batch.ID_LIMIT)
-  self.max_length = self._network.max_length
-  local text_config = config:section("text_config")
-  self.eos_ids = eos_ids[1] and eos_ids or config:ids("eos_token_id")
-  if text_config and not self.eos_ids[1] then
-    self.eos_ids = text_config:ids("eos_token_id")
-  end
-  self._processor_configs = {}
-  for _, file in ipairs(text_config and PROCESSOR_FILES or {}) do
-    self._processor_configs[file] = self._source:config(file)
-  end
-  self._generation_config = generation and generation.values
-  self._chat = { answers = 0 }
-end
+---@class rille.Model: rille.TextModel
+local Model = new_class("language", TextModel)
 
 --- The final hidden state of each row, for sampling.
 ---@param rows rille.BatchTensors
@@ -75,18 +41,6 @@ end
 ---@return rille.Tensor
 function Model:_hidden(rows, options)
   return blocks.hidden(self._pass:for_sampling(), rows, options)
-end
-
---- Raises unless `ids` is a list of this model's token ids.
----@param ids any
----@param what string
-function Model:_check_ids(ids, what)
-  for i = 1, #check.list(ids, what) do
-    local id = ids[i]
-    if type(id) ~= "number" or not (id >= 0 and id < self.vocab_size and id % 1 == 0) then
-      check.integer(id, ("%s: token %d"):format(what, i), 0, self.vocab_size - 1)
-    end
-  end
 end
 
 --- The f32 log-probs of all tokens but each sequence's first, one after another, and the entropies there.
@@ -105,6 +59,7 @@ end
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 ---@return rille.Tensor? states with the option of that name, as `completion_states` gives them
+---@return rille.Tensor? is_top1 with the option `top1`: 1 where the token is the likeliest, and else 0
 function Model:completion_logprobs(groups, options)
   local call = "completion_logprobs"
   check.self(self, Model, call)
@@ -119,6 +74,43 @@ function Model:completion_states(groups, options)
   local call = "completion_states"
   check.self(self, Model, call)
   return scoring.states(self, scoring.of_groups(self, groups, call), options, call)
+end
+
+--- The f32 logits from which the completions' tokens are predicted, all at once and at temperature 1.
+---@param groups rille.ScoringGroup[]
+---@param options? rille.ScoringOptions
+---@return rille.Tensor logits [tokens, vocab_size]
+function Model:completion_logits(groups, options)
+  local call = "completion_logits"
+  check.self(self, Model, call)
+  return scoring.logits(self, scoring.of_groups(self, groups, call), options, call)
+end
+
+--- At each completion token, how far this model's whole distribution is from a teacher's. It never holds all the logits.
+---@param groups rille.ScoringGroup[]
+---@param teacher rille.Model from `rille.models.load`, with the same tokenizer; it gets no gradient
+---@param beta number 0 for the forward KL, from the teacher; 1 for the reverse; between them, the generalised JSD
+---@param options? rille.ScoringOptions whose temperature is the teacher's too
+---@return rille.Tensor divergence
+---@return rille.Tensor kl the reverse KL whatever `beta` is, with no gradient
+function Model:completion_divergence(groups, teacher, beta, options)
+  local call = "completion_divergence"
+  check.self(self, Model, call)
+  if getmetatable(teacher) ~= Model or teacher._pass.network ~= teacher._network then
+    errors.raise("%s: the teacher must be a language model from rille.models.load, got %s", call, check.describe(teacher))
+  end
+  self:_check_teacher(teacher)
+  check.number(beta, call .. ": beta", 0, 1)
+  return scoring.divergence(self, scoring.of_groups(self, groups, call), { model = teacher, beta = beta }, options, call)
+end
+
+--- Raises unless the teacher has a logit for each of this model's. Checkpoints pad their vocabulary, so it may have more.
+---@param teacher rille.Model
+function Model:_check_teacher(teacher)
+  if teacher.vocab_size < self.vocab_size then
+    local text = "the teacher %s has %d token ids, and the student %s has %d; choose a teacher with its tokenizer"
+    errors.raise(text, teacher._name, teacher.vocab_size, self._name, self.vocab_size)
+  end
 end
 
 --- By default it is greedy, unless the model's generation_config.json samples, and each call has a new seed.
@@ -151,55 +143,6 @@ function Model:load_adapter(name)
     lora.attach(self, settings, matrices)
   end)
   self:_prepare_fusion()
-end
-
---- Writes the adapters alone, as PEFT loads them.
----@param folder string
-function Model:save_adapter(folder)
-  self:_check_adapter_save(folder)
-  if fs.kind(folder .. "/config.json") and origin.absolute(folder) ~= self._source.base then
-    errors.raise("save_adapter: %s holds a model, which would become the adapter's base; choose another folder", folder)
-  end
-  scope(peft.write, self, folder)
-end
-
---- Writes the end tokens, a wrapper's processor and, unless the folder has one, the tokenizer.
----@param folder string
-function Model:_save_text_files(folder)
-  for file, config in pairs(self._processor_configs) do
-    json._write(folder .. "/" .. file, config.values)
-  end
-  if self._generation_config then
-    json._write(folder .. "/generation_config.json", self._generation_config)
-  else
-    fs.remove(folder .. "/generation_config.json") -- another model's end tokens would win over config.json's
-  end
-  if fs.kind(folder .. "/tokenizer.json") then
-    return
-  elseif self._tokenizer then
-    self._tokenizer:save(folder)
-  else
-    self._source:copy_tokenizer(folder)
-  end
-end
-
---- Writes a folder that Rille and transformers load, with any adapters merged in. The tokenizer that came with the
---- model goes along, unless the folder has one. Shards that were in the folder are removed.
----@param folder string
-function Model:save(folder)
-  check.self(self, Model, "save")
-  fs.make_folder(check.type(folder, "string", "save: the folder"))
-  if fs.kind(folder .. "/" .. origin.ADAPTER_CONFIG) then
-    errors.raise("save: %s holds an adapter, which would be added to the saved model; choose another folder", folder)
-  end
-  transformers.save_weights(folder, lora.merged(self), self._stored)
-  local dtype = self.dtype == "f32" and "float32" or "bfloat16"
-  for _, config in ipairs({ self.config, self.config.text_config ~= json.null and self.config.text_config or nil }) do
-    config.dtype = dtype
-    config.torch_dtype = config.torch_dtype and dtype
-  end
-  transformers.save_config(folder, self.config, self._network.config_keys)
-  self:_save_text_files(folder)
 end
 
 return Model

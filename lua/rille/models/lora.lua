@@ -87,7 +87,7 @@ function lora.names(name)
   return name .. ".lora_A.weight", name .. ".lora_B.weight"
 end
 
---- Freezes the model's weights, and gives the layers these adapters.
+--- Freezes the model's weights but a score head, and gives the layers these adapters.
 ---@param model rille.BaseModel
 ---@param settings rille.LoraSettings
 ---@param matrices rille.LoraMatrices
@@ -96,10 +96,12 @@ function lora.attach(model, settings, matrices)
     errors.raise("%s has adapters already; to start from them, save the merged model and load that", model._name)
   end
   model._pass:check_can_add_adapters()
+  local head = model._network.head
   for _, weight in pairs(model._weights) do
+    local is_trained = head ~= nil and head.is_score == true and weight == head.weight
     weight:zero_grad()
-    weight:requires_grad(false)
-    weight._frozen_by_lora = true
+    weight:requires_grad(is_trained)
+    weight._frozen_by_lora = not is_trained
   end
   local function parameter(name, values)
     local weight = rounding.to(transfer.to(values, model.device), model.dtype, name):requires_grad(true):keep()

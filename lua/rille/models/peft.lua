@@ -1,5 +1,6 @@
 --- LoRA adapters as PEFT stores them: a folder with adapter_config.json and adapter_model.safetensors. In place of
 --- the second, a checkpoint has its optimizer's state, and a flow model's adapter has the file that diffusers reads.
+local Head = require("rille.models.head")
 local Weights = require("rille.models.weights")
 local checkpoint = require("rille.models.checkpoint")
 local diffusers = require("rille.models.image.diffusers")
@@ -27,7 +28,7 @@ function peft.write_config(model, folder)
   end
 end
 
----@param model rille.Model with adapters
+---@param model rille.TextModel with adapters
 ---@param folder string
 function peft.write(model, folder)
   local tensors = {}
@@ -44,6 +45,9 @@ function peft.write(model, folder)
         tensors[name_a], tensors[name_b] = a, b
       end
     end
+  end
+  if model.kind == "reward" then
+    tensors[PREFIX .. Head.SCORE] = model._pass:full_weight(Head.SCORE)
   end
   fs.make_folder(folder)
   safetensors.save(folder .. "/" .. TENSORS, tensors)
@@ -95,15 +99,15 @@ local function is_untrained(file, name)
 end
 
 --- The file with an adapter's matrices, and what stands there before the names of the layers.
----@param model rille.BaseModel
+---@param kind rille.ModelKind
 ---@param adapter rille.ModelSource
 ---@return rille.TensorFile
 ---@return string prefix
-local function open_matrices(model, adapter)
+local function open_matrices(kind, adapter)
   if adapter.checkpoint then
     return checkpoint.weights(adapter.checkpoint), ""
   end
-  local is_flow = model.kind == "flow"
+  local is_flow = kind == "flow"
   local name = is_flow and diffusers.ADAPTER or TENSORS
   local path = adapter:find(name)
   if not path and fs.kind(adapter.folder .. "/adapter_model.bin") then
@@ -113,6 +117,15 @@ local function open_matrices(model, adapter)
     errors.raise("%s has no %s", adapter.name, name)
   end
   return safetensors.open(path --[[@as string]]), is_flow and diffusers.ADAPTER_PREFIX or PREFIX
+end
+
+--- The head that a reward model's adapter holds beside its matrices.
+---@param adapter rille.ModelSource
+---@param shape integer[]
+---@return rille.Tensor
+function peft.read_score_head(adapter, shape)
+  local file, prefix = open_matrices("reward", adapter)
+  return read_matrix(file, prefix .. Head.SCORE, shape)
 end
 
 --- Reads and checks an adapter for the model, which it leaves unchanged.
@@ -128,18 +141,19 @@ function peft.read(model, adapter)
   end
   local settings_of = adapter.lora and function()
     return adapter.lora
-  end or peft_config.read(config --[[@as string]])
+  end or peft_config.read(config --[[@as string]], model.kind)
   local matrices, by_peft_name = {}, {}
   for name, layer in pairs(model._linears) do
     by_peft_name[layer.peft_name or name] = name
   end
-  local file, prefix = open_matrices(model, adapter)
+  local file, prefix = open_matrices(model.kind, adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
     local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""
     local name = model._stored.naming:parameter(layer)
     name = by_peft_name[name] or name
     if not model._linears[name] then
-      if not is_untrained(file, prefix .. layer) then
+      local is_head = model.kind == "reward" and stored == prefix .. Head.SCORE
+      if not (is_head or is_untrained(file, prefix .. layer)) then
         local text = "%s holds %s, which is no LoRA matrix of a linear layer in this model's blocks; "
           .. "if the adapter is this model's, merge it with PEFT and give the result"
         errors.raise(text, file.path, stored)

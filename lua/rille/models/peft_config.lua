@@ -15,6 +15,18 @@ local UNDERSTOOD = tables.set([[
   megatron_core qalora_group_size eva_config target_parameters rank_pattern alpha_pattern
 ]])
 
+local TASK_TYPES = { language = "CAUSAL_LM", reward = "SEQ_CLS" }
+--- What PEFT saves whole for a sequence classifier.
+local HEADS = { "classifier", "score" }
+
+--- Whether an adapter is a reward model's. TRL's documentation has those name their head, and not their task.
+---@param config rille.ModelConfig
+---@return boolean
+function peft_config.has_score_head(config)
+  local saved = config:get("modules_to_save")
+  return config:get("task_type") == TASK_TYPES.reward or type(saved) == "table" and tables.contains(saved, "score")
+end
+
 --- What PEFT calls the target in a layer: its module, or else its weight.
 ---@param name string
 ---@param layer rille.Layer
@@ -58,7 +70,8 @@ function peft_config.of(model)
   local base, revision = hub._split(model._source.base)
   return {
     peft_type = "LORA",
-    task_type = model.kind == "language" and "CAUSAL_LM" or nil,
+    task_type = TASK_TYPES[model.kind],
+    modules_to_save = model.kind == "reward" and HEADS or nil,
     base_model_name_or_path = base,
     revision = revision,
     r = model.lora.rank,
@@ -115,11 +128,15 @@ end
 
 --- Gives the rank and alpha of a target or, without one, of the adapter as a whole.
 ---@param path string
+---@param kind rille.ModelKind of the model that it is for
 ---@return fun(target?: string): rille.LoraSettings
-function peft_config.read(path)
+function peft_config.read(path, kind)
   local config = Config.new(json.read(path), path)
   config:expect("peft_type", "LORA")
-  config:expect("task_type", "CAUSAL_LM")
+  config:expect("task_type", "CAUSAL_LM", TASK_TYPES[kind])
+  if kind == "reward" then
+    config.values.modules_to_save = nil -- a module other than the head is refused by its tensors
+  end
   config:expect("bias", "none")
   -- The others, such as PiSSA, also change the base model's weights.
   config:expect("init_lora_weights", true, false, "gaussian", "eva", "orthogonal")

@@ -14,7 +14,10 @@ local ELEMENTS_AT_ONCE = 2 ^ 22
 ---@return table<string, boolean>
 local function matrices_of(model)
   local network = model._network
-  local matrices = { [network.embedding._parameter_name] = false, [network.head.weight._parameter_name] = false }
+  local matrices = { [network.embedding._parameter_name] = false }
+  if not network.head.is_score then
+    matrices[network.head.weight._parameter_name] = false
+  end
   for _, layer in pairs(model._linears) do
     if not layer.is_left_alone then
       matrices[layer.weight._parameter_name] = layer.in_out or false

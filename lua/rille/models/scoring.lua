@@ -1,6 +1,7 @@
---- Log-probs and hidden states of given tokens: the pass that training differentiates.
+--- What a model makes of given tokens, such as their log-probs: the pass that training differentiates.
 local Activations = require("rille.models.activations")
 local Batch = require("rille.models.batch")
+local autograd = require("rille.tensor.autograd")
 local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local create = require("rille.tensor.create")
@@ -8,6 +9,7 @@ local errors = require("rille.base.errors")
 local sampling = require("rille.nn.ops.sampling")
 local scope = require("rille.tensor.scope")
 local tables = require("rille.base.tables")
+local tensors = require("rille.tensor")
 
 local scoring = {}
 
@@ -17,6 +19,7 @@ local scoring = {}
 ---@field activations? rille.Activations an engine's, from which to take what it has computed already
 ---@field adapter? rille.AdapterChoice false switches LoRA off for this call; "initial" gives the model as loaded
 ---@field states? boolean also give the hidden states
+---@field top1? boolean also say of each token whether it is the likeliest
 
 --- Ids that are read but not scored. With `{ prompt = ids }`, another sequence starts, and nothing earlier is read.
 ---@alias rille.Insert integer[]|{ prompt: integer[] }
@@ -36,7 +39,7 @@ local scoring = {}
 ---@field what string for messages
 ---@field has_sequel? boolean its completion goes on in the next
 
----@param model rille.Model
+---@param model rille.TextModel
 ---@param sequences any
 ---@return rille.ScoredSequence[]
 function scoring.of_sequences(model, sequences)
@@ -60,7 +63,7 @@ end
 ---@param inserts rille.Inserts
 ---@param what string
 ---@return rille.ScoredSequence[]
-local function join(prompt, completion, inserts, what)
+function scoring.join(prompt, completion, inserts, what)
   local sequence = { ids = tables.extend({}, prompt), scored = {}, what = what }
   local list = { sequence }
   for i, id in ipairs(completion) do
@@ -78,7 +81,7 @@ local function join(prompt, completion, inserts, what)
   return list
 end
 
----@param model rille.Model
+---@param model rille.TextModel
 ---@param prompt any
 ---@param what string
 local function check_prompt(model, prompt, what)
@@ -88,7 +91,7 @@ local function check_prompt(model, prompt, what)
   end
 end
 
----@param model rille.Model
+---@param model rille.TextModel
 ---@param groups any
 ---@param call string for messages
 ---@return rille.ScoredSequence[]
@@ -111,7 +114,7 @@ function scoring.of_groups(model, groups, call)
           model:_check_ids(insert, name .. ": insert " .. place)
         end
       end
-      tables.extend(list, join(prompt, completion, inserts, what .. ": the prompt with completion " .. c))
+      tables.extend(list, scoring.join(prompt, completion, inserts, what .. ": the prompt with completion " .. c))
     end
   end
   return list
@@ -125,7 +128,7 @@ end
 ---@field picks integer[] of each scored token, its index in those two
 ---@field state_rows integer[]
 
----@param model rille.Model
+---@param model rille.TextModel
 ---@param sequences rille.ScoredSequence[]
 ---@param with_states? boolean which need a row for each sequence's last token too
 ---@return rille.PackedSequences
@@ -155,15 +158,20 @@ local function pack(model, sequences, with_states)
   return packed
 end
 
---- The scoring pass, on one rank or on many.
----@param model rille.Model
----@param sequences rille.ScoredSequence[]
+--- A scoring pass as far as the head, on one rank or on many.
+---@class rille.ScoringPass
+---@field packed rille.PackedSequences
+---@field share rille.BatchShare
+---@field hidden rille.Tensor the final state of each of this rank's rows
+---@field head rille.Head
+---@field temperature number
+
+---@param model rille.TextModel
+---@param packed rille.PackedSequences
 ---@param options rille.ScoringOptions
----@param wanted { logprobs: boolean?, states: boolean? }
----@return rille.Tensor ... of these, what is wanted: the log-probs and the entropies, and the states
-local function forward(model, sequences, options, wanted)
+---@return rille.ScoringPass
+local function run_blocks(model, packed, options)
   local pass = model._pass
-  local packed = pack(model, sequences, wanted.states)
   local is_policy = options.adapter ~= false and options.adapter ~= "initial" -- which made the kept activations
   local share = pass:split_batch(packed.batch, is_policy and options.activations or nil)
   local hidden
@@ -177,30 +185,37 @@ local function forward(model, sequences, options, wanted)
   else
     hidden = create.zeros({ 0, pass.network.hidden_size }, { dtype = model.dtype, device = model.device })
   end
-  local results = {}
-  if wanted.logprobs then
-    local rows, targets, gather = share.select(packed.sources, packed.targets)
-    if rows[1] then
-      local temperature = sampling.settings({ temperature = options.temperature }, "logprobs").scoring_temperature
-      local kept = share.draws and share.draws(rows, targets, temperature)
-      local logprobs, entropy = pass.network.head:logprobs(hidden:index_select(1, rows), targets, temperature, kept)
-      results = { gather(logprobs):index_select(1, packed.picks), gather(entropy):index_select(1, packed.picks) }
-    else
-      results = { create.zeros({ 0 }, { device = model.device }), create.zeros({ 0 }, { device = model.device }) }
-    end
-  end
-  if wanted.states then
-    local rows, _, gather = share.select(packed.state_rows)
-    table.insert(results, gather(hidden:index_select(1, rows)))
-  end
-  return unpack(results)
+  local temperature = sampling.settings({ temperature = options.temperature }, "logprobs").scoring_temperature
+  return { packed = packed, share = share, hidden = hidden, head = pass.network.head, temperature = temperature }
+end
+
+--- Has `read` turn the states from which tokens are predicted into results, and gives each for all the scored tokens.
+---@param pass rille.ScoringPass
+---@param labels integer[] one for each of the packed sources; `read` gets those of this rank's
+---@param read fun(states: rille.Tensor, labels: integer[], rows: integer[]): rille.Tensor[]
+---@return rille.Tensor ...
+local function per_token(pass, labels, read)
+  local rows, own_labels, gather = pass.share.select(pass.packed.sources, labels)
+  return unpack(tables.map(read(pass.hidden:index_select(1, rows), own_labels, rows), function(result)
+    return gather(result):index_select(1, pass.packed.picks)
+  end))
+end
+
+--- What `read` makes of the states before each scored token and after each sequence; by default, those themselves.
+---@param pass rille.ScoringPass
+---@param read? fun(states: rille.Tensor): rille.Tensor
+---@return rille.Tensor
+local function per_state(pass, read)
+  local rows, _, gather = pass.share.select(pass.packed.state_rows)
+  local states = pass.hidden:index_select(1, rows)
+  return gather(read and read(states) or states)
 end
 
 ---@param options any
 ---@param call string for messages
 ---@return rille.ScoringOptions
 local function checked_options(options, call)
-  options = check.options(options, { "temperature", "recompute", "activations", "adapter", "states" }, call)
+  options = check.options(options, { "temperature", "recompute", "activations", "adapter", "states", "top1" }, call)
   if options.activations ~= nil and getmetatable(options.activations) ~= Activations then
     errors.raise("the option activations must be an engine's, got %s", check.describe(options.activations))
   elseif options.adapter ~= nil and options.adapter ~= "initial" and type(options.adapter) ~= "boolean" then
@@ -212,6 +227,18 @@ local function checked_options(options, call)
   return options
 end
 
+--- Runs the blocks and then `finish`, while no optimizer changes the weights, and frees all but its results.
+---@param model rille.TextModel
+---@param packed rille.PackedSequences
+---@param options rille.ScoringOptions
+---@param finish fun(pass: rille.ScoringPass): ...
+---@return any ...
+local function forward(model, packed, options, finish)
+  return model._lock:read(scope, function()
+    return finish(run_blocks(model, packed, options))
+  end)
+end
+
 ---@param model rille.Model
 ---@param sequences rille.ScoredSequence[]
 ---@param options any
@@ -219,9 +246,18 @@ end
 ---@return rille.Tensor logprobs
 ---@return rille.Tensor entropy
 ---@return rille.Tensor? states
+---@return rille.Tensor? is_top1
 function scoring.logprobs(model, sequences, options, call)
   options = checked_options(options, call)
-  return model._lock:read(scope, forward, model, sequences, options, { logprobs = true, states = options.states })
+  return forward(model, pack(model, sequences, options.states), options, function(pass)
+    local logprobs, entropy, is_top1 = per_token(pass, pass.packed.targets, function(states, targets, rows)
+      local kept = pass.share.draws and pass.share.draws(rows, targets, pass.temperature)
+      local results = { pass.head:logprobs(states, targets, pass.temperature, kept) }
+      return options.top1 and results or { results[1], results[2] }
+    end)
+    local results = { logprobs, entropy, options.states and per_state(pass) or nil, is_top1 }
+    return unpack(results, 1, is_top1 and 4 or options.states and 3 or 2)
+  end)
 end
 
 ---@param model rille.Model
@@ -230,7 +266,68 @@ end
 ---@param call string for messages
 ---@return rille.Tensor
 function scoring.states(model, sequences, options, call)
-  return model._lock:read(scope, forward, model, sequences, checked_options(options, call), { states = true })
+  return forward(model, pack(model, sequences, true), checked_options(options, call), per_state)
+end
+
+---@param model rille.Model
+---@param sequences rille.ScoredSequence[]
+---@param options any
+---@param call string for messages
+---@return rille.Tensor
+function scoring.logits(model, sequences, options, call)
+  options = checked_options(options, call)
+  return forward(model, pack(model, sequences), options, function(pass)
+    return per_token(pass, pass.packed.targets, function(states)
+      return { pass.head:logits(states) }
+    end)
+  end)
+end
+
+--- The teacher's states at the packed sources, and a spare one for a rank that has no source.
+---@param pass rille.ScoringPass
+---@return rille.Tensor
+local function source_states(pass)
+  local spare = create.zeros({ 1, pass.hidden:size(2) }, { dtype = pass.hidden._dtype, device = pass.hidden._device })
+  return tensors.cat({ pass.hidden:index_select(1, pass.packed.sources), spare })
+end
+
+---@param model rille.Model
+---@param sequences rille.ScoredSequence[]
+---@param teacher { model: rille.Model, beta: number }
+---@param options any
+---@param call string for messages
+---@return rille.Tensor divergence
+---@return rille.Tensor kl
+function scoring.divergence(model, sequences, teacher, options, call)
+  options = checked_options(options, call)
+  return scope(function()
+    local packed = errors.at("the teacher " .. teacher.model._name, pack, teacher.model, sequences)
+    local known = autograd.no_grad(forward, teacher.model, packed, {}, source_states)
+    local places = {}
+    for i = 1, #packed.sources do
+      places[i] = i - 1
+    end
+    return forward(model, pack(model, sequences), options, function(pass)
+      return per_token(pass, places, function(states, own_places)
+        local head, targets = teacher.model._network.head, known:index_select(1, own_places)
+        return { pass.head:divergence(states, head, targets, teacher.beta, pass.temperature) }
+      end)
+    end)
+  end)
+end
+
+---@param model rille.RewardModel
+---@param sequences rille.ScoredSequence[] in which no token is scored
+---@param options any
+---@param call string for messages
+---@return rille.Tensor
+function scoring.scores(model, sequences, options, call)
+  options = checked_options(options, call)
+  return forward(model, pack(model, sequences, true), options, function(pass)
+    return per_state(pass, function(states)
+      return pass.head:logits(states):reshape({ states:size(1) })
+    end)
+  end)
 end
 
 return scoring

@@ -56,6 +56,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field unread table<string, rille.TensorFile> by the name in the file
 ---@field aliases table<string, string> the name in the files, for a weight that is stored under another's
 ---@field package sources table<string, { file: rille.TensorFile, stored: string }[]> of those taken
+---@field package makers table<string, fun(shape: integer[]): rille.Tensor> of the weights that are not read from files
 local Weights = {}
 Weights.__index = Weights
 
@@ -98,7 +99,7 @@ end
 ---@param device rille.Device
 ---@return rille.Weights
 function Weights.of_files(model, files, dtype, device)
-  local fields = { model = model, dtype = dtype, device = device }
+  local fields = { model = model, dtype = dtype, device = device, makers = {} }
   fields.paths = tables.pluck(files, "path")
   for _, key in ipairs({ "unread", "taken", "linears", "sources", "aliases", "constants", "carried", "pieces" }) do
     rawset(fields, key, {})
@@ -177,6 +178,13 @@ function Weights:alias(name, other)
   self.aliases[name] = stored_name(self, other)
 end
 
+--- Has a weight come from `make`, whether or not the files hold one of that name.
+---@param name string
+---@param make fun(shape: integer[]): rille.Tensor
+function Weights:provide(name, make)
+  self.makers[name] = make
+end
+
 --- Whether the files hold a weight that has not been taken.
 ---@param name string
 ---@return boolean
@@ -236,6 +244,9 @@ end
 ---@param shape integer[]
 ---@param options rille.WeightOptions
 function Weights:find(name, shape, options)
+  if self.makers[name] then
+    return
+  end
   local pieces = not self:has(name) and options.pieces or { { name = name, shape = shape } }
   self.sources[name] = tables.map(pieces, function(piece)
     return claim(self, piece.name, piece.shape)
@@ -277,6 +288,7 @@ function Weights:carry(start, except)
       name:sub(1, #start) == start
       and not (except and name:sub(1, #except) == except)
       and name ~= "lm_head.weight"
+      and name ~= "score.weight"
     then
       self.carried[stored] = file:map(stored):keep()
       self.unread[stored] = nil
@@ -312,6 +324,10 @@ end
 ---@param range? { skipped: integer, count: integer } to read only these, as a vector
 ---@return rille.Tensor
 function Weights:read(name, range)
+  if self.makers[name] then
+    local made = rounding.to(transfer.to(self.makers[name](self.taken[name]._shape), self.device), self.dtype, name)
+    return range and made:reshape({ -1 }):narrow(1, range.skipped + 1, range.count):clone() or made
+  end
   local sources = self.sources[name]
   if #sources == 1 then
     local stored = Weights.read_finite(sources[1].file, sources[1].stored, self.device, range)

@@ -118,17 +118,19 @@ function Layout:_check_quantize(quantize)
 end
 
 --- As `rille.models.load`, with each rank holding its shard. `lora` is what `model:add_lora` takes, and must fit an
---- adapter that comes with the model. The kind is "language" unless it is "flow".
+--- adapter that comes with the model. The kind is "language" unless it is "reward" or "flow".
 ---@param name string
----@param options? table `dtype`, `device`, `kind`, `max_length`, `quantize` and `lora`
+---@param options? table `dtype`, `device`, `kind`, `max_length`, `quantize`, `seed` and `lora`
 ---@return any model
 function Layout:load_model(name, options)
   check.self(self, Layout, "load_model")
-  options = check.options(options, { "dtype", "device", "kind", "max_length", "quantize", "lora" }, "load_model")
-  local kind = check.one_of(options.kind or "language", { "language", "flow" }, "load_model: kind")
+  local known = { "dtype", "device", "kind", "max_length", "quantize", "seed", "lora" }
+  options = check.options(options, known, "load_model")
+  local kind = check.one_of(options.kind or "language", { "language", "reward", "flow" }, "load_model: kind")
   local plain =
     { dtype = options.dtype, device = options.device or device.default(), kind = kind, max_length = options.max_length }
   plain.quantize = options.quantize
+  plain.seed = options.seed
   self:_check_quantize(options.quantize)
   if not self.is_plain then
     return self.mirror:call(self, "_load_model", { name = name, options = plain, lora = options.lora })

@@ -59,9 +59,9 @@ end
 local function check_fit(model, layout)
   local options = layout.options
   local widths = layout.mesh.widths
-  if options.stages and model.kind ~= "language" then
+  if options.stages and model.kind == "flow" then
     errors.usage("--stages splits language models only, and %s is not one; use --shard full", model._name)
-  elseif model.kind == "language" then
+  elseif model.kind ~= "flow" then
     check_layers(model --[[@as rille.Model]], options)
   end
   for _, width in ipairs(widths) do
@@ -72,7 +72,7 @@ local function check_fit(model, layout)
   if heads % options.ulysses ~= 0 then
     local text = "--ulysses %d: the %d heads of %s%s do not divide among that many ranks%s"
     local each = widths[1] > 1 and " that each tensor-parallel rank has" or ""
-    local advice = model.kind == "language" and "; --ring takes any number" or ""
+    local advice = model.kind ~= "flow" and "; --ring takes any number" or ""
     errors.usage(text, options.ulysses, heads, model._name, each, advice)
   end
 end

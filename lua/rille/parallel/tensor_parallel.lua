@@ -24,7 +24,7 @@ local tensor_parallel = {}
 function tensor_parallel.check(model, width, flag)
   if width == 1 then
     return
-  elseif model.kind ~= "language" then
+  elseif model.kind == "flow" then
     errors.usage("%s splits language models only, and %s is not one; use --shard full", flag, model._name)
   end
   for _, state in ipairs(model._network.states) do

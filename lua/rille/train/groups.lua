@@ -149,21 +149,27 @@ function groups.reward_summary(list)
   })
 end
 
---- The metrics that follow from the samples: `samples`, `tokens`, `reward`, `entropy`, `completion_length` and more.
+--- The metrics that follow from the samples' tokens alone.
 ---@param list rille.Group[]
 ---@return table<string, number>
-function groups.summary(list)
-  local metrics, tokens, entropy, cut_off = groups.reward_summary(list), 0, 0, 0
-  for _, sample in ipairs(groups.samples(list)) do
+function groups.token_summary(list)
+  local samples, tokens, entropy, cut_off = groups.samples(list), 0, 0, 0
+  for _, sample in ipairs(samples) do
     tokens = tokens + #sample.tokens
     entropy = entropy + sample.entropy * #sample.tokens
     cut_off = cut_off + (sample.finish == "length" and 1 or 0)
   end
-  metrics.tokens = tokens
-  metrics.entropy = entropy / tokens
-  metrics.completion_length = tokens / metrics.samples
-  metrics.cut_off = cut_off / metrics.samples
+  local metrics = { samples = #samples, tokens = tokens, entropy = entropy / tokens }
+  metrics.completion_length = tokens / #samples
+  metrics.cut_off = cut_off / #samples
   return metrics
+end
+
+--- The metrics that follow from the samples: `samples`, `tokens`, `reward`, `entropy`, `completion_length` and more.
+---@param list rille.Group[]
+---@return table<string, number>
+function groups.summary(list)
+  return tables.overlay(groups.reward_summary(list), groups.token_summary(list))
 end
 
 return groups

@@ -56,32 +56,47 @@ function logging.samples(run, samples, is_evaluation)
   run:log_samples(records)
 end
 
+--- Metrics under the names that an evaluation gives them.
+---@param metrics table<string, number>
+---@return table<string, number>
+function logging.held_out(metrics)
+  local line = {}
+  for name, value in pairs(metrics) do
+    line["eval_" .. name] = value
+  end
+  return line
+end
+
 --- Logs an evaluation's samples and its line of metrics, and gives the means as the terminal shows them.
 ---@param run rille.Run
 ---@param samples table[]
 ---@param summary table<string, number> of the samples
 ---@param figures table<string, number>[] more to log, as their means
 ---@param save_model? fun(folder: string) for best/
+---@param sums? table<string, number> of a recipe's loss on the samples
 ---@return string
-function logging.evaluation(run, samples, summary, figures, save_model)
-  local line, logged = {}, groups.logged_metrics(samples)
+function logging.evaluation(run, samples, summary, figures, save_model, sums)
+  local line, logged = logging.held_out(sums or {}), groups.logged_metrics(samples)
   for key, value in pairs(summary) do
     if EVALUATED[key:match("^[^/]*")] or logged[key] then
       line["eval_" .. key] = value
     end
   end
-  local shown = "reward " .. mean_text("%.3f", summary.reward, summary.unscored)
-  if summary.reward_failures > 0 then
-    shown = ("%s  reward failures %d"):format(shown, summary.reward_failures)
+  local shown = { sums and ("loss %.4f"):format(sums.loss) }
+  if summary.reward then
+    table.insert(shown, "reward " .. mean_text("%.3f", summary.reward, summary.unscored))
+  end
+  if (summary.reward_failures or 0) > 0 then
+    table.insert(shown, ("reward failures %d"):format(summary.reward_failures))
   end
   for _, name in ipairs(json.keys(figures[1])) do
     local total = tables.sum(tables.pluck(figures, name))
     line["eval_" .. name] = total / #figures
-    shown = ("%s  %s %.3f"):format(shown, name, total / #figures)
+    table.insert(shown, ("%s %.3f"):format(name, total / #figures))
   end
   logging.samples(run, samples, true)
   run:log_evaluation(line, save_model, #samples)
-  return shown
+  return table.concat(shown, "  ")
 end
 
 return logging

@@ -69,4 +69,11 @@ function user_code.own_row(row)
   return tables.deep_copy(row, json.null)
 end
 
+--- The NAME of a reward that is given as "model:NAME".
+---@param value string
+---@return string?
+function user_code.model_name(value)
+  return value:match("^model:(.+)$")
+end
+
 return user_code

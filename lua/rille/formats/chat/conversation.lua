@@ -134,6 +134,12 @@ function Conversation:prompt_after(count)
   return render_whole(self, 0, table.move(self.messages, 1, count, 1, {}), true, "message")
 end
 
+--- All its messages, with the last one closed.
+---@return rille.Escaped
+function Conversation:whole()
+  return render_whole(self, 0, self.messages, false, "message")
+end
+
 --- The text before and after the place; nil if the template left it out.
 ---@param text rille.Escaped
 ---@return rille.Escaped?

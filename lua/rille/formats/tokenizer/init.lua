@@ -243,6 +243,23 @@ function Tokenizer:_set_eos(id)
   self._config.names.eos_token = name
 end
 
+--- The id of the padding token. Where the files name none, the end token becomes it.
+---@return integer?
+function Tokenizer:_ensure_pad()
+  local names = self._config.names
+  if not names.pad_token then
+    names.pad_token = names.eos_token
+    self._config.settings.pad_token = names.eos_token
+  end
+  return names.pad_token and self:token_id(names.pad_token)
+end
+
+--- tokenizer_config.json, which `save` writes with any keys that were added.
+---@return table<string, any>
+function Tokenizer:_settings()
+  return self._config.settings
+end
+
 --- Whether the model has a chat template, which `chat` needs.
 ---@return boolean
 function Tokenizer:has_chat_template()

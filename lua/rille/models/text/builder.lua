@@ -183,7 +183,7 @@ function Builder:network(block_of, options)
     end
   end
   network.norm = self:norm(options.norm or "norm", self.hidden_size)
-  network.head = Head.new(self.is_tied and embedding or self.weights:take("lm_head.weight", shape), options.soft_cap)
+  network.head = Head.of(self, embedding, options.soft_cap)
   network.max_length, network.config_keys = self.max_length, self.config_keys
   network.layer_types, network.eps = self.types, self.eps
   return network

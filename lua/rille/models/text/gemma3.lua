@@ -21,6 +21,7 @@ end
 return {
   model_type = "gemma3_text",
   class = "Gemma3ForCausalLM",
+  classifier = "Gemma3TextForSequenceClassification",
   wrapper = { model_type = "gemma3", class = "Gemma3ForConditionalGeneration", is_tied = true, nests = true },
   -- stylua: ignore
   defaults = {

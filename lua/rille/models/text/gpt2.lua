@@ -66,7 +66,7 @@ local function build(source)
     blocks = blocks,
     states = states,
     norm = norm("transformer.ln_f"),
-    head = Head.new(source.is_tied and embedding or weights:take("lm_head.weight", { vocabulary, hidden_size })),
+    head = Head.of(source, embedding),
     heads = heads,
     max_length = cache_window(config, max_length),
     hidden_size = hidden_size,

@@ -9,6 +9,7 @@ local families = {}
 ---@class rille.Family
 ---@field model_type string
 ---@field class string in transformers
+---@field classifier? string its sequence classifier there, unless that is named after `class`
 ---@field defaults table what that gives to the keys that a config leaves out
 ---@field build fun(source: rille.NetworkSource): rille.Network
 ---@field wrapper? rille.Wrapper
@@ -39,6 +40,7 @@ local families = {}
 ---@field prefix string of its weights
 ---@field is_tied boolean
 ---@field is_wrapped boolean
+---@field has_score_head boolean in place of the head over the vocabulary
 ---@field longest? integer sequence that it will get
 
 -- stylua: ignore
@@ -57,12 +59,14 @@ for _, file in ipairs(FILES) do
   end
 end
 
---- transformers' class for each `model_type`.
----@return table<string, string>
+--- transformers' language model and sequence classifier for each `model_type`.
+---@return table<string, { class: string, classifier: string }>
 function families.classes()
   local classes = {}
   for model_type, family in pairs(BY_TYPE) do
-    classes[model_type] = model_type == family.model_type and family.class or family.wrapper.class
+    local own = model_type == family.model_type and family or family.wrapper
+    local stem = own.class:match("^(.*)For") or own.class:match("^(.*)LMHeadModel$")
+    classes[model_type] = { class = own.class, classifier = own.classifier or stem .. "ForSequenceClassification" }
   end
   return classes
 end
@@ -89,8 +93,9 @@ end
 ---@param config rille.ModelConfig
 ---@param weights rille.Weights
 ---@param longest? integer
+---@param has_score_head boolean
 ---@return fun(weights: rille.Weights): rille.Network
-function families.builder(config, weights, longest)
+function families.builder(config, weights, longest, has_score_head)
   local family, text, wrapper = unwrap(config)
   text = text:with_defaults(family.defaults)
   transformers.check_config(text, true, family.implements)
@@ -116,6 +121,7 @@ function families.builder(config, weights, longest)
       prefix = naming.prefix,
       is_tied = is_tied,
       is_wrapped = wrapper ~= nil,
+      has_score_head = has_score_head,
       longest = longest,
     })
     network.model_type, network.config = family.model_type, text

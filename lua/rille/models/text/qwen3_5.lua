@@ -69,6 +69,7 @@ end
 return {
   model_type = "qwen3_5_text",
   class = "Qwen3_5ForCausalLM",
+  classifier = "Qwen3_5TextForSequenceClassification",
   wrapper = { model_type = "qwen3_5", class = "Qwen3_5ForConditionalGeneration", is_tied = false, is_optional = true },
   defaults = {
     head_dim = 256,

@@ -1,6 +1,7 @@
 --- `rille.rl`: the parts that language-model recipes are written with.
 local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local PromptTask = require("rille.tasks.text.load.prompt_task")
+local check = require("rille.base.check")
 local config = require("rille.train.run.config")
 local groups = require("rille.train.groups")
 local loading = require("rille.tasks.text.load")
@@ -46,7 +47,8 @@ end
 ---@param settings? rille.JobSettings by default, what any --beta, --critic and --minibatches mean in grpo and ppo
 ---@return rille.Job
 function rl.load(options, settings)
-  local job = PromptTask.load(options):plan(options, settings or usual_settings(options)).load()
+  settings = check.type(settings or usual_settings(options), "table", "load: the settings")
+  local job = PromptTask.load(options, nil, settings.scored):plan(options, settings).load()
   loading.introduce(job)
   return job
 end

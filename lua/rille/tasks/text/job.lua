@@ -8,14 +8,16 @@ local text_options = require("rille.tasks.text.options")
 local try_rollout = require("rille.train.try_rollout")
 local units = require("rille.tasks.text.training.units")
 
---- A language model with its data: prompts to answer, from `rl.load`, or examples to imitate, from `sft.load`.
+--- A model with its data: prompts to answer, from `rl.load`; examples to imitate, from `sft.load`; or answers that are
+--- judged, from `preferences.load`.
 ---@class rille.Job
----@field model rille.Model
+---@field model rille.Model or a `RewardModel`, if `preferences.load` was asked for one
+---@field teacher? rille.Model if its settings name one
 ---@field layout rille.Layout
 ---@field tokenizer rille.Tokenizer
 ---@field engine rille.Engine of a job on prompts
 ---@field prompts rille.Prompts of a job on prompts
----@field examples? rille.Prompts of a job on examples
+---@field examples? rille.Prompts of a job on examples or preferences
 ---@field held_out? rille.Prompts those of --eval-data
 ---@field options table<string, any>
 ---@field _kind rille.DataKind
@@ -26,6 +28,8 @@ local units = require("rille.tasks.text.training.units")
 ---@field package reference? rille.Model
 local Job = {}
 Job.__index = Job
+
+local SAMPLING = { "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stop" }
 
 --- The data of a training step: its prompts; or its examples as groups, and the count of their trained tokens.
 ---@param step integer
@@ -49,7 +53,7 @@ end
 ---@return rille.Group[]
 function Job:sample(prompts, overrides)
   local settings = { n = self.options.group_size }
-  for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "stop" }) do
+  for _, key in ipairs(SAMPLING) do
     settings[key] = self.options[key]
   end
   tables.overlay(settings, overrides)
@@ -168,7 +172,9 @@ function Job:save(folder)
   self.layout:on_first_rank(function()
     self.tokenizer:save(folder)
     self.model:save(folder)
-    modelfile.write(folder, self.model, self.tokenizer, self.options)
+    if self.model.kind == "language" then
+      modelfile.write(folder, self.model, self.tokenizer, self.options)
+    end
     if self.options.lora then
       self.model:save_adapter(folder .. "/adapter")
       self.model:_save_text_files(folder .. "/adapter")

@@ -44,7 +44,7 @@ local MODEL_AND_DATA = joined({
   memory_plan.OPTION,
 }, loading.FILE_OPTIONS)
 
-local REWARD_HELP = built_in.names .. ", FILE.py[:NAME], a Lua file or a URL; they add up [number or exact]"
+local REWARD_HELP = built_in.names .. ", model:NAME, FILE.py[:NAME], a Lua file or a URL; they add up [number or exact]"
 
 --- What `rl.load` reads: the model, the data, the rewards and how to sample.
 ---@type rille.Option[]
@@ -70,19 +70,32 @@ options.PROMPTS = joined(MODEL_AND_DATA, {
   { "temperature", "number", 1, "0 is greedy", min = 0 },
   { "top-p", "number", 1, "Sample from the likeliest tokens with this much mass", min = 1e-9, max = 1 },
   { "top-k", "integer", 0, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
+  { "min-p", "number", 0, "Sample from tokens at least this share as likely as the likeliest", min = 0, max = 1 },
   { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
 }, rewards.OPTIONS)
 
---- What `sft.load` reads: the model and the data.
----@type rille.Option[]
-options.EXAMPLES = joined(MODEL_AND_DATA, {
+--- What both kinds of rows that bring their own answers need.
+local GIVEN_ANSWERS = joined(MODEL_AND_DATA, {
   loading.TRAIN_EPOCHS,
   { "eval-data", "string", nil, "Held-out rows, whose loss is measured", file = "data" },
-  { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
   { "max-row-tokens", "integer", nil, "A longer row is an error [what the model has room for]", min = 2 },
   { "skip-long-rows", "flag", false, "Count and leave out such rows instead" },
   { "batch-size", "integer", 16, "Rows per step", min = 1, max = 2 ^ 20, fixed = true },
+})
+
+--- What `sft.load` reads: the model and the data.
+---@type rille.Option[]
+options.EXAMPLES = joined(GIVEN_ANSWERS, {
+  { "answer", "string", nil, "The column to imitate [the assistant's turns in messages, or completion, or answer]" },
+})
+
+--- What `preferences.load` reads: the model and the data.
+---@type rille.Option[]
+options.PREFERENCES = joined(GIVEN_ANSWERS, {
+  { "chosen", "string", nil, "The column of the better answers [chosen]" },
+  { "rejected", "string", nil, "The column of the worse ones [rejected]" },
+  { "skip-bad-rows", "flag", false, "Count and leave out rows with a missing answer, or two equal ones" },
 })
 
 --- What `rl.rollouts` reads: how long it goes on, how far sampling runs ahead, and dynamic sampling.

@@ -13,11 +13,7 @@ local sft = { OPTIONS = require("rille.tasks.text.options").EXAMPLES }
 ---@return rille.SftJob
 function sft.load(options, settings)
   local training, held_out = loading.rows(options)
-  local job = loading.job(options, examples.kind(options), training, held_out, settings)
-  job.examples = job._dataset
-  local passes = options.steps * options.batch_size / job.examples:count()
-  loading.introduce(job, ("; %d steps make %.3g passes"):format(options.steps, passes))
-  return job
+  return loading.on_examples(options, examples.kind(options), training, held_out, settings)
 end
 
 return sft

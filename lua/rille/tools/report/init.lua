@@ -25,7 +25,8 @@ local COLOURS = 7
 --- The metrics that come first, after the rewards.
 -- stylua: ignore
 local FOREMOST = {
-  "eval_judged", "eval_diversity", "episode_return", "eval_loss",
+  "eval_judged", "eval_diversity", "episode_return", "eval_loss", "eval_accuracy", "accuracy", "margin",
+  "token_accuracy", "eval_kl",
   "completion_length", "cut_off", "entropy", "kl", "equal_groups", "grad_norm",
 }
 

@@ -30,9 +30,15 @@ local PACKED_ELEMENTS, PACKED_ROWS = 2 ^ 22, 2 ^ 19
 ---@field context integer ranks of context parallelism
 ---@field blocks number the share of the blocks that this pipeline stage has
 
+---@type rille.Division
+local WHOLE = { shards = 1, tensor = 1, context = 1, blocks = 1 }
+
 --- Models of meta tensors, which have shapes and no storage.
 --- The critic trains every weight, the reference and the decoder none.
----@alias rille.Outlines { policy: any, critic: any?, reference: any?, decoder: any? }
+---@alias rille.Outlines { policy: any, critic: any?, reference: any?, decoder: any?, frozen: rille.FrozenModel[]? }
+
+--- A model that every rank holds whole.
+---@alias rille.FrozenModel { use: "teacher"|"reward model", model: any, quantize: string? }
 
 --- Bytes by their use.
 ---@alias rille.MemoryUses table<string, number>
@@ -225,6 +231,14 @@ function estimate.peak(models, options, division, work)
   if work.first > 0 and models.reference then
     shards["reference model"] = footprint(models.reference, options, division).stored
   end
+  for _, frozen in ipairs(models.frozen or {}) do
+    local own = { dtype = options.dtype, device = options.device, quantize = frozen.quantize }
+    add(lasting, { [frozen.use] = footprint(frozen.model, own, WHOLE).stored })
+    if frozen.use == "teacher" then -- whose logits stand beside the student's
+      add(first, { logits = first.logits })
+      add(later, { logits = later.logits })
+    end
+  end
   if models.decoder then
     local sizes = sizes_of(models.decoder)
     lasting.decoder = F32 * (sizes.blocks + sizes.ends)
@@ -232,7 +246,7 @@ function estimate.peak(models, options, division, work)
   -- Merging an adapter holds the weight, the change and their sum in f32.
   local saving = { saving = work.first > 0 and options.lora and 3 * F32 * policy.sizes.largest or 0 }
   if work.first > 0 and options.quantize then -- each original is read again
-    saving.saving = math.max(saving.saving, size * network.head.weight._count)
+    saving.saving = math.max(saving.saving, size * network.embedding._count)
   end
 
   local fullest = rollout

@@ -62,6 +62,7 @@ rewards.OPTIONS = {
 ---@field score_all? fun(samples: table[], groups: table[]): table<integer, number> at once; `score` does the rest
 ---@field score_batch? fun(batch: rille.RewardBatch): table<table, rille.BatchOutcome> by sample, in place of `score`
 ---@field is_async? boolean its `score_batch` may run beside others
+---@field outline? any of the model that it runs
 ---@field throttle? rille.Throttle of a reward that may give `retry_after`
 ---@field expected? fun(row: table): any what a built-in reward compares with; raises if the row lacks it
 
@@ -72,6 +73,7 @@ rewards.OPTIONS = {
 ---@class rille.BuiltInRewards
 ---@field names string as messages list them
 ---@field makers table<string, rille.RewardMaker>
+---@field of_model? fun(name: string): rille.Reward for "model:NAME"
 
 ---@param name string
 ---@param label string
@@ -110,11 +112,13 @@ end
 
 ---@param name string
 ---@param number? integer its place among several rewards
----@param known string
+---@param known rille.BuiltInRewards
 ---@return rille.Reward
 local function from_outside(name, number, known)
   if app[name] ~= nil then
     return from_function(name, name, check.type(app[name], "function", "the reward rille.app." .. name))
+  elseif known.of_model and user_code.model_name(name) then
+    return known.of_model(assert(user_code.model_name(name)))
   elseif user_code.python_file(name) then
     return require("rille.train.rewards.python").reward(name)
   elseif fs.kind(name) then
@@ -122,7 +126,7 @@ local function from_outside(name, number, known)
   elseif not name:find("[:@?]") then
     local text = '--reward "%s" is not %s, a URL or a Lua file that exists; for a function in Python, import it in a '
       .. "file and give FILE.py:NAME"
-    errors.usage(text, address.hide_value(name), known)
+    errors.usage(text, address.hide_value(name), known.names)
   end
   return url.reward(name, number)
 end
@@ -164,7 +168,7 @@ function rewards.load(known, names, answer, weights)
   local outside, labels = {}, {}
   for i, name in ipairs(names) do
     if app[name] ~= nil or not known.makers[name] then
-      outside[i] = from_outside(name, #names > 1 and i or nil, known.names)
+      outside[i] = from_outside(name, #names > 1 and i or nil, known)
     end
     labels[i] = outside[i] and outside[i].label or name
   end

@@ -19,6 +19,7 @@ local python = {}
 ---@field options table<string, any> the recipe's
 ---@field rows? integer in the data that is trained on
 ---@field shape? rille.PythonShaper for samples that are not pictures
+---@field prompt_of? fun(sample: rille.ScoredSample): rille.Prompt for those too
 
 --- When so many prompts in a row get no answer, the fault is not in their samples.
 local MOST_FAILED_PARTS = 3

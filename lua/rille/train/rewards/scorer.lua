@@ -137,7 +137,7 @@ local function count(self, failure)
   end
 end
 
---- The outcomes of the Python rewards. As in TRL, the plain ones come first, and then the async ones together.
+--- The outcomes of the Python rewards and reward models. As in TRL, the plain ones come first, and then the async ones together.
 ---@param list rille.Reward[]
 ---@param batch rille.RewardBatch
 ---@return table<rille.Reward, table<rille.ScoredSample, rille.BatchOutcome>>
@@ -161,7 +161,7 @@ end
 --- what is left.
 ---@param list rille.Reward[]
 ---@param groups { samples: rille.ScoredSample[]|rille.FlowSample[] }[]
----@param about? { rows: integer?, shape: rille.PythonShaper? } as in `rille.RewardBatch`
+---@param about? { rows: integer?, shape: rille.PythonShaper?, prompt_of: function? } as in `rille.RewardBatch`
 function Scorer:score(list, groups, about)
   local samples = samples_of(groups)
   local batch = tables.overlay({ samples = {}, options = self.options }, about)
@@ -170,7 +170,7 @@ function Scorer:score(list, groups, about)
       table.insert(batch.samples, sample)
     end
   end
-  local from_python = score_batches(list, batch)
+  local from_batches = score_batches(list, batch)
   local outcomes, counted, batched = {}, 0, {}
   for _, reward in ipairs(list) do
     batched[reward] = reward.score_all and reward.score_all(samples, groups) or {}
@@ -178,7 +178,7 @@ function Scorer:score(list, groups, about)
   async.map(samples, function(sample, i)
     outcomes[i] = sample.timed_out and leave_unscored(self, list, sample)
       or self.slots:with(add_up, self, list, sample, function(reward)
-        local outcome = from_python[reward] and from_python[reward][sample] or { value = batched[reward][i] }
+        local outcome = from_batches[reward] and from_batches[reward][sample] or { value = batched[reward][i] }
         return outcome.value, outcome.failure
       end)
     -- In the samples' order, not the replies': failures take longest, so a few would otherwise all come in a row.

@@ -6,7 +6,9 @@ local inputs = require("rille.train.run.inputs")
 local json = require("rille.base.json")
 local mean_text = require("rille.train.run.mean_text")
 local outputs = require("rille.train.run.outputs")
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
+local user_code = require("rille.train.user_code")
 
 local best = {}
 
@@ -18,6 +20,13 @@ local METRICS = { { name = "eval_reward", sign = 1 }, { name = "eval_loss", sign
 local YARDSTICK = {
   "model", "eval_data", "eval_size", "eval_samples", "eval_episodes", "where", "template", "system", "chat",
   "chat_template", "chat_kwargs", "max_new_tokens", "stop", "env", "episode", "answer", "reward", "reward_weights",
+}
+
+--- And where the score is a loss, these too.
+-- stylua: ignore
+local LOSS_YARDSTICK = {
+  "loss", "beta", "sft_weight", "desirable_weight", "undesirable_weight", "center_rewards", "chosen", "rejected",
+  "teacher", "teacher_quantize", "temperature", "learn_from",
 }
 
 --- Means that leave out more than this share of the samples beyond one another are of different rows.
@@ -34,13 +43,19 @@ end
 --- A hash of how evaluations are scored. Files count by their content.
 ---@param options table<string, any>
 ---@param hashes table<string, rille.Hashes>
+---@param is_loss boolean
 ---@return string
-function best.yardstick(options, hashes)
-  local parts = {}
-  for i, key in ipairs(YARDSTICK) do
+function best.yardstick(options, hashes, is_loss)
+  local keys, parts = tables.extend({}, YARDSTICK), {}
+  for _, key in ipairs(LOSS_YARDSTICK) do
+    if is_loss and options[key] then
+      table.insert(keys, key)
+    end
+  end
+  for i, key in ipairs(keys) do
     local files = json.keys(hashes[key] or {})
     local value = inputs.map(options[key] or false, function(text)
-      return files[1] and (key == "model" or fs.kind(text)) and "" or without_server(text)
+      return files[1] and (key == "model" or fs.kind(user_code.model_name(text) or text)) and "" or without_server(text)
     end)
     parts[i] = table.concat(files) .. json.encode(value)
   end

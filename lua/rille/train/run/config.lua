@@ -239,7 +239,7 @@ function config.hash_inputs(options, of_models)
     local kind, flag = info.files[key], "--" .. key:gsub("_", "-")
     if kind and (kind == "model") == of_models then
       local paths = inputs.files(kind, options[key], key)
-      if of_models then
+      if of_models or key == "reward" then
         inputs.check_outside(flag, paths, out)
       end
       tables.extend(all_paths, paths)

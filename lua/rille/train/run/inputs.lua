@@ -24,11 +24,20 @@ function inputs.within(folder, path)
   return path:find("^/") and path or folder:gsub("/$", "") .. "/" .. path
 end
 
---- The file of "FILE.py:NAME"; any other value as it is.
+--- The file of "FILE.py:NAME", or the folder of "model:FOLDER"; any other value as it is.
 ---@param value string
 ---@return string
 function inputs.without_name(value)
-  return user_code.python_file(value) or value
+  return user_code.model_name(value) or user_code.python_file(value) or value
+end
+
+--- An option's value, with `change` applied to the path that it starts with or that follows "model:".
+---@param value string
+---@param change fun(path: string): string
+---@return string
+local function with_path(value, change)
+  local model = user_code.model_name(value)
+  return model and "model:" .. change(model) or change(value)
 end
 
 --- Whether the option's value is a path from this folder, and not a name such as "number" or one on the hub.
@@ -38,7 +47,9 @@ end
 ---@return boolean
 local function is_path(kind, value, folder)
   local found = fs.kind(inputs.within(folder, inputs.without_name(value)))
-  if kind == "data" and not found then
+  if kind == true and user_code.model_name(value) then
+    return found == "directory"
+  elseif kind == "data" and not found then
     return source.exists(inputs.within(folder, value))
   elseif kind == true then
     return found == "file" and value:find("[./]") ~= nil
@@ -82,6 +93,8 @@ function inputs.files(kind, value, key)
           table.insert(paths, path .. "/" .. name)
         end
       end
+    elseif user_code.model_name(path) and is_path(kind, path, ".") then
+      tables.extend(paths, inputs.files("model", inputs.without_name(path)))
     elseif is_path(kind, path, ".") then
       table.insert(paths, inputs.without_name(path))
     end
@@ -175,7 +188,9 @@ function inputs.locate(kinds, saved, record, given)
     saved[key] = inputs.map(saved[key], function(path)
       for _, folder in ipairs(homes) do
         if is_path(kind, path, folder) then
-          return folder == working and path or inputs.within(folder, path)
+          return folder == working and path or with_path(path, function(own)
+            return inputs.within(folder, own)
+          end)
         end
       end
       return path
@@ -198,8 +213,10 @@ function inputs.from_home(info, key, value)
     if info.working == home or not (key == "out" or kind and is_path(kind, path, info.working)) then
       return path
     end
-    path = inputs.within(info.working, path)
-    return path:sub(1, #home + 1) == home .. "/" and path:sub(#home + 2) or path
+    return with_path(path, function(own)
+      own = inputs.within(info.working, own)
+      return own:sub(1, #home + 1) == home .. "/" and own:sub(#home + 2) or own
+    end)
   end)
 end
 

@@ -8,6 +8,7 @@ local SHOWN = {
   { "episode_return", "return %.1f", 1 },
   { "reward_failures", "reward failures %d", 1, quiet_at = 0 },
   { "loss", "loss %.4f", 1, unless = "reward" },
+  { "accuracy", "accuracy %.2f", 1 },
   { "kl", "KL %.3g", 1 },
   { "completion_length", "length %.1f", 1 },
   { "cut_off", "cut off %.0f%%", 100 },

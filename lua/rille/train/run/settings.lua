@@ -96,6 +96,11 @@ local function merge_sources(set, info, flags)
   given.out = given.out and given.out:gsub("(.)/+$", "%1")
   local chosen = set:overlay(options_in_folder(set, info, given), given)
   local values = tables.overlay(set:defaults(chosen.model == nil), chosen)
+  for _, key in ipairs(set.order) do
+    if set.by_key[key].required and values[key] == nil then
+      errors.usage("%s needs --%s: %s", info.recipe, set.by_key[key][1], (set.by_key[key][4]:gsub("^.", string.lower)))
+    end
+  end
   values.out = values.out or new_folder_name(info.recipe)
   values.save_minutes = values.save_minutes or (values.save_every > 0 and 5 or 0)
   info.own_threads = chosen.threads ~= nil

@@ -17,8 +17,8 @@ Dataset.__index = Dataset
 
 local OVERLAPS_NAMED = 5
 
---- How long a row's `ids` may be, and what the messages about that say.
----@alias rille.LengthRule { limit: integer, skip: boolean, noun: string, advice: string }
+--- How long a row's `ids` may be, what the messages about that say, and whether to leave out a row that has a `flaw`.
+---@alias rille.LengthRule { limit: integer, skip: boolean, noun: string, advice: string, skip_flawed: boolean? }
 
 --- Checks every row now, so that a bad one cannot end a run hours later.
 ---@param selection rille.RowSelection
@@ -29,10 +29,14 @@ local OVERLAPS_NAMED = 5
 local function check_all(selection, encode, rule, visit)
   local rows, limit = selection.rows, rule.limit
   local self = setmetatable({ rows = rows, encode = encode, usable = {}, orders = {} }, Dataset)
-  local most_tokens = -1
+  local most_tokens, flawed = -1, {}
   selection:each(function(row, number)
     local prompt = encode(row)
-    if #prompt.ids <= limit then
+    if prompt.flaw and not rule.skip_flawed then
+      errors.raise("%s; mend the row, or leave such rows out with --skip-bad-rows", prompt.flaw)
+    elseif prompt.flaw then
+      table.insert(flawed, ("%s: %s"):format(rows:place(number), prompt.flaw))
+    elseif #prompt.ids <= limit then
       table.insert(self.usable, number)
       if #prompt.ids > most_tokens then
         self.longest, most_tokens = #self.usable, #prompt.ids
@@ -43,11 +47,17 @@ local function check_all(selection, encode, rule, visit)
       errors.raise(text, rule.noun, #prompt.ids, limit, rule.advice)
     end
   end)
-  if #self.usable == 0 then
+  local too_long = #selection.numbers - #self.usable - #flawed
+  if flawed[1] then
+    terminal.say("note: skipped %d of %d rows as bad; the first is %s", #flawed, #selection.numbers, flawed[1])
+  end
+  if #self.usable == 0 and too_long == 0 then
+    errors.raise("%s, and no other row can be used", flawed[1])
+  elseif #self.usable == 0 then
     errors.raise("%s: this and every other %s is over the limit of %d tokens", rows:place(1), rule.noun, limit)
-  elseif #self.usable < #selection.numbers then
+  elseif too_long > 0 then
     local text = "note: skipped %d of %d rows, whose %ss are over %d tokens"
-    terminal.say(text, #selection.numbers - #self.usable, #selection.numbers, rule.noun, limit)
+    terminal.say(text, too_long, #selection.numbers, rule.noun, limit)
   end
   return self
 end
@@ -99,6 +109,13 @@ function Dataset.load(training, held_out, encoder, rule, identify)
     report_overlap(evaluated, twins)
   end
   return trained, evaluated
+end
+
+--- A row's prompt, without its row and place.
+---@param row table
+---@return rille.Prompt
+function Dataset:_of_row(row)
+  return self.encode(row)
 end
 
 --- How many prompts there are, without the rows that were left out.

@@ -23,8 +23,9 @@ local WORDS_SHOWN = 4
 --- Distinct rows. They are the same for every --seed, so that runs can be compared.
 ---@param count integer
 ---@param held_out boolean
+---@param as_pairs? boolean the next word is the rejected answer
 ---@return rille.Rows
-local function generate(count, held_out)
+local function generate(count, held_out, as_pairs)
   local pools, rows, seen = {}, {}, {}
   for k, kind in ipairs(KINDS) do
     pools[k] = { name = kind[1] }
@@ -51,21 +52,24 @@ local function generate(count, held_out)
     local asked = pick(words)
     local prompt = ("Words: %s\nPick the %s. Output only one word."):format(table.concat(words, ", "), names[asked])
     if #rows < count and not seen[prompt] then
-      table.insert(rows, { prompt = prompt, answer = words[asked] })
+      local pair = { prompt = prompt, chosen = words[asked], rejected = words[asked % WORDS_SHOWN + 1] }
+      table.insert(rows, as_pairs and pair or { prompt = prompt, answer = words[asked] })
       seen[prompt] = true
     end
   end
   return data.from_list(rows, held_out and "the default task (held out)" or "the default task")
 end
 
+---@param as_pairs? boolean
 ---@return rille.Rows
-function task.training()
-  return generate(1000, false)
+function task.training(as_pairs)
+  return generate(1000, false, as_pairs)
 end
 
+---@param as_pairs? boolean
 ---@return rille.Rows
-function task.held_out()
-  return generate(100, true)
+function task.held_out(as_pairs)
+  return generate(100, true, as_pairs)
 end
 
 --- The most generous reading, to show that training teaches more than format: the right word is anywhere in the reply,

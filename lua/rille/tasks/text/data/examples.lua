@@ -162,22 +162,27 @@ function examples.encoder(rows, format, options)
     reader
 end
 
+--- Examples, or with the other arguments, another kind of rows that bring their own `groups`.
 ---@param options table<string, any>
+---@param noun? string
+---@param encoder? fun(rows: rille.Rows, format: rille.ChatFormat, options: table): function, rille.RowReader
 ---@return rille.DataKind
-function examples.kind(options)
-  local kind = { noun = "example", samples_per_row = 0 }
+function examples.kind(options, noun, encoder)
+  local kind = { noun = noun or "example", samples_per_row = 0 }
 
   function kind.encoder(rows, format)
     if not format.turn_end then
       errors.raise("%s names no end token, so it could not learn where an answer stops", options.model)
     end
-    return examples.encoder(rows, format, options)
+    return (encoder or examples.encoder)(rows, format, options)
   end
 
   function kind.length_rule(max_length)
     local limit = math.min(max_length, options.max_row_tokens or math.huge)
     local advice = "raise --max-row-tokens if set, or add --skip-long-rows"
-    return { limit = limit, skip = options.skip_long_rows, noun = kind.noun, advice = advice }
+    local rule = { limit = limit, skip = options.skip_long_rows, noun = kind.noun, advice = advice }
+    rule.skip_flawed = options.skip_bad_rows
+    return rule
   end
 
   function kind.collate(list)
@@ -185,7 +190,9 @@ function examples.kind(options)
     for _, example in ipairs(list) do
       for _, group in ipairs(example.groups) do
         table.insert(groups, group)
-        tokens = tokens + #group.samples[1].tokens
+        for _, sample in ipairs(group.samples) do
+          tokens = tokens + #sample.tokens
+        end
       end
     end
     return groups, tokens
@@ -196,7 +203,7 @@ function examples.kind(options)
     for i, group in ipairs(example.groups) do
       texts[i] = preview.sequence(format, group)
     end
-    return table.concat(texts, "\n--- and then, as a sequence of its own\n")
+    return table.concat(texts, preview.NEW_SEQUENCE)
   end
 
   function kind.ends_to_learn(_, end_id)

@@ -3,7 +3,7 @@ local errors = require("rille.base.errors")
 local escapes = require("rille.formats.chat.escapes")
 local terminal = require("rille.base.terminal")
 
-local preview = {}
+local preview = { NEW_SEQUENCE = "\n--- and then, as a sequence of its own\n" }
 
 local ROWS_SHOWN = 3
 
@@ -38,7 +38,8 @@ function preview.sequence(format, group)
   for i, id in ipairs(sample.tokens) do
     local insert = sample.inserts and sample.inserts[i]
     if insert then
-      table.insert(parts, ("[[%s]]%s"):format(preview.text(format, trained), preview.text(format, insert)))
+      local between = insert.prompt and preview.NEW_SEQUENCE .. preview.text(format, insert.prompt)
+      table.insert(parts, ("[[%s]]%s"):format(preview.text(format, trained), between or preview.text(format, insert)))
       trained = {}
     end
     table.insert(trained, id)

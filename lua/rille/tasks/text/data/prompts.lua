@@ -15,6 +15,7 @@ local tables = require("rille.base.tables")
 ---@field rendered rille.Escaped all that the model reads
 ---@field conversation? rille.ChatConversation if it went through the chat template
 ---@field is_formatted? boolean it had the chat template's markers already
+---@field flaw? string why the row has nothing to teach
 ---@field row table
 ---@field row_number integer
 ---@field place string of the row, such as "train.csv:14"
@@ -83,7 +84,7 @@ function prompts.kind(options, rewards, episodes)
     local function encode_and_check(row)
       local prompt = encode(row)
       if rewards then
-        rewards:check_row(rows, row)
+        rewards:check_row(rows, row, prompt)
       end
       return prompt
     end

@@ -22,7 +22,7 @@ local terminal = require("rille.base.terminal")
 ---@class rille.RowReader
 ---@field format rille.ChatFormat
 ---@field dialogue? rille.Field the column of whole conversations, unless --template is given
----@field package has_turns boolean whether any row so far was in the chat format
+---@field has_turns boolean whether any row so far was in the chat format
 ---@field has_final_answers? boolean whether any row's last turn so far was taken for its answer
 ---@field shares_rows? boolean a reward or an episode may read the columns that the prompt leaves out
 ---@field package rows rille.Rows

@@ -13,13 +13,16 @@ local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local models = require("rille.models")
 local plan_memory = require("rille.tasks.text.load.memory")
+local preferences = require("rille.tasks.text.data.preferences")
 local preview = require("rille.tasks.text.data.preview")
+local tables = require("rille.base.tables")
+local teacher = require("rille.tasks.text.load.teacher")
 local terminal = require("rille.base.terminal")
 local tokenizers = require("rille.formats.tokenizer")
 
 local loading = {}
 
---- What a job's rows become. `data/prompts.lua` and `data/examples.lua` each make one.
+--- What a job's rows become. `data/` has one for prompts, for examples and for preferences.
 ---@class rille.DataKind
 ---@field noun string for one of its items, in messages
 ---@field samples_per_row integer that the engine draws; 0 if each item brings its own `groups`
@@ -29,6 +32,7 @@ local loading = {}
 ---@field collate fun(items: any[]): any[], integer? what `job:batch` gives for these items
 ---@field preview fun(item: any, format: rille.ChatFormat): string
 ---@field ends_to_learn fun(format: rille.ChatFormat, end_id: integer?): integer[] the model must learn one of these
+---@field is_for_reward_model? boolean
 
 --- What a recipe will do with its job, which decides the memory plan and the checks before the first step.
 ---@class rille.JobSettings
@@ -36,27 +40,32 @@ local loading = {}
 ---@field reference? boolean it calls `job:reference_logprobs`, so the plan counts that model
 ---@field critic? string the model that it gives to `rl.critic`
 ---@field minibatches? integer the parts into which it cuts a step's samples; 1 by default
+---@field teacher? string a model to load as `job.teacher`, which must have the same tokenizer
+---@field teacher_quantize? "int8" for that; as --quantize by default
+---@field scored? boolean false for a job on prompts that needs no reward; any --reward then scores held-out rows alone
 
 --- The rows to train on, and the held-out ones.
 ---@param options table<string, any>
 ---@param role? "held-out" that --data has, which picks its split
+---@param as_pairs? boolean for the default task
 ---@return rille.RowSelection
 ---@return rille.RowSelection?
-function loading.rows(options, role)
-  local rows = options.data and common.rows(options.data, options, role) or default_task.training()
+function loading.rows(options, role, as_pairs)
+  local rows = options.data and common.rows(options.data, options, role) or default_task.training(as_pairs)
   local held_out = options.eval_data and common.rows(options.eval_data, options, "held-out")
   if not (options.data or held_out) then
-    held_out = default_task.held_out()
+    held_out = default_task.held_out(as_pairs)
   end
   return Selection.of(rows, held_out, options.where)
 end
 
 --- All of a language model but its weights, so that whatever is refused is refused before they are downloaded.
 ---@param options table<string, any>
+---@param kind? "reward" in place of a language model
 ---@return rille.Model outline
 ---@return rille.ChatFormat
-function loading.outline(options)
-  local outline = models._outline_config(options.model, "language")
+function loading.outline(options, kind)
+  local outline = models._outline_config(options.model, kind or "language")
   local tokenizer = tokenizers.load(options.model)
   common.adopt_adapter(options, outline)
   if options.chat_template then
@@ -111,6 +120,9 @@ local function load_datasets(job, training, held_out, outline, format)
       'note: the last turn in "%s" is the answer, and is not shown; in a column "prompt" it would be continued'
     terminal.say(text, reader.dialogue.name)
   end
+  if kind.is_for_reward_model then
+    format.tokenizer:_settings()[preferences.READS_PLAIN_TEXT] = not reader.has_turns or nil
+  end
   return reader:end_id()
 end
 
@@ -135,6 +147,8 @@ local function load_model(job, outline, format, end_id, trains)
   local request = { dtype = options.dtype, device = options.device, lora = common.lora(options) }
   request.quantize = options.quantize
   request.max_length = longest_sequence(job)
+  request.kind = outline.kind
+  request.seed = options.seed
   job.model = job.layout:load_model(options.model, request)
   if options.episode and job.model.max_length < outline.max_length then
     local text =
@@ -144,6 +158,9 @@ local function load_model(job, outline, format, end_id, trains)
   device.default(job.model.device) -- which is where a micro-batch's tensors go
   job.tokenizer = format.tokenizer
   job.model._tokenizer = job.tokenizer
+  if job._kind.is_for_reward_model then
+    return job.model:_pad_as(job.tokenizer)
+  end
   job.model._chat.defaults = { system = options.system, chat = options.chat, chat_kwargs = options.chat_kwargs }
   if options.lora and trains then
     end_token.check_learnable(job, format, job._kind.ends_to_learn(format, end_id))
@@ -157,37 +174,51 @@ end
 ---@param training rille.RowSelection
 ---@param held_out? rille.RowSelection
 ---@param settings? rille.JobSettings
+---@param reward_models? rille.FrozenModel[] for the memory plan
 ---@return rille.Job
 ---@return fun() load_model
-function loading.plan(options, kind, training, held_out, settings)
-  settings = check.options(settings, { "trains", "reference", "critic", "minibatches" }, "load")
+function loading.plan(options, kind, training, held_out, settings, reward_models)
+  local known = { "trains", "reference", "critic", "minibatches", "teacher", "teacher_quantize", "scored" }
+  settings = check.options(settings, known, "load")
   local job = setmetatable({ options = options, layout = Layout.of(options), _kind = kind }, Job)
-  local outline, format = loading.outline(options)
+  local outline, format = loading.outline(options, kind.is_for_reward_model and "reward" or nil)
   if options.quantize and not options.lora and options.micro_tokens then
     errors.usage("--quantize freezes the model's weights, so training needs --lora RANK")
   end
   job.layout:_check_quantize(options.quantize)
   local end_id = load_datasets(job, training, held_out, outline, format)
   common.count_steps(options, job._dataset:count())
-  job._kept_tokens = plan_memory(job, outline, settings)
+  local frozen = tables.extend({}, reward_models or {})
+  local teaching = { dtype = options.dtype, device = options.device, kind = "language" }
+  if settings.teacher then
+    teaching.max_length = longest_sequence(job)
+    teaching.quantize = settings.teacher_quantize or options.quantize
+    local model = teacher.outline(settings.teacher, outline, format.tokenizer, teaching.max_length)
+    table.insert(frozen, { use = "teacher", model = model, quantize = teaching.quantize })
+  end
+  job._kept_tokens = plan_memory(job, outline, settings, frozen)
   if options.preview then
     preview.show(job._dataset, job.held_out, kind.preview, format)
   end
   return job, function()
     load_model(job, outline, format, end_id, settings.trains ~= false)
+    job.teacher = settings.teacher and models.load(settings.teacher, teaching)
   end
 end
 
---- As `plan`, with the model loaded.
+--- A job on rows that bring their own answers, with its model loaded and introduced.
 ---@param options table<string, any>
 ---@param kind rille.DataKind
 ---@param training rille.RowSelection
 ---@param held_out? rille.RowSelection
 ---@param settings? rille.JobSettings
 ---@return rille.Job
-function loading.job(options, kind, training, held_out, settings)
+function loading.on_examples(options, kind, training, held_out, settings)
   local job, finish = loading.plan(options, kind, training, held_out, settings)
   finish()
+  job.examples = job._dataset
+  local passes = options.steps * options.batch_size / job.examples:count()
+  loading.introduce(job, ("; %d steps make %.3g passes"):format(options.steps, passes))
   return job
 end
 
@@ -196,6 +227,9 @@ end
 ---@param more? string for the end of the line about the data
 function loading.introduce(job, more)
   common.introduce(job)
+  if job.teacher then
+    terminal.say("The teacher is %s", tostring(job.teacher))
+  end
   local name = job.options.data or "The default task"
   local evaluated = job.held_out and ("%d held out"):format(job.held_out:count()) or "no --eval-data"
   if job.held_out and (job.options.eval_size or math.huge) < job.held_out:count() then

@@ -189,9 +189,10 @@ end
 ---@param job rille.Job
 ---@param outline rille.Model
 ---@param settings rille.JobSettings
+---@param frozen rille.FrozenModel[]
 ---@return integer? kept_tokens whose activations the engine keeps
-return function(job, outline, settings)
-  local outlines = { policy = outline }
+return function(job, outline, settings, frozen)
+  local outlines = { policy = outline, frozen = frozen }
   if settings.reference then
     outlines.reference = outline
   end

@@ -6,6 +6,7 @@ local config = require("rille.train.run.config")
 local engine = require("rille.engine")
 local loading = require("rille.tasks.text.load")
 local prompts = require("rille.tasks.text.data.prompts")
+local tables = require("rille.base.tables")
 
 ---@class rille.PromptTask
 ---@field training rille.RowSelection
@@ -17,12 +18,13 @@ PromptTask.__index = PromptTask
 
 ---@param options table<string, any>
 ---@param role? "held-out" that --data has
+---@param is_scored? boolean false: the rows to train on need no reward
 ---@return rille.PromptTask
-function PromptTask.load(options, role)
+function PromptTask.load(options, role, is_scored)
   local episodes = options.episode and Episodes.load(options.episode, options.episode_timeout)
   local training, held_out = loading.rows(options, role)
-  local rewards =
-    TextRewards.load(options, { training, held_out }, Layout.of(options).size, episodes and episodes.python)
+  local python = episodes and episodes.python
+  local rewards = TextRewards.load(options, { training, held_out }, Layout.of(options).size, python, is_scored ~= false)
   return setmetatable({ training = training, held_out = held_out, rewards = rewards, episodes = episodes }, PromptTask)
 end
 
@@ -42,12 +44,18 @@ end
 ---@return rille.PlannedJob
 function PromptTask:plan(options, settings)
   local kind = prompts.kind(options, self.rewards, self.episodes)
-  local job, load_model = loading.plan(options, kind, self.training, self.held_out, settings)
+  local frozen = tables.map(self.rewards.models, function(reward)
+    return { use = "reward model", model = reward.outline, quantize = options.quantize }
+  end)
+  local job, load_model = loading.plan(options, kind, self.training, self.held_out, settings, frozen)
   job.prompts = job._dataset
   job._rewards = self.rewards
   job._episodes = self.episodes
   local function load()
     load_model()
+    for _, reward in ipairs(self.rewards.models) do
+      reward:load(options)
+    end
     job.engine = engine.new(job.model, job.tokenizer, {
       cache_tokens = options.cache_tokens,
       use_graph_capture = options.graph_capture ~= "off",

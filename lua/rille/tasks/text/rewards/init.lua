@@ -14,4 +14,4 @@ for i, entry in ipairs(BUILT_IN) do
 end
 
 ---@type rille.BuiltInRewards
-return { names = table.concat(names, ", "), makers = makers }
+return { names = table.concat(names, ", "), makers = makers, of_model = require("rille.tasks.text.rewards.model") }

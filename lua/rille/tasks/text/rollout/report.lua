@@ -14,15 +14,22 @@ local warnings = require("rille.train.warnings")
 ---@field package run rille.Run
 ---@field package job rille.Job
 ---@field package trains boolean
----@field package watch rille.ScoreWatch
+---@field package watch? rille.ScoreWatch unless the job needs no reward
 ---@field package first? rille.Evaluation
 ---@field package last? rille.Evaluation
 local Report = {}
 Report.__index = Report
 
----@alias rille.Evaluation { step: integer, reward: string, examples: rille.ScoredSample[] }
+---@alias rille.Evaluation { step: integer, reward: string?, examples: rille.ScoredSample[] }
 
 local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
+
+---@param job rille.Job
+---@param prompts rille.Prompts
+---@return boolean
+local function are_scored(job, prompts)
+  return assert(job._rewards):are_scored(prompts.rows)
+end
 
 --- Makes the report through which a recipe logs its steps and evaluates. It fails a run in which nothing is scored.
 ---@param run rille.Run
@@ -31,7 +38,7 @@ local EXAMPLES_SHOWN, PROMPTS_AT_ONCE = 6, 256
 ---@return rille.Report
 function Report.new(run, job, options)
   local only_samples = check.options(options, { "trains" }, "report").trains == false
-  local watch = ScoreWatch.new(run, job, only_samples)
+  local watch = are_scored(job, job.prompts) and ScoreWatch.new(run, job, only_samples) or nil
   return setmetatable({ run = run, job = job, trains = not only_samples, watch = watch }, Report)
 end
 
@@ -51,7 +58,9 @@ local function warn(run, list, metrics)
     local text = "%severy completion was cut off at %d tokens; raise --max-new-tokens, add --stop, or ask for less"
     run:warn(text:format(metrics.cut_off < 1 and "nearly " or "", options.max_new_tokens), "cut off")
   end
-  warnings.of_step(run, groups.samples(list), metrics, "a larger --group-size or a higher --temperature")
+  if metrics.unscored then
+    warnings.of_step(run, groups.samples(list), metrics, "a larger --group-size or a higher --temperature")
+  end
 end
 
 --- The groups with those that dynamic sampling threw away, without which the reward would hardly seem to move.
@@ -99,7 +108,7 @@ end
 function Report:step(kept, extra)
   self.run:phase(nil)
   local list = with_discarded(kept)
-  local metrics = groups.summary(list)
+  local metrics = self.watch and groups.summary(list) or groups.token_summary(list)
   metrics.discarded_groups = self.run.options.dynamic_sampling and #list - #kept or nil
   add_turns_and_staleness(metrics, groups.samples(list))
   tables.overlay(metrics, extra)
@@ -109,7 +118,9 @@ function Report:step(kept, extra)
   end
   logging.samples(self.run, groups.samples(list))
   self.run:log(metrics)
-  self.watch:after_step(groups.samples(list), #kept)
+  if self.watch then
+    self.watch:after_step(groups.samples(list), #kept)
+  end
   return metrics
 end
 
@@ -127,15 +138,18 @@ local function answer_held_out(job)
 end
 
 --- Evaluates, if there are held-out prompts and an evaluation is due.
+---@param measure? fun(groups: rille.Group[]): table<string, number> gives a `loss` on the answers, and more to log
 ---@return table<string, number>? summary of its samples, as `rl.summary` gives it
-function Report:evaluate_if_due()
+function Report:evaluate_if_due(measure)
   if not (self.job.held_out and self.run:evaluation_due()) then
     return
   end
   self.run:phase("evaluation")
   local list = self.run:protect_evaluation(answer_held_out, self.job)
+  local sums = measure and measure(list)
   self.run:phase(nil)
-  local samples, summary = groups.samples(list), groups.summary(list)
+  local samples = groups.samples(list)
+  local summary = are_scored(self.job, self.job.held_out) and groups.summary(list) or groups.token_summary(list)
   local is_default_task = not (self.job.options.data or self.job.options.eval_data)
   local figures = {}
   for i, sample in ipairs(samples) do
@@ -144,26 +158,29 @@ function Report:evaluate_if_due()
   local function save_model(folder)
     self.job:save(folder)
   end
-  local shown = logging.evaluation(self.run, samples, summary, figures, self.trains and save_model or nil)
+  local shown = logging.evaluation(self.run, samples, summary, figures, self.trains and save_model or nil, sums)
   local text = "step %d  held-out %s  length %.1f  cut off %.0f%%"
   terminal.print(text, self.run.step, shown, summary.completion_length, 100 * summary.cut_off)
-  self.watch:after_evaluation(samples)
+  if self.watch then
+    self.watch:after_evaluation(samples)
+  end
 
   local examples = {}
   for i, position in ipairs(tables.evenly_spaced(#samples, EXAMPLES_SHOWN)) do
     examples[i] = samples[position]
   end
-  self.last =
-    { step = self.run.step, reward = mean_text("%.3f", summary.reward, summary.unscored), examples = examples }
+  local reward = summary.reward and mean_text("%.3f", summary.reward, summary.unscored)
+  self.last = { step = self.run.step, reward = reward, examples = examples }
   self.first = self.first or self.last
   return summary
 end
 
 ---@param label string
 ---@param sample rille.ScoredSample
-local function show_answer(label, sample)
+---@param is_scored boolean
+local function show_answer(label, sample, is_scored)
   local reward = sample.reward and ("%.3g"):format(sample.reward) or "none"
-  terminal.print("  %-7s %s (reward %s)", label, terminal.quoted(sample.text, 80), reward)
+  terminal.print("  %-7s %s%s", label, terminal.quoted(sample.text, 80), is_scored and (" (reward %s)"):format(reward) or "")
 end
 
 --- Shows some held-out answers from the first evaluation and the last, side by side.
@@ -174,11 +191,13 @@ function Report:show_before_and_after()
   end
   for i, sample in ipairs(last.examples) do
     terminal.print("\n%s", terminal.quoted(sample.prompt, 200))
-    show_answer("before", first.examples[i])
-    show_answer("after", sample)
+    show_answer("before", first.examples[i], last.reward ~= nil)
+    show_answer("after", sample, last.reward ~= nil)
   end
-  local text = "\nHeld-out reward: %s at step %d, %s at step %d"
-  terminal.print(text, first.reward, first.step, last.reward, last.step)
+  if last.reward then
+    local text = "\nHeld-out reward: %s at step %d, %s at step %d"
+    terminal.print(text, first.reward, first.step, last.reward, last.step)
+  end
 end
 
 return Report

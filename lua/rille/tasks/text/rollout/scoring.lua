@@ -9,6 +9,7 @@ local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 ---@class rille.TextRewards
+---@field models rille.ModelReward[] those of its rewards that a job must load
 ---@field package lists table<rille.Rows, rille.Reward[]>
 ---@field package scorer rille.Scorer
 ---@field package options table<string, any>
@@ -40,32 +41,52 @@ end
 ---@param selections rille.RowSelection[]
 ---@param ranks integer that share out the scorer's limits
 ---@param python? rille.PythonEpisodes
+---@param is_scored boolean or else the first selection gets no reward, and the other only those that are named
 ---@return rille.TextRewards
-function TextRewards.load(options, selections, ranks, python)
+function TextRewards.load(options, selections, ranks, python, is_scored)
   local label = python and python.reward_label or nil
-  if not (options.reward[1] or label) then
+  if not is_scored and options.reward[1] and not selections[2] then
+    terminal.say("note: --reward is not used, since this recipe scores only --eval-data")
+  elseif is_scored and not (options.reward[1] or label) then
     local is_agent = python and python.is_agent
     if python and not is_agent then
       errors.usage("the environment %s has no get_reward, so give --reward", options.episode)
     end
     options.reward = json.array({ is_agent and "episode" or answers.default_reward(selections, options.answer) })
   end
-  local rewards_for = load_rewards(options, label)
+  local rewards_for = (options.reward[1] or label) and load_rewards(options, label)
   local lists = {}
-  for _, selection in ipairs(selections) do
-    lists[selection.rows] = rewards_for(selection.rows)
+  for i, selection in ipairs(selections) do
+    lists[selection.rows] = rewards_for and (is_scored or i > 1) and rewards_for(selection.rows) or {}
   end
   local self = { lists = lists, scorer = rewards.scorer(options, ranks), options = options, training = selections[1] }
+  self.models = {}
+  for _, reward in ipairs(lists[selections[#selections].rows]) do
+    if reward.outline then
+      table.insert(self.models, reward)
+    end
+  end
   self.has_environment = python and not python.is_agent or false
   return setmetatable(self, TextRewards)
+end
+
+--- Whether these rows have a reward.
+---@param rows rille.Rows
+---@return boolean
+function TextRewards:are_scored(rows)
+  return self.lists[rows][1] ~= nil
+end
+
+---@param reward rille.Reward
+---@return boolean
+local function scores_batches(reward)
+  return reward.score_batch ~= nil
 end
 
 --- Whether a reward must see all of a step's samples at once.
 ---@return boolean
 function TextRewards:needs_batches()
-  return tables.any(self.lists[self.training.rows], function(reward)
-    return reward.score_batch
-  end)
+  return tables.any(self.lists[self.training.rows], scores_batches)
 end
 
 --- The rewards' labels, in their order.
@@ -89,8 +110,13 @@ end
 ---@param job rille.Job that sampled them. In an evaluation, each model's has options of its own
 function TextRewards:score(groups, job)
   local rows, batch = assert(groups[1].rows), { rows = #self.training.numbers }
-  if self:needs_batches() then
+  if tables.any(self.lists[rows], scores_batches) then
     batch.shape = require("rille.tasks.text.rollout.trl_shapes").shaper(rows, job.options, job.tokenizer)
+  end
+  local dataset, prompts = rows == job.prompts.rows and job.prompts or assert(job.held_out), {}
+  function batch.prompt_of(sample)
+    prompts[sample.row] = prompts[sample.row] or dataset:_of_row(sample.row)
+    return prompts[sample.row]
   end
   errors.finally(function()
     if self.has_environment then
@@ -99,19 +125,23 @@ function TextRewards:score(groups, job)
   end, self.scorer.score, self.scorer, self.lists[rows], groups, batch)
 end
 
---- Raises if the row lacks what a reward compares with.
+--- Raises if the row lacks what a reward compares with, or a reward model cannot read its prompt.
 ---@param rows rille.Rows
 ---@param row table
-function TextRewards:check_row(rows, row)
+---@param prompt rille.Prompt
+function TextRewards:check_row(rows, row, prompt)
   rewards.check_row(self.lists[rows], row)
+  for _, reward in ipairs(self:are_scored(rows) and self.models or {}) do
+    reward:check_prompt(prompt)
+  end
 end
 
---- Whether any reward does more than compare the reply with an answer.
+--- Whether any reward does more than compare the reply with an answer, or read it after its prompt.
 ---@param rows rille.Rows
 ---@return boolean
 function TextRewards:may_read_any_column(rows)
   return tables.any(self.lists[rows], function(reward)
-    return not reward.expected
+    return not (reward.expected or reward.outline)
   end)
 end
 

@@ -61,19 +61,20 @@ end
 
 --- The turns of an episode that Lua or an agent has played.
 ---@param sample rille.ScoredSample
+---@param with_prompt? boolean an agent's turns start with that
 ---@return table[]
-local function messages_of_turns(sample)
+local function messages_of_turns(sample, with_prompt)
   local list, unanswered = {}, {}
   for _, turn in ipairs(sample.turns) do
     local text = utf8.repair(turn.text or "")
-    local message = json.object({ role = turn.role, content = text }, KEYS)
+    local message = json.object({ role = with_prompt and turn.role == "history" and "assistant" or turn.role, content = text }, KEYS)
     if turn.role == "assistant" then
       message = trl.assistant_message(text, sample.starts_in_reasoning, sample.tools)
       unanswered = tables.extend({}, message.tool_calls or {})
     elseif turn.role == "tool" and unanswered[1] then
       message.name = table.remove(unanswered, 1)["function"].name
     end
-    if list[1] or turn.role == "assistant" then -- an agent's turns start with its prompt
+    if with_prompt or list[1] or turn.role == "assistant" then
       table.insert(list, message)
     end
   end
@@ -126,6 +127,23 @@ local function with_observation(list, observation)
   return list
 end
 
+--- A sample's whole conversation, as a reward model reads it.
+---@param sample rille.ScoredSample
+---@param asked rille.Message[] the prompt's messages
+---@return table[]
+function trl.conversation(sample, asked)
+  local instance, list = Instance.of_sample[sample], tables.deep_copy(asked)
+  if instance then
+    return tables.extend(with_observation(list, instance.observation), instance.messages)
+  elseif sample.turns then
+    return tables.extend(sample.sequences and {} or list, messages_of_turns(sample, true))
+  elseif list[#list].role == "assistant" then
+    list[#list].content = list[#list].content .. sample.text
+    return list
+  end
+  return tables.extend(list, { { role = "assistant", content = sample.text } })
+end
+
 --- A sample of one turn. TRL decodes it without special tokens, or parses it if the tokenizer's files say how.
 ---@param sample rille.ScoredSample
 ---@param is_conversation boolean
@@ -136,7 +154,7 @@ local function single_turn(sample, is_conversation, tokenizer)
   if not is_conversation then
     return text
   end
-  local settings = tokenizer and tokenizer._config.settings or {} ---@diagnostic disable-line: invisible
+  local settings = tokenizer and tokenizer:_settings() or {}
   if type(settings.response_template) == "table" or type(settings.response_schema) == "table" then
     return { trl.assistant_message(sample.text, sample.starts_in_reasoning, sample.tools) }
   end

@@ -1,4 +1,5 @@
 --- PPO's critic: a linear value head on the final hidden states of the policy, or of a model of its own.
+local PROBE = require("rille.tasks.text.load.teacher").PROBE
 local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
@@ -16,10 +17,8 @@ local tokenizers = require("rille.formats.tokenizer")
 local Critic = { __name = "critic" }
 Critic.__index = Critic
 
---- Plain text, since a base model and its chat model may name their special tokens differently.
-local PROBE = "The 12 quick foxes don't jump over naïve dogs, do they?\n"
-
---- The ids that a model's tokenizer gives the probe; nil if the model comes without one.
+--- The ids that a model's tokenizer gives a plain text, since a base model and its chat model may name their special
+--- tokens differently; nil if the model comes without one.
 ---@param name string
 ---@return string?
 local function probe_ids(name)

@@ -27,6 +27,21 @@ function MicroBatch:per_token(source)
   return tensors.tensor(values)
 end
 
+--- An f32 tensor with one entry per sample, from a field or a function of the sample. True is 1, and false 0.
+---@param source string|fun(sample: rille.ScoredSample): number|boolean
+---@return rille.Tensor
+function MicroBatch:per_sample(source)
+  local values = {}
+  for i, sample in ipairs(self.samples) do
+    local value = sample[source]
+    if type(source) == "function" then
+      value = source(sample)
+    end
+    values[i] = type(value) == "boolean" and (value and 1 or 0) or check.type(value, "number", "per_sample: a value")
+  end
+  return tensors.tensor(values)
+end
+
 --- The largest gap between these log-probs and the sampled ones, over the tokens that this version of the weights drew.
 ---@param logprobs rille.Tensor
 ---@param version integer
@@ -55,20 +70,52 @@ function MicroBatch:staleness_weights(old_logprobs, cap)
   return weights:masked_fill(weights:gt(cap), 0)
 end
 
+--- For each completion token, the number of its sample, from 0.
+---@param samples rille.ScoredSample[]
+---@return integer[]
+local function owners_of(samples)
+  local owners = {}
+  for i, sample in ipairs(samples) do
+    for _ = 1, #sample.tokens do
+      owners[#owners + 1] = i - 1
+    end
+  end
+  return owners
+end
+
+--- For a tensor with one entry per completion token: each sample's sum, with one entry per sample. Differentiable.
+---@param values rille.Tensor
+---@return rille.Tensor
+function MicroBatch:sample_sums(values)
+  return tensors.zeros({ #self.samples }, { device = values:device() }):scatter_add(1, owners_of(self.samples), values)
+end
+
+--- An f32 tensor with each sample's number of tokens.
+---@return rille.Tensor
+function MicroBatch:lengths()
+  return self:per_sample(function(sample)
+    return #sample.tokens
+  end)
+end
+
 --- For a tensor with one entry per completion token: each sample's mean, at each of its tokens. Differentiable.
 ---@param values rille.Tensor
 ---@return rille.Tensor
 function MicroBatch:sample_means(values)
-  local owners, lengths = {}, {}
+  return (self:sample_sums(values) / self:lengths():to(values:device())):index_select(1, owners_of(self.samples))
+end
+
+--- For a tensor with one entry per sample of preferences: those of the chosen answers and of the rejected ones. In a
+--- batch of pairs, the two are in step. Differentiable.
+---@param values rille.Tensor
+---@return rille.Tensor chosen
+---@return rille.Tensor rejected
+function MicroBatch:sides(values)
+  local chosen, rejected = {}, {}
   for i, sample in ipairs(self.samples) do
-    lengths[i] = #sample.tokens
-    for _ = 1, lengths[i] do
-      owners[#owners + 1] = i - 1
-    end
+    table.insert(sample.is_chosen and chosen or rejected, i - 1)
   end
-  local beside = { device = values:device() }
-  local sums = tensors.zeros({ #lengths }, beside):scatter_add(1, owners, values)
-  return (sums / tensors.tensor(lengths, beside)):index_select(1, owners)
+  return values:index_select(1, chosen), values:index_select(1, rejected)
 end
 
 --- An empty one.

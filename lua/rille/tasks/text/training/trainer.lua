@@ -5,7 +5,9 @@ local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local handle = require("rille.tensor.handle")
 local json = require("rille.base.json")
+local logging = require("rille.train.logging")
 local samples_of = require("rille.train.groups").samples
+local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 local units = require("rille.tasks.text.training.units")
 
@@ -21,11 +23,12 @@ local Trainer = {}
 Trainer.__index = Trainer
 
 --- One micro-batch's part of the loss. `totals` counts the `samples` and their `tokens` in the whole update: divided by
---- those, the loss does not depend on how that is cut into micro-batches. What it adds to `sums` becomes a metric.
+--- those, the loss does not depend on how that is cut into micro-batches. It also has the `cut_off_tokens` of samples
+--- that reached the limit, and the `chosen` samples with their `chosen_tokens`. What it adds to `sums` becomes a metric.
 --- On several ranks a batch may be empty; its loss is then a 0 that comes from the model, such as `logprobs:sum()`.
 ---@alias rille.LossOf fun(batch: rille.MicroBatch, totals: table<string, integer>, sums: table): rille.Tensor
 
---- Makes the trainer of a job from `rl.load` or `sft.load`.
+--- Makes the trainer of a job from `rl.load`, `sft.load` or `preferences.load`.
 ---@param run rille.Run
 ---@param job rille.Job
 ---@return rille.Trainer
@@ -41,11 +44,19 @@ end
 ---@param groups rille.Group[]
 ---@return table<string, integer>
 local function totals_of(groups)
-  local samples, tokens = samples_of(groups), 0
-  for _, sample in ipairs(samples) do
-    tokens = tokens + #sample.tokens
+  local totals = { samples = 0, tokens = 0, cut_off_tokens = 0, chosen = 0, chosen_tokens = 0 }
+  for _, sample in ipairs(samples_of(groups)) do
+    totals.samples = totals.samples + 1
+    totals.tokens = totals.tokens + #sample.tokens
+    if sample.finish == "length" then
+      totals.cut_off_tokens = totals.cut_off_tokens + #sample.tokens
+    end
+    if sample.is_chosen then
+      totals.chosen = totals.chosen + 1
+      totals.chosen_tokens = totals.chosen_tokens + #sample.tokens
+    end
   end
-  return { samples = #samples, tokens = tokens }
+  return totals
 end
 
 --- Sampling and training must give a token the same log-prob; the metric `logprob_mismatch` shows whether they did.
@@ -69,13 +80,30 @@ local function compare_from_scratch(self, group)
   compare_with_sampled(self, batch, autograd.no_grad(model.completion_logprobs, model, batch.groups, scoring))
 end
 
---- The model's log-prob of each completion token, under `scoring`. Differentiable.
+--- The model's log-prob of each completion token under `scoring`, and the entropy there. Both are differentiable.
+---@param batch rille.MicroBatch
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+---@return rille.Tensor is_top1 1 where the token is the likeliest, and else 0
+function Trainer:logprobs(batch)
+  local scoring = tables.overlay({ top1 = true }, self.scoring)
+  local logprobs, entropy, _, is_top1 = self.job.model:completion_logprobs(batch.groups, scoring)
+  compare_with_sampled(self, batch, logprobs)
+  return logprobs, entropy, assert(is_top1)
+end
+
+--- A reward model's score of each sample with its prompt. Differentiable.
 ---@param batch rille.MicroBatch
 ---@return rille.Tensor
-function Trainer:logprobs(batch)
-  local logprobs = self.job.model:completion_logprobs(batch.groups, self.scoring)
-  compare_with_sampled(self, batch, logprobs)
-  return logprobs
+function Trainer:scores(batch)
+  local sequences = {}
+  for _, group in ipairs(batch.groups) do
+    for _, completion in ipairs(group.completions) do
+      table.insert(sequences, tables.extend(tables.extend({}, group.prompt), completion))
+    end
+  end
+  local model = self.job.model --[[@as rille.RewardModel]]
+  return model:scores(sequences, self.scoring)
 end
 
 ---@param self rille.Trainer
@@ -119,7 +147,8 @@ function Trainer:update(optimizer, groups, loss_of, settings)
   settings = check.options(settings, { "updates", "wanted" }, "update")
   self.run:phase("forward")
   self.mismatch = 0
-  if self.scoring.activations and groups[1] and self.run.step % CHECK_EVERY == 1 then
+  local is_checked = self.job.engine and not self.job.teacher -- a divergence needs no token's own log-prob
+  if is_checked and self.scoring.activations and groups[1] and self.run.step % CHECK_EVERY == 1 then
     compare_from_scratch(self, groups[1])
   end
   local batches = self.job:micro_batches(groups, settings.wanted)
@@ -130,7 +159,7 @@ function Trainer:update(optimizer, groups, loss_of, settings)
     metrics.grad_norm, metrics.updated = optimizer:step()
   end
   self.run:warn_unless_finite(metrics.grad_norm)
-  if self.job.engine then
+  if is_checked then
     metrics.logprob_mismatch = self.job.layout:max(self.mismatch)
   end
   return metrics
@@ -155,26 +184,40 @@ function Trainer:observe(groups, measure)
   return { logprob_mismatch = self.job.layout:max(self.mismatch) }
 end
 
---- Logs the loss on a job's held-out examples as `eval_loss`, if it has some and an evaluation is due.
+--- The loss on these groups, and what it adds to its `sums`, with no gradient.
+---@param groups rille.Group[]
 ---@param loss_of rille.LossOf
-function Trainer:evaluate_if_due(loss_of)
+---@return table<string, number> sums over all ranks, with `loss`
+function Trainer:measure(groups, loss_of)
+  local totals, sums = totals_of(groups), { loss = 0 }
+  self.job.layout:each(self.job:micro_batches(groups), function(batch)
+    local part = autograd.no_grad(loss_of, batch, totals, sums):item()
+    sums.loss = sums.loss + part
+  end)
+  return self.job.layout:sum(sums)
+end
+
+--- Logs the loss on a job's held-out rows as `eval_loss`, and its sums likewise, if it has such rows and an evaluation
+--- is due.
+---@param loss_of rille.LossOf
+---@param prepare? fun(groups: rille.Group[]) is called with those rows first
+function Trainer:evaluate_if_due(loss_of, prepare)
   local run, job = self.run, self.job
   if not (job.held_out and run:evaluation_due()) then
     return
   end
   run:phase("evaluation")
   local groups = job:held_out_batch()
-  local totals, sums = totals_of(groups), { loss = 0 }
-  job.layout:each(job:micro_batches(groups), function(batch)
-    local part = autograd.no_grad(loss_of, batch, totals, sums):item()
-    sums.loss = sums.loss + part
-  end)
-  local loss = job.layout:sum(sums).loss
+  if prepare then
+    prepare(groups)
+  end
+  local sums = self:measure(groups, loss_of)
   run:phase(nil)
-  run:log_evaluation({ eval_loss = loss }, function(folder)
+  run:log_evaluation(logging.held_out(sums), function(folder)
     job:save(folder)
   end)
-  terminal.print("step %d  held-out loss %.4f", run.step, loss)
+  local accuracy = sums.accuracy and ("  accuracy %.3f"):format(sums.accuracy) or ""
+  terminal.print("step %d  held-out loss %.4f%s", run.step, sums.loss, accuracy)
 end
 
 return Trainer
