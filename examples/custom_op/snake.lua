@@ -23,37 +23,11 @@ local snake = rille.autograd.op({
   end,
 })
 
---- The largest gap between a leaf's gradient and central differences of the loss.
----@param loss fun(): rille.Tensor
----@param leaf rille.Tensor
----@return number
-local function gradient_error(loss, leaf)
-  local STEP = 0.01 -- much smaller, and f32's rounding would swamp the difference
-  leaf:zero_grad()
-  loss():backward()
-  local elements, grads, worst = leaf:detach():reshape({ -1 }), leaf:grad():reshape({ -1 }), 0
-  for i = 1, leaf:numel() do
-    local value = elements[i]:item()
-    local function loss_at(changed)
-      elements[i] = changed
-      return rille.no_grad(loss):item()
-    end
-    local slope = (loss_at(value + STEP) - loss_at(value - STEP)) / (2 * STEP)
-    elements[i] = value
-    worst = math.max(worst, math.abs(slope - grads[i]:item()))
-  end
-  return worst
-end
-
 local function check()
-  local x, a = rille.randn({ 4, 3 }, { seed = 1 }):requires_grad(true), rille.tensor({ 0.5, 1, 2 }):requires_grad(true)
-  local weights = rille.randn({ 4, 3 }, { seed = 2 }) -- a plain sum would not notice a backward that ignores `grad`
-  local function loss()
-    return (snake(x, a) * weights):sum()
-  end
-  local worst = math.max(gradient_error(loss, x), gradient_error(loss, a))
-  print(("the gradient is within %.1e of finite differences"):format(worst))
-  assert(worst < 2e-3, "backward does not match forward")
+  local x = rille.randn({ 4, 3 }, { seed = 1 }):requires_grad(true)
+  local a = rille.tensor({ 0.5, 1, 2 }):requires_grad(true)
+  rille.autograd.gradcheck(snake, { x, a })
+  print("the gradient agrees with finite differences")
 end
 
 local function train()

@@ -16,7 +16,7 @@ describe("examples/custom_op", function()
   it("fails that check when either gradient is wrong", function()
     for right, wrong in pairs({ ["%(wave %+ 1%)"] = "wave", ["%(grad %* by_a%)"] = "by_a" }) do
       local child = command.run({ "run", files.write("wrong.lua", (fs.read(SCRIPT):gsub(right, wrong))) })
-      assert.matches("backward does not match forward", child.stderr)
+      assert.matches("by backward, but %S+ by finite differences", child.stderr)
     end
   end)
 end)
