@@ -5,6 +5,7 @@ local errors = require("rille.base.errors")
 local json = require("rille.base.json")
 local partitions = require("rille.formats.data.partitions")
 local read_part = require("rille.formats.data.part")
+local shuffle = require("rille.tensor.shuffle")
 local source = require("rille.formats.data.source")
 local tables = require("rille.base.tables")
 
@@ -196,6 +197,44 @@ function data.from_list(list, name)
     end,
     locate = locate,
   }, Rows)
+end
+
+--- The number of rows, and what gives one of them.
+---@param rows any
+---@return integer
+---@return fun(i: integer): any
+local function indexed(rows)
+  if getmetatable(rows) == Rows then
+    return rows.size, rows.decode
+  elseif #check.list(rows, "data.batches: the rows, unless they are from data.load,") == 0 then
+    errors.raise("data.batches: the list has no rows")
+  end
+  local copy = table.move(rows, 1, #rows, 1, {}) -- so that a later change to the list changes no batch
+  return #copy, function(i)
+    return copy[i]
+  end
+end
+
+--- Shuffled batches, as from a PyTorch `DataLoader`, in the order of the built-in recipes. Each pass over the rows has
+--- its own order, and a batch may span two. A batch depends only on the arguments and its step, so resuming needs no
+--- saved position.
+---@param rows rille.Rows|any[] a list may hold any values
+---@param options { batch_size: integer, seed: integer? } the seed is 0 by default
+---@return fun(step: integer): any[], integer[] batch_of gives the rows of a step, from 1, and their numbers
+function data.batches(rows, options)
+  local count, get = indexed(rows)
+  options = check.options(options, { "batch_size", "seed" }, "data.batches")
+  local size = check.integer(options.batch_size, "data.batches: batch_size", 1, 2 ^ 24)
+  local number_at = shuffle.passes(count, check.integer(options.seed or 0, "data.batches: seed"), 0)
+  return function(step)
+    check.integer(step, "data.batches: the step", 1, math.floor(2 ^ 53 / size))
+    local batch, numbers = {}, {}
+    for i = 1, size do
+      numbers[i] = number_at((step - 1) * size + i)
+      batch[i] = get(numbers[i])
+    end
+    return batch, numbers
+  end
 end
 
 return data
