@@ -35,6 +35,7 @@ end
 ---@class rille.TensorFile
 ---@field path string
 ---@field entries table<string, { dtype: string, shape: integer[], data_offsets: integer[] }>
+---@field metadata? any the header's `__metadata__`, unchecked
 ---@field package start integer where the data begins
 ---@field package held? any a descriptor, which the collector closes
 local TensorFile = {}
@@ -93,6 +94,7 @@ local function read_header(file, descriptor)
   end
   file.start = 8 + length
   file.entries = json.decode(uv.fs_read(descriptor, length, 8) or "", file.path .. " (header)")
+  file.metadata = file.entries.__metadata__
   file.entries.__metadata__ = nil
   for _, name in ipairs(json.keys(file.entries)) do
     errors.at(("%s: tensor %s"):format(file.path, name), check_entry, file.entries[name], size - file.start)

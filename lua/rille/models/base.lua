@@ -1,7 +1,10 @@
 --- What every kind of model can do with its weights.
+local Source = require("rille.models.source")
 local check = require("rille.base.check")
 local checkpoint = require("rille.models.checkpoint")
+local diffusers_lora = require("rille.models.image.diffusers_lora")
 local errors = require("rille.base.errors")
+local fs = require("rille.base.fs")
 local fusion = require("rille.nn.fusion")
 local json = require("rille.base.json")
 local lora = require("rille.models.lora")
@@ -79,6 +82,31 @@ function Base:add_lora(options)
   check_self(self, "add_lora")
   scope(function()
     lora.attach(self, lora.initial(self, options))
+  end)
+  self:_prepare_fusion()
+end
+
+---@param model rille.BaseModel
+---@param name string
+---@return rille.LoraSettings
+---@return rille.LoraMatrices
+---@return string[] paths
+local function read_adapter(model, name)
+  if model.kind == "flow" and (fs.kind(name) == "file" or name:find("%.safetensors$") and not fs.kind(name)) then
+    return diffusers_lora.read_file(model, name)
+  end
+  return peft.read(model, Source.of_adapter(name))
+end
+
+--- As `add_lora`, with the adapters that `save_adapter` wrote, or PEFT for a language model, or diffusers for a flow
+--- model.
+---@param name string a folder, or a name on the Hugging Face hub; for a flow model also a safetensors file
+function Base:load_adapter(name)
+  check_self(self, "load_adapter")
+  check.type(name, "string", "load_adapter: the folder")
+  scope(function()
+    local settings, matrices = read_adapter(self, name)
+    lora.attach(self, settings, matrices)
   end)
   self:_prepare_fusion()
 end

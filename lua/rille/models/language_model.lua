@@ -1,6 +1,5 @@
 --- What every language model can do, whatever its architecture.
 local Batch = require("rille.models.batch")
-local Source = require("rille.models.source")
 local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
@@ -139,18 +138,6 @@ end
 function Model:chat(prompt, options)
   check.self(self, Model, "chat")
   return hooks.chat(self, prompt, options)
-end
-
---- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.
----@param name string a folder, or a name on the Hugging Face hub
-function Model:load_adapter(name)
-  check.self(self, Model, "load_adapter")
-  check.type(name, "string", "load_adapter: the folder")
-  scope(function()
-    local settings, matrices = peft.read(self, Source.of_adapter(name))
-    lora.attach(self, settings, matrices)
-  end)
-  self:_prepare_fusion()
 end
 
 --- Writes the adapters alone, as PEFT loads them.

@@ -2,7 +2,7 @@
 --- the second, a checkpoint has its optimizer's state, and a flow model's adapter has the file that diffusers reads.
 local Weights = require("rille.models.weights")
 local checkpoint = require("rille.models.checkpoint")
-local diffusers = require("rille.models.image.diffusers")
+local diffusers_lora = require("rille.models.image.diffusers_lora")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
@@ -95,24 +95,21 @@ local function is_untrained(file, name)
 end
 
 --- The file with an adapter's matrices, and what stands there before the names of the layers.
----@param model rille.BaseModel
 ---@param adapter rille.ModelSource
 ---@return rille.TensorFile
 ---@return string prefix
-local function open_matrices(model, adapter)
+local function open_matrices(adapter)
   if adapter.checkpoint then
     return checkpoint.weights(adapter.checkpoint), ""
   end
-  local is_flow = model.kind == "flow"
-  local name = is_flow and diffusers.ADAPTER or TENSORS
-  local path = adapter:find(name)
+  local path = adapter:find(TENSORS)
   if not path and fs.kind(adapter.folder .. "/adapter_model.bin") then
     local text = "%s has its adapter as a pickle, and Rille reads safetensors; load it in PEFT and call save_pretrained"
     errors.raise(text, adapter.name)
   elseif not path then
-    errors.raise("%s has no %s", adapter.name, name)
+    errors.raise("%s has no %s", adapter.name, TENSORS)
   end
-  return safetensors.open(path --[[@as string]]), is_flow and diffusers.ADAPTER_PREFIX or PREFIX
+  return safetensors.open(path --[[@as string]]), PREFIX
 end
 
 --- Reads and checks an adapter for the model, which it leaves unchanged.
@@ -122,6 +119,9 @@ end
 ---@return rille.LoraMatrices
 ---@return string[] paths of the files that it read
 function peft.read(model, adapter)
+  if model.kind == "flow" and not adapter.checkpoint then
+    return diffusers_lora.read(model, adapter)
+  end
   local config = adapter:find(CONFIG)
   if not (config or adapter.lora) then
     errors.raise("%s has no %s; a run keeps its adapter in final/adapter", adapter.name, CONFIG)
@@ -133,7 +133,7 @@ function peft.read(model, adapter)
   for name, layer in pairs(model._linears) do
     by_peft_name[layer.peft_name or name] = name
   end
-  local file, prefix = open_matrices(model, adapter)
+  local file, prefix = open_matrices(adapter)
   for _, stored in ipairs(json.keys(file.entries)) do
     local layer = stored:sub(1, #prefix) == prefix and stored:match("^(.+)%.lora_[AB]%.weight$", #prefix + 1) or ""
     local name = model._stored.naming:parameter(layer)
@@ -147,9 +147,6 @@ function peft.read(model, adapter)
     elseif not matrices[name] then
       local settings = settings_of(peft_config.target(layer, model._linears[name]))
       local a, b = read_pair(file, prefix .. layer, model._linears[name], settings.rank, prefix == PREFIX)
-      if prefix == diffusers.ADAPTER_PREFIX then -- which has the scale in B
-        b = b / (settings.alpha / settings.rank)
-      end
       matrices[name] = { a = a, b = b, rank = settings.rank, alpha = settings.alpha }
     end
   end

@@ -114,10 +114,9 @@ local function by_pattern(config, key, read, default)
 end
 
 --- Gives the rank and alpha of a target or, without one, of the adapter as a whole.
----@param path string
+---@param config rille.ModelConfig
 ---@return fun(target?: string): rille.LoraSettings
-function peft_config.read(path)
-  local config = Config.new(json.read(path), path)
+function peft_config.settings(config)
   config:expect("peft_type", "LORA")
   config:expect("task_type", "CAUSAL_LM")
   config:expect("bias", "none")
@@ -136,6 +135,13 @@ function peft_config.read(path)
     local rank, alpha = rank_of(target), alpha_of(target)
     return { rank = rank, alpha = is_stabilised and alpha * math.sqrt(rank) or alpha }
   end
+end
+
+--- As `settings`, of an adapter_config.json.
+---@param path string
+---@return fun(target?: string): rille.LoraSettings
+function peft_config.read(path)
+  return peft_config.settings(Config.new(json.read(path), path))
 end
 
 return peft_config

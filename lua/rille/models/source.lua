@@ -164,8 +164,10 @@ function Source.open(name, subfolder, part)
     foreign_weights.refuse_folder(self.folder)
   end
   if not config and fs.kind(self.folder .. "/pytorch_lora_weights.safetensors") then
-    local text = "%s holds a LoRA adapter for diffusers, which names no base; load the merged model, or a checkpoint"
+    local text = "%s holds a LoRA adapter for diffusers, which names no base; load that, and call its load_adapter"
     errors.raise(text, self.name)
+  elseif not config and fs.kind(self.folder .. "/adapter/" .. origin.ADAPTER_CONFIG) then
+    errors.raise("%s has no config.json, but only an adapter; give %s/adapter", self.name, self.name)
   elseif not config then
     errors.raise("%s has no config.json", self.name)
   elseif config:get("format_version") and not config:get("model_type") then

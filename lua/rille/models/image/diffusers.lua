@@ -76,11 +76,13 @@ end
 function diffusers.save_adapter(model, folder)
   local tensors = {}
   for name, layer in pairs(model._linears) do
-    local name_a, name_b = lora.names(name)
-    for key, scale in pairs({ [name_a] = 1, [name_b] = layer.adapter.scale }) do
-      tensors[diffusers.ADAPTER_PREFIX .. key] = deferred.new(model._weights[key]._shape, "f32", function()
-        return model._pass:full_weight(key):detach():to("f32") * scale
-      end)
+    if layer.adapter then
+      local name_a, name_b = lora.names(name)
+      for key, scale in pairs({ [name_a] = 1, [name_b] = layer.adapter.scale }) do
+        tensors[diffusers.ADAPTER_PREFIX .. key] = deferred.new(model._weights[key]._shape, "f32", function()
+          return model._pass:full_weight(key):detach():to("f32") * scale
+        end)
+      end
     end
   end
   fs.make_folder(folder)
