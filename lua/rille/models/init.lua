@@ -88,7 +88,7 @@ local function architecture_of(source, config, wanted)
   elseif is_classifier then
     score_head.check_one_label(config)
     architecture = reward
-  elseif reward and (wanted == "reward" or score_head.is_in_adapter(source)) then
+  elseif reward and (wanted == "reward" or score_head.is_in(source.adapter)) then
     score_head.describe(config)
     architecture = reward
   end

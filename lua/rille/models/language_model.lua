@@ -1,14 +1,10 @@
 --- What every language model can do, whatever its architecture.
-local Source = require("rille.models.source")
 local TextModel = require("rille.models.text_model")
 local blocks = require("rille.models.blocks")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local hooks = require("rille.models.hooks")
-local lora = require("rille.models.lora")
 local new_class = require("rille.models.base")
-local peft = require("rille.models.peft")
-local scope = require("rille.tensor.scope")
 local scoring = require("rille.models.scoring")
 
 --- What a family builds. Rows are tokens: x is [N, hidden_size], and q, k and v are [N, heads, head_dim].
@@ -131,18 +127,6 @@ end
 function Model:chat(prompt, options)
   check.self(self, Model, "chat")
   return hooks.chat(self, prompt, options)
-end
-
---- As `add_lora`, with the adapters that PEFT or `save_adapter` wrote.
----@param name string a folder, or a name on the Hugging Face hub
-function Model:load_adapter(name)
-  check.self(self, Model, "load_adapter")
-  check.type(name, "string", "load_adapter: the folder")
-  scope(function()
-    local settings, matrices = peft.read(self, Source.of_adapter(name))
-    lora.attach(self, settings, matrices)
-  end)
-  self:_prepare_fusion()
 end
 
 return Model

@@ -127,11 +127,10 @@ local function by_pattern(config, key, read, default)
 end
 
 --- Gives the rank and alpha of a target or, without one, of the adapter as a whole.
----@param path string
----@param kind rille.ModelKind of the model that it is for
+---@param config rille.ModelConfig
+---@param kind? rille.ModelKind of the model that it is for
 ---@return fun(target?: string): rille.LoraSettings
-function peft_config.read(path, kind)
-  local config = Config.new(json.read(path), path)
+function peft_config.settings(config, kind)
   config:expect("peft_type", "LORA")
   config:expect("task_type", "CAUSAL_LM", TASK_TYPES[kind])
   if kind == "reward" then
@@ -153,6 +152,14 @@ function peft_config.read(path, kind)
     local rank, alpha = rank_of(target), alpha_of(target)
     return { rank = rank, alpha = is_stabilised and alpha * math.sqrt(rank) or alpha }
   end
+end
+
+--- As `settings`, of an adapter_config.json.
+---@param path string
+---@param kind? rille.ModelKind
+---@return fun(target?: string): rille.LoraSettings
+function peft_config.read(path, kind)
+  return peft_config.settings(Config.new(json.read(path), path), kind)
 end
 
 return peft_config

@@ -1,10 +1,14 @@
 --- A reward model: a language model's blocks under a head with one output, as transformers' sequence classifiers are.
+local Source = require("rille.models.source")
 local TextModel = require("rille.models.text_model")
+local autograd = require("rille.tensor.autograd")
 local check = require("rille.base.check")
 local errors = require("rille.base.errors")
 local fs = require("rille.base.fs")
 local new_class = require("rille.models.base")
 local origin = require("rille.formats.hub.origin")
+local peft = require("rille.models.peft")
+local score_head = require("rille.models.score_head")
 local scoring = require("rille.models.scoring")
 local tokenizers = require("rille.formats.tokenizer")
 
@@ -28,6 +32,18 @@ end
 function RewardModel:_pad_as(tokenizer)
   self.pad_id = tokenizer:_ensure_pad()
   self._network.config.values.pad_token_id = self.pad_id
+end
+
+--- As for a language model. A head that the adapter holds takes the place of this model's.
+---@param name string a folder, or a name on the Hugging Face hub
+function RewardModel:load_adapter(name)
+  check.self(self, RewardModel, "load_adapter")
+  local adapter, weight = Source.of_adapter(check.type(name, "string", "load_adapter: the folder")), self._network.head.weight
+  local head = score_head.is_in(adapter) and peft.read_score_head(adapter, weight._shape)
+  TextModel.load_adapter(self, name)
+  if head then
+    autograd.no_grad(weight.copy_, weight, head:to(self.device))
+  end
 end
 
 --- The f32 score of each sequence. Differentiable. A prefix that sequences share is computed once.

@@ -14,11 +14,11 @@ local STREAM = 2 ^ 37
 --- That of transformers' new heads.
 local DEVIATION = 0.02
 
---- Whether the model comes with an adapter that has a head.
----@param source rille.ModelSource
+--- Whether there is an adapter, and it has a head.
+---@param adapter? rille.ModelSource
 ---@return boolean
-function score_head.is_in_adapter(source)
-  local config = source.adapter and source.adapter:config(origin.ADAPTER_CONFIG)
+function score_head.is_in(adapter)
+  local config = adapter and adapter:config(origin.ADAPTER_CONFIG)
   return config ~= nil and peft_config.has_score_head(config)
 end
 
@@ -47,7 +47,7 @@ end
 ---@param is_classifier boolean the files have a head
 ---@param seed integer
 function score_head.provide(weights, source, is_classifier, seed)
-  if score_head.is_in_adapter(source) then
+  if score_head.is_in(source.adapter) then
     weights:provide(Head.SCORE, function(shape)
       return peft.read_score_head(source.adapter, shape)
     end)
