@@ -1,5 +1,7 @@
+local Matrix = require("rille.nn.ops.matrix")
 local head = require("rille.nn.ops.head")
 local numbers = require("support.numbers")
+local on_heads = require("support.heads")
 local refuses = require("support.refuses")
 local rille = require("rille")
 
@@ -233,6 +235,46 @@ describe("token_logprobs", function()
     refuses("temperature must be a number of at least 0, got -1", of_logits, { 2, 0 }, 0, -1)
     local square = rille.ones({ 2, 2 })
     refuses("needs hidden [N, D] and targets [N], got f32[2, 2] and i32[1]", ops.token_logprobs, square, square, { 0 })
+  end)
+end)
+
+describe("the head", function()
+  it("marks the targets that have the largest logit, also in chunks and from known results", function()
+    local hidden = tensor({ { 1 }, { 1 }, { 1 }, { -1 }, { -1 } }):requires_grad(true)
+    local weight = rille.zeros({ 400, 1 })
+    weight:narrow(1, 1, 4):copy_(tensor({ { 2 }, { 1.9999 }, { 2 }, { -1 } }))
+    local targets, expected = tensor({ 0, 1, 2, 3, 0 }, { dtype = "i32" }), { 1, 0, 1, 1, 0 }
+    local _, _, correct = head.logprobs(hidden, weight, targets, 0.7)
+    assert.same({ "f32", false, expected }, { correct:dtype(), correct:requires_grad(), correct:totable() })
+    close(expected, (select(3, on_heads.in_pieces(head.logprobs, hidden, weight, targets, 0.7, 5))))
+
+    local known, logits = {}, head.all_logits(hidden, weight):detach()
+    known.logprobs, known.entropy, known.scale = rille.kernels.get("token_logprobs")(logits, targets, rille.ones({ 5 }))
+    close(expected, (select(3, head.logprobs(hidden, weight, targets, 1, nil, known))))
+    assert.equal(2, select("#", ops.token_logprobs(hidden, weight, targets)))
+  end)
+
+  it("gives all the logits with the sampler's bits, and the gradients of the plain formula", function()
+    local hidden = rille.randn({ 3, 5 }, { seed = 1, requires_grad = true })
+    local floats = rille.randn({ 203, 5 }, { seed = 2, requires_grad = true })
+    local grad = rille.randn({ 3, 203 }, { seed = 3 })
+    local function gradients(logits)
+      hidden:zero_grad()
+      floats:zero_grad()
+      logits:backward(grad)
+      return { hidden:grad(), floats:grad() }
+    end
+    for _, weight in ipairs({ floats, on_heads.quantized(floats) }) do
+      for _, case in ipairs({ {}, { cap = 2 } }) do
+        local logits, plain = head.all_logits(hidden, weight, case.cap), ops.linear(hidden, weight)
+        close(rille.no_grad(head.logits, hidden, Matrix.of(weight), case.cap), logits)
+        plain = case.cap and (plain / case.cap):tanh() * case.cap or plain
+        close(plain, logits, 1e-6)
+        close(gradients(plain), on_heads.in_pieces(gradients, logits), 2e-5)
+      end
+    end
+    assert.equal("f32", head.all_logits(hidden:to("bf16"), floats:to("bf16")):dtype())
+    refuses("logits: needs hidden [N, D], got f32[5]", head.all_logits, hidden[1], floats)
   end)
 end)
 

@@ -1,5 +1,5 @@
---- The language-model head. All the logits never exist at once: forward takes a chunk of the tokens at a time, and
---- backward a slice of the vocabulary, so that it goes through the weight and its gradient only once.
+--- The language-model head. Only `all_logits` holds all the logits at once. Otherwise forward takes a chunk of the
+--- tokens at a time, and backward a slice of the vocabulary, so that it goes through the weight and its gradient once.
 local Matrix = require("rille.nn.ops.matrix")
 local autograd = require("rille.tensor.autograd")
 local errors = require("rille.base.errors")
@@ -18,7 +18,7 @@ head.LIMITS = {
   cuda = { chunk = 2 ^ 27, slice = 2 ^ 25, ids = 2 ^ 15 },
 }
 
-local copy = kernels.get("copy")
+local binary, copy = kernels.get("binary"), kernels.get("copy")
 local token_logprobs, token_logprobs_backward = kernels.get("token_logprobs"), kernels.get("token_logprobs_backward")
 
 --- How many tokens' logits may be held at once.
@@ -117,8 +117,17 @@ end
 
 ---@alias rille.HeadResults { logprobs: rille.Tensor, entropy: rille.Tensor, scale: rille.Tensor }
 
---- `ops.token_logprobs`, for i32 targets, a temperature above 0, a soft cap or nil, and its results if they are known.
-head.logprobs = autograd.op({
+--- 1 where a log-prob is that of the row's largest logit, which the kernel rounds in the same way, and else 0.
+---@param logprobs rille.Tensor
+---@param scale rille.Tensor
+---@return rille.Tensor
+local function is_likeliest(logprobs, scale)
+  local marks = handle.empty(logprobs._shape, "f32", logprobs._device)
+  binary(marks, logprobs, scale:select(2, 2), "eq")
+  return marks
+end
+
+local logprobs_op = autograd.op({
   name = "token_logprobs",
   forward = function(context, hidden, weight, targets, temperature, cap, known)
     linear.check(hidden, weight, false, "token_logprobs")
@@ -130,7 +139,7 @@ head.logprobs = autograd.op({
     hidden, temperature = raw.contiguous(hidden), raw.constant(temperature, { count }, "f32", place)
     if known then
       context:save(hidden, weight, nil, targets, temperature, known.entropy, known.scale, cap)
-      return known.logprobs, known.entropy
+      return known.logprobs, known.entropy, is_likeliest(known.logprobs, known.scale)
     end
     local matrix = Matrix.of(weight)
     -- Logits that fit one chunk are kept, and backward need not compute them again.
@@ -145,7 +154,7 @@ head.logprobs = autograd.op({
       copy(rows(scale), some_scale)
     end)
     context:save(hidden, weight, all_logits, targets, temperature, entropy, scale, cap)
-    return logprobs, entropy
+    return logprobs, entropy, is_likeliest(logprobs, scale)
   end,
   backward = function(context, dlogprobs, dentropy)
     local hidden, weight, all_logits, targets, temperature, entropy, scale, cap = context:saved()
@@ -153,6 +162,46 @@ head.logprobs = autograd.op({
     local source = { hidden = hidden, weight = weight, cap = cap, logits = all_logits }
     return head.backward(context, source, function(dlogits, logits, first)
       token_logprobs_backward(dlogits, logits, first - 1, targets, temperature, entropy, scale, dlogprobs, dentropy)
+    end)
+  end,
+})
+
+--- `ops.token_logprobs`, with a third result for the token accuracy.
+---@param hidden rille.Tensor [N, D]
+---@param weight rille.Tensor [V, D]
+---@param targets rille.Tensor i32 [N]
+---@param temperature number above 0
+---@param cap? number the soft cap
+---@param known? rille.HeadResults which are then not computed again
+---@return rille.Tensor logprobs
+---@return rille.Tensor entropy
+---@return rille.Tensor correct f32, with no gradient: 1 where no token is likelier than the target, and else 0
+function head.logprobs(hidden, weight, targets, temperature, cap, known)
+  return scope(function()
+    local logprobs, entropy, correct = logprobs_op(hidden, weight, targets, temperature, cap, known)
+    return logprobs, entropy, correct:detach()
+  end)
+end
+
+--- The sampler's f32 logits [N, V], differentiable, for a loss that needs them all at once.
+---@type fun(hidden: rille.Tensor, weight: rille.Tensor, cap?: number): rille.Tensor
+head.all_logits = autograd.op({
+  name = "logits",
+  forward = function(context, hidden, weight, cap)
+    linear.check(hidden, weight, false, "logits")
+    if #hidden._shape ~= 2 then
+      errors.raise("logits: needs hidden [N, D], got %s", handle.describe(hidden))
+    end
+    hidden = raw.contiguous(hidden)
+    local logits = head.logits(hidden, Matrix.of(weight), cap)
+    context:save(hidden, weight, cap, logits)
+    return logits
+  end,
+  backward = function(context, grad)
+    local hidden, weight, cap, all_logits = context:saved()
+    local source = { hidden = hidden, weight = weight, cap = cap, logits = all_logits }
+    return head.backward(context, source, function(dlogits, logits, first)
+      copy(dlogits, raw.narrowed(grad, 2, first, logits._shape[2]))
     end)
   end,
 })

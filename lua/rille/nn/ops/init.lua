@@ -49,7 +49,8 @@ function ops.token_logprobs(hidden, weight, targets, options)
   return scope(function()
     local ids =
       create.indices(targets, handle.checked(weight, "token_logprobs: weight")._device, "token_logprobs: targets")
-    return head.logprobs(hidden, weight, ids, settings.scoring_temperature, cap)
+    local logprobs, entropy = head.logprobs(hidden, weight, ids, settings.scoring_temperature, cap)
+    return logprobs, entropy
   end)
 end
 
