@@ -10,7 +10,12 @@ local dist, preferences, rl = rille.dist, rille.preferences, rille.rl
 local OWN = {
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "lr", "number", nil, "AdamW's learning rate [5e-6, or 5e-5 with --lora]", min = 0, max = 10 },
-  { "loss", { "sigmoid", "ipo", "sigmoid_norm", "kto" }, "sigmoid", "sigmoid_norm goes by the mean over an answer's tokens" },
+  {
+    "loss",
+    { "sigmoid", "ipo", "sigmoid_norm", "kto" },
+    "sigmoid",
+    "sigmoid_norm goes by the mean over an answer's tokens",
+  },
   { "beta", "number", 0.1, "The higher, the closer it stays to the starting model", min = 1e-9 },
   { "sft-weight", "number", 0, "The weight of a term that imitates the chosen answers", min = 0 },
   { "desirable-weight", "number", 1, "The weight of a good answer under --loss kto", min = 0 },

@@ -24,7 +24,13 @@ local OWN = {
   { "beta", "number", 0, "The weight of the KL penalty to the starting model", min = 0 },
   { "entropy-coef", "number", 0, "The weight of a bonus for the mean entropy", min = 0 },
   { "mask-truncated", "flag", false, "Leave samples that were cut off out of the loss" },
-  { "overlong-buffer", "integer", nil, "Over this many last tokens of the limit, a penalty grows to 1 [none]", min = 1 },
+  {
+    "overlong-buffer",
+    "integer",
+    nil,
+    "Over this many last tokens of the limit, a penalty grows to 1 [none]",
+    min = 1,
+  },
   rl.KEEP_ACTIVATIONS,
 }
 local about = "Fine-tunes a model with GRPO."

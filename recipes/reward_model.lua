@@ -29,7 +29,8 @@ local function loss_of(batch, totals, sums)
   local leads = chosen - rejected
   local wanted_leads = batch:sides(batch:per_sample("margin")) -- 0 unless the rows have that column
   local losses = -(leads - wanted_leads):logsigmoid() + (chosen + rejected):square() * options.center_rewards
-  local figures = { accuracy = leads:gt(0):to("f32"), margin = leads, chosen_reward = chosen, rejected_reward = rejected }
+  local figures =
+    { accuracy = leads:gt(0):to("f32"), margin = leads, chosen_reward = chosen, rejected_reward = rejected }
   for name, values in pairs(figures) do
     sums[name] = (sums[name] or 0) + values:detach():sum():item() / totals.chosen
   end

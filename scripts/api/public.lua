@@ -44,7 +44,8 @@ local ONLY = {
 }
 
 --- No signature mentions these: `models.load` gives one of the first five, and users' own functions get the others.
-local OTHER_TYPES = "rille.Model rille.RewardModel rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
+local OTHER_TYPES =
+  "rille.Model rille.RewardModel rille.FlowModel rille.Decoder rille.Classifier rille.RewardInput rille.EnvRandom"
 
 --- The modules that get the types of these private files.
 local HOMES = {

@@ -54,7 +54,12 @@ end
 ---@return rille.Tensor
 function Head:divergence(hidden, teacher, teacher_hidden, beta, temperature)
   local target = { hidden = teacher_hidden, weight = teacher.weight, soft_cap = teacher.soft_cap }
-  return divergence.apply(hidden, self.weight, target, { beta = beta, temperature = temperature, soft_cap = self.soft_cap })
+  return divergence.apply(
+    hidden,
+    self.weight,
+    target,
+    { beta = beta, temperature = temperature, soft_cap = self.soft_cap }
+  )
 end
 
 --- For sampling: gives `visit` the f32 logits of some rows at a time, and what cuts those rows out of any tensor.

@@ -82,7 +82,8 @@ function Model:completion_logits(groups, options)
   return scoring.logits(self, scoring.of_groups(self, groups, call), options, call)
 end
 
---- At each completion token, how far this model's whole distribution is from a teacher's. It never holds all the logits.
+--- At each completion token, how far this model's whole distribution is from a teacher's. It holds no more logits
+--- than a chunk's.
 ---@param groups rille.ScoringGroup[]
 ---@param teacher rille.Model from `rille.models.load`, with the same tokenizer; it gets no gradient
 ---@param beta number 0 for the forward KL, from the teacher; 1 for the reverse; between them, the generalised JSD
@@ -93,14 +94,24 @@ function Model:completion_divergence(groups, teacher, beta, options)
   local call = "completion_divergence"
   check.self(self, Model, call)
   if getmetatable(teacher) ~= Model or teacher._pass.network ~= teacher._network then
-    errors.raise("%s: the teacher must be a language model from rille.models.load, got %s", call, check.describe(teacher))
+    errors.raise(
+      "%s: the teacher must be a language model from rille.models.load, got %s",
+      call,
+      check.describe(teacher)
+    )
   end
   self:_check_teacher(teacher)
   check.number(beta, call .. ": beta", 0, 1)
-  return scoring.divergence(self, scoring.of_groups(self, groups, call), { model = teacher, beta = beta }, options, call)
+  return scoring.divergence(
+    self,
+    scoring.of_groups(self, groups, call),
+    { model = teacher, beta = beta },
+    options,
+    call
+  )
 end
 
---- Raises unless the teacher has a logit for each of this model's. Checkpoints pad their vocabulary, so it may have more.
+--- Raises unless the teacher has a logit for each of this model's. It may have more, as padding.
 ---@param teacher rille.Model
 function Model:_check_teacher(teacher)
   if teacher.vocab_size < self.vocab_size then

@@ -22,7 +22,8 @@ function RewardModel:_finish_loading(config)
   TextModel._finish_loading(self, config)
   self.pad_id = self._network.config:get("pad_token_id")
   local adapter = self._source.adapter
-  if adapter and fs.kind((origin.tokenizer(adapter.name, {}))) then -- its base's config is not the one that it trained with
+  -- Training set the padding token, and an adapter keeps that only in its tokenizer.
+  if adapter and fs.kind((origin.tokenizer(adapter.name, {}))) then
     self:_pad_as(tokenizers.load(adapter.name))
   end
 end
@@ -38,7 +39,8 @@ end
 ---@param name string a folder, or a name on the Hugging Face hub
 function RewardModel:load_adapter(name)
   check.self(self, RewardModel, "load_adapter")
-  local adapter, weight = Source.of_adapter(check.type(name, "string", "load_adapter: the folder")), self._network.head.weight
+  local adapter, weight =
+    Source.of_adapter(check.type(name, "string", "load_adapter: the folder")), self._network.head.weight
   local head = score_head.is_in(adapter) and peft.read_score_head(adapter, weight._shape)
   TextModel.load_adapter(self, name)
   if head then

@@ -137,7 +137,7 @@ local function count(self, failure)
   end
 end
 
---- The outcomes of the Python rewards and reward models. As in TRL, the plain ones come first, and then the async ones together.
+--- The outcomes of the rewards that take a batch. As in TRL, plain ones come first, and then async ones together.
 ---@param list rille.Reward[]
 ---@param batch rille.RewardBatch
 ---@return table<rille.Reward, table<rille.ScoredSample, rille.BatchOutcome>>

@@ -188,9 +188,10 @@ function inputs.locate(kinds, saved, record, given)
     saved[key] = inputs.map(saved[key], function(path)
       for _, folder in ipairs(homes) do
         if is_path(kind, path, folder) then
-          return folder == working and path or with_path(path, function(own)
-            return inputs.within(folder, own)
-          end)
+          return folder == working and path
+            or with_path(path, function(own)
+              return inputs.within(folder, own)
+            end)
         end
       end
       return path

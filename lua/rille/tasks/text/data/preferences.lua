@@ -74,7 +74,8 @@ end
 local function read_margin(row, field)
   local text = field and columns.text(row, field) or "0"
   local margin = tonumber(text)
-  return margin and margin - margin == 0 and margin or errors.raise('"margin" must be a number, got %s', json.encode(text))
+  return margin and margin - margin == 0 and margin
+    or errors.raise('"margin" must be a number, got %s', json.encode(text))
 end
 
 --- Raises if two texts have no word in common at their start, since the prompt is then likely in a column that was not
@@ -150,7 +151,8 @@ local function encoder(rows, format, options, settings)
       end
     end
     local is_same = fields[2] and columns.text(row, fields[1]) == columns.text(row, fields[2])
-    local list = label and { sides.read_one(reader, row, fields[1]) } or sides.read_pair(reader, row, fields, has_prompt)
+    local list = label and { sides.read_one(reader, row, fields[1]) }
+      or sides.read_pair(reader, row, fields, has_prompt)
     check_implied_prompt(rows, row, fields, list, settings.reward_model or is_same)
     local group = not is_same and group_of(format, list, settings.reward_model)
     if not group or has_equal_sides(group) then

@@ -51,7 +51,8 @@ local function example_of(format, side)
   elseif side.first and (conversation.messages[side.first] or {}).role ~= "assistant" then
     errors.raise("each answer must start with the assistant's turn, right after the prompt that both share")
   end
-  local example = side.first and sequences.of_turns(conversation, side.first) or sequences.of_rest(conversation, side.text)
+  local example = side.first and sequences.of_turns(conversation, side.first)
+    or sequences.of_rest(conversation, side.text)
   local closing, group = format.frames.after_reply, example.groups[#example.groups]
   local ended, tokens = format:through_end(closing), group.samples[1].tokens
   if ended and ended ~= closing then
@@ -60,7 +61,7 @@ local function example_of(format, side)
   return example
 end
 
---- Two texts with an implied prompt. That may end within a token, so each is encoded whole, and cut where they share it.
+--- Two texts with an implied prompt. That may end within a token, so each is encoded whole, and then cut.
 ---@param format rille.ChatFormat
 ---@param pair rille.Side[]
 ---@return rille.Group

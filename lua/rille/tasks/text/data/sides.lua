@@ -56,7 +56,11 @@ end
 ---@param field rille.Field
 local function check_prompt_is_in(reader, row, list, field)
   local source = reader:source(row)
-  if not source or columns.filled(row, source) == nil or reader.dialogue and source.column == reader.dialogue.column then
+  if
+    not source
+    or columns.filled(row, source) == nil
+    or reader.dialogue and source.column == reader.dialogue.column
+  then
     return
   end
   local asked = messages_in(row, source)
@@ -81,7 +85,10 @@ local function after_prompt(reader, row, field)
   local asked = conversation and conversation.messages
   if asked and asked[#asked].role ~= "assistant" then
     local first = #asked + 1
-    return { conversation = Conversation.new(reader.format, tables.extend(asked, turns), conversation.variables), first = first }
+    return {
+      conversation = Conversation.new(reader.format, tables.extend(asked, turns), conversation.variables),
+      first = first,
+    }
   elseif turns[2] or turns[1].tool_calls or turns[1].reasoning_content then
     local continued = conversation and "the assistant's turn" or "a prompt that goes through no chat template"
     errors.raise('"%s" must be text, since it continues %s', field.name, continued)

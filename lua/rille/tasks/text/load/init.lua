@@ -200,10 +200,11 @@ function loading.plan(options, kind, training, held_out, settings, reward_models
   if options.preview then
     preview.show(job._dataset, job.held_out, kind.preview, format)
   end
-  return job, function()
-    load_model(job, outline, format, end_id, settings.trains ~= false)
-    job.teacher = settings.teacher and models.load(settings.teacher, teaching)
-  end
+  return job,
+    function()
+      load_model(job, outline, format, end_id, settings.trains ~= false)
+      job.teacher = settings.teacher and models.load(settings.teacher, teaching)
+    end
 end
 
 --- A job on rows that bring their own answers, with its model loaded and introduced.

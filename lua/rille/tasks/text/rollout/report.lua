@@ -180,7 +180,12 @@ end
 ---@param is_scored boolean
 local function show_answer(label, sample, is_scored)
   local reward = sample.reward and ("%.3g"):format(sample.reward) or "none"
-  terminal.print("  %-7s %s%s", label, terminal.quoted(sample.text, 80), is_scored and (" (reward %s)"):format(reward) or "")
+  terminal.print(
+    "  %-7s %s%s",
+    label,
+    terminal.quoted(sample.text, 80),
+    is_scored and (" (reward %s)"):format(reward) or ""
+  )
 end
 
 --- Shows some held-out answers from the first evaluation and the last, side by side.

@@ -67,7 +67,8 @@ local function messages_of_turns(sample, with_prompt)
   local list, unanswered = {}, {}
   for _, turn in ipairs(sample.turns) do
     local text = utf8.repair(turn.text or "")
-    local message = json.object({ role = with_prompt and turn.role == "history" and "assistant" or turn.role, content = text }, KEYS)
+    local message =
+      json.object({ role = with_prompt and turn.role == "history" and "assistant" or turn.role, content = text }, KEYS)
     if turn.role == "assistant" then
       message = trl.assistant_message(text, sample.starts_in_reasoning, sample.tools)
       unanswered = tables.extend({}, message.tool_calls or {})

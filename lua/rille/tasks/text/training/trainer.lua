@@ -24,7 +24,7 @@ Trainer.__index = Trainer
 
 --- One micro-batch's part of the loss. `totals` counts the `samples` and their `tokens` in the whole update: divided by
 --- those, the loss does not depend on how that is cut into micro-batches. It also has the `cut_off_tokens` of samples
---- that reached the limit, and the `chosen` samples with their `chosen_tokens`. What it adds to `sums` becomes a metric.
+--- that reached the limit, and the `chosen` samples with their `chosen_tokens`. What it adds to `sums` is logged.
 --- On several ranks a batch may be empty; its loss is then a 0 that comes from the model, such as `logprobs:sum()`.
 ---@alias rille.LossOf fun(batch: rille.MicroBatch, totals: table<string, integer>, sums: table): rille.Tensor
 
