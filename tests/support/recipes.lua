@@ -47,6 +47,20 @@ function recipes.complete(recipe, flags, options)
   return child
 end
 
+-- The flags for a recipe that samples nothing, on these rows or else on its default task.
+function recipes.on_rows(rows, flags)
+  local lines = {}
+  for i, row in ipairs(rows or {}) do
+    lines[i] = json.encode(row) .. "\n"
+  end
+  local all = { reward = false, ["max-new-tokens"] = false }
+  all.data = rows ~= nil and files.write("rows.jsonl", table.concat(lines))
+  for name, value in pairs(flags or {}) do
+    all[name] = value
+  end
+  return all
+end
+
 -- The records of a log that have the key, or all of them; timings are dropped unless asked for.
 function recipes.lines(path, key, with_timings)
   local records = {}

@@ -1,5 +1,6 @@
 --- `rille.preferences`: a model with answers that are judged better or worse, as a recipe's options describe them.
 local check = require("rille.base.check")
+local errors = require("rille.base.errors")
 local loading = require("rille.tasks.text.load")
 local preference_data = require("rille.tasks.text.data.preferences")
 
@@ -12,6 +13,9 @@ local preferences = { OPTIONS = require("rille.tasks.text.options").PREFERENCES 
 ---@return rille.Job
 function preferences.load(options, settings)
   settings = check.options(settings, { "unpaired", "reward_model", "reference" }, "preferences.load")
+  if settings.unpaired and options.batch_size < 2 then
+    errors.usage("KTO gives each prompt another row's answer to estimate its KL, so it needs a --batch-size of 2 or more")
+  end
   local training, held_out = loading.rows(options, nil, true)
   local kind = preference_data.kind(options, settings)
   return loading.on_examples(options, kind, training, held_out, { reference = settings.reference })
