@@ -423,15 +423,16 @@ typedef struct {
     tensor statistics, ddivergence;
 } divergence_backward_args;
 
-// Temperature 0 is greedy, and top_k 0 is no limit; top-k applies before top-p. A row's stream is a Philox seed and
-// four 32-bit counter words. Its first uniform number picks from the top k in order of id. While top-p does not keep
-// the pick, the next number picks from the tokens that rank before it. That needs no sort, and the distribution is
-// exact.
+// Temperature 0 is greedy, and a top_k or min_p of 0 is no limit. Top-k applies first, then top-p, then min-p, which
+// keeps a token that is at least min_p times as likely as the likeliest. A row's stream is a Philox seed and four
+// 32-bit counter words. Its first uniform number picks, in order of id, from what top-k and min-p keep. While top-p
+// does not keep the pick, the next number picks from the tokens that rank before it. That needs no sort, and the
+// distribution is exact.
 #define sample_signature                                                                                               \
     "logits: f32[N, V], temperature: strided f32[N], top_p: strided f32[N], top_k: strided i32[N],"                    \
-    " streams: i64[N, 5] -> ids: i32[N]"
+    " min_p: strided f32[N], streams: i64[N, 5] -> ids: i32[N]"
 typedef struct {
-    tensor logits, temperature, top_p, top_k, streams, ids;
+    tensor logits, temperature, top_p, top_k, min_p, streams, ids;
 } sample_args;
 #define NO_FINITE_MAXIMUM "a row of logits holds NaN or +inf, or nothing but -inf"
 

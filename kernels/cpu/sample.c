@@ -131,6 +131,12 @@ static int64_t sample_row(const sample_args *args, int64_t index, row_weights ro
         mass = weigh_candidates(row, last);
     }
     float top_p = (float)row_value(args->top_p, index), goal = fmaxf(FLT_MIN, top_p * (float)mass);
+    // After the goal is set, since top-p counts the mass that min-p drops. The likeliest token has a weight of 1.
+    float min_p = (float)row_value(args->min_p, index);
+    if (min_p > last.weight) {
+        last = (limit){fminf(min_p, 1), row.blocks * SUM_BLOCK};
+        mass = weigh_candidates(row, last);
+    }
     sampling_stream stream = sampling_stream_of(args->streams->data, index);
     do {
         id = pick(row, last, next_uniform(&stream) * mass);

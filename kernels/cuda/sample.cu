@@ -121,7 +121,7 @@ struct Row {
 
 struct Sampling {
     const float *logits;
-    PerRow<float> temperature, top_p;
+    PerRow<float> temperature, top_p, min_p;
     PerRow<int32_t> top_k;
     const void *streams;
     int32_t *ids;
@@ -133,12 +133,19 @@ DEVICE int draw(const Sampling &p, const Row &row, float largest) {
     const float coldness = fmaxf(1 / p.temperature[blockIdx.x], FLT_MIN), top_p = p.top_p[blockIdx.x];
     const int top_k = p.top_k[blockIdx.x];
     Limit last = top_k > 0 && top_k < row.size ? row.top(top_k) : Limit{-INFINITY, INT32_MAX};
+    float least = 0;
     auto weight = [&](float logit, int id) {
         bool is_candidate = logit > last.logit || (logit == last.logit && id < last.id);
-        return is_candidate ? expf((logit - largest) * coldness) : 0;
+        float value = is_candidate ? expf((logit - largest) * coldness) : 0;
+        return value < least ? 0 : value;
     };
     double mass = row.weigh(0, row.size, weight);
     const float goal = fmaxf(FLT_MIN, top_p * float(mass));
+    // After the goal is set, since top-p counts the mass that min-p drops. The likeliest token has a weight of 1.
+    if (p.min_p[blockIdx.x] > 0) {
+        least = fminf(p.min_p[blockIdx.x], 1);
+        mass = row.weigh(0, row.size, weight);
+    }
     sampling_stream stream = sampling_stream_of(p.streams, blockIdx.x);
     do {
         int id = row.pick(next_uniform(&stream) * mass, weight);
@@ -165,9 +172,15 @@ CUDA_BODY(sample) {
     int64_t size = args->logits->shape[1];
     if (size > INT32_MAX)
         return "a row has more logits than an id can count";
-    Sampling p = {
-        elements<float>(args->logits), args->temperature, args->top_p,           args->top_k, args->streams->data,
-        elements<int32_t>(args->ids),  int(size),         {context, SLOT_sample}};
+    Sampling p = {elements<float>(args->logits),
+                  args->temperature,
+                  args->top_p,
+                  args->min_p,
+                  args->top_k,
+                  args->streams->data,
+                  elements<int32_t>(args->ids),
+                  int(size),
+                  {context, SLOT_sample}};
     // A pick narrows its ids by the number of warps, so there must be several.
     int threads = int(max_i64(4 * WARP, threads_for_row(size, 8 * RUN)));
     return launch(context, sample_rows, {args->ids->count, threads, sizeof(Shared)}, p);

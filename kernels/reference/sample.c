@@ -57,6 +57,11 @@ static int64_t draw(const sample_args *args, int64_t row, candidate *tokens, int
         mass += tokens[kept++].weight;
     kept = get(args->top_p, row * args->top_p->strides[0]) < 1 ? kept : size;
 
+    // The likeliest token has a weight of 1.
+    float min_p = (float)get(args->min_p, row * args->min_p->strides[0]);
+    while (tokens[size - 1].logit < tokens[0].logit && (float)tokens[size - 1].weight < min_p)
+        size--;
+
     qsort(tokens, (size_t)size, sizeof *tokens, by_id);
     sampling_stream stream = sampling_stream_of(args->streams->data, row);
     const candidate *chosen = pick(tokens, size, size, next_uniform(&stream));

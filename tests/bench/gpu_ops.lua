@@ -158,7 +158,8 @@ function prepare.sample()
     streams[row] = { 1, 0, 0, row, 0 }
   end
   local temperature, top_p, top_k = rille.ones(rows), inputs.top_p:expand(rows), rille.zeros(rows, { dtype = "i32" })
-  local works = checked_call({}, inputs.logits, temperature, top_p, top_k, rille.tensor(streams, { dtype = "i64" }))
+  local min_p, keys = rille.zeros(rows), rille.tensor(streams, { dtype = "i64" })
+  local works = checked_call({}, inputs.logits, temperature, top_p, top_k, min_p, keys)
   local is_inside = inputs.nucleus:gather(2, works.call():reshape({ -1, 1 }))
   assert(is_inside:all():item() == 1, "sample: a token is from outside the nucleus")
   return works

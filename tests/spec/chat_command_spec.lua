@@ -125,12 +125,12 @@ describe("model:chat", function()
   it("samples as the model's generation config says, anew at each call", function()
     local folder = fixtures.copy("llama", {
       ["generation_config.json"] = function(config)
-        config.do_sample, config.temperature, config.top_k = true, 3, 20
+        config.do_sample, config.temperature, config.top_k, config.min_p = true, 3, 20, 0.9
       end,
     })
     local model = rille.models.load(folder)
     for seed = 0, 1 do
-      local settings = { max_new_tokens = 6, temperature = 3, top_k = 20, seed = seed }
+      local settings = { max_new_tokens = 6, temperature = 3, top_k = 20, min_p = 0.9, seed = seed }
       assert.equal(expected(folder, { user("one") }, settings), (model:chat("one", SHORT)))
     end
   end)

@@ -50,6 +50,15 @@ describe("an episode", function()
     end
   end)
 
+  it("samples every turn with the call's min_p", function()
+    local greedy = engine:generate({ "a" }, { max_new_tokens = 12, ignore_eos = true, temperature = 0 })[1]
+    local sample = engine:episodes({ "a" }, function(episode)
+      episode:generate({ max_new_tokens = 5 })
+      episode:generate()
+    end, { max_new_tokens = 12, ignore_eos = true, min_p = 1 })[1]
+    assert.same(greedy.tokens, sample.tokens)
+  end)
+
   it("keeps the sampled ids apart from a tool's, and training gives their very log-probs", function()
     local prompt, turns = { 9, 8, 7 }, {}
     local sample = engine:episodes({ prompt }, function(episode)

@@ -83,6 +83,15 @@ describe("an engine with graph capture", function()
     end)
   end
 
+  it("takes each call's min_p, and not the one that was recorded", function()
+    local captured, plain = engines("llama")
+    for _, min_p in ipairs({ 0, 0.8, 1, 0 }) do
+      local options = { n = 3, max_new_tokens = 8, ignore_eos = true, min_p = min_p }
+      assert.same(plain:generate({ { 5, 6 } }, options), captured:generate({ { 5, 6 } }, options))
+    end
+    assert.is_true(captured:stats().graph_replays > 0)
+  end)
+
   it("samples from the live weights", function()
     local captured, plain, model = engines("llama")
     local options = { n = 3, max_new_tokens = 8, ignore_eos = true }

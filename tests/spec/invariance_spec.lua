@@ -415,6 +415,7 @@ describe("a row has the same bits in any batch and on any number of threads", fu
         drawn(case.rows, "f32", one_of, { 0, 0.7, 1, 2 }),
         drawn(case.rows, "f32", one_of, { 1, 0.9, 0.3 }),
         drawn(case.rows, "i32", one_of, { 0, 0, 4, 50 }),
+        drawn(case.rows, "f32", one_of, { 0, 0, 0.05, 1 }),
         drawn(case.rows * 5, "i64", math.random, 2 ^ 30):reshape({ case.rows, 5 }),
       })
     end,

@@ -71,7 +71,7 @@ describe("Philox4x32-10", function()
       local streams = rille.tensor({ { vector[1][2], unpack(vector[2]) } }, { dtype = "i64" })
       handle.pointer(streams)[0] = bit.lshift(handle.pointer(streams)[0], 32) + vector[1][1]
       local one = rille.ones({ 1 })
-      local id = kernels.get("sample")(rille.zeros({ 1, 2 ^ 16 }), one, one, i32({ 0 }), streams)
+      local id = kernels.get("sample")(rille.zeros({ 1, 2 ^ 16 }), one, one, i32({ 0 }), one * 0, streams)
       assert.equal(math.floor(vector[3] / 2 ^ 16), id:item())
     end
   end)
@@ -89,11 +89,12 @@ describe("the sampling kernel", function()
     local ROWS = 32
     local logits = rille.tensor({ -math.huge, 1, 3, 2 }):expand({ ROWS, 4 })
     local streams = rille.arange(ROWS * 5, { dtype = "i64" }):reshape({ ROWS, 5 })
-    local top_p, top_k = rille.full({ ROWS }, 0.99), i32(0):expand({ ROWS })
+    local top_p, top_k, min_p = rille.full({ ROWS }, 0.99), i32(0):expand({ ROWS }), rille.zeros({ ROWS })
     for _, set in ipairs({ "reference", unpack(ISAS) }) do
       local function drawn(temperature)
         local seen, sample = {}, kernels.get("sample").bodies[set]
-        for _, id in ipairs(sample(logits, rille.full({ ROWS }, temperature), top_p, top_k, streams):totable()) do
+        local ids = sample(logits, rille.full({ ROWS }, temperature), top_p, top_k, min_p, streams)
+        for _, id in ipairs(ids:totable()) do
           seen[id] = true
         end
         return seen

@@ -37,7 +37,8 @@ describe("the rollout engine", function()
 
   it("reports log-probs before any filter, and at temperature 1 when greedy", function()
     local prompt = { 5, 6, 7 }
-    for _, options in ipairs({ { temperature = 0.5, top_k = 2 }, { top_p = 0.3 }, { temperature = 1e-10 } }) do
+    local cases = { { temperature = 0.5, top_k = 2 }, { top_p = 0.3 }, { min_p = 0.5 }, { temperature = 1e-10 } }
+    for _, options in ipairs(cases) do
       options.max_new_tokens = 5
       local sample = engine:generate({ prompt }, options)[1]
       local groups = { { prompt = prompt, completions = { sample.tokens } } }
@@ -46,6 +47,7 @@ describe("the rollout engine", function()
     end
     local greedy = engine:generate({ prompt }, { temperature = 0, max_new_tokens = 5 })[1].tokens
     assert.same(greedy, engine:generate({ prompt }, { top_k = 1, max_new_tokens = 5 })[1].tokens)
+    assert.same(greedy, engine:generate({ prompt }, { min_p = 1, max_new_tokens = 5 })[1].tokens)
   end)
 
   it("adds biases before a draw, and notes the likeliest tokens beside it", function()

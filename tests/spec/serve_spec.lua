@@ -89,7 +89,7 @@ describe("the server", function()
   it("draws what the engine does for a seed, and counts the tokens", function()
     serve()
     local prompt = tokenizer:encode_chat(HELLO, { add_generation_prompt = true })
-    local options = { n = 3, seed = 7, temperature = 0.8, top_p = 0.9, top_k = 50 }
+    local options = { n = 3, seed = 7, temperature = 0.8, top_p = 0.9, top_k = 50, min_p = 0.6 }
     local body = chat(tables.overlay({ max_completion_tokens = 9, return_token_ids = true }, options))
     local samples =
       rille.rollout.new(model, tokenizer):generate({ prompt }, tables.overlay({ max_new_tokens = 9 }, options))

@@ -56,7 +56,7 @@ local LARGEST_WORD = 2 ^ 32 - 1
 --- One completion of a prompt.
 ---@class rille.Sample
 ---@field tokens integer[] with the stop token
----@field logprobs number[] of each token, before top-k and top-p
+---@field logprobs number[] of each token, before top-k, top-p and min-p
 ---@field text? string up to the stop token or text; nil if the engine has no tokenizer
 ---@field finish "stop"|"length"|"timeout" why it ended
 ---@field versions integer[] the `model.version` that drew each token
@@ -161,7 +161,8 @@ end
 
 -- stylua: ignore
 local GENERATE_OPTIONS = {
-  "n", "max_new_tokens", "temperature", "top_p", "top_k", "seed", "step", "keys", "ignore_eos", "stop", "stop_ids",
+  "n", "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "step", "keys", "ignore_eos", "stop",
+  "stop_ids",
 }
 
 ---@param engine rille.Engine

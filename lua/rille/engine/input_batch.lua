@@ -13,6 +13,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field scoring_temperature rille.Tensor
 ---@field top_p rille.Tensor
 ---@field top_k rille.Tensor
+---@field min_p rille.Tensor
 ---@field streams rille.Tensor
 local InputBatch = {}
 InputBatch.__index = InputBatch
@@ -41,6 +42,7 @@ function InputBatch.new(plan, size, draws, device)
     scoring_temperature = handle.empty({ draws }, "f32", device),
     top_p = handle.empty({ draws }, "f32", device),
     top_k = handle.empty({ draws }, "i32", device),
+    min_p = handle.empty({ draws }, "f32", device),
     streams = handle.empty({ draws, 5 }, "i64", device),
   }, InputBatch)
 end
@@ -94,13 +96,13 @@ function InputBatch:fill(plan, spare_slots, activations)
   local writer = transfer.writer()
   local sources, streams = writer:open(self.sources), writer:open(self.streams)
   local temperature, scoring_temperature = writer:open(self.temperature), writer:open(self.scoring_temperature)
-  local top_p, top_k = writer:open(self.top_p), writer:open(self.top_k)
+  local top_p, top_k, min_p = writer:open(self.top_p), writer:open(self.top_k), writer:open(self.min_p)
   for i = 0, self.sources._count - 1 do
     local number = math.min(i + 1, #plan.sequences)
     local sequence = plan.sequences[number]
     local request = sequence.request
     sources[i] = plan.rows[number]
-    top_p[i], top_k[i] = request.sampling.top_p, request.sampling.top_k
+    top_p[i], top_k[i], min_p[i] = request.sampling.top_p, request.sampling.top_k, request.sampling.min_p
     temperature[i], scoring_temperature[i] = request.sampling.temperature, request.sampling.scoring_temperature
     local stream = streams + 5 * i -- what the draw's random numbers are keyed by
     stream[0], stream[1], stream[2] = request.seed, request.drawn + #sequence.tokens, sequence.member

@@ -73,7 +73,8 @@ function Runner:forward(inputs, work)
   draws.scale = self.activations and handle.empty({ count, 2 }, "f32", place)
   self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
     local biased = work and work:biased(logits, rows) or logits
-    local ids = sample(biased, rows(inputs.temperature), rows(inputs.top_p), rows(inputs.top_k), rows(inputs.streams))
+    local top_p, top_k, min_p = rows(inputs.top_p), rows(inputs.top_k), rows(inputs.min_p)
+    local ids = sample(biased, rows(inputs.temperature), top_p, top_k, min_p, rows(inputs.streams))
     if work then
       work:find_top(logits, ids, rows)
     end

@@ -255,7 +255,7 @@ function BackgroundRun:sample(prompt, options)
     check.list(prompt, "sample: the prompt, if no string,")
   end
   local settings = { seed = self.draws }
-  for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "stop" }) do
+  for _, key in ipairs({ "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop" }) do
     settings[key] = self.options[key]
   end
   tables.overlay(settings, check.type(options or {}, "table", "sample: the options"))

@@ -92,21 +92,31 @@ rows.divergence_backward = {
 rows.sample = {
   dtypes = { "f32" },
   cases = each(
-    "settings", -- temperature, top_p, top_k
-    { { 0, 1, 0 }, { 1, 1, 0 }, { 0.7, 0.6, 0 }, { 2, 1, 4 }, { 2, 0.8, 600 } },
+    "settings", -- temperature, top_p, top_k, and perhaps min_p
+    {
+      { 0, 1, 0 },
+      { 1, 1, 0 },
+      { 0.7, 0.6, 0 },
+      { 2, 1, 4 },
+      { 2, 0.8, 600 },
+      { 2, 1, 0, 0.1 },
+      { 3, 0.7, 9, 0.4 },
+      { 1, 1, 3, 1 },
+    },
     joined(LOGITS, { { shape = { 32, 37 }, ties = true } })
   ),
   gpu_cases = each(
     "settings",
-    { { 0, 1, 0 }, { 1, 0.5, 0 }, { 2, 0.9, 300 } },
+    { { 0, 1, 0 }, { 1, 0.5, 0 }, { 2, 0.9, 300 }, { 2, 0.9, 0, 0.05 } },
     joined(GPU_LOGITS, { { shape = { 4, 5003 }, ties = true } })
   ),
   run = function(k, _, case)
     local count, logits = { case.shape[1] }, logits_of(case)
-    local temperature, top_p, top_k = unpack(case.settings)
+    local temperature, top_p, top_k, min_p = unpack(case.settings)
     local streams = indices({ count[1], 5 }, 2 ^ 30):to("i64")
     temperature, top_p, top_k = rille.full(count, temperature), rille.full(count, top_p), i32(top_k):expand(count)
-    return k.sample(case.ties and (logits / 3):round() or logits, temperature, top_p, top_k, streams)
+    min_p = rille.full(count, min_p or 0)
+    return k.sample(case.ties and (logits / 3):round() or logits, temperature, top_p, top_k, min_p, streams)
   end,
 }
 

@@ -74,6 +74,7 @@ local COMMON = {
   max_tokens = within("integer", 1),
   temperature = within("number", 0, 2),
   top_k = within("integer", -1, 2 ^ 31 - 1),
+  min_p = within("number", 0, 1),
   n = within("integer", 1, fields.MOST_CHOICES),
   presence_penalty = within("number", -2, 2),
   frequency_penalty = within("number", -2, 2),
@@ -82,7 +83,6 @@ local COMMON = {
   ignore_eos = of_type("boolean"),
   return_token_ids = of_type("boolean"),
   repetition_penalty = only("1"),
-  min_p = only("0"),
   user = ignored,
 }
 

@@ -71,7 +71,8 @@ end
 function Service:start(call)
   call:encode()
   local given, sequences = call.fields, {}
-  local wanted = { temperature = given.temperature, top_p = given.top_p, top_k = math.max(0, given.top_k or 0) }
+  local wanted = { temperature = given.temperature, top_p = given.top_p, min_p = given.min_p }
+  wanted.top_k = math.max(0, given.top_k or 0)
   local settings, seed = sampling.settings(wanted, "the request"), given.seed or digest.integer(assert(uv.random(16)))
   settings.scoring_temperature = 1 -- log-probs are the model's own, as in vLLM
   for key, prompt in ipairs(call.prompts) do

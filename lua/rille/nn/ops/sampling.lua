@@ -17,6 +17,7 @@ local sample = kernels.get("sample")
 ---@field temperature? number 1 by default; below 1e-6 is greedy
 ---@field top_p? number after top-k, a token stays if the mass before it is below this; 1 by default
 ---@field top_k? integer draw from this many likeliest tokens; 0, the default, is no limit
+---@field min_p? number after top-p, a token stays if it has this share of the largest probability; 0 by default
 ---@field seed? integer
 
 ---@class rille.SampleOptions: rille.SamplingOptions
@@ -27,6 +28,7 @@ local sample = kernels.get("sample")
 ---@field scoring_temperature number what log-probs are computed at: 1 when greedy
 ---@field top_p number
 ---@field top_k integer
+---@field min_p number
 
 --- The checked settings, with their defaults.
 ---@param options rille.SamplingOptions
@@ -44,6 +46,7 @@ function sampling.settings(options, what)
     scoring_temperature = temperature < GREEDY_BELOW and 1 or temperature,
     top_p = top_p,
     top_k = check.integer(options.top_k or 0, what .. ": top_k", 0, 2 ^ 31 - 1),
+    min_p = check.number(options.min_p or 0, what .. ": min_p", 0, 1),
   }
 end
 
@@ -52,7 +55,7 @@ end
 ---@param options? rille.SampleOptions
 ---@return rille.Tensor
 function sampling.sample(logits, options)
-  options = check.options(options, { "temperature", "top_p", "top_k", "seed", "stream" }, "sample")
+  options = check.options(options, { "temperature", "top_p", "top_k", "min_p", "seed", "stream" }, "sample")
   local settings = sampling.settings(options, "sample")
   if #handle.checked(logits, "sample: logits")._shape ~= 2 then
     errors.raise("sample: logits must be [B, V], got %s", handle.describe(logits))
@@ -70,6 +73,7 @@ function sampling.sample(logits, options)
       raw.full(settings.temperature, rows, "f32", place),
       raw.full(settings.top_p, rows, "f32", place),
       raw.full(settings.top_k, rows, "i32", place),
+      raw.full(settings.min_p, rows, "f32", place),
       create.tensor(streams, { dtype = "i64", device = place }):reshape({ rows[1], 5 })
     )
     return handle.view(ids, { rows[1], 1 })

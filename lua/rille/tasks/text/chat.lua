@@ -8,7 +8,7 @@ local tokenizers = require("rille.formats.tokenizer")
 
 local chat = { MAX_NEW_TOKENS = 2048 }
 
-local SAMPLING = { "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop" }
+local SAMPLING = { "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop" }
 local OPTIONS = { "system", "chat", "chat_kwargs", "tokenizer", unpack(SAMPLING) }
 
 --- Whether prompts go through a chat template.
@@ -31,10 +31,10 @@ function chat.settings(model, options, prompt_tokens)
   end
   local settings = { max_new_tokens = chat.MAX_NEW_TOKENS }
   if own.do_sample == true then
-    for _, key in ipairs({ "temperature", "top_p", "top_k" }) do
+    for _, key in ipairs({ "temperature", "top_p", "top_k", "min_p" }) do
       settings[key] = tonumber(own[key])
     end
-  elseif not (options.top_p or options.top_k) then
+  elseif not (options.top_p or options.top_k or options.min_p) then
     settings.temperature = 0
   end
   for _, key in ipairs(SAMPLING) do

@@ -26,6 +26,7 @@ local COMMAND = {
     { "temperature", "number", nil, "0 is greedy [the model's, if its generation_config.json samples; or 0]", min = 0 },
     { "top-p", "number", nil, "Sample from the likeliest tokens with this much mass", min = 1e-9, max = 1 },
     { "top-k", "integer", nil, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
+    { "min-p", "number", nil, "Sample from tokens with this share of the top probability; 0: all", min = 0, max = 1 },
     { "seed", "integer", 1, "Decides every sample" },
     { "stop", "list", nil, "A string that ends an answer; may be repeated", escapes = true },
   },

@@ -51,7 +51,7 @@ local function all_options()
 end
 
 --- What a config file says for training, and not for the task.
-local NOT_FROM_CONFIG = tables.set("out config temperature top_p top_k threads device quantize preview")
+local NOT_FROM_CONFIG = tables.set("out config temperature top_p top_k min_p threads device quantize preview")
 
 --- Lays --config under the flags. Its held-out rows are the data.
 ---@param options table<string, any>
@@ -98,7 +98,8 @@ function eval_options.parse(arguments)
   if options.config then
     apply_config(options)
   end
-  local is_sampled = options.samples > 1 or options._run.flags.top_p or options._run.flags.top_k
+  local flags = options._run.flags
+  local is_sampled = options.samples > 1 or flags.top_p or flags.top_k or flags.min_p
   options.temperature = options.temperature or is_sampled and 1 or 0
   if not options.data then
     errors.usage("eval needs --data, the rows to score on")

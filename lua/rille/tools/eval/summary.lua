@@ -239,7 +239,7 @@ function summary.of(results, labels, options)
     end
   end
   local whole = { rows = #results[1].rows, rewards = labels, pass = pass, models = models }
-  for _, key in ipairs({ "data", "samples", "temperature", "top_p", "top_k", "seed", "reward_weights" }) do
+  for _, key in ipairs({ "data", "samples", "temperature", "top_p", "top_k", "min_p", "seed", "reward_weights" }) do
     whole[key] = options[key]
   end
   return whole
