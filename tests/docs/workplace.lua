@@ -12,6 +12,7 @@ local PROGRAMS = "sh cat cp cut grep head tail ls mkdir sed wc cc as ld mpirun"
 local LINKED = { "host", "kernels", "recipes", "tests" }
 local HUB_MODELS = {
   ["HuggingFaceTB/SmolLM2-135M-Instruct"] = "tests/fixtures/models/llama",
+  ["HuggingFaceTB/SmolLM2-360M-Instruct"] = "tests/fixtures/models/llama",
   ["openai-community/gpt2"] = "tests/fixtures/models/llama",
   ["black-forest-labs/FLUX.1-dev"] = "tests/fixtures/flux",
 }
