@@ -67,8 +67,8 @@ describe("GGUF", function()
       seen[(config.text_config or config).model_type] = true
     end
     assert.same(json.keys(seen), json.keys(require("rille.models.gguf.architectures")))
-    for model_type, class in pairs(require("rille.models.text").classes()) do
-      assert.is_true(seen[model_type] or class:find("ConditionalGeneration") ~= nil, model_type)
+    for model_type, classes in pairs(require("rille.models.text").classes()) do
+      assert.is_true(seen[model_type] or classes.class:find("ConditionalGeneration") ~= nil, model_type)
     end
   end)
 

@@ -185,7 +185,7 @@ describe("loading a model", function()
     ['rope_type = "dynamic" is not supported'] = { rope_parameters = { rope_type = "dynamic" } },
     ['type = "dynamic" is not supported'] = { rope_scaling = { type = "dynamic" } },
     ['"MambaForCausalLM" (model_type "mamba")'] = { model_type = "mamba", architectures = { "MambaForCausalLM" } },
-    ['"LlamaForSequenceClassification"'] = { architectures = { "LlamaForSequenceClassification" } },
+    ['"LlamaForTokenClassification"'] = { architectures = { "LlamaForTokenClassification" } },
     ['hidden_act = "relu" is not supported'] = { hidden_act = "relu" },
     ["quantized weights"] = { quantization_config = { bits = 4 } },
     ['config.json: hidden_size must be an integer from 1 to 2147483647, got "32"'] = { hidden_size = "32" },

@@ -87,8 +87,10 @@ describe("a recipe that declares no options of its own", function()
         local run = rille.run.start(options, optimizer)
         local trainer = rille.rl.trainer(run, job)
         for step in run:steps() do
-          run:log(trainer:update(optimizer, (job:batch(step)), function(batch, totals)
-            return -trainer:logprobs(batch):sum() / totals.tokens
+          run:log(trainer:update(optimizer, (job:batch(step)), function(batch, totals, sums)
+            local logprobs, _, is_top1 = trainer:logprobs(batch)
+            sums.token_accuracy = is_top1:sum():item() / totals.tokens
+            return -logprobs:sum() / totals.tokens
           end))
         end
         run:finish(function(folder) job:save(folder) end)

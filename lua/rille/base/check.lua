@@ -108,11 +108,12 @@ function check.integer(value, what, low, high)
   return value
 end
 
+--- Two neighbours that have changed places count as one slip.
 ---@param a string
 ---@param b string
 ---@return integer
 local function edit_distance(a, b)
-  local previous = {}
+  local earlier, previous = {}, {}
   for j = 0, #b do
     previous[j] = j
   end
@@ -121,8 +122,11 @@ local function edit_distance(a, b)
     for j = 1, #b do
       local change = a:byte(i) == b:byte(j) and 0 or 1
       current[j] = math.min(previous[j] + 1, current[j - 1] + 1, previous[j - 1] + change)
+      if i > 1 and j > 1 and a:byte(i) == b:byte(j - 1) and a:byte(i - 1) == b:byte(j) then
+        current[j] = math.min(current[j], earlier[j - 2] + 1)
+      end
     end
-    previous = current
+    earlier, previous = previous, current
   end
   return previous[#b]
 end

@@ -56,7 +56,7 @@ return function(run)
   )
   local first_entropy, entropy = ends_of(run, "entropy")
   warn_if(
-    first_entropy > 0 and entropy < first_entropy / 5 and run.series.reward and not run.series.env_steps,
+    first_entropy > 0 and entropy < first_entropy / 5 and not (run.series.env_steps or run.config.teacher),
     "Entropy is collapsing: it fell from %.3g to %.3g, so the model hardly explores any more. Unless the task is "
       .. "solved, lower --lr or raise --beta.",
     first_entropy,
