@@ -14,7 +14,7 @@ from typing import Any
 
 from flow_workloads import FlowWorkload
 from process import Process, Record, output_of
-from workload import STEP, Workload
+from workload import STEP, Rows, Workload
 
 HERE = Path(__file__).parent
 
@@ -68,6 +68,10 @@ class Bench:
         return Path(output_of(self.script("find_model.lua", self.options.model)))
 
     @cached_property
+    def teacher(self) -> Path:
+        return Path(output_of(self.script("find_model.lua", self.options.teacher)))
+
+    @cached_property
     def config(self) -> Record:
         return json.loads((self.model / "config.json").read_text(encoding="utf-8"))
 
@@ -92,6 +96,11 @@ class Bench:
             output_of(self.script("write_prompts.lua", self.model, path, count, shortest, longest))
         return path
 
+    def write_rows(self, rows: list[Record]) -> Path:
+        path = self.folder / f"rows-{len(rows)}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        return path
+
     def recipe(
         self,
         flags: dict[str, Any],
@@ -99,7 +108,7 @@ class Bench:
         after_step: Callable[[int], None] | None = None,
         launch: Launch = ONE_RANK,
     ) -> Run:
-        """Runs GRPO. `after_step` is given the process's id whenever it reports a step."""
+        """Runs GRPO, or the recipe of `launch`. `after_step` is given the process's id whenever it reports a step."""
         out = self.folder / "run"
         flags = {
             "model": self.model,
@@ -113,7 +122,7 @@ class Bench:
         words = [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
         command = [self.options.rille, "run", "-n", launch.ranks, launch.recipe, *words, *self.options.rille_args]
         with Process(command, variables) as process:
-            for line in process.child.stdout:
+            for line in process.lines():
                 if after_step and line.startswith("step "):
                     after_step(process.child.pid)
                 elif not line.startswith(("step ", "The run is in")):
@@ -123,7 +132,7 @@ class Bench:
         # A step's line is written as the step ends.
         last_step_began = log.stat().st_mtime - steps[-1]["time_step"]
         shutil.rmtree(out)
-        if any(step["logprob_mismatch"] != 0 or not step["updated"] for step in steps):
+        if any(step.get("logprob_mismatch", 0) != 0 or not step["updated"] for step in steps):
             sys.exit("a step of Rille's was off-policy, or updated nothing")
         return Run(steps, process.peak_bytes, last_step_began - process.spawned_at)
 
@@ -149,6 +158,20 @@ class Bench:
         if any(step["trained_tokens"] != workload.samples * workload.new_tokens for step in run.steps):
             sys.exit(f"Rille did not train on every token of {workload}")
         return run
+
+    def train_on_rows(self, recipe: str, workload: Rows, rows: list[Record], steps: int) -> Run:
+        """Runs `sft`, `dpo` or `distill`, with all of the rows in every step."""
+        flags = {
+            "data": self.write_rows(rows),
+            "batch-size": len(rows),
+            "chat": "on" if workload.system_tokens else "off",
+            "reward": None,
+            "steps": steps,
+        }
+        if recipe == "distill":
+            flags |= {"teacher": self.teacher, "beta": 1, "temperature": 1, "group-size": 1}
+            flags |= {"max-new-tokens": workload.new_tokens, "ignore-eos": True}
+        return self.recipe(flags, launch=Launch(recipe=recipe))
 
     def flow(self, folder: Path, workload: FlowWorkload, dtype: str) -> Record:
         """The metrics of flow_grpo's first warm step, on the files that the peer has written."""

@@ -16,12 +16,14 @@ from pathlib import Path
 
 import llama_batched
 import peers
+import random_rows
 import servers
+import trl_settings
 from bench import HERE, Bench, Launch, option_parser, positive
 from flow_workloads import WORKLOADS, FlowWorkload
 from markdown import duration, gigabytes, table
 from process import Process, Record, alternate, fastest, output_of
-from workload import STEP, Workload
+from workload import ROWS, STEP, Workload
 
 sys.path.append(str(HERE.parent / "oracles"))
 import real_families  # noqa: E402
@@ -221,11 +223,52 @@ def memory(bench: Bench, report: Report) -> None:
     )
 
 
+def step_on_rows(bench: Bench, report: Report, recipe: str, name: str) -> None:
+    workload, variables = ROWS[name], peers.fastest_variables(bench)[0]
+    rows = random_rows.make(bench.model, recipe, workload)
+    common = ["--recipe", recipe, "--batch-size", len(rows), "--dtype", peers.FASTEST_DTYPE]
+    if recipe == "distill":
+        common += ["--teacher", bench.teacher, "--new-tokens", workload.new_tokens]
+
+    def start_trl(flags: list[str], steps: int) -> Process:
+        return peers.start_trl_on(bench, bench.write_rows(rows * steps), [*common, *flags], variables)
+
+    def train_rille() -> Record:
+        run = bench.train_on_rows(recipe, workload, rows, WARM_STEPS + 1)
+        peaks.append(run.peak_bytes)
+        return run.steps[-1]
+
+    flags = trl_settings.search(recipe, start_trl) if bench.options.search else trl_settings.FASTEST[recipe, name]
+    peaks: list[int] = []
+    with start_trl(flags, WARM_STEPS + bench.options.rounds) as trl:
+        trl.read()
+        for _ in range(WARM_STEPS):
+            trl.work()
+        own, peer = alternate(bench.options.rounds, train_rille, trl.work)
+    # TRL's SFT also trains the newline that a chat template writes after an answer's end token.
+    tokens, peer_tokens = own[0]["trained_tokens"], int(peer[0]["trained_tokens"])
+    if not 0 <= peer_tokens - tokens <= (len(rows) if (recipe, name) == ("sft", "chat") else 0):
+        sys.exit(f"Rille trained on {tokens} tokens of {name}, and TRL on {peer_tokens}")
+    work = f"A step of `{recipe}` on {workload.description}"
+    report.add_times(work, column(own, "time_step"), "TRL", column(peer, "time_step"))
+    report.add_memory(work, max(peaks), "TRL", trl.peak_bytes)
+    report.notes += [
+        f"**{work}** trains {tokens} tokens. TRL has `{' '.join(flags)}`.",
+        phase_table(fastest(own, "time_step"), fastest(peer, "time_step")),
+    ]
+
+
+def steps_on_rows(recipe: str, bench: Bench, report: Report) -> None:
+    for name in ROWS:
+        step_on_rows(bench, report, recipe, name)
+    report.notes.append(
+        f"**`{recipe}`.** TRL has {peers.FASTEST_DTYPE} weights and no checkpointing, and glibc keeps its freed "
+        f"memory. The peaks are the resident sizes of the processes that were timed.{peers.fastest_variables(bench)[1]}"
+    )
+
+
 def rollout(bench: Bench, report: Report) -> None:
-    variables, trials = peers.KEEP_FREED_MEMORY, ""
-    if peers.FASTEST_DTYPE == "f32":
-        variables, trial = peers.fastest_blas(bench, variables)
-        trials = f" {trial}."
+    variables, trials = peers.fastest_variables(bench)
     arguments = [bench.model, bench.prompts(STEP.prompts), peers.FASTEST_DTYPE, bench.options.threads]
     with peers.start(bench, "transformers_rollout.py", arguments, variables) as peer:
         seconds = peer.read()["trial"]
@@ -449,6 +492,9 @@ MEASUREMENTS = {
     "qwen3.5": partial(family, "Qwen3.5-0.8B", LORA, layers=8),  # with all 24, TRL alone takes 15 GB
     "avx2": avx2,
     "memory": memory,
+    "sft": partial(steps_on_rows, "sft"),
+    "dpo": partial(steps_on_rows, "dpo"),
+    "distill": partial(steps_on_rows, "distill"),
     "rollout": rollout,
     "llama-cpp": llama_cpp,
     "serve": serve,
@@ -469,6 +515,8 @@ MEASUREMENTS = {
 def main() -> None:
     parser = option_parser(__doc__, MEASUREMENTS)
     parser.add_argument("--rounds", type=positive, default=2, help="timed turns of each side (default: %(default)s)")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--search", action="store_true", help="find TRL's fastest settings for sft, dpo and distill")
     options, report, failures = parser.parse_args(), Report(), []
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, Path(folder))

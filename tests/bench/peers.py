@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ from markdown import duration
 from process import Process, alternate, fastest
 from workload import STEP
 
-QUIET_AND_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+QUIET_AND_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",
+}
 # PyTorch frees large buffers all the time, and glibc would hand them back, to fault them in again page by page.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 AVX2 = {
@@ -36,10 +43,14 @@ def start(bench: Bench, script: str, arguments: list[Any], variables: dict[str, 
     return Process([sys.executable, HERE / script, *arguments], QUIET_AND_OFFLINE | threads | variables)
 
 
-def start_trl(bench: Bench, steps: int, flags: list[str], variables: dict[str, str]) -> Process:
-    prompts = bench.prompts(STEP.prompts * steps)
-    arguments = ["--model", bench.model, "--prompts", prompts, "--threads", bench.options.threads, *flags]
+def start_trl_on(bench: Bench, data: Path, flags: list[Any], variables: dict[str, str]) -> Process:
+    arguments = ["--model", bench.model, "--data", data, "--threads", bench.options.threads, *flags]
     return start(bench, "trl_step.py", arguments, variables)
+
+
+def start_trl(bench: Bench, steps: int, flags: list[str], variables: dict[str, str]) -> Process:
+    """On the step of GRPO."""
+    return start_trl_on(bench, bench.prompts(STEP.prompts * steps), flags, variables)
 
 
 def check_libraries(route: str, worker: Process, is_held: bool) -> None:
@@ -77,3 +88,12 @@ def fastest_blas(bench: Bench, variables: dict[str, str]) -> tuple[dict[str, str
     results = ", ".join(f"{route} {duration(value)}" for route, value in seconds.items())
     missing = "" if library else "; OpenBLAS may be faster, but libopenblas0-openmp is not installed"
     return routes[winner], f"PyTorch's f32 products use {winner} (trial: {results}{missing})"
+
+
+@cache
+def fastest_variables(bench: Bench) -> tuple[dict[str, str], str]:
+    """For FASTEST_DTYPE, and the trial in a sentence if there was one."""
+    if FASTEST_DTYPE != "f32":
+        return KEEP_FREED_MEMORY, ""
+    variables, trial = fastest_blas(bench, KEEP_FREED_MEMORY)
+    return variables, f" {trial}."

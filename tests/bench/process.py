@@ -2,20 +2,27 @@
 
 A worker prints one JSON line when it is ready. For each line that it then reads, it works once and prints another. It
 ends when its input does. So a peer warms up once, and is idle while the other side is timed.
-
-Linux counts a parent's memory in its child's peak, so whatever starts a child must not import PyTorch.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 Record = dict[str, Any]
+RESIDENT_SIZE_ERROR = 2**24  # Linux counts pages for each processor, and sums them only now and then
+
+
+def own_peak_bytes(pid: int) -> int:
+    """Of resident memory since the process's exec; 0 once it has ended."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(encoding="utf-8"))
+    return int(found[1]) * 1024 if found else 0
 
 
 class Process:
@@ -28,6 +35,7 @@ class Process:
         self.child = subprocess.Popen(
             self.command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
+        self.inherited_bytes = own_peak_bytes(os.getpid())
 
     def __enter__(self) -> Self:
         return self
@@ -39,8 +47,14 @@ class Process:
         else:
             self.finish()
 
-    def read(self) -> Record:
+    def lines(self) -> Iterator[str]:
+        """What the process prints. Its peak so far is read after each line."""
         for line in self.child.stdout:
+            self.peak_bytes = max(self.peak_bytes, own_peak_bytes(self.child.pid))
+            yield line
+
+    def read(self) -> Record:
+        for line in self.lines():
             if line.startswith("{"):
                 return json.loads(line)
             self.printed.append(line)
@@ -52,9 +66,12 @@ class Process:
 
     def finish(self) -> None:
         self.child.stdin.close()
-        self.printed += self.child.stdout
+        self.printed += self.lines()
         _, status, usage = os.wait4(self.child.pid, 0)
-        self.child.returncode, self.peak_bytes = os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024
+        self.child.returncode = os.waitstatus_to_exitcode(status)
+        # ru_maxrss also covers the time after the last line, but starts at the parent's peak, through fork and exec.
+        if usage.ru_maxrss * 1024 > self.inherited_bytes + RESIDENT_SIZE_ERROR:
+            self.peak_bytes = usage.ru_maxrss * 1024
         if self.child.returncode != 0:
             sys.exit(f"failed with status {self.child.returncode}: {shlex.join(self.command)}")
 

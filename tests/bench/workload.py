@@ -45,3 +45,22 @@ def head_width(config: dict[str, Any]) -> int:
 
 
 STEP = Workload()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A step of `sft`, `dpo` or `distill`. Lengths are in tokens, and spread evenly from the first of a pair to the
+    second. With a system message the rows are conversations, and else plain text."""
+
+    description: str
+    system_tokens: int
+    prompt_tokens: tuple[int, int]
+    answer_tokens: tuple[int, int]  # with the end token
+    new_tokens: int  # of each of distillation's samples
+    count: int = 8
+
+
+ROWS = {
+    "chat": Rows("chat", 64, (16, 128), (8, 96), 32),
+    "even": Rows("even, unshared rows", 0, (STEP.prompt_tokens,) * 2, (STEP.new_tokens,) * 2, STEP.new_tokens),
+}
