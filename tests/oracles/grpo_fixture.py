@@ -9,6 +9,7 @@ above 1e-6."""
 import json
 import random
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,9 @@ class GradientRecorder(TrainerCallback):
         self.gradients = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 
 
-def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str, **changes: Any) -> RecordingTrainer:
+def make_trainer(
+    model: PreTrainedModel, groups: list[Group], output_dir: str, *more_rewards: Callable, **changes: Any
+) -> RecordingTrainer:
     size = SETTINGS["num_generations"]
     labels = [f"group {index}" for index in range(len(groups))]
 
@@ -115,11 +118,13 @@ def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str, *
     def reward(**_: Any) -> list[float]:
         return [value for group in groups for value in group.rewards]
 
+    sizes = {
+        "max_steps": changes.get("num_iterations", 1),
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": len(groups),
+    }
     config = GRPOConfig(
         output_dir=output_dir,
-        max_steps=changes.get("num_iterations", 1),
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=len(groups),
         shuffle_dataset=False,
         optim="adamw_torch",
         use_cpu=True,
@@ -129,12 +134,12 @@ def make_trainer(model: PreTrainedModel, groups: list[Group], output_dir: str, *
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **SETTINGS | changes,
+        **SETTINGS | sizes | changes,
     )
     return RecordingTrainer(
         model=model,
         processing_class=AutoTokenizer.from_pretrained(MODEL),
-        reward_funcs=reward,
+        reward_funcs=[reward, *more_rewards],
         rollout_func=rollout,
         train_dataset=Dataset.from_dict({"prompt": labels}),
         args=config,

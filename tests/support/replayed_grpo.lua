@@ -14,6 +14,8 @@ function rille.rl.rollouts(job)
         local alone = { { prompt = group.prompt, completions = { tokens } } }
         local logprobs = job.model:completion_logprobs(alone, { temperature = job.options.temperature }):totable()
         local sample = { tokens = tokens, logprobs = logprobs, reward = group.rewards[i], entropy = 0, place = "" }
+        sample.rewards = {}
+        sample.finish = tokens[#tokens] == job.tokenizer.eos_id and "stop" or "length"
         sample.versions = rille.full({ #tokens }, job.model.version):totable()
         if job.options.max_staleness > 0 then
           sample.logprobs, sample.versions = table.remove(decoupled.behaviour, 1), {}
