@@ -106,6 +106,18 @@ local function policy_losses(batch, logprobs, log_ratio)
   return -unclipped:minimum(clipped), clipped:lt(unclipped)
 end
 
+--- One micro-batch's part of the share of ratios that were clipped. GSPO has one ratio for each sample.
+---@param batch rille.MicroBatch
+---@param is_clipped rille.Tensor
+---@param totals table<string, number>
+---@return number
+local function clipped_share(batch, is_clipped, totals)
+  if options.loss == "gspo" then
+    return (batch:sample_sums(is_clipped) / batch:lengths()):sum():item() / totals.samples
+  end
+  return is_clipped:sum():item() / tokens_in(totals)
+end
+
 --- One micro-batch's part of the loss. What it adds to `sums` is logged.
 ---@type rille.LossOf
 local function loss_of(batch, totals, sums)
@@ -117,7 +129,7 @@ local function loss_of(batch, totals, sums)
     end
   end
   local losses, is_clipped = policy_losses(batch, logprobs, logprobs - batch.old_logprobs)
-  sums.clip_fraction = (sums.clip_fraction or 0) + is_clipped:to("f32"):sum():item() / tokens_in(totals)
+  sums.clip_fraction = (sums.clip_fraction or 0) + clipped_share(batch, is_clipped:to("f32"), totals)
   losses = losses * batch:staleness_weights(batch.old_logprobs, options.max_stale_weight) -- 1 unless samples are stale
   if batch.reference then
     local gap = batch.reference - logprobs

@@ -14,11 +14,6 @@ local PYTHON = os.getenv("RILLE_PYTHON") or "python3"
 local SEQUENCES = classifiers.EXPECTED.sequences
 local TOLERANCE = 2e-5
 
--- The packages of this folder leave PyTorch out; those of tests/oracles have it.
-if rille.async.exec({ PYTHON, "-c", "import importlib.util as u; exit(not u.find_spec('peft'))" }).status ~= 0 then
-  return pending("needs transformers and PEFT, which scripts/python-env installs")
-end
-
 -- The `final` folder of a run that starts from the causal Llama.
 local function trained(flags)
   local common = { data = trl_losses.data("messages"), dtype = "f32", reward = false, ["max-new-tokens"] = false }
@@ -53,7 +48,7 @@ local function rewarded(folder, rows, flags)
   return { own = tables.pluck(samples, "reward"), request = { folder = folder, inputs = inputs } }
 end
 
-describe("transformers has Rille's scores for", function()
+describe("#slow transformers has Rille's scores for", function()
   local cases = {}
 
   -- One process answers for all, since it takes seconds to start.

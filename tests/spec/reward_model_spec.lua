@@ -127,6 +127,26 @@ describe("--reward model:NAME", function()
     end)
   end
 
+  it("scores all the turns of an episode", function()
+    local episode = files.write(
+      "episode.lua",
+      [[return function(episode)
+        episode:generate({ max_new_tokens = 3 })
+        episode:add_message({ role = "user", content = "More" })
+        episode:generate({ max_new_tokens = 3 })
+      end]]
+    )
+    local samples = samples_of({ reward = REWARD, episode = episode, ["max-new-tokens"] = 40, ["ignore-eos"] = true })
+    assert_scored_as(samples, TRAINED .. "/final", function(sample, tokenizer)
+      local messages = { { role = "user", content = sample.prompt } }
+      for _, turn in ipairs(sample.turns) do
+        table.insert(messages, { role = turn.role, content = turn.text })
+      end
+      assert.equal(4, #messages)
+      return tokenizer:encode_chat(messages)
+    end)
+  end)
+
   it("gives a model that was trained on plain text such text, with its end token", function()
     local folder = train({ chat = "off" }) .. "/final"
     assert_scored_as(samples_of({ reward = "model:" .. folder }), folder, function(sample, tokenizer)

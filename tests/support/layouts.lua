@@ -17,6 +17,9 @@ local OF_RECIPE = {
   grpo = { ["group-size"] = 4 },
   ppo = { ["group-size"] = 2 },
   sft = { reward = false, ["max-new-tokens"] = false, ["batch-size"] = 5 },
+  dpo = recipes.on_rows(nil, { ["eval-size"] = 3, ["micro-tokens"] = 200 }),
+  reward_model = recipes.on_rows(nil, { ["eval-size"] = 3, ["micro-tokens"] = 200 }),
+  distill = { reward = false },
   flow_grpo = {},
   rollout = { ["micro-tokens"] = false, ["group-size"] = 8 },
 }
