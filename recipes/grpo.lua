@@ -53,6 +53,9 @@ local function penalize_length(groups)
     sample.rewards.overlong = math.min(0, (options.max_new_tokens - buffer - #sample.tokens) / buffer)
     sample.reward = sample.reward and sample.reward + sample.rewards.overlong
   end
+  for _, group in ipairs(groups) do
+    penalize_length(group.discarded or {}) -- which count in the metrics
+  end
 end
 
 ---@param groups rille.Group[]

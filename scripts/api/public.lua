@@ -26,7 +26,7 @@ local ONLY = {
   ["rille.EnvRandom"] = "integer normal uniform",
   ["rille.FlowJob"] = "layout model sigmas trained_steps reference_velocity roll_out save with_noise",
   ["rille.FlowSample"] = "advantage failure place prompt reward row timesteps",
-  ["rille.Group"] = "indivisible prompt samples",
+  ["rille.Group"] = "discarded indivisible prompt samples",
   ["rille.Job"] = "engine examples held_out layout model prompts teacher tokenizer "
     .. "batch exchange held_out_batch micro_batches reference_logprobs roll_out sample save score",
   ["rille.Layout"] = "rank size adamw each gather load_model max on_first_rank sum",

@@ -1,4 +1,4 @@
--- DPO, reward models and distillation in the ways to cut a model, against one rank. trl_losses_spec.lua has DDP and FSDP.
+-- DPO, reward models and distillation in the ways to cut a model. trl_losses_spec.lua has DDP and FSDP.
 local layouts = require("support.layouts")
 local models = require("support.models")
 

@@ -72,7 +72,7 @@ describe("the distill recipe", function()
     { beta = 1 },
     { beta = 0, ["teacher-quantize"] = "int8" },
     { beta = 0.5, lora = 8, quantize = "int8" },
-    { ["learn-from"] = "data", data = recipes.DATA },
+    { ["learn-from"] = "data", data = recipes.DATA, ["max-new-tokens"] = false },
   }) do
     it("brings the student closer, with " .. table.concat(rille.json.keys(flags), " and "), function()
       flags.steps, flags["eval-data"] = 20, flags.data or PROMPTS
@@ -94,6 +94,22 @@ describe("the distill recipe", function()
     local out = complete({ ["eval-data"] = recipes.DATA, reward = "exact", answer = "answer" }).out
     assert.equal(2, #recipes.lines(out .. "/metrics.jsonl", "eval_reward"))
     assert.equal(0, #recipes.lines(out .. "/metrics.jsonl", "reward"))
+  end)
+
+  it("refuses a flag for sampling when it learns from data", function()
+    local child = attempt({ ["learn-from"] = "data", data = recipes.DATA })
+    assert.matches("--max-new-tokens is for sampling", child.stderr, 1, true)
+  end)
+
+  it("ends an episode where the teacher's context does", function()
+    local short = fixtures.copy("llama", {
+      ["config.json"] = function(config)
+        config.max_position_embeddings = 64
+      end,
+    })
+    local episode = 'return function(e) e:generate({ max_new_tokens = 2 }) e:append(("x "):rep(99)) e:generate() end'
+    local out = complete({ teacher = short, episode = files.write("episode.lua", episode) }).out
+    assert.equal(2, #recipes.lines(out .. "/metrics.jsonl", "kl"))
   end)
 
   it("resumes to the bit, and only with its own teacher", function()

@@ -131,21 +131,35 @@ describe("preference data", function()
     end
     assert.matches("the answers have no prompt", refusal({ { chosen = "yes", rejected = "no" } }))
     row = { prompt = "Something else", chosen = { ASKED, YES }, rejected = { ASKED, NO } }
-    assert.matches('lacks the prompt in "prompt"', refusal({ row }))
+    assert.matches('lacks "Something else" of the row', refusal({ row }))
+    row.prompt = { say("system", "Be brief."), ASKED }
+    assert.matches('lacks "Be brief." of the row', refusal({ row }))
+    row.prompt, row.topic = "Is it?", "Tides"
+    assert.matches('lacks "Tides: Is it?" of the row', refusal({ row }, { template = "{topic}: {prompt}" }), 1, true)
     row = { chosen = { ASKED, YES }, rejected = { say("user", "Another"), NO } }
     assert.matches("right after the prompt that both share", refusal({ row }))
   end)
 
   it("has labels as people write them, for KTO alone", function()
-    for label, side in pairs({ [true] = "chosen", TRUE = "chosen", [1] = "chosen", False = "rejected", [0] = "rejected" }) do
+    for label, side in pairs({
+      [true] = "chosen",
+      TRUE = "chosen",
+      [1] = "chosen",
+      False = "rejected",
+      [0] = "rejected",
+    }) do
       local expected = side .. ": ^user: Is it?$ ^assistant:[[ yes$ ]]"
-      assert.equal(expected, shown_row({ prompt = "Is it?", completion = "yes", label = label }, { loss = "kto" }))
+      local row = { prompt = "Is it?", completion = "yes", label = label }
+      assert.equal(expected, shown(recipes.on_rows({ row, row }, { loss = "kto" })))
     end
     local row = { messages = { ASKED, YES }, label = false }
-    assert.equal("rejected: ^user: Is it?$ ^assistant:[[ yes$ ]]", shown_row(row, { loss = "kto" }))
+    assert.equal(
+      "rejected: ^user: Is it?$ ^assistant:[[ yes$ ]]",
+      shown(recipes.on_rows({ row, row }, { loss = "kto" }))
+    )
     assert.matches("dpo --loss kto", refusal({ row }), 1, true)
     row.label = 3
-    assert.matches('rows.jsonl:1: "label" must be true or false', refusal({ row }, { loss = "kto" }))
+    assert.matches('rows.jsonl:1: "label" must be true or false', refusal({ row, row }, { loss = "kto" }))
   end)
 end)
 
@@ -176,13 +190,15 @@ describe("the dpo recipe", function()
 
   it("estimates KTO's KL where one row's answer would not fit after another's prompt", function()
     local long = ("word "):rep(150)
-    local rows = { { prompt = long, completion = "a", label = true }, { prompt = "b", completion = long, label = false } }
+    local rows =
+      { { prompt = long, completion = "a", label = true }, { prompt = "b", completion = long, label = false } }
     assert.equal(2, #metrics(rows, { loss = "kto" }, "kl"))
   end)
 
   it("refuses KTO with one row a step, which has no other row's answer", function()
     local child = recipes.run("dpo", recipes.on_rows(PAIRS, { loss = "kto", ["batch-size"] = 1 }))
-    assert.matches("--batch-size of 2 or more", child.stderr, 1, true)
+    assert.matches("need 2 rows or more", child.stderr)
+    assert.matches("need 2 rows or more", recipes.run("dpo", recipes.on_rows({ PAIRS[1] }, { loss = "kto" })).stderr)
   end)
 
   for _, recipe in ipairs({ "dpo", "reward_model" }) do

@@ -127,13 +127,14 @@ describe("--reward model:NAME", function()
     end)
   end
 
-  it("scores all the turns of an episode", function()
+  it("scores the turns of an episode, up to the policy's last", function()
     local episode = files.write(
       "episode.lua",
       [[return function(episode)
         episode:generate({ max_new_tokens = 3 })
         episode:add_message({ role = "user", content = "More" })
         episode:generate({ max_new_tokens = 3 })
+        episode:add_message({ role = "user", content = "Well done" })
       end]]
     )
     local samples = samples_of({ reward = REWARD, episode = episode, ["max-new-tokens"] = 40, ["ignore-eos"] = true })
@@ -142,7 +143,7 @@ describe("--reward model:NAME", function()
       for _, turn in ipairs(sample.turns) do
         table.insert(messages, { role = turn.role, content = turn.text })
       end
-      assert.equal(4, #messages)
+      assert.equal("Well done", table.remove(messages, 5).content)
       return tokenizer:encode_chat(messages)
     end)
   end)
@@ -152,6 +153,38 @@ describe("--reward model:NAME", function()
     assert_scored_as(samples_of({ reward = "model:" .. folder }), folder, function(sample, tokenizer)
       return tokenizer:encode(sample.prompt .. sample.completion .. "<|im_end|>")
     end)
+  end)
+
+  it(
+    "puts back the opening of reasoning that the policy's prompt wrote, and ends a formatted prompt's reply",
+    function()
+      local template = fs.read(LLAMA .. "/chat_template.jinja"):gsub("assistant:", "assistant:<think>")
+      local samples = samples_of({ reward = REWARD, ["chat-template"] = files.write("think.jinja", template) })
+      assert_scored_as(samples, TRAINED .. "/final", function(sample, tokenizer)
+        local reply = { role = "assistant", content = "<think>\n" .. sample.completion }
+        return tokenizer:encode_chat({ { role = "user", content = sample.prompt }, reply })
+      end)
+      samples = samples_of({ reward = REWARD, template = "<|im_start|>user: {prompt}<|im_end|><|im_start|>assistant:" })
+      assert_scored_as(samples, TRAINED .. "/final", function(sample, tokenizer)
+        return tokenizer:encode(sample.prompt .. sample.completion .. "<|im_end|>")
+      end)
+    end
+  )
+
+  it("refuses a prompt of which the model would not read all", function()
+    local call = { name = "look", arguments = { at = "sky" } }
+    local prompt = {
+      { role = "user", content = "Look" },
+      { role = "assistant", content = "", tool_calls = { { type = "function", ["function"] = call } } },
+      { role = "tool", content = "blue" },
+    }
+    local flags =
+      { reward = REWARD, ["max-new-tokens"] = 4, ["chat-template"] = "tests/fixtures/sft/chat_template.jinja" }
+    local child = recipes.run("grpo", recipes.on_rows({ { prompt = prompt } }, flags))
+    assert.matches("rows.jsonl:1: the reward .* leaves out the call of look", child.stderr)
+    flags.reward = "model:" .. train({ chat = "off" }) .. "/final"
+    child = recipes.run("grpo", recipes.on_rows({ { prompt = prompt } }, flags))
+    assert.matches("it reads plain text, and this is a conversation", child.stderr)
   end)
 
   it("raises the score that it gives", function()
@@ -171,7 +204,7 @@ describe("--reward model:NAME", function()
     local short = files.copy(TRAINED .. "/final")
     fs.write(short .. "/config.json", (fs.read(short .. "/config.json"):gsub("1024", "24")))
     local child = recipes.run("grpo", { reward = "model:" .. short })
-    assert.matches("train.csv:%d: the text has %d+ tokens, and the reward model .* takes at most 24", child.stderr)
+    assert.matches("train.csv:%d: the reward .*: the text has %d+ tokens, and it takes at most 24", child.stderr)
   end)
 
   it("is found again by a run that resumes in another folder, which notices a change", function()

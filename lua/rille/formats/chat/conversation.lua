@@ -13,6 +13,7 @@ local tool_results = require("rille.formats.chat.tool_results")
 ---@field messages rille.Message[]
 ---@field variables table<string, any> of the template
 ---@field is_live? boolean its replies are the model's own, so the template may drop the words beside a call
+---@field may_lose_reasoning? boolean also that of its last turn
 local Conversation = {}
 Conversation.__index = Conversation
 
@@ -104,7 +105,8 @@ local function render_whole(self, count, more, is_prompt, noun)
     if self.is_live and message.tool_calls then
       message = tables.overlay(tables.overlay({}, message), { content = "" })
     end
-    marked[i] = coverage:mark(message, ("%s %d"):format(noun, i), is_prompt or i < #more)
+    marked[i] =
+      coverage:mark(message, ("%s %d"):format(noun, i), is_prompt or i < #more or self.may_lose_reasoning == true)
   end
   local lost = coverage:first_lost(self:render(count, marked, is_prompt))
   if lost then

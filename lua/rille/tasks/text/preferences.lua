@@ -13,10 +13,12 @@ local preferences = { OPTIONS = require("rille.tasks.text.options").PREFERENCES 
 ---@return rille.Job
 function preferences.load(options, settings)
   settings = check.options(settings, { "unpaired", "reward_model", "reference" }, "preferences.load")
-  if settings.unpaired and options.batch_size < 2 then
-    errors.usage("KTO gives each prompt another row's answer to estimate its KL, so it needs a --batch-size of 2 or more")
-  end
   local training, held_out = loading.rows(options, nil, true)
+  local fewest = math.min(options.batch_size, #training.numbers, held_out and options.eval_size or math.huge)
+  if settings.unpaired and (fewest < 2 or held_out and #held_out.numbers < 2) then
+    local text = "KTO gives each prompt another row's answer to estimate its KL, so a step and an evaluation need 2 "
+    errors.usage(text .. "rows or more; raise --batch-size or --eval-size, or add rows")
+  end
   local kind = preference_data.kind(options, settings)
   return loading.on_examples(options, kind, training, held_out, { reference = settings.reference })
 end

@@ -92,13 +92,15 @@ function prompts.kind(options, rewards, episodes)
   end
 
   function kind.length_rule(max_length)
+    max_length = math.min(max_length, options.max_row_tokens or math.huge)
     local limit = math.min(max_length - options.max_new_tokens, options.max_prompt_tokens or math.huge)
     if limit < 1 then
       local text = "--max-new-tokens %d leaves no room for a prompt in the model's %d tokens"
       errors.usage(text, options.max_new_tokens, max_length)
     end
     local advice = "lower --max-new-tokens, raise --max-prompt-tokens if set, or add --skip-long-prompts"
-    return { limit = limit, skip = options.skip_long_prompts, noun = kind.noun, advice = advice }
+    local skip = options.skip_long_prompts or options.skip_long_rows
+    return { limit = limit, skip = skip, noun = kind.noun, advice = advice }
   end
 
   function kind.collate(list)

@@ -27,7 +27,7 @@ local terminal = require("rille.base.terminal")
 ---@field shares_rows? boolean a reward or an episode may read the columns that the prompt leaves out
 ---@field package rows rille.Rows
 ---@field package sources rille.Field[] where a prompt may be; the first with a value counts
----@field package template? rille.PromptTemplate
+---@field template? rille.PromptTemplate
 ---@field package task_parts rille.Field[]
 ---@field package media rille.Field[] columns of images, sound or video
 ---@field package settings rille.ChatSettings

@@ -7,6 +7,7 @@ local escapes = require("rille.formats.chat.escapes")
 local json = require("rille.base.json")
 local messages = require("rille.formats.chat.messages")
 local tables = require("rille.base.tables")
+local terminal = require("rille.base.terminal")
 local utf8 = require("rille.base.utf8")
 
 local sides = {}
@@ -49,28 +50,39 @@ local function is_whole(list)
   return list ~= nil and list[1].role ~= "assistant" and list[1].role ~= "tool"
 end
 
---- Raises if the row has a prompt that its whole conversations lack, which would be lost.
+--- The texts of the prompt that a row has beside its whole conversations.
+---@param reader rille.RowReader
+---@param row table
+---@param field rille.Field
+---@return string[]
+local function prompt_texts(reader, row, field)
+  local source = reader:source(row)
+  local asked = source and messages_in(row, source)
+  if asked and asked[#asked].role == "assistant" then -- a copy of one of the answers
+    table.remove(asked)
+  elseif not asked and (reader.template or columns.filled(row, source) ~= nil) then
+    local opening = reader:read(row, field)
+    asked = opening.conversation and opening.conversation.messages or { { content = opening.text } }
+    if asked[1].role == "system" then -- which the conversations get too, unless they have their own
+      table.remove(asked, 1)
+    end
+  end
+  return tables.pluck(asked or {}, "content")
+end
+
+--- Raises if whole conversations lack some of the row's prompt, which would be lost.
 ---@param reader rille.RowReader
 ---@param row table
 ---@param list rille.Message[]
 ---@param field rille.Field
 local function check_prompt_is_in(reader, row, list, field)
-  local source = reader:source(row)
-  if
-    not source
-    or columns.filled(row, source) == nil
-    or reader.dialogue and source.column == reader.dialogue.column
-  then
-    return
-  end
-  local asked = messages_in(row, source)
-  local text = utf8.trimmed(asked and asked[#asked].content or columns.words(row, source))
-  for _, message in ipairs(list) do
-    if message.content:find(text, 1, true) then
-      return
+  local whole = table.concat(tables.pluck(list, "content"), "\n")
+  for _, text in ipairs(prompt_texts(reader, row, field)) do
+    if not whole:find(utf8.trimmed(text), 1, true) then
+      local message = '"%s" is a whole conversation, but lacks %s of the row\'s prompt; make them agree'
+      errors.raise(message, field.name, terminal.quoted(text, 60))
     end
   end
-  errors.raise('"%s" is a whole conversation, but lacks the prompt in "%s"; make them agree', field.name, source.name)
 end
 
 --- An answer that follows the row's prompt.

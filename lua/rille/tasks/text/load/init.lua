@@ -203,7 +203,10 @@ function loading.plan(options, kind, training, held_out, settings, reward_models
   return job,
     function()
       load_model(job, outline, format, end_id, settings.trains ~= false)
-      job.teacher = settings.teacher and models.load(settings.teacher, teaching)
+      if settings.teacher then
+        job.teacher = models.load(settings.teacher, teaching)
+        job.model.max_length = math.min(job.model.max_length, job.teacher.max_length) -- at which an episode ends
+      end
     end
 end
 

@@ -14,4 +14,10 @@ for i, entry in ipairs(BUILT_IN) do
 end
 
 ---@type rille.BuiltInRewards
-return { names = table.concat(names, ", "), makers = makers, of_model = require("rille.tasks.text.rewards.model") }
+return {
+  names = table.concat(names, ", "),
+  makers = makers,
+  of_model = function(name)
+    return require("rille.tasks.text.rewards.model")(name)
+  end,
+}

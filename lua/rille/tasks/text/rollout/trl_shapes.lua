@@ -61,21 +61,19 @@ end
 
 --- The turns of an episode that Lua or an agent has played.
 ---@param sample rille.ScoredSample
----@param with_prompt? boolean an agent's turns start with that
 ---@return table[]
-local function messages_of_turns(sample, with_prompt)
+local function messages_of_turns(sample)
   local list, unanswered = {}, {}
   for _, turn in ipairs(sample.turns) do
     local text = utf8.repair(turn.text or "")
-    local message =
-      json.object({ role = with_prompt and turn.role == "history" and "assistant" or turn.role, content = text }, KEYS)
+    local message = json.object({ role = turn.role, content = text }, KEYS)
     if turn.role == "assistant" then
       message = trl.assistant_message(text, sample.starts_in_reasoning, sample.tools)
       unanswered = tables.extend({}, message.tool_calls or {})
     elseif turn.role == "tool" and unanswered[1] then
       message.name = table.remove(unanswered, 1)["function"].name
     end
-    if with_prompt or list[1] or turn.role == "assistant" then
+    if list[1] or turn.role == "assistant" then -- an agent's turns start with its prompt
       table.insert(list, message)
     end
   end
@@ -126,23 +124,6 @@ local function with_observation(list, observation)
     table.insert(last.content, json.object({ type = "text", text = observation }, { "type", "text" }))
   end
   return list
-end
-
---- A sample's whole conversation, as a reward model reads it.
----@param sample rille.ScoredSample
----@param asked rille.Message[] the prompt's messages
----@return table[]
-function trl.conversation(sample, asked)
-  local instance, list = Instance.of_sample[sample], tables.deep_copy(asked)
-  if instance then
-    return tables.extend(with_observation(list, instance.observation), instance.messages)
-  elseif sample.turns then
-    return tables.extend(sample.sequences and {} or list, messages_of_turns(sample, true))
-  elseif list[#list].role == "assistant" then
-    list[#list].content = list[#list].content .. sample.text
-    return list
-  end
-  return tables.extend(list, { { role = "assistant", content = sample.text } })
 end
 
 --- A sample of one turn. TRL decodes it without special tokens, or parses it if the tokenizer's files say how.
