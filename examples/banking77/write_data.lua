@@ -2,14 +2,12 @@
 --
 --   train.jsonl, test.jsonl   messages with their intents
 --   messages.jsonl            the training messages alone
---   pairs.jsonl               each training message with its own intent chosen, and each of the other nine rejected
 local rille = require("rille")
 
 local from, to = assert(arg[1], "give the folder of the data"), assert(arg[2], "give a folder to write into")
 local config = dofile(arg[0]:match("^(.-)[^/]*$") .. "ten.lua")
-local intents, is_wanted = {}, {}
+local is_wanted = {}
 for intent in config.system:gmatch("%a+_[%a_]+") do
-  table.insert(intents, intent)
   is_wanted[intent] = true
 end
 
@@ -32,16 +30,10 @@ local function write(name, rows)
   assert(file:close())
 end
 
-local train, messages, preferences = read("train.csv"), {}, {}
+local train, messages = read("train.csv"), {}
 for i, row in ipairs(train) do
   messages[i] = { text = row.text }
-  for _, intent in ipairs(intents) do
-    if intent ~= row.category then
-      table.insert(preferences, { text = row.text, chosen = row.category, rejected = intent })
-    end
-  end
 end
 write("train.jsonl", train)
 write("test.jsonl", read("test.csv"))
 write("messages.jsonl", messages)
-write("pairs.jsonl", preferences)
