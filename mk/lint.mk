@@ -9,7 +9,7 @@ C_SOURCES := $(call files_named,*.c)
 C_HEADERS := $(call files_named,*.h)
 CXX_FILES := $(call files_named,*.cu) $(call files_named,*.cuh) $(call files_named,*.cc)
 LUA_FILES = $(filter-out tests/fixtures/released_recipes/%,$(call files_named,*.lua)) .busted .luacheckrc
-SHELL_FILES = $(shell grep -rlE --exclude='*.lua' '^#!.*[/ ](ba)?sh$$' .ci scripts tests)
+SHELL_FILES = $(shell grep -rlE --exclude='*.lua' '^#!.*[/ ](ba)?sh$$' .ci examples scripts tests)
 
 # The tools are fetched first, one at a time, since they share a package cache.
 lint:

@@ -9,41 +9,16 @@ local rille = require("rille")
 local dist, rl, sft = rille.dist, rille.rl, rille.sft
 
 local OWN = {
-  {
-    "teacher",
-    "string",
-    nil,
-    "The model to learn from, with the student's tokenizer",
-    file = "model",
-    required = true,
-  },
+  { "teacher", "string", nil, "A model with the student's tokenizer", file = "model", required = true },
   { "teacher-quantize", { "int8" }, nil, "Hold and multiply its weights as integers [as --quantize]" },
-  {
-    "learn-from",
-    { "samples", "data" },
-    "samples",
-    "The student's own answers, or those that sft would read",
-    fixed = true,
-  },
+  { "learn-from", { "samples", "data" }, "samples", "The student's own answers, or those in --data", fixed = true },
   { "beta", "number", 1, "1 is the reverse KL, 0 the forward KL, and between them is the JSD", min = 0, max = 1 },
   { "steps", "integer", 40, "Steps in all", min = 0, max = 2 ^ 31 },
   { "batch-size", "integer", 16, "Rows per step", min = 1, max = 2 ^ 20, fixed = true },
   { "group-size", "integer", 1, "Samples per prompt", min = 1, max = 2 ^ 20 },
-  {
-    "temperature",
-    "number",
-    1,
-    "Of sampling, and of both distributions; 0 samples greedily, and compares at 1",
-    min = 0,
-  },
+  { "temperature", "number", 1, "Of sampling and of both distributions; 0 is greedy, and compares at 1", min = 0 },
   { "lr", "number", nil, "AdamW's learning rate [2e-5, or 2e-4 with --lora]", min = 0, max = 10 },
-  {
-    "reward",
-    "list",
-    nil,
-    "As for grpo, to score the answers to --eval-data; it is not trained on [none]",
-    file = true,
-  },
+  { "reward", "list", nil, "As for grpo, but it only scores the answers to --eval-data [none]", file = true },
   rl.KEEP_ACTIVATIONS,
 }
 local about = "Distils a teacher into a student."

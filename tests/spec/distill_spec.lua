@@ -112,6 +112,20 @@ describe("the distill recipe", function()
     assert.equal(2, #recipes.lines(out .. "/metrics.jsonl", "kl"))
   end)
 
+  it("has its teacher in the memory plan, at a byte a weight in int8", function()
+    local large = fixtures.copy("llama", {
+      ["config.json"] = function(config)
+        config.intermediate_size = 2 ^ 20 -- in two layers of three matrices, 32 wide
+      end,
+    })
+    local function megabytes(quantize)
+      local plan = complete({ teacher = large, preview = true, ["teacher-quantize"] = quantize }).stderr
+      return tonumber(plan:match("teacher (%d+) MB"))
+    end
+    assert.near(2 * 3 * 32 * 2 ^ 20 * 2 / 1e6, megabytes(false), 1)
+    assert.near(2 * 3 * 32 * 2 ^ 20 / 1e6, megabytes("int8"), 1)
+  end)
+
   it("resumes to the bit, and only with its own teacher", function()
     local whole, parts = complete({ steps = 4 }).out, complete({ steps = 2 }).out
     local child = attempt({ steps = 4, resume = true, out = parts, teacher = fixtures.path("llama") })

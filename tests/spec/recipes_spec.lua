@@ -218,3 +218,20 @@ describe("the rollout recipe", function()
     assert.is_nil(fs.kind(child.out .. "/final"))
   end)
 end)
+
+describe("GRPO's", function()
+  it("penalty for length also counts for the groups that dynamic sampling discards", function()
+    local flags = { reward = recipes.reward("return 2"), ["ignore-eos"] = true, ["overlong-buffer"] = 3 }
+    flags["dynamic-sampling"], flags["max-redraws"] = true, 1
+    local line = recipes.lines(recipes.complete("grpo", flags).out .. "/metrics.jsonl")[1]
+    assert.same({ 2, -1, 1 }, { line.discarded_groups, line["reward/overlong"], line.reward })
+  end)
+
+  it("--min-p 1 draws the likeliest token", function()
+    local function drawn(flags)
+      flags.steps = 1
+      return recipes.lines(recipes.complete("grpo", flags).out .. "/samples.jsonl")[1].tokens
+    end
+    assert.same(drawn({ temperature = 0 }), drawn({ ["min-p"] = 1 }))
+  end)
+end)
