@@ -50,7 +50,8 @@ local function pair_losses(batch, log_ratios)
   if options.loss == "ipo" then
     return (chosen - rejected - 1 / (2 * options.beta)):square()
   end
-  return -((chosen - rejected) * options.beta):logsigmoid()
+  local lead = (chosen - rejected) * options.beta ---@type rille.Tensor
+  return -lead:logsigmoid()
 end
 
 --- KTO has no other answer to compare with, so it takes the model's KL from the starting one.
@@ -90,7 +91,7 @@ end
 ---@type rille.LossOf
 local function loss_of(batch, totals, sums)
   local log_ratios, logprobs = log_ratios_of(batch)
-  local chosen, rejected = batch:sides(log_ratios * options.beta) -- the rewards that the model implies
+  local chosen, rejected = batch:sides(log_ratios * options.beta) -- DPO's implied rewards, for the metrics
   local count, losses, leads
   if is_kto then
     count = totals.samples

@@ -25,7 +25,8 @@ local trainer = rl.trainer(run, job)
 local function loss_of(batch, totals, sums)
   local logprobs, _, is_top1 = trainer:logprobs(batch)
   sums.token_accuracy = (sums.token_accuracy or 0) + is_top1:sum():item() / totals.tokens
-  return -logprobs:sum() / totals.tokens
+  local logprob = logprobs:sum() ---@type rille.Tensor
+  return -logprob / totals.tokens
 end
 
 trainer:evaluate_if_due(loss_of)

@@ -118,6 +118,11 @@ describe("preference data", function()
     end
   end
 
+  it("names a whole text that ends with the prompt", function()
+    local row = { chosen = "Human: Hi Assistant: Hello", rejected = "Human: Hi Assistant: " }
+    assert.matches('rows.jsonl:1: "rejected" has no answer after the prompt', refusal({ row }))
+  end)
+
   it("names a row whose rejected side is too long", function()
     local rows = { PAIRS[1], { prompt = "x", chosen = "yes", rejected = ("no "):rep(40) } }
     assert.matches("rows.jsonl:2: the pair has %d+ tokens", refusal(rows, { ["max-row-tokens"] = 60 }))
@@ -158,6 +163,8 @@ describe("preference data", function()
       shown(recipes.on_rows({ row, row }, { loss = "kto" }))
     )
     assert.matches("dpo --loss kto", refusal({ row }), 1, true)
+    local unlabelled = { messages = row.messages }
+    assert.matches('rows.jsonl:2: "label" has no value; .*skip%-bad', refusal({ row, unlabelled }, { loss = "kto" }))
     row.label = 3
     assert.matches('rows.jsonl:1: "label" must be true or false', refusal({ row, row }, { loss = "kto" }))
   end)

@@ -115,7 +115,8 @@ end
 ---@param teacher rille.Model
 function Model:_check_teacher(teacher)
   if teacher.vocab_size < self.vocab_size then
-    local text = "the teacher %s has %d token ids, and the student %s has %d; choose a teacher with its tokenizer"
+    local text =
+      "the teacher %s has an embedding of %d rows, and the student %s of %d; a teacher needs at least as many"
     errors.raise(text, teacher._name, teacher.vocab_size, self._name, self.vocab_size)
   end
 end

@@ -64,7 +64,7 @@ end
 function families.classes()
   local classes = {}
   for model_type, family in pairs(BY_TYPE) do
-    local own = model_type == family.model_type and family or family.wrapper
+    local own = model_type == family.model_type and family or assert(family.wrapper)
     local stem = own.class:match("^(.*)For") or own.class:match("^(.*)LMHeadModel$")
     classes[model_type] = { class = own.class, classifier = own.classifier or stem .. "ForSequenceClassification" }
   end

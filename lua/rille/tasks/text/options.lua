@@ -95,7 +95,12 @@ options.EXAMPLES = joined(GIVEN_ANSWERS, {
 options.PREFERENCES = joined(GIVEN_ANSWERS, {
   { "chosen", "string", nil, "The column of the better answers [chosen]" },
   { "rejected", "string", nil, "The column of the worse ones [rejected]" },
-  { "skip-bad-rows", "flag", false, "Count and leave out rows with a missing answer, or two equal ones" },
+  {
+    "skip-bad-rows",
+    "flag",
+    false,
+    "Count and leave out rows that lack an answer or a label, or have two equal answers",
+  },
 })
 
 --- What `rl.rollouts` reads: how long it goes on, how far sampling runs ahead, and dynamic sampling.

@@ -1,6 +1,7 @@
 --- Preferences: the kind of data whose answers are judged. A row gives a chosen and a rejected answer to one prompt, or
 --- one answer with a label.
 local RowReader = require("rille.tasks.text.data.row_reader")
+local check = require("rille.base.check")
 local columns = require("rille.train.columns")
 local errors = require("rille.base.errors")
 local examples = require("rille.tasks.text.data.examples")
@@ -65,17 +66,19 @@ local function read_label(row, field)
   if label == nil then
     errors.raise('"%s" must be true or false, or 1 or 0, got %s', field.name, json.encode(text))
   end
-  return label
+  return label == true
 end
 
 ---@param row table
 ---@param field? rille.Field
 ---@return number
 local function read_margin(row, field)
-  local text = field and columns.text(row, field) or "0"
+  local text = field and columns.filled(row, field) ~= nil and columns.text(row, field) or "0"
   local margin = tonumber(text)
-  return margin and margin - margin == 0 and margin
-    or errors.raise('"margin" must be a number, got %s', json.encode(text))
+  if not (margin and check.is_finite(margin)) then
+    errors.raise('"margin" must be a number, got %s', json.encode(text))
+  end
+  return assert(margin)
 end
 
 --- Raises if two texts have no word in common at their start, since the prompt is then likely in a column that was not
@@ -150,10 +153,18 @@ local function encoder(rows, format, options, settings)
         return { ids = {}, flaw = ('"%s" has no answer'):format(field.name) }
       end
     end
+    if label and columns.filled(row, label) == nil then
+      return { ids = {}, flaw = ('"%s" has no value'):format(label.name) }
+    end
     local is_same = fields[2] and columns.text(row, fields[1]) == columns.text(row, fields[2])
     local list = label and { sides.read_one(reader, row, fields[1]) }
       or sides.read_pair(reader, row, fields, has_prompt)
     check_implied_prompt(rows, row, fields, list, settings.reward_model or is_same)
+    for i, side in ipairs(list) do
+      if side.is_implied and not (is_same or side.text:find("%S")) then
+        return { ids = {}, flaw = ('"%s" has no answer after the prompt'):format(fields[i].name) }
+      end
+    end
     local group = not is_same and group_of(format, list, settings.reward_model)
     if not group or has_equal_sides(group) then
       return { ids = {}, flaw = ('"%s" and "%s" are the same to the model'):format(fields[1].name, fields[2].name) }

@@ -95,7 +95,7 @@ local function after_prompt(reader, row, field)
   local turns = messages_in(row, field) or { { role = "assistant", content = columns.words(row, field) } }
   local conversation = opening.conversation
   local asked = conversation and conversation.messages
-  if asked and asked[#asked].role ~= "assistant" then
+  if conversation and asked and asked[#asked].role ~= "assistant" then
     local first = #asked + 1
     return {
       conversation = Conversation.new(reader.format, tables.extend(asked, turns), conversation.variables),

@@ -159,7 +159,8 @@ local function load_model(job, outline, format, end_id, trains)
   job.tokenizer = format.tokenizer
   job.model._tokenizer = job.tokenizer
   if job._kind.is_for_reward_model then
-    return job.model:_pad_as(job.tokenizer)
+    local model = job.model --[[@as rille.RewardModel]]
+    return model:_pad_as(job.tokenizer)
   end
   job.model._chat.defaults = { system = options.system, chat = options.chat, chat_kwargs = options.chat_kwargs }
   if options.lora and trains then

@@ -2,7 +2,6 @@
 local Conversation = require("rille.formats.chat.conversation")
 local Instance = require("rille.tasks.text.rollout.python_instance")
 local errors = require("rille.base.errors")
-local escapes = require("rille.formats.chat.escapes")
 local preferences = require("rille.tasks.text.data.preferences")
 local reasoning = require("rille.formats.chat.reasoning")
 local side_tokens = require("rille.tasks.text.data.side_tokens")
@@ -50,16 +49,12 @@ function judged_text.is_plain(tokenizer)
   return tokenizer:_settings()[preferences.READS_PLAIN_TEXT] == true or not tokenizer:has_chat_template()
 end
 
---- Whether there is more than one text from the user and one reply, besides any system message.
----@param prompt rille.Prompt
+--- Whether there is more than one message from the user and one reply, besides any system message.
+---@param list rille.Message[]
 ---@param sample rille.ScoredSample
 ---@return boolean
-local function has_turns(prompt, sample)
-  local list = prompt.conversation and prompt.conversation.messages
-  if list and (prompt.text == escapes.remove(prompt.rendered) or #list > (list[1].role == "system" and 2 or 1)) then
-    return true
-  end
-  return turns_of(sample)[2] ~= nil
+local function has_turns(list, sample)
+  return #list > (list[1].role == "system" and 2 or 1) or turns_of(sample)[2] ~= nil
 end
 
 --- The ids: through the model's own chat template where the policy's prompt went through one, and else of one text.
@@ -74,14 +69,15 @@ function judged_text.ids(format, prompt, sample)
     local conversation = Conversation.new(format, messages_of(sample, asked), asked and asked.variables)
     conversation.may_lose_reasoning = true
     return tokenizer:_encode_part(conversation:whole())
-  elseif asked and has_turns(prompt, sample) or sample.sequences then
-    errors.raise("it reads plain text, and this is a conversation")
+  elseif asked and has_turns(asked.messages, sample) or sample.sequences then
+    errors.raise("it reads plain text, and this is a conversation of several turns; train it on such conversations")
   end
   local texts = {}
   for i, turn in ipairs(turns_of(sample)) do
     texts[i] = format.escape_reply(utf8.repair(turn.text or ""))
   end
-  local opening = { raw = asked and format.escape(prompt.text) or prompt.rendered, is_formatted = prompt.is_formatted }
+  local raw = asked and format.escape(asked.messages[#asked.messages].content) or prompt.rendered
+  local opening = { raw = raw, is_formatted = prompt.is_formatted }
   if prompt.is_formatted or tokenizer:_settings()[preferences.READS_PLAIN_TEXT] then
     return side_tokens.of_text(format, opening, table.concat(texts))
   end
