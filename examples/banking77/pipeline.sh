@@ -2,7 +2,7 @@
 # Usage: examples/banking77/pipeline.sh DATA OUT [FLAG...]
 # SFT, pairs from the labels, a reward model, GRPO against it, and DPO on the same pairs; then each model's true test
 # accuracy. DATA is the folder with Banking77's train.csv and test.csv. Any flags, such as --seed 2, go to every stage
-# that trains. It takes about a quarter of an hour on two cores.
+# that trains. It takes about twenty minutes on one core.
 set -eu
 
 here=$(dirname "$0")

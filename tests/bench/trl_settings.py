@@ -8,12 +8,12 @@ from process import Process
 
 # By recipe and workload. `compare.py --search` finds them for another machine.
 FASTEST = {
-    ("sft", "chat"): ["--micro-batch=2"],
-    ("sft", "even"): ["--micro-batch=8"],
-    ("dpo", "chat"): ["--micro-batch=1", "--precompute"],
-    ("dpo", "even"): ["--micro-batch=4", "--precompute"],
-    ("distill", "chat"): ["--micro-batch=8"],
-    ("distill", "even"): ["--micro-batch=8"],
+    ("sft", "chat"): ["--micro-batch=4"],
+    ("sft", "even"): ["--micro-batch=8", "--attention=eager"],
+    ("dpo", "chat"): ["--micro-batch=2", "--precompute"],
+    ("dpo", "even"): ["--micro-batch=8", "--precompute"],
+    ("distill", "chat"): ["--micro-batch=8", "--attention=eager"],
+    ("distill", "even"): ["--micro-batch=4", "--cache=static"],
 }
 MICRO_BATCHES = [1, 2, 4, 8]
 # TRL 1.20 has no padding-free DPO. Packing would change which rows a step has, and --padding-free packs those it has.
