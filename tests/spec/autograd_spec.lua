@@ -74,8 +74,12 @@ describe("the gradient equals finite differences for", function()
     { "recompute", function(x, w) return autograd.recompute(function(y) return (y * w):sin(), y end, x * 2) end, M, V },
   }
 
-  -- The inputs differ from each other and from every multiple of 1/2, so none lies on a kink.
-  local SPACING = 2 ^ -5
+  -- The inputs differ from each other and from every multiple of 1/2 by more than a step, so no kink is crossed.
+  local STEP, SPACING = 2 ^ -7, 2 ^ -5
+  -- Central differences are off by STEP² / 6 (1e-5) of the third derivative, and by 2^-24 / STEP (1e-5) of the loss.
+  local function allowed(expected)
+    return 3e-4 * (1 + math.abs(expected))
+  end
 
   local function inputs_of(row)
     local inputs, used = {}, 0
@@ -97,10 +101,28 @@ describe("the gradient equals finite differences for", function()
     return loss
   end
 
+  local function differences(fn, inputs, input)
+    local slopes, elements = {}, input:reshape({ -1 })
+    for at, value in ipairs(elements:totable()) do
+      elements[at] = value + STEP
+      local above = loss_of(fn, inputs):item()
+      elements[at] = value - STEP
+      slopes[at] = (above - loss_of(fn, inputs):item()) / (2 * STEP)
+      elements[at] = value
+    end
+    return slopes
+  end
+
   for _, entry in ipairs(ROWS) do
     local row = type(entry) == "string" and { entry, mask[entry], M } or entry
     it(row[1], function()
-      autograd.gradcheck(row[2], inputs_of(row), { rtol = 1e-4 })
+      local inputs = inputs_of(row)
+      loss_of(row[2], inputs):backward()
+      for i, input in ipairs(inputs) do
+        assert.same(input:shape(), input:grad():shape())
+        close(rille.no_grad(differences, row[2], inputs, input), input:grad(), allowed, "argument " .. i)
+      end
+      assert.is_true(autograd.gradcheck(row[2], inputs_of(row)))
     end)
 
     it(row[1] .. ", and is near that in bf16", function()
@@ -111,7 +133,6 @@ describe("the gradient equals finite differences for", function()
       loss_of(row[2], exact):backward()
       loss_of(row[2], rounded):backward()
       for i, input in ipairs(exact) do
-        assert.same(input:shape(), input:grad():shape())
         -- A handful of roundings to 8 bits each.
         close(input:grad(), rounded[i]:grad(), 2 ^ -5 * input:grad():abs():max():item(), "argument " .. i)
       end
