@@ -12,7 +12,6 @@ local lora = require("rille.models.lora")
 local origin = require("rille.formats.hub.origin")
 local peft_config = require("rille.models.peft_config")
 local safetensors = require("rille.formats.safetensors")
-local shapes = require("rille.tensor.shapes")
 
 local peft = {}
 
@@ -54,21 +53,6 @@ function peft.write(model, folder)
   peft.write_config(model, folder)
 end
 
----@param file rille.TensorFile
----@param name string
----@param shape integer[]
----@return rille.Tensor
-local function read_matrix(file, name, shape)
-  local entry = file.entries[name]
-  if not entry then
-    errors.raise("%s lacks %s", file.path, name)
-  elseif not (shapes.equal(entry.shape, shape) and entry.dtype:match("^B?F%d+$")) then
-    local text = "%s: %s is %s%s, but this model and rank call for floats %s; was it made for another model?"
-    errors.raise(text, file.path, name, entry.dtype, shapes.text(entry.shape), shapes.text(shape))
-  end
-  return Weights.read_finite(file, name)
-end
-
 --- A layer's A and B.
 ---@param file rille.TensorFile
 ---@param name string in that
@@ -81,11 +65,11 @@ local function read_pair(file, name, layer, rank, is_flat)
   local name_a, name_b = lora.names(name)
   local shape_a, shape_b = lora.shapes(layer, rank)
   if not (layer.experts and is_flat) then
-    return read_matrix(file, name_a, shape_a), read_matrix(file, name_b, shape_b)
+    return Weights.read_matrix(file, name_a, shape_a), Weights.read_matrix(file, name_b, shape_b)
   end
   local inputs, outputs = lora.sizes(layer)
-  local a = read_matrix(file, name_a, { layer.experts * rank, inputs })
-  local b = read_matrix(file, name_b, { outputs, rank * layer.experts })
+  local a = Weights.read_matrix(file, name_a, { layer.experts * rank, inputs })
+  local b = Weights.read_matrix(file, name_b, { outputs, rank * layer.experts })
   return a:reshape(shape_a), b:reshape({ outputs, rank, layer.experts }):permute({ 3, 1, 2 }):contiguous()
 end
 
@@ -122,7 +106,7 @@ end
 ---@return rille.Tensor
 function peft.read_score_head(adapter, shape)
   local file, prefix = open_matrices(adapter)
-  return read_matrix(file, prefix .. Head.SCORE, shape)
+  return Weights.read_matrix(file, prefix .. Head.SCORE, shape)
 end
 
 --- Reads and checks an adapter for the model, which it leaves unchanged.

@@ -311,6 +311,22 @@ function Weights.read_finite(file, name, place, range)
   return read
 end
 
+--- As `read_finite`, for an adapter's matrix, which must be there as floats of this shape.
+---@param file rille.TensorFile
+---@param name string
+---@param shape integer[]
+---@return rille.Tensor
+function Weights.read_matrix(file, name, shape)
+  local entry = file.entries[name]
+  if not entry then
+    errors.raise("%s lacks %s", file.path, name)
+  elseif not (shapes.equal(entry.shape, shape) and entry.dtype:match("^B?F%d+$")) then
+    local text = "%s: %s is %s%s, but this model and rank call for floats %s; was it made for another model?"
+    errors.raise(text, file.path, name, entry.dtype, shapes.text(entry.shape), shapes.text(shape))
+  end
+  return Weights.read_finite(file, name)
+end
+
 --- Keeps a weight's files open, so that it can be read again even if they are moved or removed.
 ---@param name string
 function Weights:hold(name)

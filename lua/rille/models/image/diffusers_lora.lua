@@ -11,7 +11,6 @@ local origin = require("rille.formats.hub.origin")
 local peft_config = require("rille.models.peft_config")
 local safetensors = require("rille.formats.safetensors")
 local scope = require("rille.tensor.scope")
-local shapes = require("rille.tensor.shapes")
 local tensors = require("rille.tensor")
 
 local diffusers_lora = {}
@@ -97,26 +96,6 @@ local function settings_in_header(file, prefix)
   return peft_config.settings(Config.new(values, place))
 end
 
----@param file rille.TensorFile
----@param name string
----@return { dtype: string, shape: integer[] }
-local function entry_of(file, name)
-  return file.entries[name] or errors.raise("%s lacks %s", file.path, name)
-end
-
----@param file rille.TensorFile
----@param name string
----@param shape integer[]
----@return rille.Tensor
-local function read_matrix(file, name, shape)
-  local entry = entry_of(file, name)
-  if not (shapes.equal(entry.shape, shape) and entry.dtype:match("^B?F%d+$")) then
-    local text = "%s: %s is %s%s, but this model and rank call for floats %s; was it made for another model?"
-    errors.raise(text, file.path, name, entry.dtype, shapes.text(entry.shape), shapes.text(shape))
-  end
-  return Weights.read_finite(file, name)
-end
-
 --- B as it was before `diffusers.save_adapter` multiplied it by the scale. Division can miss that by a last bit, which
 --- stochastic rounding would now and then make a whole step of bf16.
 ---@param stored rille.Tensor
@@ -146,10 +125,11 @@ function diffusers_lora.read_file(model, path, config)
   local matrices, largest_rank = {}, 0
   for _, layer in ipairs(layers) do
     local name_a, name_b = lora.names(prefix .. layer)
-    local rank = math.max(1, entry_of(file, name_a).shape[1] or 1)
+    local entry = file.entries[name_a] -- if that is missing, reading it says so
+    local rank = math.max(1, entry and entry.shape[1] or 1)
     local settings = settings_of and settings_of(layer) or { rank = rank, alpha = rank }
     local shape_a, shape_b = lora.shapes(model._linears[layer], settings.rank)
-    local a, b = read_matrix(file, name_a, shape_a), read_matrix(file, name_b, shape_b)
+    local a, b = Weights.read_matrix(file, name_a, shape_a), Weights.read_matrix(file, name_b, shape_b)
     if not in_header and settings.alpha ~= rank and settings.alpha > 0 then
       b = scope(unscaled, b, settings.alpha / rank)
     end

@@ -129,6 +129,21 @@ function sequences.of_rest(conversation, answer)
   return single(prompt, format.tokenizer:_encode_part(prompt), tokens)
 end
 
+--- The ids of a whole text, with the token that ends it.
+---@param format rille.ChatFormat
+---@param text rille.Escaped
+---@param is_formatted? boolean it has the chat template's markers
+---@param own_end? integer that it came with
+---@return integer[]
+function sequences.ended_ids(format, text, is_formatted, own_end)
+  local ids = format.tokenizer:_encode_prompt(text)
+  local last = own_end or is_formatted and format.turn_end or format.text_end
+  if ids[#ids] ~= last then -- which the tokenizer may have added
+    table.insert(ids, last)
+  end
+  return ids
+end
+
 --- Trains all of a text but its first token, which nothing comes before.
 ---@param format rille.ChatFormat
 ---@param opening rille.Opening
@@ -138,11 +153,7 @@ function sequences.of_text(format, opening)
   if not text:find("%S") then
     errors.raise("the text is empty")
   end
-  local tokens = format.tokenizer:_encode_prompt(text)
-  local last = own_end or opening.is_formatted and format.turn_end or format.text_end
-  if tokens[#tokens] ~= last then -- which the tokenizer may have added
-    table.insert(tokens, last)
-  end
+  local tokens = sequences.ended_ids(format, text, opening.is_formatted, own_end)
   return single(text, { table.remove(tokens, 1) }, tokens)
 end
 

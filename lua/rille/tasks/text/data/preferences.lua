@@ -11,6 +11,7 @@ local scoring = require("rille.models.scoring")
 local side_tokens = require("rille.tasks.text.data.side_tokens")
 local sides = require("rille.tasks.text.data.sides")
 local tables = require("rille.base.tables")
+local utf8 = require("rille.base.utf8")
 
 local preferences = {}
 
@@ -62,7 +63,7 @@ end
 ---@return boolean
 local function read_label(row, field)
   local text = columns.text(row, field)
-  local label = LABELS[text:lower():match("^%s*(.-)%s*$")]
+  local label = LABELS[utf8.trimmed(text):lower()]
   if label == nil then
     errors.raise('"%s" must be true or false, or 1 or 0, got %s', field.name, json.encode(text))
   end

@@ -8,21 +8,6 @@ local tables = require("rille.base.tables")
 
 local side_tokens = {}
 
---- A prompt and its answer as one text, with the token that ends it.
----@param format rille.ChatFormat
----@param opening rille.Opening
----@param answer rille.Escaped
----@param own_end? integer
----@return integer[]
-function side_tokens.of_text(format, opening, answer, own_end)
-  local ids = format.tokenizer:_encode_prompt(opening.raw .. answer)
-  local last = own_end or opening.is_formatted and format.turn_end or format.text_end
-  if ids[#ids] ~= last then -- which the tokenizer may have added
-    table.insert(ids, last)
-  end
-  return ids
-end
-
 --- All that a reward model reads.
 ---@param format rille.ChatFormat
 ---@param side rille.Side
@@ -31,7 +16,7 @@ function side_tokens.whole(format, side)
   local conversation = side.conversation
   if not conversation then
     local text, own_end = format:split_end(side.text)
-    return side_tokens.of_text(format, assert(side.opening), escapes.none(text), own_end)
+    return sequences.ended_ids(format, side.opening.raw .. escapes.none(text), side.opening.is_formatted, own_end)
   elseif side.text then
     local last = conversation.messages[#conversation.messages]
     last.content = last.content .. side.text

@@ -4,7 +4,7 @@ local Instance = require("rille.tasks.text.rollout.python_instance")
 local errors = require("rille.base.errors")
 local preferences = require("rille.tasks.text.data.preferences")
 local reasoning = require("rille.formats.chat.reasoning")
-local side_tokens = require("rille.tasks.text.data.side_tokens")
+local sequences = require("rille.tasks.text.data.example_tokens")
 local tables = require("rille.base.tables")
 local utf8 = require("rille.base.utf8")
 
@@ -77,11 +77,11 @@ function judged_text.ids(format, prompt, sample)
     texts[i] = format.escape_reply(utf8.repair(turn.text or ""))
   end
   local raw = asked and format.escape(asked.messages[#asked.messages].content) or prompt.rendered
-  local opening = { raw = raw, is_formatted = prompt.is_formatted }
+  local whole = raw .. table.concat(texts)
   if prompt.is_formatted or tokenizer:_settings()[preferences.READS_PLAIN_TEXT] then
-    return side_tokens.of_text(format, opening, table.concat(texts))
+    return sequences.ended_ids(format, whole, prompt.is_formatted)
   end
-  return tokenizer:_encode_prompt(opening.raw .. table.concat(texts))
+  return tokenizer:_encode_prompt(whole)
 end
 
 return judged_text
