@@ -66,6 +66,7 @@ describe("a reward model", function()
     local model = rille.models.load(LLAMA, { kind = "reward", dtype = "f32", seed = 99 })
     model:load_adapter(out .. "/final/adapter")
     assert_near(merged, model:scores(SEQUENCES):totable(), 1e-5)
+    assert.equal(rille.models.load(out .. "/final").pad_id, model.pad_id)
     local function head(folder)
       return rille.safetensors.load(folder .. "/final/model.safetensors")["score.weight"]:totable()
     end
@@ -185,6 +186,8 @@ describe("--reward model:NAME", function()
     flags.reward = "model:" .. train({ chat = "off" }) .. "/final"
     child = recipes.run("grpo", recipes.on_rows({ { prompt = prompt } }, flags))
     assert.matches("it reads plain text, and this is a conversation", child.stderr)
+    child = recipes.run("grpo", { reward = flags.reward, system = "Be brief." })
+    assert.matches("no place for the system message", child.stderr)
   end)
 
   it("raises the score that it gives", function()

@@ -17,15 +17,20 @@ local tokenizers = require("rille.formats.tokenizer")
 ---@field pad_id? integer a sequence is scored at its last token that is not this one
 local RewardModel = new_class("reward", TextModel)
 
+--- Training set the padding token, and an adapter keeps that only in its tokenizer.
+---@param model rille.RewardModel
+---@param adapter? rille.ModelSource
+local function pad_as_adapter(model, adapter)
+  if adapter and fs.kind((origin.tokenizer(adapter.name, {}))) then
+    model:_pad_as(tokenizers.load(adapter.name))
+  end
+end
+
 ---@param config rille.ModelConfig
 function RewardModel:_finish_loading(config)
   TextModel._finish_loading(self, config)
   self.pad_id = self._network.config:get("pad_token_id")
-  local adapter = self._source.adapter
-  -- Training set the padding token, and an adapter keeps that only in its tokenizer.
-  if adapter and fs.kind((origin.tokenizer(adapter.name, {}))) then
-    self:_pad_as(tokenizers.load(adapter.name))
-  end
+  pad_as_adapter(self, self._source.adapter)
 end
 
 --- Takes the tokenizer's padding token, or else its end token, as TRL does. transformers needs one to score a batch.
@@ -45,6 +50,7 @@ function RewardModel:load_adapter(name)
   TextModel.load_adapter(self, name)
   if head then
     autograd.no_grad(weight.copy_, weight, head:to(self.device))
+    pad_as_adapter(self, adapter)
   end
 end
 

@@ -71,6 +71,8 @@ function judged_text.ids(format, prompt, sample)
     return tokenizer:_encode_part(conversation:whole())
   elseif asked and has_turns(asked.messages, sample) or sample.sequences then
     errors.raise("it reads plain text, and this is a conversation of several turns; train it on such conversations")
+  elseif asked and asked.messages[1].role == "system" then
+    errors.raise("it reads plain text, which has no place for the system message; write that into --template")
   end
   local texts = {}
   for i, turn in ipairs(turns_of(sample)) do
