@@ -103,9 +103,9 @@ template <int M, int D> const char *launch_tiles(rille_context *context, const A
 } // namespace
 
 const char *flash_forward(rille_context *context, const Attention &p) {
-    // Tall tiles read each key half as often, if the segments are long enough to fill them and the GPU.
-    bool is_tall = p.segments.queries * p.group >= 128 * p.segments.count &&
-                   query_tiles(p, 128) >= device_of(context)->multiprocessors;
+    // Tall tiles read each key half as often.
+    bool is_tall =
+        takes_large_tiles(context, p.segments.queries * p.group >= 128 * p.segments.count, query_tiles(p, 128));
     return with_head_dim(p, [&](auto width) {
         constexpr int D = width.value, TALLEST = D > 128 ? 1 : 2; // whose sums fit into the registers
         return is_tall ? launch_tiles<TALLEST, D>(context, p) : launch_tiles<1, D>(context, p);

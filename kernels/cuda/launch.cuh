@@ -32,6 +32,15 @@ inline int threads_for_row(int64_t width, int per_thread) {
     return int(min_i64(MAX_THREADS, round_up(max_i64(1, ceil_div(width, per_thread)), WARP)));
 }
 
+// For a kernel with two sizes of tile, which must give the same bits. The large ones pay if the rows fill them, and
+// their blocks the GPU.
+inline bool takes_large_tiles(const rille_context *context, bool would_be_full, int64_t blocks) {
+    const gpu *device = device_of(context);
+    if (device->tiles != Tiles::AS_THEY_PAY)
+        return device->tiles == Tiles::LARGE;
+    return would_be_full && blocks >= device->multiprocessors;
+}
+
 DEVICE int64_t grid_thread() {
     return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
 }

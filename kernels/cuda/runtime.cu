@@ -67,12 +67,23 @@ const char *choose_gemm(gpu *device) {
     return nullptr;
 }
 
+const char *choose_tiles(gpu *device) {
+    const char *choice = getenv("RILLE_CUDA_TILES");
+    if (!choice || !*choice)
+        return nullptr;
+    if (strcmp(choice, "small") != 0 && strcmp(choice, "large") != 0)
+        return fail(device, "RILLE_CUDA_TILES must be small or large, got %.40s", choice);
+    device->tiles = strcmp(choice, "small") == 0 ? Tiles::SMALL : Tiles::LARGE;
+    return nullptr;
+}
+
 gpu *create() {
     return static_cast<gpu *>(calloc(1, sizeof(gpu)));
 }
 
 const char *open(gpu *device, int rank, int ranks, gpu_facts *facts) {
     TRY(choose_gemm(device));
+    TRY(choose_tiles(device));
     TRY(choose_device(device, rank, ranks, facts));
     cudaDeviceProp properties;
     TRY_CUDA(device, cudaGetDeviceProperties(&properties, facts->ordinal));

@@ -26,6 +26,9 @@ struct Staging {
 
 struct Blas;
 
+// RILLE_CUDA_TILES, with which tests reach every size on every GPU.
+enum class Tiles { AS_THEY_PAY, SMALL, LARGE };
+
 struct gpu {
     cudaStream_t stream;
     int capability, multiprocessors;
@@ -34,6 +37,7 @@ struct gpu {
     Staging staging;
     Blas *blas;
     bool uses_own_gemm;
+    Tiles tiles;
     int64_t declined_products;
     const char *cleanup_failure; // of a call that could return none, kept for the next that can
     char message[512], cleanup_message[512];
