@@ -124,5 +124,5 @@ $(BUILD)/obj/embedded_files.o: scripts/embed-files $(EMBEDDED) $(shell find lua 
 
 include mk/server.mk mk/mpi.mk mk/cuda.mk mk/nccl.mk mk/install.mk mk/dist.mk mk/api.mk mk/bench.mk
 include mk/test.mk mk/test_isas.mk mk/cuda_emulator.mk mk/test_cuda.mk mk/embedding.mk mk/fuzz.mk mk/docs.mk mk/lint.mk
-include mk/test_python.mk mk/parquet.mk
+include mk/cuda_counts.mk mk/test_python.mk mk/parquet.mk
 -include $(LIBRARY_OBJECTS:.o=.d) $(BUILD)/obj/host/cli/main.d
