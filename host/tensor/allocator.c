@@ -44,7 +44,7 @@ void allocator_init_on_gpu(allocator *memory, const host_gpu *own) {
     const char *caching = getenv("RILLE_CUDA_CACHE");
     size_t share = (own->facts.bytes / 128 / SMALL_SEGMENT + 1) * SMALL_SEGMENT;
     *memory = (allocator){.small = {.gpu = own, .segment_bytes = SMALL_SEGMENT},
-                          .large = {.gpu = own, .segment_bytes = share},
+                          .large = {.gpu = own, .segment_bytes = share, .largest_segment_bytes = 8 * share},
                           .pool_segment_bytes = share / 8,
                           .is_uncached = caching && strcmp(caching, "off") == 0};
 }

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+enum { SPANS_PER_SEGMENT = 8 };
+
 static size_t aligned(const heap *h, size_t bytes) {
     size_t unit = h->gpu ? 256 : 64;
     return bytes == 0 ? unit : (bytes + unit - 1) / unit * unit;
@@ -107,9 +109,17 @@ static bool add_segment(heap *h, size_t bytes) {
     return s != NULL;
 }
 
+// The end of a segment that holds only one or two spans is mostly lost, so large spans get larger segments.
 bool heap_grow(heap *h, size_t bytes) {
     bytes = aligned(h, bytes);
-    return (bytes < h->segment_bytes && add_segment(h, h->segment_bytes)) || add_segment(h, bytes);
+    size_t ample = h->segment_bytes;
+    while (ample < SPANS_PER_SEGMENT * bytes && ample < h->largest_segment_bytes)
+        ample *= 2;
+    for (; ample > bytes && ample >= h->segment_bytes; ample /= 2) {
+        if (add_segment(h, ample))
+            return true;
+    }
+    return add_segment(h, bytes);
 }
 
 void heap_trim(heap *h) {

@@ -19,10 +19,11 @@ typedef struct span {
     LIST_ENTRY(span) by_class;
 } span;
 
-// All zeros but for `gpu` and `segment_bytes` at first.
+// All zeros but for `gpu` and the segments' sizes at first.
 typedef struct {
     const host_gpu *gpu; // whose memory it is; NULL for the host's
     size_t segment_bytes, reserved;
+    size_t largest_segment_bytes; // up to which that is doubled for large spans; 0 if it never is
     LIST_HEAD(, span) free[SIZE_CLASSES];
 } heap;
 
