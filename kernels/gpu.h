@@ -6,7 +6,7 @@
 #include "rille_kernel.h"
 
 // The host and the back end come from one build. Raise this when the table of kernels or this file changes.
-enum { GPU_BACKEND_VERSION = 7 };
+enum { GPU_BACKEND_VERSION = 8 };
 
 // One GPU and one stream. Everything runs in the order of the calls, so freed memory may be used again at once.
 typedef struct gpu gpu;
@@ -17,6 +17,7 @@ typedef struct {
     size_t bytes;
     void *stream;
     const int64_t *declined_products; // so far, that the vendor's library should have taken and did not
+    char *notes;                      // lines for the user; the host empties it when it has shown them
 } gpu_facts;
 
 // A function that returns a string returns NULL on success. The message lasts until the next call.
@@ -41,8 +42,11 @@ typedef struct {
     // These two block until all earlier work is done, and report the first bad input that a kernel met.
     const char *(*download)(gpu *, void *to, const void *from, size_t bytes);
     const char *(*synchronize)(gpu *);
-    // Has another thread call `done(data)` after all earlier work. If the GPU fails it never does, and `poll` says why.
-    const char *(*notify)(gpu *, void (*done)(void *), void *data);
+    // Returns at once. After all earlier work, another thread fills `to`, which may have no bytes, and calls
+    // `done(data)`. If the GPU fails it never does, and `poll` says why.
+    const char *(*download_later)(gpu *, void *to, const void *from, size_t bytes, void (*done)(void *), void *data);
+    // Whether `synchronize` has something to report of the work that is done by now.
+    bool (*has_failed)(gpu *);
     const char *(*poll)(gpu *);
 
     // Bodies that are called between these two are recorded, and not run. `graph` is NULL after a failure.

@@ -90,13 +90,17 @@ typedef struct {
     int64_t second, third;
 } fused_layers;
 
-// out = addend + low · up + a · b, where the second term is LoRA's. The addend may be `out` itself.
+// out = addend + low · up + a · b, where the second term is LoRA's. The addend may be `out` itself. Alone,
+// a · b may have a scale, of which 0 means none. A row's bits do not depend on the other rows, unless `is_backward`
+// lets a GPU choose by their number.
 #define matmul_signature                                                                                               \
     "out: inout rows U[B, M, N], a: strided T[B, M, K], b: strided T[B, K, N], addend: rows V[B, M, N]?,"              \
-    " low: T[B, M, W]?, up: strided T[B, L, N]?," FUSED_LAYERS
+    " low: T[B, M, W]?, up: strided T[B, L, N]?," FUSED_LAYERS ", scale: number?, is_backward: boolean?"
 typedef struct {
     tensor out, a, b, addend, low, up;
     fused_layers layers;
+    double scale;
+    int64_t is_backward;
 } matmul_args;
 
 // ---- Frozen matrices as int8, in the format of kernels/int8.h. N and K are their sizes rounded up to a multiple

@@ -40,6 +40,8 @@ CHECK(matmul) {
         return "a must have a stride of 1 along its rows or its columns";
     if (!has_adjacent_lines(args->b))
         return "b must have a stride of 1 along its rows or its columns";
+    if (args->scale != 0 && (args->addend || args->low))
+        return "scale goes with neither addend nor low";
     return check_lora(args->low, args->up, args->layers);
 }
 

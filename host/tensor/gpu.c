@@ -69,6 +69,10 @@ double rille_gpu_declined_products(rille_host *host) {
     return (double)*host->gpu.facts.declined_products;
 }
 
+char *rille_gpu_notes(rille_host *host) {
+    return host->gpu.facts.notes;
+}
+
 rille_kernel_body rille_gpu_body(rille_host *host, int slot) {
     return host->gpu.backend->bodies[slot];
 }
@@ -96,14 +100,19 @@ int rille_gpu_synchronize(rille_host *host) {
     return status_after_waiting(host, host->gpu.backend->synchronize(host->gpu.device));
 }
 
+int rille_gpu_check(rille_host *host) {
+    bool has_failed = atomic_load(&host->gpu.is_spoiled) || host->gpu.backend->has_failed(host->gpu.device);
+    return has_failed ? rille_gpu_synchronize(host) : 0;
+}
+
 static void on_mark(void *data) {
     rille_host *host = data;
     atomic_fetch_add(&host->gpu.marks_reached, 1);
     rille_host_wake(host);
 }
 
-int64_t rille_gpu_mark(rille_host *host) {
-    if (gpu_status(host, host->gpu.backend->notify(host->gpu.device, on_mark, host)) != 0)
+int64_t rille_gpu_mark(rille_host *host, void *to, const void *from, size_t bytes) {
+    if (gpu_status(host, host->gpu.backend->download_later(host->gpu.device, to, from, bytes, on_mark, host)) != 0)
         return -1;
     return ++host->gpu.marks;
 }

@@ -150,9 +150,7 @@ static void run_passes(const plan *p, const matmul_args *args, int64_t batch, in
     }
 }
 
-CPU_BODY(matmul) {
-    if (args->out->count == 0)
-        return NULL;
+static const char *multiply_all(rille_context *context, const matmul_args *args) {
     int threads = team_size(context, args->out->count / args->out->shape[0] * (args->a->shape[2] + 8) / 8);
     if (args->a->shape[1] <= FEW_ROWS && last_size(args->b) > FEW_COLUMNS && !operand_of(args->b, 0).by_rows)
         return multiply_few_rows(context, args, threads);
@@ -167,4 +165,24 @@ CPU_BODY(matmul) {
             run_passes(&p, args, batch, column);
     }
     return NULL;
+}
+
+// Only LoRA's narrow products have a scale, so it gets a pass of its own and stays out of the micro-kernel.
+static void scale_rows(tensor out, float scale) {
+    for (int64_t row = 0; row < out->shape[0] * out->shape[1]; row++) {
+        const int64_t start = row / out->shape[1] * out->strides[0] + row % out->shape[1] * out->strides[1];
+        for (int64_t column = 0; column < last_size(out); column += LANES) {
+            const int64_t left = last_size(out) - column;
+            vec_store(out, start + column, left, vec_load(out, start + column, left) * scale);
+        }
+    }
+}
+
+CPU_BODY(matmul) {
+    if (args->out->count == 0)
+        return NULL;
+    const char *failure = multiply_all(context, args);
+    if (!failure && args->scale != 0)
+        scale_rows(args->out, (float)args->scale);
+    return failure;
 }

@@ -1,29 +1,9 @@
 // Products through cuBLASLt. Its matrices are stored by columns, so it computes outᵀ = bᵀ · aᵀ.
-//
-// Its heuristic picks by size, and each algorithm sums in its own order. So where `a` is stored by rows, as in every
-// forward product, the algorithm is picked once for a nominal number of rows, with no split of K, and then kept.
-#include <cublasLt.h>
+#include "kernels/cuda/blas.cuh"
 
-#include <array>
-#include <map>
 #include <new>
-#include <optional>
-
-#include "kernels/cuda/matmul.cuh"
-
-using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
-
-struct Blas {
-    cublasLtHandle_t handle = nullptr;
-    void *workspace = nullptr;
-    size_t workspace_bytes = 0;
-    std::map<std::array<int64_t, 6>, Algorithm> pinned;
-};
 
 namespace {
-
-// Between a decode step and a micro-batch.
-constexpr int64_t NOMINAL_ROWS = 512;
 
 const char *check(gpu *device, cublasStatus_t status, const char *call) {
     if (status == CUBLAS_STATUS_SUCCESS)
@@ -43,36 +23,10 @@ template <class Handle, cublasStatus_t (*DESTROY)(Handle)> struct Owned {
 };
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
-bool has_bias(const Product &p) {
-    return p.addend.values.data && p.addend.line_stride == 0;
-}
-
-bool has_full_addend(const Product &p) {
-    return p.addend.values.data && !has_bias(p);
-}
-
-// The fast kernels need 16 bytes in every respect. The rest is left to our own.
-bool is_aligned(const Matrix &matrix) {
-    return matrix.is_wide && matrix.length % (matrix.values.is_bf16 ? 8 : 4) == 0;
-}
-
-bool is_plain(const Matrix &matrix) {
-    return is_aligned(matrix) && (matrix.lines == 1 || matrix.line_stride >= matrix.length);
-}
-
-bool suits_blas(const Product &p) {
-    bool out_is_bf16 = p.out.values.is_bf16, in_is_bf16 = p.a.values.is_bf16;
-    if (p.batch > 1 || p.k == 0 || (out_is_bf16 && !in_is_bf16) || !is_plain(p.a) || !is_plain(p.b) || !is_plain(p.out))
-        return false;
-    if (p.addend.values.data && p.addend.values.is_bf16 != out_is_bf16)
-        return false;
-    return has_bias(p) ? is_aligned(p.addend) && out_is_bf16 == in_is_bf16 : is_plain(p.addend);
-}
-
 const char *describe(gpu *device, Layout &layout, const Matrix &matrix) {
     cudaDataType type = matrix.values.is_bf16 ? CUDA_R_16BF : CUDA_R_32F;
-    int64_t leading = matrix.lines == 1 ? matrix.length : matrix.line_stride;
-    return CHECKED(device, cublasLtMatrixLayoutCreate(&layout.handle, type, matrix.length, matrix.lines, leading));
+    return CHECKED(device,
+                   cublasLtMatrixLayoutCreate(&layout.handle, type, matrix.length, matrix.lines, matrix.line_stride));
 }
 
 struct Descriptors {
@@ -99,7 +53,9 @@ struct Descriptors {
 };
 
 // A split of K that is allowed adds its parts in f32 and in a fixed order, so it repeats too.
-const char *ask_heuristic(gpu *device, const Descriptors &problem, bool may_split, Algorithm *algorithm) {
+const char *ask_heuristic(gpu *device, const Product &p, bool may_split, std::vector<Algorithm> *algorithms) {
+    Descriptors problem;
+    TRY(problem.create(device, p));
     Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> wishes;
     TRY_CUDA(device, cublasLtMatmulPreferenceCreate(&wishes.handle));
     auto wish = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
@@ -117,11 +73,11 @@ const char *ask_heuristic(gpu *device, const Descriptors &problem, bool may_spli
     int count = 0;
     cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         device->blas->handle, problem.operation.handle, problem.first.handle, problem.second.handle,
-        problem.addend.handle, problem.out.handle, wishes.handle, may_split ? 1 : 8, results, &count);
+        problem.addend.handle, problem.out.handle, wishes.handle, int(std::size(results)), results, &count);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED)
         return nullptr;
     TRY(check(device, status, "cublasLtMatmulAlgoGetHeuristic"));
-    for (int i = 0; i < count && !*algorithm; i++) {
+    for (int i = 0; i < count; i++) {
         if (results[i].state != CUBLAS_STATUS_SUCCESS)
             continue;
         int32_t parts = 1;
@@ -129,27 +85,8 @@ const char *ask_heuristic(gpu *device, const Descriptors &problem, bool may_spli
         TRY_CUDA(device, cublasLtMatmulAlgoConfigGetAttribute(&results[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &parts,
                                                               sizeof parts, &written));
         if (may_split || parts == 0 || parts == 1)
-            *algorithm = results[i].algo;
+            algorithms->push_back(results[i].algo);
     }
-    return nullptr;
-}
-
-// The nominal product is dense, so that the choice does not depend on which product came first.
-const char *pinned_algorithm(gpu *device, Product p, Algorithm *algorithm) {
-    std::array<int64_t, 6> key = {p.n, p.k, p.a.values.is_bf16, p.out.values.is_bf16, p.b.is_by_rows, has_bias(p)};
-    if (auto known = device->blas->pinned.find(key); known != device->blas->pinned.end()) {
-        *algorithm = known->second;
-        return nullptr;
-    }
-    p.a.lines = p.out.lines = NOMINAL_ROWS;
-    for (Matrix *matrix : {&p.a, &p.b, &p.out})
-        matrix->line_stride = matrix->length;
-    if (!has_bias(p))
-        p.addend.values.data = nullptr;
-    Descriptors nominal;
-    TRY(nominal.create(device, p));
-    TRY(ask_heuristic(device, nominal, false, algorithm));
-    device->blas->pinned[key] = *algorithm;
     return nullptr;
 }
 
@@ -172,30 +109,27 @@ void close_blas(gpu *device) {
     delete device->blas;
 }
 
-const char *blas_gemm(rille_context *context, const Product &p, bool *is_done) {
-    gpu *device = device_of(context);
-    if (!suits_blas(p))
-        return nullptr;
+const char *suggest(gpu *device, const Product &p, bool may_split, const std::vector<Algorithm> **algorithms) {
+    // The heuristic is told of a bias, but not whether there is another addend.
+    Product question = p;
+    question.addend.values.data = has_bias(p) ? p.addend.values.data : nullptr;
+    auto [entry, is_new] = device->blas->suggestions.try_emplace({shape_of(question), may_split});
+    *algorithms = &entry->second;
+    const char *failure = is_new ? ask_heuristic(device, question, may_split, &entry->second) : nullptr;
+    if (failure)
+        device->blas->suggestions.erase(entry);
+    return failure;
+}
+
+const char *run_algorithm(gpu *device, const Product &p, const Algorithm &algorithm, bool *is_done) {
     Descriptors problem;
-    Algorithm algorithm;
     TRY(problem.create(device, p));
-    // With a split, cuBLASLt 12.8 to 13.2 is reported to drop the last K % 64 terms at some sizes.
-    // The report is bitequiv/cublas_gemm_bug_reproduce.py in facebookexperimental/triton on GitHub, at 19d2c1d9.
-    bool may_split = p.k % 64 == 0;
-    TRY(p.a.is_by_rows ? pinned_algorithm(device, p, &algorithm)
-                       : ask_heuristic(device, problem, may_split, &algorithm));
-    if (!algorithm) {
-        device->declined_products++;
-        return nullptr;
-    }
-    const float alpha = 1, beta = has_full_addend(p);
+    const float beta = has_full_addend(p);
     const Matrix &addend = has_full_addend(p) ? p.addend : p.out;
     cublasStatus_t status = cublasLtMatmul(
-        device->blas->handle, problem.operation.handle, &alpha, p.b.values.data, problem.first.handle, p.a.values.data,
-        problem.second.handle, &beta, addend.values.data, problem.addend.handle, p.out.values.data, problem.out.handle,
-        &*algorithm, device->blas->workspace, device->blas->workspace_bytes, device->stream);
-    // A kept algorithm may refuse this number of rows. The result is then right, but its bits may differ.
+        device->blas->handle, problem.operation.handle, &p.scale, p.b.values.data, problem.first.handle,
+        p.a.values.data, problem.second.handle, &beta, addend.values.data, problem.addend.handle, p.out.values.data,
+        problem.out.handle, &algorithm, device->blas->workspace, device->blas->workspace_bytes, device->stream);
     *is_done = status != CUBLAS_STATUS_NOT_SUPPORTED;
-    device->declined_products += !*is_done;
     return *is_done ? check(device, status, "cublasLtMatmul") : nullptr;
 }

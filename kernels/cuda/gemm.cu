@@ -26,6 +26,8 @@ const char *own_gemm(rille_context *context, const Product &p) {
     TRY(check_sizes(p.m, p.n, p.k));
     if (!p.a.values.is_bf16)
         return launch(context, multiply_f32, {squares(p, F32_SIZE), THREADS, 2 * sizeof(F32Panel)}, p);
-    bool is_large = takes_large_tiles(context, p.m > 64, squares(p, 128));
+    // No square may have columns of two layers.
+    bool is_large =
+        (p.layers.second | p.layers.third) % 128 == 0 && takes_large_tiles(context, p.m > 64, squares(p, 128));
     return is_large ? launch_bf16<128>(context, p) : launch_bf16<64>(context, p);
 }

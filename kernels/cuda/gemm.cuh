@@ -4,16 +4,30 @@
 
 #include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/tiles.cuh"
+#include "kernels/fusion.h"
 
 // Where a block's square of the result lies.
 struct Square {
     int batch, row, column;
 
-    template <class P> DEVICE void finish(const P &p, int down, int across, float sum) const {
-        if (row + down >= p.m || column + across >= p.n)
+    // Writes the first `count` of these sums, which are neighbours in a row.
+    template <class P> DEVICE void finish(const P &p, int down, int across, int count, float (&sums)[PACK]) const {
+        const int64_t left = min_i64(count, p.n - column - across);
+        if (row + down >= p.m || left <= 0)
             return;
         auto offset = [&](const auto &matrix) { return matrix.start_of(batch, row + down) + column + across; };
-        p.out.values.set(offset(p.out), p.addend.values.data ? sum + p.addend.values.get(offset(p.addend)) : sum);
+        float addends[PACK];
+        if (p.addend.values.data)
+            p.addend.values.read(addends, offset(p.addend), left);
+        UNROLL
+        for (int i = 0; i < PACK; i++)
+            sums[i] = p.addend.values.data ? sums[i] * p.scale + addends[i] : sums[i] * p.scale;
+        p.out.values.write(offset(p.out), left, sums);
+    }
+
+    // The columns of `a` before those of the square's layer.
+    template <class P> DEVICE int skipped(const P &p) const {
+        return int(layer_at(p.layers, column) * p.k);
     }
 };
 
@@ -40,13 +54,13 @@ template <int SIZE, bool IS_ALONG_DEPTH> struct Panel {
     Tile<LINES, LENGTH> tile;
 
     // Zeros stand for what lies outside the matrix.
-    template <class M> DEVICE void fetch(const M &matrix, int batch, int first, int depth) {
+    template <class M> DEVICE void fetch(const M &matrix, int batch, int first, int depth, int skipped = 0) {
         constexpr int STEP = 2 * SIZE / (LENGTH / PACK);
         const int line = threadIdx.x / (LENGTH / PACK), at = threadIdx.x % (LENGTH / PACK) * PACK;
         const int from_line = (IS_ALONG_DEPTH ? first : depth) + line, from = (IS_ALONG_DEPTH ? depth : first) + at;
         const int count = max(0, min(PACK, int(matrix.length) - from));
         const int lines = count > 0 ? int(matrix.lines) - from_line : 0;
-        const bf16 *data = static_cast<const bf16 *>(matrix.values.data);
+        const bf16 *data = static_cast<const bf16 *>(matrix.values.data) + skipped;
         auto source = [&](int down) { return data + matrix.start_of(batch, from_line + down) + from; };
         if (!matrix.is_wide) {
 #pragma unroll 1
@@ -104,7 +118,7 @@ DEVICE void multiply_square_bf16(const P &p, const Square square) {
     const int down = warp() % 2 * 16 * M, across = warp() / 2 * 8 * N, steps = int(ceil_div(p.k, DEPTH));
     auto fetch = [&](int step) {
         if (step < steps) {
-            stages[step % STAGES].a.fetch(p.a, square.batch, square.row, step * DEPTH);
+            stages[step % STAGES].a.fetch(p.a, square.batch, square.row, step * DEPTH, square.skipped(p));
             stages[step % STAGES].b.fetch(p.b, square.batch, square.column, step * DEPTH);
         }
         commit_copies();
@@ -129,8 +143,16 @@ DEVICE void multiply_square_bf16(const P &p, const Square square) {
         results[(down + 16 * m + sum_row(i)) * STRIDE + across + 8 * n + sum_column(i)] = sums[m][n][i];
     });
     __syncthreads();
-    for (int row = threadIdx.x / SIZE; row < min_i64(SIZE, p.m - square.row); row += 2)
-        square.finish(p, row, threadIdx.x % SIZE, results[row * STRIDE + threadIdx.x % SIZE]);
+    constexpr int ROW_THREADS = SIZE / PACK;
+    const int column = threadIdx.x % ROW_THREADS * PACK;
+    for (int row = threadIdx.x / ROW_THREADS; row < min_i64(SIZE, p.m - square.row); row += 2 * PACK) {
+        const Pack<float> pack = load(results + row * STRIDE + column, PACK);
+        float values[PACK];
+        UNROLL
+        for (int i = 0; i < PACK; i++)
+            values[i] = pack[i];
+        square.finish(p, row, column, PACK, values);
+    }
 }
 
 constexpr int F32_SIZE = 64, F32_DEPTH = 16, F32_OWN = 4;
@@ -138,13 +160,13 @@ using F32Panel = float[F32_DEPTH][F32_SIZE + 4];
 
 template <class M>
 DEVICE void fetch_f32(F32Panel &panel, const M &matrix, bool is_along_depth, int64_t batch, int64_t first,
-                      int64_t depth) {
+                      int64_t depth, int skipped = 0) {
     for (int piece = threadIdx.x; piece < F32_SIZE * F32_DEPTH; piece += THREADS) {
         int k = is_along_depth ? piece % F32_DEPTH : piece / F32_SIZE;
         int i = is_along_depth ? piece / F32_DEPTH : piece % F32_SIZE;
         int64_t line = is_along_depth ? first + i : depth + k, at = is_along_depth ? depth + k : first + i;
         bool is_inside = line < matrix.lines && at < matrix.length;
-        panel[k][i] = is_inside ? matrix.values.get(matrix.start_of(batch, line) + at) : 0;
+        panel[k][i] = is_inside ? matrix.values.get(matrix.start_of(batch, line) + skipped + at) : 0;
     }
 }
 
@@ -152,10 +174,10 @@ template <class P> DEVICE void multiply_square_f32(const P &p, const Square squa
     F32Panel &a = shared_memory<F32Panel>()[0], &b = shared_memory<F32Panel>()[1];
     const int down = threadIdx.x / 16 * F32_OWN, across = threadIdx.x % 16 * F32_OWN;
     const bool has_work = square.row + down < p.m && square.column + across < p.n;
-    float sums[F32_OWN][F32_OWN] = {};
+    float sums[F32_OWN][PACK] = {};
     for (int64_t depth = 0; depth < p.k; depth += F32_DEPTH) {
         __syncthreads();
-        fetch_f32(a, p.a, p.a.is_by_rows, square.batch, square.row, depth);
+        fetch_f32(a, p.a, p.a.is_by_rows, square.batch, square.row, depth, square.skipped(p));
         fetch_f32(b, p.b, !p.b.is_by_rows, square.batch, square.column, depth);
         __syncthreads();
         if (!has_work)
@@ -171,6 +193,6 @@ template <class P> DEVICE void multiply_square_f32(const P &p, const Square squa
         }
     }
     UNROLL
-    for (int i = 0; i < F32_OWN * F32_OWN; i++)
-        square.finish(p, down + i / F32_OWN, across + i % F32_OWN, sums[i / F32_OWN][i % F32_OWN]);
+    for (int i = 0; i < F32_OWN; i++)
+        square.finish(p, down + i, across, F32_OWN, sums[i]);
 }

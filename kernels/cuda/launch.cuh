@@ -101,17 +101,16 @@ template <int COUNT, class Use> const char *with_constant(int64_t value, Use use
 
 // How a kernel tells of bad input. It must then stay inside its tensors, but what it writes does not matter.
 struct Reporter {
+    int *has_fault;
     Fault *fault;
     int slot;
 
-    Reporter(const rille_context *context, int kernel) : fault(device_of(context)->fault), slot(kernel) {}
+    Reporter(const rille_context *context, int kernel)
+        : has_fault(device_of(context)->has_fault), fault(&device_of(context)->reports->fault), slot(kernel) {}
 
     DEVICE void report(flaw found, int64_t value = 0, int64_t limit = 0) const {
-        if (found && atomicCAS(&fault->found, 0, int(found)) == 0) {
-            fault->slot = slot;
-            fault->value = value;
-            fault->limit = limit;
-        }
+        if (found && atomicCAS(has_fault, 0, 1) == 0)
+            *fault = {int(found), slot, value, limit};
     }
 
     DEVICE bool accepts(int32_t index, int64_t limit) const {

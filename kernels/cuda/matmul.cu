@@ -1,6 +1,5 @@
 // Chooses between cuBLASLt and our own GEMM. The choice never depends on the number of rows.
 #include "kernels/cuda/matmul.cuh"
-#include "kernels/fusion.h"
 
 Matrix matrix_of(tensor t) {
     if (!t)
@@ -14,36 +13,38 @@ Matrix matrix_of(tensor t) {
     return matrix;
 }
 
-static const char *multiply(rille_context *context, tensor out, tensor a, tensor b, tensor addend) {
+static Product product_of(tensor out, tensor a, tensor b, tensor addend) {
     const int64_t *shape = out->shape;
-    Product product = {matrix_of(out), matrix_of(a), matrix_of(b), matrix_of(addend),
-                       shape[0],       shape[1],     shape[2],     a->shape[2]};
-    // A weight's gradient, whose `a` is transposed, has no rows to keep alike.
+    return {matrix_of(out), matrix_of(a), matrix_of(b), matrix_of(addend), shape[0], shape[1], shape[2], b->shape[1]};
+}
+
+static const char *multiply(rille_context *context, const Product &p, bool is_backward) {
+    // Where `a` is transposed, the rows of the result are no tokens.
+    const bool is_invariant = !is_backward && p.a.is_by_rows;
     bool is_done = false;
-    if (!device_of(context)->uses_own_gemm || !product.a.is_by_rows)
-        TRY(blas_gemm(context, product, &is_done));
-    return is_done ? nullptr : own_gemm(context, product);
+    if (!(is_invariant && device_of(context)->uses_own_gemm))
+        TRY(blas_gemm(context, p, is_invariant, &is_done));
+    return is_done ? nullptr : own_gemm(context, p);
 }
 
-static rille_view columns_of(tensor t, int64_t first, int64_t count) {
-    rille_view part = *t;
-    part.data = element_address(t, first * t->strides[2]);
-    part.shape[2] = count;
-    part.count = t->shape[0] * t->shape[1] * count;
-    return part;
+// One launch for all fused layers.
+static const char *multiply_lora(rille_context *context, const matmul_args *args) {
+    Product p = product_of(args->out, args->low, args->up, args->addend);
+    if (!args->layers.second)
+        return multiply(context, p, args->is_backward);
+    p.layers = args->layers;
+    p.a.length = p.k;
+    p.a.is_wide = p.a.is_wide && p.k % PACK == 0;
+    return own_gemm(context, p);
 }
 
-// cuBLASLt takes one pair of operands, so LoRA's terms go through `out`, and are rounded there.
+// cuBLASLt takes one pair of operands, so LoRA's term goes through `out`, and is rounded there.
 CUDA_BODY(matmul) {
     if (args->out->count == 0)
         return nullptr;
-    for (int64_t first = 0, count = 0; args->low && first < last_size(args->out); first += count) {
-        const int64_t rank = args->up->shape[1];
-        count = left_in_layer(args->layers, first, last_size(args->out) - first);
-        const rille_view out = columns_of(args->out, first, count), up = columns_of(args->up, first, count);
-        const rille_view low = columns_of(args->low, layer_at(args->layers, first) * rank, rank);
-        const rille_view addend = args->addend ? columns_of(args->addend, first, count) : out;
-        TRY(multiply(context, &out, &low, &up, args->addend ? &addend : nullptr));
-    }
-    return multiply(context, args->out, args->a, args->b, args->low ? args->out : args->addend);
+    if (args->low)
+        TRY(multiply_lora(context, args));
+    Product p = product_of(args->out, args->a, args->b, args->low ? args->out : args->addend);
+    p.scale = args->scale != 0 ? float(args->scale) : 1;
+    return multiply(context, p, args->is_backward);
 }

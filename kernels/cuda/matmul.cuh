@@ -18,14 +18,16 @@ struct Matrix {
 // Of a tensor with three dimensions, or NULL.
 Matrix matrix_of(tensor t);
 
-// out = addend + a · b. The addend's data may be NULL.
+// out = addend + scale · a · b. The addend's data may be NULL.
 template <class M> struct ProductOf {
     M out, a, b, addend;
     int64_t batch, m, n, k;
+    float scale = 1;
+    fused_layers layers = {}; // each of which has the next k columns of a; only our own GEMM takes several
 };
 using Product = ProductOf<Matrix>;
 
 // Each element is one running sum in order of depth, whatever the sizes and layouts.
 const char *own_gemm(rille_context *context, const Product &product);
 // Leaves `is_done` false if cuBLASLt has no fitting algorithm.
-const char *blas_gemm(rille_context *context, const Product &product, bool *is_done);
+const char *blas_gemm(rille_context *context, const Product &product, bool is_invariant, bool *is_done);

@@ -29,6 +29,15 @@ void defer_failure(gpu *device, const char *failure) {
     }
 }
 
+// One that finds no room is cut short.
+void add_note(gpu *device, const char *format, ...) {
+    const size_t used = strlen(device->notes);
+    va_list values;
+    va_start(values, format);
+    vsnprintf(device->notes + used, sizeof device->notes - used, format, values);
+    va_end(values);
+}
+
 namespace {
 
 const char *count_devices(gpu *device, int &count) {
@@ -95,8 +104,8 @@ const char *open(gpu *device, int rank, int ranks, gpu_facts *facts) {
     device->multiprocessors = properties.multiProcessorCount;
     TRY_CUDA(device, cudaSetDevice(facts->ordinal));
     TRY_CUDA(device, cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
-    TRY_CUDA(device, cudaMalloc(&device->fault, sizeof(Fault)));
-    TRY_CUDA(device, cudaMemsetAsync(device->fault, 0, sizeof(Fault), device->stream));
+    TRY_CUDA(device, cudaMalloc(&device->has_fault, sizeof(int)));
+    TRY_CUDA(device, cudaMemsetAsync(device->has_fault, 0, sizeof(int), device->stream));
     TRY(open_staging(device));
     TRY(open_blas(device));
     snprintf(facts->name, sizeof facts->name, "%s (%s)", properties.name,
@@ -104,6 +113,7 @@ const char *open(gpu *device, int rank, int ranks, gpu_facts *facts) {
     facts->bytes = properties.totalGlobalMem;
     facts->stream = device->stream;
     facts->declined_products = &device->declined_products;
+    facts->notes = device->notes;
     return nullptr;
 }
 
@@ -113,7 +123,7 @@ void destroy(gpu *device) {
         cudaStreamSynchronize(device->stream);
         close_blas(device);
         close_staging(device);
-        cudaFree(device->fault);
+        cudaFree(device->has_fault);
         cudaStreamDestroy(device->stream);
     }
     free(device);
@@ -137,10 +147,6 @@ void release(gpu *device, void *memory) {
 const char *free_bytes(gpu *device, size_t *bytes) {
     size_t total = 0;
     return CHECKED(device, cudaMemGetInfo(bytes, &total));
-}
-
-const char *notify(gpu *device, void (*done)(void *), void *data) {
-    return CHECKED(device, cudaLaunchHostFunc(device->stream, done, data));
 }
 
 const char *poll(gpu *device) {
@@ -179,6 +185,6 @@ const rille_kernel_body bodies[] = {EACH_KERNEL(CUDA_BODY_ENTRY)};
 } // namespace
 
 extern "C" __attribute__((visibility("default"))) const gpu_backend rille_gpu_backend = {
-    GPU_BACKEND_VERSION, bodies, create,       open,        destroy, allocate, release,
-    free_bytes,          upload, download,     synchronize, notify,  poll,     begin_capture,
-    end_capture,         replay, destroy_graph};
+    GPU_BACKEND_VERSION, bodies,      create,   open,         destroy,        allocate,   release,
+    free_bytes,          upload,      download, synchronize,  download_later, has_failed, poll,
+    begin_capture,       end_capture, replay,   destroy_graph};

@@ -14,11 +14,17 @@ struct Fault {
     int64_t value, limit; // of a stray index
 };
 
+// What kernels tell the host. It is pinned memory, which they write themselves, so no transfer is needed to read it.
+struct Reports {
+    Fault fault;
+    int bits_differ; // in a probe of cuBLASLt
+};
+
 // Pinned memory that transfers go through, so that the host need not wait for an upload.
 struct Staging {
     static constexpr int BUFFERS = 4;
     static constexpr size_t BYTES = 4 << 20;
-    char *memory; // the buffers for uploads, one for downloads, and a Fault
+    char *memory; // the buffers, one more for downloads that block, and the Reports
     cudaEvent_t emptied[BUFFERS];
     int current;
     size_t used;
@@ -33,7 +39,8 @@ struct gpu {
     cudaStream_t stream;
     int capability, multiprocessors;
     size_t shared_limit; // of a block
-    Fault *fault;        // on the device
+    int *has_fault;      // on the device: the kernel that sets it reports its fault
+    Reports *reports;
     Staging staging;
     Blas *blas;
     bool uses_own_gemm;
@@ -41,12 +48,14 @@ struct gpu {
     int64_t declined_products;
     const char *cleanup_failure; // of a call that could return none, kept for the next that can
     char message[512], cleanup_message[512];
+    char notes[4096]; // lines for the user
 };
 
 const char *fail(gpu *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
 // `call` is the text of the call, of which the message takes the name.
 const char *check(gpu *device, cudaError_t status, const char *call);
 void defer_failure(gpu *device, const char *failure);
+void add_note(gpu *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 #define TRY(call)                                                                                                      \
     do {                                                                                                               \
@@ -60,7 +69,9 @@ const char *open_staging(gpu *device);
 void close_staging(gpu *device);
 const char *upload(gpu *device, void *to, const void *from, size_t bytes);
 const char *download(gpu *device, void *to, const void *from, size_t bytes);
+const char *download_later(gpu *device, void *to, const void *from, size_t bytes, void (*done)(void *), void *data);
 const char *synchronize(gpu *device);
+bool has_failed(gpu *device);
 
 const char *open_blas(gpu *device);
 void close_blas(gpu *device);

@@ -1,5 +1,6 @@
 // Transfers through pinned memory, and waiting for the GPU, which is when the host hears of kernels' faults.
 #include <algorithm>
+#include <new>
 
 #include "kernels/cuda/runtime.cuh"
 
@@ -9,7 +10,7 @@ char *buffer(gpu *device, int number) {
     return device->staging.memory + number * Staging::BYTES;
 }
 
-// Uploads fill the buffers in turn, and wait only if the GPU is all of them behind.
+// Transfers fill the buffers in turn, and wait only if the GPU is all of them behind.
 const char *take_next_buffer(gpu *device) {
     Staging &staging = device->staging;
     TRY_CUDA(device, cudaEventRecord(staging.emptied[staging.current], device->stream));
@@ -18,6 +19,32 @@ const char *take_next_buffer(gpu *device) {
     staging.current = next;
     staging.used = 0;
     return nullptr;
+}
+
+// Room in the current buffer, which is used again only after the work that is queued next.
+const char *take_room(gpu *device, size_t bytes, char **room) {
+    Staging &staging = device->staging;
+    if (staging.used + bytes > Staging::BYTES)
+        TRY(take_next_buffer(device));
+    *room = buffer(device, staging.current) + staging.used;
+    staging.used += round_up(bytes, 64);
+    return nullptr;
+}
+
+// The last leg of a download. It lies in pinned memory, just before the bytes.
+struct alignas(64) Delivery {
+    void *to;
+    size_t bytes;
+    void (*done)(void *);
+    void *data;
+};
+
+void deliver(void *room) {
+    const Delivery *delivery = static_cast<Delivery *>(room);
+    if (delivery->bytes > 0)
+        memcpy(delivery->to, delivery + 1, delivery->bytes);
+    if (delivery->done)
+        delivery->done(delivery->data);
 }
 
 // The argument that holds a kernel's indices.
@@ -54,8 +81,9 @@ const char *describe(gpu *device, const Fault &fault) {
 
 const char *open_staging(gpu *device) {
     void *pinned = nullptr;
-    TRY_CUDA(device, cudaMallocHost(&pinned, (Staging::BUFFERS + 1) * Staging::BYTES + sizeof(Fault)));
+    TRY_CUDA(device, cudaMallocHost(&pinned, (Staging::BUFFERS + 1) * Staging::BYTES + sizeof(Reports)));
     device->staging.memory = static_cast<char *>(pinned);
+    device->reports = new (buffer(device, Staging::BUFFERS + 1)) Reports();
     for (cudaEvent_t &event : device->staging.emptied)
         TRY_CUDA(device, cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     return nullptr;
@@ -71,16 +99,30 @@ void close_staging(gpu *device) {
 }
 
 const char *upload(gpu *device, void *to, const void *from, size_t bytes) {
-    Staging &staging = device->staging;
-    for (size_t done = 0; done < bytes;) {
-        if (staging.used == Staging::BYTES)
-            TRY(take_next_buffer(device));
-        size_t some = std::min(bytes - done, Staging::BYTES - staging.used);
-        void *pinned = memcpy(buffer(device, staging.current) + staging.used, (const char *)from + done, some);
-        staging.used += round_up(some, 64);
+    for (size_t done = 0; done < bytes; done += Staging::BYTES) {
+        size_t some = std::min(bytes - done, Staging::BYTES);
+        char *pinned = nullptr;
+        TRY(take_room(device, some, &pinned));
+        memcpy(pinned, (const char *)from + done, some);
         TRY_CUDA(device, cudaMemcpyAsync((char *)to + done, pinned, some, cudaMemcpyHostToDevice, device->stream));
-        done += some;
     }
+    return nullptr;
+}
+
+const char *download_later(gpu *device, void *to, const void *from, size_t bytes, void (*done)(void *), void *data) {
+    size_t skipped = 0;
+    do {
+        size_t some = std::min(bytes - skipped, Staging::BYTES - sizeof(Delivery));
+        char *room = nullptr;
+        TRY(take_room(device, sizeof(Delivery) + some, &room));
+        Delivery *delivery =
+            new (room) Delivery{(char *)to + skipped, some, skipped + some == bytes ? done : nullptr, data};
+        if (some > 0)
+            TRY_CUDA(device, cudaMemcpyAsync(delivery + 1, (const char *)from + skipped, some, cudaMemcpyDeviceToHost,
+                                             device->stream));
+        TRY_CUDA(device, cudaLaunchHostFunc(device->stream, deliver, delivery));
+        skipped += some;
+    } while (skipped < bytes);
     return nullptr;
 }
 
@@ -97,15 +139,20 @@ const char *download(gpu *device, void *to, const void *from, size_t bytes) {
 }
 
 const char *synchronize(gpu *device) {
-    Fault *fault = reinterpret_cast<Fault *>(buffer(device, Staging::BUFFERS + 1));
-    TRY_CUDA(device, cudaMemcpyAsync(fault, device->fault, sizeof(Fault), cudaMemcpyDeviceToHost, device->stream));
     TRY_CUDA(device, cudaStreamSynchronize(device->stream));
     if (const char *failure = device->cleanup_failure) {
         device->cleanup_failure = nullptr;
         return failure;
     }
-    if (!fault->found)
+    const Fault fault = device->reports->fault;
+    if (!fault.found)
         return nullptr;
-    TRY_CUDA(device, cudaMemsetAsync(device->fault, 0, sizeof(Fault), device->stream));
-    return describe(device, *fault);
+    device->reports->fault = {};
+    TRY_CUDA(device, cudaMemsetAsync(device->has_fault, 0, sizeof(int), device->stream));
+    return describe(device, fault);
+}
+
+// A kernel may be writing the report meanwhile.
+bool has_failed(gpu *device) {
+    return device->cleanup_failure || *static_cast<volatile int *>(&device->reports->fault.found);
 }

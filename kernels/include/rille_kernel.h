@@ -49,7 +49,7 @@ typedef const char *(*rille_kernel_body)(rille_context *context, const void *arg
 //     out: inout any[A, R, B], index: strided i32[A, N, B] < R, x: rows any[A, N, B], mode: set|add
 //
 //     number             a finite number, which the body gets as a double; `number?` may be nil, and is then 0
-//     integer, boolean   as an int64_t; `integer?` may be nil, and is then 0
+//     integer, boolean   as an int64_t; `integer?` and `boolean?` may be nil, and are then 0
 //     set|add            one of these strings, as its place from 0 in an int64_t
 //     f32[N, 4]          a tensor of that dtype and rank; `f32[N, 4]?` may be nil
 //     T, U, V; E; any    as a dtype: f32 or bf16; any dtype; any dtype. A letter means the same wherever it stands

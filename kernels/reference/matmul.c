@@ -20,7 +20,7 @@ REFERENCE(matmul) {
             for (int64_t n = 0; n < out->shape[2]; n++) {
                 double sum = args->addend ? get(args->addend, offset(args->addend, batch, m, n)) : 0;
                 sum += dot(args->low, layer_at(args->layers, n), args->up, batch, m, n);
-                sum += dot(args->a, 0, args->b, batch, m, n);
+                sum += dot(args->a, 0, args->b, batch, m, n) * (args->scale != 0 ? args->scale : 1);
                 set(out, offset(out, batch, m, n), sum);
             }
         }

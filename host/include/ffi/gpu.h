@@ -15,6 +15,8 @@ double rille_gpu_bytes(rille_host *host);
 // What no process has allocated; or the failure status.
 double rille_gpu_free_bytes(rille_host *host);
 double rille_gpu_declined_products(rille_host *host);
+// Lines for the user. The caller empties it when it has shown them.
+char *rille_gpu_notes(rille_host *host);
 rille_kernel_body rille_gpu_body(rille_host *host, int slot);
 
 // Returns at once, and `from` may then change.
@@ -22,11 +24,14 @@ int rille_gpu_upload(rille_host *host, void *to, const void *from, size_t bytes)
 // These two block, and fail if an earlier kernel met bad input.
 int rille_gpu_download(rille_host *host, void *to, const void *from, size_t bytes);
 int rille_gpu_synchronize(rille_host *host);
-// From now on those two fail with this reason, since results on the GPU may be wrong. Once, from any thread.
+// Fails as they do for the work that is done by now, and blocks only then.
+int rille_gpu_check(rille_host *host);
+// From now on those three fail with this reason, since results on the GPU may be wrong. Once, from any thread.
 void rille_gpu_spoil(void *host, const char *reason);
 
-// Marks the end of the work so far, and returns the mark's number. The loop wakes when the GPU gets there.
-int64_t rille_gpu_mark(rille_host *host);
+// Marks the end of the work so far, and returns the mark's number. The loop wakes when the GPU gets there, and has
+// downloaded these bytes, if there are any. `to` must last until then.
+int64_t rille_gpu_mark(rille_host *host, void *to, const void *from, size_t bytes);
 // 1 or 0; or the failure status, if it never will.
 int rille_gpu_has_reached(rille_host *host, int64_t mark);
 

@@ -4,6 +4,7 @@ local errors = require("rille.base.errors")
 local ffi = require("ffi")
 local launch = require("rille.base.launch")
 local native = require("rille.base.native")
+local terminal = require("rille.base.terminal")
 local uv = require("luv")
 local watch = require("rille.base.async.watch")
 
@@ -83,19 +84,29 @@ function gpu.time_kernels()
   C.rille_gpu_time_kernels(native.host)
 end
 
+--- Shows what the back end has to say, such as that it has changed its GEMM.
+function gpu.show_notes()
+  local notes = C.rille_gpu_notes(native.host)
+  if notes[0] ~= 0 then
+    local text = ffi.string(notes)
+    notes[0] = 0
+    for line in text:gmatch("[^\n]+") do
+      terminal.say("note: %s", line)
+    end
+  end
+end
+
 --- Blocks until the work so far is done, and raises what went wrong in it. Does nothing where no GPU is in use.
 function gpu.block()
   if gpu.is_open then
+    gpu.show_notes()
     native.check(C.rille_gpu_synchronize(native.host))
   end
 end
 
---- Lets other tasks run until the work so far is done. Does nothing where no GPU is in use, or in a recording.
-function gpu.wait()
-  if not gpu.is_open or async.state().graph then
-    return
-  end
-  local mark = native.check(C.rille_gpu_mark(native.host))
+---@param mark any
+local function wait_for(mark)
+  gpu.show_notes()
   local failure = watch(function()
     local status = C.rille_gpu_has_reached(native.host, mark)
     if status ~= 0 then
@@ -105,6 +116,29 @@ function gpu.wait()
   if failure then
     errors.raise("%s", failure)
   end
+end
+
+--- Lets other tasks run until the work so far is done. Does nothing where no GPU is in use, or in a recording.
+function gpu.wait()
+  if gpu.is_open and not async.state().graph then
+    wait_for(native.check(C.rille_gpu_mark(native.host, nil, nil, 0)))
+  end
+end
+
+--- Buffers that another thread is still to fill. One stays here if its task is cancelled meanwhile.
+local awaited = {}
+
+--- As `wait`, and then gives these bytes of the GPU's memory, or raises what went wrong in the work so far.
+---@param address any
+---@param bytes integer
+---@return string
+function gpu.fetch(address, bytes)
+  local buffer = ffi.new("uint8_t[?]", bytes)
+  awaited[buffer] = true
+  wait_for(native.check(C.rille_gpu_mark(native.host, buffer, address, bytes)))
+  awaited[buffer] = nil
+  native.check(C.rille_gpu_check(native.host))
+  return ffi.string(buffer, bytes)
 end
 
 return gpu

@@ -35,13 +35,14 @@ end
 ---@param a rille.Tensor
 ---@param b rille.Tensor
 ---@param dtype rille.Dtype
+---@param is_backward? boolean
 ---@return rille.Tensor
-local function product(a, b, dtype)
+local function product(a, b, dtype, is_backward)
   local batch_a, batch_b = { unpack(a._shape, 1, #a._shape - 2) }, { unpack(b._shape, 1, #b._shape - 2) }
   local shape = shapes.broadcast(batch_a, batch_b, "matmul")
   local left, right = operand(a, shape), operand(b, shape)
   local result = handle.empty({ left._shape[1], left._shape[2], right._shape[3] }, dtype, a._device)
-  matmul(result, left, right)
+  matmul(result, left, right, nil, nil, nil, nil, nil, nil, is_backward)
   shape[#shape + 1] = left._shape[2]
   shape[#shape + 1] = right._shape[3]
   return handle.view(result, shape)
@@ -55,8 +56,8 @@ local multiply = autograd.op({
   end,
   backward = function(context, grad)
     local a, b = context:saved()
-    return context:needs(1) and views.sum_to(product(grad, b:transpose(-1, -2), "f32"), a._shape),
-      context:needs(2) and views.sum_to(product(a:transpose(-1, -2), grad, "f32"), b._shape)
+    return context:needs(1) and views.sum_to(product(grad, b:transpose(-1, -2), "f32", true), a._shape),
+      context:needs(2) and views.sum_to(product(a:transpose(-1, -2), grad, "f32", true), b._shape)
   end,
 })
 

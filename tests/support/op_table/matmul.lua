@@ -16,7 +16,7 @@ local function product(k, T, case)
   if case.is_whole then -- so that a GPU, which rounds LoRA's term by itself, loses nothing
     low, up = low:round(), up:copy_(up:round())
   end
-  k.matmul(out, a, b, addend, low, up, unpack(later))
+  k.matmul(out, a, b, addend, low, up, later[1], later[2], case.scale, case.is_backward)
   return whole
 end
 
@@ -37,6 +37,8 @@ local PRODUCTS = each("b", { "plain", "transposed" }, {
   { sizes = { 1, 25, 64, 96 }, rank = 2, is_whole = true },
   { sizes = { 1, 7, 8, 200 }, addend = "same_rows", rank = 2, fused = { 64, 128 }, out_type = "f32" },
   { sizes = { 1, 260, 8, 72 }, rank = 8, fused = { 64 }, out_type = "f32" },
+  { sizes = { 2, 9, 40, 19 }, scale = 0.3, out = "padded", out_type = "f32" },
+  { sizes = { 1, 9, 40, 48 }, scale = -4 },
 })
 -- One running sum of K terms is off by about sqrt(K) / 2 units: 32 at the greatest depth here.
 local PRODUCT_UNITS = 64
@@ -60,6 +62,9 @@ rows.matmul = {
     { sizes = { 2, 72, 168, 40 }, a = "transposed", out_type = "f32" },
     { sizes = { 3, 136, 168, 136 }, out_type = "f32", only = "bf16" },
     { sizes = { 5, 72, 40, 8 }, a = "transposed", addend = "plain", only = "bf16" },
+    { sizes = { 1, 70, 136, 24 }, addend = "out", rank = 8, out_type = "f32", is_backward = true },
+    { sizes = { 1, 130, 8, 392 }, addend = "same_rows", rank = 16, fused = { 128, 256 }, out_type = "f32" },
+    { sizes = { 2, 70, 8, 200 }, addend = "plain", rank = 36, fused = { 64, 192 }, out_type = "f32" },
   }),
   run = product,
 }

@@ -121,7 +121,7 @@ local convolve = autograd.op({
         linear.accumulate(dfilters, dy, matrix)
       end
       if dx then
-        matmul(operand(matrix), operand(dy), operand(filters))
+        Matrix.of(filters):project_back(matrix, dy, {})
         fold(windows, dx, first, step.stride, step.padding)
       end
     end)

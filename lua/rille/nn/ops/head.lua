@@ -15,7 +15,7 @@ local head = {}
 --- GPU products that are large enough to fill it.
 head.LIMITS = {
   cpu = { chunk = 2 ^ 24, slice = 2 ^ 22, ids = 2 ^ 11 },
-  cuda = { chunk = 2 ^ 27, slice = 2 ^ 25, ids = 2 ^ 15 },
+  cuda = { chunk = 2 ^ 27, slice = 2 ^ 27, ids = 2 ^ 15 },
 }
 
 local binary, copy = kernels.get("binary"), kernels.get("copy")
@@ -32,9 +32,10 @@ end
 ---@param hidden rille.Tensor
 ---@param matrix rille.Matrix
 ---@param cap? number the soft cap
+---@param terms? rille.ProductTerms
 ---@return rille.Tensor
-function head.logits(hidden, matrix, cap)
-  local logits = matrix:project(hidden, "f32")
+function head.logits(hidden, matrix, cap, terms)
+  local logits = matrix:project(hidden, "f32", terms)
   return cap and logits:div_(cap):tanh():mul_(cap) or logits
 end
 
@@ -51,12 +52,16 @@ function head.each_chunk(count, weight, visit)
   end
 end
 
---- A multiple of 64.
+--- A power of two from 64 on, so that a GPU meets few shapes.
 ---@param hidden rille.Tensor
 ---@return integer
 local function slice_size(hidden)
   local limits = head.LIMITS[hidden._device]
-  return 64 * math.max(1, math.floor(math.min(limits.ids, limits.slice / hidden._shape[1]) / 64))
+  local size = limits.ids
+  while size > 64 and size * hidden._shape[1] > limits.slice do
+    size = size / 2
+  end
+  return size
 end
 
 --- What an op saves, so that backward can have its logits again.
@@ -75,7 +80,7 @@ function head.slice(source, first, count)
   if source.logits then
     return raw.narrowed(source.logits, 2, first, count)
   end
-  return head.logits(source.hidden, Matrix.of(source.weight):outputs(first, count), source.cap)
+  return head.logits(source.hidden, Matrix.of(source.weight):outputs(first, count), source.cap, { is_backward = true })
 end
 
 --- The backward of an op whose first two arguments are `hidden` and `weight`. For each slice of the vocabulary, `fill`

@@ -143,8 +143,8 @@ local function pass_back(context, layer, dy, saved, dx, earlier)
   if a then
     local rank = a._shape[1]
     dlow = handle.empty({ dy._shape[1], rank }, low._dtype, low._device)
-    Matrix.of(b):project_back(dlow, dy, {})
-    add_gradient(context, first + A, dlow:mul_(context.scale), x)
+    Matrix.of(b):project_back(dlow, dy, { scale = context.scale })
+    add_gradient(context, first + A, dlow, x)
     add_gradient(context, first + B, dy, raw.narrowed(low, 2, (layer - 1) * rank + 1, rank))
   end
   if dx then
@@ -161,7 +161,7 @@ linear.project = autograd.op({
     check_terms(x, all.bias, residual, shape)
     local low = a
       and as_rows(through_hook(a, function()
-        return Matrix.of(all.a):project(as_rows(x), x._dtype):mul_(all.scale)
+        return Matrix.of(all.a):project(as_rows(x), x._dtype, { scale = all.scale })
       end))
     if context._inputs then
       local parameters, needs_x = { ... }, false

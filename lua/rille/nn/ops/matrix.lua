@@ -12,8 +12,10 @@ local raw = require("rille.tensor.raw")
 ---@field up? rille.Tensor B going forward, and A going backward
 ---@field second? integer with `third`, the outputs before those fused layers. Each has a stretch of `low` to itself
 ---@field third? integer
+---@field scale? number of a product of floats that has no other term
+---@field is_backward? boolean a row's bits may depend on the number of rows
 
---- Nothing here is recorded for autograd. A row's result has the same bits whatever other rows there are.
+--- Nothing here is recorded for autograd. A row's forward result has the same bits whatever other rows there are.
 ---@class rille.Matrix
 --- x · Wᵀ for rows x, in that dtype.
 ---@field project fun(self, x: rille.Tensor, dtype: rille.Dtype, terms?: rille.ProductTerms): rille.Tensor
@@ -66,13 +68,14 @@ function Matrix:project(x, dtype, terms)
   local is_fused = residual and not terms.bias and dtype == "bf16"
   local addend = is_fused and operand(residual) or terms.bias and Matrix.repeated(terms.bias, out._shape)
   local low, up = terms.low and operand(terms.low), terms.up and operand(terms.up, true)
-  matmul(out, operand(x), right, addend, low, up, terms.second, terms.third)
+  matmul(out, operand(x), right, addend, low, up, terms.second, terms.third, terms.scale, terms.is_backward)
   return residual and not is_fused and raw.add(y, y, residual) or y
 end
 
 function Matrix:project_back(dx, dy, terms)
   local right, addend = operand(self.weight, self.in_out), terms.residual and operand(terms.residual)
-  matmul(operand(dx), operand(dy), right, addend, terms.low and operand(terms.low), terms.up and operand(terms.up))
+  local low, up = terms.low and operand(terms.low), terms.up and operand(terms.up)
+  matmul(operand(dx), operand(dy), right, addend, low, up, nil, nil, terms.scale, true)
 end
 
 function Matrix:outputs(first, count)

@@ -67,7 +67,7 @@ local function parse_list(text)
         parameter.places[choice] = #parameter.choices
         table.insert(parameter.choices, choice)
       end
-    elseif kind == "integer?" or kind == "number?" then
+    elseif name and SCALARS[kind:match("^(.*)%?$")] then
       parameter.kind, parameter.optional = kind:sub(1, -2), true
     elseif not (name and (SCALARS[kind] or parse_tensor(parameter, kind))) then
       errors.raise('cannot read "%s" in its signature', (item:gsub(";", ",")))
