@@ -35,20 +35,20 @@ local memories = setmetatable({}, { __mode = "k" })
 local function compute(scheduler, plan)
   local memory = memories[scheduler] or { full = {}, window = {}, state = {} }
   memories[scheduler] = memory
-  local texts, twins = {}, plan.windows and plan.windows:slots_of(plan.slots, 0, -1)
+  local texts, windows = {}, plan.windows
   plan.batch:each_row(function(row, key, previous_key)
     assert.equal(plan.slots[row + 1], key)
     texts[row] = (previous_key and memory.full[previous_key] or "") .. " " .. plan.batch.ids[row + 1]
     memory.full[key] = texts[row]
-    if twins then
-      memory.window[twins[row + 1]] = texts[row]
+    if windows then
+      memory.window[windows:twin_of(key)] = texts[row]
     end
   end)
-  for i, segment in ipairs(plan.windows and plan.windows:segments_of(plan.batch, -1) or {}) do
-    local keys = plan.batch.segments[i].keys
-    assert.is_true(#segment.keys >= math.min(#keys, segment.count + scheduler.limits.window - 1))
-    for position, twin in ipairs(segment.keys) do
-      assert(memory.window[twin] == memory.full[keys[#keys - #segment.keys + position]], "a window lost a key")
+  for _, segment in ipairs(windows and plan.batch.segments or {}) do
+    local keys, passed = segment.keys, windows:passed_by(segment)
+    assert.is_true(#keys - passed >= math.min(#keys, segment.count + scheduler.limits.window - 1))
+    for position = passed + 1, #keys do
+      assert(memory.window[windows:twin_of(keys[position])] == memory.full[keys[position]], "a window lost a key")
     end
   end
   for _, branch in ipairs(plan.branches or {}) do

@@ -83,6 +83,7 @@ local function drive(self)
     if self.activations then
       self.activations:clear() -- the failed pass has places that it never filled
     end
+    self.runner.inputs:clear()
     self.scheduler:fail_all(err)
   end
 end

@@ -1,9 +1,9 @@
 --- The model runner: puts a plan through the model, with the KV cache, and draws each sequence's next token.
+local Bundle = require("rille.tensor.bundle")
 local Cache = require("rille.models.kv_cache")
 local Graphs = require("rille.engine.graphs")
-local InputBatch = require("rille.engine.input_batch")
+local InputBuffers = require("rille.engine.input_batch")
 local LogitWork = require("rille.engine.logits")
-local device = require("rille.tensor.device")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 
@@ -12,6 +12,7 @@ local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"),
 ---@class rille.Runner
 ---@field cache rille.KvCache
 ---@field graphs? rille.DecodeGraphs
+---@field inputs rille.InputBuffers
 ---@field package activations? rille.Activations
 ---@field package model rille.Model
 ---@field package lora? rille.LoraSettings that the graphs were recorded with
@@ -27,8 +28,11 @@ function Runner.new(model, use_graph_capture, activations)
   if use_graph_capture and model._pass.can_capture_graphs then
     runner.graphs = Graphs.new(function(inputs)
       return runner:forward(inputs)
-    end, model.device)
+    end)
   end
+  runner.inputs = InputBuffers.new(model.device, function()
+    runner:forget_graphs()
+  end)
   return runner
 end
 
@@ -54,11 +58,8 @@ function Runner:forget_graphs()
   end
 end
 
----@class rille.Draws
----@field ids rille.Tensor
----@field logprobs rille.Tensor
----@field entropy rille.Tensor
----@field scale? rille.Tensor for backward, if activations are kept
+--- The `ids`, `logprobs` and `entropy` of a pass, and if activations are kept the head's `scale`, for backward.
+---@alias rille.Draws { bundle: rille.Bundle, memory: rille.Tensor }
 
 --- All the kernels of a pass. It reads no tensor's elements, so it can be recorded.
 ---@param inputs rille.InputBatch
@@ -67,10 +68,15 @@ end
 function Runner:forward(inputs, work)
   local products = self.activations and self.activations:keeper(inputs.places)
   local hidden = self.model:_hidden(inputs.rows, { products = products, cache = self.cache })
-  local count, place = inputs.sources._count, self.model.device
-  local draws = { ids = handle.empty({ count }, "i32", place) }
-  draws.logprobs, draws.entropy = handle.empty({ count }, "f32", place), handle.empty({ count }, "f32", place)
-  draws.scale = self.activations and handle.empty({ count, 2 }, "f32", place)
+  local count, bundle = inputs.sources._count, Bundle.new()
+  bundle:add("ids", "i32", { count })
+  bundle:add("logprobs", "f32", { count })
+  bundle:add("entropy", "f32", { count })
+  if self.activations then
+    bundle:add("scale", "f32", { count, 2 })
+  end
+  local memory = handle.empty({ bundle.bytes }, "u8", self.model.device)
+  local draws = bundle:tensors(memory)
   self.model._network.head:each_chunk(hidden, inputs.sources, function(logits, rows)
     local biased = work and work:biased(logits, rows) or logits
     local top_p, top_k, min_p = rows(inputs.top_p), rows(inputs.top_k), rows(inputs.min_p)
@@ -86,7 +92,7 @@ function Runner:forward(inputs, work)
       copy(rows(draws.scale), scale)
     end
   end)
-  return draws
+  return { bundle = bundle, memory = memory }
 end
 
 --- One draw for each of the plan's sequences, and perhaps more. Call it with recording off, inside a scope.
@@ -103,24 +109,19 @@ function Runner:run(plan)
     end
   end
   local work = LogitWork.of(plan.sequences, self.model.device)
-  local draws
-  if self.graphs and plan.prefilled == 0 and not work then
-    draws = self.graphs:run(plan, self.cache.capacity, self.activations)
-  else
-    local inputs = InputBatch.new(plan, plan.batch:size(), #plan.sequences, self.model.device)
-    inputs:fill(plan, self.cache.capacity, self.activations)
-    draws = self:forward(inputs, work)
-  end
-  device.catch_up(self.model.device)
-  local ids, logprobs, entropy = draws.ids:totable(), draws.logprobs:totable(), draws.entropy:totable()
+  local graph_rows = self.graphs and plan.prefilled == 0 and not work and Graphs.bucket(#plan.sequences) or nil
+  local inputs = self.inputs:fill(plan, graph_rows, self.cache.capacity, self.activations)
+  local draws = graph_rows and self.graphs:run(inputs) or self:forward(inputs, work)
+  local results = draws.bundle:read(draws.memory)
+  local ids, logprobs, entropy = results.ids, results.logprobs, results.entropy
   if work then
     work:deliver(logprobs)
   end
   if self.activations then
-    local scales = draws.scale:totable()
     for i, sequence in ipairs(plan.sequences) do
       local temperature = sequence.request.sampling.scoring_temperature
-      local draw = { temperature = temperature, logprob = logprobs[i], entropy = entropy[i], scale = scales[i] }
+      local scale = { results.scale[2 * i - 1], results.scale[2 * i] }
+      local draw = { temperature = temperature, logprob = logprobs[i], entropy = entropy[i], scale = scale }
       self.activations:keep_draw(plan.rows[i], ids[i], draw)
     end
   end

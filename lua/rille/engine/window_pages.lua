@@ -103,31 +103,19 @@ function WindowPages:release(page_table)
   page_table.window = nil
 end
 
---- The twins of the full cache's slots.
----@param slots integer[]
----@param skipped integer of them
----@param spare_slot integer for that of the full cache
----@return integer[]
-function WindowPages:slots_of(slots, skipped, spare_slot)
-  local twins = {}
-  for i = skipped + 1, #slots do
-    local page = self.twins[math.floor(slots[i] / Pages.SIZE)]
-    twins[i - skipped] = page and page * Pages.SIZE + slots[i] % Pages.SIZE or spare_slot
-  end
-  return twins
+--- The twin of a slot of the full cache, while it has one.
+---@param slot integer
+---@return integer?
+function WindowPages:twin_of(slot)
+  local page = self.twins[math.floor(slot / Pages.SIZE)]
+  return page and page * Pages.SIZE + slot % Pages.SIZE
 end
 
---- A batch's segments, with the keys that this pool has.
----@param batch rille.Batch
----@param spare_slot integer
----@return rille.BatchSegment[]
-function WindowPages:segments_of(batch, spare_slot)
-  local segments = {}
-  for i, segment in ipairs(batch.segments) do
-    local keys = self:slots_of(segment.keys, passed(self, #segment.keys - segment.count), spare_slot)
-    segments[i] = { first = segment.first, count = segment.count, keys = keys }
-  end
-  return segments
+--- How many of a segment's first keys this pool need not have.
+---@param segment rille.BatchSegment
+---@return integer
+function WindowPages:passed_by(segment)
+  return passed(self, #segment.keys - segment.count)
 end
 
 return WindowPages

@@ -82,21 +82,21 @@ end
 
 --- Gives the rows of a rollout's pass their places.
 ---@param batch rille.Batch
----@param places rille.Tensor i32, one for each row
-function Activations:assign(batch, places)
+---@param rows integer of the pass, with its padding
+---@return integer[] places
+function Activations:assign(batch, rows)
   if self.version ~= self.model._lock:stamp() then
     self:clear()
   end
-  local writer = transfer.writer()
-  local assigned, elements = places_of(self, batch, self.by_slot, true), writer:open(places)
-  for row = 1, places._count do
-    elements[row - 1] = assigned[row] or self.capacity
+  local assigned, places = places_of(self, batch, self.by_slot, true), {}
+  for row = 1, rows do
+    places[row] = assigned[row] or self.capacity
   end
-  writer:close()
   self.assigned = assigned
   for row = 1, #batch.ids do
     self.overflowed = self.overflowed or not assigned[row]
   end
+  return places
 end
 
 ---@param row integer of the last pass

@@ -1,7 +1,7 @@
 --- Packs sequences into rows of tokens, with no padding. Sequences that start alike share the rows of their common
 --- prefix: a group's prompt, a system prompt, or a whole repeated answer is computed once.
 local handle = require("rille.tensor.handle")
-local raw = require("rille.tensor.raw")
+local tables = require("rille.base.tables")
 local transfer = require("rille.tensor.transfer")
 
 --- New rows that follow each other in a sequence.
@@ -94,31 +94,11 @@ function Batch:each_row(visit)
   end
 end
 
----@class rille.BatchSize
----@field rows integer
----@field segments integer
----@field keys integer of all segments
-
----@param segments rille.BatchSegment[]
----@return integer
-local function count_keys(segments)
-  local keys = 0
-  for _, segment in ipairs(segments) do
-    keys = keys + #segment.keys
-  end
-  return keys
-end
-
----@return rille.BatchSize
-function Batch:size()
-  return { rows = #self.ids, segments = #self.segments, keys = count_keys(self.segments) }
-end
-
 ---@class rille.BatchTensors
 ---@field ids rille.Tensor
 ---@field positions rille.Tensor
 ---@field segments rille.Tensor for the attention kernel, as are the key rows
----@field key_rows rille.Tensor may have room to spare
+---@field key_rows rille.Tensor may have entries that no segment lists
 ---@field branches? rille.Tensor for the layers with a state
 ---@field forks? integer the slots that those name, where there is no cache
 ---@field slots? rille.Tensor where in the cache each row's keys and values go
@@ -126,48 +106,33 @@ end
 ---@field window_key_rows? rille.Tensor
 ---@field window_slots? rille.Tensor
 
----@param size rille.BatchSize
+---@param values integer[]
+---@param shape integer[]
+---@param device rille.Device
+---@return rille.Tensor
+local function tensor_of(values, shape, device)
+  local tensor, elements = handle.to_fill(shape, "i32")
+  for i, value in ipairs(values) do
+    elements[i - 1] = value
+  end
+  return transfer.placed(tensor, device)
+end
+
+--- For a pass with no cache, in which keys are rows.
 ---@param device rille.Device
 ---@return rille.BatchTensors
-function Batch.new_tensors(size, device)
+function Batch:tensors(device)
+  local entries, keys = {}, {}
+  for _, segment in ipairs(self.segments) do
+    tables.extend(entries, { segment.first, segment.count, #keys, #segment.keys })
+    tables.extend(keys, segment.keys)
+  end
   return {
-    ids = handle.empty({ size.rows }, "i32", device),
-    positions = handle.empty({ size.rows }, "i32", device),
-    segments = handle.empty({ size.segments, 4 }, "i32", device),
-    key_rows = raw.full(0, { size.keys }, "i32", device),
+    ids = tensor_of(self.ids, { #self.ids }, device),
+    positions = tensor_of(self.positions, { #self.ids }, device),
+    segments = tensor_of(entries, { #self.segments, 4 }, device),
+    key_rows = tensor_of(keys, { #keys }, device),
   }
-end
-
---- Fills the attention kernel's two tensors.
----@param writer any
----@param segments rille.BatchSegment[]
----@param segment_tensor rille.Tensor
----@param key_tensor rille.Tensor
-function Batch.write_segments(writer, segments, segment_tensor, key_tensor)
-  local entry, key_row = writer:open(segment_tensor), writer:open(key_tensor, count_keys(segments))
-  local used = 0
-  for _, segment in ipairs(segments) do
-    entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, used, #segment.keys
-    for i, key in ipairs(segment.keys) do
-      key_row[used + i - 1] = key
-    end
-    entry = entry + 4
-    used = used + #segment.keys
-  end
-end
-
---- Fills tensors of this batch's size. Keys are read now, so a caller may first map rows to cache slots.
----@param tensors rille.BatchTensors
----@return rille.BatchTensors tensors
-function Batch:write(tensors)
-  local writer = transfer.writer()
-  local ids, positions = writer:open(tensors.ids), writer:open(tensors.positions)
-  for i, id in ipairs(self.ids) do
-    ids[i - 1], positions[i - 1] = id, self.positions[i]
-  end
-  Batch.write_segments(writer, self.segments, tensors.segments, tensors.key_rows)
-  writer:close()
-  return tensors
 end
 
 return Batch

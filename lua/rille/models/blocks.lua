@@ -1,5 +1,4 @@
 --- Runs a network's blocks on a batch's rows. Training and rollout differ only in the cache.
-local Batch = require("rille.models.batch")
 local Mixer = require("rille.models.mixer")
 local async = require("rille.base.async")
 local autograd = require("rille.tensor.autograd")
@@ -39,7 +38,7 @@ end
 ---@param device rille.Device
 ---@return rille.BatchTensors
 function blocks.rows_of(network, batch, device)
-  local rows = batch:write(Batch.new_tensors(batch:size(), device))
+  local rows = batch:tensors(device)
   if network.has_fixed_states then
     rows.forks = 0
     local list = branches.of(batch, {}, function()

@@ -2,6 +2,7 @@
 local async = require("rille.base.async")
 local dtypes = require("rille.tensor.dtypes")
 local errors = require("rille.base.errors")
+local gpu = require("rille.tensor.gpu")
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
 local native = require("rille.base.native")
@@ -10,13 +11,14 @@ local C = native.declare("gpu")
 
 local transfer = {}
 
---- Between contiguous tensors of one dtype on different devices. `to` may be the longer.
+--- Between contiguous tensors of one dtype on different devices.
 ---@param to rille.Tensor
 ---@param from rille.Tensor
 local function move_bytes(to, from)
   local move = to._device == "cpu" and C.rille_gpu_download or C.rille_gpu_upload
   to._storage.version = to._storage.version + 1
   local bytes = from._count * dtypes.INFO[from._dtype].size
+  gpu.show_notes()
   native.check(move(native.host, handle.address(to), handle.address(from), bytes))
 end
 
@@ -68,37 +70,6 @@ function transfer.placed(filled, device)
   move_bytes(placed, filled)
   filled:free()
   return placed
-end
-
---- Lets Lua fill contiguous tensors on any device. On the CPU it writes in place.
----@class rille.Writer
----@field package pending rille.Tensor[][] each a tensor, and its staging copy on the CPU
-local Writer = {}
-Writer.__index = Writer
-
----@return rille.Writer
-function transfer.writer()
-  return setmetatable({ pending = {} }, Writer)
-end
-
----@param tensor rille.Tensor
----@param count? integer how many of its elements will be written; all by default
----@return any elements
-function Writer:open(tensor, count)
-  if tensor._device == "cpu" then
-    return handle.pointer(tensor)
-  end
-  local staging, elements = handle.to_fill({ count or tensor._count }, tensor._dtype)
-  table.insert(self.pending, { tensor, staging })
-  return elements
-end
-
-function Writer:close()
-  for _, pair in ipairs(self.pending) do
-    move(pair[1], pair[2])
-    pair[2]:free()
-  end
-  self.pending = {}
 end
 
 return transfer
