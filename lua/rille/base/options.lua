@@ -26,6 +26,7 @@ local options = {}
 ---@field of_ranks? boolean a run that resumes on another number of ranks starts from its default
 ---@field of_layout? boolean it is one of `rille.dist.OPTIONS`, so its recipe can use several ranks
 ---@field without_model? any its default where no --model is given, and the recipe is a demonstration
+---@field sized_on_gpu? boolean unless it is given, the memory plan may raise it on a GPU
 ---@field replaces? string the key of an option that says the same in another way
 ---@field displaces? string[] keys of the options that a resumed run drops when this one changes
 

@@ -59,7 +59,8 @@ flow.OPTIONS = {
   { "timestep-fraction", "number", 0.6, "The share of its steps that a sample trains on", min = 0, max = 1 },
   { "accumulation", "integer", 4, "Samples per update, over all ranks", min = 1, without_model = 40 },
   { "rollout-tokens", "integer", 4096, "Tokens per batch in sampling; changes memory and speed only", min = 1 },
-  { "micro-tokens", "integer", 4096, "Tokens per micro-batch; changes memory and rounding only", min = 1 },
+  { "micro-tokens", "integer", 4096, "Tokens per micro-batch, or on a GPU as many as fit; changes rounding", min = 1,
+    sized_on_gpu = true },
   memory_plan.OPTION,
 }
 tables.extend(flow.OPTIONS, { loading.TRAIN_EPOCHS, unpack(loading.FILE_OPTIONS) })

@@ -22,7 +22,7 @@ local units = require("rille.tasks.text.training.units")
 ---@field options table<string, any>
 ---@field _kind rille.DataKind
 ---@field _dataset rille.Prompts to train on, whatever its kind
----@field _kept_tokens? integer --keep-activations, or what the memory plan has room for
+---@field _engine_sizes rille.EngineSizes
 ---@field _rewards? rille.TextRewards
 ---@field _episodes? rille.Episodes
 ---@field package reference? rille.Model

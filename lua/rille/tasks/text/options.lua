@@ -71,7 +71,7 @@ options.PROMPTS = joined(MODEL_AND_DATA, {
   { "top-p", "number", 1, "Sample from the likeliest tokens with this much mass", min = 1e-9, max = 1 },
   { "top-k", "integer", 0, "Sample from this many likeliest tokens; 0: all", min = 0, max = 2 ^ 31 - 1 },
   { "min-p", "number", 0, "Sample from tokens at least this share as likely as the likeliest", min = 0, max = 1 },
-  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
+  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or what a GPU has room for]", min = 1 },
   { "graph-capture", { "on", "off" }, "on", "Record decode steps once and replay them; changes speed only" },
 }, rewards.OPTIONS)
 
@@ -113,15 +113,15 @@ options.ROLLOUTS = {
   { "max-redraws", "integer", 8, "How often it tries for each group", min = 0, max = 1000 },
 }
 
-local MICRO_TOKENS_HELP = "Tokens per micro-batch (gradient accumulation); changes memory and rounding only"
+local MICRO_TOKENS_HELP = "Tokens per micro-batch (gradient accumulation), or on a GPU as many as fit; changes rounding"
 
 --- `rille.run.TRAINING_OPTIONS` and --micro-tokens. With them, the memory plan of a text job counts training.
 ---@type rille.Option[]
 options.TRAINING = joined(optimizer.OPTIONS, {
-  { "micro-tokens", "integer", options.DEFAULT_MICRO_TOKENS, MICRO_TOKENS_HELP, min = 1 },
+  { "micro-tokens", "integer", options.DEFAULT_MICRO_TOKENS, MICRO_TOKENS_HELP, min = 1, sized_on_gpu = true },
 })
 
-local KEEP_HELP = "Reuse the work of a rollout of up to this many tokens; 0: none [as memory has room]"
+local KEEP_HELP = "Reuse the work of a rollout of up to this many tokens; 0: none [as a CPU has room]"
 
 --- For a recipe that trains the policy on its own rollouts: the engine keeps their activations for the forward pass.
 ---@type rille.Option

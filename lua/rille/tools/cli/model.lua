@@ -27,7 +27,7 @@ model.OPTIONS = {
   { "quantize", { "int8" }, nil, "Hold and multiply the weights as integers" },
   { "device", { "cpu", "cuda" }, "cpu", "Where to compute" },
   { "threads", "integer", nil, "CPU threads [one per processor]", min = 1, max = 1024 },
-  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or an eighth of a GPU]", min = 1 },
+  { "cache-tokens", "integer", nil, "Room in the KV cache [2 GiB of them, or what a GPU has room for]", min = 1 },
   memory_plan.OPTION,
 }
 
@@ -124,12 +124,12 @@ function model.find(options)
   return found
 end
 
---- Raises if the weights cannot fit, and warns if the KV cache may not.
+--- Raises if the weights cannot fit, and warns if the KV cache may not. On a GPU it sizes that, unless it is given.
 ---@param options table<string, any>
 ---@param outline rille.Model
 ---@param sequences integer
 local function plan_memory(options, outline, sequences)
-  memory_plan.check(
+  local sizes = memory_plan.check(
     { options = options, layout = Layout.of(options) },
     { policy = outline },
     function(tried, _, is_most)
@@ -138,11 +138,13 @@ local function plan_memory(options, outline, sequences)
         local room = tried.cache_tokens or Cache.default_tokens(outline._network, tried.dtype, tried.device)
         work.sequences = sequences
         work.sampled = math.min(Scheduler.PREFILL_TOKENS, sequences * outline.max_length)
-        work.cached = math.min(room, sequences * outline.max_length)
+        work.cache_wanted = sequences * outline.max_length
+        work.cached = math.min(room, work.cache_wanted)
       end
       return work
     end
   )
+  options.cache_tokens = sizes.cache_tokens
 end
 
 --- Finds and loads `options.model`. All that can be refused is refused before the weights are fetched.

@@ -21,6 +21,8 @@ local PACKED_ELEMENTS, PACKED_ROWS = 2 ^ 22, 2 ^ 19
 ---@field sampled number rows of a rollout's pass; 0 if there are no rollouts
 ---@field sequences number that it decodes at once
 ---@field cached number slots of the KV cache
+---@field cache_limit? number slots up to which the cache may grow
+---@field cache_wanted? number slots with which no sequence would wait
 ---@field rolled_out? number tokens that go through the model in a step's rollout
 
 --- How the ranks divide a model.

@@ -2,6 +2,8 @@
 local config = require("rille.train.run.config")
 local errors = require("rille.base.errors")
 local estimate = require("rille.train.memory_plan.estimate")
+local gpu = require("rille.tensor.gpu")
+local gpu_sizes = require("rille.train.memory_plan.gpu_sizes")
 local json = require("rille.base.json")
 local launch = require("rille.base.launch")
 local limits = require("rille.train.memory_plan.limits")
@@ -26,6 +28,9 @@ local KEPT_SHARE = 0.25
 --- replies, are the shortest or the longest that they can be.
 ---@alias rille.WorkloadOf fun(options: table<string, any>, shares: integer, is_upper_bound: boolean): rille.Workload
 
+--- The engine's options of those names: as the user gave them, or else what there is room for.
+---@alias rille.EngineSizes { keep_activations: integer?, cache_tokens: integer? }
+
 --- What a run needs under one limit. The next three figures include what is `held`.
 ---@class rille.MemoryNeed
 ---@field least number
@@ -43,6 +48,7 @@ local KEPT_SHARE = 0.25
 ---@field ranks integer of the job
 ---@field in_use number
 ---@field kept_tokens? integer
+---@field cache_tokens? integer that was chosen for a GPU
 ---@field limits rille.MemoryLimit[] the GPU's first, if the run is on one
 
 --- How the ranks divide the work, and how many of them hold that much in this host's memory.
@@ -68,25 +74,43 @@ local function divide(plan, options, ranks)
   return division, here
 end
 
+---@param plan rille.MemoryPlan
+---@param change rille.Change
+---@return table<string, any> options after that change
+---@return fun(is_upper_bound: boolean): rille.Workload
+local function options_of(plan, change)
+  local options = tables.overlay({ dtype = "bf16", device = "cpu", cache_tokens = plan.cache_tokens }, plan.options)
+  tables.overlay(options, change)
+  local ranks = plan.ranks * (change.times or 1)
+  local division = divide(plan, options, ranks)
+  local shares = options.stages and 1 or ranks / (division.tensor * division.context)
+  return options, function(is_upper_bound)
+    return plan.workload(options, shares, is_upper_bound)
+  end
+end
+
 --- What the run would need under each limit, after a change to its options.
 ---@param plan rille.MemoryPlan
 ---@param change rille.Change
+---@param is_full? boolean count the cache and micro-batches at their limits, as later steps and episodes may fill them
 ---@return rille.MemoryNeed[]
-local function needs_of(plan, change)
-  local options = tables.overlay({ dtype = "bf16", device = "cpu" }, plan.options)
-  tables.overlay(options, change)
-  local ranks = plan.ranks * (change.times or 1)
-  local division, here = divide(plan, options, ranks)
-  local shares = options.stages and 1 or ranks / (division.tensor * division.context)
+local function needs_of(plan, change, is_full)
+  local options, work_of = options_of(plan, change)
+  local division, here = divide(plan, options, plan.ranks * (change.times or 1))
   local models = tables.overlay({}, plan.models)
   if options.lora then
     models.reference = nil -- it is the policy without its adapters
   end
   local needs = {}
   for _, bound in ipairs({ "most", "least" }) do
-    local work = plan.workload(options, shares, bound == "most")
-    if change.kept_tokens then -- on the CPU, the room that short replies leave unused takes no memory
-      options.keep_activations = math.min(change.kept_tokens, options.device == "cpu" and work.rolled_out or math.huge)
+    local work = work_of(bound == "most")
+    if is_full then
+      work.cached = math.max(work.cached, work.cache_limit or 0)
+      work.later = work.first > 0 and math.max(work.later, options.micro_tokens) or 0
+      work.scored = math.max(work.scored, work.later)
+    end
+    if change.kept_tokens and options.device == "cpu" then -- the room that short replies leave unused takes no memory
+      options.keep_activations = math.min(change.kept_tokens, work.rolled_out or math.huge)
     end
     local tensors, offloaded = estimate.peak(models, options, division, work)
     local host = estimate.add({ ["program and data"] = plan.in_use }, offloaded)
@@ -123,10 +147,11 @@ end
 local function tokens_to_keep(plan)
   local options = plan.options
   local is_saving_memory = options.recompute or options.recompute_fraction or options.offload
-  if plan.ranks > 1 or is_saving_memory or (options.max_staleness or 0) > 0 then
+  -- On a GPU they would add a launch to each product of each decode step, and take the micro-batches' room.
+  if plan.ranks > 1 or is_saving_memory or (options.max_staleness or 0) > 0 or options.device == "cuda" then
     return 0
   end
-  local wanted = plan.workload(tables.overlay({ dtype = "bf16", device = "cpu" }, options), 1, true).rolled_out or 0
+  local wanted = select(2, options_of(plan, {}))(true).rolled_out or 0
   local room, with_one = math.min(wanted, 2 ^ 24), needs_of(plan, { keep_activations = 1 })
   for i, need in ipairs(needs_of(plan, {})) do
     local spare = math.min(KEPT_SHARE * need.limit.bytes, need.limit.bytes / (1 + HEADROOM) - (need.most - need.held))
@@ -137,6 +162,31 @@ local function tokens_to_keep(plan)
   end
   -- A micro-batch gains only if all its tokens were kept, though replies are often well below their limit.
   return room >= wanted / 4 and room or 0
+end
+
+--- What the ranks' GPUs all have room for. config.json records the micro-batches' size, so a resumed run rounds alike.
+---@param plan rille.MemoryPlan
+---@param all_sizes rille.Change[] of each rank
+local function adopt_sizes(plan, all_sizes)
+  local function smallest(key)
+    local least = math.huge
+    for _, sizes in ipairs(all_sizes) do
+      least = math.min(least, sizes[key] or 0)
+    end
+    return least > 0 and least or nil
+  end
+  plan.cache_tokens = smallest("cache_tokens")
+  plan.options.micro_tokens = smallest("micro_tokens") or plan.options.micro_tokens
+end
+
+---@param plan rille.MemoryPlan
+---@return rille.Change
+local function sizes_for_gpu(plan)
+  local room = math.min(plan.limits[1].bytes, gpu_sizes.SHARE * gpu.bytes())
+  local wanted = select(2, options_of(plan, {}))(true).cache_wanted or 0
+  return gpu_sizes.choose(plan.options, plan.models.policy._network, wanted, function(change)
+    return needs_of(plan, change, true)[1].most * (1 + HEADROOM) <= room
+  end)
 end
 
 --- The first need that is tight, or else that of the run's device.
@@ -248,6 +298,9 @@ local function judge(plan)
   local shown = shown_need(needs)
   local is_tight = not all_fit(needs, "most")
   terminal.say("Memory%s: %s", options.micro_tokens and "" or " without training", need_text(shown))
+  if options._open then
+    terminal.say("Micro-batches have up to %d tokens (--micro-tokens)", options.micro_tokens)
+  end
   if is_tight or options.preview then
     terminal.say("%s", uses_text(shown))
   end
@@ -260,21 +313,30 @@ end
 ---@param job { options: table<string, any>, layout: rille.Layout }
 ---@param models rille.Outlines
 ---@param workload rille.WorkloadOf
----@return integer? kept_tokens --keep-activations or, if the recipe leaves that open, what there is room for
+---@return rille.EngineSizes
 function memory_plan.check(job, models, workload)
-  local plan = { models = models, options = job.options, workload = workload, ranks = job.layout.mesh.world.size }
-  messages.gather_results(job.layout.mesh.team, function()
+  local options, team = job.options, job.layout.mesh.team
+  local plan = { models = models, options = options, workload = workload, ranks = job.layout.mesh.world.size }
+  local all_sizes = messages.gather_results(team, function()
     collectgarbage() -- an earlier run of this process may have left its tensors
     plan.in_use, plan.limits = limits.in_use(), limits.host()
-    if job.options.device == "cuda" then
-      table.insert(plan.limits, 1, limits.gpu())
+    if options.device ~= "cuda" then
+      return {}
     end
-    if config.declares(job.options, "keep_activations") and not job.options.keep_activations then
+    table.insert(plan.limits, 1, limits.gpu())
+    return sizes_for_gpu(plan)
+  end)
+  adopt_sizes(plan, all_sizes)
+  messages.gather_results(team, function()
+    if config.declares(options, "keep_activations") and not options.keep_activations then
       plan.kept_tokens = tokens_to_keep(plan)
     end
     judge(plan)
   end)
-  return plan.kept_tokens or job.options.keep_activations
+  return {
+    keep_activations = plan.kept_tokens or options.keep_activations,
+    cache_tokens = plan.cache_tokens or options.cache_tokens,
+  }
 end
 
 return memory_plan

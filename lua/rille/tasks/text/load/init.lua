@@ -197,7 +197,7 @@ function loading.plan(options, kind, training, held_out, settings, reward_models
     local model = teacher.outline(settings.teacher, outline, format.tokenizer, teaching.max_length)
     table.insert(frozen, { use = "teacher", model = model, quantize = teaching.quantize })
   end
-  job._kept_tokens = plan_memory(job, outline, settings, frozen)
+  job._engine_sizes = plan_memory(job, outline, settings, frozen)
   if options.preview then
     preview.show(job._dataset, job.held_out, kind.preview, format)
   end

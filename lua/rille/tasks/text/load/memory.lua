@@ -123,7 +123,7 @@ end
 ---@param rows rille.Prompt[]
 ---@param members integer
 ---@param length integer of a reply
----@param limits { cache_tokens: integer, sequences: number }
+---@param limits { cache_tokens: integer, sequences: number, state_tokens: number } the last is what a state counts as
 local function add_rollout(work, rows, members, length, limits)
   local at_once = math.min(#rows, math.max(1, math.floor(limits.sequences / members)))
   local prompts, longest = {}, 0
@@ -135,6 +135,10 @@ local function add_rollout(work, rows, members, length, limits)
   local sequences = math.min(at_once * members, math.max(1, math.floor(limits.sequences)))
   local reply = Pages.needed(length - 1) * Pages.SIZE
   work.cached = math.max(work.cached, longest + reply, math.min(read + sequences * reply, limits.cache_tokens))
+  work.cache_limit = limits.cache_tokens
+  local unlimited = math.min(#rows * members, Scheduler.MAX_SEQUENCES)
+  local per_sequence = read / sequences + reply + Pages.SIZE + limits.state_tokens
+  work.cache_wanted = math.max(work.cache_wanted or 0, unlimited * per_sequence)
   work.sampled = math.max(work.sampled, math.min(read, Scheduler.PREFILL_TOKENS))
   work.sequences = math.max(work.sequences, sequences)
 end
@@ -161,8 +165,8 @@ local function workload(job, outline, minibatches)
     end
     local network, dtype = outline._network, options.dtype
     local limits = { cache_tokens = options.cache_tokens or Cache.default_tokens(network, dtype, options.device) }
-    local states = limits.cache_tokens * Cache.bytes_per_token(network, dtype) / Cache.slot_bytes(network, dtype).state
-    limits.sequences = math.min(Scheduler.MAX_SEQUENCES, states)
+    limits.state_tokens = Cache.slot_bytes(network, dtype).state / Cache.bytes_per_token(network, dtype)
+    limits.sequences = math.min(Scheduler.MAX_SEQUENCES, limits.cache_tokens / limits.state_tokens)
     local function add_share(rows, count)
       local own = table.move(rows, #rows + 1 - math.ceil(#rows / shares), #rows, 1, {})
       add_rollout(work, own, count, length, limits)
@@ -180,7 +184,10 @@ local function workload(job, outline, minibatches)
     if evaluated[1] then
       add_share(evaluated, 1)
     end
-    work.cached = work.cached * (is_upper_bound and Runner.CACHE_GROWTH or 1)
+    if is_upper_bound then
+      local grown = work.cached * Runner.CACHE_GROWTH
+      work.cached = work.cached > limits.cache_tokens and grown or math.min(grown, limits.cache_tokens)
+    end
     return work
   end
 end
@@ -190,7 +197,7 @@ end
 ---@param outline rille.Model
 ---@param settings rille.JobSettings
 ---@param frozen rille.FrozenModel[]
----@return integer? kept_tokens whose activations the engine keeps
+---@return rille.EngineSizes
 return function(job, outline, settings, frozen)
   local outlines = { policy = outline, frozen = frozen }
   if settings.reference then

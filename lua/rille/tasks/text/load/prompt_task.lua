@@ -57,9 +57,9 @@ function PromptTask:plan(options, settings)
       reward:load(options)
     end
     job.engine = engine.new(job.model, job.tokenizer, {
-      cache_tokens = options.cache_tokens,
+      cache_tokens = job._engine_sizes.cache_tokens,
       use_graph_capture = options.graph_capture ~= "off",
-      keep_activations = job._kept_tokens,
+      keep_activations = job._engine_sizes.keep_activations,
     })
     job.engine._chat_defaults = { system = options.system, chat_kwargs = options.chat_kwargs }
     job.engine._keeps_call_order = config.declares(options, "critic_lr") -- for PPO
