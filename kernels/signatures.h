@@ -258,13 +258,14 @@ typedef unfold_args fold_args;
 // key_rows[first_key + j]: that is how sequences share a prefix, and how the paged cache is read. When causal, the
 // queries are the last positions of the keys. Segments cover all queries in order, and apply to each of B entries.
 // Under a sliding window, which needs `causal`, a query sees only that many keys, its own among them.
+// Entries of key_rows that a segment lists must be from 0 to K - 1. The others are never read, and may hold anything.
 typedef struct {
     int32_t first_query, queries, first_key, keys;
 } segment;
 
 #define ATTENTION_INPUTS                                                                                               \
     "q: rows T[B, S, H, D], k: rows T[B, K, G, D], v: rows T[B, K, G, D], segments: i32[N, 4],"                        \
-    " key_rows: i32[R]? < K, scale: number, causal: boolean, window: integer?"
+    " key_rows: i32[R]?, scale: number, causal: boolean, window: integer?"
 typedef struct {
     tensor q, k, v, segments, key_rows;
     double scale;

@@ -1,5 +1,7 @@
 // The built-in kernels' entries, with the rules that their signatures cannot express. Bodies rely on both.
 // The contents of a GPU's tensors are out of reach here, so its bodies look for those flaws themselves.
+#include <stdio.h>
+
 #include "ffi/kernels.h"
 #include "kernels/flaws.h"
 #include "kernels/formulas.h"
@@ -78,6 +80,23 @@ CHECK(unfold) {
     return are_inside ? NULL : "the pictures do not have these windows";
 }
 
+// Without its sign a negative row is the largest, so one maximum finds a stray at either end.
+static const char *check_key_rows(const attention_inputs *in, segment part) {
+    if (!in->key_rows || part.keys == 0)
+        return NULL;
+    const uint32_t *rows = (const uint32_t *)in->key_rows->data + part.first_key;
+    uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int32_t key = 0; key < part.keys; key++)
+        largest = rows[key] > largest ? rows[key] : largest;
+    if (largest <= INT32_MAX && largest < in->k->shape[1])
+        return NULL;
+    static _Thread_local char message[80];
+    snprintf(message, sizeof message, "key_rows holds %d, which is not from 0 to %lld", (int32_t)largest,
+             (long long)in->k->shape[1] - 1);
+    return message;
+}
+
 static const char *check_attention_inputs(const rille_context *context, const attention_inputs *in) {
     int64_t heads = in->q->shape[2], kv_heads = in->k->shape[2], count = in->segments->shape[0];
     if (kv_heads == 0 || heads % kv_heads != 0)
@@ -88,8 +107,10 @@ static const char *check_attention_inputs(const rille_context *context, const at
         return flaw_text(FLAW_QUERIES_LEFT);
     segment_list list = segment_list_of(in);
     for (int64_t i = 0; i < count && !context->device; i++) {
-        if (segment_flaw(&list, i))
-            return flaw_text(segment_flaw(&list, i));
+        flaw found = segment_flaw(&list, i);
+        const char *failure = found ? flaw_text(found) : check_key_rows(in, list.parts[i]);
+        if (failure)
+            return failure;
     }
     return NULL;
 }

@@ -9,7 +9,7 @@ constexpr const char *TOO_LARGE = "the GPU's kernels count rows and heads in 32 
 bool fits_32_bits(const attention_inputs &in) {
     const int64_t *shape = in.q->shape;
     return max_i64(shape[1], 1) * shape[2] < 1 << 30 && shape[0] < 1 << 30 && in.k->shape[1] < 1 << 30 &&
-           (!in.key_rows || in.key_rows->count < 1 << 30);
+           in.segments->shape[0] < 1 << 30 && (!in.key_rows || in.key_rows->count < 1 << 30);
 }
 
 Attention parameters(rille_context *context, const attention_inputs &in, tensor out, tensor lse, int slot) {

@@ -77,8 +77,24 @@ struct Attention {
         const int64_t threads = int64_t(gridDim.x) * blockDim.x;
         for (int64_t i = grid_thread(); i < segments.count; i += threads)
             reporter.report(segment_flaw(&segments, i));
-        for (int64_t i = grid_thread(); key_rows && i < segments.listed_keys; i += threads)
-            reporter.accepts(key_rows[i], stored_keys);
+        if (!key_rows)
+            return;
+        const unsigned count = unsigned(segments.count), shares = max(1u, gridDim.x / count);
+        for (unsigned job = blockIdx.x; job < count * shares; job += gridDim.x) {
+            if (!segment_flaw(&segments, job / shares))
+                report_stray_rows(segments.parts[job / shares], job % shares, shares);
+        }
+    }
+
+    // A block looks at its share of the rows that a segment lists. Without its sign a negative row is the largest, so
+    // one maximum finds a stray at either end, and no load waits for a branch on the one before.
+    DEVICE void report_stray_rows(const segment &part, unsigned share, unsigned shares) const {
+        const int64_t first = int64_t(share) * blockDim.x + threadIdx.x, step = int64_t(shares) * blockDim.x;
+        unsigned largest = 0;
+        for (int64_t key = first; key < part.keys; key += step)
+            largest = max(largest, unsigned(key_row(part, int(key))));
+        if (first < part.keys)
+            reporter.accepts(int32_t(largest), stored_keys);
     }
 };
 

@@ -54,22 +54,36 @@ local FLASH = each("only", { "bf16" }, {
   { sizes = { 1, 4, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true, window = 67 },
 })
 
+--- What key_rows holds before and after each segment's entries. No kernel may read it or complain of it.
+local UNLISTED = { 2 ^ 31 - 1, -1, -2 ^ 31 }
+
+local function key_table(case, segments, length)
+  local key_rows = indices({ length }, case.key_rows)
+  key_rows:narrow(1, 1, #UNLISTED):copy_(i32(UNLISTED))
+  for _, segment in ipairs(segments) do
+    local first, keys = segment[3] + 1, segment[4]
+    local shared = math.min(case.shared_keys or 0, keys)
+    key_rows:narrow(1, first, shared):copy_(rille.arange(shared, { dtype = "i32" }))
+    key_rows:narrow(1, first + keys, #UNLISTED):copy_(i32(UNLISTED))
+  end
+  return key_rows
+end
+
 local function attention_inputs(T, case)
   local batch, heads, kv_heads, width = unpack(case.sizes)
-  local segments, queries, keys = {}, 0, 0
+  local gap = case.key_rows and #UNLISTED or 0
+  local segments, queries, keys = {}, 0, gap
   for i, part in ipairs(case.parts) do
-    segments[i], queries, keys = { queries, part[1], keys, part[2] }, queries + part[1], keys + part[2]
+    segments[i] = { queries, part[1], keys, part[2] }
+    queries = queries + part[1]
+    keys = keys + part[2] + gap
   end
   local kv_shape = { batch, case.key_rows or keys, kv_heads, width }
   local q = laid_out(case.layout, { batch, queries, heads, width }, T)
   local k, v = laid_out(case.layout, kv_shape, T), laid_out(case.layout, kv_shape, T)
   k:narrow(2, 1, case.unread or 0):fill_(0 / 0)
   v:narrow(2, 1, case.unread or 0):fill_(0 / 0)
-  local key_rows = case.key_rows and indices({ keys }, case.key_rows)
-  for i = 1, case.shared_keys and #segments or 0 do
-    local count = math.min(case.shared_keys, segments[i][4])
-    key_rows:narrow(1, segments[i][3] + 1, count):copy_(rille.arange(count, { dtype = "i32" }))
-  end
+  local key_rows = case.key_rows and key_table(case, segments, keys)
   return { q, k, v, i32(segments), key_rows, 1.5 / math.sqrt(width), case.causal, case.window }
 end
 
