@@ -47,6 +47,14 @@ bool suits_flash(const attention_inputs &in) {
            is_wide(in.v);
 }
 
+// The shapes tell only the segments' average size. Both kernels take any segment, and give the same bits.
+bool is_decoding(const rille_context *context, const Attention &p) {
+    const Tiles forced = device_of(context)->tiles;
+    if (forced != Tiles::AS_THEY_PAY)
+        return forced == Tiles::DECODE;
+    return p.segments.queries * p.group <= DECODE_ROWS * p.segments.count;
+}
+
 constexpr int ROW_LANES = 8;
 
 template <class T>
@@ -89,7 +97,9 @@ CUDA_BODY(attention) {
     if (args->lse->count == 0)
         return nullptr;
     Attention p = parameters(context, args->in, args->out, args->lse, SLOT_attention);
-    return suits_flash(args->in) ? flash_forward(context, p) : general_forward(context, p, args->in.q);
+    if (!suits_flash(args->in))
+        return general_forward(context, p, args->in.q);
+    return is_decoding(context, p) ? flash_decode(context, p) : flash_forward(context, p);
 }
 
 CUDA_BODY(attention_backward) {

@@ -163,8 +163,12 @@ struct AttentionBackward {
     KeyRange *ranges; // [tiles of stored keys, segments]
 };
 
+// The rows of a tile in the kernel for decoding.
+constexpr int DECODE_ROWS = 16;
+
 // On tensor cores, for bf16 heads of 64, 96, 128 or 256.
 const char *flash_forward(rille_context *context, const Attention &p);
+const char *flash_decode(rille_context *context, const Attention &p);
 const char *flash_backward(rille_context *context, const AttentionBackward &p);
 // For any other.
 const char *general_forward(rille_context *context, const Attention &p, tensor q);

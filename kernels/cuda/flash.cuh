@@ -1,4 +1,5 @@
-// The steps that flash attention's three kernels share. A block has four warps, and each takes M × 16 of its rows.
+// The steps that flash attention's kernels share. A block has four warps, and except in decoding each takes M × 16 of
+// its rows.
 #pragma once
 
 #include "kernels/cuda/attention.cuh"
@@ -50,18 +51,19 @@ template <int ROWS, int D, class Source> DEVICE void fetch_rows(Tile<ROWS, D> &t
         fetch_row(tile, own_row(round), source(own_row(round)));
 }
 
-// sums += a · bᵀ, for M × 16 rows of a and all of b.
-template <int M, int N, int ROWS, int D>
-DEVICE void add_row_products(float (&sums)[M][N][4], const Tile<ROWS, D> &a, int first_row, const Tile<8 * N, D> &b) {
+// sums += a · bᵀ, for M × 16 rows of a and N × 8 rows of b.
+template <int M, int N, int A_ROWS, int B_ROWS, int D>
+DEVICE void add_row_products(float (&sums)[M][N][4], const Tile<A_ROWS, D> &a, int first_of_a, const Tile<B_ROWS, D> &b,
+                             int first_of_b = 0) {
     UNROLL
     for (int k = 0; k < D; k += 16) {
         uint32_t left[M][4], right[4];
         UNROLL
         for (int m = 0; m < M; m++)
-            a.left_of_m_by_k(left[m], first_row + 16 * m, k);
+            a.left_of_m_by_k(left[m], first_of_a + 16 * m, k);
         UNROLL
         for (int n = 0; n < N; n += 2) {
-            b.right_of_n_by_k(right, 8 * n, k);
+            b.right_of_n_by_k(right, first_of_b + 8 * n, k);
             multiply_add(sums, n, left, right);
         }
     }
@@ -85,6 +87,28 @@ DEVICE void add_weighted_rows(float (&sums)[M][BLOCKS][4], const float (&weights
     }
 }
 
+// Where the keys are stored that this thread has a part in copying, of one step.
+template <int D> struct KeyRows {
+    static constexpr int ROUNDS = KEY_STEP<D> / ROW_STEP;
+    int rows[ROUNDS];
+
+    DEVICE void look_up(const Attention &p, const segment &part, int first_key, int keys) {
+        UNROLL
+        for (int round = 0; round < ROUNDS; round++)
+            rows[round] = first_key + own_row(round) < keys ? p.key_row(part, first_key + own_row(round)) : -1;
+    }
+
+    // `head` is the head's address in the tensor's first row.
+    DEVICE void fetch(const Attention &p, const Heads &tensor, const bf16 *head, Tile<KEY_STEP<D>, D> &tile) const {
+        UNROLL
+        for (int round = 0; round < ROUNDS; round++) {
+            bool exists = p.is_stored(rows[round]);
+            fetch_row(tile, own_row(round),
+                      head + uint64_t(exists ? unsigned(rows[round]) : 0) * unsigned(tensor.row_stride), exists);
+        }
+    }
+};
+
 // One head of the keys or of the values, and the tile of it that is at hand.
 template <int D> struct KeyStream {
     Tile<KEY_STEP<D>, D> tile;
@@ -102,35 +126,25 @@ template <int ROWS, int D, class Use>
 DEVICE void each_key_tile(const Attention &p, const QueryTile<ROWS> &own, const Tile<ROWS, D> &rows_tile,
                           const Heads &first_tensor, KeyStream<D> &first, const Heads &second_tensor,
                           KeyStream<D> &second, Use use) {
-    constexpr int WARP_ROWS = ROWS / 4, STEP = KEY_STEP<D>, ROUNDS = STEP / ROW_STEP;
+    constexpr int WARP_ROWS = ROWS / 4, STEP = KEY_STEP<D>;
     const int start = own.first_key(p, STEP), keys = own.visible_keys(p, ROWS - 1);
     const int warp_keys = warp() * WARP_ROWS < own.rows ? own.visible_keys(p, (warp() + 1) * WARP_ROWS - 1) : 0;
-    int rows[ROUNDS];
-    auto look_up = [&](int first_key) {
-        UNROLL
-        for (int round = 0; round < ROUNDS; round++)
-            rows[round] = first_key + own_row(round) < keys ? p.key_row(own.part, first_key + own_row(round)) : -1;
-    };
+    KeyRows<D> rows;
     auto fetch = [&](const Heads &tensor, const bf16 *head, Tile<STEP, D> &tile) {
-        UNROLL
-        for (int round = 0; round < ROUNDS; round++) {
-            bool exists = p.is_stored(rows[round]);
-            fetch_row(tile, own_row(round),
-                      head + uint64_t(exists ? unsigned(rows[round]) : 0) * unsigned(tensor.row_stride), exists);
-        }
+        rows.fetch(p, tensor, head, tile);
         commit_copies();
     };
     if (threadIdx.x == 0) {
         first.head() = first_tensor.at<bf16>(own.batch, 0, own.kv_head);
         second.head() = second_tensor.at<bf16>(own.batch, 0, own.kv_head);
     }
-    look_up(start);
+    rows.look_up(p, own.part, start, keys);
     fetch(first_tensor, first_tensor.at<bf16>(own.batch, 0, own.kv_head), first.tile);
     for (int first_key = start; first_key < keys; first_key += STEP) {
         wait_for_copies<0>();
         __syncthreads(); // the first tile is whole, and the second is free
         fetch(second_tensor, second.head(), second.tile);
-        look_up(first_key + STEP);
+        rows.look_up(p, own.part, first_key + STEP, keys);
         float products[ROWS / 64][STEP / 8][4] = {};
         const bool has_work = ROWS > 64 || first_key < warp_keys; // in a tall tile, the branch would cost registers
         if (has_work)

@@ -71,9 +71,14 @@ const char *choose_tiles(gpu *device) {
     const char *choice = getenv("RILLE_CUDA_TILES");
     if (!choice || !*choice)
         return nullptr;
-    if (strcmp(choice, "small") != 0 && strcmp(choice, "large") != 0)
-        return fail(device, "RILLE_CUDA_TILES must be small or large, got %.40s", choice);
-    device->tiles = strcmp(choice, "small") == 0 ? Tiles::SMALL : Tiles::LARGE;
+    if (strcmp(choice, "small") == 0)
+        device->tiles = Tiles::SMALL;
+    else if (strcmp(choice, "large") == 0)
+        device->tiles = Tiles::LARGE;
+    else if (strcmp(choice, "decode") == 0)
+        device->tiles = Tiles::DECODE;
+    else
+        return fail(device, "RILLE_CUDA_TILES must be small, large or decode, got %.40s", choice);
     return nullptr;
 }
 

@@ -26,8 +26,9 @@ struct Staging {
 
 struct Blas;
 
-// RILLE_CUDA_TILES, with which tests reach every size on every GPU.
-enum class Tiles { AS_THEY_PAY, SMALL, LARGE };
+// RILLE_CUDA_TILES, with which tests reach every size on every GPU. DECODE is SMALL, except that attention takes its
+// kernel for decoding.
+enum class Tiles { AS_THEY_PAY, SMALL, LARGE, DECODE };
 
 struct gpu {
     cudaStream_t stream;
