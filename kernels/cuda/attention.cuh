@@ -89,10 +89,14 @@ struct Attention {
     // A block looks at its share of the rows that a segment lists. Without its sign a negative row is the largest, so
     // one maximum finds a stray at either end, and no load waits for a branch on the one before.
     DEVICE void report_stray_rows(const segment &part, unsigned share, unsigned shares) const {
+        constexpr int AT_ONCE = 8;
         const int64_t first = int64_t(share) * blockDim.x + threadIdx.x, step = int64_t(shares) * blockDim.x;
         unsigned largest = 0;
-        for (int64_t key = first; key < part.keys; key += step)
-            largest = max(largest, unsigned(key_row(part, int(key))));
+        for (int64_t key = first; key < part.keys; key += AT_ONCE * step) {
+            UNROLL
+            for (int i = 0; i < AT_ONCE; i++)
+                largest = max(largest, unsigned(key_row(part, int(min_i64(key + i * step, part.keys - 1)))));
+        }
         if (first < part.keys)
             reporter.accepts(int32_t(largest), stored_keys);
     }

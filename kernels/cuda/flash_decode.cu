@@ -24,14 +24,13 @@ template <int D> struct Pipeline {
     Shared<D> &shared;
     int first_key, keys; // of the step that is fetched next, and in all
     int stage = 0;       // that is filled next
-    // Those of the next step are looked up early, since the copies cannot start without them.
-    KeyRows<D> rows = {}, next_rows = {};
+    KeyRows<D> rows = {};
 
     DEVICE void start() {
-        next_rows.look_up(p, own.part, first_key, keys);
+        rows.look_up(p, own.part, first_key, keys);
         UNROLL
         for (int step = 0; step < AHEAD; step++) {
-            fetch_keys();
+            fetch(p.k);
             fetch_values();
         }
     }
@@ -39,7 +38,7 @@ template <int D> struct Pipeline {
     // Each tile lasts until the next is taken.
     DEVICE const Tile<STEP, D> &take_keys() {
         wait();
-        fetch_keys();
+        fetch(p.k);
         return shared.stages[stage];
     }
     DEVICE const Tile<STEP, D> &take_values() {
@@ -59,14 +58,12 @@ template <int D> struct Pipeline {
         commit_copies();
         stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
-    DEVICE void fetch_keys() {
-        rows = next_rows;
-        next_rows.look_up(p, own.part, first_key + STEP, keys);
-        fetch(p.k);
-    }
+    // The next step's rows are looked up last, so they arrive during the softmax. Any earlier, and ptxas would have
+    // these copies wait for them too.
     DEVICE void fetch_values() {
         fetch(p.v);
         first_key += STEP;
+        rows.look_up(p, own.part, first_key, keys);
     }
 };
 
