@@ -4,9 +4,10 @@
 # tests/cuda/run has the specs that a real GPU gets too. Those in tests/cuda_emulator need the emulator.
 ON_EMULATOR = $(SANITIZER_OPTIONS) $(FEW_CASES) RILLE_CUDA_PLUGIN=$(abspath $(EMULATED_PLUGIN)) RILLE_CUDA_CACHE=off \
 	RILLE_EMULATOR_PROBE=$(abspath $(EMULATOR_PROBE))
-EMULATED_SUITES = $(addprefix emulated-,library recipes kernels invariance runtime)
+EMULATED_SUITES = $(addprefix emulated-,library recipes kernels tiles invariance runtime)
 EMULATED_AGAIN = $(addprefix emulated-again-,kernels invariance)
-.PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
+EMULATED_TILES = $(addprefix emulated-tiles-,small large decode)
+.PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) $(EMULATED_TILES) emulated-faults
 
 cuda-emulator: sanitized
 	@$(if $(and $(CUDA_HOME),$(NCCL_HOME)),,$(error this needs CUDA's and NCCL's headers; scripts/cuda-toolkit gets them))
@@ -22,7 +23,7 @@ test-nccl-emulated: cuda-emulator
 
 test-cuda-emulated: cuda-emulator
 	@$(MAKE) --no-print-directory $(JOBS) --silent $(PLANTED_PLUGINS)
-	+@$(MAKE_SIDE_BY_SIDE) $(EMULATED_SUITES) $(EMULATED_AGAIN) emulated-faults
+	+@$(MAKE_SIDE_BY_SIDE) $(EMULATED_SUITES) $(EMULATED_AGAIN) $(EMULATED_TILES) emulated-faults
 
 $(EMULATED_SUITES): emulated-%:
 	@echo $@
@@ -32,6 +33,16 @@ $(EMULATED_SUITES): emulated-%:
 $(EMULATED_AGAIN): emulated-again-%:
 	@echo $@
 	@$(ON_EMULATOR) RILLE_CUDA_GEMM=own RILLE_EMULATOR_SEED=2 tests/cuda/run $(BUILD)/sanitized/rille $* $(SELECTED)
+
+# The op table's rows that have several sizes of tile, in each size, and attention's bad input. A tag is a Lua pattern.
+$(EMULATED_TILES): TILED_ROWS = attention$$,matmul$$,int8_matmul$$
+emulated-tiles-decode: TILED_ROWS = attention$$
+$(EMULATED_TILES): IN_TILES = $(ON_EMULATOR) RILLE_CUDA_GEMM=own RILLE_CUDA_TILES=$*
+
+$(EMULATED_TILES): emulated-tiles-%:
+	@echo $@
+	@$(IN_TILES) tests/cuda/run $(BUILD)/sanitized/rille kernels '--tags=$(TILED_ROWS)'
+	@$(IN_TILES) tests/cuda/run $(BUILD)/sanitized/rille runtime --filter=attention
 
 emulated-faults:
 	@echo $@

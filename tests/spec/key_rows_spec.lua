@@ -3,9 +3,9 @@
 local refuses = require("support.refuses")
 local rille = require("rille")
 
-local STORED_KEYS, LENGTH = 2, 1500
+local STORED_KEYS, LENGTH = 2, 5200
 -- The second has no query, and the third overlaps it. The last has more keys than a GPU's blocks read at once.
-local SEGMENTS = { { 0, 1, 3, 2 }, { 1, 0, 9, 4 }, { 1, 1, 11, 70 }, { 2, 0, 90, 0 }, { 2, 1, 100, 1300 } }
+local SEGMENTS = { { 0, 1, 3, 2 }, { 1, 0, 9, 4 }, { 1, 1, 11, 70 }, { 2, 0, 90, 0 }, { 2, 1, 100, 5000 } }
 
 -- Calls a kernel with a table whose entry number `place`, from 0, is `row`.
 local function call(name, dtype, place, row)
@@ -24,7 +24,7 @@ for _, name in ipairs({ "attention", "attention_backward" }) do
   for _, dtype in ipairs({ "f32", "bf16" }) do
     describe(name .. " in " .. dtype, function()
       it("refuses a stray row wherever a segment lists it, even before its window", function()
-        for _, place in ipairs({ 3, 4, 9, 80, 100, 300, 700, 1399 }) do
+        for _, place in ipairs({ 3, 4, 9, 80, 100, 300, 1500, 2700, 5099 }) do
           for _, row in ipairs({ STORED_KEYS, -1 }) do
             local message = ("%s: key_rows holds %d, which is not from 0 to 1"):format(name, row)
             refuses(message, call, name, dtype, place, row)
@@ -34,7 +34,7 @@ for _, name in ipairs({ "attention", "attention_backward" }) do
 
       it("ignores a stray row that no segment lists", function()
         local expected = call(name, dtype, 0, 0)
-        for _, place in ipairs({ 0, 2, 5, 8, 81, 90, 99, 1400, LENGTH - 1 }) do
+        for _, place in ipairs({ 0, 2, 5, 8, 81, 90, 99, 5100, LENGTH - 1 }) do
           assert.equal(expected, call(name, dtype, place, 2 ^ 31 - 1))
         end
       end)

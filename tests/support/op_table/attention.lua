@@ -54,6 +54,15 @@ local FLASH = each("only", { "bf16" }, {
   { sizes = { 1, 4, 2, 64 }, parts = SIBLINGS, key_rows = 300, shared_keys = 150, causal = true, window = 67 },
 })
 
+-- Segments with at most 16 rows on average take the kernel for decoding, even if one of them has many more.
+local DECODE = each("only", { "bf16" }, {
+  { sizes = { 1, 7, 1, 64 }, parts = { { 1, 577 }, { 0, 0 }, { 1, 1 }, { 1, 64 } }, key_rows = 500, causal = true },
+  { sizes = { 2, 9, 1, 96 }, parts = { { 1, 321 }, { 2, 129 } }, causal = true, layout = "heads_first" },
+  { sizes = { 1, 32, 2, 128 }, parts = { { 1, 400 }, { 1, 63 } }, key_rows = 300, causal = true, window = 200 },
+  { sizes = { 1, 2, 1, 128 }, parts = { { 1, 9 }, { 0, 5 }, { 21, 140 }, { 1, 65 } }, causal = true, window = 70 },
+  { sizes = { 1, 4, 1, 256 }, parts = { { 3, 290 }, { 1, 32 } }, causal = true, window = 150, unread = 128 },
+})
+
 --- What key_rows holds before and after each segment's entries. No kernel may read it or complain of it.
 local UNLISTED = { 2 ^ 31 - 1, -1, -2 ^ 31 }
 
@@ -96,7 +105,7 @@ rows.attention = {
   units = ATTENTION_UNITS,
   bf16_units = { ONE_BF16_ROUNDING, ATTENTION_UNITS },
   cases = joined(ATTENTION, WINDOWS),
-  gpu_cases = FLASH,
+  gpu_cases = joined(FLASH, DECODE),
   run = function(k, T, case)
     return k.attention(unpack(attention_inputs(T, case), 1, 8))
   end,
