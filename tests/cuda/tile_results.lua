@@ -16,7 +16,7 @@ local ATTENTION = {
   causal = { queries = 140, heads = 1, kv_heads = 1, causal = true },
   ["not causal"] = { queries = 12, heads = 12, kv_heads = 1, causal = false },
   ["GQA, paged"] = { queries = 20, heads = 14, kv_heads = 2, causal = true, is_paged = true },
-  ["window, paged"] = { queries = 35, heads = 4, kv_heads = 1, causal = true, is_paged = true, window = 100, batch = 2 },
+  window = { queries = 35, heads = 4, kv_heads = 1, causal = true, is_paged = true, window = 100, batch = 2 },
 }
 
 local function random(shape)
