@@ -9,7 +9,7 @@ constexpr const char *TOO_LARGE = "the GPU's kernels count rows and heads in 32 
 bool fits_32_bits(const attention_inputs &in) {
     const int64_t *shape = in.q->shape;
     return max_i64(shape[1], 1) * shape[2] < 1 << 30 && shape[0] < 1 << 30 && in.k->shape[1] < 1 << 30 &&
-           (!in.key_rows || in.key_rows->count < 1 << 30);
+           in.segments->shape[0] < 1 << 30 && (!in.key_rows || in.key_rows->count < 1 << 30);
 }
 
 Attention parameters(rille_context *context, const attention_inputs &in, tensor out, tensor lse, int slot) {
@@ -45,6 +45,14 @@ bool suits_flash(const attention_inputs &in) {
     bool has_kernel = width == 64 || width == 96 || width == 128 || width == 256;
     return in.q->dtype == RILLE_BF16 && has_kernel && float(in.scale) > 0 && is_wide(in.q) && is_wide(in.k) &&
            is_wide(in.v);
+}
+
+// The shapes tell only the segments' average size. Both kernels take any segment, and give the same bits.
+bool is_decoding(const rille_context *context, const Attention &p) {
+    const Tiles forced = device_of(context)->tiles;
+    if (forced != Tiles::AS_THEY_PAY)
+        return forced == Tiles::DECODE;
+    return p.segments.queries * p.group <= DECODE_ROWS * p.segments.count;
 }
 
 constexpr int ROW_LANES = 8;
@@ -89,7 +97,9 @@ CUDA_BODY(attention) {
     if (args->lse->count == 0)
         return nullptr;
     Attention p = parameters(context, args->in, args->out, args->lse, SLOT_attention);
-    return suits_flash(args->in) ? flash_forward(context, p) : general_forward(context, p, args->in.q);
+    if (!suits_flash(args->in))
+        return general_forward(context, p, args->in.q);
+    return is_decoding(context, p) ? flash_decode(context, p) : flash_forward(context, p);
 }
 
 CUDA_BODY(attention_backward) {

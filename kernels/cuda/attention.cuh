@@ -77,8 +77,28 @@ struct Attention {
         const int64_t threads = int64_t(gridDim.x) * blockDim.x;
         for (int64_t i = grid_thread(); i < segments.count; i += threads)
             reporter.report(segment_flaw(&segments, i));
-        for (int64_t i = grid_thread(); key_rows && i < segments.listed_keys; i += threads)
-            reporter.accepts(key_rows[i], stored_keys);
+        if (!key_rows)
+            return;
+        const unsigned count = unsigned(segments.count), shares = max(1u, gridDim.x / count);
+        for (unsigned job = blockIdx.x; job < count * shares; job += gridDim.x) {
+            if (!segment_flaw(&segments, job / shares))
+                report_stray_rows(segments.parts[job / shares], job % shares, shares);
+        }
+    }
+
+    // A block looks at its share of the rows that a segment lists. Without its sign a negative row is the largest, so
+    // one maximum finds a stray at either end, and no load waits for a branch on the one before.
+    DEVICE void report_stray_rows(const segment &part, unsigned share, unsigned shares) const {
+        constexpr int AT_ONCE = 8;
+        const int64_t first = int64_t(share) * blockDim.x + threadIdx.x, step = int64_t(shares) * blockDim.x;
+        unsigned largest = 0;
+        for (int64_t key = first; key < part.keys; key += AT_ONCE * step) {
+            UNROLL
+            for (int i = 0; i < AT_ONCE; i++)
+                largest = max(largest, unsigned(key_row(part, int(min_i64(key + i * step, part.keys - 1)))));
+        }
+        if (first < part.keys)
+            reporter.accepts(int32_t(largest), stored_keys);
     }
 };
 
@@ -147,8 +167,12 @@ struct AttentionBackward {
     KeyRange *ranges; // [tiles of stored keys, segments]
 };
 
+// The rows of a tile in the kernel for decoding.
+constexpr int DECODE_ROWS = 16;
+
 // On tensor cores, for bf16 heads of 64, 96, 128 or 256.
 const char *flash_forward(rille_context *context, const Attention &p);
+const char *flash_decode(rille_context *context, const Attention &p);
 const char *flash_backward(rille_context *context, const AttentionBackward &p);
 // For any other.
 const char *general_forward(rille_context *context, const Attention &p, tensor q);
