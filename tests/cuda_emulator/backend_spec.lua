@@ -53,7 +53,7 @@ describe("the back end", function()
     assert.equal("0\t1\ttrue\n", child.stdout, child.stderr)
   end)
 
-  it("launches one graph and no kernel for a decode step", function()
+  it("launches one graph for a decode step, and one kernel for its new keys", function()
     local child = run([[
       local engine = rille.rollout.new(model, nil, { use_graph_capture = true })
       local function counts(length)
@@ -64,7 +64,7 @@ describe("the back end", function()
       counts(12)
       local prefill, whole, graphs = counts(1), counts(12)
       print(whole - prefill, graphs)]])
-    assert.equal("0\t11\n", child.stdout, child.stderr)
+    assert.equal("11\t11\n", child.stdout, child.stderr)
   end)
 
   it("multiplies through cuBLASLt, unless it is told to use its own GEMM", function()

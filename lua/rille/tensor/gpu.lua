@@ -126,7 +126,7 @@ function gpu.wait()
 end
 
 --- Buffers that another thread is still to fill. One stays here if its task is cancelled meanwhile.
-local awaited = {}
+local awaited = {} -- luacheck: ignore 241
 
 --- As `wait`, and then gives these bytes of the GPU's memory, or raises what went wrong in the work so far.
 ---@param address any

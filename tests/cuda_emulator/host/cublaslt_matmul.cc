@@ -36,6 +36,7 @@ struct Algorithm {
     uint32_t reduction;
     // In bytes. Every column must start and end at a multiple of the load width.
     uint16_t pointer_alignment[OPERANDS], load_width[OPERANDS], bias_alignment;
+    int64_t chosen_for; // so many columns of the result
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -117,9 +118,18 @@ size_t workspace_needed(const Problem &problem, const Algorithm &algorithm) {
     }
 }
 
+// RILLE_EMULATOR_BLAS picks among what a real library might do: "alike", all algorithms without a split have the same
+// bits; "varies", one algorithm sums in another order from 200 columns on; "refuses", none takes 77 columns.
+bool is_in_mode(const char *mode) {
+    const char *chosen = getenv("RILLE_EMULATOR_BLAS");
+    return chosen && strcmp(chosen, mode) == 0;
+}
+
+int64_t last_chosen_for;
+
 // Fills `choices`, best first, and returns their number. Each assumes all that the preference and the layouts let it.
 int choose(Algorithm (&choices)[4], const Problem &problem, const Preference &preference) {
-    Algorithm whole = {ALGORITHM_TAG, problem.variant(), 1, 1, CUBLASLT_REDUCTION_SCHEME_NONE, {}, {}, 0};
+    Algorithm whole = {ALGORITHM_TAG, problem.variant(), 1, 1, CUBLASLT_REDUCTION_SCHEME_NONE, {}, {}, 0, problem.n};
     bool has_narrow_loads = false;
     for (int i = 0; i < OPERANDS; i++) {
         if (preference.alignment[i] < element_bytes(problem.layouts[i]))
@@ -130,7 +140,8 @@ int choose(Algorithm (&choices)[4], const Problem &problem, const Preference &pr
     }
     whole.bias_alignment = common_alignment(reinterpret_cast<uintptr_t>(problem.operation.bias), WIDEST_LOAD);
     // Other sizes and alignments mean other kernels, which sum in other orders.
-    whole.stride += (problem.n > 1) + (problem.n > 4) + (problem.n > 16) + (problem.n > TILE) + (problem.m > TILE) +
+    if (!is_in_mode("alike"))
+        whole.stride += (problem.n > 1) + (problem.n > 4) + (problem.n > 16) + (problem.n > TILE) + (problem.m > TILE) +
                     6 * has_narrow_loads;
 
     int count = 0;
@@ -243,6 +254,11 @@ Gemm gemm_of(const Problem &problem, const Algorithm &algorithm, void *const (&d
 
 } // namespace
 
+// The columns for which the last matmul's algorithm was chosen.
+extern "C" __attribute__((visibility("default"))) long emulator_algorithm_columns() {
+    return last_chosen_for;
+}
+
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
@@ -305,6 +321,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     }
     if (algorithm.variant != problem.variant())
         return UNSUPPORTED("the algorithm was chosen for other types, transpositions or another epilogue");
+    if (is_in_mode("refuses") && problem.n == 77)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    algorithm.stride += is_in_mode("varies") && problem.n >= 200;
+    last_chosen_for = algorithm.chosen_for;
 
     Footprint footprint;
     void *const data[] = {const_cast<void *>(a), const_cast<void *>(b), const_cast<void *>(c), d};
