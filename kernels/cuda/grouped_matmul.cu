@@ -1,62 +1,13 @@
 // Products with a matrix for each expert. The picks are sorted by expert, and our own GEMM reads and writes their rows
 // through that list, so nothing is copied.
-#include "kernels/cuda/folds.cuh"
 #include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/groups.cuh"
 
 namespace {
 
-// Expert e has the places from starts[e] to starts[e + 1], with its picks in order and their rows of x.
-struct Groups {
-    int32_t *starts, *picks, *rows;
-};
-
-struct Sort {
-    Groups groups;
-    const int32_t *experts;
-    int count, picks, picks_per_row;
-    Reporter reporter;
-};
-
-// A counting sort with a block for each expert, and one more for stray picks. Each warp has a stretch of the picks.
-__global__ void __launch_bounds__(MAX_THREADS) sort_picks(const __grid_constant__ Sort p) {
-    const int own = blockIdx.x, stretch = int(ceil_div(p.picks, blockDim.x)) * WARP;
-    const int first = warp() * stretch, end = min(p.picks, first + stretch);
-    auto group_of = [&](int pick) { return p.reporter.accepts(p.experts[pick], p.count) ? p.experts[pick] : p.count; };
-    int lower = 0, equal = 0;
-    for (int pick = first + lane(); pick < end; pick += WARP) {
-        int group = group_of(pick);
-        lower += group < own;
-        equal += group == own;
-    }
-    int *equal_by_warp = shared_memory<int>() + FOLD_BYTES / sizeof(int);
-    equal = warp_fold(equal, Add());
-    if (lane() == 0)
-        equal_by_warp[warp()] = equal;
-    int place = block_fold(lower, Add()); // which is also the barrier, unless there is no other warp
-    if (threadIdx.x == 0)
-        p.groups.starts[own] = place;
-    for (int other = 0; other < warp(); other++)
-        place += equal_by_warp[other];
-    for (int pick = first + lane(); pick - lane() < end; pick += WARP) {
-        bool is_own = pick < end && group_of(pick) == own;
-        unsigned lanes = __ballot_sync(ALL_LANES, is_own);
-        if (is_own) {
-            int at = place + __popc(lanes & ((1u << lane()) - 1));
-            p.groups.picks[at] = pick;
-            p.groups.rows[at] = pick / p.picks_per_row;
-        }
-        place += __popc(lanes);
-    }
-}
-
 const char *find_groups(rille_context *context, int slot, tensor x, tensor experts, int64_t count, Groups &groups) {
-    int64_t picks = experts->count;
-    auto *memory = static_cast<int32_t *>(context->workspace(context, (count + 1 + 2 * picks) * sizeof(int32_t)));
-    if (!memory)
-        return NO_WORKSPACE;
-    groups = {memory, memory + count + 1, memory + count + 1 + picks};
-    Sort p = {groups, elements<int32_t>(experts), int(count), int(picks), int(picks / x->shape[0]), {context, slot}};
-    return launch(context, sort_picks, {count + 1, threads_for_row(picks, 4), 2 * FOLD_BYTES}, p);
+    void *memory = context->workspace(context, Groups::bytes(experts->count, count));
+    return memory ? sort_by_expert(context, slot, x, experts, count, memory, groups) : NO_WORKSPACE;
 }
 
 // A matrix for each expert or, with a list, one matrix whose lines are taken in that order.
@@ -86,24 +37,17 @@ using ListedProduct = ProductOf<Listed>;
 // The picks are the rows of the result.
 struct ByRows {
     ListedProduct all;
-    const int32_t *starts;
+    Groups groups;
 
-    // An upper bound on the squares down the result. Expert e has those from `first_slot` on: enough, and in order.
     int64_t blocks(int size) const {
-        return all.batch == 0 ? 0 : (all.m / size + all.batch) * ceil_div(all.n, size);
-    }
-    DEVICE int first_slot(int expert, int size) const {
-        return starts[expert] / size + expert;
+        return Groups::most_tiles(all.m, all.batch, size) * ceil_div(all.n, size);
     }
 
     DEVICE bool narrow(ListedProduct &p, Square &square, int size) const {
-        int across = int(ceil_div(all.n, size)), slot = blockIdx.x / across, expert = 0;
-        for (int beyond = int(all.batch); beyond - expert > 1;) {
-            int middle = (expert + beyond) / 2;
-            (first_slot(middle, size) <= slot ? expert : beyond) = middle;
-        }
-        int first = starts[expert], count = starts[expert + 1] - first;
-        square = {expert, (slot - first_slot(expert, size)) * size, int(blockIdx.x % across) * size};
+        int across = int(ceil_div(all.n, size)), tile = blockIdx.x / across;
+        int expert = groups.expert_of(tile, int(all.batch), size);
+        int first = groups.starts[expert], count = groups.starts[expert + 1] - first;
+        square = {expert, (tile - groups.first_tile(expert, size)) * size, int(blockIdx.x % across) * size};
         p.out.narrow(first, count);
         p.a.narrow(first, count);
         p.m = count;
@@ -166,7 +110,7 @@ CUDA_BODY(grouped_matmul) {
     Listed weights = {matrix_of(args->weights), nullptr}, none = {matrix_of(nullptr), nullptr};
     ByRows p = {{listed_rows(args->y, groups.picks), listed_rows(args->x, groups.rows), weights, none, count, picks,
                  last_size(args->y), last_size(args->x)},
-                groups.starts};
+                groups};
     bool are_large = picks >= 128 * count;
     return with_constant<4>(2 * are_large + weights.is_by_rows, [&](auto choice) {
         return multiply < choice.value / 2 ? 128 : 64, true, choice.value % 2 == 1 > (context, p);

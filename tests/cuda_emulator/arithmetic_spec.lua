@@ -61,6 +61,68 @@ describe("the emulator's mma", function()
   end)
 end)
 
+-- The layouts of MMA_Traits<SM80_16x8x32_S32S8S8S32_TN> in CUTLASS 4.2. Each takes lane + 32 * element to an offset,
+-- which is column-major in (M, K), (N, K) or (M, N).
+local INT8_LAYOUTS = {
+  a = { elements = 16, shape = { 4, 8, 4, 2, 2 }, strides = { 64, 1, 16, 8, 256 } },
+  b = { elements = 8, shape = { 4, 8, 4, 2 }, strides = { 32, 1, 8, 128 } },
+  c = { elements = 4, shape = { 4, 8, 2, 2 }, strides = { 32, 1, 16, 8 } },
+}
+
+-- Lists the lanes' elements of these matrices, each of which is a function of the offset.
+local function dealt_int8(names, matrices)
+  local elements = {}
+  for lane = 0, 31 do
+    for _, name in ipairs(names) do
+      local layout = INT8_LAYOUTS[name]
+      for element = 0, layout.elements - 1 do
+        local index, offset = lane + 32 * element, 0
+        for mode, size in ipairs(layout.shape) do
+          offset = offset + index % size * layout.strides[mode]
+          index = math.floor(index / size)
+        end
+        elements[#elements + 1] = matrices[name](offset)
+      end
+    end
+  end
+  return elements
+end
+
+describe("the emulator's mma of bytes", function()
+  local function input_of(matrices)
+    return { input = table.concat(dealt_int8({ "a", "b", "c" }, matrices), " ") }
+  end
+
+  it("takes and leaves elements where CUTLASS's traits say", function()
+    local function a(offset)
+      return offset * offset * 77 % 1021 % 256 - 128
+    end
+    local function b(offset)
+      return offset * 45 % 256 - 128
+    end
+    local function c(offset)
+      return 1000 * offset - 50000
+    end
+    local function d(offset)
+      local row, column, sum = offset % 16, math.floor(offset / 16), c(offset)
+      for k = 0, 31 do
+        sum = sum + a(row + 16 * k) * b(column + 8 * k)
+      end
+      return sum
+    end
+    assert.same(dealt_int8({ "c" }, { c = d }), probe.numbers("mma_int8", input_of({ a = a, b = b, c = c })))
+  end)
+
+  it("stops at a sum that hardware would wrap", function()
+    local function all(value)
+      return function()
+        return value
+      end
+    end
+    probe.dies("mma_int8", "overflows 32 bits", input_of({ a = all(2), b = all(2), c = all(2 ^ 31 - 128) }))
+  end)
+end)
+
 describe("the emulator's ldmatrix", function()
   for name, command in pairs({ load = "ldmatrix", load_transposed = "ldmatrix transposed=1" }) do
     it("moves elements as CUTLASS's traits say: " .. name, function()
@@ -84,6 +146,10 @@ end)
 describe("the emulator's functions", function()
   it("pack bf16 to nearest, ties to even, with the first argument low", function()
     assert.equal("bf823f80 3f817fff", probe.output("pack"))
+  end)
+
+  it("permute bytes by the digits of a selector", function()
+    assert.equal("a1b7a2b5", probe.output("byte_perm"))
   end)
 
   it("err in a kernel by as many ulps as CUDA allows, and not on the host", function()

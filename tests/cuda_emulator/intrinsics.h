@@ -89,6 +89,7 @@ template <class T> T *shared_memory() {
 
 uint32_t shared_address(const void *pointer);
 void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, emulator::Site site = emulator::here());
+void mma_int8(int (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, emulator::Site site = emulator::here());
 void load_matrices(uint32_t (&to)[4], const void *row, emulator::Site site = emulator::here());
 void load_matrices_transposed(uint32_t (&to)[4], const void *row, emulator::Site site = emulator::here());
 void copy_async(void *shared, const void *global, int bytes);
@@ -129,10 +130,20 @@ inline int __popc(unsigned x) {
     return __builtin_popcount(x);
 }
 
-inline int __dp4a(int a, int b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8)
-        sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
-    return sum;
+// Each digit of the selector, from the lowest, picks one of the eight bytes.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    uint64_t bytes = uint64_t{high} << 32 | low;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++)
+        picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+    return picked;
+}
+
+// Blocks run one after another, and there are no caches.
+inline void __threadfence() {}
+
+inline int4 __ldcg(const int4 *from) {
+    return *from;
 }
 
 inline void __stwb(uint4 *to, uint4 value) {

@@ -45,6 +45,45 @@ CASE(mma) {
     print(out, 32 * 4);
 }
 
+struct IntegerFragments {
+    int8_t a[16], b[8];
+    int sum[4];
+};
+
+struct IntegerProduct {
+    IntegerFragments *lanes;
+};
+
+static __global__ void multiply_int8(const __grid_constant__ IntegerProduct p) {
+    IntegerFragments &mine = p.lanes[threadIdx.x];
+    uint32_t a[4], b[2];
+    memcpy(a, mine.a, sizeof a);
+    memcpy(b, mine.b, sizeof b);
+    mma_int8(mine.sum, a, b[0], b[1]);
+}
+
+// Reads each lane's 16 elements of A, 8 of B and 4 of C, and prints each lane's 4 of D.
+CASE(mma_int8) {
+    IntegerFragments lanes[32];
+    for (IntegerFragments &lane : lanes) {
+        for (int8_t &element : lane.a)
+            element = static_cast<int8_t>(read_number());
+        for (int8_t &element : lane.b)
+            element = static_cast<int8_t>(read_number());
+        for (int &sum : lane.sum)
+            sum = static_cast<int>(read_number());
+    }
+    IntegerProduct product = {on_device(32, lanes)};
+    launch(multiply_int8, 1, 32, product);
+    const IntegerFragments *results = fetch(product.lanes, 32);
+    for (int i = 0; i < 32 * 4; i++)
+        printf("%d\n", results[i / 4].sum[i % 4]);
+}
+
+CASE(byte_perm) {
+    printf("%08x\n", __byte_perm(0xA3A2A1A0, 0xB7B6B5B4, 0x1725));
+}
+
 template <bool TRANSPOSED> static __global__ void load(const __grid_constant__ Job job) {
     int lane = threadIdx.x;
     // Rows need not be in order.
