@@ -10,16 +10,17 @@
 
 constexpr int MMA_ACROSS = INT8_BLOCK / 8;
 
-// The part of the result that a block or a warp makes.
+// Where the part of the result that a block or a warp makes starts.
 struct Region {
     int expert;
-    int first, end; // places, of which the last is the expert's last
+    int first, end; // the place of its first row, and the place after all of its expert's
     int64_t column;
 
-    // A lane's rows past the end read what the last one does, and are not written.
+    // Of a lane's row of that number.
     DEVICE int place_of(int row) const {
         return first + 8 * row + lane() / 4;
     }
+    // Rows past the end read what the last one does, and are not written.
     DEVICE int readable_place_of(int row) const {
         return min(place_of(row), end - 1);
     }
@@ -121,16 +122,18 @@ template <int M> struct Results {
         }
     }
 
-    // To the two rows of an mma. Their four loads are under way together.
+    // To the first two rows, which are those of mma number m by now. Their four loads are under way together.
     template <class T> DEVICE void add_addend(const Int8Product &p, Region region, int m) {
+        const T *addend = static_cast<const T *>(p.addend.floats.data);
         Pack<T> packs[2][2];
         UNROLL
-        for (int piece = 0; piece < 4; piece++) {
-            const int place = region.place_of(2 * m + piece / 2);
-            const int64_t column = region.column + pack_start(piece % 2);
-            const T *from = static_cast<const T *>(p.addend.floats.data) + column;
-            packs[piece / 2][piece % 2] =
-                load(from + p.row_at(min(place, region.end - 1)) * p.addend.stride, p.out.width - column);
+        for (int row = 0; row < 2; row++) {
+            const T *from = addend + p.row_at(region.readable_place_of(2 * m + row)) * p.addend.stride;
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                const int64_t column = region.column + pack_start(half);
+                packs[row][half] = load(from + column, p.out.width - column);
+            }
         }
         UNROLL
         for (int row = 0; row < 2; row++)

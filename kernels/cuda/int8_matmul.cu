@@ -1,5 +1,5 @@
-// Products with an int8 weight, on integer tensor cores. They are batch-invariant: forward's sums are exact however the
-// depth is split, and backward adds its blocks in order of depth in either size of tile.
+// Products with an int8 weight, on integer tensor cores. They are batch-invariant: forward's sums are exact, so their
+// order is free, and backward adds its blocks in order of depth in either size of tile.
 #include "kernels/cuda/int8_splits.cuh"
 #include "kernels/cuda/int8_stage.cuh"
 
@@ -119,6 +119,7 @@ int64_t most_useful_splits(const Int8Product &p, bool is_backward) {
     return is_backward ? 1 : max_i64(1, min_i64(MOST_SPLITS, p.steps / FEWEST_STEPS));
 }
 
+// Notes how the tiles lie, and counts them.
 template <class Tiling> int64_t lay_tiles(Int8Product &p) {
     int64_t rows = p.out.count;
     p.tiles_down = int(p.experts ? Groups::most_tiles(rows, p.matrices, Tiling::ROWS) : ceil_div(rows, Tiling::ROWS));
