@@ -6,7 +6,7 @@ A large tensor is one slab repeated, so that little goes through the file and ye
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -92,6 +92,11 @@ def matmul(rows: int, depth: int, outputs: int, most_copies: int) -> Case:
     return Case(
         "matmul", f"{rows} x {depth} x {outputs}", tensors, copies, flops, {"call": as_graph(products, x.device)}
     )
+
+
+def int8_matmul(rows: int, depth: int, outputs: int, most_copies: int) -> Case:
+    """Rille quantizes the weight, and PyTorch keeps it in bf16."""
+    return replace(matmul(rows, depth, outputs, most_copies), op="int8_matmul")
 
 
 def top_p() -> Case:

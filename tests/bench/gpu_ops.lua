@@ -2,6 +2,7 @@
 -- A worker (see process.py) that times one op on the inputs from gpu_cases.py, once its results agree with PyTorch's.
 -- The file holds one slab of each large tensor, and `copies` says how often that is repeated.
 local Graph = require("rille.tensor.graph")
+local Int8 = require("rille.nn.ops.int8")
 local gpu = require("rille.tensor.gpu")
 local rille = require("rille")
 local uv = require("luv")
@@ -150,6 +151,29 @@ function prepare.matmul()
       graph:replay()
     end,
   }
+end
+
+--- Likewise. Backward has the transposed weight, so both ways give the same product.
+function prepare.int8_matmul()
+  local works, transposed = {}, rille.kernels.copy_of(inputs.weight:transpose(1, 2))
+  for way, weight in pairs({ forward = inputs.weight, backward = transposed }) do
+    local int8 = Int8.empty(copies, weight:size(1), weight:size(2), arg[3])
+    local y = rille.zeros(inputs.y:shape(), { dtype = "bf16" })
+    for i = 1, copies do
+      int8:set(i, 1, weight)
+    end
+    local graph = Graph.capture(Graph.new_pool(), function()
+      for i = 1, copies do
+        kernel("int8_matmul")(y, inputs.x, int8.codes:narrow(1, i, 1), int8.scales:narrow(1, i, 1), way == "backward")
+      end
+    end)
+    graph:replay()
+    check_close("y", y)
+    works[way] = function()
+      graph:replay()
+    end
+  end
+  return works
 end
 
 function prepare.sample()
