@@ -51,6 +51,7 @@ struct ByRows {
         p.out.narrow(first, count);
         p.a.narrow(first, count);
         p.m = count;
+        p.addend.values.data = nullptr; // it has none, and knowing that saves registers
         return square.row < count;
     }
 };
@@ -82,9 +83,8 @@ __global__ void __launch_bounds__(2 * SIZE, 1) multiply_groups_bf16(const __grid
         multiply_square_bf16<SIZE, A_BY_ROWS, B_BY_ROWS>(p, square);
 }
 
-// Without the second bound, ptxas spills on sm_100 to fit more blocks on an SM.
 template <class Kind>
-__global__ void __launch_bounds__(THREADS, 2) multiply_groups_f32(const __grid_constant__ Kind grouped) {
+__global__ void __launch_bounds__(THREADS) multiply_groups_f32(const __grid_constant__ Kind grouped) {
     ListedProduct p = grouped.all;
     Square square;
     if (grouped.narrow(p, square, F32_SIZE))
