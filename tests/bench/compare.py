@@ -32,6 +32,7 @@ PACKAGES = ["torch", "transformers", "trl", "accelerate", "stable-baselines3", "
 # AdamW's moments appear at the end of step 1, so on both sides step 2 still touches fresh pages, unless
 # they are an adapter's.
 WARM_STEPS = 2
+HOST_BASELINE = "c240c4f"  # the first release
 LORA = {"lora": 16}
 INT8 = LORA | {"quantize": "int8"}
 
@@ -399,6 +400,24 @@ def start_up(bench: Bench, report: Report) -> None:
     report.add_times("Process start to the start of step 1", rille, "TRL", trl)
 
 
+def gpu_host(bench: Bench, report: Report) -> None:
+    """What a GPU would wait for. The mock runs no kernel, and its calls cost nothing."""
+    output_of(["make", "--silent", "cuda-counts"])
+    release = output_of(["scripts/counted-release", HOST_BASELINE])
+
+    def measure(*arguments: str) -> Record:
+        return json.loads(output_of(bench.script("gpu_host.lua", *arguments)))
+
+    for case, work in {
+        "training-0.5B": "The host in a GPU's training, 0.5B",
+        "training-7B": "The same, 7B with LoRA",
+        "token-128": "The host for a token of 256 sequences, after prompts of 128",
+        "token-4096": "The same, after prompts of 4,096",
+    }.items():
+        ours, theirs = alternate(bench.options.rounds, partial(measure, case), partial(measure, case, release))
+        report.add_times(work, column(ours, "seconds"), HOST_BASELINE, column(theirs, "seconds"))
+
+
 def all_reduce(bench: Bench, report: Report) -> None:
     ranks, byte_count, repeats = 2, 64_000_000, 20
 
@@ -505,6 +524,7 @@ MEASUREMENTS = {
     "gae": gae,
     "cartpole": cartpole,
     "start-up": start_up,
+    "gpu-host": gpu_host,
     "all-reduce": all_reduce,
     "two-ranks": two_ranks,
     "sharding": sharding,
