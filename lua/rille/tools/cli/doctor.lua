@@ -4,6 +4,7 @@ local device = require("rille.tensor.device")
 local duckdb = require("rille.formats.data.duckdb")
 local errors = require("rille.base.errors")
 local gpu = require("rille.tensor.gpu")
+local gpu_smoke = require("rille.tools.cli.gpu_smoke")
 local host = require("rille.host")
 local kernels = require("rille.tensor.kernels")
 local mpi = require("rille.comm.mpi")
@@ -17,6 +18,7 @@ local doctor = {}
 ---@param ... any
 local function show(label, format, ...)
   print(("%-10s%s"):format(label, format:format(...)))
+  io.stdout:flush() -- so that a GPU which hangs leaves the lines before it
 end
 
 ---@param name string
@@ -54,6 +56,9 @@ function doctor.run(arguments)
   else
     show("", "cuda: available: %s, %.1f GB", gpu.name(), gpu.bytes() / 1e9)
     show("", "  GPUs: %d, of which this process takes number %d", select(2, gpu.place()), (gpu.place()))
+    for _, test in ipairs(gpu_smoke.TESTS) do
+      show("", "  %s: %s", test.name, gpu_smoke.outcome(test))
+    end
   end
   show("ranks", "mpi: %s", state_of_mpi())
   show("", "mpirun: %s", find_program("mpirun") or "missing: rille run -n needs it on PATH")
