@@ -1,7 +1,7 @@
 """Times Rille's CUDA back end and PyTorch, turn about, and prints a report in Markdown.
 
 Warm-up is left out on both sides, and each side's fastest round counts. An op is timed only once its results agree with
-PyTorch's. The exit status is 1 if a row fails.
+PyTorch's. The exit status is 1 if a row fails. gpu_step.lua times whole steps, and needs no PyTorch.
 """
 
 import argparse
@@ -17,16 +17,14 @@ from pathlib import Path
 import gpu_cases
 import gpu_models
 import torch
-from bench import HERE, positive
+from bench import positive
 from gpu_bench import GEMMS, GpuBench
 from markdown import duration
-from process import Record, fastest, output_of
 from workload import STEP, Workload
 
 TINY_STEP = Workload(prompts=2, group_size=2, prompt_tokens=6, new_tokens=3)
 # Rows, depth and outputs: SmolLM2's MLP and head, and the MLP of a model of 8B, in decoding and in training.
 PRODUCTS = [(32, 576, 1536), (32, 576, 49152), (32, 4096, 14336), (2048, 576, 1536), (8192, 4096, 14336)]
-WARM_STEPS = 2
 
 
 def attention(bench: GpuBench) -> None:
@@ -133,54 +131,12 @@ def decode(bench: GpuBench, is_compiled: bool = False) -> None:
                 decode_row(bench, name, work, is_compiled)
 
 
-def train(bench: GpuBench, work: Workload, gemm: str) -> list[Record]:
-    """Unlike `Bench.train`, it leaves a mismatch to the report: the pinned cuBLASLt may have one."""
-    out, steps = bench.folder / f"run-{gemm}", WARM_STEPS + bench.options.rounds
-    flags = {
-        "model": bench.options.model,
-        "device": bench.device,
-        "data": bench.prompts(work.prompts * steps, work.prompt_tokens, work.prompt_tokens),
-        "reward": HERE / "alternating_reward.lua",
-        "chat": "off",
-        "keep-activations": 0,  # so that the mismatch is of every token
-        "batch-size": work.prompts,
-        "group-size": work.group_size,
-        "max-new-tokens": work.new_tokens,
-        "ignore-eos": "true",
-        "steps": steps,
-        "save-every": 0,
-        "out": out,
-    }
-    words = [f"--{key}={value}" for key, value in flags.items()]
-    output_of([bench.options.rille, "run", "grpo", *words], {"RILLE_CUDA_GEMM": gemm})
-    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-    if any(line["trained_tokens"] != work.samples * work.new_tokens or not line["updated"] for line in lines):
-        sys.exit("a step did not train on every token")
-    return lines
-
-
-def step(bench: GpuBench) -> None:
-    (work, sizes), phases = workload_of(bench), ["step", "rollout", "forward", "backward", "optimizer"]
-    header = ["GEMM", *(phase.capitalize() for phase in phases), "`logprob_mismatch`"]
-    with bench.section("A GRPO step", f"{sizes} of SmolLM2-135M's shape.", header):
-        for gemm, title in GEMMS.items():
-            with bench.attempt(f"the step with {title}"):
-                write_model(bench, "SmolLM2-135M")
-                lines = train(bench, work, gemm)
-                best = fastest(lines[WARM_STEPS:], "time_step")
-                mismatch = max(line["logprob_mismatch"] for line in lines)
-                bench.row(title, *(duration(best[f"time_{phase}"]) for phase in phases), f"{mismatch:.3g}")
-                if mismatch != 0 and gemm == "own":
-                    sys.exit("the mismatch must be 0")
-
-
 USUAL = {
+    "decode": decode,
     "attention": attention,
     "memory": memory,
     "matmul": matmul,
     "small-ops": small_ops,
-    "step": step,
-    "decode": decode,
 }
 # Compiling takes minutes.
 MEASUREMENTS = USUAL | {"compiled": partial(decode, is_compiled=True)}

@@ -1,10 +1,6 @@
 # shellcheck shell=bash
 # Part of gpu-check: stages in the background, each within its time.
 
-seconds_left() {
-    echo $(((TOTAL_LIMIT + added_seconds) * patience - SECONDS))
-}
-
 # Ends a process and all that it started, whatever their groups: a stray one would slow the benchmarks. SIGKILL, since
 # Rille answers SIGTERM by finishing its step, and a GPU that hangs never lets it.
 end_tree() {
@@ -16,11 +12,16 @@ end_tree() {
     kill -KILL "$1"
 } 2>/dev/null
 
-# start NAME JUDGE LIMIT COMMAND...: in the background.
+# start NAME JUDGE LIMIT COMMAND...: in the background, once there is room. It ends by the deadline, if one is set.
 start() {
     local name=$1 judge=$2 limit=$(($3 * patience))
     shift 3
-    ((limit <= $(seconds_left))) || limit=$(seconds_left)
+    while ((${#running[@]} >= MOST_JOBS)); do
+        poll_jobs
+    done
+    if [[ $deadline ]] && ((limit > deadline - SECONDS)); then
+        limit=$((deadline - SECONDS))
+    fi
     if [[ $obstacle ]] || ((limit <= 0)); then
         skip "$name" "${obstacle:-no time was left}"
         return
@@ -53,22 +54,28 @@ conclude() {
     record "$name" "$result" $((SECONDS - began)) "$detail"
 }
 
+# Waits a moment, and concludes the stages that have ended or whose time is up.
+poll_jobs() {
+    local id limit began
+    sleep 0.2
+    for id in "${!running[@]}"; do
+        read -r _ _ limit began <<<"${running[$id]}"
+        if ! kill -0 "$id"; then
+            wait "$id"
+            conclude "$id" $?
+        elif ((is_interrupted || SECONDS - began >= limit)); then
+            end_tree "$id"
+            conclude "$id" stopped
+        fi
+    done
+} 2>/dev/null # or the shell announces each job that was killed
+
 # wait_for_all [SECONDS]: at most that long.
 wait_for_all() {
-    local id limit began end=$((SECONDS + ${1:-$((2 * TOTAL_LIMIT))} * patience))
-    while ((${#running[@]} > 0 && SECONDS < end)); do
-        sleep 0.2
-        for id in "${!running[@]}"; do
-            read -r _ _ limit began <<<"${running[$id]}"
-            if ! kill -0 "$id"; then
-                wait "$id"
-                conclude "$id" $?
-            elif ((is_interrupted || SECONDS - began >= limit)); then
-                end_tree "$id"
-                conclude "$id" stopped
-            fi
-        done
-    done 2>/dev/null # or the shell announces each job that was killed
+    local end=${1:+$((SECONDS + $1 * patience))}
+    while ((${#running[@]} > 0)) && [[ ! $end || $SECONDS -lt $end ]]; do
+        poll_jobs
+    done 2>/dev/null
 }
 
 interrupt() {

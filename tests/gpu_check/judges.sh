@@ -1,11 +1,19 @@
 # shellcheck shell=bash
 # Part of gpu-check: what a stage's log says of it.
 
+# How the doctor's line for each of its smoke tests begins.
+readonly SMOKE_TEST='\b(kernel|product|graph):'
+
 # A judge takes a log and an exit status. It prints what there is to say, and returns 0 for a pass, 3 for work that
 # did not all run, and 1 for a failure.
 judge_script() {
     grep . "$1" | tail -n 1 | cut -c 1-300
     (($2 == 0))
+}
+
+judge_step() {
+    judge_script "$@" || return
+    ! grep -q ' was left out: ' "$1" || return 3
 }
 
 judge_specs() {
@@ -36,8 +44,9 @@ judge_sanitizer() {
 }
 
 judge_doctor() {
-    sed -n 's/.*cuda: //p' "$1" | grep . || judge_script "$@"
-    (($2 == 0)) && grep -q 'cuda: available' "$1"
+    { sed -n 's/.*cuda: //p' "$1" && grep -oE "$SMOKE_TEST .*" "$1"; } | paste -sd ';' | sed 's/; */; /g' | grep . ||
+        judge_script "$@"
+    (($2 == 0)) && grep -q 'cuda: available' "$1" && (($(grep -cE "$SMOKE_TEST passed" "$1") == 3))
 }
 
 judge_ranks() {
@@ -47,5 +56,6 @@ judge_ranks() {
 
 # Running out of time is no failure unless something had gone wrong by then.
 has_findings() {
-    grep -qE '^(not ok |\*\*Failed|========= +(Invalid|Uninitialized|Error|Warning|Barrier))' "$1"
+    grep -qE '^(not ok |\*\*Failed|========= +(Invalid|Uninitialized|Error|Warning|Barrier))' "$1" ||
+        grep -qE "^ +($SMOKE_TEST failed|cuda: missing)" "$1"
 }

@@ -6,6 +6,8 @@ record() {
     results+=("$result")
     rows+=("| $name | $result | $seconds | $detail |")
     printf '%-30s %-10s %s\n' "$name" "$result" "$detail"
+    # A host that kills the check at a limit of its own still leaves the results so far.
+    { write_report && echo "The check had not ended when this was written."; } >"$out/report.md"
 }
 
 skip() {
@@ -16,11 +18,15 @@ count() {
     printf '%s\n' "${results[@]}" | grep -cx "$1"
 }
 
+describe_machine() {
+    echo "$(date --utc '+%F %R UTC'), $(nproc) processors$(timeout 5 nvidia-smi --format=csv,noheader \
+        --query-gpu=name,driver_version 2>/dev/null | sed -n '1s/\(.*\), /, \1, driver /p')."
+}
+
 write_report() {
     echo "# gpu-check"
     echo
-    echo "$(date --utc '+%F %R UTC'), $(nproc) processors$(timeout 5 nvidia-smi --format=csv,noheader \
-        --query-gpu=name,driver_version 2>/dev/null | sed -n '1s/\(.*\), /, \1, driver /p')."
+    echo "$machine"
     echo
     cat "$work/tables.md" 2>/dev/null
     printf '%s\n' "## Stages" "" "| Stage | Result | Seconds | Detail |" "|---|---|---|---|" "${rows[@]}" ""

@@ -1,25 +1,27 @@
 # shellcheck shell=bash
 # Part of gpu-check: the kernels' specs under compute-sanitizer.
 
-# The rows of the op table whose kernels share memory or wait for each other, apart from matmul and attention.
+# The rows of the op table whose kernels have several sizes of tile.
+readonly TILED=attention,matmul,int8_matmul
+# The other rows whose kernels share memory or wait for each other, apart from attention_backward.
 readonly NORMS=rms_norm,rms_norm_backward,layer_norm,layer_norm_backward,adaptive_norm,norm_rope
-readonly LAYERS=short_conv_backward,delta_rule,route,grouped_matmul,grouped_outer,int8_matmul
+readonly LAYERS=short_conv_backward,delta_rule,route,grouped_matmul,grouped_outer
 readonly FOLDS=reduce,$NORMS,$LAYERS,gated_add_backward,flow_step,token_logprobs,divergence,sample,scatter,gae
 # cuBLASLt's kernels synchronise in ways that only memcheck follows.
 readonly LIBRARY_KERNELS='regex=nvjet|cublas|cutlass|xmma'
 
-# start_sanitized NAME TOOL [busted options]. The tool is given the program itself: no script comes between them, and
-# with GOMP_SPINCOUNT set the program does not start itself anew. Rille checks the status of each API call.
+# start_sanitized NAME TOOL GEMM TILES [busted options]. The tool is given the program itself: no script comes between
+# them, and with GOMP_SPINCOUNT set the program does not start itself anew. Rille checks the status of each API call.
 # Each instance takes a port, and by default there are only 10.
 start_sanitized() {
-    local name=$1 tool=$2 gemm=cublaslt
+    local name=$1 tool=$2 gemm=$3 tiles=$4
     local options=(--tool "$tool" --error-exitcode 99 --print-limit 20 --report-api-errors no --max-connections 64)
     if [[ $tool != memcheck ]]; then
-        gemm=own options+=(--kernel-name-exclude "$LIBRARY_KERNELS")
+        options+=(--kernel-name-exclude "$LIBRARY_KERNELS")
     fi
     write_command "$work/$name" env "${variables[@]}" GOMP_SPINCOUNT=4000 OMP_NUM_THREADS=1 RILLE_CUDA_CACHE=off \
-        RILLE_CUDA_GEMM=$gemm "$sanitizer" "${options[@]}" "$program"
-    start "$name" judge_sanitizer $SANITIZER_LIMIT tests/cuda/run "$work/$name" kernels --output=TAP "${@:3}"
+        RILLE_CUDA_GEMM="$gemm" RILLE_CUDA_TILES="$tiles" "$sanitizer" "${options[@]}" "$program"
+    start "$name" judge_sanitizer $SANITIZER_LIMIT tests/cuda/run "$work/$name" kernels --output=TAP "${@:5}"
 }
 
 find_sanitizer() {
@@ -28,20 +30,42 @@ find_sanitizer() {
     variables+=("LUA_PATH=$("$rille" -e 'print(package.path)')" "LUA_CPATH=$("$rille" -e 'print(package.cpath)')")
 }
 
-# The table is split among processes, more finely for racecheck, which is by far the slowest.
+# A list of rows as busted's tags, which are Lua patterns that need only match a name's start.
+exactly() {
+    echo "${1//,/\$,}\$"
+}
+
+# The decode size is attention's alone. racecheck is by far the slowest, so there each row has a process.
+start_sanitizer_on_tiles() {
+    local tool=$1 tiles rows row
+    for tiles in "${TILES[@]}"; do
+        rows=$TILED
+        [[ $tiles != decode ]] || rows=attention
+        if [[ $tool == racecheck ]]; then
+            for row in ${rows//,/ }; do
+                start_sanitized "$tool:$row:$tiles" "$tool" own "$tiles" --tags="$(exactly "$row")"
+            done
+        else
+            start_sanitized "$tool:$tiles" "$tool" own "$tiles" --tags="$(exactly "$rows")"
+        fi
+    done
+}
+
 start_sanitizer() {
-    local row large=matmul,attention,attention_backward
     if [[ $obstacle || ! $sanitizer ]]; then
         skip "$1" "${obstacle:-there is no compute-sanitizer in PATH or in a CUDA toolkit}"
-    elif [[ $1 == racecheck ]]; then
-        for row in ${large//,/ }; do
-            start_sanitized "$1:$row" "$1" --tags="$row\$" # a tag is a Lua pattern
-        done
-        start_sanitized "$1:folds" "$1" --tags=$FOLDS
-    elif [[ $1 == synccheck ]]; then
-        start_sanitized "$1" "$1" --tags=$large,$FOLDS
-    else
-        start_sanitized "$1:products" "$1" --tags=$large
-        start_sanitized "$1:others" "$1" --exclude-tags=$large
+        return
     fi
+    start_sanitizer_on_tiles "$1"
+    case $1 in
+    memcheck)
+        start_sanitized "$1:cublaslt" "$1" cublaslt "" --tags="$(exactly matmul)"
+        start_sanitized "$1:others" "$1" cublaslt "" --exclude-tags="$(exactly $TILED)"
+        ;;
+    initcheck) start_sanitized "$1:others" "$1" own "" --exclude-tags="$(exactly $TILED)" ;;
+    *)
+        start_sanitized "$1:attention_backward" "$1" own "" --tags=attention_backward
+        start_sanitized "$1:folds" "$1" own "" --tags=$FOLDS
+        ;;
+    esac
 }

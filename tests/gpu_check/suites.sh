@@ -1,19 +1,20 @@
 # shellcheck shell=bash
-# Part of gpu-check: the doctor, the suites and the benchmarks.
-# The suites run side by side, and a failure stops nothing unless it is the doctor's. tests/cuda/run says which specs a
-# suite has. The benchmarks, which are tests/bench/gpu.py, then have the GPU to themselves.
-
-run_doctor() {
-    find_libraries
-    start doctor judge_doctor $DOCTOR_LIMIT "$rille" doctor
-    wait_for_all
-    [[ ${results[0]} == passed ]] || obstacle="there is no usable GPU"
-    gpus=$(sed -nE 's/.*GPUs: ([0-9]+).*/\1/p' "$work/doctor.log")
-}
+# Part of gpu-check: the suites. Most run side by side, and a failure stops nothing. tests/cuda/run says which specs a
+# suite has.
 
 # start_specs NAME SUITE [VARIABLE=VALUE...]
 start_specs() {
     start "$1" judge_specs $SUITE_LIMIT env OMP_NUM_THREADS=2 "${@:3}" tests/cuda/run "$rille" "$2" --output=TAP
+}
+
+# One at a time, since each takes about half of a small GPU's memory.
+run_products() {
+    local gemm
+    for gemm in cublaslt own; do
+        start "products:$gemm" judge_specs $SUITE_LIMIT env RILLE_CUDA_GEMM=$gemm RILLE_TEST_TINY="${tiny:+1}" \
+            "$rille" test tests/cuda/products_spec.lua --output=TAP
+        wait_for_all
+    done
 }
 
 start_learning() {
@@ -25,11 +26,14 @@ start_learning() {
 }
 
 start_suite() {
-    local gemm seeds=${RILLE_TEST_CASES:-${tiny:+1}}
+    local gemm tiles seeds=${RILLE_TEST_CASES:-${tiny:+1}}
     case $1 in
     kernels)
         for gemm in cublaslt own; do
             start_specs "$1:$gemm" "$1" RILLE_CUDA_GEMM=$gemm
+        done
+        for tiles in "${TILES[@]}"; do
+            start_specs "$1:$tiles" "$1" RILLE_CUDA_GEMM=own RILLE_CUDA_TILES="$tiles"
         done
         ;;
     invariance)
@@ -60,31 +64,7 @@ start_rank_suite() {
 
 # NCCL's kernels spin until their peers run, so each suite has the GPUs to itself.
 run_rank_suite() {
-    added_seconds=$((added_seconds + SUITE_LIMIT))
+    deadline=$((deadline + SUITE_LIMIT * patience))
     start_rank_suite "$1"
-    wait_for_all
-}
-
-# The import also brings the peers' files into the page cache, while the GPU is busy with other stages.
-start_importing_peers() {
-    timeout --signal=KILL $((SUITE_LIMIT * patience)) "$python" -c \
-        'import safetensors, torch; from transformers import LlamaForCausalLM' >"$work/peers.log" 2>&1 </dev/null &
-    importer=$!
-}
-
-run_benchmarks() {
-    local name=$1
-    shift
-    if [[ $importer ]]; then
-        wait "$importer" 2>/dev/null
-        has_peers=$(($? == 0)) importer=""
-    fi
-    if [[ ! $obstacle ]] && ((!has_peers)); then
-        keep_log peers
-        skip "$name" "$python did not import PyTorch and transformers (see --python): $(tail -n 1 "$work/peers.log")"
-        return
-    fi
-    start "$name" judge_script $TOTAL_LIMIT "$python" -u tests/bench/gpu.py --rille "$rille" \
-        --report "$work/tables.md" ${tiny:+"$tiny"} "$@"
     wait_for_all
 }

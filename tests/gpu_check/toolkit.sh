@@ -27,16 +27,16 @@ first_file() {
     done
 }
 
-# Rille alone gets a folder with only the missing libraries in it. PyTorch must keep those that it came with.
+# find_libraries LOG: those that a doctor's log misses. Rille alone gets a folder with only these in it. PyTorch must
+# keep those that it came with.
 find_libraries() {
     local name path
-    for name in $(timeout --signal=KILL $((DOCTOR_LIMIT * patience)) "$rille" doctor 2>&1 |
-        sed -nE 's/.*(lib(cublasLt|nccl)\.so[.0-9]*): cannot open.*/\1/p'); do
+    while read -r name; do
         path=$(first_file "lib64/$name" "lib/$name" < <(toolkits && pip_packages))
         [[ $path ]] || continue
         echo "The loader does not find $name; using $path" | tee -a "$out/log.txt"
         mkdir -p "$work/libraries" && ln -s "$path" "$work/libraries/$name"
-    done
+    done < <(sed -nE 's/.*(lib(cublasLt|nccl)\.so[.0-9]*): cannot open.*/\1/p' "$1")
     [[ -d $work/libraries ]] || return 0
     variables+=("LD_LIBRARY_PATH=$work/libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     write_command "$work/rille" env "${variables[@]}" "$rille"
