@@ -81,7 +81,8 @@ DEVICE void deliver(const Reduction &p, int64_t result, int64_t part, typename F
 }
 
 // For B = 1: a block reads a stretch together.
-template <class Fold> __global__ void __launch_bounds__(THREADS) fold_by_block(const __grid_constant__ Reduction p) {
+// Left to aim for more resident blocks, ptxas spills on sm_100.
+template <class Fold> __global__ void __launch_bounds__(THREADS, 1) fold_by_block(const __grid_constant__ Reduction p) {
     int64_t length = p.x.shape[1], result = blockIdx.x / p.stretches, part = blockIdx.x % p.stretches;
     int64_t first = result * length + part * p.stretch, end = min_i64(first + p.stretch, (result + 1) * length);
     typename Fold::State state = Fold::none();
