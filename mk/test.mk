@@ -1,6 +1,6 @@
 # `make test` needs no Python, network or GPU. CI also runs `make test-suites`: the suites that have a build of their
 # own, or need more packages or real models. `make test-all` adds the long sweeps, as SLOW=1 does to any one target.
-.PHONY: test test-suites test-all sanitized test-sanitized test-fault-injection test-real-model
+.PHONY: test test-suites test-all sanitized test-sanitized test-fault-injection test-real-model cuda-oldest
 
 # Every suite runs the same specs on every machine: all of them with SLOW=1, and else those not tagged `slow`.
 SELECTED = $(if $(SLOW),,--exclude-tags=slow)
@@ -67,6 +67,15 @@ SPECS_OF_C = $(call specs_named,$(SPECS_OF_KERNELS) $(SPECS_OF_TENSORS) $(SPECS_
 test-sanitized: sanitized
 	+@$(SANITIZER_OPTIONS) $(FEW_CASES) \
 		$(call side_by_side,$(BUILD)/sanitized/rille test,$(if $(SLOW),$(call specs_in,tests/spec),$(SPECS_OF_C)))
+
+# The GPU's plug-ins from the oldest CUDA that Rille supports, for tests/cuda_build. One architecture shows enough.
+OLDEST_BUILD = $(BUILD)/cuda-oldest
+test-cuda-build: cuda-oldest
+
+cuda-oldest: all
+	@top=$$(scripts/cuda-toolkit oldest) && $(MAKE) --no-print-directory --silent $(JOBS) BUILD=$(OLDEST_BUILD) \
+		NVCC="$$top/bin/nvcc" CUDA_HOME="$$(echo "$$top"/targets/*-linux)" NCCL_HOME="$$top" CUDA_ARCHS=90 \
+		WERROR=-Werror $(OLDEST_BUILD)/librille_cuda.so $(OLDEST_BUILD)/librille_nccl.so
 
 test-fault-injection: all
 	@scripts/install-packages test

@@ -9,11 +9,13 @@ local function read(name)
   return fs.read(OBJECTS .. name)
 end
 
--- The PTX of each version of a kernel, by its mangled name.
+-- The PTX of each version of a kernel, for each architecture.
 local function versions(source, kernel)
   local found = {}
   for name, code in read(source .. ".ptx"):gmatch("%.entry (%S+)%((.-)\n}") do
-    found[name] = name:find(#kernel .. kernel, 1, true) and code or nil
+    if name:find(#kernel .. kernel, 1, true) then
+      table.insert(found, { name = name, code = code })
+    end
   end
   assert(next(found), "there is no kernel " .. kernel)
   return found
@@ -67,9 +69,9 @@ local HOT = {
 describe("the PTX", function()
   for _, row in ipairs(HOT) do
     it("of " .. row[2] .. " has the instructions intended", function()
-      for name, code in pairs(versions(row[1], row[2])) do
+      for _, version in ipairs(versions(row[1], row[2])) do
         for _, instruction in ipairs(row[3]) do
-          assert(code:find(instruction), name .. " lacks " .. instruction)
+          assert(version.code:find(instruction), version.name .. " lacks " .. instruction)
         end
       end
     end)
@@ -80,13 +82,17 @@ describe("every kernel", function()
   for _, file in ipairs(fs.list("kernels/cuda")) do
     local source = file:match("^(.*)%.cu$")
     if source and fs.read("kernels/cuda/" .. file):find("__global__", 1, true) then
-      it("of " .. file .. " is built for sm_80 and sm_90 with no spill and no floating-point atomic", function()
+      it("of " .. file .. " is built for all four architectures with no spill and no floating-point atomic", function()
         local targets, pattern = {}, "entry function '(%S+)' for '(%S+)'.-(%d+) bytes spill stores, (%d+) bytes"
         for name, target, stores, loads in read(source .. ".log"):gmatch(pattern) do
           targets[target] = true
           assert(stores == "0" and loads == "0", ("%s spills %s bytes on %s"):format(name, stores, target))
         end
-        assert.same({ sm_80 = true, sm_90 = true }, targets)
+        assert.same(
+          { sm_80 = true, sm_90 = true, sm_100 = true, sm_120 = true },
+          targets,
+          "this needs CUDA 12.8 or later"
+        )
         assert.is_nil(read(source .. ".ptx"):match("%s[ar][te][od]m?%.[%w.]*%.b?f%d+"))
       end)
     end
