@@ -28,7 +28,7 @@ test: all
 
 # The longest go first.
 SUITES = test-ranks test-cuda-emulated test-sanitized test-nccl-emulated test-python test-real-model \
-	test-avx512-emulated test-fault-injection test-embedding test-docs test-dist test-fuzz test-install test-cuda-build
+	test-cuda-build test-avx512-emulated test-fault-injection test-embedding test-docs test-dist test-fuzz test-install
 
 # What the suites share is installed and built first, since two at once would get in each other's way.
 test-suites:
