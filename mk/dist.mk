@@ -3,9 +3,13 @@
 
 DIST = $(BUILD)/dist/rille
 
-dist: ranks parquet
+# The Parquet reader is over a third of the archive. `make dist DIST_PARQUET=` leaves it out.
+DIST_PARQUET = parquet
+
+dist: ranks $(DIST_PARQUET)
 	@scripts/install-packages test dist
-	@CUDA_HOME='$(CUDA_HOME)' scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_mpi.so \
+	@CUDA_HOME='$(CUDA_HOME)' PARQUET='$(if $(DIST_PARQUET),$(PARQUET))' \
+		scripts/dist $(DIST) $(BUILD)/rille $(BUILD)/$(SONAME) $(BUILD)/librille_mpi.so \
 		$(BUILD)/librille_onednn.so $(BUILD)/librille_server.so $(if $(NVCC),$(BUILD)/librille_cuda.so) $(NCCL_PLUGIN)
 
 # For example: make gpu-check ARGS='kernels bench'

@@ -3,6 +3,7 @@ local async = require("rille.base.async")
 local files = require("support.files")
 local fs = require("rille.base.fs")
 local succeed = require("support.succeed")
+local uv = require("luv")
 
 local ARCHIVE = assert(os.getenv("RILLE_DIST"), "run this with make test-dist")
 local PLACE = "/moved here"
@@ -15,6 +16,15 @@ describe("the archive", function()
 
   it("is under 60 MB", function()
     assert.is_true(fs.size(ARCHIVE) < 60e6)
+  end)
+
+  it("can leave out the Parquet reader, which its doctor then misses", function()
+    local build, small = uv.exepath():match("(.*)/"), files.folder() .. "/rille"
+    local words =
+      { "scripts/dist", small, build .. "/rille", build .. "/librille.so.0", build .. "/librille_server.so" }
+    succeed(words, { env = { PARQUET = false } })
+    assert.is_nil(fs.kind(small .. "/lib/parquet"))
+    assert.matches("Parquet +missing", succeed({ small .. "/rille", "doctor" }))
   end)
 
   it("takes only glibc and cuBLASLt from the host, unless there are several ranks", function()
