@@ -8,7 +8,7 @@ NCCL_PLUGIN = $(if $(and $(NVCC),$(NCCL_HOME)),$(BUILD)/librille_nccl.so)
 NCCL_SOURCES := $(wildcard host/comm/nccl/*.c)
 NCCL_OBJECTS := $(NCCL_SOURCES:%.c=$(BUILD)/obj/%.o)
 $(NCCL_OBJECTS): RILLE_CFLAGS += $(NCCL_CFLAGS)
-$(NCCL_OBJECTS): | $(BUILD)/obj/libraries-checked
+$(NCCL_OBJECTS): $(CUDA_CHOICE) | $(BUILD)/obj/libraries-checked
 
 binaries: $(NCCL_PLUGIN)
 

@@ -28,7 +28,8 @@ test: all
 
 # The longest go first.
 SUITES = test-ranks test-cuda-emulated test-sanitized test-nccl-emulated test-python test-real-model \
-	test-cuda-build test-avx512-emulated test-fault-injection test-embedding test-docs test-dist test-fuzz test-install
+	test-cuda-build test-avx512-emulated test-fault-injection test-embedding test-docs test-dist test-fuzz \
+	test-cuda-counts test-install
 
 # What the suites share is installed and built first, since two at once would get in each other's way.
 test-suites:
@@ -56,7 +57,7 @@ sanitized:
 
 # The specs that reach C in ways of their own. The others run Lua above the same calls, and whole recipes meet the
 # sanitizers in `make test-cuda-emulated`.
-SPECS_OF_KERNELS = kernels invariance ops autograd activations convolution divergence flow flux gae models rollout \
+SPECS_OF_KERNELS = kernels key_rows invariance ops autograd activations convolution divergence flow flux gae models rollout \
 	rounding training
 SPECS_OF_TENSORS = memory graph plugin tensor tensor_properties
 SPECS_OF_PARSERS = data data_columns data_encoding data_sources checkpoint_variants digest events image json safetensors \

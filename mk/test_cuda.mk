@@ -3,9 +3,9 @@
 
 # tests/cuda/run has the specs that a real GPU gets too. Those in tests/cuda_emulator need the emulator.
 ON_EMULATOR = $(SANITIZER_OPTIONS) $(FEW_CASES) RILLE_CUDA_PLUGIN=$(abspath $(EMULATED_PLUGIN)) RILLE_CUDA_CACHE=off \
-	RILLE_EMULATOR_PROBE=$(abspath $(EMULATOR_PROBE))
-EMULATED_SUITES = $(addprefix emulated-,library recipes kernels tiles invariance runtime)
-EMULATED_AGAIN = $(addprefix emulated-again-,kernels invariance)
+	RILLE_TEST_TINY=1 RILLE_EMULATOR_PROBE=$(abspath $(EMULATOR_PROBE))
+EMULATED_SUITES = $(addprefix emulated-,library recipes kernels products tiles invariance runtime)
+EMULATED_AGAIN = $(addprefix emulated-again-,kernels products invariance)
 EMULATED_TILES = $(addprefix emulated-tiles-,small large decode)
 .PHONY: $(EMULATED_SUITES) $(EMULATED_AGAIN) $(EMULATED_TILES) emulated-faults
 

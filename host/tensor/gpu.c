@@ -66,7 +66,7 @@ double rille_gpu_free_bytes(rille_host *host) {
 }
 
 double rille_gpu_declined_products(rille_host *host) {
-    return (double)*host->gpu.facts.declined_products;
+    return host->gpu.backend ? (double)*host->gpu.facts.declined_products : 0;
 }
 
 char *rille_gpu_notes(rille_host *host) {

@@ -20,8 +20,9 @@ import torch
 from bench import positive
 from gpu_bench import GEMMS, GpuBench
 from markdown import duration
-from workload import STEP, Workload
+from workload import Workload
 
+STEP = Workload(prompts=8, group_size=8, prompt_tokens=128, new_tokens=512)  # as in gpu_step.lua
 TINY_STEP = Workload(prompts=2, group_size=2, prompt_tokens=6, new_tokens=3)
 # Rows, depth and outputs: SmolLM2's MLP and head, and the MLP of a model of 8B, in decoding and in training.
 PRODUCTS = [(32, 576, 1536), (32, 576, 49152), (32, 4096, 14336), (2048, 576, 1536), (8192, 4096, 14336)]
@@ -74,6 +75,18 @@ def matmul(bench: GpuBench) -> None:
                 times = [side["call"] for side in bench.time_case(case, list(GEMMS))]
                 cells = [f"{duration(each / case.copies)}, {case.amount / each / 1e12:.3g}" for each in times]
                 bench.row(case.title, *cells)
+
+
+def int8(bench: GpuBench) -> None:
+    products, most_copies = ([(4, 64, 72)], 2) if bench.is_tiny else (PRODUCTS, 128)
+    note = "The same products on an int8 weight, with the quantizing of their rows."
+    with bench.section("int8", note, ["Rows x depth x outputs", "Forward", "Backward", "PyTorch in bf16"]):
+        for sizes in products:
+            with bench.attempt(f"int8 {sizes}"):
+                case = bench.prepare(gpu_cases.int8_matmul, *sizes, most_copies)
+                rille, peer = bench.time_case(case)
+                times = [rille["forward"], rille["backward"], peer["call"]]
+                bench.row(case.title, *(duration(each / case.copies) for each in times))
 
 
 def small_ops(bench: GpuBench) -> None:
@@ -136,6 +149,7 @@ USUAL = {
     "attention": attention,
     "memory": memory,
     "matmul": matmul,
+    "int8": int8,
     "small-ops": small_ops,
 }
 # Compiling takes minutes.

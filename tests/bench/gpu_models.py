@@ -10,27 +10,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 from workload import Workload
 
-SMOLLM2 = {
-    "model_type": "llama",
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-}
 QWEN = {
     "model_type": "qwen2",
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
     "num_key_value_heads": 2,
     "vocab_size": 151936,
     "tie_word_embeddings": True,
 }
-SHAPES = {"SmolLM2-135M": SMOLLM2, "Qwen2.5-1.5B": QWEN}
+SHAPES = {"Qwen2.5-0.5B": QWEN}
 TINY = {
     "hidden_size": 128,
     "intermediate_size": 64,

@@ -26,6 +26,7 @@ local TENSOR_CORES = {
   "ldmatrix%.sync%.aligned%.m8n8%.x4",
   "cp%.async%.cg%.shared%.global [^\n]*, 16,",
 }
+local INT8_CORES = { "mma%.sync%.aligned%.m16n8k32%.row%.col%.s32%.s8%.s8%.s32", unpack(TENSOR_CORES) }
 local WIDE_LOAD, WIDE_STORE = "ld%.global[.%a]*%.v4%.[ubf]32", "st%.global[.%a]*%.v4%.[ubf]32"
 local WIDE = { WIDE_LOAD, WIDE_STORE }
 
@@ -34,7 +35,11 @@ local HOT = {
   { "flash_forward", "flash_attend", { WIDE_STORE, "ex2%.approx", unpack(TENSOR_CORES) } },
   { "flash_backward", "flash_query_gradients", TENSOR_CORES },
   { "flash_backward", "flash_key_gradients", TENSOR_CORES },
-  { "gemm", "multiply_bf16", TENSOR_CORES },
+  { "flash_decode", "flash_attend_few", { "ex2%.approx", unpack(TENSOR_CORES) } },
+  { "gemm", "multiply_bf16", { WIDE_STORE, unpack(TENSOR_CORES) } },
+  { "int8_matmul", "multiply_int8", { WIDE_STORE, unpack(INT8_CORES) } },
+  { "int8_matmul", "multiply_int8_backward", { WIDE_STORE, "prmt%.b32", unpack(INT8_CORES) } },
+  { "int8_activations", "quantize_rows", { WIDE_LOAD, "shfl%.sync%.bfly" } },
   { "grouped_matmul", "multiply_groups_bf16", TENSOR_CORES },
   { "short_conv", "convolve_rows", WIDE },
   { "short_conv", "convolve_rows_backward", WIDE },

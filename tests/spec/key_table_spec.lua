@@ -5,7 +5,7 @@ local rille = require("rille")
 local function send(keys, lists)
   local segments, places, slots = {}, {}, {}
   for i, list in ipairs(lists) do
-    segments[i] = { keys = list }
+    segments[i] = { keys = list, length = #list }
   end
   local changes = keys:place(segments)
   keys:write_changes(places, slots)

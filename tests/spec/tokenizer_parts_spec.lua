@@ -75,7 +75,7 @@ for _, name in ipairs(tokenizers.WITH_FALLBACK) do
         while not is_last do
           place = random(3) == 1 and random(#pool) or place % #pool + 1
           table.insert(ids, pool[place])
-          is_last = #ids == 20 or stopping:has_ended(ids)
+          is_last = #ids == 20 or stopping:has_ended(ids, #ids)
           shown = shown .. detokenize(pool[place], is_last and ids or nil)
         end
         assert.equal(stopping:text(ids), shown, "seed " .. seed)
@@ -100,8 +100,8 @@ describe("a completion with byte fallback", function()
   it("ends at a stop string that starts with a space, or that follows other bytes", function()
     for stop, text in pairs({ [" the"] = "the the", ["\n"] = "the🚀\n", ["€"] = "🚀🚀€" }) do
       local stopping, ids = Stopping.new(model, format, { stop = stop }), completion(text)
-      assert.is_false(stopping:has_ended(slice(ids, 1, #ids - 1)))
-      assert.is_true(stopping:has_ended(ids))
+      assert.is_false(stopping:has_ended(ids, #ids - 1))
+      assert.is_true(stopping:has_ended(ids, #ids))
       assert.equal(text:sub(1, -#stop - 1), stopping:text(ids))
     end
   end)

@@ -44,7 +44,7 @@ local function pad(self, plan, rows, spare_slots)
     self.padding = { spare_slots.full, window = spare_slots.window }
   end
   for row = #plan.slots, rows - 1 do
-    plan.batch:add_continuation(0, self.padding)
+    plan.batch:add_continuation(0, self.padding, 1)
     table.insert(plan.slots, spare_slots.full)
     if plan.branches then
       table.insert(plan.branches, { row, 1, branches.NO_SLOT, branches.NO_SLOT, 0 })
@@ -95,7 +95,7 @@ end
 ---@param first_key integer
 ---@param skipped integer of its keys
 local function write_segment(entry, segment, first_key, skipped)
-  entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, first_key + skipped, #segment.keys - skipped
+  entry[0], entry[1], entry[2], entry[3] = segment.first, segment.count, first_key + skipped, segment.length - skipped
 end
 
 ---@param to table<string, any>
@@ -146,7 +146,7 @@ local function write_draws(to, plan, draws)
     to.top_p[i], to.top_k[i], to.min_p[i] = sampling.top_p, sampling.top_k, sampling.min_p
     to.temperature[i], to.scoring_temperature[i] = sampling.temperature, sampling.scoring_temperature
     local stream = to.streams + 5 * i -- what the draw's random numbers are keyed by
-    stream[0], stream[1], stream[2] = request.seed, request.drawn + #sequence.tokens, sequence.member
+    stream[0], stream[1], stream[2] = request.seed, request.drawn + sequence.generated, sequence.member
     stream[3], stream[4] = request.key, request.step
   end
 end

@@ -8,7 +8,8 @@ local scatter = kernels.get("scatter")
 ---@class rille.Stretch
 ---@field first integer its place in the table, from 0
 ---@field room integer
----@field sent integer keys that the device has
+---@field length integer keys
+---@field sent integer of those, that the device has
 
 --- Entries that no segment lists are undefined.
 ---@class rille.KeyTable
@@ -27,10 +28,10 @@ function KeyTable.new(device)
 end
 
 --- A stretch that is outgrown moves to the end of the table, so room that doubles keeps a token's cost constant.
----@param keys integer[]
+---@param length integer
 ---@return integer
-local function room_for(keys)
-  return 2 * #keys + 256
+local function room_for(length)
+  return 2 * length + 256
 end
 
 --- Has the next pass send all its keys.
@@ -51,12 +52,13 @@ local function lay_out(self, segments)
   for _, segment in ipairs(segments) do
     local keys, stretch = segment.keys, self.stretches[segment.keys]
     if not stretches[keys] then
-      if not stretch or stretch.room < #keys then
-        stretch = { first = self.used, room = room_for(keys), sent = 0 }
+      if not stretch or stretch.room < segment.length then
+        stretch = { first = self.used, room = room_for(segment.length), sent = 0 }
         self.used = self.used + stretch.room
       end
       stretches[keys] = stretch
-      changes = changes + #keys - stretch.sent
+      stretch.length = segment.length
+      changes = changes + stretch.length - stretch.sent
     end
   end
   self.stretches = stretches
@@ -96,11 +98,11 @@ end
 function KeyTable:write_changes(places, slots)
   local count = 0
   for keys, stretch in pairs(self.stretches) do
-    for position = stretch.sent + 1, #keys do
+    for position = stretch.sent + 1, stretch.length do
       places[count], slots[count] = stretch.first + position - 1, keys[position]
       count = count + 1
     end
-    stretch.sent = #keys
+    stretch.sent = stretch.length
   end
 end
 

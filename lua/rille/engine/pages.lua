@@ -86,13 +86,16 @@ end
 ---@param page_table rille.PageTable
 ---@param skipped integer
 function Pages:hold(page_table, skipped)
-  local slots, pages = page_table.slots, page_table.pages
-  for position = skipped + 1, #slots do
+  local slots, position = page_table.slots, skipped + 1
+  local held = skipped > 0 and math.floor(slots[skipped] / Pages.SIZE)
+  while slots[position] do
     local page = math.floor(slots[position] / Pages.SIZE)
-    if page ~= pages[#pages] then
-      table.insert(pages, page)
+    if page ~= held then
+      table.insert(page_table.pages, page)
       self:add_holder(page, page_table.is_unpinned)
+      held = page
     end
+    position = position + 1
   end
 end
 

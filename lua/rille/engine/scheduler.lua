@@ -152,13 +152,12 @@ end
 ---@param draws integer
 ---@return number
 local function growth(self, sequence, draws)
-  local fed_back = math.min(draws, sequence.request.max_new_tokens - #sequence.tokens) - 1
-  local missing = #sequence.ids - #sequence.page_table.slots
+  local fed_back = math.min(draws, sequence.request.max_new_tokens - sequence.generated) - 1
   local pages
   if sequence.is_decoding then
-    pages = Pages.needed(math.max(0, missing + fed_back - sequence.free_slots))
+    pages = Pages.needed(math.max(0, 1 + fed_back - sequence.free_slots))
   else
-    pages = Pages.needed(missing) + Pages.needed(fed_back)
+    pages = Pages.needed(sequence.length - #sequence.page_table.slots) + Pages.needed(fed_back)
   end
   return self.cache:cost_of_growth(sequence.page_table, pages)
 end
@@ -282,17 +281,17 @@ end
 ---@param plan rille.Plan
 ---@param sequence rille.Sequence
 local function plan_decode(self, plan, sequence)
-  local slots = sequence.page_table.slots
-  local slot = slots[#slots] + 1
+  local slots, length = sequence.page_table.slots, sequence.length
+  local slot = slots[length - 1] + 1
   if sequence.free_slots == 0 then
     slot = self.cache.pages:take() * Pages.SIZE
     sequence.free_slots = Pages.SIZE
   end
   sequence.free_slots = sequence.free_slots - 1
-  table.insert(slots, slot)
+  slots[length] = slot
   table.insert(plan.slots, slot)
-  local row = plan.batch:add_continuation(sequence.ids[#slots], slots)
-  self.cache:advance(sequence.page_table, #slots - 1, plan.batch, row)
+  local row = plan.batch:add_continuation(sequence.ids[length], slots, length)
+  self.cache:advance(sequence.page_table, length - 1, plan.batch, row)
   table.insert(plan.sequences, sequence)
   table.insert(plan.rows, row)
 end

@@ -21,6 +21,8 @@ local async = require("rille.base.async")
 ---@field member integer its number among the prompt's samples
 ---@field tokens integer[] drawn so far
 ---@field ids integer[] the prompt and those, once it has started
+---@field generated integer the length of `tokens`, which unlike `#` costs the same for a long list
+---@field length integer of the prompt and those
 ---@field logprobs number[]
 ---@field alternatives { ids: integer[], logprobs: number[] }[] for each token, if the request has `top_logprobs`
 ---@field cached_tokens? integer of its prompt, that it did not have to compute
@@ -46,6 +48,8 @@ function Sequence.new(request, member, page_table)
     member = member,
     tokens = {},
     ids = {},
+    generated = 0,
+    length = #request.prompt,
     alternatives = {},
     is_streamed = false,
     page_table = page_table or { slots = {}, pages = {} },
@@ -64,13 +68,14 @@ function Sequence:append(id, logprob, entropy, version)
   if self.finish then
     return -- it was cancelled during the pass
   end
-  local length = #self.tokens + 1
+  local length = self.generated + 1
+  self.generated, self.length = length, self.length + 1
   self.tokens[length] = id
-  self.ids[#self.ids + 1] = id
+  self.ids[self.length] = id
   self.logprobs[length] = logprob
   self.versions[length] = version
   self.entropy = self.entropy + entropy
-  if self.request.stopping:has_ended(self.tokens) then
+  if self.request.stopping:has_ended(self.tokens, length) then
     self.finish = "stop"
   elseif length == self.request.max_new_tokens then
     self.finish = "length"

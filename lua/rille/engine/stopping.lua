@@ -55,20 +55,21 @@ end
 
 --- Whether the newest token is a stop token, or completes a stop string.
 ---@param tokens integer[]
+---@param count integer of them
 ---@return boolean
-function Stopping:has_ended(tokens)
-  if self.ids[tokens[#tokens]] then
+function Stopping:has_ended(tokens, count)
+  if self.ids[tokens[count]] then
     return true
   elseif self.tail == 0 then
     return false
   end
-  local first = math.max(1, #tokens - self.tail)
+  local first = math.max(1, count - self.tail)
   -- A run of fallback bytes that starts inside a character would all be decoded as U+FFFD.
   while first > 1 and self.tokenizer:_is_byte(tokens[first]) do
     first = first - 1
   end
   local decode = (first > 1 or self.continues_text) and self.tokenizer._decode_part or self.tokenizer.decode
-  return self:find(decode(self.tokenizer, table.move(tokens, first, #tokens, 1, {}))) ~= nil
+  return self:find(decode(self.tokenizer, table.move(tokens, first, count, 1, {}))) ~= nil
 end
 
 --- The text before the stop token, with any stop string.

@@ -54,7 +54,8 @@ end
 local function hold(self, page_table, skipped)
   local held = page_table.window or {}
   page_table.window = held
-  for position = skipped + 1, #page_table.slots do
+  local position = skipped + 1
+  while page_table.slots[position] do
     local page = math.floor(page_table.slots[position] / Pages.SIZE)
     if not held[1] or held[#held].page ~= page then
       self.twins[page] = self.twins[page] or self.pages:take()
@@ -62,6 +63,7 @@ local function hold(self, page_table, skipped)
       table.insert(held, { page = page })
     end
     held[#held].last = position
+    position = position + 1
   end
 end
 
@@ -115,7 +117,7 @@ end
 ---@param segment rille.BatchSegment
 ---@return integer
 function WindowPages:passed_by(segment)
-  return passed(self, #segment.keys - segment.count)
+  return passed(self, segment.length - segment.count)
 end
 
 return WindowPages

@@ -9,6 +9,7 @@ local transfer = require("rille.tensor.transfer")
 ---@field first integer
 ---@field count integer
 ---@field keys integer[] that they attend to, their own last
+---@field length integer of those. Lua's `#` searches a list, which would make decoding slower as contexts grow
 ---@field parent? integer the row before them, if it is in this batch
 ---@field source? integer else the slot with the state before them, if the model has states and the sequence a past
 
@@ -59,7 +60,8 @@ function Batch:add_rest(ids, count, keys, most_rows)
     keys[i] = previous
   end
   if #self.ids > first_new then
-    table.insert(self.segments, { first = first_new, count = #self.ids - first_new, keys = keys, parent = parent })
+    local segment = { first = first_new, count = #self.ids - first_new, keys = keys, length = #keys, parent = parent }
+    table.insert(self.segments, segment)
   end
   return keys
 end
@@ -75,11 +77,12 @@ end
 --- Adds one token that continues a cached sequence, and returns its row.
 ---@param id integer
 ---@param keys integer[] where the cache holds the sequence, this token last
+---@param length integer of those
 ---@return integer
-function Batch:add_continuation(id, keys)
+function Batch:add_continuation(id, keys, length)
   local row = #self.ids
-  self.ids[row + 1], self.positions[row + 1] = id, #keys - 1
-  table.insert(self.segments, { first = row, count = 1, keys = keys })
+  self.ids[row + 1], self.positions[row + 1] = id, length - 1
+  table.insert(self.segments, { first = row, count = 1, keys = keys, length = length })
   return row
 end
 
@@ -88,7 +91,7 @@ end
 function Batch:each_row(visit)
   for _, segment in ipairs(self.segments) do
     for i = 1, segment.count do
-      local position = #segment.keys - segment.count + i
+      local position = segment.length - segment.count + i
       visit(segment.first + i - 1, segment.keys[position], segment.keys[position - 1])
     end
   end
@@ -124,7 +127,7 @@ end
 function Batch:tensors(device)
   local entries, keys = {}, {}
   for _, segment in ipairs(self.segments) do
-    tables.extend(entries, { segment.first, segment.count, #keys, #segment.keys })
+    tables.extend(entries, { segment.first, segment.count, #keys, segment.length })
     tables.extend(keys, segment.keys)
   end
   return {

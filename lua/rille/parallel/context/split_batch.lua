@@ -34,7 +34,7 @@ end
 ---@return rille.BatchShare
 return function(network, batch, context, device, conclude)
   while #batch.ids < (context and 2 * context.group.size or 1) do
-    batch:add_continuation(0, { #batch.ids })
+    batch:add_continuation(0, { #batch.ids }, 1)
   end
   local share = {}
   local place_of = {} -- by row of the batch, where this rank has it
