@@ -30,6 +30,7 @@ typedef struct {
     heap *source;
     rille_pool *pool;
     int references;
+    bool is_alone;           // it has a segment to itself, which goes back to the system with it
     void (*release)(void *); // of a lent storage, which has no place
     void *owner;
 } block;
@@ -54,10 +55,6 @@ static bool is_marked(const block *b) {
     return !b->pool && !b->source->gpu;
 }
 
-static bool is_alone(const block *b) {
-    return !b->pool && b->memory->is_uncached;
-}
-
 static size_t red_zone(const block *b) {
     return b->source->gpu ? 0 : RED_ZONE;
 }
@@ -80,9 +77,17 @@ void allocator_trim(allocator *memory) {
     trim(&memory->large);
 }
 
+static span *take_alone(const block *b, size_t bytes) {
+    span *place = heap_take_alone(b->source, bytes);
+    if (place)
+        return place;
+    allocator_trim(b->memory);
+    return heap_take_alone(b->source, bytes);
+}
+
 static span *take(const block *b, size_t bytes) {
-    if (is_alone(b))
-        return heap_take_alone(b->source, bytes > 0 ? bytes : 1);
+    if (b->is_alone)
+        return take_alone(b, bytes > 0 ? bytes : 1);
     span *place = heap_take(b->source, bytes);
     if (place)
         return place;
@@ -103,7 +108,7 @@ static void count(allocator *memory, double added) {
     memory->bytes.cached = fmax(0, (double)(memory->small.reserved + memory->large.reserved) - memory->bytes.live);
 }
 
-rille_storage *rille_storage_create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool) {
+static rille_storage *create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool, bool is_alone) {
     allocator *memory = &host->memory[device];
     heap *source = pool ? &pool->spans[device] : bytes < LARGE_FROM ? &memory->small : &memory->large;
     if (pool) {
@@ -114,6 +119,7 @@ rille_storage *rille_storage_create(rille_host *host, rille_device device, int64
     if (!b)
         return NULL;
     *b = (block){.memory = memory, .source = source, .pool = pool, .references = 1};
+    b->is_alone = is_alone || (!pool && memory->is_uncached);
     b->place = take(b, (size_t)bytes + red_zone(b));
     if (!b->place) {
         free(b);
@@ -129,6 +135,14 @@ rille_storage *rille_storage_create(rille_host *host, rille_device device, int64
         ASAN_UNPOISON_MEMORY_REGION(b->place->data, (size_t)bytes);
     }
     return &b->storage;
+}
+
+rille_storage *rille_storage_create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool) {
+    return create(host, device, bytes, pool, false);
+}
+
+rille_storage *rille_storage_create_alone(rille_host *host, rille_device device, int64_t bytes) {
+    return create(host, device, bytes, NULL, device == RILLE_GPU && bytes >= SMALL_SEGMENT);
 }
 
 rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *owner) {
@@ -155,7 +169,7 @@ static void give_back(block *b) {
     if (is_marked(b))
         ASAN_POISON_MEMORY_REGION(b->place->data, b->place->bytes);
     double bytes = (double)(b->place->bytes - red_zone(b));
-    (is_alone(b) ? heap_free_alone : heap_give_back)(b->source, b->place);
+    (b->is_alone ? heap_free_alone : heap_give_back)(b->source, b->place);
     count(b->memory, -bytes);
     rille_pool_release(b->pool);
 }

@@ -103,9 +103,7 @@ int64_t next_power_of_two(int64_t count) {
 const char *multiply_freely(gpu *device, const Product &p, bool *is_done) {
     const Product nominal =
         p.a.is_by_rows ? resized(p, next_power_of_two(p.m), p.k) : resized(p, p.m, next_power_of_two(p.k));
-    // With a split, cuBLASLt 12.8 to 13.2 is reported to drop the last K % 64 terms at some sizes.
-    // The report is bitequiv/cublas_gemm_bug_reproduce.py in facebookexperimental/triton on GitHub, at 19d2c1d9.
-    const bool may_split = p.k % 64 == 0;
+    const bool may_split = p.k % SPLIT_STEP == 0;
     const std::vector<Algorithm> *suggested;
     TRY(suggest(device, nominal, may_split, &suggested));
     for (size_t i = 0; i < suggested->size() && !*is_done; i++)

@@ -130,6 +130,7 @@ const char *run_algorithm(gpu *device, const Product &p, const Algorithm &algori
         device->blas->handle, problem.operation.handle, &p.scale, p.b.values.data, problem.first.handle,
         p.a.values.data, problem.second.handle, &beta, addend.values.data, problem.addend.handle, p.out.values.data,
         problem.out.handle, &algorithm, device->blas->workspace, device->blas->workspace_bytes, device->stream);
-    *is_done = status != CUBLAS_STATUS_NOT_SUPPORTED;
+    // The second is its answer where an algorithm would need more workspace at this size.
+    *is_done = status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE;
     return *is_done ? check(device, status, "cublasLtMatmul") : nullptr;
 }

@@ -27,6 +27,10 @@ template <class M> struct ProductOf {
 };
 using Product = ProductOf<Matrix>;
 
+// With a split of K, cuBLASLt 12.8 to 13.2 is reported to drop the last K % 64 terms at some sizes.
+// The report is bitequiv/cublas_gemm_bug_reproduce.py in facebookexperimental/triton on GitHub, at 19d2c1d9.
+constexpr int64_t SPLIT_STEP = 64;
+
 // Each element is one running sum in order of depth, whatever the sizes and layouts.
 const char *own_gemm(rille_context *context, const Product &product);
 // Leaves `is_done` false if cuBLASLt has no fitting algorithm.

@@ -113,6 +113,7 @@ const char *Probe::confirm(const Algorithm &algorithm, int64_t fewest, int64_t m
         if (rows == tried || !*agrees)
             continue;
         tried = rows;
+        TRY(clear(context, product.out.values.data, rows * line_bytes(product.out))); // of the last try's results
         TRY(run_algorithm(device, resized(product, rows, product.k), algorithm, agrees));
         const Comparison comparison = {static_cast<uint4 *>(product.out.values.data), static_cast<uint4 *>(expected),
                                        rows * packs, PERIOD * packs, differs};

@@ -126,6 +126,25 @@ describe("on the GPU,", function()
     assert.equal(5, #lines(moved, "metrics"))
   end)
 
+  it("a micro-batch's size is chosen anew for other hardware, and for a run that only copies the options", function()
+    local function micro_tokens(child)
+      return json.read(child.out .. "/config.json").micro_tokens
+    end
+    local flags = { steps = 1, ["group-size"] = 2, ["cache-tokens"] = 1000 }
+    local first = on_gpu("grpo", flags)
+    local chosen, resume = micro_tokens(first), with(flags, { out = first.out, resume = true })
+    assert.is_true(chosen > 2048)
+    local copy = recipes.complete("grpo", with(flags, { config = first.out .. "/config.json", device = "cpu" }))
+    assert.equal(2048, micro_tokens(copy))
+    local resumed = on_gpu("grpo", with(resume, { steps = 2 }))
+    assert.equal(chosen, micro_tokens(resumed))
+    assert.is_nil(resumed.stderr:find("micro-tokens", 1, true))
+    assert.equal(2048, micro_tokens(recipes.complete("grpo", with(resume, { steps = 3, device = "cpu" }))))
+    local given = on_gpu("grpo", with(flags, { ["micro-tokens"] = 300 }))
+    local moved = recipes.complete("grpo", with(resume, { out = given.out, steps = 2, device = "cpu" }))
+    assert.equal(300, micro_tokens(moved))
+  end)
+
   for name, case in pairs({
     ["sft with LoRA and recomputation"] = {
       "sft",

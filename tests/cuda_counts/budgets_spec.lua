@@ -15,15 +15,17 @@ local function at_most(limit, count, what)
   assert(count <= limit, ("%s: %s, but the budget is %s"):format(what, count, limit))
 end
 
--- A token whose graph is recorded first runs without it, so two tokens lie between those replays.
+-- Where the cache grows, as it does a few times in a run's first step, its old tensors are freed and the graph is
+-- recorded anew.
 local function assert_cheap_tokens(step)
   assert.is_true(#step.tokens > 100)
+  at_most(20, step.all.captures, "recordings")
   local launches = 0
   for _, token in ipairs(step.tokens) do
-    for _, kind in ipairs({ "uploads", "downloads", "waits" }) do
-      at_most(1 + token.captures, token[kind], kind .. " for a token")
+    if token.captures == 0 then
+      assert.same({ 1, 1, 1 }, { token.uploads, token.downloads, token.waits })
+      launches = launches + token.launches
     end
-    launches = launches + (token.captures == 0 and token.launches or 0)
   end
   at_most(1.1, launches / #step.tokens, "launches beside a token's graph")
 end
@@ -111,6 +113,25 @@ describe("7B with LoRA and 64 samples of 4,096 tokens", function()
     assert.equal(early, step.tokens[#step.tokens].uploaded_bytes)
     at_most(early + 64 * 16, bytes / #step.tokens, "bytes for a token")
   end)
+end)
+
+describe("a run that fills the memory that its plan has chosen stays within that:", function()
+  local many = { ["batch-size"] = 32, ["max-new-tokens"] = 4096 }
+  local gemma = { model = counts.model("Gemma 12B"), ["max-new-tokens"] = 3072, lora = 16, recompute = true }
+  for name, case in pairs({
+    ["a KV cache that grows to its limit"] = { "rollout", merged(many, { model = MODELS["7B"] }) },
+    ["a cache with sliding windows"] = { "grpo", merged(many, gemma) },
+    ["a teacher's pass"] = {
+      "distill",
+      { model = MODELS["0.5B"], teacher = MODELS["7B"], reward = false, lora = 16, recompute = true },
+    },
+  }) do
+    it(name, function()
+      local child = complete(case[1], counts.workload(case[2]), { steps = 1 })
+      local planned = tonumber(child.stderr:match("([%d.]+) GB, with 80.0 GB available"))
+      at_most(planned + 5.1, child.steps[1].peak_bytes / 1e9, "GB, with one segment to spare")
+    end)
+  end
 end)
 
 describe("full training of 7B", function()

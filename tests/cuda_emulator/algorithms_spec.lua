@@ -16,8 +16,9 @@ local START = [[rille.device("cuda")
   end
 ]]
 
-local function run(mode, code, dtype)
+local function run(mode, code, dtype, plugin)
   local env = { RILLE_EMULATOR_BLAS = mode, RILLE_CUDA_GEMM = "cublaslt", RILLE_CUDA_CACHE = false }
+  env.RILLE_CUDA_PLUGIN = plugin
   return command.run({ "-e", START:gsub("DTYPE", ("%q"):format(dtype or "f32")) .. code }, { env = env })
 end
 
@@ -56,6 +57,11 @@ describe("a forward product", function()
       "cuBLASLt refuses 77 rows of a product with 256 inputs and 16 outputs.*RILLE_CUDA_GEMM=own",
       child.stderr
     )
+  end)
+
+  it("would change its bits if the probe's comparison had a fault", function()
+    local planted = os.getenv("RILLE_CUDA_PLUGIN"):gsub("[^/]*$", "") .. "planted/probe.so"
+    assert.equal("false\n", run(false, "print(first_row(1) == first_row(300))", "f32", planted).stdout)
   end)
 
   it("stays exactly on-policy in a run, whatever the library does", function()

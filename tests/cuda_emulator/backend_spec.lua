@@ -9,6 +9,7 @@ local PLUGIN = assert(os.getenv("RILLE_CUDA_PLUGIN"), "run this through make tes
 describe("the op table fails on", function()
   for fault, case in pairs({
     ["a dropped barrier"] = { source = "flash_forward", row = "attention", sign = "is nan, not" },
+    ["a fused layer with another's LoRA term"] = { source = "matmul", row = "matmul$", sign = "matmul.* is .*, not" },
     ["an overrun"] = { source = "glu", row = "swiglu", sign = "AddressSanitizer.*WRITE of size.*apply_gate" },
     ["a host read of a device pointer"] = { source = "gae", row = "gae", sign = "the host touched device memory" },
   }) do
@@ -83,8 +84,27 @@ describe("the back end", function()
   end)
 
   it("names the option to lower when the KV cache does not fit", function()
-    local child = run("rille.rollout.new(model).runner:reserve({ full = 2 ^ 30 }, 2 ^ 30)")
+    local child = run(
+      "rille.rollout.new(model).runner:reserve({ full = 2 ^ 30 }, { cache_tokens = 1, slot_tokens = { full = 1 } })"
+    )
     assert.matches("out of memory: cannot add a tensor of %d+ MB.*lower %-%-cache%-tokens", child.stderr)
+  end)
+
+  it("samples again after its KV cache has run out of memory", function()
+    local child = run([[local engine = rille.rollout.new(model, nil, { cache_tokens = 1e9, use_graph_capture = true })
+      local function short()
+        return table.concat(engine:generate({ { 5, 6 } }, { max_new_tokens = 4 })[1].tokens, " ")
+      end
+      local before, handle = short(), require("rille.tensor.handle")
+      local alone, made = handle.alone, 0
+      function handle.alone(shape, ...)
+        made = made + 1
+        return alone(made > 1 and shape[2] > 300 and { 2 ^ 40 } or shape, ...)
+      end
+      local many = { n = 40, max_new_tokens = 3, ignore_eos = true }
+      local ok, failure = pcall(engine.generate, engine, { { 5, 6 } }, many)
+      print(ok, tostring(failure):match("out of memory"), short() == before)]])
+    assert.equal("false\tout of memory\ttrue\n", child.stdout, child.stderr)
   end)
 
   it("refuses a run that is too large for the GPU, and offers to keep the optimizer on the host", function()

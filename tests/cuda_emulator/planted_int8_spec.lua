@@ -26,7 +26,7 @@ end)
 
 describe("the comparison of int8's tiles fails on", function()
   it("one rounding in the large ones", function()
-    local arguments = { "test", "tests/cuda_emulator/int8_tiles_spec.lua", "--filter=backward" }
+    local arguments = { "test", "tests/cuda/int8_tiles_spec.lua", "--filter=backward" }
     assert_fails(arguments, { planted = "tiles", sign = "large tiles.* is %S+, not" })
   end)
 end)

@@ -20,27 +20,48 @@ local SHAPES = {
     tied = true,
   },
   ["7B"] = { hidden = 3584, intermediate = 18944, layers = 28, heads = 28, kv_heads = 4, vocabulary = 152064 },
+  ["Gemma 12B"] = {
+    hidden = 3840,
+    intermediate = 15360,
+    layers = 48,
+    heads = 16,
+    kv_heads = 8,
+    head_dim = 256,
+    vocabulary = 262208,
+    tied = true,
+    config = { model_type = "gemma3_text", head_dim = 256, sliding_window = 1024, query_pre_attn_scalar = 256 },
+  },
 }
 
 local function weights_of(shape)
-  local hidden, keys = shape.hidden, shape.hidden / shape.heads * shape.kv_heads
+  local hidden, head_dim = shape.hidden, shape.head_dim or shape.hidden / shape.heads
+  local queries, keys = head_dim * shape.heads, head_dim * shape.kv_heads
+  local block = {
+    ["input_layernorm.weight"] = { hidden },
+    ["post_attention_layernorm.weight"] = { hidden },
+    ["self_attn.q_proj.weight"] = { queries, hidden },
+    ["self_attn.k_proj.weight"] = { keys, hidden },
+    ["self_attn.v_proj.weight"] = { keys, hidden },
+    ["self_attn.o_proj.weight"] = { hidden, queries },
+    ["mlp.gate_proj.weight"] = { shape.intermediate, hidden },
+    ["mlp.up_proj.weight"] = { shape.intermediate, hidden },
+    ["mlp.down_proj.weight"] = { hidden, shape.intermediate },
+  }
+  local of_qwen = {
+    ["self_attn.q_proj.bias"] = { queries },
+    ["self_attn.k_proj.bias"] = { keys },
+    ["self_attn.v_proj.bias"] = { keys },
+  }
+  local of_gemma = {
+    ["self_attn.q_norm.weight"] = { head_dim },
+    ["self_attn.k_norm.weight"] = { head_dim },
+    ["pre_feedforward_layernorm.weight"] = { hidden },
+    ["post_feedforward_layernorm.weight"] = { hidden },
+  }
   local weights = { ["model.embed_tokens.weight"] = { shape.vocabulary, hidden }, ["model.norm.weight"] = { hidden } }
   weights["lm_head.weight"] = not shape.tied and { shape.vocabulary, hidden } or nil
   for layer = 0, shape.layers - 1 do
-    for name, sizes in pairs({
-      ["input_layernorm.weight"] = { hidden },
-      ["post_attention_layernorm.weight"] = { hidden },
-      ["self_attn.q_proj.weight"] = { hidden, hidden },
-      ["self_attn.k_proj.weight"] = { keys, hidden },
-      ["self_attn.v_proj.weight"] = { keys, hidden },
-      ["self_attn.q_proj.bias"] = { hidden },
-      ["self_attn.k_proj.bias"] = { keys },
-      ["self_attn.v_proj.bias"] = { keys },
-      ["self_attn.o_proj.weight"] = { hidden, hidden },
-      ["mlp.gate_proj.weight"] = { shape.intermediate, hidden },
-      ["mlp.up_proj.weight"] = { shape.intermediate, hidden },
-      ["mlp.down_proj.weight"] = { hidden, shape.intermediate },
-    }) do
+    for name, sizes in pairs(merged(block, shape.config and of_gemma or of_qwen)) do
       weights[("model.layers.%d.%s"):format(layer, name)] = sizes
     end
   end
@@ -61,7 +82,7 @@ local function write_weights(path, weights)
   end)
 end
 
--- A folder with a Qwen2.5 of this size, or with so many of its layers, and the tiny Llama's tokenizer.
+-- A folder with a Qwen2.5 of this size or a Gemma 3, or with so many of its layers, and the tiny Llama's tokenizer.
 function counts.model(size, layers)
   local shape, folder = merged(SHAPES[size], { layers = layers }), files.folder()
   local config = {
@@ -75,7 +96,7 @@ function counts.model(size, layers)
     tie_word_embeddings = shape.tied or false,
     max_position_embeddings = 32768,
   }
-  fs.append(folder .. "/config.json", json.encode(config))
+  fs.append(folder .. "/config.json", json.encode(merged(config, shape.config)))
   for _, name in ipairs({ "/tokenizer.json", "/tokenizer_config.json" }) do
     fs.append(folder .. name, fs.read("tests/fixtures/models/llama" .. name))
   end

@@ -23,6 +23,8 @@ void rille_pool_release(rille_pool *pool);
 
 // The contents are undefined, and `pool` may be NULL. Returns NULL when memory runs out.
 rille_storage *rille_storage_create(rille_host *host, rille_device device, int64_t bytes, rille_pool *pool);
+// For memory that lasts long, and is then replaced by more: on a GPU it is in no segment, where it would leave a hole.
+rille_storage *rille_storage_create_alone(rille_host *host, rille_device device, int64_t bytes);
 // The application's memory on the CPU. `release`, unless NULL, gets `owner` after the last reference has gone.
 rille_storage *rille_storage_lend(void *data, void (*release)(void *), void *owner);
 // The bytes of another storage from an offset on, with a version of their own. NULL when memory runs out.

@@ -48,7 +48,7 @@ local function step(self)
   if not plan then
     return false
   end
-  self.runner:reserve(scheduler.cache:slots_made(), scheduler.limits.cache_tokens)
+  self.runner:reserve(scheduler.cache:slots_made(), scheduler.limits)
   local ids, logprobs, entropy = self.runner:run(plan)
   local is_streamed = false
   for i, sequence in ipairs(plan.sequences) do
@@ -83,7 +83,7 @@ local function drive(self)
     if self.activations then
       self.activations:clear() -- the failed pass has places that it never filled
     end
-    self.runner.inputs:clear()
+    self.runner:clear()
     self.scheduler:fail_all(err)
   end
 end

@@ -106,11 +106,8 @@ function rollout.new(model, tokenizer, options)
     prefill_tokens = count("prefill_tokens", Scheduler.PREFILL_TOKENS),
     keep_prefixes = check.type(options.keep_prefixes or false, "boolean", "rollout.new: keep_prefixes"),
     window = model._network.window,
-    slot_tokens = {},
+    slot_tokens = Cache.slot_tokens(model._network, model.dtype),
   }
-  for pool, bytes in pairs(Cache.slot_bytes(model._network, model.dtype)) do
-    limits.slot_tokens[pool] = bytes / Cache.bytes_per_token(model._network, model.dtype)
-  end
   local fields = { model = model, tokenizer = tokenizer, runner = runner, activations = activations }
   fields.format = tokenizer and ChatFormat.new(tokenizer, model)
   fields._driver = Driver.new(model, runner, limits, activations)

@@ -22,7 +22,7 @@ local raw = require("rille.tensor.raw")
 ---@field package device rille.Device
 ---@field package keys rille.KeyTable
 ---@field package memory? rille.Tensor
----@field package padding integer[] the keys of a row that is only there to fill a graph
+---@field package padding { [1]: integer?, window: integer? } the keys of a row that is only there to fill a graph
 ---@field package on_move fun() called when a tensor gets another address
 local InputBuffers = {}
 InputBuffers.__index = InputBuffers
@@ -159,13 +159,14 @@ local function memory_for(self, bytes)
     self.on_move()
     if self.memory then
       self.memory:free()
+      self.memory = nil
     end
     self.memory = handle.empty({ 4 * bytes }, "u8", self.device):keep()
   end
   return self.memory
 end
 
---- For when a pass has failed, and what it was to send may not have arrived.
+--- Has the next pass send everything anew.
 function InputBuffers:clear()
   self.keys:clear()
 end

@@ -2,6 +2,7 @@
 --- has a stretch with room to grow. So a pass sends only its new tokens' slots, however long the contexts are.
 local handle = require("rille.tensor.handle")
 local kernels = require("rille.tensor.kernels")
+local raw = require("rille.tensor.raw")
 
 local scatter = kernels.get("scatter")
 
@@ -11,7 +12,7 @@ local scatter = kernels.get("scatter")
 ---@field length integer keys
 ---@field sent integer of those, that the device has
 
---- Entries that no segment lists are undefined.
+--- Entries that no segment lists are zeros or old slots, and never other memory, since a pipeline sends them on.
 ---@class rille.KeyTable
 ---@field size integer
 ---@field used integer entries up to the end of the last stretch
@@ -53,7 +54,7 @@ local function lay_out(self, segments)
     local keys, stretch = segment.keys, self.stretches[segment.keys]
     if not stretches[keys] then
       if not stretch or stretch.room < segment.length then
-        stretch = { first = self.used, room = room_for(segment.length), sent = 0 }
+        stretch = { first = self.used, room = room_for(segment.length), length = 0, sent = 0 }
         self.used = self.used + stretch.room
       end
       stretches[keys] = stretch
@@ -112,7 +113,7 @@ end
 ---@param slots rille.Tensor likewise, of that pool
 ---@return rille.Tensor key_rows
 function KeyTable:apply(pool, places, slots)
-  self.rows[pool] = self.rows[pool] or handle.empty({ self.size }, "i32", self.device):keep()
+  self.rows[pool] = self.rows[pool] or raw.full(0, { self.size }, "i32", self.device):keep()
   scatter(handle.view(self.rows[pool], { 1, self.size, 1 }), places, slots, "set")
   return self.rows[pool]
 end

@@ -12,7 +12,7 @@ local copy, sample, token_logprobs = kernels.get("copy"), kernels.get("sample"),
 ---@class rille.Runner
 ---@field cache rille.KvCache
 ---@field graphs? rille.DecodeGraphs
----@field inputs rille.InputBuffers
+---@field package inputs rille.InputBuffers
 ---@field package activations? rille.Activations
 ---@field package model rille.Model
 ---@field package lora? rille.LoraSettings that the graphs were recorded with
@@ -39,16 +39,24 @@ end
 --- Grows each of the cache's pools until it has this many slots. Keys grow by half, or to the limit; states are large,
 --- and come a group at a time.
 ---@param needed rille.ByPool
----@param limit integer
-function Runner:reserve(needed, limit)
+---@param limits rille.SchedulerLimits
+function Runner:reserve(needed, limits)
   for pool, slots in pairs(needed) do
     local capacity = self.cache.capacity[pool]
     if slots > capacity then
       self:forget_graphs()
+      local limit = math.floor(limits.cache_tokens / limits.slot_tokens[pool])
       local ample = pool == "state" and 0 or math.max(math.floor(capacity * Runner.CACHE_GROWTH), 256)
       self.cache:grow(pool, math.max(slots, slots <= limit and math.min(ample, limit) or ample))
     end
   end
+end
+
+--- For when a pass has failed, perhaps for lack of memory, or before its inputs had arrived.
+function Runner:clear()
+  self:forget_graphs()
+  self.cache:clear()
+  self.inputs:clear()
 end
 
 --- For when a tensor that they use is replaced.

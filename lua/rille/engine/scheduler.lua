@@ -45,17 +45,23 @@ local HEADROOM = 64
 --- A shorter prefix is not worth a pass of its own, to have it cached.
 local LEAST_PAUSE = 64
 
+---@param self rille.Scheduler
+local function start_cache(self)
+  local limits = self.limits
+  self.cache = CacheManager.new(limits, function(pool)
+    local may_grow = limits.keep_prefixes and self.cache:tokens_after_growth(pool) <= limits.cache_tokens
+    return not may_grow and self.prefixes:evict()
+  end)
+  self.prefixes = PrefixCache.new(self.cache)
+end
+
 ---@param limits rille.SchedulerLimits
 ---@return rille.Scheduler
 function Scheduler.new(limits)
   local self = setmetatable({ limits = limits, waiting = {}, first_waiting = 1, last_waiting = 0 }, Scheduler)
   self.running, self.prefilled, self.idle = {}, {}, {}
   self.idle_count, self.preemptions = 0, 0
-  self.cache = CacheManager.new(limits, function(pool)
-    local may_grow = limits.keep_prefixes and self.cache:tokens_after_growth(pool) <= limits.cache_tokens
-    return not may_grow and self.prefixes:evict()
-  end)
-  self.prefixes = PrefixCache.new(self.cache)
+  start_cache(self)
   return self
 end
 
@@ -135,7 +141,7 @@ function Scheduler:preempt_all()
   self.prefixes:clear()
 end
 
---- Ends every sequence, for when a pass has failed.
+--- Ends every sequence, for when a pass has failed. The cache starts anew, since its growth may be what failed.
 ---@param failure any
 function Scheduler:fail_all(failure)
   self:preempt_all()
@@ -144,6 +150,7 @@ function Scheduler:fail_all(failure)
     self.waiting[i] = nil
   end
   self.first_waiting = self.last_waiting + 1
+  start_cache(self)
 end
 
 --- What a sequence adds to the cache until it has drawn so many more tokens. Its last token is never fed back.

@@ -159,7 +159,8 @@ local function describe(model)
   local precision = model.quantize and ("%s on %s"):format(model.dtype, model.quantize) or model.dtype
   local kind = model.lora and ("%s, LoRA of rank %d"):format(precision, model.lora.rank) or precision
   local architecture = model.config._class_name or model.config.model_type
-  return ("%s (%s, %.4gM parameters, %s)"):format(model._name, architecture, count / 1e6, kind)
+  local size = count < 9.999e9 and ("%.4gM"):format(count / 1e6) or ("%.4gB"):format(count / 1e9)
+  return ("%s (%s, %s parameters, %s)"):format(model._name, architecture, size, kind)
 end
 
 Base.__index = Base

@@ -67,6 +67,18 @@ function Cache.bytes_per_token(network, dtype)
   return math.max(1, bytes.full + bytes.window)
 end
 
+--- How many of `cache_tokens` a slot counts as.
+---@param network rille.Network
+---@param dtype rille.Dtype
+---@return rille.ByPool
+function Cache.slot_tokens(network, dtype)
+  local tokens = Cache.slot_bytes(network, dtype)
+  for pool, bytes in pairs(tokens) do
+    tokens[pool] = bytes / Cache.bytes_per_token(network, dtype)
+  end
+  return tokens
+end
+
 --- How far a cache may grow, unless the user says.
 ---@param network rille.Network
 ---@param dtype rille.Dtype
@@ -98,12 +110,23 @@ local function enlarged(old, part, capacity, place)
   if part.pool == "state" then
     shape, dim = { capacity, unpack(part.shape) }, 1
   end
-  local new = task_local.with("memory_advice", "lower --cache-tokens", handle.empty, shape, part.dtype, place)
+  local new = task_local.with("memory_advice", "lower --cache-tokens", handle.alone, shape, part.dtype, place)
   if old then
     copy(raw.narrowed(new, dim, 1, old._shape[dim]), old)
     old:free()
   end
   return new:keep()
+end
+
+--- Frees all that it holds.
+function Cache:clear()
+  for layer, tensors in ipairs(self.layers) do
+    for _, tensor in pairs(tensors) do
+      tensor:free()
+    end
+    self.layers[layer] = {}
+  end
+  self.capacity = { full = 0, window = 0, state = 0 }
 end
 
 --- Does nothing if the pool has this many slots already. A stage of a split model has its own layers and heads alone.

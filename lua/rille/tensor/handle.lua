@@ -46,19 +46,20 @@ end
 
 ---@param bytes integer
 ---@param device rille.Device
----@param graph? rille.Graph that is being recorded
+---@param create function one of C's
+---@param pool? any of the graph that is being recorded
 ---@return any storage
-local function allocate(bytes, device, graph)
-  local place, pool = handle.DEVICES[device], graph and graph.pool
+local function allocate(bytes, device, create, pool)
+  local place = handle.DEVICES[device]
   local memory = place.memory
   if memory.live + bytes > place.collect_above then
     collectgarbage()
     place.collect_above = memory.live + bytes + math.max(MINIMUM_GROWTH, memory.live / 8)
   end
-  local storage = bytes < 2 ^ 53 and C.rille_storage_create(native.host, place.code, bytes, pool) or nil
+  local storage = bytes < 2 ^ 53 and create(native.host, place.code, bytes, pool) or nil
   if storage == nil and bytes < 2 ^ 53 then
     collectgarbage()
-    storage = C.rille_storage_create(native.host, place.code, bytes, pool)
+    storage = create(native.host, place.code, bytes, pool)
   end
   if storage == nil then
     place.collect_above = MINIMUM_GROWTH
@@ -126,17 +127,32 @@ end
 ---@param device rille.Device
 ---@return rille.Tensor
 function handle.empty(shape, dtype, device)
-  local storage = allocate(shapes.count(shape) * dtypes.INFO[dtype].size, device, async.state().graph)
+  local bytes, graph = shapes.count(shape) * dtypes.INFO[dtype].size, async.state().graph
+  local storage = allocate(bytes, device, C.rille_storage_create, graph and graph.pool)
   return wrap(storage, 0, shape, shapes.strides(shape), dtype, device)
 end
 
---- The same, for elements that come from Lua. To a graph that is being recorded, it is a constant.
+local function create_alone(host, code, bytes)
+  return C.rille_storage_create_alone(host, code, bytes)
+end
+
+--- The same, for a large one that will be replaced by a larger. A GPU gets its memory back whole.
+---@param shape integer[]
+---@param dtype rille.Dtype
+---@param device rille.Device
+---@return rille.Tensor
+function handle.alone(shape, dtype, device)
+  local storage = allocate(shapes.count(shape) * dtypes.INFO[dtype].size, device, create_alone)
+  return wrap(storage, 0, shape, shapes.strides(shape), dtype, device)
+end
+
+--- As `empty`, for elements that come from Lua. To a graph that is being recorded, it is a constant.
 ---@param shape integer[]
 ---@param dtype rille.Dtype
 ---@param device rille.Device
 ---@return rille.Tensor
 function handle.constant(shape, dtype, device)
-  local storage = allocate(shapes.count(shape) * dtypes.INFO[dtype].size, device)
+  local storage = allocate(shapes.count(shape) * dtypes.INFO[dtype].size, device, C.rille_storage_create)
   return wrap(storage, 0, shape, shapes.strides(shape), dtype, device)
 end
 

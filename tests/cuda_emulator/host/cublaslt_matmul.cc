@@ -142,7 +142,7 @@ int choose(Algorithm (&choices)[4], const Problem &problem, const Preference &pr
     // Other sizes and alignments mean other kernels, which sum in other orders.
     if (!is_in_mode("alike"))
         whole.stride += (problem.n > 1) + (problem.n > 4) + (problem.n > 16) + (problem.n > TILE) + (problem.m > TILE) +
-                    6 * has_narrow_loads;
+                        6 * has_narrow_loads;
 
     int count = 0;
     Algorithm split = whole;

@@ -139,7 +139,8 @@ local function plan_memory(options, outline, sequences)
         work.sequences = sequences
         work.sampled = math.min(Scheduler.PREFILL_TOKENS, sequences * outline.max_length)
         work.cache_wanted = sequences * outline.max_length
-        work.cached = math.min(room, work.cache_wanted)
+        work.cache_limit = room
+        work.cached = math.min(room / Cache.slot_tokens(outline._network, tried.dtype).full, work.cache_wanted)
       end
       return work
     end

@@ -148,7 +148,7 @@ end
 ---@return rille.Content
 local function options(runs)
   local headings = { "Option" } ---@type rille.Content[]
-  local listed = { out = true, file_bytes = true, _inputs = true, _folder = true, _own_threads = true }
+  local listed = { out = true, file_bytes = true, _inputs = true, _folder = true, _own_threads = true, _sized = true }
   local all, different = {}, {}
   for i, run in ipairs(runs) do
     headings[i + 1] = name_of(runs, i)

@@ -1,5 +1,6 @@
 --- The bytes of tensors that one rank holds at a run's peak, from the models' shapes and the tokens of a step.
 local Cache = require("rille.models.kv_cache")
+local Scheduler = require("rille.engine.scheduler")
 local WindowPages = require("rille.engine.window_pages")
 local blocks = require("rille.models.blocks")
 local dtypes = require("rille.tensor.dtypes")
@@ -21,8 +22,9 @@ local PACKED_ELEMENTS, PACKED_ROWS = 2 ^ 22, 2 ^ 19
 ---@field sampled number rows of a rollout's pass; 0 if there are no rollouts
 ---@field sequences number that it decodes at once
 ---@field cached number slots of the KV cache
----@field cache_limit? number slots up to which the cache may grow
----@field cache_wanted? number slots with which no sequence would wait
+---@field cache_limit? number --cache-tokens, or its default
+---@field fills_cache? boolean
+---@field cache_wanted? number a limit with which no sequence would wait
 ---@field rolled_out? number tokens that go through the model in a step's rollout
 
 --- How the ranks divide a model.
@@ -156,8 +158,17 @@ local function engine_uses(network, sizes, options, work)
   local slot = Cache.slot_bytes(network, options.dtype)
   local in_windows = work.sampled + work.sequences * WindowPages.most_tokens(network.window or 0)
   local states = work.sequences > 0 and work.sequences + 1 or 0
+  local limit = (work.cache_limit or math.huge) * Cache.bytes_per_token(network, options.dtype)
+  local pools = { full = work.cached * slot.full, state = states * slot.state }
+  pools.window = math.min(math.min(work.cached, in_windows) * slot.window, limit)
+  -- A pool never shrinks, so in time each may reach the limit.
+  if work.fills_cache and work.cache_limit then
+    pools.full = slot.full > 0 and math.max(pools.full, limit) or 0
+    pools.window = slot.window > 0 and limit or 0
+    pools.state = math.min(Scheduler.MAX_SEQUENCES * slot.state, math.max(pools.state, limit))
+  end
   return {
-    ["KV cache"] = work.cached * slot.full + math.min(work.cached, in_windows) * slot.window + states * slot.state,
+    ["KV cache"] = estimate.total(pools),
     ["kept activations"] = size * sizes.outputs * (options.keep_activations or 0),
     logits = logits(network, work.sequences, options.device), -- in the pool of the decode steps' graphs
   }
@@ -233,12 +244,16 @@ function estimate.peak(models, options, division, work)
   if work.first > 0 and models.reference then
     shards["reference model"] = footprint(models.reference, options, division).stored
   end
+  local teaching = {}
   for _, frozen in ipairs(models.frozen or {}) do
     local own = { dtype = options.dtype, device = options.device, quantize = frozen.quantize }
     add(lasting, { [frozen.use] = footprint(frozen.model, own, WHOLE).stored })
     if frozen.use == "teacher" then -- whose logits stand beside the student's
       add(first, { logits = first.logits })
       add(later, { logits = later.logits })
+      -- Its pass comes before the student's, and holds one block's tensors at a time.
+      teaching.activations = 2 * size * frozen.model._network.saved_per_token * math.max(work.first, work.later)
+      teaching.gradients = work.later > 0 and later.gradients or nil
     end
   end
   if models.decoder then
@@ -252,7 +267,7 @@ function estimate.peak(models, options, division, work)
   end
 
   local fullest = rollout
-  for _, phase in ipairs({ first, later, update, saving }) do
+  for _, phase in ipairs({ first, later, teaching, update, saving }) do
     fullest = estimate.total(phase) > estimate.total(fullest) and phase or fullest
   end
   return add(lasting, fullest), offloaded

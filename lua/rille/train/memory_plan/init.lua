@@ -105,7 +105,7 @@ local function needs_of(plan, change, is_full)
   for _, bound in ipairs({ "most", "least" }) do
     local work = work_of(bound == "most")
     if is_full then
-      work.cached = math.max(work.cached, work.cache_limit or 0)
+      work.fills_cache = true
       work.later = work.first > 0 and math.max(work.later, options.micro_tokens) or 0
       work.scored = math.max(work.scored, work.later)
     end

@@ -23,10 +23,11 @@ local config = {}
 ---@field home string the folder from which config.json's relative paths count; this and the rest hold on rank 0 alone
 ---@field hashes? table<string, rille.Hashes> of each option's files, except a model's
 ---@field out? string the run for which those were checked
+---@field sized? string[] the options that the memory plan has sized from a GPU, now or before the run was resumed
 ---@field own_threads? boolean the user chose their number
 
 --- What config.json holds besides the options. The underscores keep clear of those of users' recipes.
-local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "_own_threads", "_folder", "_inputs" }
+local FACTS = { "format_version", "rille", "recipe", "isa", "ranks", "_own_threads", "_sized", "_folder", "_inputs" }
 local OF_ONE_RUN = tables.set({ "out", "resume", "accept_changes", "config", "file_bytes", unpack(FACTS) })
 
 ---@param recipe string
@@ -121,6 +122,12 @@ local function drop_outdated(set, saved, given, has_other_ranks)
   end
 end
 
+---@param record table
+---@return string[]
+local function sized_in(record)
+  return json.is_array(record._sized) and record._sized or {}
+end
+
 --- The options in a config.json, without what describes that one run or its machine.
 ---@param set rille.OptionSet
 ---@param record table
@@ -135,6 +142,9 @@ function config.options_in(set, record, path, given, find_others)
   end
   if not record._own_threads then
     values.threads = nil
+  end
+  for _, key in ipairs(sized_in(record)) do
+    values[key] = nil
   end
   local saved = set:from_table(values, path, find_others)
   drop_outdated(set, saved, given, (record.ranks or 1) ~= launch.size())
@@ -170,13 +180,22 @@ function config.resumed_options(set, info, given)
   note_change("instruction set", record.isa, device.isa_of(place))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = config.options_in(set, record, path, given)
+  -- On the same hardware the run goes on with the same sizes, and so with the same bits.
+  local is_alike = record.isa == device.isa_of(place) and (record.ranks or 1) == launch.size() and not given.stages
+  for _, key in ipairs(is_alike and sized_in(record) or {}) do
+    saved[key] = set:from_table({ [key] = record[key] }, path)[key]
+    if given[key] == nil then
+      info.sized = tables.extend({ key }, info.sized or {})
+    end
+  end
   info.home = inputs.locate(info.files, saved, record, given)
   config.check_whole(set, saved, given, path)
   for _, key in ipairs(set.order) do
     local option = set.by_key[key]
     local before = json.encode(stored_form(info, key, saved[key]))
     local now = json.encode(stored_form(info, key, given[key]))
-    if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not (key == "threads" and not saved[key]) then
+    local is_of_machine = saved[key] == nil and (key == "threads" or tables.contains(sized_in(record), key))
+    if given[key] ~= nil and not OF_ONE_RUN[key] and now ~= before and not is_of_machine then
       -- A file that has only moved is known by its content.
       if option.fixed and not (record._inputs[key] and saved[key]) then
         local was = before == "null" and "not set" or before
@@ -272,6 +291,7 @@ function config.record(options, hashes)
     isa = device.isa_of(options.device),
     ranks = launch.size(),
     _own_threads = info.own_threads,
+    _sized = info.sized,
     _folder = info.home,
     _inputs = json.object(),
   }

@@ -101,6 +101,7 @@ local function merge_sources(set, info, flags)
       errors.usage("%s needs --%s: %s", info.recipe, set.by_key[key][1], (set.by_key[key][4]:gsub("^.", string.lower)))
     elseif set.by_key[key].sized_on_gpu and values.device == "cuda" and chosen[key] == nil then
       values._open = tables.overlay({ [key] = values[key] }, values._open or {})
+      info.sized = tables.extend({ key }, info.sized or {})
     end
   end
   values.out = values.out or new_folder_name(info.recipe)

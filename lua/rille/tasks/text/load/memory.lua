@@ -6,6 +6,7 @@ local MicroBatch = require("rille.tasks.text.training.micro_batch")
 local Pages = require("rille.engine.pages")
 local Runner = require("rille.engine.runner")
 local Scheduler = require("rille.engine.scheduler")
+local WindowPages = require("rille.engine.window_pages")
 local memory_plan = require("rille.train.memory_plan")
 local models = require("rille.models")
 local tables = require("rille.base.tables")
@@ -123,7 +124,7 @@ end
 ---@param rows rille.Prompt[]
 ---@param members integer
 ---@param length integer of a reply
----@param limits { cache_tokens: integer, sequences: number, state_tokens: number } the last is what a state counts as
+---@param limits { slots: number, sequences: number, tokens_of: fun(length: number): number } the last of one sequence
 local function add_rollout(work, rows, members, length, limits)
   local at_once = math.min(#rows, math.max(1, math.floor(limits.sequences / members)))
   local prompts, longest = {}, 0
@@ -134,11 +135,10 @@ local function add_rollout(work, rows, members, length, limits)
   local read = distinct_tokens(prompts)
   local sequences = math.min(at_once * members, math.max(1, math.floor(limits.sequences)))
   local reply = Pages.needed(length - 1) * Pages.SIZE
-  work.cached = math.max(work.cached, longest + reply, math.min(read + sequences * reply, limits.cache_tokens))
-  work.cache_limit = limits.cache_tokens
+  work.cached = math.max(work.cached, longest + reply, math.min(read + sequences * reply, limits.slots))
   local unlimited = math.min(#rows * members, Scheduler.MAX_SEQUENCES)
-  local per_sequence = read / sequences + reply + Pages.SIZE + limits.state_tokens
-  work.cache_wanted = math.max(work.cache_wanted or 0, unlimited * per_sequence)
+  local wanted = unlimited * limits.tokens_of(read / sequences + reply + Pages.SIZE)
+  work.cache_wanted = math.max(work.cache_wanted or 0, wanted)
   work.sampled = math.max(work.sampled, math.min(read, Scheduler.PREFILL_TOKENS))
   work.sequences = math.max(work.sequences, sequences)
 end
@@ -164,9 +164,14 @@ local function workload(job, outline, minibatches)
       reply[i] = 0
     end
     local network, dtype = outline._network, options.dtype
-    local limits = { cache_tokens = options.cache_tokens or Cache.default_tokens(network, dtype, options.device) }
-    limits.state_tokens = Cache.slot_bytes(network, dtype).state / Cache.bytes_per_token(network, dtype)
-    limits.sequences = math.min(Scheduler.MAX_SEQUENCES, limits.cache_tokens / limits.state_tokens)
+    local room = options.cache_tokens or Cache.default_tokens(network, dtype, options.device)
+    local worth = Cache.slot_tokens(network, dtype)
+    local limits = { slots = room / worth.full, sequences = math.min(Scheduler.MAX_SEQUENCES, room / worth.state) }
+    function limits.tokens_of(tokens)
+      local in_window = math.min(tokens, WindowPages.most_tokens(network.window or 0))
+      return tokens * worth.full + in_window * worth.window + worth.state
+    end
+    work.cache_limit = members > 0 and room or nil
     local function add_share(rows, count)
       local own = table.move(rows, #rows + 1 - math.ceil(#rows / shares), #rows, 1, {})
       add_rollout(work, own, count, length, limits)
@@ -186,7 +191,7 @@ local function workload(job, outline, minibatches)
     end
     if is_upper_bound then
       local grown = work.cached * Runner.CACHE_GROWTH
-      work.cached = work.cached > limits.cache_tokens and grown or math.min(grown, limits.cache_tokens)
+      work.cached = work.cached > limits.slots and grown or math.min(grown, limits.slots)
     end
     return work
   end
