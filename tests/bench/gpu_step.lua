@@ -6,32 +6,13 @@ local errors = require("rille.base.errors")
 local files = require("support.files")
 local fs = require("rille.base.fs")
 local merged = require("support.merged")
+local real_shapes = require("support.real_shapes")
 local recipes = require("support.recipes")
 local rille = require("rille")
 local uv = require("luv")
 
 local report, is_tiny = assert(arg[1], "usage: gpu_step.lua REPORT [tiny]"), arg[2] == "tiny"
 
-local SMALL = {
-  model_type = "qwen2",
-  hidden_size = 896,
-  intermediate_size = 4864,
-  num_hidden_layers = 24,
-  num_attention_heads = 14,
-  num_key_value_heads = 2,
-  vocab_size = 151936,
-  max_position_embeddings = 32768,
-  tie_word_embeddings = true,
-}
-local LARGE = merged(SMALL, {
-  hidden_size = 3584,
-  intermediate_size = 18944,
-  num_hidden_layers = 28,
-  num_attention_heads = 28,
-  num_key_value_heads = 4,
-  vocab_size = 152064,
-  tie_word_embeddings = false,
-})
 local TINY = {
   hidden_size = 64,
   intermediate_size = 64,
@@ -44,8 +25,8 @@ local TINY = {
 ---@alias StepModel { name: string, config: table, lora: integer?, least_bytes: number }
 ---@type StepModel[]
 local MODELS = {
-  { name = "Qwen2.5-0.5B", config = SMALL, least_bytes = 0 },
-  { name = "Qwen2.5-7B, LoRA 16", config = LARGE, lora = 16, least_bytes = 30e9 },
+  { name = "Qwen2.5-0.5B", config = real_shapes["0.5B"], least_bytes = 0 },
+  { name = "Qwen2.5-7B, LoRA 16", config = real_shapes["7B"], lora = 16, least_bytes = 30e9 },
 }
 local WORK = { prompts = 8, prompt_tokens = 128, samples = 8, new_tokens = 512, steps = 4 }
 if is_tiny then

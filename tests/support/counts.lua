@@ -5,37 +5,14 @@ local files = require("support.files")
 local fs = require("rille.base.fs")
 local json = require("rille.base.json")
 local merged = require("support.merged")
+local real_shapes = require("support.real_shapes")
 local uv = require("luv")
 
 local counts = {}
 
-local SHAPES = {
-  ["0.5B"] = {
-    hidden = 896,
-    intermediate = 4864,
-    layers = 24,
-    heads = 14,
-    kv_heads = 2,
-    vocabulary = 151936,
-    tied = true,
-  },
-  ["7B"] = { hidden = 3584, intermediate = 18944, layers = 28, heads = 28, kv_heads = 4, vocabulary = 152064 },
-  ["Gemma 12B"] = {
-    hidden = 3840,
-    intermediate = 15360,
-    layers = 48,
-    heads = 16,
-    kv_heads = 8,
-    head_dim = 256,
-    vocabulary = 262208,
-    tied = true,
-    config = { model_type = "gemma3_text", head_dim = 256, sliding_window = 1024, query_pre_attn_scalar = 256 },
-  },
-}
-
-local function weights_of(shape)
-  local hidden, head_dim = shape.hidden, shape.head_dim or shape.hidden / shape.heads
-  local queries, keys = head_dim * shape.heads, head_dim * shape.kv_heads
+local function weights_of(config)
+  local hidden, head_dim = config.hidden_size, config.head_dim or config.hidden_size / config.num_attention_heads
+  local queries, keys = head_dim * config.num_attention_heads, head_dim * config.num_key_value_heads
   local block = {
     ["input_layernorm.weight"] = { hidden },
     ["post_attention_layernorm.weight"] = { hidden },
@@ -43,9 +20,9 @@ local function weights_of(shape)
     ["self_attn.k_proj.weight"] = { keys, hidden },
     ["self_attn.v_proj.weight"] = { keys, hidden },
     ["self_attn.o_proj.weight"] = { hidden, queries },
-    ["mlp.gate_proj.weight"] = { shape.intermediate, hidden },
-    ["mlp.up_proj.weight"] = { shape.intermediate, hidden },
-    ["mlp.down_proj.weight"] = { hidden, shape.intermediate },
+    ["mlp.gate_proj.weight"] = { config.intermediate_size, hidden },
+    ["mlp.up_proj.weight"] = { config.intermediate_size, hidden },
+    ["mlp.down_proj.weight"] = { hidden, config.intermediate_size },
   }
   local of_qwen = {
     ["self_attn.q_proj.bias"] = { queries },
@@ -58,10 +35,10 @@ local function weights_of(shape)
     ["pre_feedforward_layernorm.weight"] = { hidden },
     ["post_feedforward_layernorm.weight"] = { hidden },
   }
-  local weights = { ["model.embed_tokens.weight"] = { shape.vocabulary, hidden }, ["model.norm.weight"] = { hidden } }
-  weights["lm_head.weight"] = not shape.tied and { shape.vocabulary, hidden } or nil
-  for layer = 0, shape.layers - 1 do
-    for name, sizes in pairs(merged(block, shape.config and of_gemma or of_qwen)) do
+  local weights = { ["model.embed_tokens.weight"] = { config.vocab_size, hidden }, ["model.norm.weight"] = { hidden } }
+  weights["lm_head.weight"] = not config.tie_word_embeddings and { config.vocab_size, hidden } or nil
+  for layer = 0, config.num_hidden_layers - 1 do
+    for name, sizes in pairs(merged(block, config.model_type == "qwen2" and of_qwen or of_gemma)) do
       weights[("model.layers.%d.%s"):format(layer, name)] = sizes
     end
   end
@@ -84,23 +61,12 @@ end
 
 -- A folder with a Qwen2.5 of this size or a Gemma 3, or with so many of its layers, and the tiny Llama's tokenizer.
 function counts.model(size, layers)
-  local shape, folder = merged(SHAPES[size], { layers = layers }), files.folder()
-  local config = {
-    model_type = "qwen2",
-    hidden_size = shape.hidden,
-    intermediate_size = shape.intermediate,
-    num_hidden_layers = shape.layers,
-    num_attention_heads = shape.heads,
-    num_key_value_heads = shape.kv_heads,
-    vocab_size = shape.vocabulary,
-    tie_word_embeddings = shape.tied or false,
-    max_position_embeddings = 32768,
-  }
-  fs.append(folder .. "/config.json", json.encode(merged(config, shape.config)))
+  local config, folder = merged(real_shapes[size], { num_hidden_layers = layers }), files.folder()
+  fs.append(folder .. "/config.json", json.encode(config))
   for _, name in ipairs({ "/tokenizer.json", "/tokenizer_config.json" }) do
     fs.append(folder .. name, fs.read("tests/fixtures/models/llama" .. name))
   end
-  write_weights(folder .. "/model.safetensors", weights_of(shape))
+  write_weights(folder .. "/model.safetensors", weights_of(config))
   return folder
 end
 

@@ -1,25 +1,24 @@
 --- The memory plan: says what a run needs before its weights are fetched, and refuses one that cannot fit.
 local config = require("rille.train.run.config")
+local demand = require("rille.train.memory_plan.demand")
 local errors = require("rille.base.errors")
 local estimate = require("rille.train.memory_plan.estimate")
-local gpu = require("rille.tensor.gpu")
 local gpu_sizes = require("rille.train.memory_plan.gpu_sizes")
 local json = require("rille.base.json")
 local launch = require("rille.base.launch")
 local limits = require("rille.train.memory_plan.limits")
 local messages = require("rille.comm.messages")
 local remedies = require("rille.train.memory_plan.remedies")
-local tables = require("rille.base.tables")
 local terminal = require("rille.base.terminal")
 
 local memory_plan = {}
 
+local all_fit, needs_of = demand.all_fit, demand.needs_of
+
 ---@type rille.Option
 memory_plan.OPTION = { "memory-check", { "on", "off" }, "on", "Refuse a run that the memory plan says cannot fit" }
 
---- A run is said to fit with this much to spare, since the plan leaves out the gaps between tensors.
-local HEADROOM = 0.1
---- It is refused only if it would not fit with this much less.
+--- A run is refused only if it would not fit with this much less.
 local DOUBT = 0.05
 --- Activations that are kept unasked take at most this share of the available memory.
 local KEPT_SHARE = 0.25
@@ -31,16 +30,6 @@ local KEPT_SHARE = 0.25
 --- The engine's options of those names: as the user gave them, or else what there is room for.
 ---@alias rille.EngineSizes { keep_activations: integer?, cache_tokens: integer? }
 
---- What a run needs under one limit. The next three figures include what is `held`.
----@class rille.MemoryNeed
----@field least number
----@field most number
----@field available number
----@field held number by its processes already
----@field limit rille.MemoryLimit
----@field ranks integer that they are of
----@field uses rille.MemoryUses of the least, for one rank
-
 ---@class rille.MemoryPlan
 ---@field models rille.Outlines
 ---@field options table<string, any>
@@ -50,96 +39,6 @@ local KEPT_SHARE = 0.25
 ---@field kept_tokens? integer
 ---@field cache_tokens? integer that was chosen for a GPU
 ---@field limits rille.MemoryLimit[] the GPU's first, if the run is on one
-
---- How the ranks divide the work, and how many of them hold that much in this host's memory.
----@param plan rille.MemoryPlan
----@param options table<string, any>
----@param ranks integer
----@return rille.Division
----@return integer here
-local function divide(plan, options, ranks)
-  local here, tensor = launch.local_size(), options.tensor_parallel or 1
-  local division = { shards = 1, tensor = tensor, context = (options.ulysses or 1) * (options.ring or 1), blocks = 1 }
-  if options.stages then
-    -- Only the edge runs the recipe. Where all stages share its memory, they hold one model between them.
-    if options.device == "cuda" or here < ranks then
-      division.blocks = math.min(1, 2 * (options.edge_layers or 1) / #plan.models.policy._network.blocks)
-    end
-    return division, 1
-  elseif options.shard == "full" then
-    division.shards = ranks / tensor
-  elseif (options.shard or "none") ~= "none" then
-    division.shards = options.shard_size or math.max(1, here / tensor)
-  end
-  return division, here
-end
-
----@param plan rille.MemoryPlan
----@param change rille.Change
----@return table<string, any> options after that change
----@return fun(is_upper_bound: boolean): rille.Workload
-local function options_of(plan, change)
-  local options = tables.overlay({ dtype = "bf16", device = "cpu", cache_tokens = plan.cache_tokens }, plan.options)
-  tables.overlay(options, change)
-  local ranks = plan.ranks * (change.times or 1)
-  local division = divide(plan, options, ranks)
-  local shares = options.stages and 1 or ranks / (division.tensor * division.context)
-  return options, function(is_upper_bound)
-    return plan.workload(options, shares, is_upper_bound)
-  end
-end
-
---- What the run would need under each limit, after a change to its options.
----@param plan rille.MemoryPlan
----@param change rille.Change
----@param is_full? boolean count the cache and micro-batches at their limits, as later steps and episodes may fill them
----@return rille.MemoryNeed[]
-local function needs_of(plan, change, is_full)
-  local options, work_of = options_of(plan, change)
-  local division, here = divide(plan, options, plan.ranks * (change.times or 1))
-  local models = tables.overlay({}, plan.models)
-  if options.lora then
-    models.reference = nil -- it is the policy without its adapters
-  end
-  local needs = {}
-  for _, bound in ipairs({ "most", "least" }) do
-    local work = work_of(bound == "most")
-    if is_full then
-      work.fills_cache = true
-      work.later = work.first > 0 and math.max(work.later, options.micro_tokens) or 0
-      work.scored = math.max(work.scored, work.later)
-    end
-    if change.kept_tokens and options.device == "cpu" then -- the room that short replies leave unused takes no memory
-      options.keep_activations = math.min(change.kept_tokens, work.rolled_out or math.huge)
-    end
-    local tensors, offloaded = estimate.peak(models, options, division, work)
-    local host = estimate.add({ ["program and data"] = plan.in_use }, offloaded)
-    if options.device ~= "cuda" then
-      estimate.add(host, tensors)
-    end
-    for i, limit in ipairs(plan.limits) do
-      local need = needs[i] or { limit = limit, ranks = limit.is_shared and here or 1 }
-      need.uses = options.device == "cuda" and i == 1 and tensors or host
-      need.held = need.uses == host and need.ranks * plan.in_use or 0
-      need.available = limit.bytes + need.held
-      need[bound] = need.ranks * estimate.total(need.uses)
-      needs[i] = need
-    end
-  end
-  return needs
-end
-
----@param needs rille.MemoryNeed[]
----@param bound "least"|"most"
----@return boolean
-local function all_fit(needs, bound)
-  for _, need in ipairs(needs) do
-    if (need[bound] - need.held) * (1 + HEADROOM) > need.limit.bytes then
-      return false
-    end
-  end
-  return true
-end
 
 --- How many of a rollout's tokens have room for their activations: 0 if those could not be reused, or memory is short.
 ---@param plan rille.MemoryPlan
@@ -151,10 +50,11 @@ local function tokens_to_keep(plan)
   if plan.ranks > 1 or is_saving_memory or (options.max_staleness or 0) > 0 or options.device == "cuda" then
     return 0
   end
-  local wanted = select(2, options_of(plan, {}))(true).rolled_out or 0
+  local wanted = demand.most_work(plan).rolled_out or 0
   local room, with_one = math.min(wanted, 2 ^ 24), needs_of(plan, { keep_activations = 1 })
   for i, need in ipairs(needs_of(plan, {})) do
-    local spare = math.min(KEPT_SHARE * need.limit.bytes, need.limit.bytes / (1 + HEADROOM) - (need.most - need.held))
+    local spare =
+      math.min(KEPT_SHARE * need.limit.bytes, need.limit.bytes / (1 + demand.HEADROOM) - (need.most - need.held))
     local per_token = with_one[i].most - need.most
     if per_token > 0 then
       room = math.min(room, math.floor(spare / per_token))
@@ -162,31 +62,6 @@ local function tokens_to_keep(plan)
   end
   -- A micro-batch gains only if all its tokens were kept, though replies are often well below their limit.
   return room >= wanted / 4 and room or 0
-end
-
---- What the ranks' GPUs all have room for. config.json records the micro-batches' size, so a resumed run rounds alike.
----@param plan rille.MemoryPlan
----@param all_sizes rille.Change[] of each rank
-local function adopt_sizes(plan, all_sizes)
-  local function smallest(key)
-    local least = math.huge
-    for _, sizes in ipairs(all_sizes) do
-      least = math.min(least, sizes[key] or 0)
-    end
-    return least > 0 and least or nil
-  end
-  plan.cache_tokens = smallest("cache_tokens")
-  plan.options.micro_tokens = smallest("micro_tokens") or plan.options.micro_tokens
-end
-
----@param plan rille.MemoryPlan
----@return rille.Change
-local function sizes_for_gpu(plan)
-  local room = math.min(plan.limits[1].bytes, gpu_sizes.SHARE * gpu.bytes())
-  local wanted = select(2, options_of(plan, {}))(true).cache_wanted or 0
-  return gpu_sizes.choose(plan.options, plan.models.policy._network, wanted, function(change)
-    return needs_of(plan, change, true)[1].most * (1 + HEADROOM) <= room
-  end)
 end
 
 --- The first need that is tight, or else that of the run's device.
@@ -324,9 +199,9 @@ function memory_plan.check(job, models, workload)
       return {}
     end
     table.insert(plan.limits, 1, limits.gpu())
-    return sizes_for_gpu(plan)
+    return gpu_sizes.choose(plan)
   end)
-  adopt_sizes(plan, all_sizes)
+  gpu_sizes.adopt(plan, all_sizes)
   messages.gather_results(team, function()
     if config.declares(options, "keep_activations") and not options.keep_activations then
       plan.kept_tokens = tokens_to_keep(plan)
