@@ -156,6 +156,11 @@ describe("the size of a micro-batch", function()
     assert.equal(65536, (chosen("7B", { lora = 16, recompute = true })))
   end)
 
+  it("is the advice where a larger one was given than fits", function()
+    local child = counts.run("grpo", counts.workload({ model = MODELS["7B"], lora = 16, ["micro-tokens"] = 65536 }))
+    assert.matches("Of that: activations 1%d%d.*any of:\n  %-%-micro%-tokens 16384  %(", child.stderr)
+  end)
+
   it("stays as it was given, even where that is the CPU's default", function()
     local tokens, micro_batches = chosen("0.5B", { ["micro-tokens"] = 2048 })
     assert.same({ 2048, 22 }, { tokens, micro_batches })

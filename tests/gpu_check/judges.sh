@@ -44,7 +44,7 @@ judge_sanitizer() {
 }
 
 judge_doctor() {
-    { sed -n 's/.*cuda: //p' "$1" && grep -oE "$SMOKE_TEST .*" "$1"; } | paste -sd ';' | sed 's/; */; /g' | grep . ||
+    { sed -n 's/.*cuda: //p' "$1" && sed -nE "s/.*($SMOKE_TEST .*)/\\1/p" "$1"; } | paste -sd ';' | sed 's/; */; /g' | grep . ||
         judge_script "$@"
     (($2 == 0)) && grep -q 'cuda: available' "$1" && (($(grep -cE "$SMOKE_TEST passed" "$1") == 3))
 }

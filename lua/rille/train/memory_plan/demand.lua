@@ -16,7 +16,7 @@ demand.HEADROOM = 0.1
 ---@field held number by its processes already
 ---@field limit rille.MemoryLimit
 ---@field ranks integer that they are of
----@field uses rille.MemoryUses of the least, for one rank
+---@field uses { least: rille.MemoryUses, most: rille.MemoryUses } of one rank
 
 --- How the ranks divide the work, and how many of them hold that much in this host's memory.
 ---@param plan rille.MemoryPlan
@@ -85,11 +85,11 @@ function demand.needs_of(plan, change, is_full)
       estimate.add(host, tensors)
     end
     for i, limit in ipairs(plan.limits) do
-      local need = needs[i] or { limit = limit, ranks = limit.is_shared and here or 1 }
-      need.uses = options.device == "cuda" and i == 1 and tensors or host
-      need.held = need.uses == host and need.ranks * plan.in_use or 0
+      local need = needs[i] or { limit = limit, ranks = limit.is_shared and here or 1, uses = {} }
+      need.uses[bound] = options.device == "cuda" and i == 1 and tensors or host
+      need.held = need.uses[bound] == host and need.ranks * plan.in_use or 0
       need.available = limit.bytes + need.held
-      need[bound] = need.ranks * estimate.total(need.uses)
+      need[bound] = need.ranks * estimate.total(need.uses[bound])
       needs[i] = need
     end
   end

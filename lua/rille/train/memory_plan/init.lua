@@ -106,15 +106,17 @@ end
 
 --- The uses that take a hundredth or more, largest first.
 ---@param need rille.MemoryNeed
+---@param bound "least"|"most"
 ---@return string
-local function uses_text(need)
-  local names, parts = json.keys(need.uses), {}
+local function uses_text(need, bound)
+  local uses = need.uses[bound]
+  local names, parts = json.keys(uses), {}
   table.sort(names, function(a, b)
-    return need.uses[a] > need.uses[b] or need.uses[a] == need.uses[b] and a < b
+    return uses[a] > uses[b] or uses[a] == uses[b] and a < b
   end)
   for _, name in ipairs(names) do
-    if need.uses[name] >= estimate.total(need.uses) / 100 then
-      table.insert(parts, ("%s %s"):format(name, size_text(need.uses[name])))
+    if uses[name] >= estimate.total(uses) / 100 then
+      table.insert(parts, ("%s %s"):format(name, size_text(uses[name])))
     end
   end
   return (need.ranks > 1 and "On each rank: " or "Of that: ") .. table.concat(parts, ", ")
@@ -167,17 +169,17 @@ local function judge(plan)
   for _, need in ipairs(needs) do
     if may_refuse and (need.least - need.held) * (1 - DOUBT) > need.limit.bytes + need.limit.swap then
       local text = "not enough memory: this run needs %s.\n%s.\n%s\nTo try it all the same, add --memory-check off."
-      errors.raise(text, need_text(need), uses_text(need), advice(plan, needs))
+      errors.raise(text, need_text(need), uses_text(need, "least"), advice(plan, needs))
     end
   end
   local shown = shown_need(needs)
   local is_tight = not all_fit(needs, "most")
   terminal.say("Memory%s: %s", options.micro_tokens and "" or " without training", need_text(shown))
-  if options._open then
+  if options.device == "cuda" and options.micro_tokens then
     terminal.say("Micro-batches have up to %d tokens (--micro-tokens)", options.micro_tokens)
   end
   if is_tight or options.preview then
-    terminal.say("%s", uses_text(shown))
+    terminal.say("%s", uses_text(shown, "most"))
   end
   if is_tight then
     terminal.say("warning: this run may run out of memory. %s", advice(plan, needs))

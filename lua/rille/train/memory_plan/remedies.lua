@@ -5,7 +5,8 @@ local tables = require("rille.base.tables")
 
 local remedies = {}
 
-local LORA_RANK, FEWEST_TOKENS, MOST_RANKS = 16, 256, 1024
+local LORA_RANK, MOST_RANKS = 16, 1024
+local FEWEST_TOKENS, AMPLE_TOKENS = 256, 2048
 
 --- New values by their options' keys. `times` multiplies the number of ranks, on more hosts or GPUs.
 ---@alias rille.Change table<string, any>
@@ -115,13 +116,30 @@ local function with_savings(base, steps, fits)
   end
 end
 
+--- A micro-batch that is larger than a CPU's default can be halved at next to no cost.
+---@param options table<string, any>
+---@param fits fun(change: rille.Change): boolean
+---@return rille.Change?
+local function smaller_micro_batches(options, fits)
+  local tokens = math.floor((options.micro_tokens or 0) / 2)
+  while tokens >= AMPLE_TOKENS do
+    if fits({ micro_tokens = tokens }) then
+      return { micro_tokens = tokens }
+    end
+    tokens = math.floor(tokens / 2)
+  end
+end
+
 --- Some changes that each make the run fit.
 ---@param options table<string, any>
 ---@param ranks integer
 ---@param fits fun(change: rille.Change): boolean
 ---@return rille.Change[]
 function remedies.find(options, ranks, fits)
-  local found = {}
+  local found = { smaller_micro_batches(options, fits) }
+  if found[1] then
+    return found
+  end
   for _, approach in ipairs(approaches(options, ranks)) do
     local change -- the approach's mildest that fits
     for _, base in ipairs(approach) do

@@ -23,7 +23,7 @@ local config = {}
 ---@field home string the folder from which config.json's relative paths count; this and the rest hold on rank 0 alone
 ---@field hashes? table<string, rille.Hashes> of each option's files, except a model's
 ---@field out? string the run for which those were checked
----@field sized? string[] the options that the memory plan has sized from a GPU, now or before the run was resumed
+---@field sized? string[] the options that the user has left to be sized for the hardware
 ---@field own_threads? boolean the user chose their number
 
 --- What config.json holds besides the options. The underscores keep clear of those of users' recipes.
@@ -122,10 +122,17 @@ local function drop_outdated(set, saved, given, has_other_ranks)
   end
 end
 
+--- The options that were sized for that run's hardware, unless the user has edited them since.
 ---@param record table
 ---@return string[]
 local function sized_in(record)
-  return json.is_array(record._sized) and record._sized or {}
+  local keys = {}
+  for key, value in pairs(type(record._sized) == "table" and record._sized or {}) do
+    if record[key] == value then
+      table.insert(keys, key)
+    end
+  end
+  return keys
 end
 
 --- The options in a config.json, without what describes that one run or its machine.
@@ -291,13 +298,15 @@ function config.record(options, hashes)
     isa = device.isa_of(options.device),
     ranks = launch.size(),
     _own_threads = info.own_threads,
-    _sized = info.sized,
     _folder = info.home,
     _inputs = json.object(),
   }
   for _, key in ipairs(info.keys) do
     record[key] = stored_form(info, key, options[key])
     record._inputs[key] = next(hashes[key] or {}) and hashes[key]
+  end
+  for _, key in ipairs(info.sized or {}) do
+    record._sized = tables.overlay({ [key] = record[key] }, record._sized or {})
   end
   return json.object(record, tables.extend({ unpack(FACTS) }, info.keys))
 end

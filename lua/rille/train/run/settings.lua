@@ -99,7 +99,7 @@ local function merge_sources(set, info, flags)
   for _, key in ipairs(set.order) do
     if set.by_key[key].required and values[key] == nil then
       errors.usage("%s needs --%s: %s", info.recipe, set.by_key[key][1], (set.by_key[key][4]:gsub("^.", string.lower)))
-    elseif set.by_key[key].sized_on_gpu and values.device == "cuda" and chosen[key] == nil then
+    elseif set.by_key[key].sized_on_gpu and chosen[key] == nil then
       values._open = tables.overlay({ [key] = values[key] }, values._open or {})
       info.sized = tables.extend({ key }, info.sized or {})
     end
