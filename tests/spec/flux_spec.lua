@@ -112,7 +112,7 @@ describe("the FLUX transformer", function()
     local config, lines = full_size("transformer", ".")
     local model = models._outline_new(config)
     assert.same(lines, shapes_of(model))
-    assert.matches("1.19e+04M parameters", tostring(model), 1, true)
+    assert.matches("11.9B parameters", tostring(model), 1, true)
   end)
 
   it("is saved whole or in shards, which replace each other", function()
