@@ -122,7 +122,7 @@ describe("on the GPU,", function()
     local whole, half = on_gpu("grpo", flags), on_gpu("grpo", with(flags, { steps = 2 }))
     assert_same_files(whole, on_gpu("grpo", with(flags, { out = half.out, resume = true })), "model.safetensors")
     local moved = recipes.complete("grpo", with(flags, { out = half.out, resume = true, steps = 5, device = "cpu" }))
-    assert.matches("note: the instruction set changes from .+ to " .. rille.isa(), moved.stderr)
+    assert.matches("note: the hardware changes from .+ to " .. rille.isa(), moved.stderr)
     assert.equal(5, #lines(moved, "metrics"))
   end)
 

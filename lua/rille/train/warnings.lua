@@ -18,8 +18,8 @@ function warnings.of_step(run, samples, metrics, remedies)
   elseif metrics.unscored == metrics.samples and metrics.reward_failures == 0 then
     run:warn("the reward returned nil for every sample; check that it returns a number", "unscored")
   elseif is_flat and metrics.grad_norm and not has_advantages then
-    local text = "every group has equal rewards, of mean %s, so this step learns nothing. That is normal once "
-      .. "the task is solved; otherwise read samples.jsonl, and try partial credit, %s"
+    local text = "every group has equal rewards, of mean %s, so this step learns nothing from them. That is normal "
+      .. "once the task is solved; otherwise read samples.jsonl, and try partial credit, %s"
     run:warn(text:format(mean_text("%.3g", metrics.reward, metrics.unscored), remedies), "equal rewards")
   end
   run:warn_unless_finite((metrics.grad_norm or 0) + (metrics.critic_grad_norm or 0))

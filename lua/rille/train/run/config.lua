@@ -184,7 +184,7 @@ function config.resumed_options(set, info, given)
   local record, path = read(given.out), given.out .. "/config.json"
   note_change("recipe", record.recipe, info.recipe)
   local place = given.device or record.device == "cuda" and "cuda" or "cpu"
-  note_change("instruction set", record.isa, device.isa_of(place))
+  note_change("hardware", record.isa, device.isa_of(place))
   note_change("number of ranks", record.ranks or 1, launch.size())
   local saved = config.options_in(set, record, path, given)
   -- On the same hardware the run goes on with the same sizes, and so with the same bits.
