@@ -17,17 +17,26 @@ describe("the REPL in a terminal", function()
     return result.stdout
   end
 
+  -- A run in the background warns at any time, also between an entry's result and its prompt.
   local function screen()
-    return (tmux("capture-pane", "-p", "-J", "-S", "-"):gsub(" +\n", "\n"):gsub("%s+$", ""))
+    local text = tmux("capture-pane", "-p", "-J", "-S", "-"):gsub("\nwarning: step [^\n]*", "")
+    return (text:gsub(" +\n", "\n"):gsub("%s+$", ""))
   end
 
-  local function see(pattern)
-    local deadline = uv.hrtime() + PATIENCE_SECONDS * 1e9
-    while not screen():find(pattern) do
-      assert(uv.hrtime() < deadline, ("%q is not on the screen:\n%s"):format(pattern, screen()))
+  -- The kernel echoes a Ctrl-C after it has sent the signal, so the echo may land anywhere in what the program prints.
+  local function without_echo()
+    return (screen():gsub("%^C", ""):gsub("%s+$", ""))
+  end
+
+  local function see(pattern, look)
+    look = look or screen
+    local deadline, text = uv.hrtime() + PATIENCE_SECONDS * 1e9, look()
+    while not text:find(pattern) do
+      assert(uv.hrtime() < deadline, ("%q is not on the screen:\n%s"):format(pattern, text))
       async.sleep(0.02)
+      text = look()
     end
-    return screen():match(pattern)
+    return text:match(pattern)
   end
 
   local function press(...)
@@ -36,6 +45,11 @@ describe("the REPL in a terminal", function()
 
   local function write(text)
     tmux("send-keys", "-l", text)
+  end
+
+  local function interrupt(pattern)
+    press("C-c")
+    see(pattern, without_echo)
   end
 
   -- Enters a line, and gives what is printed before the next prompt.
@@ -145,8 +159,7 @@ describe("the REPL in a terminal", function()
     }) do
       write(("print('in ' .. %d) %s\r"):format(i, endless))
       see("\nin " .. i .. "$")
-      press("C-c")
-      see("\nin " .. i .. "\n[^\n]*\ninterrupted\n>$")
+      interrupt("\nin " .. i .. "\n\ninterrupted\n>$")
     end
     enter("function unfinished(")
     write("half a line")
@@ -157,7 +170,7 @@ describe("the REPL in a terminal", function()
     write("print('busy') require('luv').sleep(500) rille.async.sleep(600)\r")
     see("\nbusy$")
     press("C-c", "C-c", "C-c")
-    see("busy\n.*interrupted\n.*>$")
+    see("busy\n.*interrupted\n.*>$", without_echo)
     write("kept + 1\r")
     see("\n6\n>$")
   end)
@@ -174,8 +187,9 @@ describe("the REPL in a terminal", function()
     see("status 3\nshell%$$")
     write(("clear; %s > %s; echo status $?\r"):format(uv.exepath(), output))
     see("^Rille [^\n]*\n>$")
-    press("a", "C-c")
-    see("%^C\n>$")
+    write("a")
+    see("\n> a$")
+    interrupt("\n> a\n>$")
     press("4", "Enter", "C-d")
     see("status 0")
     assert.equal("4\n", fs.read(output))
@@ -217,8 +231,7 @@ describe("the REPL in a terminal", function()
 
     write("print('waiting') run:await()\r")
     see("\nwaiting$")
-    press("C-c")
-    see("interrupted\n>$")
+    interrupt("interrupted\n>$")
     assert.equal("0.00125", enter("run:set_lr(0.00125) run:await(run.step + 2) return run:latest().lr"))
 
     press("C-d")
@@ -260,8 +273,7 @@ describe("the REPL in a terminal", function()
       for _, message in ipairs({ "hi", "again" }) do
         write(message .. "\r")
         see(">>> " .. message .. "\n.")
-        press("C-c")
-        see(">>> " .. message .. "\n.*\n>>>$")
+        interrupt(">>> " .. message .. "\n.*\n>>>$")
       end
       write("dropped")
       press("C-c")
@@ -276,8 +288,7 @@ describe("the REPL in a terminal", function()
       see(">>> /help\n%.%.%. /exit$")
       press("Enter")
       see("/exit\n.")
-      press("C-c")
-      see("\n>>>$")
+      interrupt("\n>>>$")
     end)
   end)
 end)
